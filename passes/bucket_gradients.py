@@ -1,0 +1,94 @@
+"""Reduce the weights' gradients in a few large messages, each started as soon as its last gradient exists.
+
+    before:  a = redistribute(grad_a)    Partial -> Replicate      after:  bucket = reduce_bucket([grad_a, grad_b])
+             b = redistribute(grad_b)    Partial -> Replicate              a, b = bucket
+
+A gradient that every rank computes whole joins in too, as the first rank's copy. Ranks run different kernels, so
+only that makes the gradients, and with them the weights, identical to the last bit.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir
+from spmd_compiler.placements import SUM, replicated, with_placement
+from spmd_compiler.routes import Step
+
+BUCKET_BYTES = 4 << 20
+
+
+def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
+    if math.prod(program.mesh) == 1:
+        return
+    outputs = program.outputs
+    positions: dict[fx.Node, list[int]] = defaultdict(list)
+    for position, primal in program.gradients.items():
+        if primal in program.weights and (terms := _unreduced(outputs[position])):
+            positions[terms].append(position)
+
+    for members in _fill_buckets([node for node in program.graph.nodes if node in positions], limit):
+        for member, reduced in zip(members, _reduce(program, members)):
+            for position in positions[member]:
+                outputs[position] = reduced
+    program.graph.output_node().args = (outputs,)
+    for node in reversed(program.graph.nodes):
+        if ir.step_of(node) and not node.users:
+            program.graph.erase_node(node)
+
+
+def _unreduced(gradient: fx.Node | None) -> fx.Node | None:
+    """The value before the all-reduces that serve this gradient alone. None if it is gathered, and so identical."""
+    if gradient is None or not ir.is_backward(gradient):
+        return None
+    while (
+        (step := ir.step_of(gradient)) and step.before == SUM and step.kind == "all_reduce" and len(gradient.users) == 1
+    ):
+        gradient = gradient.all_input_nodes[0]
+    return None if step and step.kind == "all_gather" else gradient
+
+
+def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
+    buckets: list[list[fx.Node]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[fx.Node], int]] = {}
+    for gradient in gradients:
+        kind = gradient.meta["val"].dtype, gradient.meta["val"].device
+        members, size = filling.get(kind, ([], limit))
+        if size >= limit:
+            buckets.append(members := [])
+            size = 0
+        members.append(gradient)
+        filling[kind] = members, size + ir.type_of(gradient).nbytes
+    return buckets
+
+
+def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:
+    graph, meta = program.graph, {"backward": True, "origin": "gradients"}
+    following = members[-1].next
+    while following.op == "placeholder":
+        following = following.next
+    terms = []
+    with graph.inserting_before(following):
+        for term in members:
+            for axis, ranks in enumerate(program.mesh):
+                if ranks > 1 and (layout := ir.layout_of(term))[axis] != SUM:
+                    step = Step(axis, layout, with_placement(layout, axis, SUM))
+                    value, term = (
+                        term.meta["val"],
+                        graph.create_node("call_function", ir.redistribute, (term,), name="mask"),
+                    )
+                    term.meta = meta | {"val": value, "layout": step.target, "step": step}
+            terms.append(term)
+        bucket = graph.call_function(ir.reduce_bucket, (terms,))
+    bucket.meta = meta | {"val": [member.meta["val"] for member in members]}
+    # The results are read last, so that the rest of the backward runs while the message travels.
+    with graph.inserting_before(graph.output_node()):
+        results = [graph.call_function(operator.getitem, (bucket, index)) for index in range(len(members))]
+    for result, member in zip(results, members):
+        result.meta = meta | {"val": member.meta["val"], "layout": replicated(len(program.mesh))}
+    return results

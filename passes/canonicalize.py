@@ -1,0 +1,150 @@
+"""Make a joint graph ready for planning: static sizes, known phases, explicit aliases and one seed.
+
+before:  mask = rand([2, 8, s0])             after:  seed = randint(...)
+         size = sym_size(x, 2)                       mask = uniform(seed, 0, [2, 8, 61])
+         y = view(x, [2, 8 * size])                  y = view(x, [2, 488])
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.registry import is_random
+from spmd_compiler.rules import randomness
+
+aten = torch.ops.aten
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
+
+
+def canonicalize(program: ir.Program, eager_random: bool = False) -> None:
+    _fold_sizes(program.graph)
+    has_effect = functools.partial(_has_effect, eager_random=eager_random)
+    program.graph.eliminate_dead_code(has_effect)
+    _mark_phases(program)
+    _replay_aliases(program)
+    _refuse_hidden_randomness(program.module)
+    if not eager_random:
+        _seed_random_ops(program.graph)
+    program.graph.eliminate_dead_code(has_effect)
+
+
+def _has_effect(node: fx.Node, eager_random: bool) -> bool:
+    """An unused draw still advances eager mode's generator."""
+    return eager_random if is_random(node.target) else node.is_impure()
+
+
+def _constant(value: Any) -> Any:
+    """The number behind a symbolic scalar, or None if it depends on tensor data."""
+    if isinstance(value, torch.SymInt):
+        torch_private.specialize(value)
+    expression = torch_private.symbolic_expression(value)
+    if expression.free_symbols:
+        return None
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](expression)
+
+
+def _fold_sizes(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        for value in ir.result_values(node):
+            sizes = (*value.shape, *value.stride()) if isinstance(value, torch.Tensor) else ()
+            if any(isinstance(size, torch.SymInt) and _constant(size) is None for size in sizes):
+                raise SpmdError(
+                    f"The shape that {ir.op_name(node)} returns at {ir.source_line(node)} depends on tensor values, "
+                    "so ranks cannot agree on a split. Use a mask with torch.where, or move this line out of the "
+                    "compiled function."
+                )
+        value = node.meta.get("val")
+        if isinstance(value, SYMBOLIC):
+            value = _constant(value)
+        if isinstance(value, int | float):
+            for user in [user for user in node.users if user.op != "output"]:
+                user.args, user.kwargs = _substitute((user.args, user.kwargs), node, value)
+
+
+def _substitute(arguments: Any, old: fx.Node, new: Any) -> Any:
+    return fx.map_arg(arguments, lambda node: new if node is old else node)
+
+
+def _mark_phases(program: ir.Program) -> None:
+    """A node is in the backward if autograd made it and the forward does not need it."""
+    needed = {value for position, value in enumerate(program.outputs) if position not in program.gradients}
+    for node in reversed(program.graph.nodes):
+        backward = node not in needed and (torch_private.is_tagged_backward(node) or node in program.tangents)
+        node.meta["backward"] = backward
+        node.meta.setdefault("origin", ir.op_name(node) if "original_aten" not in node.meta else _origin(node))
+        if not backward and node.op != "output":
+            needed.update(node.all_input_nodes)
+
+
+def _origin(node: fx.Node) -> str:
+    return str(node.meta["original_aten"]).removesuffix(".default")
+
+
+def _replay_aliases(program: ir.Program) -> None:
+    """Give whoever depends on memory layout a view of the whole base, as one process would have it.
+
+    AOTAutograd rebuilds an output that aliases an input or another output from its strides and offset alone.
+    """
+    graph, outputs = program.graph, program.outputs
+    exposed = [node for at, node in enumerate(outputs) if at not in program.gradients and ir.is_tensor(node)]
+    inputs = [node for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)]
+    sharers = Counter(_storage(node) for node in {*exposed, *inputs})
+    replays = {node: _replay(node, "whole") for node in exposed if sharers[_storage(node)] > 1}
+    graph.output_node().args = (
+        [node if at in program.gradients else replays.get(node, node) for at, node in enumerate(outputs)],
+    )
+    for node in [node for node in graph.nodes if node.target in READ_STORAGE]:
+        node.update_arg(0, _replay(node.args[0], "opaque"))
+        node.meta["opaque"] = True
+
+
+def _storage(node: fx.Node) -> int:
+    return torch_private.storage_id(node.meta["val"])
+
+
+def _replay(view: fx.Node, flag: str) -> fx.Node:
+    """Copy the chain of views that leads to `view`, and set `flag` on the copies."""
+    base = view.args[0] if view.op == "call_function" and view.args else None
+    if not (isinstance(base, fx.Node) and ir.is_tensor(base) and _storage(base) == _storage(view)):
+        return view
+    if torch_private.is_mutable(view.target):
+        return view
+    replayed_base = _replay(base, flag)
+    with view.graph.inserting_before(view):
+        copy = view.graph.node_copy(view, lambda node: replayed_base if node is base else node)
+    copy.meta[flag] = True
+    return copy
+
+
+def _refuse_hidden_randomness(module: fx.GraphModule) -> None:
+    for branch in module.modules():
+        for node in branch.graph.nodes if branch is not module and isinstance(branch, fx.GraphModule) else ():
+            if is_random(node.target):
+                raise SpmdError(
+                    f"{ir.op_name(node)} at {ir.source_line(node)} draws random numbers inside a control flow op, "
+                    "where ranks would get different ones. Draw them before the op, and pass them in."
+                )
+
+
+def _seed_random_ops(graph: fx.Graph) -> None:
+    draws = graph.find_nodes(op="call_function", target=aten.rand.default)
+    seeds: dict[torch.device, fx.Node] = {}
+    for stream, draw in enumerate(draws):
+        value = draw.meta["val"]
+        if value.device not in seeds:
+            with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+                seed = graph.call_function(aten.randint.low, randomness.SEED_ARGUMENTS, {"device": value.device})
+            with torch_private.fake_mode_of(graph):
+                seed.meta["val"] = aten.randint.low(*seed.args, **seed.kwargs)
+            seed.meta |= {"backward": False, "origin": "seed"}
+            seeds[value.device] = seed
+        draw.target, draw.kwargs = randomness.uniform, {}
+        draw.args = (seeds[value.device], stream, list(ir.type_of(value).shape), value.dtype)

@@ -1,0 +1,68 @@
+"""Make every change of layout a node of its own. Afterwards each op finds its operands as its choice wants them.
+
+    before:  y = convolution(x, w)     x: Shard(3)        after:  h = halo_exchange(x)       Halo(3)
+             return y                                             y = convolution(h, w)      Shard(3)
+                                                                  z = redistribute(y)        Replicate
+                                                                  return z
+
+A converted value is reused: the backward of a convolution reads the halo that its forward fetched.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.placements import Halo, Layout, Overlap, replicated
+from spmd_compiler.routes import find_route, route_cost
+
+
+def insert_collectives(program: ir.Program) -> None:
+    graph, whole = program.graph, replicated(len(program.mesh))
+    versions: dict[fx.Node, dict[Layout, fx.Node]] = defaultdict(dict)
+
+    def convert(value: fx.Node, target: Layout, reason: fx.Node, before: fx.Node) -> fx.Node:
+        known, tensor = versions[value], ir.type_of(value)
+        if target in known:
+            return known[target]
+        sources = [layout for layout in known if not any(isinstance(p, Halo | Overlap) for p in layout)] or known
+        source = min(sources, key=lambda layout: route_cost(tensor, layout, target, program.mesh))
+        for step in find_route(tensor, source, target, program.mesh):
+            if step.target not in known:
+                with graph.inserting_before(before):
+                    function = ir.halo_exchange if step.kind == "halo" else ir.redistribute
+                    node = graph.create_node("call_function", function, (known[step.source],), name=step.kind)
+                node.meta = ir.provenance(reason) | {"val": value.meta["val"], "layout": step.target, "step": step}
+                known[step.target] = node
+        return known[target]
+
+    for node in list(graph.nodes):
+        if ir.is_op(node):
+            wanted = iter(ir.choice_of(node).layouts)
+            node.args, node.kwargs = fx.map_arg(
+                (node.args, node.kwargs),
+                lambda x, node=node, wanted=wanted: convert(x, next(wanted), node, node) if ir.is_tensor(x) else x,  # type: ignore[misc]
+            )
+        if ir.is_tensor(node):
+            settled, node.meta["layout"] = node.meta["layout"], node.meta.pop("given")
+            versions[node][ir.layout_of(node)] = node
+            # What leaves the graph is converted at once, and so in the phase that made it.
+            leaves = any(user.op == "output" or torch_private.is_mutable(user.target) for user in node.users)
+            following = _first_free_slot(node)
+            convert(node, settled, node, following)
+            if leaves:
+                convert(node, whole, node, following)
+    output = graph.output_node()
+    output.args = fx.map_arg(output.args, lambda x: versions[x][whole] if ir.is_tensor(x) else x)
+    for node in reversed(graph.nodes):
+        if ir.step_of(node) and not node.users:
+            graph.erase_node(node)
+
+
+def _first_free_slot(node: fx.Node) -> fx.Node:
+    following = node.next
+    while following.op == "placeholder":
+        following = following.next
+    return following

@@ -1,0 +1,235 @@
+"""Trace one rank's program: local shapes, this rank's offsets, and tensor code around each collective.
+
+    before:  h = halo_exchange(x)       Halo(3)          after:  got = all_to_all(pack(x[..., -3:]), ...)
+             y = convolution(h, w, padding=[3, 3])               h = cat([zeros, x, unpack(got)], 3)
+                                                                 y = convolution(h, w, padding=[3, 0])
+
+Each phase's collectives form a chain that ends in one of its outputs. Later passes run on each rank alone, and
+the chain keeps them from dropping, moving or repeating a collective that the other ranks wait for.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from spmd_compiler import ir, ops, rows, torch_private
+from spmd_compiler.errors import PlanError
+from spmd_compiler.memory_order import dim_order, has_strides_of, in_order
+from spmd_compiler.placements import Halo, Layout, Partial
+from spmd_compiler.registry import REGISTRY
+from spmd_compiler.site import Site, Tile, identity_of
+from spmd_compiler.transfers import Transfer, reduce_flat
+
+Groups = Mapping[tuple[int, ...], str]
+"""Process group names by the mesh axes that they span: each single axis, and all of them if there is such a group."""
+
+
+def localize(
+    program: ir.Program,
+    coordinate: tuple[int, ...],
+    groups: Groups,
+    decompositions: torch_private.Decompositions | None = None,
+) -> fx.GraphModule:
+    mode = torch_private.fake_mode_of(program.graph)
+    with mode:
+        inputs = [_static(node.meta.get("val")) for node in program.graph.find_nodes(op="placeholder")]
+    table = {**(decompositions or {}), **{op: _run_whole(op) for op in REGISTRY.local if op.namespace == "spmd"}}
+    module = torch_private.trace(lambda *args: _Rank(program, coordinate, groups).run(args), inputs, mode, table)
+    for new, old in zip(module.graph.find_nodes(op="placeholder"), program.graph.find_nodes(op="placeholder")):
+        new.meta["backward"] = ir.is_backward(old)
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def _static(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape, strides, offset = ir.type_of(value).shape, tuple(map(int, value.stride())), int(value.storage_offset())
+    if not offset:
+        return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+    storage = torch.empty(int(value.untyped_storage().size()) // value.itemsize, dtype=value.dtype, device=value.device)
+    return storage.as_strided(shape, strides, offset)
+
+
+def _run_whole(op: torch_private.Op) -> Callable[..., Any]:
+    """For our own ops in the branches of control flow, which are retraced but not partitioned."""
+
+    def tile(value: Any) -> Tile | None:
+        return Tile(tuple(value.shape), value.dtype, value.device, (), ()) if isinstance(value, torch.Tensor) else None
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch_private.untraced():
+            results = torch_private.pytree.tree_leaves(op(*args, **kwargs))
+        bound = torch_private.bind(op, args, kwargs)
+        return REGISTRY.local[op](Site(op, bound, {k: tile(v) for k, v in bound.items()}, list(map(tile, results))))
+
+    return run
+
+
+class _Rank:
+    def __init__(self, program: ir.Program, coordinate: tuple[int, ...], groups: Groups) -> None:
+        self.program, self.coordinate, self.groups = program, coordinate, groups
+        self.values: dict[fx.Node, Any] = {}
+        self.chain_ends: dict[bool, torch.Tensor] = {}  # by whether in the backward
+
+    def run(self, inputs: tuple[Any, ...]) -> list[Any]:
+        graph, traced = self.program.graph, torch_private.graph_being_traced()
+        self.values = dict(zip(graph.find_nodes(op="placeholder"), inputs))
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                last = next(iter(reversed(traced.nodes)), None)
+                self.values[node] = self._evaluate(node)
+                _annotate(traced, last, _meta_for(node))
+        return self._outputs(traced)
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return operator.attrgetter(str(node.target))(self.program.module)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        if node.target is operator.getitem:
+            return args[0](args[1]) if callable(args[0]) else args[0][args[1]]
+        if node.target is ir.reduce_bucket:
+            return self._reduce_bucket(node, args[0])
+        if step := ir.step_of(node):
+            value, collective = node.meta["val"], self._collective(node, (step.axis,))
+            ranks, shape = self.program.mesh[step.axis], ir.type_of(value).shape
+            result = Transfer(step, self.coordinate, ranks, shape, dim_order(value), collective).run(args[0])
+            self._check(node, [result], [self._tile(value, step.target)])
+            return result
+        return self._run_op(node, args, kwargs)
+
+    def _tile(self, value: Any, layout: Layout) -> Tile:
+        return Tile(ir.type_of(value).shape, value.dtype, value.device, layout, self.coordinate)
+
+    def _run_op(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
+        layouts = iter(choice.layouts[choice.operands :])
+        results = [self._tile(value, next(layouts)) if isinstance(value, torch.Tensor) else None for value in values]
+        shares = [(work[rank], work[rank + 1]) for work, rank in zip(choice.work, self.coordinate) if work]
+        if any(start == stop for start, stop in shares):
+            nothing = [tile and _nothing(tile) for tile in results]
+            return nothing[0] if ir.is_tensor(node) else nothing
+        if node.meta.get("whole") or node.meta.get("opaque") or not REGISTRY.rule_for(op):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self._as_in_one_process)
+        if op in REGISTRY.local and (shares or op.namespace == "spmd"):  # type: ignore[union-attr]
+            tiles = fx.map_arg(
+                (node.args, node.kwargs),
+                lambda x: self._tile(x.meta["val"], ir.layout_of(x)) if ir.is_tensor(x) else None,
+            )
+            site = Site(op, torch_private.bind(op, args, kwargs), torch_private.bind(op, *tiles), results)  # type: ignore[arg-type]
+            result = REGISTRY.local[op](site)  # type: ignore[index]
+        elif op is torch.ops.aten.view.default or op is torch.ops.aten._unsafe_view.default:
+            result = args[0].reshape(args[1])  # a gathered operand may have other strides
+        else:
+            result = op(*args, **kwargs)  # type: ignore[operator]
+        self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
+        return result
+
+    def _check(self, node: fx.Node, results: list[Any], tiles: list[Any]) -> None:
+        for result, tile in zip(results, tiles):
+            if tile and result is not None and tuple(result.shape) != tile.shape:
+                raise PlanError(
+                    f"{ir.op_name(node)} at {ir.source_line(node)} gives shape {tuple(result.shape)} on the "
+                    f"rank at {self.coordinate}, where its rule promises {tile.shape}."
+                )
+
+    def _as_in_one_process(self, node: fx.Node) -> Any:
+        """A whole value, in the memory order that it has in the single-device program."""
+        value = self.values[node]
+        if not ir.is_tensor(node) or node.meta.get("whole") or node.meta.get("opaque"):
+            return value
+        wanted = node.meta["val"]
+        if has_strides_of(value, wanted) and (
+            ir.is_backward(node) or value.storage_offset() == wanted.storage_offset()
+        ):
+            return value
+        return in_order(value, dim_order(wanted))
+
+    def _collective(self, node: fx.Node, axes: tuple[int, ...]) -> Callable[..., torch.Tensor]:
+        backward = ir.is_backward(node)
+
+        def run(op: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> torch.Tensor:
+            if x.is_complex():
+                counts = [[2 * count for count in arg] if isinstance(arg, list) else arg for arg in args]
+                return torch.view_as_complex(
+                    run(op, torch.view_as_real(x.resolve_conj()).reshape(-1), *counts).view(-1, 2)
+                )
+            if x.dtype in (torch.bool, torch.int16):  # types that some backend cannot send
+                return run(op, x.to(torch.uint8 if x.dtype == torch.bool else torch.int32), *args).to(x.dtype)
+            # Reading a tangent is what holds a collective in the backward.
+            start = [self.values[tangent] for tangent in self.program.tangents[:1] if backward]
+            after = [self.chain_ends[backward]] if backward in self.chain_ends else start
+            self.chain_ends[backward] = op(x.contiguous(), *args, self.groups[axes], after)
+            return self.chain_ends[backward]
+
+        return run
+
+    def _reduce_bucket(self, node: fx.Node, terms: list[torch.Tensor]) -> Callable[[int], torch.Tensor]:
+        orders = [dim_order(value) for value in node.meta["val"]]
+        flat = rows.join(
+            [rows.pack([term], order, term) for term, order in zip(terms, orders)], terms[0].new_empty(0), 0
+        )
+        every_axis = tuple(range(len(self.program.mesh)))
+        spans = [every_axis] if every_axis in self.groups else [(a,) for a in every_axis if self.program.mesh[a] > 1]
+        for axes in spans:
+            flat = reduce_flat(self._collective(node, axes), ops.all_reduce, flat, "sum")
+
+        def unpack(index: int) -> torch.Tensor:
+            start = sum(term.numel() for term in terms[:index])
+            return rows.unpack(flat.narrow(0, start, terms[index].numel()), [terms[index].shape], orders[index])[0]
+
+        return unpack
+
+    def _outputs(self, traced: fx.Graph) -> list[Any]:
+        outputs = []
+        for position, node in enumerate(self.program.outputs):
+            backward, last = position in self.program.gradients, next(iter(reversed(traced.nodes)), None)
+            value = self._as_in_one_process(node) if isinstance(node, fx.Node) else node
+            if isinstance(value, torch.Tensor) and backward in self.chain_ends:
+                value = ops.keep(value, [self.chain_ends.pop(backward)])
+            outputs.append(value)
+            _annotate(traced, last, {"backward": backward} | torch_private.phase_tag(backward))
+        # A graph that only updates its inputs ends its chain in the last update.
+        for backward, end in self.chain_ends.items():
+            _tie_to_last_write(traced, torch_private.node_of(end), backward)
+        return outputs
+
+
+def _tie_to_last_write(graph: fx.Graph, end: fx.Node, backward: bool) -> None:
+    writes = [node for node in graph.nodes if node.target is torch.ops.aten.copy_.default]
+    for write in [node for node in writes if ir.is_backward(node) == backward][-1:]:
+        source = write.all_input_nodes[-1]
+        with graph.inserting_before(write):
+            kept = graph.call_function(ops.keep, (source, [end]))
+        kept.meta = dict(source.meta)
+        write.update_arg(1, kept)
+
+
+def _nothing(tile: Tile) -> torch.Tensor:
+    """What a rank with no share of an op's work contributes."""
+    op = next((placement.op for placement in tile.layout if isinstance(placement, Partial)), "sum")
+    return torch.full(tile.shape, identity_of(op, tile.dtype), dtype=tile.dtype, device=tile.device)
+
+
+def _meta_for(node: fx.Node) -> dict[str, Any]:
+    meta = torch_private.phase_tag(ir.is_backward(node)) | ir.provenance(node)
+    if (step := ir.step_of(node)) and isinstance(step.after, Halo):
+        # The backward keeps the strips that arrived, not a second, padded copy of the activation.
+        meta = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0} | meta
+    return meta
+
+
+def _annotate(graph: fx.Graph, last: fx.Node | None, meta: Mapping[str, Any]) -> None:
+    """Set `meta` on the nodes that were traced after `last`."""
+    for node in reversed(graph.nodes):
+        if node is last:
+            break
+        node.meta.update(meta)
+        if node.target in ops.COLLECTIVES:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -1,0 +1,198 @@
+"""Give every node a layout, and every op a choice of strategy.
+
+Splits flow forward from the pinned values. Wishes flow backward: a whole tensor that a sharded op would only
+slice, such as the `expand` in a mean's backward, is asked to be built in shards in the first place.
+
+    before:  g = expand(t)                after:  g = expand(t)       Shard(3)
+             y = mul(g, x)                        y = mul(g, x)       Shard(3)
+
+A tensor node gets `given`, the layout that its op produces, and `layout`, the one that its users see.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.factors import Port, is_split
+from spmd_compiler.placements import (
+    REPLICATE,
+    SUM,
+    Halo,
+    Layout,
+    Partial,
+    Placement,
+    Shard,
+    even_bounds,
+    is_coherent,
+    replicated,
+    with_placement,
+)
+from spmd_compiler.registry import REGISTRY
+from spmd_compiler.splice import inline
+from spmd_compiler.strategies import Choice, Query
+
+MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
+
+
+def propagate(program: ir.Program) -> None:
+    _Propagation(program).run()
+
+
+class _Propagation:
+    def __init__(self, program: ir.Program) -> None:
+        self.program = program
+        self.whole = replicated(len(program.mesh))
+        self.queries: dict[fx.Node, Query] = {}
+        self.wishes: dict[fx.Node, Layout] = {}
+        self.refused: set[fx.Node] = set()
+
+    def run(self) -> None:
+        self._sweep_forward()
+        unaided = {node: node.meta["layout"] for node in self.program.graph.nodes if ir.is_tensor(node)}
+        misfits = set(self._misfits())
+        for _ in range(MAX_ROUNDS):
+            if not self._sweep_backward():
+                break
+            self._sweep_forward()
+            # A wish must never cause a gather that the graph would not have had.
+            while self._refuse_wishes([node for node in self._misfits() if node not in misfits], unaided):
+                self._sweep_forward()
+
+    def _misfits(self) -> list[fx.Node]:
+        return [node for node in self.program.graph.nodes if ir.is_op(node) and not ir.choice_of(node).fits]
+
+    def _refuse_wishes(self, misfits: list[fx.Node], unaided: dict[fx.Node, Layout]) -> bool:
+        pending, seen, count = [source for node in misfits for source in node.all_input_nodes], set(), len(self.wishes)
+        while pending:
+            node = pending.pop()
+            if node not in seen and (not ir.is_tensor(node) or node.meta["layout"] != unaided.get(node)):
+                seen.add(node)
+                self.wishes.pop(node, None)
+                pending += node.all_input_nodes
+        self.refused |= seen
+        return len(self.wishes) < count
+
+    def _sweep_forward(self) -> None:
+        pending = list(reversed(self.program.graph.nodes))
+        while pending:
+            node = pending.pop()
+            if node.op in ("placeholder", "get_attr") and ir.is_tensor(node):
+                self._place(node, self.whole, self.wishes.get(node, self.whole))
+            elif ir.is_op(node):
+                choice = self._choose(node)
+                if not choice.fits and (added := self._expand(node)) is not None:
+                    pending += reversed(added)
+                    continue
+                for number, result in ir.results_of(node):
+                    self._place(
+                        result, choice.layouts[choice.operands + number], choice.settled[choice.operands + number]
+                    )
+
+    def _place(self, node: fx.Node, given: Layout, settled: Layout) -> None:
+        # A pending sum travels on only to a single user, so that it is reduced once.
+        travels = len(node.users) == 1
+        layout = tuple(REPLICATE if isinstance(p, Partial) and not (travels and p == SUM) else p for p in settled)
+        node.meta["given"], node.meta["layout"] = given, self.program.pins.get(node, layout)
+
+    def _choose(self, node: fx.Node) -> Choice:
+        previous = self.queries.get(node)
+        query = previous or _query(node)
+        wishes = [self.whole] * (len(query.ports) - query.operands)
+        for number, result in ir.results_of(node):
+            wishes[number] = self.wishes.get(result, self.whole)
+        layouts = (*map(ir.layout_of, ir.operands_of(node)), *wishes)
+        if node.meta.get("whole"):
+            layouts = (self.whole,) * len(layouts)
+        if previous is None or layouts != previous.layouts:
+            self.queries[node] = replace(query, layouts=layouts)
+            node.meta["choice"] = self.program.cache.choose(self.queries[node])
+        return ir.choice_of(node)
+
+    def _expand(self, node: fx.Node) -> list[fx.Node] | None:
+        function = REGISTRY.expansions.get(node.target)  # type: ignore[arg-type]
+        pinned = any(result in self.program.pins for _, result in ir.results_of(node))
+        if not function or pinned or node.meta.get("opaque"):
+            return None
+        return inline(node, function, REGISTRY.decompositions(eager_random=True))
+
+    def _sweep_backward(self) -> bool:
+        """Record what each op would slice from its whole operands. Return whether there is any new wish."""
+        before, sizes = dict(self.wishes), _weight_sizes(self.program)
+        for node in reversed(self.program.graph.nodes):
+            if not ir.is_op(node):
+                continue
+            for operand, wanted in zip(ir.operands_of(node), self._choose(node).layouts):
+                if wanted != ir.layout_of(operand) and self._is_worth_splitting(operand, node, sizes):
+                    self._wish(operand, wanted)
+        return self.wishes != before
+
+    def _is_worth_splitting(self, operand: fx.Node, user: fx.Node, weight_sizes: dict[fx.Node, int]) -> bool:
+        if operand in self.refused or operand in self.program.pins or operand.meta.get("whole"):
+            return False
+        shape = ir.type_of(operand).shape
+        size = math.prod(shape)
+        # Weights are whole anyway. A vector that is about to be broadcast is small, and may serve several axes.
+        grows = any(math.prod(port.shape) > size for port in self.queries[user].ports)
+        return size > weight_sizes.get(operand, 0) and not (grows and size == max(shape, default=1))
+
+    def _wish(self, operand: fx.Node, wanted: Layout) -> None:
+        wish, is_only_user = self.wishes.get(operand, self.whole), len(operand.users) == 1
+        for axis, (have, want) in enumerate(zip(ir.layout_of(operand), wanted)):
+            if isinstance(want, Halo):
+                want = Shard(want.dim, even_bounds(ir.type_of(operand).shape[want.dim], len(want.rows)))
+            if wish[axis] != REPLICATE or not isinstance(want, Shard) or not is_split(want):
+                continue
+            if have in (REPLICATE, SUM) or (is_only_user and _differ_in_bounds(have, wanted[axis])):
+                wish = changed if is_coherent(changed := with_placement(wish, axis, want)) else wish
+        if wish != self.whole:
+            self.wishes[operand] = wish
+
+
+def _differ_in_bounds(one: Placement, other: Placement) -> bool:
+    return isinstance(one, Shard) and isinstance(other, Shard) and one.dim == other.dim and one != other
+
+
+def _weight_sizes(program: ir.Program) -> dict[fx.Node, int]:
+    """For each value that comes from weights and constants alone, the size of the largest of them."""
+    sizes: dict[fx.Node, int] = {}
+    for node in program.graph.nodes:
+        if node in program.weights or node.op == "get_attr":
+            sizes[node] = math.prod(ir.type_of(node).shape) if ir.is_tensor(node) else 0
+        elif node.op == "call_function" and all(source in sizes for source in node.all_input_nodes):
+            sizes[node] = max((sizes[source] for source in node.all_input_nodes), default=0)
+    return sizes
+
+
+def _query(node: fx.Node) -> Query:
+    """The part of a node's memo key that does not depend on layouts."""
+    ports: list[Port] = []
+
+    def port(value: Any) -> Port | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        ports.append(Port(len(ports), ir.type_of(value).shape, value.dtype))
+        return ports[-1]
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: port(source.meta.get("val")))
+    operands = tuple(ports)
+    results = tuple(map(port, ir.result_values(node)))
+    op = None if node.meta.get("opaque") else node.target
+    arguments: tuple[tuple[str, Hashable], ...] = ()
+    if rule := REGISTRY.rule_for(op):
+        bound = torch_private.bind(op, args, kwargs)  # type: ignore[arg-type]
+        first = next(iter(bound.values()), None)
+        bound["x"] = first if isinstance(first, Port) else None  # a scalar in a tensor's slot stays out of the key
+        bound |= {"operands": operands, "out": results[0] if ir.is_tensor(node) else results}
+        arguments = tuple((name, _frozen(bound[name])) for name in rule.reads if name in bound)
+    return Query(op, arguments, tuple(ports), (), len(operands))
+
+
+def _frozen(value: Any) -> Hashable:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,12 @@
+"""A `torch.compile` backend that splits one sample of a convolutional network across devices.
+
+The public API is `backend="spmd"`, the names in `__all__`, `spmd_compiler.testing` and the `spmd-dump-graph`
+command. Every other module is internal, and may change in any release.
+"""
+
+from .errors import FallbackError, FallbackWarning, SpmdError
+from .explanation import explain
+from .plan import Plan
+from .rules.custom import register_rule
+
+__all__ = ["FallbackError", "FallbackWarning", "Plan", "SpmdError", "explain", "register_rule"]

@@ -1,0 +1,52 @@
+"""Trace a model as the backend would, but stop short of Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import pipeline, torch_private
+from .inputs import InputRoles, check_shard, classify_inputs
+from .options import Options
+
+Halves = tuple[Callable[..., Any], Callable[..., Any]]
+
+
+def compile_joint(
+    model: Callable[..., Any], options: Options, receive: Callable[[fx.GraphModule, InputRoles], Halves]
+) -> Callable[..., Any]:
+    """`model`, with its joint graph replaced by the forward and backward function that `receive` makes of it."""
+
+    def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        roles = classify_inputs(module, examples)
+        if roles.main is not None:
+            check_shard(examples[roles.main].shape, options.shard)
+
+        def on_joint_graph(joint: fx.GraphModule) -> Halves:
+            tracing.close()
+            return receive(joint, roles)
+
+        with contextlib.ExitStack() as tracing:
+            tracing.enter_context(pipeline.tracing())
+            return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    compiled = torch.compile(with_own_code(call), backend=backend, fullgraph=True, dynamic=False)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch_private.unwrapping_backend_errors():
+            return compiled(*args, **kwargs)
+
+    return run
+
+
+def with_own_code(function: Any) -> Callable[..., Any]:
+    """Dynamo keeps its caches and limits by code object, so a copy starts afresh and disturbs no other."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)

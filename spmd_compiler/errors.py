@@ -1,0 +1,17 @@
+"""The errors and warnings that users see."""
+
+
+class SpmdError(RuntimeError):
+    """The program cannot be partitioned or run as asked."""
+
+
+class FallbackError(SpmdError):
+    """Under `strict`, an op would gather a sharded tensor for want of a rule."""
+
+
+class FallbackWarning(UserWarning):
+    """An op gathers a sharded tensor for want of a rule. The result is still correct."""
+
+
+class PlanError(SpmdError):
+    """The compiler contradicted itself. This is a bug in the compiler or in a registered rule."""

@@ -1,0 +1,31 @@
+"""The order of a tensor's dimensions in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+
+def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Dimensions from the outermost in memory to the innermost. Broadcast and size-1 ones keep their place."""
+    movable = [dim for dim in range(tensor.ndim) if tensor.stride(dim) and tensor.shape[dim] != 1]
+    moved = iter(sorted(movable, key=lambda dim: -int(tensor.stride(dim))))
+    return tuple(next(moved) if dim in movable else dim for dim in range(tensor.ndim))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """A dense copy whose dimensions lie in `order`."""
+    return tensor.permute(list(order)).clone(memory_format=torch.contiguous_format).permute(inverse(order))
+
+
+def has_strides_of(tensor: torch.Tensor, like: torch.Tensor) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), like.stride()))
+
+
+def with_order_of(tensor: torch.Tensor, like: torch.Tensor | None) -> torch.Tensor:
+    return tensor if like is None or has_strides_of(tensor, like) else in_order(tensor, dim_order(like))

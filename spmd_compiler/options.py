@@ -1,0 +1,82 @@
+"""The options of the backend, checked before anything is compiled."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import torch_private
+from .errors import SpmdError
+
+MAX_AXES = 4
+OWN = ("mesh", "shard", "strict", "mode")
+
+
+@dataclass(frozen=True)
+class Options:
+    mesh: DeviceMesh | tuple[int, ...] | None = None
+    shard: tuple[int, ...] | None = None
+    strict: bool = False
+    inductor: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def eager_random(self) -> bool:
+        """Inductor's `fallback_random` asks for the very numbers that eager mode draws."""
+        return bool(torch_private.inductor_setting("fallback_random", self.inductor))
+
+    def mesh_shape(self, ranks: int) -> tuple[int, ...]:
+        """The mesh's shape. `ranks` is the size of the default mesh."""
+        shape = tuple(self.mesh.shape) if isinstance(self.mesh, DeviceMesh) else self.mesh or (ranks,)
+        if len(shape) > MAX_AXES:
+            raise SpmdError(f"The mesh {shape} has {len(shape)} axes. Merge some: at most {MAX_AXES} are supported.")
+        if self.shard is not None and len(self.shard) != len(shape):
+            raise SpmdError(
+                f"shard={self.shard} names {len(self.shard)} dimension(s), but the mesh {shape} has {len(shape)} "
+                "axis(es). Give one dimension for each mesh axis."
+            )
+        return shape
+
+
+def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
+    rest = dict(given or {})
+    mesh, shard, strict = rest.pop("mesh", None), rest.pop("shard", None), rest.pop("strict", False)
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        mesh = _integers("mesh", mesh, "a DeviceMesh or its shape, such as (2, 4)")
+        if min(mesh) < 1:
+            raise SpmdError(f"mesh={mesh} has an axis without ranks. Every size must be 1 or more.")
+    if shard is not None:
+        shard = _integers("shard", shard, "a dimension for each mesh axis, such as -1 or (0, -1)")
+    if not isinstance(strict, bool):
+        raise SpmdError(f"strict={strict!r} must be True or False.")
+    return Options(mesh, shard, strict, _inductor_patches(rest.pop("mode", mode), rest))
+
+
+def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not values or any(isinstance(each, bool) or not isinstance(each, int) for each in values):
+        raise SpmdError(f"{name}={value!r} must be {expected}.")
+    return values
+
+
+def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    known = torch_private.inductor_option_names() if options else []
+    for name in options:
+        if str(name).replace("-", "_") not in known:
+            close = difflib.get_close_matches(str(name), OWN, 1) or difflib.get_close_matches(str(name), known, 1)
+            raise SpmdError(
+                f"Unknown option {name!r}.{f' Did you mean {close[0]!r}?' if close else ''} "
+                f"The options are {', '.join(OWN)}, and those of torch._inductor.list_options()."
+            )
+    try:
+        patches = torch_private.inductor_options(mode, options)
+    except RuntimeError as error:
+        raise SpmdError(str(error)) from None
+    for name in torch_private.conflicting_settings(patches):
+        raise SpmdError(
+            f"Inductor's option {name}={patches[name]!r} is unsafe when ranks run different graphs. Remove it."
+        )
+    return patches

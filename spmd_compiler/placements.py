@@ -1,0 +1,178 @@
+"""How a tensor lies on one mesh axis (a placement), and on the whole mesh (a layout)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+
+import torch
+
+Bounds = tuple[int, ...]
+Rows = tuple[range, ...]
+"""Indices along one dimension, in order. An index outside the dimension stands for padding."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """Every rank holds the whole tensor."""
+
+    def __str__(self) -> str:
+        return "Replicate"
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The tensor is the reduction of what the ranks hold.
+
+    `op` is "sum", "max", "min", "prod", "first" (the first rank is right) or "moments"
+    (stacked counts, means and centred sums of squares).
+    """
+
+    op: str = "sum"
+
+    def __str__(self) -> str:
+        return f"Partial({self.op})"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Rank r holds each index i of `dim` with bounds[r] <= i % period < bounds[r + 1].
+
+    The dimension has `repeats` periods. It has several after a view has merged outer dimensions into the split one.
+    """
+
+    dim: int
+    bounds: Bounds
+    repeats: int = 1
+
+    @property
+    def period(self) -> int:
+        return self.bounds[-1]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(stop - start for start, stop in pairwise(self.bounds))
+
+    def span(self, rank: int) -> range:
+        return range(self.bounds[rank], self.bounds[rank + 1])
+
+    def __str__(self) -> str:
+        return f"Shard({self.dim})" if self.repeats == 1 else f"Shard({self.dim}, x{self.repeats})"
+
+
+@dataclass(frozen=True)
+class Halo:
+    """Rank r holds copies of `rows[r]` of `dim`: what its part of a window op reads."""
+
+    dim: int
+    rows: tuple[Rows, ...]
+    fill: float = 0
+
+    def __str__(self) -> str:
+        return f"Halo({self.dim})"
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Rank r holds terms to be added into `rows[r]` of `dim`: the adjoint of `Halo`."""
+
+    dim: int
+    rows: tuple[Rows, ...]
+
+    def __str__(self) -> str:
+        return f"Overlap({self.dim})"
+
+
+Cut = Shard | Halo | Overlap
+Placement = Replicate | Partial | Cut
+Layout = tuple[Placement, ...]
+
+REPLICATE = Replicate()
+SUM = Partial("sum")
+
+
+def chunk_bounds(size: int, ranks: int) -> Bounds:
+    """The split of `torch.chunk` and DTensor, which holds at a graph's edge."""
+    step = -(-size // ranks)
+    return tuple(min(rank * step, size) for rank in range(ranks + 1))
+
+
+def even_bounds(size: int, ranks: int) -> Bounds:
+    """Shards that differ by one row at most. Unlike chunks, those of two resolutions line up on any rank count."""
+    return tuple(-(-rank * size // ranks) for rank in range(ranks + 1))
+
+
+def replicated(axes: int) -> Layout:
+    return (REPLICATE,) * axes
+
+
+def with_placement(layout: Layout, axis: int, placement: Placement) -> Layout:
+    return (*layout[:axis], placement, *layout[axis + 1 :])
+
+
+def row_count(rows: Rows) -> int:
+    return sum(map(len, rows))
+
+
+def local_shape(shape: tuple[int, ...], layout: Layout, coordinate: tuple[int, ...]) -> tuple[int, ...]:
+    local = list(shape)
+    for placement, rank in zip(layout, coordinate):
+        if isinstance(placement, Shard):
+            local[placement.dim] = local[placement.dim] * len(placement.span(rank)) // max(placement.period, 1)
+        elif isinstance(placement, Halo | Overlap):
+            local[placement.dim] = row_count(placement.rows[rank])
+    return tuple(local)
+
+
+def largest_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+    """The local shape on the rank that holds most."""
+
+    def fullest(placement: Placement) -> int:
+        if not isinstance(placement, Cut):
+            return 0
+        sizes = placement.sizes if isinstance(placement, Shard) else tuple(map(row_count, placement.rows))
+        return sizes.index(max(sizes))
+
+    return local_shape(shape, layout, tuple(map(fullest, layout)))
+
+
+def is_coherent(layout: Layout) -> bool:
+    """Whether the axes' placements can hold at once: two may share a dimension only as separate factors of it."""
+    for one, other in combinations(layout, 2):
+        if isinstance(one, Partial) and isinstance(other, Partial) and one.op != other.op:
+            return False
+        if isinstance(one, Cut) and isinstance(other, Cut) and one.dim == other.dim:
+            if not (isinstance(one, Shard) and isinstance(other, Shard)):
+                return False
+            coarse, fine = (one, other) if one.period > other.period else (other, one)
+            if coarse.period == fine.period or any(bound % fine.period for bound in coarse.bounds):
+                return False
+    return True
+
+
+def local_view(shard: Shard, others: Layout, coordinate: tuple[int, ...]) -> Shard:
+    """`shard` as it splits a tensor that the axes in `others` have already cut."""
+    bounds, repeats = shard.bounds, shard.repeats
+    for other, rank in zip(others, coordinate):
+        if isinstance(other, Shard) and other.dim == shard.dim:
+            held = len(other.span(rank))
+            if other.period < shard.period:
+                bounds = tuple(bound * held // other.period for bound in bounds)
+            else:
+                repeats = repeats * held // other.period
+    return Shard(shard.dim, bounds, repeats)
+
+
+def describe(layout: Layout) -> str:
+    return ", ".join(map(str, layout))

@@ -1,0 +1,119 @@
+"""The one table of what the compiler knows about ops: rules, local implementations and decompositions.
+
+A rule is a function that yields factors. It gets only the arguments that it names, from the op's schema or these:
+
+    x         the first argument, if it is a tensor
+    operands  every tensor argument, in order
+    out       the result, or a tuple of them
+
+Tensors arrive as `Port`s. The other arguments that a rule names make up its memo key, so a stale hit cannot happen.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from . import torch_private
+from .factors import Hint
+from .memory_order import with_order_of
+from .torch_private import Op
+
+if TYPE_CHECKING:
+    from .site import Site
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    factors: Callable[..., Iterable[Hint]]
+    reads: tuple[str, ...]
+
+
+@dataclass
+class Registry:
+    rules: dict[Op, Rule] = field(default_factory=dict)
+    local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
+    rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
+    expansions: dict[Op, Callable[..., Any]] = field(default_factory=dict)
+    composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
+    by_tag: dict[torch.Tag, Rule] = field(default_factory=dict)
+    user_rules: dict[str, str] = field(default_factory=dict)  # descriptions, for compile cache keys
+
+    def rule_for(self, op: object) -> Rule | None:
+        if not isinstance(op, Op):
+            return None
+        return self.rules.get(op) or next((rule for tag, rule in self.by_tag.items() if tag in op.tags), None)
+
+    def decompositions(self, eager_random: bool = False) -> dict[Op, Callable[..., Any]]:
+        """What tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
+        stock = torch_private.stock_decompositions()
+        table = {op: function for op, function in stock.items() if is_random(op) or not self.rule_for(op)}
+        return {
+            op: function for op, function in (table | self.rewrites).items() if not (eager_random and is_random(op))
+        }
+
+
+REGISTRY = Registry()
+
+
+def is_random(op: object) -> bool:
+    return isinstance(op, Op) and torch.Tag.nondeterministic_seeded in op.tags
+
+
+def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
+    return Rule(function, tuple(inspect.signature(function).parameters))
+
+
+def _registrar(table: dict[Op, Any], ops: Iterable[Any], wrap: Any = None) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        table.update({op: wrap(function, op) if wrap else function for op in torch_private.functional_overloads(ops)})
+        return function
+
+    return register
+
+
+def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
+    """A rewrite keeps the op's memory order, or a `view` that the user takes of its result could fail."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if result is NotImplemented or op.is_view:
+            return result
+        with torch_private.untraced():
+            expected = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            return with_order_of(result, expected)
+        return tuple(None if got is None else with_order_of(got, like) for got, like in zip(result, expected))
+
+    return run
+
+
+def rule(*ops: Any) -> Callable[[Function], Function]:
+    """Register the factors of ops, or of all functional overloads of a packet."""
+    return _registrar(REGISTRY.rules, ops, lambda function, _: as_rule(function))
+
+
+def local(*ops: Any) -> Callable[[Function], Function]:
+    """Register what a rank computes, where that is not the op itself on its local operands."""
+    return _registrar(REGISTRY.local, ops)
+
+
+def rewrite(*ops: Any) -> Callable[[Function], Function]:
+    """Register a decomposition that tracing always applies. It may return NotImplemented."""
+    return _registrar(REGISTRY.rewrites, ops, _with_strides_of)
+
+
+def expansion(*ops: Any) -> Callable[[Function], Function]:
+    """Register a decomposition for when no factor of the op's rule fits a sharded operand."""
+    return _registrar(REGISTRY.expansions, ops)
+
+
+def composite(*ops: Any) -> Callable[[Function], Function]:
+    """Register what an op is before autograd sees it, where torch's own definition would hide its structure."""
+    return _registrar(REGISTRY.composites, ops)

@@ -1,0 +1,140 @@
+"""`register_rule`: sharding for users' own ops."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..errors import SpmdError
+from ..factors import Factor, Hint, Port, Role, Window
+from ..placements import SUM, Rows
+from ..registry import REGISTRY, Rule
+from ..site import Site, Tile
+
+Radius = int | tuple[int, int]
+
+
+def register_rule(
+    op: Any,
+    signature: str,
+    *,
+    halo: Mapping[str, Radius | Callable[..., Radius]] | None = None,
+    periodic: str = "",
+    summed: str = "",
+    whole: str = "",
+) -> None:
+    """Tell the compiler along which dimensions a custom op can be split.
+
+    `signature` gives a letter to each dimension of each tensor argument and result, as in "nchw,c->nchw". Dimensions
+    with one letter are split together. `halo` maps a letter to how far a result reads to either side: a number, a
+    (before, after) pair, or a function of the op's other arguments, by name. Letters in `periodic` wrap around.
+    Results that lack a letter in `summed` are sums over it. Letters in `whole` are never split.
+    """
+    overload, radii = torch_private.as_overload(op), dict(halo or {})
+    if overload is None or torch_private.is_composite(overload) or torch_private.is_mutable(overload):
+        raise SpmdError(
+            f"{op!r} cannot have a rule. Pass one overload of an op that has a kernel of its own and changes no "
+            "argument, such as a function under torch.library.custom_op(..., mutates_args=())."
+        )
+    inputs, outputs = _parse(signature, halo="".join(radii), periodic=periodic, summed=summed, whole=whole)
+    if misused := set(periodic) - set(radii) or set(radii) & set(summed):
+        raise SpmdError(f"{sorted(misused)}: a letter in periodic needs a halo, and one in summed cannot have one.")
+    named = [name for radius in radii.values() if callable(radius) for name in inspect.signature(radius).parameters]
+    if unknown := set(named) - set(torch_private.argument_names(overload)):
+        raise SpmdError(f"A halo function asks for {sorted(unknown)}, but {overload} has no such argument.")
+
+    def reach(letter: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
+        radius = radii[letter]
+        if callable(radius):
+            radius = radius(**{name: arguments[name] for name in inspect.signature(radius).parameters})
+        before, after = (radius, radius) if isinstance(radius, int) else radius
+        if min(before, after) < 0:
+            raise SpmdError(f"The halo of {letter!r} in the rule of {overload} is {radius}. It must not be negative.")
+        return before, after
+
+    def factors(operands: tuple[Port, ...], out: Port | tuple[Port, ...], **arguments: Any) -> Iterator[Hint]:
+        results = [out] if isinstance(out, Port) else [port for port in out if port]
+        sizes = _letter_sizes(overload, signature, [*inputs, *outputs], [*operands, *results])
+        for letter in sizes:
+            lacking = [port for port, term in zip(results, outputs) if letter not in term]
+            if letter in whole or (lacking and letter not in summed):
+                continue
+            roles: dict[Port | None, Role] = dict.fromkeys(lacking, SUM)
+            for port, term in zip([*operands, *results], [*inputs, *outputs]):
+                if letter in term:
+                    roles[port] = dim = term.index(letter)
+                    if letter in radii and port in operands:
+                        roles[port] = _window(dim, sizes[letter], *reach(letter, arguments), letter in periodic)
+            yield Factor(roles, may_gather=False)
+
+    def run_and_crop(site: Site) -> Any:
+        # The op takes the ends of a window for the ends of the domain, and spoils the rows there: the halo's.
+        result = site.run()
+        tiles = [tile for tile in site.results if tile]
+        values = [value for value in torch_private.pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
+        for letter in radii:
+            before, _ = reach(letter, site.args)
+            values = [_crop(*each, letter, before, letter in periodic) for each in zip(values, tiles, outputs)]
+        return values[0] if isinstance(result, torch.Tensor) else values
+
+    REGISTRY.rules[overload] = Rule(factors, ("operands", "out", *dict.fromkeys(named)))
+    REGISTRY.local[overload] = run_and_crop
+    REGISTRY.user_rules[str(overload)] = repr(
+        (signature, {k: _describe(v) for k, v in radii.items()}, periodic, summed, whole)
+    )
+
+
+def _parse(signature: str, **options: str) -> tuple[list[str], list[str]]:
+    text = signature.replace(" ", "")
+    terms = re.split(",|->", text)
+    if not re.fullmatch("[a-zA-Z,]*->[a-zA-Z,]*", text) or any(len(set(term)) < len(term) for term in terms):
+        raise SpmdError(
+            f"Cannot read {signature!r}. Give each dimension of a tensor its own letter, as in 'nchw,c->nchw'."
+        )
+    for name, letters in options.items():
+        if unknown := set(letters) - set("".join(terms)):
+            raise SpmdError(f"{name} names {sorted(unknown)}, which {signature!r} does not contain.")
+    inputs, outputs = text.split("->")
+    return inputs.split(","), outputs.split(",")
+
+
+def _letter_sizes(op: object, signature: str, terms: list[str], ports: list[Port]) -> dict[str, int]:
+    sizes = {letter: size for term, port in zip(terms, ports) for letter, size in zip(term, port.shape)}
+    if [tuple(sizes.get(letter) for letter in term) for term in terms] != [port.shape for port in ports]:
+        raise SpmdError(
+            f"The rule {signature!r} does not fit {op}, whose tensors have the shapes {[port.shape for port in ports]}. "
+            "Give each tensor argument and result a term, and use one letter only for dimensions of one size."
+        )
+    return sizes
+
+
+def _window(dim: int, size: int, before: int, after: int, wraps: bool) -> Window:
+    def rows(start: int, stop: int) -> Rows:
+        start, stop = start - before, stop + after
+        laps = range(start // size, -(-stop // size)) if wraps else [0]
+        return tuple(range(max(start - lap * size, 0), min(stop - lap * size, size)) for lap in laps)
+
+    return Window(dim, rows)
+
+
+def _crop(value: torch.Tensor, tile: Tile, term: str, letter: str, before: int, wraps: bool) -> torch.Tensor:
+    if letter not in term or not tile.is_cut(dim := term.index(letter)):
+        return value
+    return value.narrow(dim, before if wraps else min(before, tile.start(dim)), tile.shape[dim])
+
+
+def _describe(radius: Radius | Callable[..., Radius]) -> object:
+    """What a radius depends on, for compile cache keys."""
+    if not inspect.isfunction(radius):
+        return radius
+    captured = inspect.getclosurevars(radius)
+    numbers = {
+        k: v for k, v in {**captured.globals, **captured.nonlocals}.items() if isinstance(v, int | float | tuple)
+    }
+    constants = [value for value in radius.__code__.co_consts if not inspect.iscode(value)]
+    return radius.__code__.co_code, constants, radius.__code__.co_varnames, numbers

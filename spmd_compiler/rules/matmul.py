@@ -1,0 +1,33 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..factors import Factor, Hint, Port, broadcast_roles, einsum
+from ..placements import SUM
+from ..registry import rule
+
+aten = torch.ops.aten
+EQUATIONS = {aten.mm: "mk,kn->mn", aten.bmm: "bmk,bkn->bmn", aten.mv: "mk,k->m", aten.dot: "k,k->", aten.vdot: "k,k->"}
+
+
+def _product(equation: str) -> Any:
+    def factors(operands: tuple[Port, ...], out: Port) -> list[Hint]:
+        return einsum(equation, [*operands, out], summed="k")
+
+    return factors
+
+
+for _op, _equation in EQUATIONS.items():
+    rule(_op)(_product(_equation))
+
+
+@rule(aten.addmm)
+def addmm(x: Port, mat1: Port, mat2: Port, out: Port) -> Iterator[Hint]:
+    yield Factor({mat1: 0, **broadcast_roles(out, 0, [out, x])})
+    yield Factor({mat2: 1, **broadcast_roles(out, 1, [out, x])})
+    yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a sum of one term, the bias is added once

@@ -1,0 +1,29 @@
+"""The geometry that convolution, pooling and unfolding share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..factors import Window
+from ..placements import Rows
+from ..site import Tile
+
+
+def per_dim(values: int | Sequence[int], count: int) -> list[int]:
+    """ATen lets one value stand for all dimensions."""
+    values = [values] if isinstance(values, int) else list(values)
+    return values * count if len(values) == 1 else values
+
+
+def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int = 1, fill: float = 0) -> Window:
+    # Position i covers rows i*stride - padding + dilation*j for j < kernel. So positions [a, b) reach from
+    # the first row of position a to the last row of position b - 1.
+    def rows(a: int, b: int) -> Rows:
+        return (range(a * stride - padding, (b - 1) * stride - padding + dilation * (kernel - 1) + 1),)
+
+    return Window(dim, rows, fill)
+
+
+def zero_where_cut(values: int | Sequence[int], tile: Tile, count: int) -> list[int]:
+    """Padding for the last `count` dimensions. A window already holds that of its own dimension."""
+    return [0 if tile.is_cut(dim) else value for dim, value in enumerate(per_dim(values, count), -count)]

@@ -1,0 +1,462 @@
+"""Every use of torch's private API, so that following a torch release is a change to this file alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._dynamo
+import torch._inductor.config
+import torch.distributed as dist
+import torch.distributed._functional_collectives
+import torch.utils._pytree as pytree
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import source as sources
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.partitioners import default_partition
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._ops import OpOverload as Op
+from torch._ops import OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["Op", "default_partition", "pytree"]
+
+aten = torch.ops.aten
+Decompositions = Mapping[Op, Callable[..., Any]]
+FUNCTIONAL = torch.ops._c10d_functional
+
+
+# Ops and their schemas
+
+
+def functional_overloads(ops: Iterable[Any]) -> list[Op]:
+    """Expand packets to those overloads that the dispatcher has, and that write to no argument."""
+    found = []
+    for op in ops:
+        if not isinstance(op, OpOverloadPacket):
+            found.append(op)
+            continue
+        overloads = (getattr(op, name) for name in op.overloads())
+        found += [
+            each for each in overloads if not each._schema.is_mutable and torch._C._dispatch_has_kernel(each.name())
+        ]
+    return found
+
+
+def as_overload(op: Any) -> Op | None:
+    """The overload behind a `torch.ops` entry or a `torch.library.custom_op` function."""
+    if isinstance(op, OpOverloadPacket) and len(op.overloads()) == 1:
+        op = getattr(op, op.overloads()[0])
+    op = getattr(op, "_opoverload", op)
+    return op if isinstance(op, Op) else None
+
+
+def is_mutable(op: object) -> bool:
+    return isinstance(op, Op) and op._schema.is_mutable
+
+
+def is_composite(op: Op) -> bool:
+    """Whether torch replaces the op by others before any graph records it."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def argument_names(op: Op) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All arguments by schema name, defaults included."""
+    given = dict(zip(argument_names(op), args)) | dict(kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in op._schema.arguments}
+
+
+def call(op: Op, arguments: Mapping[str, Any]) -> Any:
+    """The inverse of `bind`. Graph patterns expect positional arguments, and no keyword that is at its default."""
+    schema = op._schema.arguments
+    keywords = {a.name: arguments[a.name] for a in schema if a.kwarg_only and arguments[a.name] is not a.default_value}
+    return op(*(arguments[a.name] for a in schema if not a.kwarg_only), **keywords)
+
+
+# Decompositions
+
+
+def stock_decomposition(op: Op) -> Callable[..., Any]:
+    return torch._decomp.decomposition_table[op]
+
+
+def inductor_decompositions() -> dict[Op, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return dict(select_decomp_table())
+
+
+@functools.cache
+def stock_decompositions() -> dict[Op, Callable[..., Any]]:
+    """Torch's device-neutral decompositions of the ops that Inductor would take apart anyway."""
+    from torch._inductor.decomposition import decompositions, extra_random_decomps
+
+    table = torch._decomp.decomposition_table
+    return {op: table[op] for op in (*decompositions, *extra_random_decomps) if op in table and not is_mutable(op)}
+
+
+@contextlib.contextmanager
+def redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[None]:
+    """While tracing, replace ops' definitions above autograd. None restores the op's C++ definition."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    saved = {op: dict(op.py_kernels) for op in composites}
+
+    def install(op: Op, kernels: Mapping[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+    for op, function in composites.items():
+        others = {key: kernel for key, kernel in saved[op].items() if key not in keys}
+        install(op, others | (dict.fromkeys(keys, function) if function else {}))
+    try:
+        yield
+    finally:
+        for op, kernels in saved.items():
+            install(op, kernels)
+
+
+# Fake tensors and tracing
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
+    values = (value for node in graph.nodes for value in pytree.tree_leaves(node.meta.get("val")))
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or new_fake_mode()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Step out of tracing, to compute a constant."""
+    with _disable_current_modes(), unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
+        yield
+
+
+def stock_result(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A fake of what torch's own definition of an op returns, while `redefined` is in force."""
+
+    def fake(x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(
+            tuple(map(int, x.shape)), tuple(map(int, x.stride())), dtype=x.dtype, device=x.device
+        )
+
+    with real_tensors(), FakeTensorMode():
+        args, kwargs = pytree.tree_map_only(torch.Tensor, fake, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def stock_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run the C++ definition of an op that `redefined` has replaced."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def trace(
+    function: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode, decompositions: Decompositions
+) -> fx.GraphModule:
+    with (
+        mode,
+        enable_python_dispatcher(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+        torch._guards.tracing(None),
+        _allowing_constants(mode),
+    ):
+        return proxy_tensor.make_fx(function, dict(decompositions))(*inputs)
+
+
+@contextlib.contextmanager
+def _allowing_constants(mode: FakeTensorMode) -> Iterator[None]:
+    previous, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        yield
+    finally:
+        mode.allow_non_fake_inputs = previous
+
+
+def graph_being_traced() -> fx.Graph:
+    return proxy_tensor.get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+
+
+def node_of(tensor: torch.Tensor) -> fx.Node:
+    return proxy_tensor.get_proxy_slot(tensor, proxy_tensor.get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
+
+
+untraced = proxy_tensor.disable_proxy_modes_tracing
+
+
+def symbolic_expression(value: Any) -> Any:
+    """The sympy expression of a SymInt, SymFloat or SymBool."""
+    return value.node.expr
+
+
+def specialize(value: torch.SymInt) -> int | None:
+    """Guard on a size's current value. None if it depends on tensor data."""
+    return int(value) if value.node.has_hint() else None
+
+
+# Dynamo
+
+
+def is_model_state(placeholder: fx.Node, example: torch.Tensor) -> bool:
+    """Whether Dynamo reached this input through a module or an optimizer."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None) or getattr(placeholder, "_dynamo_source", None)
+    holders = (sources.NNModuleSource, sources.OptimizerSource, sources.GradSource)
+    while source is not None and not isinstance(source, holders):
+        source = getattr(source, "base", None)
+    return source is not None or isinstance(example, torch.nn.Parameter | torch.nn.Buffer)
+
+
+def traced_value(placeholder: fx.Node) -> Any:
+    return placeholder.meta.get("example_value")
+
+
+def is_part_of_broken_graph(module: fx.GraphModule) -> bool:
+    """Whether Dynamo ended this graph at a break, or began it after one."""
+    context = torch._guards.TracingContext.try_get()
+    resumed = bool(context and context.traced_code) and "torch_dynamo_resume_in" in context.traced_code[0].co_name  # type: ignore[union-attr]
+    return resumed or getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+
+
+def allow_specializing(examples: Sequence[Any]) -> None:
+    """Let every input size have a program of its own, with no drop to eager and no complaint from `mark_dynamic`."""
+    config = torch._dynamo.config
+    config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
+    context = torch._guards.TracingContext.try_get()
+    for example in examples:
+        symbolic = context.tensor_to_context.get(example) if context and isinstance(example, torch.Tensor) else None
+        for constraints in (getattr(symbolic, "constraint_sizes", None), getattr(symbolic, "constraint_strides", None)):
+            if constraints:
+                constraints[:] = [None] * len(constraints)
+
+
+@contextlib.contextmanager
+def unwrapping_backend_errors() -> Iterator[None]:
+    """Raise what a backend raised, without Dynamo's wrapper."""
+    try:
+        yield
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        raise error.inner_exception from error.inner_exception.__cause__
+
+
+# AOTAutograd's joint graph
+
+
+def is_root_graph(graph: fx.Graph) -> bool:
+    """Inductor also runs graph passes on the branches of control flow ops."""
+    return "desc" in graph.output_node().meta
+
+
+def input_index(placeholder: fx.Node) -> int | None:
+    """The position of a joint graph's placeholder among the inputs of the Dynamo graph."""
+    description = placeholder.meta.get("desc")
+    description = getattr(description, "base_of", description)
+    return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
+
+
+def is_tangent(placeholder: fx.Node) -> bool:
+    return isinstance(placeholder.meta.get("desc"), descriptors.TangentAOTInput)
+
+
+def differentiated_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
+    """For each position of the output that holds a gradient, the placeholder that it belongs to."""
+    placeholders = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    descriptions = graph.output_node().meta.get("desc") or ()
+    return {
+        position: placeholders[description.grad_of]
+        for position, description in enumerate(descriptions)
+        if isinstance(description, descriptors.GradAOTOutput)
+    }
+
+
+def is_tagged_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def phase_tag(backward: bool) -> dict[str, str]:
+    return {"partitioner_tag": "is_backward" if backward else "is_forward"}
+
+
+def with_joint_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    decompositions: Decompositions,
+    receive: Callable[[fx.GraphModule], tuple[Callable[..., Any], Callable[..., Any]]],
+) -> Callable[..., Any]:
+    """Run AOTAutograd without Inductor. `receive` turns the joint graph into a forward and a backward function.
+
+    The forward function takes the primals and gives the forward outputs. The backward one takes the tangents and
+    gives the gradients. What passes between the two is their own business.
+    """
+    halves: list[Callable[..., Any]] = []
+    saved = 0
+
+    def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any) -> Any:
+        nonlocal saved
+        halves.extend(receive(copy_module(joint)))
+        for node in joint.graph.nodes:
+            node.meta.pop("recompute", None)
+        forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs)
+        saved = len(forward.graph.output_node().args[0]) - num_fwd_outputs  # type: ignore[arg-type]
+        return forward, backward
+
+    def boxed(function: Callable[[list[Any]], Any]) -> Any:
+        function._boxed_call = True  # type: ignore[attr-defined]
+        return function
+
+    def inference(joint: fx.GraphModule, _: Any) -> Any:
+        forward = receive(copy_module(joint))[0]
+        return boxed(lambda primals: forward(*primals))
+
+    with torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False):
+        return aot_autograd(
+            fw_compiler=lambda *_: boxed(
+                lambda primals: [*halves[0](*primals), *(torch.empty(0) for _ in range(saved))]
+            ),
+            bw_compiler=lambda *_: boxed(lambda arguments: halves[1](*arguments[saved:])),
+            inference_compiler=inference,
+            partition_fn=partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )(module, examples)
+
+
+def copy_module(module: fx.GraphModule) -> fx.GraphModule:
+    """A graph that can be changed freely. Fake values and constants are shared."""
+    graph = fx.Graph()
+    output = graph.output(graph.graph_copy(module.graph, {}))
+    output.meta.update(module.graph.output_node().meta)
+    return fx.GraphModule(module, graph)
+
+
+# Inductor
+
+
+def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's config patches for a mode and options, checked as `torch.compile` checks them."""
+    wrapper = torch._TorchCompileInductorWrapper(mode, dict(options), None)
+    return wrapper.config
+
+
+def inductor_option_names() -> list[str]:
+    return list(torch._inductor.config.get_config_copy())
+
+
+def inductor_setting(name: str, patches: Mapping[str, Any]) -> Any:
+    return patches.get(name, getattr(torch._inductor.config, name))
+
+
+def inductor_cache_dir() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+class _GraphPass(CustomGraphPass):
+    """Ours, then those that the user had set."""
+
+    def __init__(self, function: Callable[[fx.Graph], None], key: str, theirs: Any) -> None:
+        self.function, self.key = function, key
+        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for graph_pass in (self.function, *self.theirs):
+            graph_pass(graph)
+
+    def uuid(self) -> Any:
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.theirs]
+        return None if None in keys else (self.key, *keys)
+
+    def __reduce__(self) -> Any:
+        # Inductor pickles and copies its config for logs and cache keys; only the key matters there.
+        return _GraphPass, (id, self.key, self.theirs)
+
+    def __deepcopy__(self, memo: Any) -> _GraphPass:
+        return self
+
+
+def plain_inductor(module: fx.GraphModule, examples: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, examples, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+def inductor_with_passes(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    patches: Mapping[str, Any],
+    decompositions: Decompositions,
+    on_joint_graph: Callable[[fx.Graph], None],
+    on_final_graph: Callable[[fx.Graph], None],
+    cache_key: str,
+) -> Callable[..., Any]:
+    """Compile with Inductor. `decompositions` hold up to `on_joint_graph`, which must apply Inductor's own."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+
+    def inner_compile(*args: Any, **kwargs: Any) -> Any:
+        if "get_decomp_fn" in kwargs:
+            kwargs["get_decomp_fn"] = select_decomp_table
+        return compile_fx_inner(*args, **kwargs)
+
+    hooks = {"joint_custom_pre_pass": on_joint_graph, "post_grad_custom_post_pass": on_final_graph}
+    ours: dict[str, Any] = {
+        name: _GraphPass(f, cache_key, inductor_setting(name, patches)) for name, f in hooks.items()
+    }
+    required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
+    # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        return compile_fx(  # type: ignore[return-value]
+            module,
+            examples,
+            inner_compile=inner_compile,
+            config_patches={**patches, **ours, **required},
+            decompositions=dict(decompositions),
+        )
+
+
+# Our passes must run, and those of Inductor that expect the same graph on every rank must not.
+_REQUIRED_SETTINGS = {
+    "use_joint_graph_passes": True,
+    "use_post_grad_passes": True,
+    "freezing": False,
+    "reorder_for_compute_comm_overlap": False,
+    "aten_distributed_optimizations.enable_overlap_scheduling": False,
+    "aten_distributed_optimizations.spmd_check": False,
+}
+
+
+def conflicting_settings(patches: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in _REQUIRED_SETTINGS.items() if patches.get(name, value) != value]
+
+
+# Process groups
+
+
+def group_name(group: dist.ProcessGroup) -> str:
+    return group.group_name
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
