@@ -8,7 +8,8 @@ before:  mask = rand([2, 8, s0])             after:  seed = randint(...)
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from spmd_compiler.rules import randomness
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SMALL_DRAW = 1024  # elements
 READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
 
 
@@ -135,16 +137,30 @@ def _refuse_hidden_randomness(module: fx.GraphModule) -> None:
 
 
 def _seed_random_ops(graph: fx.Graph) -> None:
-    draws = graph.find_nodes(op="call_function", target=aten.rand.default)
-    seeds: dict[torch.device, fx.Node] = {}
-    for stream, draw in enumerate(draws):
-        value = draw.meta["val"]
-        if value.device not in seeds:
-            with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-                seed = graph.call_function(aten.randint.low, randomness.SEED_ARGUMENTS, {"device": value.device})
-            with torch_private.fake_mode_of(graph):
-                seed.meta["val"] = aten.randint.low(*seed.args, **seed.kwargs)
-            seed.meta |= {"backward": False, "origin": "seed"}
-            seeds[value.device] = seed
-        draw.target, draw.kwargs = randomness.uniform, {}
-        draw.args = (seeds[value.device], stream, list(ir.type_of(value).shape), value.dtype)
+    """Give each draw its own stretch of one sequence. Small draws share a node, which keeps the graph small."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[fx.Node]] = defaultdict(list)
+    for draw in graph.find_nodes(op="call_function", target=aten.rand.default):
+        kinds[draw.meta["val"].device, draw.meta["val"].dtype].append(draw)
+    first = next((node for node in graph.nodes if node.op != "placeholder"), None)
+
+    def insert(before: Any, meta: dict[str, Any], op: torch_private.Op, *args: Any, **kwargs: Any) -> fx.Node:
+        with graph.inserting_before(before), torch_private.fake_mode_of(graph):
+            node = graph.call_function(op, args, kwargs)
+            node.meta = meta | {"val": op(*fx.map_arg(args, lambda source: source.meta["val"]), **kwargs)}
+        return node
+
+    for (device, dtype), draws in kinds.items():
+        shared = {"backward": False, "origin": "seed"}
+        seed = insert(first, shared, aten.randint.low, *randomness.SEED_ARGUMENTS, device=device)
+        sizes = {draw: math.prod(ir.type_of(draw).shape) for draw in draws}
+        pooled = sum(size for size in sizes.values() if size <= SMALL_DRAW)
+        pool, start = insert(first, shared, randomness.uniform, seed, 0, [pooled], dtype), 0
+        for draw in sorted(draws, key=lambda draw: sizes[draw] > SMALL_DRAW):
+            meta, shape = ir.provenance(draw), list(ir.type_of(draw).shape)
+            if start < pooled:
+                numbers = insert(draw, meta, aten.slice.Tensor, pool, 0, start, start + sizes[draw])
+                numbers.meta["whole"] = True
+                draw.replace_all_uses_with(insert(draw, meta, aten.view.default, numbers, shape))
+            else:
+                draw.replace_all_uses_with(insert(draw, meta, randomness.uniform, seed, start, shape, dtype))
+            start += sizes[draw]

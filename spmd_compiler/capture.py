@@ -26,14 +26,7 @@ def compile_joint(
         roles = classify_inputs(module, examples)
         if roles.main is not None:
             check_shard(examples[roles.main].shape, options.shard)
-
-        def on_joint_graph(joint: fx.GraphModule) -> Halves:
-            tracing.close()
-            return receive(joint, roles)
-
-        with contextlib.ExitStack() as tracing:
-            tracing.enter_context(pipeline.tracing())
-            return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
+        return replace_joint_graph(module, examples, options, lambda joint: receive(joint, roles))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
@@ -45,6 +38,18 @@ def compile_joint(
             return compiled(*args, **kwargs)
 
     return run
+
+
+def replace_joint_graph(
+    module: Any, examples: Sequence[Any], options: Options, receive: Callable[[fx.GraphModule], Halves]
+) -> Callable[..., Any]:
+    def on_joint_graph(joint: fx.GraphModule) -> Halves:
+        tracing.close()
+        return receive(joint)
+
+    with contextlib.ExitStack() as tracing:
+        tracing.enter_context(pipeline.tracing())
+        return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
 
 
 def with_own_code(function: Any) -> Callable[..., Any]:

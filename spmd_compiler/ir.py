@@ -50,8 +50,18 @@ class Program:
         return self.module.graph
 
     @property
+    def forward_outputs(self) -> int:
+        """After these come the gradients, or None, one for each placeholder that is no tangent."""
+        primals = len(self.graph.find_nodes(op="placeholder")) - len(self.tangents)
+        return len(self.outputs) - primals * bool(self.gradients)
+
+    @property
     def outputs(self) -> list[Any]:
-        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+        return outputs_of(self.graph)
+
+
+def outputs_of(graph: fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def halo_exchange(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,9 +18,13 @@ def inverse(order: Sequence[int]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]
 
 
+def permuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    return tensor if list(order) == sorted(order) else tensor.permute(list(order))
+
+
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """A dense copy whose dimensions lie in `order`."""
-    return tensor.permute(list(order)).clone(memory_format=torch.contiguous_format).permute(inverse(order))
+    return permuted(permuted(tensor, order).clone(memory_format=torch.contiguous_format), inverse(order))
 
 
 def has_strides_of(tensor: torch.Tensor, like: torch.Tensor) -> bool:

@@ -75,7 +75,7 @@ def step_kind(before: Placement, after: Placement) -> str | None:
         case (Shard(dim, _, 1), Halo(other)) | (Overlap(dim), Shard(other, _, 1)) if dim == other:
             return "halo"
         case Shard(), Shard():
-            return "all_to_all"
+            return "halo" if exchange_of(before, after) else "all_to_all"
     return None
 
 

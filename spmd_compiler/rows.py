@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from .exchange import split_by_owner
-from .memory_order import inverse
+from .memory_order import inverse, permuted
 from .placements import Rows, Shard
 
 
@@ -98,10 +98,10 @@ def join_shards(parts: Sequence[torch.Tensor], shard: Shard) -> torch.Tensor:
 
 def pack(parts: Sequence[torch.Tensor], order: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     """One flat buffer. `order` is the order in memory, so that channels-last stays channels-last."""
-    flat = [part.permute(*order).reshape(-1) if order else part.reshape(-1) for part in parts if part.numel()]
-    return join(flat, like.new_empty(0), 0).contiguous()
+    flat = [permuted(part, order).flatten() for part in parts if part.numel()]
+    return join(flat, flat[0], 0) if flat else like.new_empty(0)
 
 
 def unpack(buffer: torch.Tensor, shapes: Sequence[Sequence[int]], order: Sequence[int]) -> list[torch.Tensor]:
     flat = split(buffer, 0, [math.prod(shape) for shape in shapes])
-    return [part.view([shape[dim] for dim in order]).permute(inverse(order)) for part, shape in zip(flat, shapes)]
+    return [permuted(part.view([shape[dim] for dim in order]), inverse(order)) for part, shape in zip(flat, shapes)]

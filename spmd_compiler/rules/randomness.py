@@ -32,8 +32,8 @@ def unknown_draw() -> list[Hint]:
 REGISTRY.by_tag = {torch.Tag.nondeterministic_seeded: as_rule(unknown_draw), **REGISTRY.by_tag}
 
 
-@ops.define("uniform(Tensor seed, int stream, int[] size, ScalarType dtype) -> Tensor")
-def uniform(seed: Tensor, stream: int, size: list[int], dtype: torch.dtype) -> Tensor:
+@ops.define("uniform(Tensor seed, int start, int[] size, ScalarType dtype) -> Tensor")
+def uniform(seed: Tensor, start: int, size: list[int], dtype: torch.dtype) -> Tensor:
     return seed.new_empty(size, dtype=dtype)
 
 
@@ -51,12 +51,12 @@ def _mix(bits: Tensor) -> Tensor:
 
 @local(uniform)
 def hash_indices(site: Site) -> Tensor:
-    seed, stream, size, dtype = site.args.values()
-    keys = _mix(_mix(seed) + stream & LOW_BITS)
-    index = seed.new_zeros([])
+    seed, start, size, dtype = site.args.values()
+    keys = seed.unbind()
+    index = keys[0] + start  # a value from memory also keeps Inductor from narrowing the arithmetic to 32 bits
     for dim in range(len(size)):
         index = index + site.out.along(dim, site.out.positions(dim) * math.prod(size[dim + 1 :]))
-    bits = _mix(_mix(index & LOW_BITS ^ keys[0]) + (index >> 32) + keys[1] & LOW_BITS)
+    bits = _mix(_mix(index & LOW_BITS ^ keys[1]) + (index >> 32) + keys[0] & LOW_BITS)
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
     if digits > 32:
         bits = bits << (digits - 32) | _mix(bits ^ keys[0] ^ index & LOW_BITS) >> (64 - digits)

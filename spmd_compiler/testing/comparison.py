@@ -17,7 +17,7 @@ from ..capture import Halves, compile_joint
 from ..errors import SpmdError
 from ..fallbacks import report_fallbacks
 from ..inputs import InputRoles
-from ..options import parse_options
+from ..options import Options, parse_options
 from ..plan import Plan, summarize
 from ..torch_private import pytree
 from .simulator import Simulator
@@ -48,6 +48,16 @@ def check(
     Random ops draw eager mode's numbers here, as under Inductor's `fallback_random`, so that they can be compared.
     """
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": True})
+    return simulate_and_compare(model, inputs, options, tolerance)
+
+
+def simulate_and_compare(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    options: Options,
+    tolerance: float | None = None,
+    tracer: Callable[..., Callable[..., Any]] = compile_joint,
+) -> Report:
     plans = []
 
     def simulate(joint: fx.GraphModule, roles: InputRoles) -> Halves:
@@ -60,7 +70,7 @@ def check(
         return simulator.forward, simulator.backward
 
     expected = _step(model, inputs, lambda function: function)
-    got = _step(model, inputs, lambda function: compile_joint(function, options, simulate))
+    got = _step(model, inputs, lambda function: tracer(function, options, simulate))
     if not plans:
         raise SpmdError("The model ran no tensor op, so there is nothing to check.")
     return Report(plans[0], compare(got, expected, tolerance))

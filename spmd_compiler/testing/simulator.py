@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import ir, torch_private
+from .. import ir
 from ..passes.localize import localize
 from ..passes.lower_collectives import LOWERED, lower_collectives
 from ..torch_private import FUNCTIONAL
@@ -36,23 +36,12 @@ class Message:
     arguments: tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class Traffic:
-    """One collective, as it ran."""
-
-    kind: str
-    axes: tuple[int, ...]
-    backward: bool
-    elements: int  # in the largest result that any rank got
-
-
 class Simulator:
-    def __init__(self, program: ir.Program, decompositions: torch_private.Decompositions | None = None) -> None:
+    def __init__(self, program: ir.Program) -> None:
         self.program = program
-        self.traffic: list[Traffic] = []
         every_axis = tuple(range(len(program.mesh)))
         groups = {axes: ",".join(map(str, axes)) for axes in [*((axis,) for axis in every_axis), every_axis]}
-        self.graphs = {at: localize(program, at, groups, decompositions) for at in product(*map(range, program.mesh))}
+        self.graphs = {at: localize(program, at, groups) for at in product(*map(range, program.mesh))}
         for module in self.graphs.values():
             lower_collectives(module.graph)
         self._values: dict[Coordinate, dict[fx.Node, Any]] = {}
@@ -86,8 +75,6 @@ class Simulator:
                     f"Ranks {list(outputs)} have finished, but {list(messages)} wait in a collective."
                 )
             replies = _exchange(messages)
-            first = next(iter(messages.values()))
-            self.traffic.append(Traffic(first.kind, first.axes, backward, max(map(torch.numel, replies.values()))))
 
     def _interpret(self, at: Coordinate, inputs: Sequence[Any], backward: bool) -> Generator[Message, Any, list[Any]]:
         module, values = self.graphs[at], self._values[at]
@@ -108,8 +95,8 @@ class Simulator:
                 else:
                     with torch.no_grad(), torch.autocast("cpu", enabled=False):
                         values[node] = _call(node.target, args, kwargs)
-        outputs = enumerate(module.graph.output_node().args[0])  # type: ignore[arg-type]
-        return [fx.map_arg(node, value_of) for place, node in outputs if (place in self.program.gradients) == backward]
+        outputs, count = ir.outputs_of(module.graph), self.program.forward_outputs
+        return list(fx.map_arg(outputs[count:] if backward else outputs[:count], value_of))
 
 
 def _call(target: Any, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,66 @@
+"""A quick way to simulate a function of tensors, without Dynamo."""
+
+from collections import Counter
+
+import torch
+import torch.utils._pytree as pytree
+
+from spmd_compiler.capture import replace_joint_graph
+from spmd_compiler.inputs import InputRoles
+from spmd_compiler.options import parse_options
+from spmd_compiler.testing.comparison import simulate_and_compare
+
+
+def tensor(*shape, dtype=torch.float64, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, dtype=dtype, generator=generator).requires_grad_()
+
+
+class Flat(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        leaves, self.structure = pytree.tree_flatten(self.function(*args))
+        return tuple(leaves)
+
+
+def trace_with_aot(function, options, receive):
+    """The first argument is the main input, and the others are weights."""
+
+    def run(*args):
+        flat, roles = Flat(function), InputRoles(0, frozenset(range(1, len(args))))
+        compiled = replace_joint_graph(flat, args, options, lambda joint: receive(joint, roles))
+        return pytree.tree_unflatten(compiled(*args), flat.structure)
+
+    return run
+
+
+def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True):
+    """Compare values and gradients with one eager process, and return the plan."""
+    options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random})
+    return simulate_and_compare(function, args, options, tolerance, trace_with_aot).plan
+
+
+def inner_collectives(plan, phase=None):
+    """The kinds of collective, apart from the gathers at the graph's edge and the gradient buckets."""
+    read = {name for node in plan.nodes for name in node.inputs}
+    by_name = {node.name: node for node in plan.nodes}
+    edge = {node.name for node in plan.nodes if node.name not in read}
+    for node in reversed(plan.nodes):
+        if node.name in edge and node.op == "redistribute":
+            edge.update(name for name in node.inputs if by_name[name].op == "redistribute")
+    return Counter(
+        each.kind
+        for each in plan.collectives
+        if not (each.kind == "all_gather" and each.node in edge)
+        and not each.node.startswith("reduce_bucket")
+        and phase in (None, each.phase)
+    )
+
+
+def placements_of(plan, op):
+    found = [node.placements for node in plan.nodes if node.op.split("[")[0] == op]
+    assert found, f"no {op} in {sorted({node.op for node in plan.nodes})}"
+    return found

@@ -1,0 +1,74 @@
+"""Torch's own sample inputs, for every op that has a rule or decomposes into such ops.
+
+SPMD_SAMPLES sets how many (sample, mesh) pairs each op gets.
+"""
+
+import os
+import random
+import re
+
+import pytest
+import torch
+import torch.utils._pytree as pytree
+from harness import simulate
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+
+SAMPLES = int(os.environ.get("SPMD_SAMPLES", 2))
+UNRELATED = (
+    r"(linalg\.(?!vector_norm|vecdot)|signal|special|sparse|masked\.|jiterator|torch\.|_segment|polygamma|mvlgamma).*"
+    r"|cholesky.*|lu.*|svd.*|pca_lowrank|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|.*_cross_entropy\..*"
+    r"|bmm\..*|to_sparse|hash_tensor|chalf|to|resize_.*|broadcast_shapes"
+)
+DEPENDS_ON_DATA = (
+    r"item|equal|allclose|nonzero|argwhere|unique.*|masked_select|bincount|histogram.*|repeat_interleave|combinations"
+    r"|cov|corrcoef|.*quantile|.*ctc_loss|.*gaussian_nll_loss|.*one_hot|.*embedding_bag|istft|unravel_index"
+)
+UNDEFINED_VALUES = r"(new_)?empty.*"
+# These have no rule for some dimension. They must still be right.
+GATHERS = r"none"
+
+OPS = [op for op in op_db if not re.fullmatch(f"{UNRELATED}|{DEPENDS_ON_DATA}|{UNDEFINED_VALUES}", op.full_name)]
+
+
+def cases(op):
+    """Samples whose first tensor can be split, each with a mesh and the dimensions to split."""
+    dtypes = op.supported_dtypes("cpu")
+    dtype = next((each for each in (torch.float64, torch.complex128, torch.int64) if each in dtypes), None)
+    if dtype is None:
+        return
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    samples = []
+    for sample in op.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype != torch.int64):
+        leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if tensors and 1 < tensors[0].numel() < 1e5:
+            samples.append((leaves, structure, tensors))
+    generator = random.Random(op.full_name)
+    generator.shuffle(samples)
+    count = (SAMPLES + 1) // 2 if isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) else SAMPLES
+    for number in range(count if samples else 0):
+        leaves, structure, tensors = samples[number % len(samples)]
+        dims = [dim for dim, size in enumerate(tensors[0].shape) if size > 1]
+        mesh = (2, 2) if number % 4 == 3 and len(dims) > 1 else (2 + number % 2,)
+        yield leaves, structure, tensors, mesh, tuple(generator.sample(dims, len(mesh))) if number else (dims[-1],)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+def test_sample_inputs(op):
+    ran = 0
+    for leaves, structure, tensors, mesh, shard in cases(op):
+
+        def function(*args, leaves=leaves, structure=structure):
+            given = iter(args)
+            filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            first, rest, kwargs = pytree.tree_unflatten(filled, structure)
+            return op.op(first, *rest, **kwargs)
+
+        print("shapes", [tuple(x.shape) for x in tensors], "leaves", [x for x in leaves if not torch.is_tensor(x)], mesh, shard)
+        plan = simulate(function, *tensors, mesh=mesh, shard=shard, strict=False)
+        assert not plan.fallbacks or re.fullmatch(GATHERS, op.full_name), plan.fallbacks[0].op
+        ran += 1
+    if not ran:
+        pytest.skip("no sample has a tensor to split")
