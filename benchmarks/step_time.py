@@ -28,7 +28,9 @@ LOSS_TOLERANCE = 1e-3
 
 
 class Contender:
-    def __init__(self, model: torch.nn.Module, compiler: Callable[[torch.nn.Module], Callable[..., torch.Tensor]]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, compiler: Callable[[torch.nn.Module], Callable[..., torch.Tensor]]
+    ) -> None:
         model = copy.deepcopy(model)
         self.optimizer = torch.optim.Adam(model.parameters(), 1e-4)
         self.model = compiler(model)
@@ -57,7 +59,9 @@ def measure(args: argparse.Namespace) -> None:
     model = preset.build().to(device)
     batch = torch.randn(preset.input_shape).to(device), torch.randint(preset.classes, preset.input_shape[:1]).to(device)
     single = Contender(model, torch.compile)
-    sharded = Contender(model, lambda module: torch.compile(module, backend="spmd", options={"shard": -1, "strict": True}))
+    sharded = Contender(
+        model, lambda module: torch.compile(module, backend="spmd", options={"shard": -1, "strict": True})
+    )
     for steps in [args.warm_up] + [args.steps] * args.rounds:
         if dist.get_rank() == 0:
             single.train(*batch, steps)

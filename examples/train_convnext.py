@@ -60,7 +60,10 @@ def main() -> None:
     model = torch.compile(model, backend="spmd", fullgraph=True)
 
     if is_first:
-        print(f"Compiling the {args.preset} preset for {device.type}. The first time, this takes a minute or more.", flush=True)
+        print(
+            f"Compiling the {args.preset} preset for {device.type}. The first time, this takes a minute or more.",
+            flush=True,
+        )
     timings = []
     for step in range(1, args.steps + 1):
         images, labels = make_batch(preset, step, device)

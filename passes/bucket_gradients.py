@@ -29,7 +29,11 @@ def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
     outputs = program.outputs
     positions: dict[fx.Node, list[int]] = defaultdict(list)
     for position, primal in program.gradients.items():
-        if primal in program.weights and (terms := _unreduced(outputs[position])):
+        if (
+            primal in program.weights
+            and position not in program.departures
+            and (terms := _unreduced(outputs[position]))
+        ):
             positions[terms].append(position)
 
     for members in _fill_buckets([node for node in program.graph.nodes if node in positions], limit):

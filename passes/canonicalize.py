@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import edges, ir, torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.registry import is_random
 from spmd_compiler.rules import randomness
@@ -30,6 +30,7 @@ def canonicalize(program: ir.Program, eager_random: bool = False) -> None:
     _fold_sizes(program.graph)
     has_effect = functools.partial(_has_effect, eager_random=eager_random)
     program.graph.eliminate_dead_code(has_effect)
+    _erase_markers(program)
     _mark_phases(program)
     _replay_aliases(program)
     _refuse_hidden_randomness(program.module)
@@ -75,6 +76,26 @@ def _substitute(arguments: Any, old: fx.Node, new: Any) -> Any:
     return fx.map_arg(arguments, lambda node: new if node is old else node)
 
 
+def _erase_markers(program: ir.Program) -> None:
+    """Give sharded inputs and outputs their global shapes, so that the graph is the same on every rank."""
+    graph, outputs = program.graph, program.outputs
+    for position, marker in enumerate(outputs):
+        if isinstance(marker, fx.Node) and marker.target is edges.to_local:
+            outputs[position] = value = marker.all_input_nodes[0]
+            program.departures[position] = edges.edge_layout(ir.type_of(value).shape, marker.args[3], program.mesh)  # type: ignore[arg-type]
+            graph.output_node().meta.setdefault("local_values", {})[position] = marker.meta["val"]
+    graph.output_node().args = (outputs,)
+    for marker in graph.find_nodes(op="call_function", target=edges.to_local):
+        graph.erase_node(marker)
+    for marker in graph.find_nodes(op="call_function", target=edges.to_global):
+        placeholder, shape, _, dims = marker.args
+        placeholder.meta.setdefault("local_value", placeholder.meta["val"])
+        placeholder.meta["val"] = marker.meta["val"]
+        program.arrivals[placeholder] = edges.edge_layout(shape, dims, program.mesh)
+        marker.replace_all_uses_with(placeholder)
+        graph.erase_node(marker)
+
+
 def _mark_phases(program: ir.Program) -> None:
     """A node is in the backward if autograd made it and the forward does not need it."""
     needed = {value for position, value in enumerate(program.outputs) if position not in program.gradients}
@@ -96,13 +117,12 @@ def _replay_aliases(program: ir.Program) -> None:
     AOTAutograd rebuilds an output that aliases an input or another output from its strides and offset alone.
     """
     graph, outputs = program.graph, program.outputs
-    exposed = [node for at, node in enumerate(outputs) if at not in program.gradients and ir.is_tensor(node)]
+    exempt = {*program.gradients, *program.departures}
+    exposed = [node for at, node in enumerate(outputs) if at not in exempt and ir.is_tensor(node)]
     inputs = [node for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)]
     sharers = Counter(_storage(node) for node in {*exposed, *inputs})
     replays = {node: _replay(node, "whole") for node in exposed if sharers[_storage(node)] > 1}
-    graph.output_node().args = (
-        [node if at in program.gradients else replays.get(node, node) for at, node in enumerate(outputs)],
-    )
+    graph.output_node().args = ([node if at in exempt else replays.get(node, node) for at, node in enumerate(outputs)],)
     for node in [node for node in graph.nodes if node.target in READ_STORAGE]:
         node.update_arg(0, _replay(node.args[0], "opaque"))
         node.meta["opaque"] = True
@@ -122,7 +142,7 @@ def _replay(view: fx.Node, flag: str) -> fx.Node:
     replayed_base = _replay(base, flag)
     with view.graph.inserting_before(view):
         copy = view.graph.node_copy(view, lambda node: replayed_base if node is base else node)
-    copy.meta[flag] = True
+    copy.meta |= {flag: True, "replays": view}
     return copy
 
 

@@ -22,6 +22,9 @@ from spmd_compiler.routes import find_route, route_cost
 def insert_collectives(program: ir.Program) -> None:
     graph, whole = program.graph, replicated(len(program.mesh))
     versions: dict[fx.Node, dict[Layout, fx.Node]] = defaultdict(dict)
+    departures: dict[fx.Node, list[Layout]] = defaultdict(list)
+    for position, value in enumerate(program.outputs):
+        departures[value].append(program.departure(position))
 
     def convert(value: fx.Node, target: Layout, reason: fx.Node, before: fx.Node) -> fx.Node:
         known, tensor = versions[value], ir.type_of(value)
@@ -49,13 +52,13 @@ def insert_collectives(program: ir.Program) -> None:
             settled, node.meta["layout"] = node.meta["layout"], node.meta.pop("given")
             versions[node][ir.layout_of(node)] = node
             # What leaves the graph is converted at once, and so in the phase that made it.
-            leaves = any(user.op == "output" or torch_private.is_mutable(user.target) for user in node.users)
+            written = [whole for user in node.users if torch_private.is_mutable(user.target)]
             following = _first_free_slot(node)
-            convert(node, settled, node, following)
-            if leaves:
-                convert(node, whole, node, following)
-    output = graph.output_node()
-    output.args = fx.map_arg(output.args, lambda x: versions[x][whole] if ir.is_tensor(x) else x)
+            for target in (settled, *departures[node], *written):
+                convert(node, target, node, following)
+    graph.output_node().args = (
+        [versions[x][program.departure(at)] if ir.is_tensor(x) else x for at, x in enumerate(program.outputs)],
+    )
     for node in reversed(graph.nodes):
         if ir.step_of(node) and not node.users:
             graph.erase_node(node)

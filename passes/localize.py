@@ -38,10 +38,11 @@ def localize(
 ) -> fx.GraphModule:
     mode = torch_private.fake_mode_of(program.graph)
     with mode:
-        inputs = [_static(node.meta.get("val")) for node in program.graph.find_nodes(op="placeholder")]
+        placeholders = program.graph.find_nodes(op="placeholder")
+        inputs = [_static(node.meta.get("local_value", node.meta.get("val"))) for node in placeholders]
     table = {**(decompositions or {}), **{op: _run_whole(op) for op in REGISTRY.local if op.namespace == "spmd"}}
     module = torch_private.trace(lambda *args: _Rank(program, coordinate, groups).run(args), inputs, mode, table)
-    for new, old in zip(module.graph.find_nodes(op="placeholder"), program.graph.find_nodes(op="placeholder")):
+    for new, old in zip(module.graph.find_nodes(op="placeholder"), placeholders):
         new.meta["backward"] = ir.is_backward(old)
     module.graph.eliminate_dead_code()
     return module
@@ -190,7 +191,12 @@ class _Rank:
         outputs = []
         for position, node in enumerate(self.program.outputs):
             backward, last = position in self.program.gradients, next(iter(reversed(traced.nodes)), None)
-            value = self._as_in_one_process(node) if isinstance(node, fx.Node) else node
+            if position in self.program.departures:
+                # Autograd takes it for a tensor of its own, so it must be no view of an input or another output.
+                value, like = self.values[node], self.program.graph.output_node().meta["local_values"][position]
+                value = in_order(value, dim_order(like))
+            else:
+                value = self._as_in_one_process(node) if isinstance(node, fx.Node) else node
             if isinstance(value, torch.Tensor) and backward in self.chain_ends:
                 value = ops.keep(value, [self.chain_ends.pop(backward)])
             outputs.append(value)

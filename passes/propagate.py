@@ -84,7 +84,8 @@ class _Propagation:
         while pending:
             node = pending.pop()
             if node.op in ("placeholder", "get_attr") and ir.is_tensor(node):
-                self._place(node, self.whole, self.wishes.get(node, self.whole))
+                arrival, wish = self.program.arrival(node), self.wishes.get(node, self.whole)
+                self._place(node, arrival, wish if arrival == self.whole else arrival)
             elif ir.is_op(node):
                 choice = self._choose(node)
                 if not choice.fits and (added := self._expand(node)) is not None:
@@ -125,6 +126,9 @@ class _Propagation:
     def _sweep_backward(self) -> bool:
         """Record what each op would slice from its whole operands. Return whether there is any new wish."""
         before, sizes = dict(self.wishes), _weight_sizes(self.program)
+        for position, wanted in self.program.departures.items():
+            if (value := self.program.outputs[position]) not in self.refused:
+                self._wish(value, wanted)
         for node in reversed(self.program.graph.nodes):
             if not ir.is_op(node):
                 continue

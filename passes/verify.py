@@ -20,7 +20,6 @@ from spmd_compiler.placements import (
     Shard,
     describe,
     is_coherent,
-    replicated,
     with_placement,
 )
 
@@ -35,7 +34,6 @@ def verify(program: ir.Program) -> None:
 
 
 def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
-    whole = replicated(len(program.mesh))
     if ir.is_tensor(node):
         if "layout" not in node.meta:
             yield "it has no layout"
@@ -45,9 +43,11 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
         yield "it is in the forward, but reads a value of the backward"
 
     if node.op == "output":
-        yield from _mismatches(operands, [whole] * len(operands))
+        yield from _mismatches(
+            operands, [program.departure(at) for at, x in enumerate(program.outputs) if ir.is_tensor(x)]
+        )
     elif node.op in ("placeholder", "get_attr"):
-        yield from _mismatches([node] * ir.is_tensor(node), [whole])
+        yield from _mismatches([node] * ir.is_tensor(node), [program.arrival(node)])
     elif step := ir.step_of(node):
         yield from _mismatches([*operands, node], [step.source, step.target])
         if step.kind is None or with_placement(step.source, step.axis, step.after) != step.target:

@@ -4,9 +4,22 @@ The public API is `backend="spmd"`, the names in `__all__`, `spmd_compiler.testi
 command. Every other module is internal, and may change in any release.
 """
 
+from . import comm
+from .dtensors import local_slices
 from .errors import FallbackError, FallbackWarning, SpmdError
 from .explanation import explain
 from .plan import Plan
 from .rules.custom import register_rule
+from .sharded import compile
 
-__all__ = ["FallbackError", "FallbackWarning", "Plan", "SpmdError", "explain", "register_rule"]
+__all__ = [
+    "FallbackError",
+    "FallbackWarning",
+    "Plan",
+    "SpmdError",
+    "comm",
+    "compile",
+    "explain",
+    "local_slices",
+    "register_rule",
+]

@@ -1,4 +1,4 @@
-"""The `torch.compile` backend: plan the joint graph, and hand this rank's program to Inductor."""
+"""The `torch.compile` backend: find this rank's place, compile its program, and guard each call of it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
-from . import compile_cache, pipeline, process_groups, torch_private
-from .fallbacks import Fallback, find_fallbacks, report_fallbacks
-from .inputs import InputRoles, check_shard, classify_inputs, specialize_sizes
+from . import edges, inputs, process_groups, torch_private
+from .agreement import AgreedGraph, Watched, sharing_failure
+from .errors import SpmdError
+from .fallbacks import report_fallbacks
 from .options import Options, parse_options
-from .passes.localize import localize
-from .passes.lower_collectives import lower_collectives
-from .process_groups import MeshPosition
-from .splice import replace_body
+from .rank_compiler import compile_rank
+from .sharded_outputs import ShardedOutputs
 
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
@@ -29,64 +30,78 @@ def spmd_backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    parsed = parse_options(options, mode)
-    if not process_groups.is_distributed():
-        return torch_private.plain_inductor(module, examples, parsed.inductor)
-    roles = classify_inputs(module, examples)
-    is_later_graph = id(options) in _options_in_use or torch_private.is_part_of_broken_graph(module)
-    if roles.main is not None and not is_later_graph:
-        check_shard(examples[roles.main].shape, parsed.shard)
+    with _sharing_failure(examples, (options or {}).get("mesh"), None):
+        parsed = parse_options(options, mode)
+    is_fragment = torch_private.is_part_of_broken_graph(module)
+    compiled = compile_graph(module, examples, parsed, is_fragment, has_compiled=id(options) in _options_in_use)
     _options_in_use[id(options)] = options
-    device = _device_of(examples, roles)
-    process_groups.join_world(device)
-    return compile_rank(module, examples, roles, parsed, process_groups.find_position(parsed, device))
-
-
-def _device_of(examples: Sequence[Any], roles: InputRoles) -> torch.device:
-    if roles.main is not None:
-        return examples[roles.main].device
-    devices = [example.device for example in examples if isinstance(example, torch.Tensor)]
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def program_digest(module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options) -> str:
-    """Equal on ranks that are about to plan the same program."""
-    inputs = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in examples if isinstance(x, torch.Tensor)]
-    settings = options.shard, options.strict, options.eager_random, torch.is_grad_enabled()
-    return compile_cache.digest(compile_cache.compiler_digest(), module.code, inputs, roles.main, settings)
-
-
-def compile_rank(
-    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, position: MeshPosition
-) -> Callable[..., Any]:
-    """Compile this rank's program. Nothing in here communicates, since a cache hit skips most of it."""
-    if roles.main is not None:
-        specialize_sizes(module, examples)
-    settings = compile_cache.compiler_digest(), options.shard, options.strict, roles.main, sorted(roles.weights)
-    key = compile_cache.digest(settings, position.shape, position.coordinate, position.group_names)
-    lines = [node.meta.get("stack_trace") for node in module.graph.nodes]
-    warning_key = compile_cache.digest(program_digest(module, examples, roles, options), position.shape, lines)
-    fallbacks: list[Fallback] | None = None
-
-    def on_joint_graph(graph: fx.Graph) -> None:
-        nonlocal fallbacks
-        if not torch_private.is_root_graph(graph):
-            return
-        tracing.close()
-        assert graph.owning_module is not None
-        program = pipeline.partition(torch_private.copy_module(graph.owning_module), roles, position.shape, options)
-        fallbacks = find_fallbacks(program)
-        if options.strict:
-            report_fallbacks(fallbacks, strict=True)
-        compile_cache.store_fallbacks(warning_key, fallbacks)
-        inductor = torch_private.inductor_decompositions()
-        replace_body(graph, localize(program, position.coordinate, position.group_names, inductor))
-
-    with contextlib.ExitStack() as tracing:
-        tracing.enter_context(pipeline.tracing())
-        table = pipeline.decompositions(options)
-        compiled = torch_private.inductor_with_passes(
-            module, examples, options.inductor, table, on_joint_graph, lower_collectives, key
-        )
-    report_fallbacks(compile_cache.load_fallbacks(warning_key) if fallbacks is None else fallbacks, options.strict)
     return compiled
+
+
+def _sharing_failure(
+    examples: Sequence[Any], mesh: Any, timeout: float | None
+) -> contextlib.AbstractContextManager[None]:
+    if not process_groups.is_distributed():
+        return contextlib.nullcontext()
+    process_groups.join_world(process_groups.device_of(examples))
+    channel = process_groups.channel_of(mesh if isinstance(mesh, DeviceMesh) else None)
+    return sharing_failure(channel, "compile the model", timeout)
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    is_fragment: bool = False,
+    has_compiled: bool = False,
+    sharded_edges: bool = False,
+) -> Callable[..., Any]:
+    """`is_fragment` says that graph breaks border on this graph, and `sharded_edges` that outputs may stay sharded."""
+    roles = inputs.classify_inputs(module, examples)
+    # With no data to split and no random numbers to share, as in an optimizer step, all ranks just do the same.
+    if not process_groups.is_distributed() or (roles.main is None and not sharded_edges and not inputs.draws(module)):
+        return torch_private.plain_inductor(module, examples, options.inductor)
+    device = process_groups.device_of(examples if roles.main is None else [examples[roles.main]])
+    with _sharing_failure(examples, options.mesh, options.timeout):
+        _refuse_dtensors(examples)
+        if roles.main is not None and not (is_fragment or has_compiled):
+            inputs.check_shard(inputs.global_shape(module, examples, roles.main), options.shard)
+        position = process_groups.find_position(options, device)
+    channel = process_groups.channel_of(options.mesh if isinstance(options.mesh, DeviceMesh) else None)
+    with _sharing_failure(examples, options.mesh, options.timeout), channel.compiling():
+        inputs.specialize_sizes(module, examples)
+        watched = _watched_inputs(module, examples, roles, is_fragment)
+        identity = {
+            "options": options.describe(position.shape),
+            "inputs": inputs.describe_data(module, examples, roles),
+        }
+        outputs = ShardedOutputs.mark(module, examples, roles, options, position, enabled=sharded_edges)
+        compiled, record = compile_rank(module, examples, roles, options, position)
+        report_fallbacks(record.fallbacks, options.strict)
+    graph = AgreedGraph(
+        compiled, identity | {"program": record.digest}, watched, outputs.axes, options, position, channel
+    )
+    return lambda *args: outputs.wrap(graph(*args))
+
+
+def _refuse_dtensors(examples: Sequence[Any]) -> None:
+    if any(isinstance(example, DTensor) for example in examples):
+        raise SpmdError(
+            'torch.compile(backend="spmd") takes plain tensors, but an input or weight is a DTensor. '
+            "Use spmd_compiler.compile(model) instead: it takes and returns DTensors."
+        )
+
+
+def _watched_inputs(
+    module: fx.GraphModule, examples: Sequence[Any], roles: inputs.InputRoles, is_fragment: bool
+) -> list[Watched]:
+    watched = []
+    for position, (placeholder, example) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples)):
+        if isinstance(example, torch.Tensor):
+            is_weight, marker = position in roles.weights, edges.marker_of(placeholder)
+            # Buffers and activations come out of kernels that differ between ranks.
+            computed = not example.requires_grad if is_weight else is_fragment or not example.is_leaf
+            axes = edges.split_axes(marker.args[3]) if marker else ()  # type: ignore[arg-type]
+            name = "a DTensor input" if marker else torch_private.input_name(placeholder)
+            watched.append(Watched(position, name, is_weight, computed, axes))
+    return watched

@@ -52,6 +52,21 @@ def replace_joint_graph(
         return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
 
 
+class Captured(Exception):
+    """Carries a joint graph out of the tracer before anything runs."""
+
+
+def joint_graph_of(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> fx.GraphModule:
+    def stop(joint: fx.GraphModule) -> Halves:
+        raise Captured(joint)
+
+    try:
+        replace_joint_graph(module, examples, options, stop)
+    except Captured as captured:
+        return captured.args[0]
+    raise AssertionError("AOTAutograd hands every graph to its compiler")
+
+
 def with_own_code(function: Any) -> Callable[..., Any]:
     """Dynamo keeps its caches and limits by code object, so a copy starts afresh and disturbs no other."""
     return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)

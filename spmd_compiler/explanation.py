@@ -11,17 +11,13 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import pipeline, torch_private
-from .capture import Halves, compile_joint
+from .capture import Captured, Halves, compile_joint
 from .errors import SpmdError
 from .fallbacks import report_fallbacks
 from .inputs import InputRoles
 from .options import Options, parse_options
 from .plan import Plan, summarize
 from .torch_private import pytree
-
-
-class _Captured(Exception):
-    """Carries the joint graph out of Dynamo before anything runs."""
 
 
 def explain(
@@ -44,12 +40,12 @@ def joint_graph(
     model: Callable[..., Any], inputs: Sequence[Any], options: Options
 ) -> tuple[fx.GraphModule, InputRoles]:
     def stop(joint: fx.GraphModule, roles: InputRoles) -> Halves:
-        raise _Captured(joint, roles)
+        raise Captured(joint, roles)
 
     model, inputs = _as_fakes(model, inputs)
     try:
         compile_joint(model, options, stop)(*inputs)
-    except _Captured as captured:
+    except Captured as captured:
         return captured.args[0], captured.args[1]
     raise SpmdError("The model ran no tensor op, so there is nothing to plan.")
 

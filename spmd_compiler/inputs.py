@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import torch_private
+from . import edges, torch_private
 from .errors import SpmdError
-from .placements import REPLICATE, Layout, Shard, chunk_bounds
+
+RANDOM_NAMES = re.compile(
+    "rand|normal(?!ize)|uniform|bernoulli|dropout|nomial|poisson|exponential|cauchy|geometric|gumbel|rrelu|attention"
+    "|standard_gamma|dirichlet|fractional"
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,32 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
         index for index, example in tensors.items() if torch_private.is_model_state(placeholders[index], example)
     }
     data = [index for index, example in tensors.items() if index not in weights and example.ndim]
-    return InputRoles(max(data, key=lambda index: tensors[index].numel(), default=None), frozenset(weights))
+    main = max(data, key=lambda index: math.prod(global_shape(module, examples, index)), default=None)
+    return InputRoles(main, frozenset(weights))
+
+
+def global_shape(module: fx.GraphModule, examples: Sequence[Any], index: int) -> tuple[int, ...]:
+    marker = edges.marker_of(module.graph.find_nodes(op="placeholder")[index])
+    return tuple(marker.args[1] if marker else examples[index].shape)  # type: ignore[arg-type]
+
+
+def describe_data(module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles) -> str:
+    """The inputs that are no weights, as every rank must have them."""
+    described = []
+    for index, (placeholder, example) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples)):
+        if isinstance(example, torch.Tensor) and example.ndim and index not in roles.weights:
+            marker = edges.marker_of(placeholder)
+            split = [dim for dim in marker.args[3] if dim != edges.WHOLE] if marker else []  # type: ignore[union-attr]
+            text = f"{example.dtype} {tuple(map(int, global_shape(module, examples, index)))}".removeprefix("torch.")
+            described.append(text + f" split along {split}" * bool(split) + " requiring grad" * example.requires_grad)
+    return ", ".join(described)
+
+
+def draws(module: fx.GraphModule) -> bool:
+    """Whether a Dynamo graph may draw random numbers. Its calls are not ATen ops yet, so their names must tell."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    calls = (node.target for graph in graphs for node in graph.nodes if node.op in ("call_function", "call_method"))
+    return any(RANDOM_NAMES.search(getattr(call, "__name__", str(call))) for call in calls)
 
 
 def specialize_sizes(module: fx.GraphModule, examples: Sequence[Any]) -> None:
@@ -62,18 +93,8 @@ def check_shard(shape: Sequence[int], shard: Sequence[int] | None) -> None:
     )
 
 
-def default_dimensions(shape: Sequence[int], mesh: Sequence[int]) -> list[int | None]:
+def default_dimensions(shape: Sequence[int], mesh: Sequence[int]) -> list[int]:
     """The longest spatial dimensions, the longest for the longest axis; then batch and channels."""
     spatial = sorted(range(2, len(shape)), key=lambda dim: (-shape[dim], -dim))
     dims = dict(zip(sorted(range(len(mesh)), key=lambda a: (-mesh[a], -a)), spatial + [0, 1][: len(shape)]))
-    return [dims.get(axis) for axis in range(len(mesh))]
-
-
-def edge_layout(shape: Sequence[int], dims: Sequence[int | None], mesh: Sequence[int]) -> Layout:
-    """The layout that `torch.chunk` gives, along `dims[axis]` on each axis."""
-    return tuple(
-        REPLICATE
-        if dim is None or ranks == 1 or 0 in shape
-        else Shard(dim % len(shape), chunk_bounds(shape[dim], ranks))
-        for dim, ranks in zip(dims, mesh)
-    )
+    return [dims.get(axis, edges.WHOLE) for axis in range(len(mesh))]

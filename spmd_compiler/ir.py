@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .placements import Layout, TensorType
+from .placements import Layout, TensorType, replicated
 from .routes import Step
 from .strategies import Choice, StrategyCache
 
@@ -44,6 +44,14 @@ class Program:
     gradients: dict[int, fx.Node]  # by position in the output: the placeholder whose gradient stands there
     weights: set[fx.Node]  # placeholders of parameters, buffers and module attributes
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
+    arrivals: dict[fx.Node, Layout] = field(default_factory=dict)  # placeholders that are DTensors
+    departures: dict[int, Layout] = field(default_factory=dict)  # the same for outputs, by position
+
+    def arrival(self, node: fx.Node) -> Layout:
+        return self.arrivals.get(node, replicated(len(self.mesh)))
+
+    def departure(self, position: int) -> Layout:
+        return self.departures.get(position, replicated(len(self.mesh)))
 
     @property
     def graph(self) -> fx.Graph:

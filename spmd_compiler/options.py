@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,7 +15,7 @@ from . import torch_private
 from .errors import SpmdError
 
 MAX_AXES = 4
-OWN = ("mesh", "shard", "strict", "mode")
+OWN = ("mesh", "shard", "strict", "mode", "check", "broadcast_weights", "timeout")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,13 @@ class Options:
     shard: tuple[int, ...] | None = None
     strict: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)
+    check: str = "first"
+    broadcast_weights: bool = False
+    timeout: float | None = None
+
+    def describe(self, mesh: tuple[int, ...]) -> str:
+        """Those that all ranks must share."""
+        return f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
 
     @property
     def eager_random(self) -> bool:
@@ -50,9 +59,20 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
             raise SpmdError(f"mesh={mesh} has an axis without ranks. Every size must be 1 or more.")
     if shard is not None:
         shard = _integers("shard", shard, "a dimension for each mesh axis, such as -1 or (0, -1)")
-    if not isinstance(strict, bool):
-        raise SpmdError(f"strict={strict!r} must be True or False.")
-    return Options(mesh, shard, strict, _inductor_patches(rest.pop("mode", mode), rest))
+    check, broadcast, timeout = (
+        rest.pop("check", "first"),
+        rest.pop("broadcast_weights", False),
+        rest.pop("timeout", None),
+    )
+    for name, flag in {"strict": strict, "broadcast_weights": broadcast}.items():
+        if not isinstance(flag, bool):
+            raise SpmdError(f"{name}={flag!r} must be True or False.")
+    if check not in ("first", "always"):
+        raise SpmdError(f"check={check!r} must be 'first' or 'always'.")
+    timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise SpmdError(f"timeout={timeout!r} must be a positive number of seconds, or a timedelta.")
+    return Options(mesh, shard, strict, _inductor_patches(rest.pop("mode", mode), rest), check, broadcast, timeout)
 
 
 def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import torch_private
+from .channel import Channel, default_timeout
 from .errors import SpmdError
 from .options import Options
 
@@ -31,6 +35,7 @@ class MeshPosition:
 # What is known about the current default group. Making a group is itself a collective, so it happens once.
 _world: dist.ProcessGroup | None = None
 _positions: dict[tuple[int, ...], MeshPosition] = {}
+_channels: dict[tuple[int, ...], Channel] = {}
 _checked_devices: set[torch.device] = set()
 
 
@@ -48,7 +53,25 @@ def join_world(device: torch.device) -> None:
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
         _positions.clear()
+        _channels.clear()
         _checked_devices.clear()
+
+
+def device_of(values: Sequence[Any]) -> torch.device:
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def channel_of(mesh: DeviceMesh | None) -> Channel:
+    with torch_private.real_tensors():
+        members = tuple(range(dist.get_world_size()) if mesh is None else mesh.mesh.flatten().tolist())
+    if dist.get_rank() not in members:
+        raise SpmdError(
+            f"Rank {dist.get_rank()} is not in the mesh {members}. Make this call only on the mesh's ranks."
+        )
+    if members not in _channels:
+        _channels[members] = Channel(members)
+    return _channels[members]
 
 
 def find_position(options: Options, device: torch.device) -> MeshPosition:
@@ -56,7 +79,7 @@ def find_position(options: Options, device: torch.device) -> MeshPosition:
     if isinstance(options.mesh, DeviceMesh):
         position = _position_in(options.mesh)
     else:
-        position = _positions[shape] = _positions.get(shape) or _make_groups(shape)
+        position = _positions[shape] = _positions.get(shape) or _make_groups(shape, options)
     if device.type == "cuda" and device not in _checked_devices and "nccl" in dist.get_backend(position.groups[0,]):
         check_one_rank_per_device(
             position.members, f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
@@ -65,13 +88,17 @@ def find_position(options: Options, device: torch.device) -> MeshPosition:
     return position
 
 
-def _make_groups(shape: tuple[int, ...]) -> MeshPosition:
+def _make_groups(shape: tuple[int, ...], options: Options) -> MeshPosition:
     world, rank = dist.get_world_size(), dist.get_rank()
     if math.prod(shape) != world:
         raise SpmdError(
             f"mesh={shape} has {math.prod(shape)} ranks, but {world} are running. Change the mesh or the launch, "
             "or pass a DeviceMesh to use only some of the ranks."
         )
+    if max(shape) < world:  # a rank that makes other groups, or none, would leave this one waiting
+        header = {"call": f"setting up the option mesh={shape}"}
+        channel_of(None).meet(header, lambda _: None, options.timeout)
+    timeout = timedelta(seconds=options.timeout or default_timeout())
     assert dist.group.WORLD is not None
     groups = {tuple(range(len(shape))): dist.group.WORLD}
     with torch_private.real_tensors():
@@ -79,17 +106,14 @@ def _make_groups(shape: tuple[int, ...]) -> MeshPosition:
         coordinate = tuple((grid == rank).nonzero()[0].tolist())
         for axis, size in enumerate(shape):
             lines = grid.movedim(axis, -1).reshape(-1, size).tolist()
-            groups[axis,] = dist.group.WORLD if size in (1, world) else dist.new_subgroups_by_enumeration(lines)[0]
+            groups[axis,] = (
+                dist.group.WORLD if size in (1, world) else dist.new_subgroups_by_enumeration(lines, timeout)[0]
+            )
     return MeshPosition(shape, coordinate, tuple(range(world)), groups)
 
 
 def _position_in(mesh: DeviceMesh) -> MeshPosition:
-    with torch_private.real_tensors():
-        coordinate, members = mesh.get_coordinate(), tuple(mesh.mesh.flatten().tolist())
-    if coordinate is None:
-        raise SpmdError(
-            f"Rank {dist.get_rank()} is not in the mesh {members}. Call the model only on the mesh's ranks."
-        )
+    members, coordinate = channel_of(mesh).members, mesh.get_coordinate() or ()
     groups: dict[tuple[int, ...], dist.ProcessGroup] = {(axis,): mesh.get_group(axis) for axis in range(mesh.ndim)}
     with torch_private.real_tensors():
         if any((mesh.mesh.diff(dim=axis) < 0).any() for axis in range(mesh.ndim)):

@@ -21,6 +21,7 @@ from .placements import (
     TensorType,
     even_bounds,
     is_coherent,
+    replicated,
 )
 from .registry import REGISTRY
 from .routes import route_cost
@@ -84,6 +85,12 @@ def _hints(query: Query) -> list[Hint]:
 
 
 def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
+    results = query.ports[query.operands :]
+    if (
+        results and REGISTRY.rule_for(query.op) and not any(map(numel, results))
+    ):  # nothing to compute, so every rank idles
+        layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
+        return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
     hints = _hints(query)
     by_axis = [_candidates(query, hints, axis, ranks) for axis, ranks in enumerate(mesh)]
     # Each axis lists its best first. Take the best combination whose axes do not collide in any tensor.

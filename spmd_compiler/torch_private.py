@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
+
+from .errors import SpmdError
 
 __all__ = ["Op", "default_partition", "pytree"]
 
@@ -107,7 +111,7 @@ def stock_decompositions() -> dict[Op, Callable[..., Any]]:
     from torch._inductor.decomposition import decompositions, extra_random_decomps
 
     table = torch._decomp.decomposition_table
-    return {op: table[op] for op in (*decompositions, *extra_random_decomps) if op in table and not is_mutable(op)}
+    return {op: table[op] for op in (*decompositions, *extra_random_decomps) if op in table}
 
 
 @contextlib.contextmanager
@@ -141,6 +145,10 @@ def new_fake_mode() -> FakeTensorMode:
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
     values = (value for node in graph.nodes for value in pytree.tree_leaves(node.meta.get("val")))
     return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or new_fake_mode()
+
+
+def any_fake(values: Sequence[Any]) -> bool:
+    return FakeTensor in map(type, values)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -228,6 +236,55 @@ def is_model_state(placeholder: fx.Node, example: torch.Tensor) -> bool:
     return source is not None or isinstance(example, torch.nn.Parameter | torch.nn.Buffer)
 
 
+def input_name(placeholder: fx.Node) -> str:
+    """As the user would write it, such as `stem.0.weight`."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    path = placeholder.name if source is None else source.name() if callable(source.name) else source.name
+    words = [word for word in re.findall(r"\w+", path) if word not in _PATH_NOISE]
+    return repr(".".join(words[words[:1] in (["self"], ["fn"], ["function"]) :]) or path)
+
+
+_PATH_NOISE = ("L", "G", "_modules", "_parameters", "_buffers", "__self__", "getattr")
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0 if not tensor.is_inference() else False
+
+
+def is_dynamo_signal(error: BaseException) -> bool:
+    """Whether Dynamo raises this to itself, to trace again."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def would_run_eagerly(error: BaseException) -> bool:
+    """Whether Dynamo answers this error of a backend by running the graph eagerly, on this rank alone."""
+    return isinstance(error, torch._dynamo.exc.exceptions_allowed_to_be_fallback)
+
+
+@contextlib.contextmanager
+def naming_graph_breaks() -> Iterator[None]:
+    """The context for a call that must be one graph."""
+    try:
+        with unwrapping_backend_errors(), _one_graph_under_ddp():
+            yield
+    except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError) as error:
+        root = Path(torch.__file__).parent
+        frames = [
+            each for each in getattr(error, "real_stack", None) or () if not Path(each.filename).is_relative_to(root)
+        ]
+        place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
+        raise SpmdError(
+            f"The model has a graph break{place}: {str(error).strip().splitlines()[0]}. Tensors cannot stay sharded "
+            "across one. Move that line out of the compiled code, or rewrite it with tensor ops."
+        ) from error
+
+
+def _one_graph_under_ddp() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo would cut the graph at DDP's buckets, and tensors are whole at every cut."""
+    under_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    return torch._dynamo.config.patch(optimize_ddp=False) if under_ddp else contextlib.nullcontext()
+
+
 def traced_value(placeholder: fx.Node) -> Any:
     return placeholder.meta.get("example_value")
 
@@ -271,7 +328,7 @@ def is_root_graph(graph: fx.Graph) -> bool:
 def input_index(placeholder: fx.Node) -> int | None:
     """The position of a joint graph's placeholder among the inputs of the Dynamo graph."""
     description = placeholder.meta.get("desc")
-    description = getattr(description, "base_of", description)
+    description = getattr(description, "base_of", None) or getattr(description, "base", description)
     return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
 
 
@@ -288,6 +345,49 @@ def differentiated_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
         for position, description in enumerate(descriptions)
         if isinstance(description, descriptors.GradAOTOutput)
     }
+
+
+def output_numbers(graph: fx.Graph) -> list[int | None]:
+    """For each output, its position among the outputs of the Dynamo graph, if it is one."""
+    descriptions = graph.output_node().meta["desc"]
+    return [each.idx if isinstance(each, descriptors.PlainAOTOutput) else None for each in descriptions]
+
+
+def retracing() -> contextlib.AbstractContextManager[Any]:
+    return torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def around_backward(
+    outputs: Sequence[Any],
+    inputs: Sequence[Any],
+    context: Callable[[Sequence[Any], int], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Make every backward of the compiled graph that returned `outputs` run inside `context`.
+
+    The context gets the incoming gradients, and the position among them of the first output's.
+    """
+    upstream = {x.grad_fn for x in inputs if isinstance(x, torch.Tensor)}
+    pending = [x.grad_fn for x in (*outputs, *inputs) if isinstance(x, torch.Tensor)]
+    while pending:
+        node = pending.pop()
+        if node is None or node in upstream:
+            continue
+        function = getattr(node, "_forward_cls", None)
+        if not hasattr(function, "metadata"):  # a view that was replayed on the graph's true output
+            pending += [source for source, _ in node.next_functions]
+            continue
+        function.backward = staticmethod(_inside(context, function))  # type: ignore[union-attr]
+        return
+
+
+def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], function: Any) -> Callable[..., Any]:
+    original, offset = function.backward, function.metadata.num_mutated_inp_runtime_indices
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        with context(grads[0] if getattr(function, "boxed_grads_call", False) else grads, offset):
+            return original(ctx, *grads)
+
+    return backward
 
 
 def is_tagged_backward(node: fx.Node) -> bool:
@@ -460,3 +560,68 @@ def group_name(group: dist.ProcessGroup) -> str:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def is_fake_world() -> bool:
+    """Whether this process only pretends to have peers."""
+    return dist.get_backend() == "fake"
+
+
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def _gloo_of(group: dist.ProcessGroup) -> Any:
+    return next((backend for backend in _backends(group) if isinstance(backend, dist.ProcessGroupGloo)), None)
+
+
+def chosen_timeout() -> float | None:
+    """The default process group's time-out in seconds, unless it is one that torch chose."""
+    options = getattr(_backends(dist.distributed_c10d._get_default_group())[0], "options", None)
+    timeout = getattr(options, "_timeout", None)
+    return None if timeout in (None, dist.default_pg_timeout) else timeout.total_seconds()  # type: ignore[union-attr]
+
+
+_UNUSED_TAG = 0x5D3D
+
+
+def has_hung_up(rank: int) -> bool:
+    """Gloo refuses at once to receive from a closed connection. Otherwise the request is dropped, unanswered."""
+    gloo = _gloo_of(dist.distributed_c10d._get_default_group())
+    try:
+        with real_tensors():
+            _ = gloo and gloo.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+    except RuntimeError:
+        return True
+    return False
+
+
+def hang_up(group: dist.ProcessGroup) -> None:
+    """Make the collectives that other ranks wait in fail now. Gloo closes all connections when a receive times out."""
+    gloo = _gloo_of(group)
+    for peer in range(group.size()) if gloo else ():
+        with contextlib.suppress(RuntimeError):
+            if peer != group.rank():
+                gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    if any(backend is not gloo for backend in _backends(group)):
+        with contextlib.suppress(RuntimeError):
+            group.abort()
+
+
+def waited(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor, from what may be the pending result of a functional collective."""
+    if not isinstance(tensor, torch.distributed._functional_collectives.AsyncCollectiveTensor):
+        return tensor
+    return tensor.clone() if tensor.requires_grad else tensor.wait()
+
+
+# Modules
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+def module_contents(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that another module must share to have the same parameters, buffers and children."""
+    return {name: vars(module)[name] for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")}

@@ -22,7 +22,7 @@ UNRELATED = (
 )
 DEPENDS_ON_DATA = (
     r"item|equal|allclose|nonzero|argwhere|unique.*|masked_select|bincount|histogram.*|repeat_interleave|combinations"
-    r"|cov|corrcoef|.*quantile|.*ctc_loss|.*gaussian_nll_loss|.*one_hot|.*embedding_bag|istft|unravel_index"
+    r"|cov|corrcoef|.*quantile|.*ctc_loss|.*gaussian_nll_loss|.*one_hot|.*embedding_bag|istft|unravel_index|narrow|tensor_split|index_fill|index_put"
 )
 UNDEFINED_VALUES = r"(new_)?empty.*"
 # These have no rule for some dimension. They must still be right.
@@ -66,7 +66,15 @@ def test_sample_inputs(op):
             first, rest, kwargs = pytree.tree_unflatten(filled, structure)
             return op.op(first, *rest, **kwargs)
 
-        print("shapes", [tuple(x.shape) for x in tensors], "leaves", [x for x in leaves if not torch.is_tensor(x)], mesh, shard)
+        torch.manual_seed(42)  # the seed that OpInfo's wrapper sets for random ops
+        print(
+            "shapes",
+            [tuple(x.shape) for x in tensors],
+            "leaves",
+            [x for x in leaves if not torch.is_tensor(x)],
+            mesh,
+            shard,
+        )
         plan = simulate(function, *tensors, mesh=mesh, shard=shard, strict=False)
         assert not plan.fallbacks or re.fullmatch(GATHERS, op.full_name), plan.fallbacks[0].op
         ran += 1

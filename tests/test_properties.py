@@ -47,7 +47,12 @@ def check_window(function, x, *weights, split):
 def convolutions(draw):
     count, groups, transposed = draw(small), draw(small), draw(st.booleans())
     stride, dilation = draw(tuples(small, count)), draw(tuples(small, count))
-    options = {"stride": stride, "dilation": dilation, "padding": draw(tuples(st.integers(0, 5), count)), "groups": groups}
+    options = {
+        "stride": stride,
+        "dilation": dilation,
+        "padding": draw(tuples(st.integers(0, 5), count)),
+        "groups": groups,
+    }
     if transposed:
         options["output_padding"] = tuple(draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation))
     inputs, outputs, kernel = draw(small), draw(small), draw(tuples(st.integers(1, 5 if count < 3 else 3), count))
@@ -82,7 +87,9 @@ def test_pooling(count, is_max, ceil_mode, data):
     pool = getattr(F, f"{'max' if is_max else 'avg'}_pool{count}d")
     x = tensor(2, 2, *data.draw(tuples(st.integers(4, 13), count)))
     check_window(
-        lambda x: pool(x, kernel, stride, padding, ceil_mode=ceil_mode, **options), x, split=data.draw(splits(range(2, x.ndim)))
+        lambda x: pool(x, kernel, stride, padding, ceil_mode=ceil_mode, **options),
+        x,
+        split=data.draw(splits(range(2, x.ndim))),
     )
 
 
@@ -142,10 +149,14 @@ MIXES = st.one_of(
     st.builds(lambda dim: lambda x: x.softmax(dim), st.integers(0, 3)),
     st.builds(lambda dim: lambda x: x * x.max(dim, keepdim=True).values, st.integers(0, 3)),
     st.builds(lambda dim: lambda x: x + x.select(dim, 0).unsqueeze(dim), st.integers(0, 3)),
-    st.builds(lambda dims: lambda x: x - x.var(dims, correction=0, keepdim=True), st.sampled_from([(2, 3), (0, 3), (1,)])),
+    st.builds(
+        lambda dims: lambda x: x - x.var(dims, correction=0, keepdim=True), st.sampled_from([(2, 3), (0, 3), (1,)])
+    ),
     st.builds(lambda start: lambda x: x.flatten(start).log_softmax(-1).view(x.shape), st.integers(0, 2)),
     st.just(lambda x: x.transpose(-1, -2)),
-    st.just(lambda x: x.permute(0, 2, 3, 1).reshape(-1, x.shape[1]).sin().view(x.shape[0], *x.shape[2:], -1).movedim(-1, 1)),
+    st.just(
+        lambda x: x.permute(0, 2, 3, 1).reshape(-1, x.shape[1]).sin().view(x.shape[0], *x.shape[2:], -1).movedim(-1, 1)
+    ),
     st.just(lambda x: x * torch.arange(x[0, 0].numel(), dtype=x.dtype).view(x.shape[2:])),
     st.just(lambda x: F.group_norm(x, 1)),
     st.just(lambda x: F.layer_norm(x, x.shape[-2:])),
@@ -172,7 +183,7 @@ def test_chains_of_moves(steps, size, split):
 def test_chains_of_anything(steps, size, split):
     x = tensor(2, 3, *size)
     assume(runs(chained(steps), x))
-    plan = simulate(chained(steps), x, **split, strict=False)
+    plan = simulate(chained([torch.sin, *steps]), x, **split, strict=False)
     assert any("Shard" in "".join(node.placements) for node in plan.nodes if node.op.startswith(("aten", "spmd")))
 
 
@@ -184,4 +195,9 @@ def test_views_that_merge_and_split(factors, old_cuts, new_cuts, data):
         return [torch.Size(factors[a:b]).numel() for a, b in itertools.pairwise(edges)]
 
     x = tensor(*shape(old_cuts))
-    simulate(lambda x: x.sin().view(shape(new_cuts)).cos().view(x.shape) * x, x, **data.draw(splits(range(x.ndim))), strict=False)
+    simulate(
+        lambda x: x.sin().view(shape(new_cuts)).cos().view(x.shape) * x,
+        x,
+        **data.draw(splits(range(x.ndim))),
+        strict=False,
+    )

@@ -9,7 +9,7 @@ import torch
 
 from ..factors import Factor, Hint, Port, broadcast_roles, einsum
 from ..placements import SUM
-from ..registry import rule
+from ..registry import rewrite, rule
 
 aten = torch.ops.aten
 EQUATIONS = {aten.mm: "mk,kn->mn", aten.bmm: "bmk,bkn->bmn", aten.mv: "mk,k->m", aten.dot: "k,k->", aten.vdot: "k,k->"}
@@ -31,3 +31,11 @@ def addmm(x: Port, mat1: Port, mat2: Port, out: Port) -> Iterator[Hint]:
     yield Factor({mat1: 0, **broadcast_roles(out, 0, [out, x])})
     yield Factor({mat2: 1, **broadcast_roles(out, 1, [out, x])})
     yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a sum of one term, the bias is added once
+
+
+@rewrite(aten.baddbmm.default)
+def baddbmm(
+    x: torch.Tensor, first: torch.Tensor, second: torch.Tensor, *, beta: float = 1, alpha: float = 1
+) -> torch.Tensor:
+    product = torch.bmm(first, second) * alpha
+    return product + x * beta if beta else product  # with beta 0, x may hold anything

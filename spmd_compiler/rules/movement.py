@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import ops, rows
+from .. import ops, rows, torch_private
 from ..exchange import slice_rows
 from ..factors import Factor, Hint, Linear, Port, Window, untouched
 from ..placements import Bounds, Rows, Shard, even_bounds, row_count
@@ -184,6 +184,9 @@ def split(x: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
 @rewrite(aten.unbind.int)
 def unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+rewrite(aten.glu)(torch_private.stock_decomposition(aten.glu.default))
 
 
 # Joining

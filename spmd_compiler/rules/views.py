@@ -86,6 +86,12 @@ def expand_shard(site: Site) -> torch.Tensor:
     return site.x.expand(site.out.shape)
 
 
+@rule(aten.diagonal.default)
+def diagonal(x: Port, out: Port, dim1: int, dim2: int) -> list[Hint]:
+    kept = [dim for dim in range(x.ndim) if dim not in (dim1 % x.ndim, dim2 % x.ndim)]
+    return [Factor({x: old, out: new}) for new, old in enumerate(kept)]
+
+
 @rule(aten.view_as_real, aten.view_as_complex)
 def complex_view(x: Port, out: Port) -> list[Hint]:
     return untouched([x, out], min(x.ndim, out.ndim))

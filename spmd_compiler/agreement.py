@@ -1,0 +1,162 @@
+"""Before each forward and backward, ranks make sure that they are about to run one program on one set of data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import fingerprints, torch_private
+from .channel import Channel, Header, name_ranks, require_same
+from .errors import SpmdError
+from .options import Options
+from .process_groups import MeshPosition
+
+SAME_DATA = (
+    "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler "
+    "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile."
+)
+SAME_WEIGHTS = (
+    "Seed every rank alike before building the model, load one checkpoint on all, or set broadcast_weights=True."
+)
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A tensor at a graph's edge that ranks must agree on."""
+
+    position: int
+    name: str
+    is_weight: bool = False
+    computed: bool = False  # whether ranks may differ by rounding
+    split_axes: tuple[int, ...] = ()  # ranks along these axes hold different parts
+
+
+@dataclass
+class AgreedGraph:
+    """A compiled graph that runs only when all ranks are about to run it."""
+
+    compiled: Callable[..., Any]
+    identity: Header  # options, inputs and program, as text
+    inputs: Sequence[Watched]
+    output_axes: Sequence[tuple[int, ...]]  # the axes that split each output
+    options: Options
+    position: MeshPosition
+    channel: Channel
+    forward_checked: bool = False
+    backward_checked: bool = False
+    backward_guarded: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        if torch_private.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
+            return self.compiled(*args)
+        if self._meet("the model's forward", not self.forward_checked):
+            if self.options.broadcast_weights:
+                self._broadcast([args[each.position] for each in self.inputs if each.is_weight])
+            self._compare(self.inputs, args)
+            self.forward_checked = True
+        with self._communicating():
+            outputs = self.compiled(*args)
+        if not self.backward_guarded:
+            self.backward_guarded = True
+            torch_private.around_backward(outputs, args, self._backward)
+        return outputs
+
+    def _communicating(self) -> contextlib.AbstractContextManager[None]:
+        return self.channel.communicating(list(self.position.groups.values()))
+
+    @contextlib.contextmanager
+    def _backward(self, tangents: Sequence[Any], offset: int) -> Iterator[None]:
+        if self._meet("the model's backward", not self.backward_checked):
+            watched = [
+                Watched(offset + number, f"the gradient of output {number}", computed=True, split_axes=axes)
+                for number, axes in enumerate(self.output_axes)
+            ]
+            self._compare(watched, tangents)
+            self.backward_checked = True
+        del tangents  # the backward frees them as it goes
+        with self._communicating():
+            yield
+
+    def _meet(self, call: str, is_first: bool) -> bool:
+        """Whether any rank wants tensors compared. One that has recompiled alone does."""
+        header = {**self.identity, "call": call, "compare": is_first or self.options.check == "always"}
+        return self.channel.meet(header, _judge_programs, self.options.timeout)
+
+    def _compare(self, watched: Sequence[Watched], values: Sequence[Any]) -> None:
+        # Keys count tensors only, since Dynamo may add sizes to the inputs on some ranks alone.
+        tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
+        prints = {
+            f"{number} {[self.position.coordinate[axis] for axis in each.split_axes]}": fingerprints.fingerprint(
+                values[each.position], each.computed
+            )
+            for number, each in enumerate(tensors)
+        }
+        header = {"call": "a comparison of tensors", "prints": prints}
+        self.channel.meet(header, lambda headers: _judge_tensors(headers, tensors), self.options.timeout)
+
+    def _broadcast(self, weights: Sequence[torch.Tensor]) -> None:
+        with self._communicating():
+            for weight in weights:
+                dense = weight.data.contiguous()
+                for axis, size in enumerate(self.position.shape):
+                    if size > 1:
+                        dist.broadcast(dense, group=self.position.groups[axis,], group_src=0)
+                if dense.data_ptr() != weight.data_ptr():
+                    unique = tuple(slice(None) if stride else slice(1) for stride in weight.stride())
+                    weight.data[unique].copy_(dense[unique])
+
+
+def _judge_programs(headers: dict[int, Header]) -> bool:
+    require_same(headers, "options", "Ranks pass different options", "Give every rank the same ones.")
+    require_same(headers, "inputs", "Ranks pass inputs of different shapes, types or layouts", SAME_DATA)
+    remedy = (
+        "Every rank must hold the same model, in the same train, eval, autocast and grad mode, with the same "
+        "parameters frozen, and run the same versions of torch and spmd-compiler. No code may depend on the rank."
+    )
+    require_same(headers, "program", "Ranks are about to run different programs", remedy, show=False)
+    return any(header["compare"] for header in headers.values())
+
+
+def _judge_tensors(headers: dict[int, Header], tensors: Sequence[Watched]) -> None:
+    first: dict[str, tuple[int, fingerprints.Fingerprint]] = {}
+    differing: dict[str, list[int]] = {}
+    for rank, header in headers.items():
+        for key, own in header["prints"].items():
+            if not fingerprints.match(first.setdefault(key, (rank, own))[1], own):
+                differing.setdefault(key, []).append(rank)
+    problems = {}
+    for key, ranks in differing.items():
+        tensor = tensors[int(key.split()[0])]
+        kind, remedy = (
+            ("hold different weights", SAME_WEIGHTS) if tensor.is_weight else ("pass different data", SAME_DATA)
+        )
+        if kind not in problems:
+            problems[kind] = (
+                f"Ranks {kind}: {tensor.name} on {name_ranks(ranks)} differs from rank {first[key][0]}'s. {remedy}"
+            )
+    if problems:
+        raise SpmdError("\n".join(problems.values()))
+
+
+@contextlib.contextmanager
+def sharing_failure(channel: Channel, action: str, timeout: float | None) -> Iterator[None]:
+    """If this rank fails on its way to a meeting, it still goes there, so that the others learn why."""
+    meetings = channel.meetings
+    try:
+        yield
+    except Exception as error:
+        if torch_private.is_dynamo_signal(error):
+            raise
+        if channel.meetings == meetings:
+            with contextlib.suppress(SpmdError):
+                channel.meet(
+                    {"failed": f"failed to {action}: {type(error).__name__}: {error}"[:4000]}, lambda _: None, timeout
+                )
+        if torch_private.would_run_eagerly(error):
+            raise SpmdError(f"Failed to {action}: {type(error).__name__}: {error}") from error
+        raise

@@ -1,0 +1,276 @@
+"""Hand plain tensors from one rank to the others, and collect them again.
+
+Every rank of `mesh` (by default, every rank) makes the same call. `src` and `dst` count the mesh's ranks in
+row-major order. A mistake on one rank raises `SpmdError` on all. Autograd does not follow these functions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import process_groups
+from .agreement import sharing_failure
+from .channel import Channel, Header, require_same
+from .errors import SpmdError
+from .memory_order import inverse
+from .placements import chunk_bounds
+from .rows import resized
+
+__all__ = ["broadcast", "gather", "scatter"]
+
+Tensor = torch.Tensor
+Described = dict[str, Any]
+
+
+def broadcast(
+    tensor: Tensor | None, *, src: int = 0, mesh: DeviceMesh | None = None, out: Tensor | None = None
+) -> Tensor:
+    """The source's tensor, on every rank. The other ranks pass None. The source gets its own tensor back."""
+    call = _Call("broadcast", mesh, tensor, out, src=src)
+    whole = call.meet(_judge_broadcast)
+    if tensor is not None:
+        wire = _to_wire(tensor, whole)
+        call.transfer(sends=[(wire, rank) for rank in call.others], root=src)
+        return tensor if out is None else _fill(out, tensor)
+    result = _allocate(whole, whole["shape"]) if out is None else out
+    call.receive(result, whole, call.channel.members[src], root=src)
+    return result
+
+
+def scatter(
+    tensor: Tensor | None,
+    *,
+    dim: int,
+    sizes: Sequence[int] | None = None,
+    src: int = 0,
+    mesh: DeviceMesh | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """This rank's part of the source's tensor, cut along `dim` into `sizes` or else as `torch.chunk` cuts.
+
+    The other ranks pass None. The source's own part is a view of its tensor.
+    """
+    call = _Call("scatter", mesh, tensor, out, src=src, dim=dim, sizes=sizes)
+    whole = call.meet(_judge_scatter)
+    dim, sizes = whole["dim"], whole["sizes"]
+    if tensor is not None:
+        parts = dict(zip(call.channel.members, tensor.detach().split(list(sizes or ()), dim)))
+        for rank in call.others:  # one at a time, so that only one part is ever staged
+            call.transfer(sends=[(_to_wire(parts[rank], whole), rank)])
+        return parts[call.channel.rank] if out is None else _fill(out, parts[call.channel.rank])
+    size = whole["sizes"][call.channel.members.index(call.channel.rank)]
+    result = _allocate(whole, resized(whole["shape"], dim, size)) if out is None else out
+    call.receive(result, whole, call.channel.members[src])
+    return result
+
+
+def gather(
+    local: Tensor, *, dim: int, dst: int = 0, mesh: DeviceMesh | None = None, out: Tensor | None = None
+) -> Tensor | None:
+    """All ranks' parts joined along `dim`, on the destination. The other ranks get None."""
+    call = _Call("gather", mesh, local, out, dst=dst, dim=dim)
+    whole = call.meet(_judge_gather)
+    if call.channel.rank != call.channel.members[dst]:
+        call.transfer(sends=[(_to_wire(local, whole), call.channel.members[dst])])
+        return None
+    if out is None and not call.others:
+        return local
+    result = _allocate(whole, whole["shape"]) if out is None else out
+    for rank, part in zip(call.channel.members, result.detach().split(whole["sizes"], whole["dim"])):
+        _fill(part, local) if rank == call.channel.rank else call.receive(part, whole, rank)
+    return result
+
+
+class _Call:
+    def __init__(self, name: str, mesh: DeviceMesh | None, tensor: Any, out: Any, **arguments: Any) -> None:
+        if not process_groups.is_distributed():
+            raise SpmdError(
+                f"comm.{name} needs a process group. Launch with torchrun, or call init_process_group first."
+            )
+        if not (mesh is None or isinstance(mesh, DeviceMesh)):
+            raise SpmdError(f"mesh={mesh!r} must be a DeviceMesh, or None for all ranks.")
+        process_groups.join_world(process_groups.device_of([tensor, out]))
+        self.channel: Channel = process_groups.channel_of(mesh)
+        self.others = [rank for rank in self.channel.members if rank != self.channel.rank]
+        self.group = mesh.get_group() if mesh is not None and mesh.ndim == 1 else None
+        self.spans_group = dist.get_world_size(self.group) == len(self.channel.members)
+        with sharing_failure(self.channel, f"call comm.{name}", None):
+            numbers = {key: _integers(key, value) for key, value in arguments.items()}
+            described = {"tensor": _describe(tensor), "out": _describe(out)}
+        self.header = {
+            "call": f"comm.{name}",
+            "index": self.channel.members.index(self.channel.rank),
+            **numbers,
+            **described,
+        }
+
+    def meet(self, judge: Callable[[dict[int, Header]], Described]) -> Described:
+        return self.channel.meet(
+            self.header, lambda all_: judge(dict(sorted(all_.items(), key=lambda h: h[1]["index"])))
+        )
+
+    def transfer(
+        self,
+        sends: Sequence[tuple[Tensor, int]] = (),
+        receives: Sequence[tuple[Tensor, int]] = (),
+        root: int | None = None,
+    ) -> None:
+        """`root` marks the messages as one broadcast, which the backend can do better if it spans a whole group."""
+        messages = [(dist.send, *each) for each in sends] + [(dist.recv, *each) for each in receives]
+        if root is not None and self.spans_group:
+            messages = [(dist.broadcast, wire, self.channel.members[root]) for _, wire, _ in messages[:1]]
+        with self.channel.communicating([self.group or dist.group.WORLD]):  # type: ignore[list-item]
+            for function, wire, peer in messages:
+                if wire.numel():
+                    function(wire.view(-1).view(torch.uint8), peer, group=self.group)
+
+    def receive(self, target: Tensor, whole: Described, peer: int, root: int | None = None) -> None:
+        ordered = target.detach().permute(whole["order"])
+        in_place = ordered.is_contiguous() and ordered.device == _wire_device(ordered) and not ordered.is_conj()
+        wire = ordered if in_place else torch.empty(ordered.shape, dtype=target.dtype, device=_wire_device(ordered))
+        self.transfer(receives=[(wire, peer)], root=root)
+        if not in_place:
+            ordered.copy_(wire)
+
+
+def _integers(name: str, value: Any) -> int | list[int] | None:
+    try:
+        return value.__index__() if name != "sizes" else None if value is None else [size.__index__() for size in value]
+    except (AttributeError, TypeError):
+        raise SpmdError(f"{name}={value!r} must be {'integers' if name == 'sizes' else 'an integer'}.") from None
+
+
+def _describe(tensor: Any) -> Described | None:
+    if tensor is None:
+        return None
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        raise SpmdError(f"Expected a plain, dense tensor or None, not {type(tensor).__name__}.")
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+    # Which of the two formats the strides allow. An empty or very thin tensor allows both.
+    formats = [
+        order
+        for order in (list(range(tensor.ndim)), *([[0, *range(2, tensor.ndim), 1]] if tensor.ndim in (4, 5) else []))
+        if not tensor.numel()
+        or all(a >= b for a, b in pairwise(tensor.stride(d) for d in order if tensor.shape[d] > 1))
+    ]
+    kind = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "device": tensor.device.type}
+    return kind | {"orders": formats, "overlaps": 0 in strides and tensor.numel() > 0}
+
+
+def _wire_device(tensor: Tensor) -> torch.device:
+    """Gloo sends only from host memory."""
+    return tensor.device if tensor.device.type == "cpu" or dist.get_backend() != "gloo" else torch.device("cpu")
+
+
+def _to_wire(tensor: Tensor, whole: Described) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().permute(whole["order"]).contiguous().to(_wire_device(tensor))
+
+
+def _allocate(whole: Described, shape: Sequence[int]) -> Tensor:
+    dtype = getattr(torch, whole["dtype"].removeprefix("torch."))
+    return torch.empty([shape[dim] for dim in whole["order"]], dtype=dtype, device=whole["device"]).permute(
+        inverse(whole["order"])
+    )
+
+
+def _fill(out: Tensor, value: Tensor) -> Tensor:
+    if (out.data_ptr(), out.stride()) != (value.data_ptr(), value.stride()):
+        out.detach().copy_(value.detach())
+    return out
+
+
+# The judges run on one rank, with every rank's header, and describe the whole tensor.
+
+
+def _root(headers: dict[int, Header], name: str) -> int:
+    require_same(headers, name, f"Ranks pass different {name}", "Give every rank the same.")
+    index = next(iter(headers.values()))[name]
+    if not 0 <= index < len(headers):
+        raise SpmdError(f"{name}={index} is no rank of the mesh. Choose from 0 to {len(headers) - 1}.")
+    return list(headers)[index]
+
+
+def _source(headers: dict[int, Header]) -> Described:
+    source = _root(headers, "src")
+    for rank, header in headers.items():
+        if (header["tensor"] is None) == (rank == source):
+            got = "is the source, but passed None" if rank == source else "passed a tensor, but is not the source"
+            raise SpmdError(f"Rank {rank} {got}. Only the source passes a tensor; to receive into a buffer, use out=.")
+    return _with_order(headers[source]["tensor"], [headers[source]["tensor"]])
+
+
+def _with_order(whole: Described, parts: Sequence[Described]) -> Described:
+    agreed = [order for order in parts[0]["orders"] if all(order in part["orders"] for part in parts)]
+    return whole | {"order": agreed[0] if agreed else list(range(len(whole["shape"])))}
+
+
+def _dimension(headers: dict[int, Header], shape: Sequence[int]) -> int:
+    for rank, header in headers.items():
+        if not -len(shape) <= header["dim"] < len(shape):
+            raise SpmdError(f"Rank {rank} passed dim={header['dim']}, but the tensor has shape {tuple(shape)}.")
+    dims = {rank: {"dim": header["dim"] % len(shape)} for rank, header in headers.items()}
+    require_same(dims, "dim", "Ranks pass different dim", "Give every rank the same.")
+    return next(iter(dims.values()))["dim"]
+
+
+def _require_kind(rank: int, what: str, got: Described | None, whole: Described, shape: Sequence[int]) -> None:
+    for field, wanted in {"shape": list(shape), "dtype": whole["dtype"], "device": whole["device"]}.items():
+        if got and got[field] != wanted:
+            raise SpmdError(f"Rank {rank} passed {what} with {field} {got[field]}, where {wanted} is needed.")
+    if got and what == "out" and got["overlaps"]:
+        raise SpmdError(f"Rank {rank} passed an expanded tensor as out. Pass one whose elements have their own memory.")
+
+
+def _judge_broadcast(headers: dict[int, Header]) -> Described:
+    whole = _source(headers)
+    for rank, header in headers.items():
+        _require_kind(rank, "out", header["out"], whole, whole["shape"])
+    return whole
+
+
+def _judge_scatter(headers: dict[int, Header]) -> Described:
+    whole = _source(headers)
+    dim = _dimension(headers, whole["shape"])
+    size = whole["shape"][dim]
+    sizes = headers[_root(headers, "src")]["sizes"] or [b - a for a, b in pairwise(chunk_bounds(size, len(headers)))]
+    for rank, header in headers.items():
+        given = header["sizes"]
+        if given is not None and (len(given) != len(headers) or sum(given) != size or min(given) < 0):
+            raise SpmdError(
+                f"Rank {rank} passed sizes={given}. Give {len(headers)} sizes, none negative, that add up to {size}."
+            )
+    for (rank, header), part in zip(headers.items(), sizes):
+        if header["sizes"] not in (None, sizes):
+            raise SpmdError(f"Rank {rank} passed sizes={header['sizes']}, but the source cuts into {sizes}.")
+        _require_kind(rank, "out", header["out"], whole, resized(whole["shape"], dim, part))
+    return whole | {"dim": dim, "sizes": sizes}
+
+
+def _judge_gather(headers: dict[int, Header]) -> Described:
+    destination = _root(headers, "dst")
+    parts = {rank: header["tensor"] for rank, header in headers.items()}
+    for rank, part in parts.items():
+        if part is None:
+            raise SpmdError(f"Rank {rank} passed None to gather. A rank with nothing to give passes an empty tensor.")
+
+    def kind(rank: int) -> tuple[Any, ...]:
+        shape = parts[rank]["shape"]
+        others = [size for dim, size in enumerate(shape) if dim != headers[rank]["dim"] % max(len(shape), 1)]
+        return others, parts[rank]["dtype"], parts[rank]["device"]
+
+    # The rank at fault is the one that most others disagree with.
+    kinds = [kind(rank) for rank in parts]
+    usual = parts[max([destination, *parts], key=lambda rank: kinds.count(kind(rank)))]
+    dim = _dimension(headers, usual["shape"])
+    sizes = [part["shape"][dim] if len(part["shape"]) > dim else 0 for part in parts.values()]
+    for (rank, part), size in zip(parts.items(), sizes):
+        _require_kind(rank, "a part", part, usual, resized(usual["shape"], dim, size))
+    shape = resized(usual["shape"], dim, sum(sizes))
+    _require_kind(destination, "out", headers[destination]["out"], usual, shape)
+    return _with_order(usual, list(parts.values())) | {"shape": shape, "dim": dim, "sizes": sizes}
