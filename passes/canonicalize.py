@@ -97,10 +97,14 @@ def _erase_markers(program: ir.Program) -> None:
 
 
 def _mark_phases(program: ir.Program) -> None:
-    """A node is in the backward if autograd made it and the forward does not need it."""
+    """A node is in the backward if a tangent leads to it, or if autograd made it and the forward does not need it."""
+    downstream = set(program.tangents)
+    for node in program.graph.nodes:
+        if not downstream.isdisjoint(node.all_input_nodes):
+            downstream.add(node)
     needed = {value for position, value in enumerate(program.outputs) if position not in program.gradients}
     for node in reversed(program.graph.nodes):
-        backward = node not in needed and (torch_private.is_tagged_backward(node) or node in program.tangents)
+        backward = node in downstream or (node not in needed and torch_private.is_tagged_backward(node))
         node.meta["backward"] = backward
         node.meta.setdefault("origin", ir.op_name(node) if "original_aten" not in node.meta else _origin(node))
         if not backward and node.op != "output":

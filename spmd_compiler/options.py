@@ -15,6 +15,7 @@ from . import torch_private
 from .errors import SpmdError
 
 MAX_AXES = 4
+MAX_RANKS = 1 << 14
 OWN = ("mesh", "shard", "strict", "mode", "check", "broadcast_weights", "timeout")
 
 
@@ -42,6 +43,8 @@ class Options:
         shape = tuple(self.mesh.shape) if isinstance(self.mesh, DeviceMesh) else self.mesh or (ranks,)
         if len(shape) > MAX_AXES:
             raise SpmdError(f"The mesh {shape} has {len(shape)} axes. Merge some: at most {MAX_AXES} are supported.")
+        if math.prod(shape) > MAX_RANKS:
+            raise SpmdError(f"The mesh {shape} has {math.prod(shape):,} ranks. At most {MAX_RANKS:,} are supported.")
         if self.shard is not None and len(self.shard) != len(shape):
             raise SpmdError(
                 f"shard={self.shard} names {len(self.shard)} dimension(s), but the mesh {shape} has {len(shape)} "

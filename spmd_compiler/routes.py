@@ -31,6 +31,7 @@ from .placements import (
 )
 
 LOCAL_KINDS = frozenset({"slice", "mask"})
+MAX_PAIRWISE_RANKS = 8
 MESSAGE_BYTES = 4096  # a collective's latency, as the bytes that could have been sent in that time
 
 
@@ -89,6 +90,12 @@ def exchange_of(before: Placement, after: Placement) -> Exchange | None:
         case Shard(dim, bounds, repeats), Shard(other, wanted, times) if (dim, repeats) == (other, times):
             return plan_exchange(bounds, tuple((range(*pair),) for pair in pairwise(wanted)))
     return None
+
+
+def gathers_pairwise(shard: Shard) -> bool:
+    """A backend's all-gather needs equal parts, and copies a rank's own. Few ranks can swap the true parts instead."""
+    ranks = len(shard.sizes)
+    return ranks == 2 or (ranks <= MAX_PAIRWISE_RANKS and len(set(shard.sizes)) > 1)
 
 
 def communicates(before: Placement, after: Placement) -> bool:

@@ -279,6 +279,13 @@ def naming_graph_breaks() -> Iterator[None]:
         ) from error
 
 
+def brief(error: BaseException) -> str:
+    """One line for an error that Dynamo has wrapped in advice."""
+    text = str(error).strip()
+    inner = re.search(r"got \w+\((['\"])(.*?)\1\)", text, re.DOTALL)
+    return (inner[2] if inner else f"{type(error).__name__}: {text}").splitlines()[0]
+
+
 def _one_graph_under_ddp() -> contextlib.AbstractContextManager[Any]:
     """Dynamo would cut the graph at DDP's buckets, and tensors are whole at every cut."""
     under_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None

@@ -21,7 +21,7 @@ from .placements import (
     local_view,
     with_placement,
 )
-from .routes import Step, exchange_of
+from .routes import Step, exchange_of, gathers_pairwise
 
 Collective = Callable[..., torch.Tensor]
 """Runs one of `ops.COLLECTIVES` on an axis: (op, flat tensor, the op's arguments before the group)."""
@@ -195,6 +195,16 @@ class Transfer:
 
     def _gather(self, x: torch.Tensor, shard: Shard) -> torch.Tensor:
         shapes = self._shapes(x, shard)
+        whole = self.step.before
+        assert isinstance(whole, Shard)
+        if gathers_pairwise(whole):
+            parts = {self.rank: x}
+            for distance in range(1, self.ranks):
+                reader, owner = (self.rank + distance) % self.ranks, (self.rank - distance) % self.ranks
+                outgoing = [[x] if peer == reader else [] for peer in range(self.ranks)]
+                incoming = [[shapes[owner]] if peer == owner else [] for peer in range(self.ranks)]
+                parts[owner] = self._all_to_all(outgoing, incoming, x, self.order)[owner][0]
+            return rows.join_shards([parts[owner] for owner in range(self.ranks)], shard)
         longest = max(map(math.prod, shapes))
         padded = rows.join([rows.pack([x], self.order, x), longest - x.numel()], x.new_empty(0), 0)
         slots = rows.split(self.collective(ops.all_gather, padded, self.ranks), 0, [longest] * self.ranks)

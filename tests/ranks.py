@@ -1,0 +1,116 @@
+"""Runs a module's scenarios on real gloo ranks, in one launch, and hands back how each went."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(script, count, directory, *arguments, timeout=600, environment=lambda rank: {}):
+    """Each rank's results. Plain processes stand in for torchrun, which would kill the survivors of a fault."""
+    common = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(count),
+        "OMP_NUM_THREADS": "1",
+    }
+    logs, outputs = ([Path(directory, f"{rank}.{kind}") for rank in range(count)] for kind in ("log", "json"))
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank, (log, output) in enumerate(zip(logs, outputs)):
+            output.write_text("{}")
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "RESULTS": str(output), **environment(rank)}
+            sink = stack.enter_context(log.open("w"))
+            command = [sys.executable, str(script), *arguments]
+            processes.append(subprocess.Popen(command, env=os.environ | common | own, stdout=sink, stderr=sink))
+            stack.callback(processes[-1].kill)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in processes:
+                process.wait(timeout)
+                timeout = min(timeout, 60)
+    return [Results(json.loads(output.read_text()), log.read_text()) for output, log in zip(outputs, logs)]
+
+
+class Results:
+    def __init__(self, outcomes, log):
+        self.outcomes, self.log = outcomes, log
+
+    def __getitem__(self, name):
+        """What the scenario returned."""
+        assert name in self.outcomes, f"the rank hung or died before it finished {name}:\n{self.log[-3000:]}"
+        assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
+        return self.outcomes[name]["value"]
+
+
+class Scenarios(dict):
+    """Functions that every rank runs, in order. Use an instance as their decorator."""
+
+    def __call__(self, function):
+        self[function.__name__] = function
+        return function
+
+    def main(self, backend="gloo"):
+        if backend:
+            dist.init_process_group(backend, timeout=timedelta(seconds=240))
+        outcomes = {}
+        for name in sys.argv[1:] or self:
+            torch.manual_seed(0)
+            torch.compiler.reset()
+            try:
+                outcomes[name] = {"value": self[name]()}
+            except BaseException:
+                outcomes[name] = {"error": traceback.format_exc()}
+            Path(os.environ["RESULTS"]).write_text(json.dumps(outcomes))
+        with contextlib.suppress(Exception):
+            dist.barrier()
+        os._exit(0)
+
+
+def step(call, model, *inputs):
+    """One forward and backward, with every result by name."""
+    model.zero_grad()
+    inputs = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    outputs = [each for each in torch.utils._pytree.tree_leaves(call(*inputs)) if isinstance(each, torch.Tensor)]
+    outputs = [whole(output) for output in outputs]
+    sum(
+        (output * torch.linspace(-1, 2, output.numel()).view(output.shape).to(output)).sum() for output in outputs
+    ).backward()
+    results = {f"output{number}": output for number, output in enumerate(outputs)} | dict(model.named_buffers())
+    leaves = {**{f"input{number}": x for number, x in enumerate(inputs)}, **dict(model.named_parameters())}
+    results |= {f"{name}.grad": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+    return {name: whole(value).detach().clone() for name, value in results.items()}
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def assert_identical_on_all_ranks(tensors):
+    copies = [None] * dist.get_world_size()
+    dist.all_gather_object(copies, [tensor.detach().cpu() for tensor in tensors])
+    assert all(torch.equal(one, other) for copy in copies for one, other in zip(copy, copies[0], strict=True))
+
+
+def collectives_of(function):
+    """The collectives that `function` runs, by the profiler's account, each with the elements that it is given."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function()
+    events = [
+        event for event in profile.events() if event.name.startswith("_c10d_functional::") and "wait" not in event.name
+    ]
+    outermost = [event for event in events if event.cpu_parent not in events]
+    return [(event.name.split("::")[1].rstrip("_"), torch.Size(event.input_shapes[0]).numel()) for event in outermost]
