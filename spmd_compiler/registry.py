@@ -12,8 +12,10 @@ Tensors arrive as `Port`s. The other arguments that a rule names make up its mem
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -42,6 +44,7 @@ class Registry:
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
     expansions: dict[Op, Callable[..., Any]] = field(default_factory=dict)
     composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
+    kinds: dict[Op, str] = field(default_factory=dict)  # the file under rules/ that handles each op, for the docs
     by_tag: dict[torch.Tag, Rule] = field(default_factory=dict)
     user_rules: dict[str, str] = field(default_factory=dict)  # descriptions, for compile cache keys
 
@@ -71,8 +74,12 @@ def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
 
 
 def _registrar(table: dict[Op, Any], ops: Iterable[Any], wrap: Any = None) -> Callable[[Function], Function]:
+    kind = Path(sys._getframe(2).f_code.co_filename).stem
+
     def register(function: Function) -> Function:
-        table.update({op: wrap(function, op) if wrap else function for op in torch_private.functional_overloads(ops)})
+        for op in torch_private.functional_overloads(ops):
+            table[op] = wrap(function, op) if wrap else function
+            REGISTRY.kinds.setdefault(op, kind)
         return function
 
     return register

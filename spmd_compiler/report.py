@@ -18,15 +18,26 @@ def render_json(plan: Plan) -> str:
 
 def render_table(plan: Plan) -> str:
     nodes = [
-        (node.phase, node.name, node.op, "x".join(map(str, node.shape)), ", ".join(node.placements))
+        (node.phase, node.name, node.op, _joined(node.shape, "x") or "scalar", ", ".join(node.placements), node.module)
         for node in plan.nodes
     ]
-    collectives = [(each.phase, each.node, each.kind, each.axes, each.bytes) for each in plan.collectives]
+    collectives = [(each.phase, each.node, each.kind, _joined(each.axes, ","), each.bytes) for each in plan.collectives]
+    summary = [
+        f"mesh: {_joined(plan.mesh, 'x')}",
+        f"peak memory per rank, estimated before fusion: {plan.peak_bytes_per_rank:,} bytes",
+        f"collectives: {len(collectives)}, sending {sum(each.bytes for each in plan.collectives):,} bytes per rank",
+        f"strategy cache: {plan.cache.hits} hits, {plan.cache.misses} misses",
+        f"fallbacks: {len(plan.fallbacks)}",
+        *(f"  {fallback}" for fallback in plan.fallbacks),
+    ]
     return "\n\n".join(
         [
-            f"mesh {plan.mesh}, strategy cache: {plan.cache.hits} hits, {plan.cache.misses} misses",
-            tabulate(nodes, ("phase", "node", "op", "shape", "placements"), disable_numparse=True),
-            tabulate(collectives, ("phase", "node", "collective", "axes", "bytes"), intfmt=","),
-            "\n".join([f"fallbacks: {len(plan.fallbacks)}", *map(str, plan.fallbacks)]),
+            "\n".join(summary),
+            tabulate(nodes, ("phase", "node", "op", "shape", "placements", "module"), disable_numparse=True),
+            tabulate(collectives, ("phase", "node", "collective", "mesh axes", "bytes"), intfmt=","),
         ]
     )
+
+
+def _joined(numbers: tuple[int, ...], separator: str) -> str:
+    return separator.join(map(str, numbers))

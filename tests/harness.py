@@ -5,9 +5,9 @@ from collections import Counter
 import torch
 import torch.utils._pytree as pytree
 
-from spmd_compiler.capture import replace_joint_graph
+from spmd_compiler.capture import joint_graph_of, replace_joint_graph
 from spmd_compiler.inputs import InputRoles
-from spmd_compiler.options import parse_options
+from spmd_compiler.options import Options, parse_options
 from spmd_compiler.testing.comparison import simulate_and_compare
 
 
@@ -64,3 +64,8 @@ def placements_of(plan, op):
     found = [node.placements for node in plan.nodes if node.op.split("[")[0] == op]
     assert found, f"no {op} in {sorted({node.op for node in plan.nodes})}"
     return found
+
+
+def traced(function, *args):
+    """The joint graph of `function`, and the roles of its inputs."""
+    return joint_graph_of(Flat(function), args, Options()), InputRoles(0, frozenset(range(1, len(args))))

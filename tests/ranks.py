@@ -49,10 +49,13 @@ class Results:
     def __init__(self, outcomes, log):
         self.outcomes, self.log = outcomes, log
 
-    def __getitem__(self, name):
-        """What the scenario returned."""
+    def require_success(self, name):
         assert name in self.outcomes, f"the rank hung or died before it finished {name}:\n{self.log[-3000:]}"
         assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
+
+    def __getitem__(self, name):
+        """What the scenario returned."""
+        self.require_success(name)
         return self.outcomes[name]["value"]
 
 
@@ -76,7 +79,7 @@ class Scenarios(dict):
                 outcomes[name] = {"error": traceback.format_exc()}
             Path(os.environ["RESULTS"]).write_text(json.dumps(outcomes))
         with contextlib.suppress(Exception):
-            dist.barrier()
+            dist.all_reduce(torch.zeros(1))  # the first rank hosts the store, so it must not leave early
         os._exit(0)
 
 

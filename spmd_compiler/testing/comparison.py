@@ -69,14 +69,14 @@ def simulate_and_compare(
         simulator = Simulator(program)
         return simulator.forward, simulator.backward
 
-    expected = _step(model, inputs, lambda function: function)
-    got = _step(model, inputs, lambda function: tracer(function, options, simulate))
+    expected = run_step(model, inputs, lambda function: function)
+    got = run_step(model, inputs, lambda function: tracer(function, options, simulate))
     if not plans:
         raise SpmdError("The model ran no tensor op, so there is nothing to check.")
     return Report(plans[0], compare(got, expected, tolerance))
 
 
-def _step(model: Callable[..., Any], inputs: Sequence[Any], wrap: Callable[[Any], Callable[..., Any]]) -> Results:
+def run_step(model: Callable[..., Any], inputs: Sequence[Any], wrap: Callable[[Any], Callable[..., Any]]) -> Results:
     """One forward and backward on copies, with every result by name."""
     model = copy.deepcopy(model)
     inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), inputs)

@@ -1,0 +1,278 @@
+"""Mistakes and faults on three real ranks. Every live rank must get an error that names the cause."""
+
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import Scenarios, assert_identical_on_all_ranks, launch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import spmd_compiler
+from spmd_compiler import SpmdError, comm, process_groups, rank_compiler
+
+scenario, fatal = Scenarios(), Scenarios()
+RANK = int(os.environ.get("RANK", 0))
+
+
+def spmd(model, **options):
+    return torch.compile(model, backend="spmd", options=options)
+
+
+def refused(pattern):
+    return pytest.raises(RuntimeError, match=pattern)  # Dynamo wraps what a backend raises
+
+
+def layer():
+    return nn.Sequential(nn.Conv1d(1, 1, 1, bias=False))
+
+
+def data(width=6):
+    return torch.arange(float(width)).view(1, 1, width)
+
+
+@scenario
+def different_data():
+    model, x = spmd(layer()), data()
+    with refused(r"different data: .* on rank 2 differs from rank 0's. Unlike with DDP"):
+        model(x + 1e-6 * (RANK == 2))
+    model(x)
+    model(x + RANK)  # by default, only a graph's first call is compared
+    always = spmd(layer(), check="always")
+    always(x)
+    with refused("different data: .* on ranks 1, 2"):
+        always(x + RANK)
+
+
+@scenario
+def different_targets():
+    with refused("different data: the gradient of output 0 on rank 1"):
+        F.mse_loss(spmd(layer())(data()), data() * (RANK == 1)).backward()
+
+
+@scenario
+def different_shapes():
+    model = spmd(layer())
+    model(data())
+    with refused(r"different shapes.*\(1, 1, 6\) on ranks 0, 2, but float32 \(1, 1, 9\) on rank 1"):
+        model(data(9 if RANK == 1 else 6))
+    model(data())
+
+
+@scenario
+def different_options():
+    with refused("different options.*strict=True on rank 0, but"):
+        spmd(layer(), strict=RANK == 0)(data())
+    with refused("Unknown option 'shards'. Did you mean 'shard'"):
+        spmd(layer(), **({"shards": 1} if RANK == 1 else {}))(data())
+
+
+@scenario
+def different_programs():
+    with refused("different programs: ranks 0, 1 against rank 2"):
+        spmd(lambda x: x.sum() * (3 if RANK == 2 else 2))(data())
+
+
+@scenario
+def different_weights():
+    torch.manual_seed(RANK)
+    model = layer()
+    with refused(r"different weights: '0.weight' on ranks 1, 2 .* broadcast_weights=True"):
+        spmd(model)(data())
+    first = comm.broadcast(model[0].weight.detach().clone() if RANK == 0 else None)
+    assert torch.equal(spmd(model, broadcast_weights=True)(data()), data() * first)
+    assert_identical_on_all_ranks(model.parameters())
+
+
+@scenario
+def one_rank_recompiles_alone():
+    model = spmd(layer())
+    expected = model(data())
+    if RANK == 1:
+        torch.compiler.reset()
+    assert torch.equal(model(data()), expected)
+
+
+@scenario
+def one_rank_skips_the_backward():
+    model = spmd(layer())
+    y = model(data())
+    with refused("the model's forward on rank 0, but the model's backward on ranks 1, 2"):
+        model(data()) if RANK == 0 else y.sum().backward()
+
+
+@scenario
+def compilation_fails_on_one_rank():
+    def fail(*args):
+        raise OSError("disk full")
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        refused("disk full" if RANK == 1 else "Rank 1 failed to compile.*disk full"),
+    ):
+        if RANK == 1:
+            patch.setattr(rank_compiler.torch_private, "inductor_with_passes", fail)
+        spmd(layer())(data())
+
+
+@scenario
+def tracing_fails_on_one_rank():
+    with refused("channels" if RANK == 2 else "(?s)Rank 2 failed to compile.*channels"):
+        spmd_compiler.compile(layer())(torch.ones(1, 2 if RANK == 2 else 1, 6))
+
+
+@scenario
+def a_dtensor_is_cut_wrongly():
+    mesh, model = init_device_mesh("cpu", (3,)), spmd_compiler.compile(layer())
+    with refused(r"local shape of \(1, 1, 1\), not \(1, 1, 2\)"):
+        model(DTensor.from_local(data(1 if RANK == 2 else 2), mesh, [Shard(2)], shape=(1, 1, 6), stride=(6, 6, 1)))
+    with refused("different data: a DTensor input"):
+        model(DTensor.from_local(data() + RANK, mesh, [Replicate()]))
+
+
+@scenario
+def one_rank_never_calls():
+    model = spmd(layer(), timeout=60)
+    model(data())
+    model = spmd(model._orig_mod, timeout=2)
+    if RANK == 2:
+        dist.barrier()
+    with refused("rank 2 did not make this call within 2 s"):
+        model(data())  # the rank that comes too late hears the same
+    if RANK != 2:
+        dist.barrier()
+
+
+@scenario
+def ranks_share_a_gpu():
+    with pytest.raises(SpmdError, match=r"Ranks 0 and 2 use the same GPU.*LOCAL_RANK"):
+        process_groups.check_one_rank_per_device((0, 1, 2), f"gpu {RANK % 2}")
+
+
+@scenario
+def comm_round_trip():
+    whole = torch.arange(2 * 3 * 2 * 4.0).view(2, 3, 2, 4).contiguous(memory_format=torch.channels_last)
+    own = whole if RANK == 1 else None
+    got = comm.broadcast(own, src=1)
+    assert torch.equal(got, whole) and got.stride() == whole.stride() and (got is whole) == (RANK == 1)
+    for dim, sizes in ((-1, None), (2, [0, 2, 0]), (1, None)):
+        part = comm.scatter(own, dim=dim, sizes=sizes, src=1)
+        assert torch.equal(part, whole.split(sizes or {-1: [2, 2, 0], 1: [1, 1, 1]}[dim], dim)[RANK])
+        assert RANK != 1 or part.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
+        joined = comm.gather(part, dim=dim, dst=2)
+        assert torch.equal(joined, whole) if RANK == 2 else joined is None
+        assert RANK != 2 or dim == 1 or joined.is_contiguous(memory_format=torch.channels_last)
+    mixed = comm.gather(whole if RANK else whole.contiguous(), dim=0)
+    assert RANK or mixed.is_contiguous()
+
+
+@scenario
+def comm_fills_the_callers_buffers():
+    whole, own = torch.arange(12).view(2, 6), torch.arange(12).view(2, 6) if RANK == 0 else None
+    for make in (lambda *shape: torch.zeros(shape).long(), lambda *shape: torch.zeros(*shape, 2).long()[..., 0]):
+        copy, part, joined = make(2, 6), make(2, 2), make(2, 6)
+        assert comm.broadcast(own, out=copy) is copy and torch.equal(copy, whole)
+        assert comm.scatter(own, dim=1, out=part) is part and torch.equal(part, whole.chunk(3, 1)[RANK])
+        assert comm.gather(part, dim=-1, out=joined if RANK == 0 else None) is (joined if RANK == 0 else None)
+        assert RANK or torch.equal(joined, whole)
+
+
+@scenario
+def comm_on_a_subgroup():
+    mesh = torch.distributed.device_mesh.DeviceMesh("cpu", [1, 2])
+    if RANK:
+        assert comm.broadcast(torch.tensor(True) if RANK == 2 else None, src=1, mesh=mesh).item()
+        assert comm.scatter(torch.tensor([1j, 2j]) if RANK == 1 else None, dim=0, mesh=mesh).item() == RANK * 1j
+    else:
+        with pytest.raises(SpmdError, match="not in the mesh"):
+            comm.broadcast(None, mesh=mesh)
+
+
+@scenario
+def comm_names_the_rank_at_fault():
+    own, is_culprit = torch.ones(6) if RANK == 0 else None, RANK == 1
+    mistakes = {
+        "Rank 1 passed out with shape": lambda: comm.broadcast(own, out=torch.ones(6 + is_culprit)),
+        "Rank 1 passed out with dtype": lambda: comm.scatter(
+            own, dim=0, out=torch.ones(2).int() if is_culprit else None
+        ),
+        "Rank 1 passed out with device": lambda: comm.broadcast(
+            own, out=torch.ones(6, device="meta") if is_culprit else None
+        ),
+        r"Rank 0 passed sizes=\[1, 2, 2\]": lambda: comm.scatter(own, dim=0, sizes=[1, 2, 2] if RANK == 0 else None),
+        "Rank 0 is the source, but passed None": lambda: comm.broadcast(None),
+        "Rank 0 passed a part with shape": lambda: comm.gather(torch.ones(2, 3 if RANK else 4), dim=0),
+        "Rank 1 passed dim=3": lambda: comm.gather(torch.ones(2), dim=3 * is_culprit),
+        "must be an integer": lambda: comm.gather(torch.ones(2), dim=0.5 if is_culprit else 0),
+        "comm.gather on rank 1": lambda: comm.gather(torch.ones(2), dim=0) if is_culprit else comm.broadcast(own),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(SpmdError, match=message):
+            mistake()
+
+
+@torch.library.custom_op("faults::fuse", mutates_args=())
+def fuse(x: torch.Tensor) -> torch.Tensor:
+    """The identity, whose gradient kills the process that asks for it."""
+    if x.sum() < 0 and RANK == 2:
+        os._exit(9)
+    return x.clone()
+
+
+fuse.register_fake(torch.empty_like)
+fuse.register_autograd(lambda ctx, grad: fuse(grad))
+spmd_compiler.register_rule(fuse, "ncw->ncw")
+
+
+@fatal
+def a_rank_dies_in_the_backward():
+    model = layer()
+    compiled = spmd(lambda x: fuse(model(x).square()))
+    compiled(data()).sum().backward()
+    with refused("The process of rank 2 has died"):
+        (-compiled(data())).sum().backward()
+    with refused("rank 2 has died"):
+        compiled(data())
+    time.sleep(2)  # the first rank hosts the store, which the second may still be reading
+
+
+@fatal
+def a_rank_exits_between_steps():
+    if RANK == 1:
+        os._exit(0)
+    with refused("The process of rank 1 has died or exited"):
+        spmd(layer())(data())
+    time.sleep(2)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario, "a_rank_dies_in_the_backward")
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("name", scenario)
+def test_on_three_ranks(results, name):
+    for rank in results:
+        rank.require_success(name)
+
+
+@pytest.mark.ranks
+def test_a_rank_dies_in_mid_step(results):
+    for rank in results[:2]:
+        rank.require_success("a_rank_dies_in_the_backward")
+
+
+@pytest.mark.ranks
+def test_a_rank_exits_without_ever_calling(tmp_path):
+    first, _, third = launch(__file__, 3, tmp_path, "a_rank_exits_between_steps", timeout=200)
+    for rank in (first, third):
+        rank.require_success("a_rank_exits_between_steps")
+
+
+if __name__ == "__main__":
+    Scenarios(scenario | fatal).main()

@@ -1,0 +1,139 @@
+"""Golden plans: what each pass does to a small traced graph. SPMD_UPDATE_GOLDEN=1 rewrites them."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import traced
+
+from spmd_compiler import ir, ops, pipeline
+from spmd_compiler.errors import PlanError
+from spmd_compiler.options import Options
+from spmd_compiler.passes.bucket_gradients import bucket_gradients
+from spmd_compiler.passes.insert_collectives import insert_collectives
+from spmd_compiler.passes.localize import localize
+from spmd_compiler.passes.lower_collectives import lower_collectives
+from spmd_compiler.passes.propagate import propagate
+from spmd_compiler.passes.verify import verify
+from spmd_compiler.placements import REPLICATE, SUM, Cut, Shard
+from spmd_compiler.plan import summarize
+
+
+def assert_golden(name, lines):
+    file, text = Path(__file__).parent / "golden" / f"{name}.txt", "\n".join(lines) + "\n"
+    if os.environ.get("SPMD_UPDATE_GOLDEN"):
+        file.write_text(text)
+    assert text == file.read_text()
+
+
+def prepared(function, *inputs):
+    return pipeline.prepare(*traced(function, *inputs), (3,), Options(shard=(-1,)))
+
+
+def after(*passes):
+    """A strided convolution and a mean, on 7 columns and 3 ranks."""
+    weights = torch.ones(2, 1, 3, requires_grad=True), torch.ones(2, requires_grad=True)
+    program = prepared(
+        lambda x, w, b: F.conv1d(x.sin(), w, b, 2, 1).mean(-1), torch.ones(1, 1, 7, requires_grad=True), *weights
+    )
+    for graph_pass in passes:
+        graph_pass(program)
+    return program
+
+
+def show(placement):
+    if not isinstance(placement, Cut):
+        return str(placement)
+    cuts = (
+        placement.bounds if isinstance(placement, Shard) else [(rows[0].start, rows[0].stop) for rows in placement.rows]
+    )
+    return f"{placement} {list(cuts)}"
+
+
+def listing(program):
+    for node in program.graph.nodes:
+        if ir.is_tensor(node):
+            maker = node.all_input_nodes[0] if ir.op_name(node) == "getitem" else node
+            layout = " ".join(map(show, node.meta.get("layout", ())))
+            yield f"{'bw' if ir.is_backward(node) else 'fw'} {ir.op_name(maker)} {list(ir.type_of(node).shape)} {layout}".strip()
+
+
+def test_canonicalize():
+    def draws(x):
+        return x * torch.rand(40, 30) * torch.rand(40, 1) * torch.rand(30), x[1:]
+
+    assert_golden("canonicalize", listing(prepared(draws, torch.ones(40, 30))))
+
+
+def test_propagate():
+    assert_golden("propagate", listing(after(propagate)))
+
+
+def test_insert_collectives():
+    assert_golden("insert_collectives", listing(after(propagate, insert_collectives)))
+
+
+def test_bucket_gradients():
+    passes = propagate, insert_collectives
+    sizes = {
+        limit: summarize(after(*passes, lambda program, limit=limit: bucket_gradients(program, limit))).collectives
+        for limit in (1, 1000)
+    }
+    lines = [f"limit {limit}: {each.phase} {each.kind} {each.bytes}" for limit in sizes for each in sizes[limit]]
+    assert_golden("bucket_gradients", lines)
+
+
+@pytest.fixture(scope="module")
+def partitioned():
+    return after(propagate, insert_collectives, bucket_gradients, verify)
+
+
+def test_localize(partitioned):
+    lines = []
+    for rank in range(3):
+        for node in localize(partitioned, (rank,), {(0,): "world"}).graph.nodes:
+            if node.target in (*ops.COLLECTIVES, ops.keep):
+                follows = [ir.op_name(each) for each in node.args[-1]]
+                lines.append(f"rank {rank}: {ir.op_name(node)} {list(node.args[1:-1])} after {follows}")
+            elif node.target is torch.ops.aten.convolution.default:
+                lines.append(
+                    f"rank {rank}: convolution of {list(ir.type_of(node.args[0]).shape)}, padding {node.args[4]}"
+                )
+    assert_golden("localize", lines)
+
+
+def test_lower_collectives(partitioned):
+    graph = localize(partitioned, (1,), {(0,): "world"}).graph
+    lower_collectives(graph)
+    graph.lint()
+    names = map(ir.op_name, graph.nodes)
+    assert_golden("lower_collectives", [name for name in names if name.startswith(("_c10d", "spmd", "aten.conv"))])
+
+
+def first(program, name):
+    return next(node for node in program.graph.nodes if ir.op_name(node) == name)
+
+
+def skip(node):
+    node.replace_all_uses_with(node.args[0])
+    node.graph.erase_node(node)
+
+
+CORRUPTIONS = {
+    "is needed": lambda program: skip(first(program, "halo_exchange")),
+    r"lies as \(Partial": lambda program: skip(next(n for n in program.graph.nodes if n.name == "all_reduce")),
+    "do not tile": lambda program: first(program, "aten.sin").meta.update(layout=(Shard(2, (0, 3, 6, 8)),)),
+    "not cut for 3 ranks": lambda program: first(program, "aten.sin").meta.update(layout=(Shard(2, (0, 4, 7)),)),
+    "2 placements for 1 mesh": lambda program: first(program, "aten.sin").meta.update(layout=(SUM, REPLICATE)),
+    "reads a value of the backward": lambda program: first(program, "aten.sin").meta.update(backward=True),
+}
+
+
+@pytest.mark.parametrize("message", CORRUPTIONS)
+def test_verify_rejects(message):
+    program = after(propagate, insert_collectives, bucket_gradients, verify)
+    CORRUPTIONS[message](program)
+    with pytest.raises(PlanError, match=message):
+        verify(program)
