@@ -44,8 +44,8 @@ def insert_collectives(program: ir.Program) -> None:
     for node in list(graph.nodes):
         if ir.is_op(node):
             wanted = iter(ir.choice_of(node).layouts)
-            node.args, node.kwargs = fx.map_arg(
-                (node.args, node.kwargs),
+            node.args, node.kwargs = ir.map_arguments(
+                node,
                 lambda x, node=node, wanted=wanted: convert(x, next(wanted), node, node) if ir.is_tensor(x) else x,  # type: ignore[misc]
             )
         if ir.is_tensor(node):

@@ -92,7 +92,7 @@ class _Rank:
     def _evaluate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
             return operator.attrgetter(str(node.target))(self.program.module)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = ir.map_arguments(node, self.values.__getitem__)
         if node.target is operator.getitem:
             return args[0](args[1]) if callable(args[0]) else args[0][args[1]]
         if node.target is ir.reduce_bucket:
@@ -117,14 +117,14 @@ class _Rank:
             nothing = [tile and _nothing(tile) for tile in results]
             return nothing[0] if ir.is_tensor(node) else nothing
         if node.meta.get("whole") or node.meta.get("opaque") or not REGISTRY.rule_for(op):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), self._as_in_one_process)
-        if op in REGISTRY.local and (shares or op.namespace == "spmd"):  # type: ignore[union-attr]
-            tiles = fx.map_arg(
-                (node.args, node.kwargs),
+            args, kwargs = ir.map_arguments(node, self._as_in_one_process)
+        if op in REGISTRY.local and (shares or op.namespace == "spmd"):
+            tiles = ir.map_arguments(
+                node,
                 lambda x: self._tile(x.meta["val"], ir.layout_of(x)) if ir.is_tensor(x) else None,
             )
-            site = Site(op, torch_private.bind(op, args, kwargs), torch_private.bind(op, *tiles), results)  # type: ignore[arg-type]
-            result = REGISTRY.local[op](site)  # type: ignore[index]
+            site = Site(op, torch_private.bind(op, args, kwargs), torch_private.bind(op, *tiles), results)
+            result = REGISTRY.local[op](site)
         elif op is torch.ops.aten.view.default or op is torch.ops.aten._unsafe_view.default:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
         else:

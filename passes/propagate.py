@@ -117,7 +117,7 @@ class _Propagation:
         return ir.choice_of(node)
 
     def _expand(self, node: fx.Node) -> list[fx.Node] | None:
-        function = REGISTRY.expansions.get(node.target)  # type: ignore[arg-type]
+        function = REGISTRY.expansions.get(node.target)
         pinned = any(result in self.program.pins for _, result in ir.results_of(node))
         if not function or pinned or node.meta.get("opaque"):
             return None
@@ -184,7 +184,7 @@ def _query(node: fx.Node) -> Query:
         ports.append(Port(len(ports), ir.type_of(value).shape, value.dtype))
         return ports[-1]
 
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: port(source.meta.get("val")))
+    args, kwargs = ir.map_arguments(node, lambda source: port(source.meta.get("val")))
     operands = tuple(ports)
     results = tuple(map(port, ir.result_values(node)))
     op = None if node.meta.get("opaque") else node.target

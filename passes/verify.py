@@ -28,8 +28,8 @@ def verify(program: ir.Program) -> None:
     for node in program.graph.nodes:
         for problem in _problems(node, program):
             raise PlanError(
-                f"The plan is inconsistent at {node.name} ({ir.op_name(node)}, from {ir.source_line(node)}): {problem}. "
-                "If you registered a rule for this op, check it; otherwise please report this as a bug."
+                f"The plan is inconsistent at {node.name} ({ir.op_name(node)}, from {ir.source_line(node)}): "
+                f"{problem}. If you registered a rule for this op, check it; otherwise please report this as a bug."
             )
 
 

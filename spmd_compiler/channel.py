@@ -44,7 +44,7 @@ class Channel:
         # A store outlives process groups and restarts, so each use of it gets a prefix of its own.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"spmd/{restart}/{compile_cache.digest(members)[:12]}", torch_private.default_store())
-        self.store = dist.PrefixStore(str(store.add(f"joined/{self.rank}", 1)), store)
+        self.store: Any = dist.PrefixStore(str(store.add(f"joined/{self.rank}", 1)), store)
 
     def meet(self, header: Header, judge: Judge, timeout: float | None = None) -> Any:
         """Wait for every rank's header, and return the judgement."""
@@ -58,7 +58,7 @@ class Channel:
                 verdict = json.loads(self._meet(header, judge, timeout or default_timeout()))
         except dist.DistError as error:
             raise SpmdError(
-                "Lost the connection to the process group's store. Its host, rank 0 or the launcher, has died or exited."
+                "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
             ) from error
         if "error" in verdict:
             raise SpmdError(verdict["error"])

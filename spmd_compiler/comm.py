@@ -122,7 +122,7 @@ class _Call:
         root: int | None = None,
     ) -> None:
         """`root` marks the messages as one broadcast, which the backend can do better if it spans a whole group."""
-        messages = [(dist.send, *each) for each in sends] + [(dist.recv, *each) for each in receives]
+        messages: list[Any] = [(dist.send, *each) for each in sends] + [(dist.recv, *each) for each in receives]
         if root is not None and self.spans_group:
             messages = [(dist.broadcast, wire, self.channel.members[root]) for _, wire, _ in messages[:1]]
         with self.channel.communicating([self.group or dist.group.WORLD]):  # type: ignore[list-item]

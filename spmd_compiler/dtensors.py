@@ -63,8 +63,8 @@ def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     if tuple(local.shape) != (expected := tuple(each.stop - each.start for each in slices)):
         raise SpmdError(
             f"A DTensor of shape {tuple(tensor.shape)}, placed {tensor.placements}, has a local shape of "
-            f"{tuple(local.shape)}, not {expected}. Cut it with spmd_compiler.local_slices, and pass shape= and stride= "
-            "to DTensor.from_local."
+            f"{tuple(local.shape)}, not {expected}. Cut it with spmd_compiler.local_slices, and pass shape= and "
+            "stride= to DTensor.from_local."
         )
     return torch_private.waited(local), _split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
 
@@ -78,7 +78,8 @@ def put_together(local: torch.Tensor, mesh: DeviceMesh, dims: Sequence[int], lik
 def check_meshes(mesh: DeviceMesh | None, option: object, of_inputs: Sequence[DeviceMesh]) -> None:
     if any(other != mesh for other in of_inputs):
         raise SpmdError(
-            f"The DTensor inputs lie on {list(dict.fromkeys(of_inputs))}, but the model runs on {mesh}. Put all on one mesh."
+            f"The DTensor inputs lie on {list(dict.fromkeys(of_inputs))}, but the model runs on {mesh}. "
+            "Put all on one mesh."
         )
     if mesh is not None and isinstance(option, tuple) and option != tuple(mesh.shape):
         raise SpmdError(f"mesh={option} is not the shape of the DTensors' mesh, {mesh}. Leave the option out.")
@@ -104,8 +105,8 @@ def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
     for slot in state:
         if not all(placement.is_replicate() for placement in slot.tensor.placements):
             raise SpmdError(
-                f"The model's {slot.name!r} is placed {slot.tensor.placements}, but weights must be plain or replicated. "
-                "With FSDP2, call fully_shard on the outermost module only."
+                f"The model's {slot.name!r} is placed {slot.tensor.placements}, but weights must be plain or "
+                "replicated. With FSDP2, call fully_shard on the outermost module only."
             )
     stand_ins = {key: x.to_local() for key, x in {id(slot.tensor): slot.tensor for slot in state}.items()}
     for slot in state:

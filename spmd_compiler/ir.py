@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -122,10 +122,15 @@ def is_op(node: fx.Node) -> bool:
     )
 
 
+def map_arguments(node: fx.Node, function: Callable[[fx.Node], Any]) -> tuple[Any, Any]:
+    """The node's args and kwargs, with `function` applied to each node among them, in order."""
+    return fx.map_arg((node.args, node.kwargs), function)
+
+
 def operands_of(node: fx.Node) -> list[fx.Node]:
     """The tensor arguments in order, repeats included."""
     found: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)
+    map_arguments(node, found.append)
     return [operand for operand in found if is_tensor(operand)]
 
 
@@ -142,7 +147,7 @@ def results_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
     values = result_values(node)
     for user in node.users:
         if user.target is operator.getitem and is_tensor(user):
-            yield sum(isinstance(value, torch.Tensor) for value in values[: user.args[1]]), user  # type: ignore[misc]
+            yield sum(isinstance(value, torch.Tensor) for value in values[: user.args[1]]), user  # type: ignore[index]
 
 
 def provenance(node: fx.Node) -> dict[str, Any]:

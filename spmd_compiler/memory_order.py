@@ -9,8 +9,9 @@ import torch
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """Dimensions from the outermost in memory to the innermost. Broadcast and size-1 ones keep their place."""
-    movable = [dim for dim in range(tensor.ndim) if tensor.stride(dim) and tensor.shape[dim] != 1]
-    moved = iter(sorted(movable, key=lambda dim: -int(tensor.stride(dim))))
+    strides = list(map(int, tensor.stride()))
+    movable = [dim for dim in range(tensor.ndim) if strides[dim] and tensor.shape[dim] != 1]
+    moved = iter(sorted(movable, key=lambda dim: -strides[dim]))
     return tuple(next(moved) if dim in movable else dim for dim in range(tensor.ndim))
 
 

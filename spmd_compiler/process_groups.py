@@ -100,7 +100,7 @@ def _make_groups(shape: tuple[int, ...], options: Options) -> MeshPosition:
         channel_of(None).meet(header, lambda _: None, options.timeout)
     timeout = timedelta(seconds=options.timeout or default_timeout())
     assert dist.group.WORLD is not None
-    groups = {tuple(range(len(shape))): dist.group.WORLD}
+    groups: dict[tuple[int, ...], Any] = {tuple(range(len(shape))): dist.group.WORLD}
     with torch_private.real_tensors():
         grid = torch.arange(world).view(shape)
         coordinate = tuple((grid == rank).nonzero()[0].tolist())

@@ -42,7 +42,7 @@ class Registry:
     rules: dict[Op, Rule] = field(default_factory=dict)
     local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
-    expansions: dict[Op, Callable[..., Any]] = field(default_factory=dict)
+    expansions: dict[object, Callable[..., Any]] = field(default_factory=dict)
     composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
     kinds: dict[Op, str] = field(default_factory=dict)  # the file under rules/ that handles each op, for the docs
     by_tag: dict[torch.Tag, Rule] = field(default_factory=dict)
@@ -73,7 +73,7 @@ def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
     return Rule(function, tuple(inspect.signature(function).parameters))
 
 
-def _registrar(table: dict[Op, Any], ops: Iterable[Any], wrap: Any = None) -> Callable[[Function], Function]:
+def _registrar(table: dict[Any, Any], ops: Iterable[Any], wrap: Any = None) -> Callable[[Function], Function]:
     kind = Path(sys._getframe(2).f_code.co_filename).stem
 
     def register(function: Function) -> Function:

@@ -49,7 +49,7 @@ def inline(
     inputs, declined = node.all_input_nodes, []
 
     def call(*values: Any) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(inputs, values)).__getitem__)
+        args, kwargs = ir.map_arguments(node, dict(zip(inputs, values)).__getitem__)
         result = function(*args, **kwargs)
         declined.append(result is NotImplemented)
         return [] if declined[0] else list(result) if isinstance(result, list | tuple) else [result]

@@ -110,8 +110,9 @@ def stock_decompositions() -> dict[Op, Callable[..., Any]]:
     """Torch's device-neutral decompositions of the ops that Inductor would take apart anyway."""
     from torch._inductor.decomposition import decompositions, extra_random_decomps
 
-    table = torch._decomp.decomposition_table
-    return {op: table[op] for op in (*decompositions, *extra_random_decomps) if op in table}
+    table: dict[Any, Callable[..., Any]] = torch._decomp.decomposition_table
+    ops: list[Any] = [*decompositions, *extra_random_decomps]
+    return {op: table[op] for op in ops if op in table}
 
 
 @contextlib.contextmanager
@@ -586,7 +587,7 @@ def chosen_timeout() -> float | None:
     """The default process group's time-out in seconds, unless it is one that torch chose."""
     options = getattr(_backends(dist.distributed_c10d._get_default_group())[0], "options", None)
     timeout = getattr(options, "_timeout", None)
-    return None if timeout in (None, dist.default_pg_timeout) else timeout.total_seconds()  # type: ignore[union-attr]
+    return None if timeout in (None, dist.default_pg_timeout) else timeout.total_seconds()
 
 
 _UNUSED_TAG = 0x5D3D

@@ -214,7 +214,7 @@ class Transfer:
         parts = [rows.take_shard(x, shard, peer) for peer in range(self.ranks)]
         longest = max(part.numel() for part in parts)
         slots = [piece for part in parts for piece in (rows.pack([part], self.order, x), longest - part.numel())]
-        buffer = rows.join(slots, x.new_empty(0), 0)  # type: ignore[arg-type]
+        buffer = rows.join(slots, x.new_empty(0), 0)
         mine = reduce_flat(self.collective, ops.reduce_scatter, buffer, "sum", self.ranks)
         return rows.unpack(mine, [parts[self.rank].shape], self.order)[0]
 

@@ -144,7 +144,7 @@ def attention_and_control_flow():
 def a_compiled_optimizer_is_never_planned():
     model, plans = nn.Linear(3, 2, bias=False).double(), count_plans()
     results = []
-    for wrap in (spmd, lambda function: function):
+    for wrap in (spmd, torch.compile):
         own = copy.deepcopy(model)
         optimizer = torch.optim.Adam(own.parameters(), torch.tensor(0.1, **DOUBLE))
         schedule, optimizer_step = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), wrap(optimizer.step)
@@ -153,7 +153,7 @@ def a_compiled_optimizer_is_never_planned():
             optimizer_step()
             schedule.step()
         results.append(own.state_dict())
-    compare(*results, 1e-6)  # compiled, Adam keeps its step count in float32
+    compare(*results)
     assert not plans
 
 

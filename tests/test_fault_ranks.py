@@ -65,7 +65,7 @@ def different_shapes():
 
 @scenario
 def different_options():
-    with refused("different options.*strict=True on rank 0, but"):
+    with refused("different options.*strict=True .* on rank 0, but"):
         spmd(layer(), strict=RANK == 0)(data())
     with refused("Unknown option 'shards'. Did you mean 'shard'"):
         spmd(layer(), **({"shards": 1} if RANK == 1 else {}))(data())

@@ -57,7 +57,8 @@ def listing(program):
         if ir.is_tensor(node):
             maker = node.all_input_nodes[0] if ir.op_name(node) == "getitem" else node
             layout = " ".join(map(show, node.meta.get("layout", ())))
-            yield f"{'bw' if ir.is_backward(node) else 'fw'} {ir.op_name(maker)} {list(ir.type_of(node).shape)} {layout}".strip()
+            phase = "bw" if ir.is_backward(node) else "fw"
+            yield f"{phase} {ir.op_name(maker)} {list(ir.type_of(node).shape)} {layout}".strip()
 
 
 def test_canonicalize():

@@ -107,7 +107,7 @@ def _letter_sizes(op: object, signature: str, terms: list[str], ports: list[Port
     sizes = {letter: size for term, port in zip(terms, ports) for letter, size in zip(term, port.shape)}
     if [tuple(sizes.get(letter) for letter in term) for term in terms] != [port.shape for port in ports]:
         raise SpmdError(
-            f"The rule {signature!r} does not fit {op}, whose tensors have the shapes {[port.shape for port in ports]}. "
+            f"The rule {signature!r} does not fit {op}, whose tensors have shapes {[port.shape for port in ports]}. "
             "Give each tensor argument and result a term, and use one letter only for dimensions of one size."
         )
     return sizes

@@ -84,7 +84,9 @@ def along_whole_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[Hint]:
 @expansion(aten.sum.default, aten.sum.dim_IntList, prims.sum)
 def wide_sum(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> torch.Tensor:
     dtype = options.get("dtype") or x.dtype
-    return x.sum(dim, keepdim, dtype=torch.float32).to(dtype) if is_half(dtype) else NotImplemented
+    return (
+        x.sum(reduced_dims(dim, x.ndim), keepdim, dtype=torch.float32).to(dtype) if is_half(dtype) else NotImplemented
+    )
 
 
 @expansion(aten.mean.default, aten.mean.dim)

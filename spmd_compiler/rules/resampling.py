@@ -122,6 +122,11 @@ def _adaptive_avg_pool_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
     return _separably(grad, bands.ADAPTIVE_MEAN, x.shape, grad.shape[-count:], True) if grad.numel() else NotImplemented
 
 
+def _windows(x: Tensor, dim: int, count: int) -> Tensor:
+    """`dim` becomes two: the window of adaptive pooling, and the place in it."""
+    return resample(x, dim, bands.ADAPTIVE_WINDOWS, int(x.shape[dim]), count, False).unflatten(dim, (count, -1))
+
+
 @rewrite(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Any:
     """Innermost dimension first, so that a tie goes to the first element in row-major order."""
@@ -130,12 +135,7 @@ def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Any:
     index, stride = None, 1
     for dim, count in zip(reversed(range(x.ndim)), map(int, reversed(counts))):
         size = int(x.shape[dim])
-        x, index = (
-            None
-            if each is None
-            else resample(each, dim, bands.ADAPTIVE_WINDOWS, size, count, False).unflatten(dim, (count, -1))
-            for each in (x, index)
-        )
+        x, index = _windows(x, dim, count), None if index is None else _windows(index, dim, count)
         x, tap = x.max(dim + 1)
         start, _ = bands.adaptive_window(torch.arange(count, device=x.device), size, count)
         row = (tap + start.reshape([-1] + [1] * (x.ndim - dim - 1))) * stride

@@ -18,7 +18,7 @@ from ..passes.lower_collectives import LOWERED, lower_collectives
 from ..torch_private import FUNCTIONAL
 
 Coordinate = tuple[int, ...]
-REDUCTIONS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "product": torch.mul}
+REDUCTIONS: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "product": torch.mul}
 KINDS = {lowered: op.__name__.removesuffix(".default") for op, lowered in LOWERED.items()}
 
 
