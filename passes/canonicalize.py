@@ -173,16 +173,17 @@ def _seed_random_ops(graph: fx.Graph) -> None:
             node.meta = meta | {"val": op(*fx.map_arg(args, lambda source: source.meta["val"]), **kwargs)}
         return node
 
+    shared, seeds, start = {"backward": False, "origin": "seed"}, {}, 0
     for (device, dtype), draws in kinds.items():
-        shared = {"backward": False, "origin": "seed"}
-        seed = insert(first, shared, aten.randint.low, *randomness.SEED_ARGUMENTS, device=device)
-        sizes = {draw: math.prod(ir.type_of(draw).shape) for draw in draws}
-        pooled = sum(size for size in sizes.values() if size <= SMALL_DRAW)
-        pool, start = insert(first, shared, randomness.uniform, seed, 0, [pooled], dtype), 0
+        if device not in seeds:
+            seeds[device] = insert(first, shared, aten.randint.low, *randomness.SEED_ARGUMENTS, device=device)
+        seed, sizes = seeds[device], {draw: math.prod(ir.type_of(draw).shape) for draw in draws}
+        pooled, origin = sum(size for size in sizes.values() if size <= SMALL_DRAW), start
+        pool = insert(first, shared, randomness.uniform, seed, origin, [pooled], dtype)
         for draw in sorted(draws, key=lambda draw: sizes[draw] > SMALL_DRAW):
             meta, shape = ir.provenance(draw), list(ir.type_of(draw).shape)
-            if start < pooled:
-                numbers = insert(draw, meta, aten.slice.Tensor, pool, 0, start, start + sizes[draw])
+            if sizes[draw] <= SMALL_DRAW:
+                numbers = insert(draw, meta, aten.slice.Tensor, pool, 0, start - origin, start - origin + sizes[draw])
                 numbers.meta["whole"] = True
                 draw.replace_all_uses_with(insert(draw, meta, aten.view.default, numbers, shape))
             else:

@@ -169,7 +169,11 @@ def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[i
 def _step_cost(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> float:
     # The last term breaks ties towards small intermediate tensors.
     held = math.prod(largest_shape(tensor.shape, step.target)) / max(math.prod(tensor.shape), 1)
-    return step_bytes(tensor, step, mesh) + MESSAGE_BYTES * step.communicates + 1 + held
+    # A ring sends almost all of an all-reduce twice.
+    passes = 2 - 2 / mesh[step.axis] if step.kind == "all_reduce" else 1
+    # Even where a halo reads everything, it stays a halo.
+    messages = step.communicates + (step.kind == "all_gather")
+    return passes * step_bytes(tensor, step, mesh) + MESSAGE_BYTES * messages + 1 + held
 
 
 def route_cost(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[int, ...]) -> float:

@@ -187,7 +187,7 @@ def trace(
     with (
         mode,
         enable_python_dispatcher(),
-        torch._C._DisableAutocast(),
+        without_autocast(),
         torch.no_grad(),
         torch._guards.tracing(None),
         _allowing_constants(mode),
@@ -212,6 +212,7 @@ def node_of(tensor: torch.Tensor) -> fx.Node:
     return proxy_tensor.get_proxy_slot(tensor, proxy_tensor.get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
 
 
+without_autocast = torch._C._DisableAutocast
 untraced = proxy_tensor.disable_proxy_modes_tracing
 
 

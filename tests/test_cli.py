@@ -67,7 +67,7 @@ def test_json(dump, extra, arguments):
     (convolution,) = [node for node in plan["nodes"] if node["op"] == "aten.convolution"]
     assert (status, plan["version"], plan["fallbacks"]) == (0, 1, [])
     assert (convolution["shape"], convolution["placements"]) == ([2, 5, 8, 12], ["Shard(2)", "Shard(3)"])
-    assert [each["axes"] for each in plan["collectives"] if each["kind"] == "halo"] == [[0], [1]]
+    assert sorted(each["axes"] for each in plan["collectives"] if each["kind"] == "halo") == [[0], [1]]
     assert plan["cache"]["misses"] > 0 and plan["peak_bytes_per_rank"] > 0
 
 

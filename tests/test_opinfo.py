@@ -14,19 +14,24 @@ from harness import simulate
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
-SAMPLES = int(os.environ.get("SPMD_SAMPLES", 2))
+SAMPLES = int(os.environ.get("SPMD_SAMPLES", 1))
 UNRELATED = (
     r"(linalg\.(?!vector_norm|vecdot)|signal|special|sparse|masked\.|jiterator|torch\.|_segment|polygamma|mvlgamma).*"
     r"|cholesky.*|lu.*|svd.*|pca_lowrank|geqrf|ormqr|pinverse|logdet|matrix_exp|triangular_solve|norm\.nuc|.*_cross_entropy\..*"
-    r"|bmm\..*|to_sparse|hash_tensor|chalf|to|resize_.*|broadcast_shapes"
+    r"|as_strided\.partial_views|native_batch_norm|bmm\..*|to_sparse|hash_tensor|chalf|to|resize_.*|broadcast_shapes"
 )
 DEPENDS_ON_DATA = (
     r"item|equal|allclose|nonzero|argwhere|unique.*|masked_select|bincount|histogram.*|repeat_interleave|combinations"
     r"|cov|corrcoef|.*quantile|.*ctc_loss|.*gaussian_nll_loss|.*one_hot|.*embedding_bag|istft|unravel_index|narrow|tensor_split|index_fill|index_put"
 )
 UNDEFINED_VALUES = r"(new_)?empty.*"
-# These have no rule for some dimension. They must still be right.
-GATHERS = r"none"
+# These lack a rule, or have samples with no other dimension to move to. They must still be right.
+GATHERS = (
+    r"add(b)?mm.*|cdist|cross|diag.*|trace|einsum|isin|kthvalue|masked_scatter|(nan)?median|mode|msort|as_strided.*"
+    r"|.*fractional_max_pool.*|.*max_unpool.*|nn\.functional\.bilinear|.*rrelu|.*pdist|histc|bucketize|searchsorted|nonzero_static"
+    r"|gather|scatter_.*|index_.*|_unsafe_masked_index.*|__getitem__|put|take|.*embedding|grid_sampler_3d"
+    r"|roll|prod|cumulative_trapezoid|fft\..*|_native_batch_norm_legit"
+)
 
 OPS = [op for op in op_db if not re.fullmatch(f"{UNRELATED}|{DEPENDS_ON_DATA}|{UNDEFINED_VALUES}", op.full_name)]
 

@@ -12,7 +12,7 @@ from spmd_compiler.testing.simulator import Simulator
 
 
 def run(function, x, mesh=(3,), shard=-1, seed=0):
-    """Simulated ranks take turns at one generator, so each draws another seed. The simulator checks that they agree."""
+    """Each simulated rank has a seed of its own. The simulator checks that they agree."""
     options, plans = parse_options({"mesh": mesh, "shard": shard}), []
 
     def simulate(joint, roles):

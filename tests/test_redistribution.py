@@ -17,7 +17,7 @@ PLACEMENTS = {
     "whole": REPLICATE,
     "sum": SUM,
     "rows": Shard(0, (0, 2, 4, 5)),
-    "lopsided_rows": Shard(0, (0, 0, 5, 5)),
+    "lopsided_rows": Shard(0, (0, 0, 3, 5)),
     "columns": Shard(1, (0, 4, 8, 12)),
     "stripes": Shard(1, (0, 1, 3, 4), 3),
 }

@@ -8,16 +8,20 @@ from harness import inner_collectives, placements_of, simulate, tensor
 from spmd_compiler import FallbackError, FallbackWarning
 
 HALO, REDUCE, GATHER, TRANSPOSE, SCATTER = "halo", "all_reduce", "all_gather", "all_to_all", "reduce_scatter"
-LABELS = torch.randint(4, (2, 6, 12), generator=torch.Generator().manual_seed(0))
 
 
 def full_size(x):
-    rows, columns = torch.meshgrid(torch.linspace(-1, 1, 6), torch.arange(12), indexing="ij")
+    rows, columns = torch.meshgrid(torch.linspace(-1, 1, 6), torch.arange(12.0), indexing="ij")
     return (
         x * torch.stack([rows, columns, rows * columns, torch.ones(6, 12)])
         + torch.full(x.shape, 2.0)
         + x.new_zeros(x.shape)
     )
+
+
+def pixel_loss(x):
+    labels = torch.arange(2 * 6 * 12).view(2, 6, 12) * 7 % 11 % 4
+    return F.cross_entropy(x, labels, torch.arange(1.0, 5).double(), ignore_index=2)
 
 
 def assign(x):
@@ -37,7 +41,7 @@ CASES = {
     "linear_on_channels": (lambda x: F.linear(x.permute(0, 2, 3, 1), torch.ones(5, 4).double()).relu(), {}, {}),
     "layer_norm_on_channels": (lambda x: F.layer_norm(x.permute(0, 2, 3, 1), [4]), {}, {}),
     "grids_and_constants": (full_size, {}, {}),
-    "assignment": (assign, {}, {}),
+    "assignment": (assign, {GATHER: 1}, {}),
     "channel_split": (lambda x: F.glu(x, 1) * torch.stack(x.unbind(1)[:2], 1), {}, {}),
     "pixel_shuffle": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).sin(), 2), {}, {}),
     "patches": (lambda x: F.max_pool2d(x, 2), {}, {}),
@@ -50,7 +54,7 @@ CASES = {
     "bicubic": (lambda x: F.interpolate(x, (7, 31), mode="bicubic").cos(), {HALO: 1}, {HALO: 1}),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 1, 1), {HALO: 1}, {HALO: 1}),
     "unfold": (lambda x: x.unfold(-1, 3, 1).sin(), {HALO: 1}, {HALO: 1}),
-    "select": (lambda x: x[..., 5].sin(), {GATHER: 1}, {}),
+    "select": (lambda x: x[..., 5].sin(), {GATHER: 1}, {HALO: 1}),
     "mean": (lambda x: x.mean((2, 3)).sin(), {REDUCE: 1}, {}),
     "norm": (lambda x: x.norm(dim=-1), {REDUCE: 1}, {}),
     "variance": (lambda x: x.var((2, 3)).sin(), {GATHER: 1}, {REDUCE: 1}),
@@ -63,13 +67,13 @@ CASES = {
     "group_norm": (lambda x: F.group_norm(x, 2), {GATHER: 1}, {REDUCE: 1}),
     "instance_norm": (F.instance_norm, {GATHER: 1}, {REDUCE: 2}),
     "pixel_loss": (
-        lambda x: F.cross_entropy(x, LABELS, torch.arange(1.0, 5).double(), ignore_index=2),
+        pixel_loss,
         {REDUCE: 2},
         {},
     ),
     "gram_matrix": (lambda x: (x.flatten(2) @ x.flatten(2).mT).sin(), {REDUCE: 1}, {}),
-    "attention": (lambda x: F.scaled_dot_product_attention(*[tokens(x)] * 3).sin(), {GATHER: 1}, {SCATTER: 1}),
-    "fft": (lambda x: torch.fft.rfft2(x).abs(), {TRANSPOSE: 2}, {TRANSPOSE: 2, HALO: 1}),
+    "attention": (lambda x: F.scaled_dot_product_attention(*[tokens(x)] * 3).sin(), {GATHER: 1}, {SCATTER: 2}),
+    "fft": (lambda x: torch.fft.rfft2(x).abs(), {TRANSPOSE: 2}, {TRANSPOSE: 2, HALO: 2}),
     "cumsum": (lambda x: x.cumsum(-1).sin(), {TRANSPOSE: 2}, {TRANSPOSE: 2, HALO: 2}),
 }
 
@@ -118,13 +122,14 @@ def test_meshes(mesh, shard):
 
 
 def test_attention_with_masks_and_shared_keys():
-    mask = torch.rand(7, 5) > 0.3
-
-    def attend(query, key):
+    def attend(query, key, mask):
         causal = F.scaled_dot_product_attention(query * 2, key, key, is_causal=True, enable_gqa=True)
         return causal + F.scaled_dot_product_attention(query * 2, key, key, mask, enable_gqa=True)
 
-    assert inner_collectives(simulate(attend, tensor(1, 4, 7, 3), tensor(1, 2, 5, 3), shard=2)) == {}
+    assert (
+        inner_collectives(simulate(attend, tensor(1, 4, 7, 3), tensor(1, 2, 5, 3), torch.rand(7, 5) > 0.3, shard=2))
+        == {}
+    )
 
 
 def test_extremes_keep_nan_and_ties():

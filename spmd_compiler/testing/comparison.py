@@ -78,7 +78,8 @@ def simulate_and_compare(
 
 def run_step(model: Callable[..., Any], inputs: Sequence[Any], wrap: Callable[[Any], Callable[..., Any]]) -> Results:
     """One forward and backward on copies, with every result by name."""
-    model = copy.deepcopy(model)
+    if isinstance(getattr(model, "__self__", model), torch.nn.Module):
+        model = copy.deepcopy(model)
     inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), inputs)
     module = getattr(model, "__self__", model)
     state = module if isinstance(module, torch.nn.Module) else torch.nn.Module()

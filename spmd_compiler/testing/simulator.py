@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import ir
+from .. import ir, torch_private
 from ..passes.localize import localize
 from ..passes.lower_collectives import LOWERED, lower_collectives
+from ..registry import is_random
 from ..torch_private import FUNCTIONAL
 
 Coordinate = tuple[int, ...]
@@ -93,10 +95,20 @@ class Simulator:
                 elif node.target is FUNCTIONAL.wait_tensor.default:
                     values[node] = args[0]
                 else:
-                    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                    with torch.no_grad(), torch_private.without_autocast(), _own_generator(node.target, at):
                         values[node] = _call(node.target, args, kwargs)
         outputs, count = ir.outputs_of(module.graph), self.program.forward_outputs
         return list(fx.map_arg(outputs[count:] if backward else outputs[:count], value_of))
+
+
+@contextlib.contextmanager
+def _own_generator(op: object, at: Coordinate) -> Iterator[None]:
+    """The first rank draws from the caller's generator. The others act as if they had been seeded differently."""
+    is_other = is_random(op) and any(at)
+    with torch.random.fork_rng(enabled=is_other):
+        if is_other:
+            torch.manual_seed(hash(at))
+        yield
 
 
 def _call(target: Any, args: Any, kwargs: Any) -> Any:
