@@ -150,7 +150,7 @@ def sharing_failure(channel: Channel, action: str, timeout: float | None) -> Ite
     try:
         yield
     except Exception as error:
-        if torch_private.is_dynamo_signal(error):
+        if torch_private.is_control_flow(error):
             raise
         if channel.meetings == meetings:
             with contextlib.suppress(SpmdError):

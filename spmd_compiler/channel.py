@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from . import compile_cache, torch_private
@@ -24,7 +25,9 @@ Judge = Callable[[dict[int, Header]], Any]
 
 DEFAULT_TIMEOUT = 600.0  # seconds, if the process group has no time-out of the user's
 COMPILE_TIMEOUT = 3600.0  # how long a rank that is known to be compiling is waited for
+FAILURE_GRACE = 3.0  # how long a rank that failed in mid-step waits to see whether all did
 PROBE_INTERVAL = 1.0
+STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -57,9 +60,7 @@ class Channel:
             else:
                 verdict = json.loads(self._meet(header, judge, timeout or default_timeout()))
         except dist.DistError as error:
-            raise SpmdError(
-                "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
-            ) from error
+            raise SpmdError(STORE_GONE) from error
         if "error" in verdict:
             raise SpmdError(verdict["error"])
         return verdict["result"]
@@ -129,17 +130,33 @@ class Channel:
         try:
             yield
         except Exception as error:
-            if len(self.members) == 1:
+            if len(self.members) == 1 or torch_private.is_control_flow(error):
                 raise
             cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"
             try:
+                if self._all_fail_alike(error):
+                    raise
                 cause = self.store.compare_set("failure", "", self._known_failure(self.members) or cause).decode()
             except dist.DistError:
-                cause = "Rank 0 or the launcher, which hosts the process group's store, has died or exited."
+                cause = STORE_GONE
             self.broken = f"{cause}\nThe ranks are out of step now. Restart the job from its last checkpoint."
             for group in groups:
                 torch_private.hang_up(group)
             raise SpmdError(self.broken) from error
+
+    def _all_fail_alike(self, error: Exception) -> bool:
+        """An error that every rank gets, such as that of a second backward, leaves them in step."""
+        if isinstance(error, torch.OutOfMemoryError | MemoryError | dist.DistError):
+            return False
+        key, deadline = f"{self.meetings}/failed/{compile_cache.digest(str(error))}", time.monotonic() + FAILURE_GRACE
+        self.store.add(key, 1)
+        while not self._known_failure(self.members):
+            if self.store.add(key, 0) == len(self.members):
+                return True
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        return False
 
 
 def _judged(judge: Judge, headers: dict[int, Header]) -> Header:

@@ -137,6 +137,7 @@ class _Runner:
                 return function(*args, **kwargs)
 
             def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+                torch_private.allow_specializing(examples)
                 return backend.compile_graph(module, examples, options, sharded_edges=sharded_edges)
 
             self.compiled[mesh, sharded_edges] = torch.compile(

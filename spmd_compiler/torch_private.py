@@ -18,6 +18,7 @@ import torch._inductor.config
 import torch.distributed as dist
 import torch.distributed._functional_collectives
 import torch.utils._pytree as pytree
+import torch.utils.checkpoint
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import source as sources
@@ -253,9 +254,9 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0 if not tensor.is_inference() else False
 
 
-def is_dynamo_signal(error: BaseException) -> bool:
-    """Whether Dynamo raises this to itself, to trace again."""
-    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+def is_control_flow(error: BaseException) -> bool:
+    """Whether torch raises this to itself: for Dynamo to trace again, or for a checkpoint to stop recomputing."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch.utils.checkpoint._StopRecomputationError)
 
 
 def would_run_eagerly(error: BaseException) -> bool:
@@ -279,6 +280,11 @@ def naming_graph_breaks() -> Iterator[None]:
             f"The model has a graph break{place}: {str(error).strip().splitlines()[0]}. Tensors cannot stay sharded "
             "across one. Move that line out of the compiled code, or rewrite it with tensor ops."
         ) from error
+
+
+def ignoring_prints() -> contextlib.AbstractContextManager[Any]:
+    """Have Dynamo move `print` calls behind the graph, instead of breaking it."""
+    return torch._dynamo.config.patch(reorderable_logging_functions={print})
 
 
 def brief(error: BaseException) -> str:

@@ -14,7 +14,7 @@ NET = """
 import torch
 from sibling import KERNEL
 
-print("importing")
+print("chatter")
 
 
 class Net(torch.nn.Module):
@@ -23,6 +23,7 @@ class Net(torch.nn.Module):
         self.conv = torch.nn.Conv2d(3, width, KERNEL, padding=1)
 
     def forward(self, x):
+        print("chatter")
         return self.conv(x.sin())
 
 
@@ -92,7 +93,7 @@ def test_fallbacks_are_listed_and_fail_strict(dump):
 )
 def test_mistakes_get_one_line(dump, extra, arguments, message):
     status, out, err = dump(extra, *arguments)
-    lines = [line for line in err.splitlines() if line != "importing"]
+    lines = [line for line in err.splitlines() if line != "chatter"]
     assert (status, out, len(lines)) == (1, "", 1)
     assert re.search(message, lines[0])
 

@@ -11,6 +11,7 @@ from ranks import Scenarios, assert_identical_on_all_ranks, launch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
 from spmd_compiler import SpmdError, comm, process_groups, rank_compiler
@@ -103,6 +104,16 @@ def one_rank_skips_the_backward():
     y = model(data())
     with refused("the model's forward on rank 0, but the model's backward on ranks 1, 2"):
         model(data()) if RANK == 0 else y.sum().backward()
+
+
+@scenario
+def an_error_on_every_rank_leaves_them_in_step():
+    model = spmd(layer())
+    (loss := model(data()).sum()).backward()
+    with refused("second time"):
+        loss.backward()
+    checkpoint(model, data(), use_reentrant=False).sum().backward()  # this stops its recomputation by an exception
+    assert process_groups.default_timeout() == 240
 
 
 @scenario
