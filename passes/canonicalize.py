@@ -127,6 +127,8 @@ def _replay_aliases(program: ir.Program) -> None:
     sharers = Counter(_storage(node) for node in {*exposed, *inputs})
     replays = {node: _replay(node, "whole") for node in exposed if sharers[_storage(node)] > 1}
     graph.output_node().args = ([node if at in exempt else replays.get(node, node) for at, node in enumerate(outputs)],)
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        write.meta["whole"] = True  # an updated input or buffer is whole at the edge, like an output
     for node in [node for node in graph.nodes if node.target in READ_STORAGE]:
         node.update_arg(0, _replay(node.args[0], "opaque"))
         node.meta["opaque"] = True

@@ -20,6 +20,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
+from spmd_compiler.edges import WHOLE, edge_layout
 from spmd_compiler.factors import Port, is_split
 from spmd_compiler.placements import (
     REPLICATE,
@@ -126,9 +127,12 @@ class _Propagation:
     def _sweep_backward(self) -> bool:
         """Record what each op would slice from its whole operands. Return whether there is any new wish."""
         before, sizes = dict(self.wishes), _weight_sizes(self.program)
-        for position, wanted in self.program.departures.items():
-            if (value := self.program.outputs[position]) not in self.refused:
-                self._wish(value, wanted)
+        for position, value in enumerate(self.program.outputs):
+            if ir.is_tensor(value) and value not in self.refused:
+                if position in self.program.departures:
+                    self._wish(value, self.program.departures[position])
+                elif position not in self.program.gradients and value.op == "call_function" and value not in sizes:
+                    self._wish(value, self._like_the_input(value))
         for node in reversed(self.program.graph.nodes):
             if not ir.is_op(node):
                 continue
@@ -136,6 +140,15 @@ class _Propagation:
                 if wanted != ir.layout_of(operand) and self._is_worth_splitting(operand, node, sizes):
                     self._wish(operand, wanted)
         return self.wishes != before
+
+    def _like_the_input(self, output: fx.Node) -> Layout:
+        """An image that is decoded from a whole bottleneck is split as the image that came in."""
+        shape = ir.type_of(output).shape
+        for source, layout in (self.program.arrivals | self.program.pins).items():
+            dims = [placement.dim if isinstance(placement, Shard) else WHOLE for placement in layout]
+            if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not output.meta.get("whole"):
+                return edge_layout(shape, dims, self.program.mesh)
+        return self.whole
 
     def _is_worth_splitting(self, operand: fx.Node, user: fx.Node, weight_sizes: dict[fx.Node, int]) -> bool:
         if operand in self.refused or operand in self.program.pins or operand.meta.get("whole"):

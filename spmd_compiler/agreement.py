@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -47,18 +47,25 @@ class AgreedGraph:
     options: Options
     position: MeshPosition
     channel: Channel
-    forward_checked: bool = False
-    backward_checked: bool = False
+    forwards: int = 0
+    backwards: int = 0
+    known_weights: set[int] = field(default_factory=set)
     backward_guarded: bool = False
 
     def __call__(self, *args: Any) -> Any:
         if torch_private.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
             return self.compiled(*args)
-        if self._meet("the model's forward", not self.forward_checked):
-            if self.options.broadcast_weights:
-                self._broadcast([args[each.position] for each in self.inputs if each.is_weight])
+        weights = [args[each.position] for each in self.inputs if each.is_weight]
+        # Dynamo uses one graph for every instance of a class, and each has weights of its own.
+        instance = hash(tuple(torch_private.storage_id(x) for x in weights if _is_parameter(x)))
+        is_new = instance not in self.known_weights
+        compare, any_is_new = self._meet("the model's forward", self.forwards, is_new)
+        if any_is_new and self.options.broadcast_weights:
+            self._broadcast(weights)
+        if compare:
             self._compare(self.inputs, args)
-            self.forward_checked = True
+        self.known_weights.add(instance)
+        self.forwards += 1
         with self._communicating():
             outputs = self.compiled(*args)
         if not self.backward_guarded:
@@ -71,20 +78,22 @@ class AgreedGraph:
 
     @contextlib.contextmanager
     def _backward(self, tangents: Sequence[Any], offset: int) -> Iterator[None]:
-        if self._meet("the model's backward", not self.backward_checked):
+        if self._meet("the model's backward", self.backwards)[0]:
             watched = [
                 Watched(offset + number, f"the gradient of output {number}", computed=True, split_axes=axes)
                 for number, axes in enumerate(self.output_axes)
             ]
             self._compare(watched, tangents)
-            self.backward_checked = True
+        self.backwards += 1
         del tangents  # the backward frees them as it goes
         with self._communicating():
             yield
 
-    def _meet(self, call: str, is_first: bool) -> bool:
-        """Whether any rank wants tensors compared. One that has recompiled alone does."""
-        header = {**self.identity, "call": call, "compare": is_first or self.options.check == "always"}
+    def _meet(self, call: str, earlier_calls: int, is_new: bool = False) -> tuple[bool, bool]:
+        """Whether any rank wants tensors compared, and whether any has new weights or has recompiled."""
+        # Calls 1, 2, 4, 8 and so on, since a first batch of zeros is the same everywhere.
+        is_due = (earlier_calls + 1).bit_count() == 1 or self.options.check == "always"
+        header = {**self.identity, "call": call, "compare": is_due or is_new, "new": is_new}
         return self.channel.meet(header, _judge_programs, self.options.timeout)
 
     def _compare(self, watched: Sequence[Watched], values: Sequence[Any]) -> None:
@@ -111,7 +120,11 @@ class AgreedGraph:
                     weight.data[unique].copy_(dense[unique])
 
 
-def _judge_programs(headers: dict[int, Header]) -> bool:
+def _is_parameter(weight: torch.Tensor) -> bool:
+    return isinstance(weight, torch.nn.Parameter) or weight.requires_grad
+
+
+def _judge_programs(headers: dict[int, Header]) -> list[bool]:
     require_same(headers, "options", "Ranks pass different options", "Give every rank the same ones.")
     require_same(headers, "inputs", "Ranks pass inputs of different shapes, types or layouts", SAME_DATA)
     remedy = (
@@ -119,7 +132,7 @@ def _judge_programs(headers: dict[int, Header]) -> bool:
         "parameters frozen, and run the same versions of torch and spmd-compiler. No code may depend on the rank."
     )
     require_same(headers, "program", "Ranks are about to run different programs", remedy, show=False)
-    return any(header["compare"] for header in headers.values())
+    return [any(header[wish] for header in headers.values()) for wish in ("compare", "new")]
 
 
 def _judge_tensors(headers: dict[int, Header], tensors: Sequence[Watched]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +15,15 @@ from torch.distributed.tensor import DTensor
 
 from . import edges, inputs, process_groups, torch_private
 from .agreement import AgreedGraph, Watched, sharing_failure
+from .dtensors import HIDDEN_DTENSOR
 from .errors import SpmdError
 from .fallbacks import report_fallbacks
 from .options import Options, parse_options
 from .rank_compiler import compile_rank
 from .sharded_outputs import ShardedOutputs
 
+MANY_COMPILATIONS = 8
+_compilations: Counter[int] = Counter()
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
 
@@ -63,7 +68,7 @@ def compile_graph(
         return torch_private.plain_inductor(module, examples, options.inductor)
     device = process_groups.device_of(examples if roles.main is None else [examples[roles.main]])
     with _sharing_failure(examples, options.mesh, options.timeout):
-        _refuse_dtensors(examples)
+        _refuse_dtensors(examples, sharded_edges)
         if roles.main is not None and not (is_fragment or has_compiled):
             inputs.check_shard(inputs.global_shape(module, examples, roles.main), options.shard)
         position = process_groups.find_position(options, device)
@@ -75,6 +80,7 @@ def compile_graph(
             "options": options.describe(position.shape),
             "inputs": inputs.describe_data(module, examples, roles),
         }
+        _warn_of_recompiling(module, identity["inputs"])
         outputs = ShardedOutputs.mark(module, examples, roles, options, position, enabled=sharded_edges)
         compiled, record = compile_rank(module, examples, roles, options, position)
         report_fallbacks(record.fallbacks, options.strict)
@@ -84,8 +90,22 @@ def compile_graph(
     return lambda *args: outputs.wrap(graph(*args))
 
 
-def _refuse_dtensors(examples: Sequence[Any]) -> None:
+def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
+    """The recompile limit is lifted, so nothing else would tell of a compile on every step."""
+    lines = frozenset(node.meta.get("stack_trace") for node in module.graph.nodes)
+    _compilations[hash((data, lines))] += 1
+    if _compilations[hash((data, lines))] == MANY_COMPILATIONS:
+        warnings.warn(
+            f"One graph has been compiled {MANY_COMPILATIONS} times for the same inputs ({data}). If a Python number "
+            "changes between calls, pass it as a 0-d tensor. TORCH_LOGS=recompiles shows the cause.",
+            stacklevel=2,
+        )
+
+
+def _refuse_dtensors(examples: Sequence[Any], sharded_edges: bool) -> None:
     if any(isinstance(example, DTensor) for example in examples):
+        if sharded_edges:
+            raise SpmdError(HIDDEN_DTENSOR)
         raise SpmdError(
             'torch.compile(backend="spmd") takes plain tensors, but an input or weight is a DTensor. '
             "Use spmd_compiler.compile(model) instead: it takes and returns DTensors."
@@ -100,7 +120,8 @@ def _watched_inputs(
         if isinstance(example, torch.Tensor):
             is_weight, marker = position in roles.weights, edges.marker_of(placeholder)
             # Buffers and activations come out of kernels that differ between ranks.
-            computed = not example.requires_grad if is_weight else is_fragment or not example.is_leaf
+            is_trained = example.requires_grad or isinstance(example, torch.nn.Parameter)
+            computed = not is_trained if is_weight else is_fragment or not example.is_leaf
             axes = edges.split_axes(marker.args[3]) if marker else ()  # type: ignore[arg-type]
             name = "a DTensor input" if marker else torch_private.input_name(placeholder)
             watched.append(Watched(position, name, is_weight, computed, axes))

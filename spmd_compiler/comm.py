@@ -6,6 +6,7 @@ row-major order. A mistake on one rank raises `SpmdError` on all. Autograd does 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -95,7 +96,11 @@ class _Call:
             )
         if not (mesh is None or isinstance(mesh, DeviceMesh)):
             raise SpmdError(f"mesh={mesh!r} must be a DeviceMesh, or None for all ranks.")
-        process_groups.join_world(process_groups.device_of([tensor, out]))
+        # Receivers have no tensor to tell by, and all ranks must make the same kind of group.
+        gpus = 0 if dist.is_initialized() else torch.cuda.device_count()
+        process_groups.join_world(
+            torch.device(f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
+        )
         self.channel: Channel = process_groups.channel_of(mesh)
         self.others = [rank for rank in self.channel.members if rank != self.channel.rank]
         self.group = mesh.get_group() if mesh is not None and mesh.ndim == 1 else None

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import operator
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,10 +17,19 @@ from torch import fx
 
 from . import ir, passes, torch_private
 from .fallbacks import Fallback, find_fallbacks
+from .fingerprints import fingerprint
 from .memory_order import dim_order
 from .registry import REGISTRY
+from .rules.views import RESHAPES
 
-_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._unsafe_view.default)
+aten = torch.ops.aten
+_SAME_ELEMENTS = (
+    *torch_private.functional_overloads(RESHAPES),
+    aten.expand.default,
+    aten.clone.default,
+    aten.alias.default,
+    aten.detach.default,
+)
 
 
 def digest(*parts: object) -> str:
@@ -53,18 +63,41 @@ def graph_digest(module: fx.GraphModule, examples: Sequence[Any]) -> str:
 
 def _plan_digest(program: ir.Program) -> str:
     """Equal on ranks that compute the same and send the same, whether Dynamo traced fixed or symbolic sizes."""
-    entries: list[object] = [compiler_digest()]
+    names: dict[fx.Node, str] = {}  # a digest of how each value is computed
+    effects: list[object] = [compiler_digest()]
     for node in program.graph.nodes:
         tensors = [value for value in ir.result_values(node) if isinstance(value, torch.Tensor)]
-        if step := ir.step_of(node):
-            entries += [(step, ir.type_of(node), dim_order(tensors[0]))] if step.communicates else []
-        elif node.target is ir.reduce_bucket:
-            entries.append([(ir.type_of(tensor), dim_order(tensor)) for tensor in tensors])
-        elif ir.is_op(node) and tensors and not getattr(node.target, "is_view", False) and node.target not in _COPIES:
-            leaves = torch_private.pytree.tree_leaves((list(node.args), dict(node.kwargs)))
-            numbers = [leaf for leaf in leaves if isinstance(leaf, int | float | str)]
-            entries.append((ir.op_name(node), numbers, list(map(ir.type_of, tensors))))
-    return digest(entries)[:16]
+        types, step = list(map(ir.type_of, tensors)), ir.step_of(node)
+        args, kwargs = ir.map_arguments(node, names.get)
+        if node.op == "placeholder":
+            if tensors:
+                names[node] = digest(len(names), types)
+        elif node.op == "get_attr":
+            names[node] = digest(types, _constant_digest(operator.attrgetter(str(node.target))(program.module)))
+        elif step or node.target in _SAME_ELEMENTS or (node.target is aten.slice.Tensor and _is_full_slice(node)):
+            names[node] = args[0]
+        elif node.target is aten.slice.Tensor:
+            x, dim, *bounds = torch_private.bind(aten.slice.Tensor, node.args, node.kwargs).values()
+            names[node] = digest(args[0], types, range(ir.type_of(x).shape[dim])[slice(*bounds)][:1], bounds[-1])
+        elif node.op == "output":
+            effects.append([names[output] for output in ir.operands_of(node)])
+        else:
+            settings = {name: value for name, value in kwargs.items() if name != "device"}
+            names[node] = digest(
+                ir.op_name(node), [a for a in args if not isinstance(a, torch.device)], settings, types
+            )
+        if (step and step.communicates) or node.target is ir.reduce_bucket or torch_private.is_mutable(node.target):
+            effects.append((names[node], step, types, list(map(dim_order, tensors))))
+    return digest(effects)[:16]
+
+
+def _is_full_slice(node: fx.Node) -> bool:
+    return ir.type_of(node) == ir.type_of(node.all_input_nodes[0])
+
+
+def _constant_digest(value: object) -> object:
+    with torch_private.real_tensors():
+        return fingerprint(value, computed=False) if type(value) is torch.Tensor else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,22 @@ from .edges import WHOLE
 from .errors import SpmdError
 from .placements import chunk_bounds
 
+HIDDEN_DTENSOR = (
+    "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as an attribute or a dataclass's "
+    "field. Pass it as an argument, or in a list, tuple or dict. Pass a module with DTensor weights as one too."
+)
+
+
+@contextlib.contextmanager
+def explaining_errors() -> Iterator[None]:
+    try:
+        with torch_private.naming_graph_breaks():
+            yield
+    except RuntimeError as error:
+        if not isinstance(error, SpmdError) and "DTensor" in str(error):
+            raise SpmdError(HIDDEN_DTENSOR) from error
+        raise
+
 
 def _split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
     if len(placements) != mesh.ndim:
@@ -123,7 +139,7 @@ def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
 
 
 def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
-    """The modules that a function is bound to, closes over or names as globals."""
+    """The modules that a function is bound to, finds on its object, closes over or names as globals."""
     values = [getattr(function, "__self__", None)]
     if isinstance(function, functools.partial):
         values += [function.func, *function.args, *function.keywords.values(), *modules_used_by(function.func)]
@@ -131,4 +147,6 @@ def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
         with contextlib.suppress(ValueError):  # a variable that is not assigned yet
             used = inspect.getclosurevars(inspect.unwrap(function))
             values += [*used.nonlocals.values(), *used.globals.values()]
+    owner = values[0]
+    values += [] if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
     return [value for value in values if isinstance(value, torch.nn.Module)]

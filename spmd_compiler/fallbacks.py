@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from . import ir
 from .errors import FallbackError, FallbackWarning
-from .registry import REGISTRY
+from .registry import REGISTRY, is_random
 
 _warned: set[tuple[str, str]] = set()
 
@@ -30,7 +30,9 @@ def find_fallbacks(program: ir.Program) -> list[Fallback]:
     for node in program.graph.nodes:
         if ir.is_op(node) and (gathered := ir.choice_of(node).gathered):
             operands, op, origin = ir.operands_of(node), ir.op_name(node), node.meta.get("origin")
-            if REGISTRY.rule_for(node.target):
+            if is_random(node.target):
+                remedy = "It cannot be drawn in shards: build it from torch.rand_like or torch.randn_like."
+            elif REGISTRY.rule_for(node.target):
                 remedy = "Its rule cannot keep this dimension split: shard another one."
             else:
                 remedy = "It has no sharding rule: replace it, or add one with spmd_compiler.register_rule."

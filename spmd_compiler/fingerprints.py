@@ -7,7 +7,7 @@ import zlib
 
 import torch
 
-CHUNK = 1 << 20  # elements handled at a time, which bounds the extra memory
+CHUNK = 1 << 18  # elements handled at a time, which bounds the extra memory
 ROUNDING = 64  # units in the last place by which results of different kernels may differ
 
 Fingerprint = list[float]

@@ -157,9 +157,11 @@ def provenance(node: fx.Node) -> dict[str, Any]:
 def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that made the node."""
     frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    torch_root = Path(torch.__file__).parent
-    own = [frame for frame in frames if not Path(frame[0]).is_relative_to(torch_root)] or frames
-    return ":".join(own[-1]) if own else "an unknown line"
+    libraries = Path(torch.__file__).parent, Path(__file__).parent
+    own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, libraries))]
+    if own:
+        return ":".join(own[-1])
+    return f"module {module_path(node)}" if module_path(node) else "an unknown line"
 
 
 def module_path(node: fx.Node) -> str:

@@ -81,4 +81,6 @@ def output_values(
 
 
 def random_nodes(program: ir.Program) -> set[str]:
-    return {node.name for node in program.graph.nodes if is_random(node.target)}
+    """The draws that only `fallback_random` keeps from being sharded."""
+    sharded = {op for op in rules.REGISTRY.decompositions() if is_random(op)}
+    return {node.name for node in program.graph.nodes if node.target in sharded}

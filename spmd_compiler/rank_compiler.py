@@ -12,6 +12,7 @@ from . import compile_cache, pipeline, torch_private
 from .compile_cache import PlanRecord
 from .fallbacks import report_fallbacks
 from .inputs import InputRoles
+from .kernels import local_decompositions
 from .options import Options
 from .passes.localize import localize
 from .passes.lower_collectives import lower_collectives
@@ -44,8 +45,7 @@ def compile_rank(
         if options.strict:
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)
-        inductor = torch_private.inductor_decompositions()
-        replace_body(graph, localize(program, position.coordinate, position.group_names, inductor))
+        replace_body(graph, localize(program, position.coordinate, position.group_names, local_decompositions()))
 
     def run_inductor() -> Callable[..., Any]:
         tracing.enter_context(pipeline.tracing())

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ class CompiledModule(torch.nn.Module):
         vars(self).update(
             shared, _model=model, _root=root, _options=options, _runner=_Runner(root.forward, options, root)
         )
+        vars(self)["_methods"] = {}
         del vars(self)["training"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +73,21 @@ class CompiledModule(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "_model" not in vars(self):
             return super().__getattr__(name)
-        return getattr(self._model, name)
+        value = getattr(self._model, name)
+        return self._compiling_for_dtensors(value) if inspect.ismethod(value) else value
+
+    def _compiling_for_dtensors(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Left eager, a method such as `encode` would convolve by DTensor's own rules, which can be wrong."""
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not any(isinstance(leaf, DTensor) for leaf in pytree.tree_leaves((args, kwargs))):
+                return method(*args, **kwargs)
+            if method not in self._methods:
+                self._methods[method] = _Runner(method, self._options, self._root)
+            return self._methods[method](*args, **kwargs)
+
+        return call
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_ours = "_model" not in vars(self) or name in vars(self) or name == "__class__"
@@ -106,7 +122,7 @@ class _Runner:
         state = dtensors.distributed_state(modules)
         meshes = [tensor.device_mesh for tensor in (*given.values(), *(slot.tensor for slot in state))]
         mesh = self.options.mesh if isinstance(self.options.mesh, DeviceMesh) else next(iter(meshes), None)
-        with self._sharing_failure(mesh, leaves), dtensors.unwrapped(state), torch_private.naming_graph_breaks():
+        with self._sharing_failure(mesh, leaves), dtensors.unwrapped(state), dtensors.explaining_errors():
             dtensors.check_meshes(mesh, self.options.mesh, [tensor.device_mesh for tensor in given.values()])
             parts = [dtensors.take_apart(tensor) for tensor in given.values()]
             markers = tuple((tuple(x.shape), dim_order(x), dims) for x, (_, dims) in zip(given.values(), parts))

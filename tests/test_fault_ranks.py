@@ -41,9 +41,13 @@ def different_data():
     model, x = spmd(layer()), data()
     with refused(r"different data: .* on rank 2 differs from rank 0's. Unlike with DDP"):
         model(x + 1e-6 * (RANK == 2))
+    model(x * 0)
+    with refused("different data"):
+        model(x + RANK)  # a first batch that is the same everywhere hides nothing
     model(x)
-    model(x + RANK)  # by default, only a graph's first call is compared
+    model(x + RANK)  # by default, the third call is not compared
     always = spmd(layer(), check="always")
+    always(x)
     always(x)
     with refused("different data: .* on ranks 1, 2"):
         always(x + RANK)
@@ -76,6 +80,10 @@ def different_options():
 def different_programs():
     with refused("different programs: ranks 0, 1 against rank 2"):
         spmd(lambda x: x.sum() * (3 if RANK == 2 else 2))(data())
+    with refused("different programs"):
+        spmd(lambda x: x[..., RANK : RANK + 3].sum())(data())
+    with refused("different programs"):
+        spmd(lambda x: (x * torch.tensor([[1.0], [RANK]])).sum())(data())
 
 
 @scenario
@@ -87,6 +95,10 @@ def different_weights():
     first = comm.broadcast(model[0].weight.detach().clone() if RANK == 0 else None)
     assert torch.equal(spmd(model, broadcast_weights=True)(data()), data() * first)
     assert_identical_on_all_ranks(model.parameters())
+    with refused("different weights"):
+        spmd(layer())(data())  # another instance, which reuses the first one's graph
+    spmd(twin := layer(), broadcast_weights=True)(data())
+    assert_identical_on_all_ranks(twin.parameters())
 
 
 @scenario

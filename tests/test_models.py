@@ -54,6 +54,20 @@ def test_convnext(name, width, mesh, shard):
     assert sum(each.node.startswith("reduce_bucket") for each in plan.collectives) == 1
 
 
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_fused_attention_layers_in_inference(norm_first):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True, norm_first=norm_first).double().eval()
+    with torch.inference_mode():
+        for model in (layer, lambda x: layer.self_attn(x, x, x, need_weights=False)[0]):
+            plan = check(model, tensor(2, 7, 4), mesh=2, shard=1, strict=True).plan
+            assert placements_of(plan, "spmd.attention") == [("Shard(2)",)]
+
+
+def test_an_input_that_is_changed_in_place():
+    plan = check(lambda x: x.sub_(0.5).sum(), tensor(2, 7).detach(), shard=1, strict=True).plan
+    assert placements_of(plan, "aten.sub.Tensor") == [("Shard(1)",)]
+
+
 class Untidy(nn.Module):
     """Frozen, shared and unused parameters, several inputs, and nested outputs."""
 

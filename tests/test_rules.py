@@ -121,6 +121,22 @@ def test_meshes(mesh, shard):
     assert [placement != "Replicate" for placement in placements] == [ranks > 1 for ranks in mesh]
 
 
+def test_a_decoder_behind_a_whole_bottleneck_is_split_again():
+    def autoencode(x, weight):
+        return F.conv_transpose2d(x.mean((2, 3), keepdim=True).expand(-1, -1, 4, 6).sin(), weight, stride=2)
+
+    assert placements_of(simulate(autoencode, tensor(1, 2, 8, 12), tensor(2, 2, 2, 2)), "aten.convolution") == [
+        ("Shard(3)",)
+    ]
+
+
+def test_a_codebook_lookup():
+    def quantize(x, codebook):
+        return F.embedding(torch.bucketize(x, torch.linspace(-1, 1, 4).double()), codebook, padding_idx=1).sin()
+
+    assert inner_collectives(simulate(quantize, tensor(3, 11).detach(), tensor(5, 2))) == {}
+
+
 def test_attention_with_masks_and_shared_keys():
     def attend(query, key, mask):
         causal = F.scaled_dot_product_attention(query * 2, key, key, is_causal=True, enable_gqa=True)

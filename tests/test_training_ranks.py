@@ -31,6 +31,9 @@ class Convolution(nn.Conv2d):
         super().__init__(2, 2, 3, padding=1, **DOUBLE)
 
     def forward(self, x):
+        return self.encode(x)
+
+    def encode(self, x):
         return F.conv2d(x, self.weight, self.bias, padding=1)
 
 
@@ -53,6 +56,7 @@ def dtensors_stay_sharded_with_uneven_and_empty_shards():
     ran = collectives_of(lambda: compiled(sharded).to_local().sum().backward())
     assert [name for name, _ in ran] == ["all_to_all_single", "all_to_all_single", "all_reduce"]
     assert sharded.grad.placements == (Shard(3),)
+    assert torch.equal(compiled.encode(sharded).to_local(), y.to_local())
     assert list(compiled.state_dict()) == ["weight", "bias"]
     return list(y.to_local().shape)
 
@@ -180,6 +184,13 @@ def a_graph_break_is_refused_by_line():
 
     with pytest.raises(SpmdError, match=rf"graph break at .*:{broken.__code__.co_firstlineno + 1} \(print"):
         spmd_compiler.compile(broken)(torch.ones(2, 8))
+
+
+@scenario
+def a_dtensor_that_is_no_argument_is_refused():
+    x, hidden = (distribute_tensor(torch.ones(2, 8), line(), [Shard(1)]) for _ in range(2))
+    with pytest.raises(SpmdError, match="Pass it as an argument"):
+        spmd_compiler.compile(lambda x: x + hidden)(x)
 
 
 @scenario

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from .. import ops, torch_private
 from ..factors import Factor, Hint, Port, broadcast_roles
 from ..memory_order import with_order_of
 from ..placements import SUM
-from ..registry import composite, local, rule
+from ..registry import composite, local, rewrite, rule
 from ..site import Site
 
 aten = torch.ops.aten
@@ -91,3 +92,40 @@ def attend_backward_locally(site: Site) -> tuple[Tensor, ...]:
     with torch.enable_grad():
         inputs = [site.args[name].detach().requires_grad_() for name in ("query", "key", "value")]
         return torch.autograd.grad(_attend(site, *inputs), inputs, site.x)
+
+
+# In inference, torch's attention layers call fused ops. These take them apart again.
+
+
+def _multi_head(inputs: Sequence[Tensor], heads: int, *weights: Tensor) -> Tensor:
+    in_weight, in_bias, out_weight, out_bias = weights
+    projected = (F.linear(*each) for each in zip(inputs, in_weight.chunk(3), in_bias.chunk(3)))
+    query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
+    return F.linear(attention(query, key, value, None, False, None).transpose(1, 2).flatten(2), out_weight, out_bias)
+
+
+@rewrite(aten._native_multi_head_attention)
+def fused_attention(*args: Any, **kwargs: Any) -> Any:
+    given = torch_private.bind(aten._native_multi_head_attention.default, args, kwargs)
+    if given["mask"] is not None or given["need_weights"]:
+        return NotImplemented
+    return _multi_head(args[:3], args[4], *args[5:9]), args[0].new_empty(0)
+
+
+@rewrite(aten._transformer_encoder_layer_fwd)
+def fused_encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
+    (use_gelu, norm_first, eps), first_norm, second_norm = args[4:7], args[7:9], args[9:11]
+    if any(mask is not None for mask in args[15:16]):
+        return NotImplemented
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head([x] * 3, heads, *args[:4])
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = F.linear(x, *args[11:13])
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), *args[13:15])
+
+    for branch, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        normalize = partial(F.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = x + branch(normalize(x)) if norm_first else normalize(x + branch(x))
+    return x

@@ -11,6 +11,7 @@ from ..factors import Factor, Hint, Port, Role, broadcast_roles, untouched
 from ..placements import SUM
 from ..registry import local, rewrite, rule
 from ..site import Site
+from .reductions import widen
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -127,6 +128,19 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 @rule(aten.embedding)
 def embedding(weight: Port, indices: Port, out: Port) -> Iterator[Hint]:
     return index(weight, [indices], out)
+
+
+@rewrite(aten.embedding_dense_backward)
+def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, scale_by_frequency: bool) -> Tensor:
+    if scale_by_frequency:
+        return NotImplemented
+    terms = widen(grad).masked_fill((indices == padding).unsqueeze(-1), 0)
+    return terms.new_zeros(count, grad.shape[-1]).index_put([indices], terms, accumulate=True).to(grad.dtype)
+
+
+@rule(aten.bucketize.Tensor)
+def bucketize(x: Port, out: Port) -> list[Hint]:
+    return untouched([x, out], x.ndim)
 
 
 @rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
