@@ -104,7 +104,9 @@ def _mark_phases(program: ir.Program) -> None:
             downstream.add(node)
     needed = {value for position, value in enumerate(program.outputs) if position not in program.gradients}
     for node in reversed(program.graph.nodes):
-        backward = node in downstream or (node not in needed and torch_private.is_tagged_backward(node))
+        # An inference graph has no backward, whatever its tags say.
+        is_autograds = bool(program.tangents) and torch_private.is_tagged_backward(node)
+        backward = node in downstream or (node not in needed and is_autograds)
         node.meta["backward"] = backward
         node.meta.setdefault("origin", ir.op_name(node) if "original_aten" not in node.meta else _origin(node))
         if not backward and node.op != "output":
