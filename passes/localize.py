@@ -21,7 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from spmd_compiler import ir, ops, rows, torch_private
 from spmd_compiler.errors import PlanError
 from spmd_compiler.memory_order import dim_order, has_strides_of, in_order
-from spmd_compiler.placements import Halo, Layout, Partial
+from spmd_compiler.placements import Layout, Partial
 from spmd_compiler.registry import REGISTRY
 from spmd_compiler.site import Site, Tile, identity_of
 from spmd_compiler.transfers import Transfer, reduce_flat
@@ -100,7 +100,8 @@ class _Rank:
         if step := ir.step_of(node):
             value, collective = node.meta["val"], self._collective(node, (step.axis,))
             ranks, shape = self.program.mesh[step.axis], ir.type_of(value).shape
-            result = Transfer(step, self.coordinate, ranks, shape, dim_order(value), collective).run(args[0])
+            swaps = node.meta.get("swaps", False)
+            result = Transfer(step, self.coordinate, ranks, shape, dim_order(value), collective, swaps).run(args[0])
             self._check(node, [result], [self._tile(value, step.target)])
             return result
         return self._run_op(node, args, kwargs)
@@ -110,7 +111,7 @@ class _Rank:
 
     def _run_op(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
-        layouts = iter(choice.layouts[choice.operands :])
+        layouts, kernel = iter(choice.layouts[choice.operands :]), node.meta.get("kernel", op)
         results = [self._tile(value, next(layouts)) if isinstance(value, torch.Tensor) else None for value in values]
         shares = [(work[rank], work[rank + 1]) for work, rank in zip(choice.work, self.coordinate) if work]
         if any(start == stop for start, stop in shares):
@@ -123,12 +124,12 @@ class _Rank:
                 node,
                 lambda x: self._tile(x.meta["val"], ir.layout_of(x)) if ir.is_tensor(x) else None,
             )
-            site = Site(op, torch_private.bind(op, args, kwargs), torch_private.bind(op, *tiles), results)
+            site = Site(op, torch_private.bind(op, args, kwargs), torch_private.bind(op, *tiles), results, kernel)
             result = REGISTRY.local[op](site)
         elif op is torch.ops.aten.view.default or op is torch.ops.aten._unsafe_view.default:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
         else:
-            result = op(*args, **kwargs)  # type: ignore[operator]
+            result = kernel(*args, **kwargs)
         self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
         return result
 
@@ -225,10 +226,8 @@ def _nothing(tile: Tile) -> torch.Tensor:
 
 def _meta_for(node: fx.Node) -> dict[str, Any]:
     meta = torch_private.phase_tag(ir.is_backward(node)) | ir.provenance(node)
-    if (step := ir.step_of(node)) and isinstance(step.after, Halo):
-        # The backward keeps the strips that arrived, not a second, padded copy of the activation.
-        meta = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0} | meta
-    return meta
+    repeated = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    return repeated | meta if node.meta.get("repeated") else meta
 
 
 def _annotate(graph: fx.Graph, last: fx.Node | None, meta: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.edges import WHOLE, edge_layout
+from spmd_compiler.edges import WHOLE, edge_dims, edge_layout
 from spmd_compiler.factors import Port, is_split
 from spmd_compiler.placements import (
     REPLICATE,
@@ -42,8 +42,24 @@ from spmd_compiler.strategies import Choice, Query
 MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
 
 
-def propagate(program: ir.Program) -> None:
+def propagate(program: ir.Program, sharded_edges: bool = False) -> None:
+    """With `sharded_edges`, plan as if every input and output that ends up split were a DTensor."""
     _Propagation(program).run()
+    if sharded_edges:
+        _shard_edges(program)
+        _Propagation(program).run()
+
+
+def _shard_edges(program: ir.Program) -> None:
+    def at_edge(node: fx.Node) -> Layout:
+        return edge_layout(ir.type_of(node).shape, edge_dims(ir.layout_of(node)), program.mesh)
+
+    for node in program.graph.find_nodes(op="placeholder"):
+        if ir.is_tensor(node) and node not in program.weights:
+            program.arrivals[node] = at_edge(node)
+    for position, value in enumerate(program.outputs):
+        if ir.is_tensor(value) and (primal := program.gradients.get(position)) not in program.weights:
+            program.departures[position] = program.arrivals[primal] if primal else at_edge(value)
 
 
 class _Propagation:
@@ -51,7 +67,8 @@ class _Propagation:
         self.program = program
         self.whole = replicated(len(program.mesh))
         self.queries: dict[fx.Node, Query] = {}
-        self.wishes: dict[fx.Node, Layout] = {}
+        self.wishes = {node: layout for node, layout in program.pins.items() if node.op == "call_function"}
+        self.pinned_gradients = _gradients_of(program, list(self.wishes))
         self.refused: set[fx.Node] = set()
 
     def run(self) -> None:
@@ -101,7 +118,13 @@ class _Propagation:
         # A pending sum travels on only to a single user, so that it is reduced once.
         travels = len(node.users) == 1
         layout = tuple(REPLICATE if isinstance(p, Partial) and not (travels and p == SUM) else p for p in settled)
-        node.meta["given"], node.meta["layout"] = given, self.program.pins.get(node, layout)
+        node.meta["given"], node.meta["unpinned"] = given, layout
+        if pin := self.program.pins.get(node):
+            layout = tuple(have if _is_split_alike(have, want) else want for have, want in zip(layout, pin))
+        elif value := self.pinned_gradients.get(node):
+            # A gradient moves back where its value moved, or the rest of the backward would follow it.
+            layout = tuple(p if isinstance(p, Shard) else REPLICATE for p in value.meta["unpinned"])
+        node.meta["layout"] = layout
 
     def _choose(self, node: fx.Node) -> Choice:
         previous = self.queries.get(node)
@@ -113,7 +136,7 @@ class _Propagation:
         if node.meta.get("whole"):
             layouts = (self.whole,) * len(layouts)
         if previous is None or layouts != previous.layouts:
-            self.queries[node] = replace(query, layouts=layouts)
+            self.queries[node] = node.meta["query"] = replace(query, layouts=layouts)
             node.meta["choice"] = self.program.cache.choose(self.queries[node])
         return ir.choice_of(node)
 
@@ -145,6 +168,8 @@ class _Propagation:
         """An image that is decoded from a whole bottleneck is split as the image that came in."""
         shape = ir.type_of(output).shape
         for source, layout in (self.program.arrivals | self.program.pins).items():
+            if source.op != "placeholder":
+                continue
             dims = [placement.dim if isinstance(placement, Shard) else WHOLE for placement in layout]
             if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not output.meta.get("whole"):
                 return edge_layout(shape, dims, self.program.mesh)
@@ -170,6 +195,23 @@ class _Propagation:
                 wish = changed if is_coherent(changed := with_placement(wish, axis, want)) else wish
         if wish != self.whole:
             self.wishes[operand] = wish
+
+
+def _is_split_alike(one: Placement, other: Placement) -> bool:
+    return isinstance(one, Shard) and isinstance(other, Shard) and (one.dim, one.repeats) == (other.dim, other.repeats)
+
+
+def _gradients_of(program: ir.Program, values: list[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """What flows into the backward of the ops that made `values`, each with its value."""
+    makers = {value.meta.get("seq_nr"): value for value in values}
+    return {
+        operand: value
+        for node in (program.graph.nodes if values else ())
+        if ir.is_backward(node) and (value := makers.get(node.meta.get("seq_nr")))
+        for operand in ir.operands_of(node)
+        if ir.is_backward(operand) and operand.meta.get("seq_nr") != node.meta.get("seq_nr")
+        if ir.type_of(operand).shape == ir.type_of(value).shape
+    }
 
 
 def _differ_in_bounds(one: Placement, other: Placement) -> bool:

@@ -8,6 +8,7 @@ from . import comm
 from .dtensors import local_slices
 from .errors import FallbackError, FallbackWarning, SpmdError
 from .explanation import explain
+from .pins import pin
 from .plan import Plan
 from .rules.custom import register_rule
 from .sharded import compile
@@ -21,5 +22,6 @@ __all__ = [
     "compile",
     "explain",
     "local_slices",
+    "pin",
     "register_rule",
 ]

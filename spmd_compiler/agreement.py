@@ -11,15 +11,11 @@ import torch
 import torch.distributed as dist
 
 from . import fingerprints, torch_private
-from .channel import Channel, Header, name_ranks, require_same
+from .channel import SAME_DATA, Channel, Header, name_ranks, require_same
 from .errors import SpmdError
 from .options import Options
 from .process_groups import MeshPosition
 
-SAME_DATA = (
-    "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler "
-    "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile."
-)
 SAME_WEIGHTS = (
     "Seed every rank alike before building the model, load one checkpoint on all, or set broadcast_weights=True."
 )
@@ -125,8 +121,6 @@ def _is_parameter(weight: torch.Tensor) -> bool:
 
 
 def _judge_programs(headers: dict[int, Header]) -> list[bool]:
-    require_same(headers, "options", "Ranks pass different options", "Give every rank the same ones.")
-    require_same(headers, "inputs", "Ranks pass inputs of different shapes, types or layouts", SAME_DATA)
     remedy = (
         "Every rank must hold the same model, in the same train, eval, autocast and grad mode, with the same "
         "parameters frozen, and run the same versions of torch and spmd-compiler. No code may depend on the rank."

@@ -19,7 +19,7 @@ from .dtensors import HIDDEN_DTENSOR
 from .errors import SpmdError
 from .fallbacks import report_fallbacks
 from .options import Options, parse_options
-from .rank_compiler import compile_rank
+from .rank_compiler import choose_mesh, compile_rank
 from .sharded_outputs import ShardedOutputs
 
 MANY_COMPILATIONS = 8
@@ -71,15 +71,16 @@ def compile_graph(
         _refuse_dtensors(examples, sharded_edges)
         if roles.main is not None and not (is_fragment or has_compiled):
             inputs.check_shard(inputs.global_shape(module, examples, roles.main), options.shard)
-        position = process_groups.find_position(options, device)
-    channel = process_groups.channel_of(options.mesh if isinstance(options.mesh, DeviceMesh) else None)
-    with _sharing_failure(examples, options.mesh, options.timeout), channel.compiling():
+        channel = process_groups.channel_of(options.mesh if isinstance(options.mesh, DeviceMesh) else None)
         inputs.specialize_sizes(module, examples)
+        ranks = len(channel.members)
+        identity = {"options": options.describe(ranks), "inputs": inputs.describe_data(module, examples, roles)}
+        process_groups.check_rank_count(options)
+        with channel.compiling():
+            shape = choose_mesh(module, examples, roles, options, ranks)
+        position = process_groups.find_position(options, shape, device, identity)
+    with _sharing_failure(examples, options.mesh, options.timeout), channel.compiling():
         watched = _watched_inputs(module, examples, roles, is_fragment)
-        identity = {
-            "options": options.describe(position.shape),
-            "inputs": inputs.describe_data(module, examples, roles),
-        }
         _warn_of_recompiling(module, identity["inputs"])
         outputs = ShardedOutputs.mark(module, examples, roles, options, position, enabled=sharded_edges)
         compiled, record = compile_rank(module, examples, roles, options, position)
@@ -123,6 +124,6 @@ def _watched_inputs(
             is_trained = example.requires_grad or isinstance(example, torch.nn.Parameter)
             computed = not is_trained if is_weight else is_fragment or not example.is_leaf
             axes = edges.split_axes(marker.args[3]) if marker else ()  # type: ignore[arg-type]
-            name = "a DTensor input" if marker else torch_private.input_name(placeholder)
+            name = "a DTensor input" if marker else repr(roles.names[position])
             watched.append(Watched(position, name, is_weight, computed, axes))
     return watched

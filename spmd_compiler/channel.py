@@ -28,6 +28,10 @@ COMPILE_TIMEOUT = 3600.0  # how long a rank that is known to be compiling is wai
 FAILURE_GRACE = 3.0  # how long a rank that failed in mid-step waits to see whether all did
 PROBE_INTERVAL = 1.0
 STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
+SAME_DATA = (
+    "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler "
+    "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile."
+)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -164,6 +168,9 @@ def _judged(judge: Judge, headers: dict[int, Header]) -> Header:
         for rank, header in headers.items():
             if "failed" in header:
                 raise SpmdError(f"Rank {rank} {header['failed']}")
+        if all("inputs" in header for header in headers.values()):
+            require_same(headers, "options", "Ranks pass different options", "Give every rank the same ones.")
+            require_same(headers, "inputs", "Ranks pass inputs of different shapes, types or layouts", SAME_DATA)
         require_same(
             headers,
             "call",

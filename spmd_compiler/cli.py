@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from . import model_file, torch_private
+from . import model_file, report, torch_private
+from .deviceless import WithoutGpu
 from .errors import SpmdError
-from .explanation import explain
-from .report import render_json, render_table
+from .explanation import joint_graph
+from .fitting import fit
+from .inspection import LOCAL_PASSES, check_model, nodes_after
+from .machines import FIGURES, PRESETS
+from .options import Options, parse_options
+from .page import render_page
+from .pipeline import PASSES, Planner
+from .plan import Plan, summarize
+from .sizes import format_size, parse_size
 
-RENDERERS = {"table": render_table, "json": render_json}
+OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}
 
 
 def _integers(text: str) -> tuple[int, ...]:
@@ -26,51 +36,130 @@ def _integers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[x,]", text)))
 
 
+def _machine(text: str) -> dict[str, str]:
+    parts = (part.strip().rpartition("=") for part in text.split(","))
+    return {name or "preset": value for name, _, value in parts}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="spmd-dump-graph", description=__doc__)
-    parser.add_argument("file", type=Path, help="a Python file that defines `model` and `example_inputs`")
-    parser.add_argument("--model", metavar="EXPR", help="builds the model from the file's names, in place of `model`")
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="SHAPE[:DTYPE]",
-        help="such as 7x3x512x1024; repeat for each input",
+    add = parser.add_argument_group("the model").add_argument
+    add("file", type=Path, help="a Python file that defines `model` and `example_inputs`")
+    add("--model", metavar="EXPR", help="builds the model from the file's names, in place of `model`")
+    add("--input", action="append", default=[], metavar="SHAPE[:DTYPE]", help="such as 7x3x512x1024; one for each")
+    add = parser.add_argument_group("the plan").add_argument
+    add("--ranks", type=int, metavar="N", help="the number of ranks, in a mesh that is chosen by cost (default: 2)")
+    add("--mesh", type=_integers, metavar="2x2", help="the mesh's shape")
+    add("--shard", type=_integers, metavar="DIMS", help="the dimension for each axis, as in --shard=-2,-1")
+    add("--machine", type=_machine, help=f"{', '.join(PRESETS)}, and own figures: nvlink,{'=N,'.join(FIGURES)}=N")
+    add("--memory-budget", metavar="SIZE", help="recompute in the backward until a rank needs no more")
+    add("--dtensors", action="store_true", help="keep inputs and outputs sharded, as spmd_compiler.compile does")
+    add("--fit", metavar="SIZE", help="find the fewest ranks that need at most this each, such as 40GiB")
+    add("--optimizer", choices=OPTIMIZER_STATES, default="none", help="whose state --fit counts (default: none)")
+    add = parser.add_argument_group("the output").add_argument
+    add("--format", choices=("table", "json", "html"), default="table")
+    add("--summary", action="store_true", help="leave out the nodes")
+    add("--filter", metavar="TEXT", help="only nodes with this in their name, op, module, source or placements")
+    add(
+        "--after",
+        choices=PASSES + LOCAL_PASSES,
+        metavar="PASS",
+        help=f"the nodes after {', '.join(PASSES + LOCAL_PASSES)}",
     )
-    parser.add_argument("--ranks", type=int, metavar="N", help="the number of ranks (default: 2)")
-    parser.add_argument(
-        "--mesh", type=_integers, metavar="2x2", help="the mesh's shape (default: all ranks on one axis)"
-    )
-    parser.add_argument(
-        "--shard", type=_integers, metavar="DIMS", help="the dimension for each axis, as in --shard=-2,-1"
-    )
-    parser.add_argument("--strict", action="store_true", help="exit with status 1 if any op falls back")
-    parser.add_argument("--format", choices=RENDERERS, default="table")
-    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    add("--rank", type=int, metavar="R", help="the nodes of this rank's local graph")
+    add("--halos", action="store_true", help="halo sizes in closed form, in place of the nodes")
+    add("--strict", action="store_true", help="exit with status 1 if any op falls back")
+    add("--check", action="store_true", help="compare simulated ranks with one eager process; uses real tensors")
+    add("--traceback", action="store_true", help="show where an error came from")
     return parser
 
 
-def _dump(args: argparse.Namespace) -> int:
-    mesh = args.mesh or (2 if args.ranks is None else args.ranks,)
-    if args.ranks not in (None, math.prod(mesh)):
-        raise SpmdError(f"--mesh has {math.prod(mesh)} ranks, but --ranks is {args.ranks}. Give only one of them.")
-    with contextlib.redirect_stdout(sys.stderr):  # the user's prints must not end up in the dump
-        model, inputs = model_file.load(args.file, args.model, args.input)
-        plan = explain(model, *inputs, mesh=mesh, shard=args.shard)
-    print(RENDERERS[args.format](plan), flush=True)
+def _options(args: argparse.Namespace) -> Options:
+    if args.mesh and args.ranks not in (None, math.prod(args.mesh)):
+        raise SpmdError(f"--mesh has {math.prod(args.mesh)} ranks, but --ranks is {args.ranks}. Give only one of them.")
+    if args.fit and (args.mesh or args.ranks is not None):
+        raise SpmdError("--fit chooses the mesh. Leave out --ranks and --mesh.")
+    if args.rank is not None and args.after in PASSES:
+        raise SpmdError(f"After {args.after}, the graph is the same on every rank. Leave out --rank or --after.")
+    given = {"mesh": args.mesh or args.ranks, "shard": args.shard, "machine": args.machine}
+    options = parse_options(given | {"memory_budget": args.memory_budget})
+    if not args.fit:
+        options.mesh_shape(2)  # refuses an absurd mesh before any tracing
+    return dataclasses.replace(options, sharded_edges=args.dtensors)
+
+
+def _planner(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> Planner:
+    try:
+        return Planner(*joint_graph(model, inputs, options), options)
+    except Exception as error:
+        if "cuda" not in str(error).lower():
+            raise
+    with WithoutGpu():  # it slows tracing down, so it is only for a forward that names a GPU
+        return Planner(*joint_graph(model, inputs, options), options)
+
+
+def _dump(args: argparse.Namespace) -> None:
+    options, limit = _options(args), args.fit and parse_size("--fit", args.fit)
+    notes: dict[str, str] = {}
+    extra: dict[str, Any] = {}
+    with _printing_to_stderr():
+        planner = _planner(*model_file.load(args.file, args.model, args.input), options)
+        mesh = fit(planner, limit, OPTIMIZER_STATES[args.optimizer]) if limit else planner.choose_mesh(2)
+        split = planner.choose_split(mesh)
+        plan = summarize(planner.run(split))
+        if limit:
+            extra["fit"] = {"limit_bytes": limit, "ranks": math.prod(mesh), "optimizer": args.optimizer}
+            notes["fit"] = (
+                f"{math.prod(mesh)} rank(s) in a {report.shape_text(mesh)} mesh fit {format_size(limit)} each, "
+                f"with --optimizer {args.optimizer}"
+            )
+        if args.check:
+            errors = check_model(lambda: model_file.load(args.file, args.model, args.input, real=True), plan, options)
+            extra["check"] = {"errors": errors}
+            notes["check"] = f"{len(errors)} results equal one process; the largest error is {max(errors.values()):.0e}"
+        shown = plan
+        if args.after or args.rank is not None:
+            shown = dataclasses.replace(
+                plan, nodes=nodes_after(planner, split, args.after or "localize", args.rank or 0)
+            )
+    print(_render(report.filtered(shown, args.filter) if args.filter else shown, args, notes, extra), flush=True)
     if args.strict and plan.fallbacks:
-        raise SpmdError("\n".join(["--strict forbids these fallbacks:", *map(str, plan.fallbacks)]))
-    return 0
+        raise SpmdError("\n".join(["--strict forbids these fallbacks:", *dict.fromkeys(map(str, plan.fallbacks))]))
+
+
+def _render(plan: Plan, args: argparse.Namespace, notes: dict[str, str], extra: dict[str, Any]) -> str:
+    if args.format == "json":
+        return report.render_json(dataclasses.replace(plan, nodes=()) if args.summary else plan, extra)
+    if args.format == "html":
+        return render_page(plan, " ".join(filter(None, [args.file.name, args.model])), notes)
+    summary = report.render_summary(plan, notes)
+    if args.halos:
+        return f"{summary}\n\n{report.render_halos(plan)}"
+    return summary if args.summary else f"{summary}\n\n{report.render_nodes(plan, only_listed=bool(args.filter))}"
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What the user's code prints, also from C or a child process, must not end up in the dump."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         logging.disable(logging.NOTSET if args.traceback else logging.ERROR)  # torch logs a traceback for a wrong shape
-        return _dump(args)
+        _dump(args)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
         if args.traceback:
             raise
@@ -81,3 +170,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         logging.disable(logging.NOTSET)
+    return 0

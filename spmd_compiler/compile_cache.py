@@ -39,7 +39,7 @@ def digest(*parts: object) -> str:
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parent
-    folders = (package, package / "rules", Path(passes.__file__).parent)
+    folders = (package, package / "kernels", package / "rules", Path(passes.__file__).parent)
     return digest([file.read_bytes() for folder in folders for file in sorted(folder.glob("*.py"))])
 
 
@@ -112,19 +112,27 @@ class PlanRecord:
         return cls(_plan_digest(program), find_fallbacks(program))
 
     def store(self, key: str) -> None:
-        file = _record_file(key)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(json.dumps(dataclasses.asdict(self)))
-        draft.replace(file)
+        store(key, dataclasses.asdict(self))
 
     @classmethod
     def load(cls, key: str) -> PlanRecord | None:
-        try:
-            fields = json.loads(_record_file(key).read_text())
-        except (OSError, ValueError):
-            return None
-        return cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]])
+        fields = load(key)
+        return fields and cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]])
+
+
+def store(key: str, value: Any) -> None:
+    file = _record_file(key)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_suffix(f".{uuid.uuid4().hex}")
+    draft.write_text(json.dumps(value))
+    draft.replace(file)
+
+
+def load(key: str) -> Any:
+    try:
+        return json.loads(_record_file(key).read_text())
+    except (OSError, ValueError):
+        return None
 
 
 def _record_file(key: str) -> Path:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from . import pipeline, torch_private
 from .capture import Captured, Halves, compile_joint
+from .dtensors import modules_used_by
 from .errors import SpmdError
 from .fallbacks import report_fallbacks
 from .inputs import InputRoles
@@ -26,11 +28,19 @@ def explain(
     mesh: DeviceMesh | Sequence[int] | int = (2,),
     shard: Sequence[int] | int | None = None,
     strict: bool = False,
+    machine: str | Mapping[str, Any] | None = None,
+    memory_budget: int | str | None = None,
+    dtensors: bool = False,
 ) -> Plan:
-    """The plan that the backend would run for `model(*inputs)`. The model and inputs may be on the meta device."""
-    options = parse_options({"mesh": mesh, "shard": shard, "strict": strict})
-    shape = options.mesh_shape(2)
-    plan = summarize(pipeline.partition(*joint_graph(model, inputs, options), shape, options))
+    """The plan that the backend would run for `model(*inputs)`. The model and inputs may be on the meta device.
+
+    With `dtensors`, inputs and outputs stay sharded, as under `spmd_compiler.compile`.
+    """
+    given = {"mesh": mesh, "shard": shard, "strict": strict, "machine": machine, "memory_budget": memory_budget}
+    options = dataclasses.replace(parse_options(given), sharded_edges=dtensors)
+    options.mesh_shape(2)  # refuses an absurd mesh before any tracing
+    planner = pipeline.Planner(*joint_graph(model, inputs, options), options)
+    plan = summarize(planner.partition(planner.choose_mesh(2)))
     if strict:
         report_fallbacks(plan.fallbacks, strict=True)
     return plan
@@ -42,26 +52,44 @@ def joint_graph(
     def stop(joint: fx.GraphModule, roles: InputRoles) -> Halves:
         raise Captured(joint, roles)
 
-    model, inputs = _as_fakes(model, inputs)
     try:
-        compile_joint(model, options, stop)(*inputs)
+        with _meta_as_fake(model, inputs) as faked:
+            compile_joint(model, options, stop)(*faked)
     except Captured as captured:
         return captured.args[0], captured.args[1]
     raise SpmdError("The model ran no tensor op, so there is nothing to plan.")
 
 
-def _as_fakes(model: Any, inputs: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-    """Copies in which each tensor on the meta device is a fake one on the device of the others."""
-    owner = getattr(model, "__self__", model)
-    modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
-    leaves = pytree.tree_leaves([inputs, [dict(vars(module)) for module in modules]])
-    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
-    if not any(tensor.is_meta for tensor in tensors.values()):
-        return model, inputs
-    device = next((tensor.device for tensor in tensors.values() if not tensor.is_meta), torch.device("cpu"))
+@contextlib.contextmanager
+def _meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """For a while, each tensor on the meta device is a fake one on the device of the others. Yields the inputs."""
+    leaves = pytree.tree_leaves(inputs)
+    roots = [each for each in (model, *leaves) if isinstance(each, torch.nn.Module)] + modules_used_by(model)
+    modules = [module for root in roots for module in root.modules()]
+    tables = [table for module in modules for table in (vars(module), *torch_private.tensor_tables(module))]
+    tables.append(getattr(model, "__globals__", {}))
+    slots = [(table, name, value) for table in tables for name, value in table.items() if _tensors_in(value)]
+    tensors = {id(x): x for value in (leaves, *(value for _, _, value in slots)) for x in _tensors_in(value)}
+    device = next((x.device for x in tensors.values() if not x.is_meta), torch.device("cpu"))
     with torch_private.new_fake_mode():
-        memo = {key: _fake(tensor, device) if tensor.is_meta else tensor for key, tensor in tensors.items()}
-    return copy.deepcopy((model, inputs), memo)
+        fakes = {key: _fake(x, device) for key, x in tensors.items() if x.is_meta}
+
+    def faked(value: Any) -> Any:
+        has_meta = any(id(leaf) in fakes for leaf in pytree.tree_leaves(value))
+        return pytree.tree_map(lambda leaf: fakes.get(id(leaf), leaf), value) if has_meta else value
+
+    try:
+        for table, name, value in slots:
+            table[name] = faked(value)
+        yield faked(inputs)
+    finally:
+        for table, name, value in slots:
+            table[name] = value
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    is_searched = isinstance(value, torch.Tensor | list | tuple)
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)] if is_searched else []
 
 
 def _fake(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

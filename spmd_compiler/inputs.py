@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class InputRoles:
 
     main: int | None
     weights: frozenset[int]  # parameters, buffers, module attributes and optimizer state
+    names: dict[int | None, str] = field(default_factory=dict)
 
 
 def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRoles:
@@ -36,7 +37,7 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
     }
     data = [index for index, example in tensors.items() if index not in weights and example.ndim]
     main = max(data, key=lambda index: math.prod(global_shape(module, examples, index)), default=None)
-    return InputRoles(main, frozenset(weights))
+    return InputRoles(main, frozenset(weights), {at: torch_private.input_name(placeholders[at]) for at in tensors})
 
 
 def global_shape(module: fx.GraphModule, examples: Sequence[Any], index: int) -> tuple[int, ...]:
@@ -91,10 +92,3 @@ def check_shard(shape: Sequence[int], shard: Sequence[int] | None) -> None:
         f"shard={tuple(shard)} names a dimension that the main input, of shape {tuple(shape)}, does not have. "
         f"Choose from {-len(shape)} to {len(shape) - 1}."
     )
-
-
-def default_dimensions(shape: Sequence[int], mesh: Sequence[int]) -> list[int]:
-    """The longest spatial dimensions, the longest for the longest axis; then batch and channels."""
-    spatial = sorted(range(2, len(shape)), key=lambda dim: (-shape[dim], -dim))
-    dims = dict(zip(sorted(range(len(mesh)), key=lambda a: (-mesh[a], -a)), spatial + [0, 1][: len(shape)]))
-    return [dims.get(axis, edges.WHOLE) for axis in range(len(mesh))]

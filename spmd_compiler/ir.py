@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .machines import Machine
 from .placements import Layout, TensorType, replicated
 from .routes import Step
 from .strategies import Choice, StrategyCache
@@ -43,6 +45,9 @@ class Program:
     tangents: list[fx.Node]
     gradients: dict[int, fx.Node]  # by position in the output: the placeholder whose gradient stands there
     weights: set[fx.Node]  # placeholders of parameters, buffers and module attributes
+    main: fx.Node | None
+    machine: Machine
+    input_names: dict[str, str]  # by placeholder, as the user would write them
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
     arrivals: dict[fx.Node, Layout] = field(default_factory=dict)  # placeholders that are DTensors
     departures: dict[int, Layout] = field(default_factory=dict)  # the same for outputs, by position
@@ -156,12 +161,17 @@ def provenance(node: fx.Node) -> dict[str, Any]:
 
 def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that made the node."""
-    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    line = _users_line(node.meta.get("stack_trace") or "")
+    return line or (f"module {module_path(node)}" if module_path(node) else "an unknown line")
+
+
+@functools.lru_cache(maxsize=4096)
+def _users_line(stack_trace: str) -> str:
+    frames = re.findall(r'File "(.+?)", line (\d+)', stack_trace)
     libraries = Path(torch.__file__).parent, Path(__file__).parent
-    own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, libraries))]
-    if own:
-        return ":".join(own[-1])
-    return f"module {module_path(node)}" if module_path(node) else "an unknown line"
+    return next(
+        (":".join(frame) for frame in frames[::-1] if not any(map(Path(frame[0]).is_relative_to, libraries))), ""
+    )
 
 
 def module_path(node: fx.Node) -> str:

@@ -1,39 +1,154 @@
-"""An estimate of a rank's peak memory, from the lifetimes of the plan's values."""
+"""A rank's live memory over a step, predicted from what Inductor stores, fuses and reuses."""
 
 from __future__ import annotations
 
-import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from torch import fx
 
 from . import ir
-from .placements import largest_shape
+from .costs import local_bytes
+from .routes import step_bytes
+from .workload import Kind, kind_of
+
+
+@dataclass(eq=False)
+class _Run:
+    """One evaluation of a node. A node that the backward repeats has two."""
+
+    node: fx.Node
+    kind: Kind
+    inputs: list[_Run]
+    position: int
+    epoch: int  # Inductor fuses only between two library calls
+    stored: bool = False
+    buffers: set[_Run] = field(default_factory=set)  # the stored values that reading this one reads
+    last_use: int = 0
+
+    @property
+    def base(self) -> _Run:
+        return self.inputs[0].base if self.kind is Kind.VIEW and self.inputs else self
+
+
+def stored_bytes(node: fx.Node) -> int:
+    return local_bytes(ir.type_of(node), ir.layout_of(node)) if ir.is_tensor(node) and "layout" in node.meta else 0
+
+
+def trained_bytes(program: ir.Program) -> int:
+    """Of the weights that get a gradient."""
+    return sum(ir.type_of(node).nbytes for node in program.weights & {*program.gradients.values()})
+
+
+def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
+    """The bytes that are live at each node, in the order of execution. Weights, inputs and gradients count."""
+
+    def scratch(node: fx.Node) -> int:
+        step = ir.step_of(node)
+        if not (step and step.communicates):
+            return 0
+        sent = step_bytes(ir.type_of(node), step, program.mesh)
+        return sent if step.kind == "all_reduce" else 2 * sent
+
+    return _timeline(program, _schedule(program, kind_of), stored_bytes, scratch)
 
 
 def peak_bytes(program: ir.Program) -> int:
-    """Every value that is no view counts from its op to its last use. Inductor's fusion can only lower this."""
-    nodes = list(program.graph.nodes)
-    owner: dict[fx.Node, fx.Node] = {}
-    last_use: dict[fx.Node, int] = {}
-    for position, node in enumerate(nodes):
-        owner[node] = owner[node.all_input_nodes[0]] if _is_view(node) else node
-        last_use[owner[node]] = len(nodes) if owner[node].op == "placeholder" else position
-        for source in node.all_input_nodes:
-            last_use[owner[source]] = max(last_use[owner[source]], position)
-    changes = [0] * (len(nodes) + 2)
-    for position, node in enumerate(nodes):
-        if owner[node] is node and ir.is_tensor(node) and "layout" in node.meta:
-            tensor = ir.type_of(node)
-            size = math.prod(largest_shape(tensor.shape, ir.layout_of(node))) * tensor.dtype.itemsize
-            changes[position] += size
-            changes[last_use[node] + 1] -= size
-    live = peak = 0
-    for change in changes:
-        live += change
-        peak = max(peak, live)
-    return peak
+    return max((live for _, live in timeline(program)), default=0)
 
 
-def _is_view(node: fx.Node) -> bool:
-    step = ir.step_of(node)
-    return step.kind == "slice" if step else getattr(node.target, "is_view", False)
+def one_device_peak_bytes(program: ir.Program) -> int:
+    """For the same program, whole."""
+
+    def kind(node: fx.Node) -> Kind:
+        return Kind.VIEW if ir.step_of(node) else kind_of(node)
+
+    def size(node: fx.Node) -> int:
+        return ir.type_of(node).nbytes if ir.is_tensor(node) else 0
+
+    return max((live for _, live in _timeline(program, _schedule(program, kind), size, lambda _: 0)), default=0)
+
+
+def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:
+    """The runs in order, by node and by whether they are in the backward."""
+    runs: dict[tuple[fx.Node, bool], _Run] = {}
+    epoch = 0
+
+    def key(node: fx.Node, backward: bool) -> tuple[fx.Node, bool]:
+        return node, ir.is_backward(node) or (backward and bool(node.meta.get("repeated")))
+
+    def run(root: fx.Node, backward: bool) -> None:
+        nonlocal epoch
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            sources = [key(source, backward) for source in node.all_input_nodes]
+            if missing := [source for source, phase in sources if (source, phase) not in runs]:
+                pending += reversed(missing)
+            elif key(pending.pop(), backward) not in runs:
+                step = ir.step_of(node)
+                is_call = kind(node) in (Kind.KERNEL, Kind.MESSAGE) or bool(step and step.communicates)
+                epoch += is_call and kind(node) is not Kind.VIEW
+                runs[key(node, backward)] = _Run(node, kind(node), [runs[each] for each in sources], len(runs), epoch)
+                # An op's results exist as soon as it has run.
+                pending += [
+                    user
+                    for user in node.users
+                    if user.target is operator.getitem and key(user, backward)[1] == backward
+                ]
+
+    nodes = [node for node in program.graph.nodes if node.op != "output"]
+    for backward in (False, True):
+        for node in nodes:
+            if ir.is_backward(node) == backward:
+                run(node, backward)
+        epoch += 1
+    return runs
+
+
+def _timeline(
+    program: ir.Program,
+    schedule: dict[tuple[fx.Node, bool], _Run],
+    size: Callable[[fx.Node], int],
+    scratch: Callable[[fx.Node], int],
+) -> list[tuple[fx.Node, int]]:
+    runs = list(schedule.values())
+    results = [schedule[node, ir.is_backward(node)] for node in program.graph.output_node().all_input_nodes]
+    _mark_stored(runs, results, size)
+    for run in runs:
+        read = set().union(*(source.buffers for source in run.inputs))
+        run.buffers, run.last_use = {run} if run.stored else read, run.position
+        if run.stored or run.kind is Kind.KERNEL:
+            for buffer in read:
+                buffer.last_use = run.position
+    for run in (*(run for run in runs if run.kind is Kind.GIVEN), *(result.base for result in results)):
+        run.last_use = len(runs)
+
+    dying: dict[int, list[int]] = {}
+    for run in runs:
+        if run.stored:
+            dying.setdefault(run.last_use, []).append(size(run.node))
+    live, points = 0, []
+    for run in runs:
+        born, dead = size(run.node) * run.stored, dying.get(run.position, [])
+        # A pointwise result overwrites an operand that is no longer needed, and so does an all-reduce.
+        in_place = born in dead and run.kind is Kind.FUSED and not ir.step_of(run.node)
+        is_bucket = run.kind is Kind.MESSAGE and run.node.target is operator.getitem
+        live += born
+        points.append((run.node, live - born * in_place - sum(dead) * is_bucket + scratch(run.node)))
+        live -= sum(dead)
+    return points
+
+
+def _mark_stored(runs: list[_Run], results: list[_Run], size: Callable[[fx.Node], int]) -> None:
+    for run in runs:
+        run.stored = run.kind not in (Kind.VIEW, Kind.FUSED) and ir.is_tensor(run.node)
+        for source in (source.base for source in run.inputs if run.kind is not Kind.VIEW):
+            # A broadcast of smaller values is cheaper to compute again than to store.
+            is_large = any(size(each.base.node) * 2 >= size(source.node) for each in source.inputs)
+            is_large |= source.node.target is operator.getitem
+            needed = run.kind in (Kind.KERNEL, Kind.MESSAGE) or (run.epoch > source.epoch and is_large)
+            source.stored |= needed and ir.is_tensor(source.node)
+    for result in results:
+        result.base.stored = True

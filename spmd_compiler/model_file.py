@@ -14,47 +14,56 @@ from typing import Any
 
 import torch
 
+from . import torch_private
+from .deviceless import WithoutGpu, WithoutMemory
 from .errors import SpmdError
+
+Model = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def parse_input(text: str) -> torch.Tensor:
-    """A tensor from `7x3x512x1024[:dtype]`, on the default device."""
+    """A tensor from `7x3x512x1024[:dtype]`: noise if it holds floats, and otherwise zeros."""
     sizes, _, name = text.partition(":")
-    dtype = getattr(torch, name or "float32", None)
-    if not re.fullmatch(r"\d+([x,]\d+)*", sizes) or not isinstance(dtype, torch.dtype):
+    dtype = getattr(torch, name.removeprefix("torch.") or "float32", None)
+    if not re.fullmatch(r"\d{1,12}([x,]\d{1,12})*", sizes := sizes.replace(" ", "")) or not isinstance(
+        dtype, torch.dtype
+    ):
         raise SpmdError(
             f"Cannot read the input {text!r}. Write it as 7x3x512x1024, or with a type as 7x512x1024:int64."
         )
-    return torch.empty([int(size) for size in re.split("[x,]", sizes)], dtype=dtype)
+    make = torch.randn if dtype.is_floating_point or dtype.is_complex else torch.zeros
+    return make([int(size) for size in re.split("[x,]", sizes)], dtype=dtype)
 
 
-def load(path: Path, expression: str | None, input_texts: Sequence[str]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """The file's `model` and `example_inputs`, unless `expression` and `input_texts` stand in for them."""
+def load(path: Path, expression: str | None, input_texts: Sequence[str], real: bool = False) -> Model:
+    """The file's `model` and `example_inputs`, unless `expression` and `input_texts` stand in for them.
+
+    Unless `real`, large tensors are on the meta device. The others are on the CPU.
+    """
     if not path.is_file():
         raise SpmdError(f"There is no file {str(path)!r}.")
-    try:
-        with torch.device("meta"):
-            return _read(path, expression, input_texts)
-    except SpmdError as error:
-        if "meta" not in str(error.__cause__).lower():
-            raise
-    # Some constructors read the values of tensors, which meta tensors do not have.
-    model, inputs = _read(path, expression, (), needs_inputs=not input_texts)
-    with torch.device("meta"):
-        return model, tuple(map(parse_input, input_texts)) or inputs
+    with contextlib.nullcontext() if real else WithoutMemory():
+        inputs = tuple(map(parse_input, input_texts))
+    if not real:
+        try:
+            with WithoutMemory(), WithoutGpu():
+                return _read(path, expression, inputs)
+        except SpmdError as error:
+            if "meta" not in str(error.__cause__).lower():
+                raise
+        print(f"{path} needs the values of a large tensor, so its weights are allocated.", file=sys.stderr)
+    with WithoutGpu():
+        return _read(path, expression, inputs)
 
 
-def _read(
-    path: Path, expression: str | None, input_texts: Sequence[str], needs_inputs: bool = True
-) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    inputs = tuple(map(parse_input, input_texts))
+def _read(path: Path, expression: str | None, inputs: tuple[Any, ...]) -> Model:
     with _blaming(f"Importing {path}"):
         names = _execute(path)
     with _blaming(f"Building the model{f' {expression}' if expression else ''}"):
         model = _built(eval(expression, names) if expression else _find_model(names, path))
     if not callable(model):
         raise SpmdError(f"The model must be a module or a function, not {type(model).__name__}.")
-    if needs_inputs and not inputs:
+    if not inputs:
         if "example_inputs" not in names:
             raise SpmdError(
                 f"{path} defines no `example_inputs`. Add them, or pass a shape such as --input 1x3x224x224."
@@ -62,7 +71,7 @@ def _read(
         with _blaming("Building example_inputs"):
             given = _built(names["example_inputs"])
         inputs = tuple(given) if isinstance(given, list | tuple) else (given,)
-    return model, inputs
+    return torch_private.uncompiled(model), inputs
 
 
 def _execute(path: Path) -> dict[str, Any]:

@@ -9,14 +9,28 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import sympy
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import torch_private
 from .errors import SpmdError
+from .machines import Machine, parse_machine
+from .sizes import parse_size
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 14
-OWN = ("mesh", "shard", "strict", "mode", "check", "broadcast_weights", "timeout")
+OWN = (
+    "mesh",
+    "shard",
+    "strict",
+    "mode",
+    "check",
+    "broadcast_weights",
+    "timeout",
+    "machine",
+    "memory_budget",
+    "kernels",
+)
 
 
 @dataclass(frozen=True)
@@ -28,10 +42,22 @@ class Options:
     check: str = "first"
     broadcast_weights: bool = False
     timeout: float | None = None
+    machine: Machine | None = None
+    memory_budget: int | None = None
+    kernels: bool = True
+    only_counts_ranks: bool = False  # whether `mesh` was a plain number, which leaves its shape open
+    sharded_edges: bool = False  # for `explain`, which has no DTensors to show it
 
-    def describe(self, mesh: tuple[int, ...]) -> str:
-        """Those that all ranks must share."""
-        return f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
+    def describe(self, ranks: int) -> str:
+        """Those that all ranks must share. `ranks` is the size of the default mesh."""
+        mesh = "chosen" if self.may_factor(ranks) else self.mesh_shape(ranks)
+        text = f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
+        return text + f" machine={self.machine}" * bool(self.machine)
+
+    def may_factor(self, ranks: int) -> bool:
+        """Whether the compiler has a choice of meshes."""
+        is_open = self.shard is None and (self.mesh is None or self.only_counts_ranks)
+        return is_open and len(sympy.divisors(self.mesh_shape(ranks)[0])) > 2
 
     @property
     def eager_random(self) -> bool:
@@ -56,6 +82,7 @@ class Options:
 def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
     rest = dict(given or {})
     mesh, shard, strict = rest.pop("mesh", None), rest.pop("shard", None), rest.pop("strict", False)
+    only_counts_ranks = isinstance(mesh, int)
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         mesh = _integers("mesh", mesh, "a DeviceMesh or its shape, such as (2, 4)")
         if min(mesh) < 1:
@@ -67,7 +94,8 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         rest.pop("broadcast_weights", False),
         rest.pop("timeout", None),
     )
-    for name, flag in {"strict": strict, "broadcast_weights": broadcast}.items():
+    machine, budget, kernels = rest.pop("machine", None), rest.pop("memory_budget", None), rest.pop("kernels", True)
+    for name, flag in {"strict": strict, "broadcast_weights": broadcast, "kernels": kernels}.items():
         if not isinstance(flag, bool):
             raise SpmdError(f"{name}={flag!r} must be True or False.")
     if check not in ("first", "always"):
@@ -75,7 +103,19 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
     timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise SpmdError(f"timeout={timeout!r} must be a positive number of seconds, or a timedelta.")
-    return Options(mesh, shard, strict, _inductor_patches(rest.pop("mode", mode), rest), check, broadcast, timeout)
+    return Options(
+        mesh,
+        shard,
+        strict,
+        _inductor_patches(rest.pop("mode", mode), rest),
+        check,
+        broadcast,
+        timeout,
+        None if machine is None else parse_machine(machine),
+        None if budget is None else parse_size("memory_budget", budget),
+        kernels,
+        only_counts_ranks,
+    )
 
 
 def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:

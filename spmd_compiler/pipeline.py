@@ -3,24 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 
+import torch
 from torch import fx
 
 from . import ir, rules, torch_private
-from .edges import edge_layout
-from .inputs import InputRoles, default_dimensions, has_dimensions
+from .edges import edge_layout, to_global
+from .inputs import InputRoles, has_dimensions
+from .machines import machine_for
 from .options import Options
 from .passes.bucket_gradients import bucket_gradients
 from .passes.canonicalize import canonicalize
+from .passes.choose_kernels import choose_kernels
 from .passes.insert_collectives import insert_collectives
 from .passes.propagate import propagate
+from .passes.rematerialize import rematerialize
 from .passes.verify import verify
+from .pins import find_pins, pinned_dims
 from .registry import is_random
+from .splits import Search, Split
 from .strategies import StrategyCache
+
+PASSES = (
+    "canonicalize",
+    "propagate",
+    "insert_collectives",
+    "bucket_gradients",
+    "choose_kernels",
+    "rematerialize",
+    "verify",
+)
 
 
 def tracing() -> contextlib.AbstractContextManager[None]:
-    """The context in which AOTAutograd must trace a graph for `partition`."""
+    """The context in which AOTAutograd must trace a graph for a `Planner`."""
     return torch_private.redefined(rules.REGISTRY.composites)
 
 
@@ -28,51 +46,95 @@ def decompositions(options: Options) -> torch_private.Decompositions:
     return rules.REGISTRY.decompositions(options.eager_random)
 
 
-def partition(
-    joint: fx.GraphModule, roles: InputRoles, mesh: tuple[int, ...], options: Options, *, memoize: bool = True
-) -> ir.Program:
-    """Turn a joint graph, in place, into one with layouts and explicit collectives."""
-    program = prepare(joint, roles, mesh, options, memoize=memoize)
-    for graph_pass in (propagate, insert_collectives, bucket_gradients, verify):
-        graph_pass(program)
-    return program
+class Planner:
+    """Makes programs from one joint graph, which it leaves as it is."""
 
+    def __init__(self, joint: fx.GraphModule, roles: InputRoles, options: Options, *, memoize: bool = True) -> None:
+        self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
+        main = self._main_input(joint)
+        self.shape = ir.type_of(main).shape if main else ()
+        self.machine = options.machine or machine_for(main.meta["val"].device if main else torch.device("cpu"))
+        # DTensors bring their own placements, which only an explicit `shard` overrides.
+        is_placed = options.shard is not None or joint.graph.find_nodes(op="call_function", target=to_global)
+        self.search = None if is_placed or 0 in self.shape else Search(self._sketch, self.shape, self.machine)
 
-def prepare(
-    joint: fx.GraphModule, roles: InputRoles, mesh: tuple[int, ...], options: Options, *, memoize: bool = True
-) -> ir.Program:
-    """The canonical program, with its main input pinned."""
-    placeholders = joint.graph.find_nodes(op="placeholder")
-    program = ir.Program(
-        joint,
-        mesh,
-        StrategyCache(mesh, enabled=memoize),
-        tangents=[node for node in placeholders if torch_private.is_tangent(node)],
-        gradients=torch_private.differentiated_inputs(joint.graph),
-        weights={node for node in placeholders if torch_private.input_index(node) in roles.weights},
-    )
-    canonicalize(program, options.eager_random)
-    # DTensors bring their own placements, which only an explicit `shard` overrides.
-    if roles.main is not None and (options.shard is not None or not program.arrivals):
-        for node in placeholders:
-            if torch_private.input_index(node) == roles.main:
-                _pin_main_input(program, node, options.shard)
-    return program
+    def _main_input(self, joint: fx.GraphModule) -> fx.Node | None:
+        placeholders = joint.graph.find_nodes(op="placeholder") if self.roles.main is not None else ()
+        return next((node for node in placeholders if torch_private.input_index(node) == self.roles.main), None)
 
+    def choose_mesh(self, ranks: int) -> tuple[int, ...]:
+        """The mesh that the options give, or else the best one of `ranks`."""
+        shape = self.options.mesh_shape(ranks)
+        if not (self.search and self.options.may_factor(ranks)):
+            return shape
+        return self.search.best_mesh(shape[0], next(map(len, find_pins(self.joint.graph).values()), None))
 
-def _pin_main_input(program: ir.Program, node: fx.Node, shard: tuple[int, ...] | None) -> None:
-    shape = ir.type_of(node).shape
-    if 0 not in shape and (shard is None or has_dimensions(shape, shard)):
-        dims = [dim % len(shape) for dim in shard] if shard else default_dimensions(shape, program.mesh)
-        program.pins[node] = edge_layout(shape, dims, program.mesh)
+    def choose_split(self, mesh: tuple[int, ...]) -> Split:
+        if self.search:
+            return self.search.best_split(mesh)
+        shard = self.options.shard
+        if shard is None or 0 in self.shape or not has_dimensions(self.shape, shard):
+            return Split(mesh)
+        return Split(mesh, tuple(dim % len(self.shape) for dim in shard))
+
+    def partition(self, mesh: tuple[int, ...]) -> ir.Program:
+        """The program for the best split on `mesh`, with layouts and explicit collectives."""
+        return self.run(self.choose_split(mesh))
+
+    def run(self, split: Split, until: str = "verify") -> ir.Program:
+        program = self._canonical(split)
+        passes: dict[str, Callable[[ir.Program], None]] = {
+            "propagate": functools.partial(propagate, sharded_edges=self.options.sharded_edges),
+            "insert_collectives": insert_collectives,
+            "bucket_gradients": bucket_gradients,
+            "choose_kernels": choose_kernels if self.options.kernels else lambda _: None,
+            "rematerialize": functools.partial(rematerialize, budget=self.options.memory_budget),
+            "verify": verify,
+        }
+        for name in PASSES[1 : PASSES.index(until) + 1]:
+            passes[name](program)
+        return program
+
+    def _sketch(self, split: Split) -> ir.Program:
+        """Enough of a program to put a price on."""
+        program = self.run(split, "bucket_gradients")
+        if self.machine.memory:
+            rematerialize(program)
+        return program
+
+    def _canonical(self, split: Split) -> ir.Program:
+        joint = torch_private.copy_module(self.joint)
+        placeholders = joint.graph.find_nodes(op="placeholder")
+        program = ir.Program(
+            joint,
+            split.mesh,
+            StrategyCache(split.mesh, enabled=self.memoize),
+            tangents=[node for node in placeholders if torch_private.is_tangent(node)],
+            gradients=torch_private.differentiated_inputs(joint.graph),
+            weights={node for node in placeholders if torch_private.input_index(node) in self.roles.weights},
+            main=self._main_input(joint),
+            machine=self.machine,
+            input_names={node.name: self.roles.names.get(torch_private.input_index(node), "") for node in placeholders},
+        )
+        canonicalize(program, self.options.eager_random)
+        names = {node.name: node for node in program.graph.nodes}
+        for node in names.values():
+            node.meta["movable"] = node.op == "call_function"  # unlike what later passes add, whose names may change
+        if program.main and split.dims:
+            program.pins[program.main] = edge_layout(ir.type_of(program.main).shape, split.dims, split.mesh)
+        theirs = pinned_dims(program) if split.obeys_pins else {}
+        for node, dims in ({names[name]: dims for name, dims in split.moves} | theirs).items():
+            program.pins[node] = edge_layout(ir.type_of(node).shape, dims, split.mesh)
+            node.meta["movable"] = node not in theirs
+        return program
 
 
 def output_values(
     joint: fx.GraphModule, roles: InputRoles, mesh: tuple[int, ...], options: Options
 ) -> dict[int, fx.Node]:
     """The tensor outputs of a forward graph, by their place among Dynamo's, with the layouts that they are made in."""
-    program = prepare(joint, roles, mesh, options)
-    propagate(program)
+    planner = Planner(joint, roles, options)
+    program = planner.run(planner.choose_split(mesh), "propagate")
     numbers = torch_private.output_numbers(program.graph)
     values = {
         number: node for number, node in zip(numbers, program.outputs) if number is not None and ir.is_tensor(node)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from dataclasses import dataclass
 
 from torch import fx
 
-from . import ir
+from . import costs, ir, memory
+from .edges import WHOLE, edge_dims
 from .fallbacks import Fallback, find_fallbacks
-from .memory import peak_bytes
-from .placements import SUM
-from .routes import step_bytes, wire_itemsize
+from .halos import HaloSize, halo_sizes
+from .machines import Machine
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Node:
     phase: str  # "forward" or "backward"
     module: str
     source: str
+    recomputed: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,23 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class Move:
+    """A value that the user or the cost model has placed."""
+
+    node: str
+    source: str
+    placements: tuple[str, ...]
+    pinned: bool  # by the user
+
+
+@dataclass(frozen=True)
+class MemorySample:
+    node: str
+    phase: str
+    bytes: int
+
+
+@dataclass(frozen=True)
 class CacheFigures:
     hits: int
     misses: int
@@ -46,27 +63,65 @@ class CacheFigures:
 @dataclass(frozen=True)
 class Plan:
     mesh: tuple[int, ...]
-    nodes: tuple[Node, ...]
-    collectives: tuple[Collective, ...]
-    fallbacks: tuple[Fallback, ...]
-    cache: CacheFigures
+    input_shape: tuple[int, ...]  # of the main input
+    shard: tuple[int | None, ...]
+    moves: tuple[Move, ...]
+    machine: Machine
     peak_bytes_per_rank: int
+    peak_bytes_one_device: int
+    trained_bytes: int  # of the weights that get a gradient
+    compute_seconds: float
+    communication_seconds: float
+    balance: float
+    cache: CacheFigures
+    fallbacks: tuple[Fallback, ...]
+    collectives: tuple[Collective, ...]
+    sent_bytes_by_rank: tuple[int, ...]
+    halos: tuple[HaloSize, ...]
+    nodes: tuple[Node, ...]
+    memory: tuple[MemorySample, ...]
 
     def __str__(self) -> str:
-        from .report import render_table
+        from .report import render_nodes, render_summary
 
-        return render_table(self)
+        return f"{render_summary(self)}\n\n{render_nodes(self)}"
 
 
 def summarize(program: ir.Program) -> Plan:
-    graph = program.graph
+    main, machine = program.main, program.machine
+    dims = edge_dims(program.pins.get(main) or program.arrival(main)) if main else [WHOLE] * len(program.mesh)
+    slowest, mean = costs.compute_seconds(program, machine)
+    samples, backward = [], False
+    for node, live in memory.timeline(program):
+        backward |= ir.is_backward(node)
+        if not samples or live != samples[-1].bytes:
+            samples.append(MemorySample(node.name, "backward" if backward else "forward", live))
     return Plan(
-        program.mesh,
-        tuple(_describe(node) for node in graph.nodes if ir.is_tensor(node) and "layout" in node.meta),
-        tuple(filter(None, (_collective(node, program.mesh) for node in graph.nodes))),
-        tuple(find_fallbacks(program)),
-        CacheFigures(program.cache.hits, program.cache.misses),
-        peak_bytes(program),
+        mesh=program.mesh,
+        input_shape=ir.type_of(main).shape if main else (),
+        shard=tuple(None if dim == WHOLE else dim for dim in dims),
+        moves=tuple(
+            Move(node.name, ir.source_line(node), tuple(map(str, layout)), not node.meta.get("movable"))
+            for node, layout in program.pins.items()
+            if node is not main
+        ),
+        machine=machine,
+        peak_bytes_per_rank=max((sample.bytes for sample in samples), default=0),
+        peak_bytes_one_device=memory.one_device_peak_bytes(program),
+        trained_bytes=memory.trained_bytes(program),
+        compute_seconds=slowest,
+        communication_seconds=costs.communication_seconds(program, machine),
+        balance=mean / slowest if slowest else 1.0,
+        cache=CacheFigures(program.cache.hits, program.cache.misses),
+        fallbacks=tuple(find_fallbacks(program)),
+        collectives=tuple(
+            Collective(each.node.name, each.kind, each.axes, each.bytes, _phase(each.node))
+            for each in costs.messages(program)
+        ),
+        sent_bytes_by_rank=tuple(costs.bytes_by_rank(program)),
+        halos=tuple(halo_sizes(program)),
+        nodes=describe_nodes(program.graph, program.input_names),
+        memory=tuple(samples),
     )
 
 
@@ -74,7 +129,12 @@ def _phase(node: fx.Node) -> str:
     return "backward" if ir.is_backward(node) else "forward"
 
 
-def _describe(node: fx.Node) -> Node:
+def describe_nodes(graph: fx.Graph, input_names: dict[str, str]) -> tuple[Node, ...]:
+    """Of a graph after any pass. `input_names` has what the user calls each placeholder."""
+    return tuple(_describe(node, input_names) for node in graph.nodes if ir.is_tensor(node))
+
+
+def _describe(node: fx.Node, input_names: dict[str, str]) -> Node:
     """One result of an op with several is shown as that op, with the result's number."""
     maker, op, inputs = node, ir.op_name(node), ir.operands_of(node)
     if node.target is operator.getitem:
@@ -88,19 +148,9 @@ def _describe(node: fx.Node) -> Node:
         tuple(operand.name for operand in inputs),
         tensor.shape,
         str(tensor.dtype).removeprefix("torch."),
-        tuple(map(str, ir.layout_of(node))),
+        tuple(map(str, node.meta.get("layout", ()))),
         _phase(node),
-        ir.module_path(maker),
+        input_names.get(node.name) or ir.module_path(maker),
         ir.source_line(maker) if maker.meta.get("stack_trace") else "",
+        bool(node.meta.get("repeated")),
     )
-
-
-def _collective(node: fx.Node, mesh: tuple[int, ...]) -> Collective | None:
-    if node.target is ir.reduce_bucket:
-        terms = map(ir.type_of, ir.operands_of(node))
-        size = sum(math.prod(term.shape) * wire_itemsize(term, SUM) for term in terms)
-        return Collective(node.name, "all_reduce", tuple(range(len(mesh))), size, _phase(node))
-    step = ir.step_of(node)
-    if not (step and step.kind and step.communicates):
-        return None
-    return Collective(node.name, step.kind, (step.axis,), step_bytes(ir.type_of(node), step, mesh), _phase(node))

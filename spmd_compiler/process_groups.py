@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import torch_private
-from .channel import Channel, default_timeout
+from .channel import Channel, Header, default_timeout
 from .errors import SpmdError
 from .options import Options
 
@@ -74,12 +74,21 @@ def channel_of(mesh: DeviceMesh | None) -> Channel:
     return _channels[members]
 
 
-def find_position(options: Options, device: torch.device) -> MeshPosition:
-    shape = options.mesh_shape(dist.get_world_size())
+def check_rank_count(options: Options) -> None:
+    world = dist.get_world_size()
+    if math.prod(shape := options.mesh_shape(world)) != world and not isinstance(options.mesh, DeviceMesh):
+        raise SpmdError(
+            f"mesh={shape} has {math.prod(shape)} ranks, but {world} are running. Change the mesh or the launch, "
+            "or pass a DeviceMesh to use only some of the ranks."
+        )
+
+
+def find_position(options: Options, shape: tuple[int, ...], device: torch.device, identity: Header) -> MeshPosition:
+    """`identity` holds the options and inputs, which tell why ranks that disagree on `shape` do so."""
     if isinstance(options.mesh, DeviceMesh):
         position = _position_in(options.mesh)
     else:
-        position = _positions[shape] = _positions.get(shape) or _make_groups(shape, options)
+        position = _positions[shape] = _positions.get(shape) or _make_groups(shape, options, identity)
     if device.type == "cuda" and device not in _checked_devices and "nccl" in dist.get_backend(position.groups[0,]):
         check_one_rank_per_device(
             position.members, f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
@@ -88,15 +97,10 @@ def find_position(options: Options, device: torch.device) -> MeshPosition:
     return position
 
 
-def _make_groups(shape: tuple[int, ...], options: Options) -> MeshPosition:
+def _make_groups(shape: tuple[int, ...], options: Options, identity: Header) -> MeshPosition:
     world, rank = dist.get_world_size(), dist.get_rank()
-    if math.prod(shape) != world:
-        raise SpmdError(
-            f"mesh={shape} has {math.prod(shape)} ranks, but {world} are running. Change the mesh or the launch, "
-            "or pass a DeviceMesh to use only some of the ranks."
-        )
     if max(shape) < world:  # a rank that makes other groups, or none, would leave this one waiting
-        header = {"call": f"setting up the option mesh={shape}"}
+        header = {**identity, "call": f"setting up mesh={shape}"}
         channel_of(None).meet(header, lambda _: None, options.timeout)
     timeout = timedelta(seconds=options.timeout or default_timeout())
     assert dist.group.WORLD is not None

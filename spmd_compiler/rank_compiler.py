@@ -9,30 +9,52 @@ from typing import Any
 from torch import fx
 
 from . import compile_cache, pipeline, torch_private
+from .capture import joint_graph_of
 from .compile_cache import PlanRecord
 from .fallbacks import report_fallbacks
 from .inputs import InputRoles
-from .kernels import local_decompositions
 from .options import Options
 from .passes.localize import localize
 from .passes.lower_collectives import lower_collectives
+from .pins import find_pins
 from .process_groups import MeshPosition
 from .splice import replace_body
+
+
+def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tuple[object, ...]:
+    """What a plan depends on, beside the graph's ops and the mesh."""
+    chosen = (
+        options.shard,
+        options.strict,
+        options.machine,
+        options.memory_budget,
+        options.kernels,
+        options.eager_random,
+    )
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    pins = [(node.name, axes) for graph in graphs for node, axes in find_pins(graph).items()]
+    return compile_cache.compiler_digest(), chosen, pins, roles.main, sorted(roles.weights)
+
+
+def choose_mesh(
+    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, ranks: int
+) -> tuple[int, ...]:
+    """Process groups must exist before Inductor runs, so a choice of meshes costs one more trace of the graph."""
+    if not options.may_factor(ranks) or roles.main is None:
+        return options.mesh_shape(ranks)
+    key = compile_cache.digest(_settings(module, roles, options), ranks, compile_cache.graph_digest(module, examples))
+    if not (shape := compile_cache.load(key)):
+        joint = joint_graph_of(torch_private.copy_module(module), examples, options)
+        compile_cache.store(key, shape := pipeline.Planner(joint, roles, options).choose_mesh(ranks))
+    return tuple(shape)
 
 
 def compile_rank(
     module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, position: MeshPosition
 ) -> tuple[Callable[..., Any], PlanRecord]:
-    settings = (
-        compile_cache.compiler_digest(),
-        options.shard,
-        options.strict,
-        roles.main,
-        sorted(roles.weights),
-        position.shape,
-    )
+    settings = _settings(module, roles, options), position.shape
     cache_key = compile_cache.digest(settings, position.coordinate, position.group_names)
-    record_key = compile_cache.digest(settings, options.eager_random, compile_cache.graph_digest(module, examples))
+    record_key = compile_cache.digest(settings, compile_cache.graph_digest(module, examples))
     records: list[PlanRecord] = []
 
     def on_joint_graph(graph: fx.Graph) -> None:
@@ -40,12 +62,13 @@ def compile_rank(
             return
         tracing.close()
         assert graph.owning_module is not None
-        program = pipeline.partition(torch_private.copy_module(graph.owning_module), roles, position.shape, options)
+        program = pipeline.Planner(graph.owning_module, roles, options).partition(position.shape)
         records.append(PlanRecord.of(program))
         if options.strict:
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)
-        replace_body(graph, localize(program, position.coordinate, position.group_names, local_decompositions()))
+        table = torch_private.inductor_decompositions()
+        replace_body(graph, localize(program, position.coordinate, position.group_names, table))
 
     def run_inductor() -> Callable[..., Any]:
         tracing.enter_context(pipeline.tracing())

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import pairwise, product
 
 import networkx
+import numpy as np
+import torch
 
 from .errors import PlanError
 from .exchange import Exchange, plan_exchange
@@ -27,6 +29,7 @@ from .placements import (
     even_bounds,
     is_coherent,
     largest_shape,
+    row_count,
     with_placement,
 )
 
@@ -104,29 +107,60 @@ def communicates(before: Placement, after: Placement) -> bool:
     return any(exchange.rows_received()) if exchange else step_kind(before, after) not in LOCAL_KINDS
 
 
+def _sent_shares(tensor: TensorType, step: Step, ranks: int) -> list[float]:
+    """What each rank of the step's axis hands over for the others, as a share of what they hold together."""
+    before, after = step.before, step.after
+    if (exchange := exchange_of(before, after)) and isinstance(before, Cut):
+        period = before.period if isinstance(before, Shard) else tensor.shape[before.dim]
+        rows = exchange.rows_received() if isinstance(before, Overlap) else exchange.rows_sent()
+        return [count / max(period, 1) for count in rows]
+    held, kept = (
+        [size / max(each.period, 1) for size in each.sizes] if isinstance(each, Shard) else []
+        for each in (before, after)
+    )
+    if held and kept:
+        return [share * (1 - staying) for share, staying in zip(held, kept)]
+    if isinstance(before, Shard) and gathers_pairwise(before):
+        return [share * (ranks - 1) for share in held]
+    if held or kept:  # padded to the largest part
+        return [max(held or kept) * (ranks - 1)] * ranks
+    has_nan_flags = before in (Partial("max"), Partial("min")) and tensor.dtype.is_floating_point
+    return [ranks - 1 if step.kind == "all_gather" else 1 + has_nan_flags] * ranks
+
+
 def step_bytes(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> int:
     """The bytes that the busiest rank hands to the step's collective for other ranks."""
     if not step.communicates:
         return 0
-    before, after, ranks = step.before, step.after, mesh[step.axis]
-    itemsize = wire_itemsize(tensor, before)
-    whole = math.prod(largest_shape(tensor.shape, with_placement(step.source, step.axis, REPLICATE))) * itemsize
-    if (exchange := exchange_of(before, after)) and isinstance(before, Cut):
-        rows = exchange.rows_received() if isinstance(before, Overlap) else exchange.rows_sent()
-        period = before.period if isinstance(before, Shard) else tensor.shape[before.dim]
-        return whole * max(rows) // max(period, 1)
-    if isinstance(before, Shard):
-        held = whole * max(before.sizes) // max(before.period, 1)
-        return held * (ranks - 1) // ranks if isinstance(after, Shard) else held * (ranks - 1)
-    if isinstance(after, Shard):
-        return whole * max(after.sizes) // max(after.period, 1) * (ranks - 1)
-    return whole * (ranks - 1) if step.kind == "all_gather" else whole
+    together = math.prod(largest_shape(tensor.shape, with_placement(step.source, step.axis, REPLICATE)))
+    return round(together * max(_sent_shares(tensor, step, mesh[step.axis]))) * wire_itemsize(tensor, step.before)
+
+
+def sent_bytes_by_rank(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> np.ndarray:
+    """The same for each rank, in an array of the mesh's shape."""
+
+    def shares(axis: int, placement: Placement) -> list[float]:
+        if axis == step.axis:
+            return _sent_shares(tensor, step, mesh[axis])
+        if isinstance(placement, Shard):
+            return [size / max(placement.period, 1) for size in placement.sizes]
+        if isinstance(placement, Halo | Overlap):
+            return [row_count(rows) / max(tensor.shape[placement.dim], 1) for rows in placement.rows]
+        return [1] * mesh[axis]
+
+    share = reduce(np.multiply.outer, [np.array(shares(axis, each), float) for axis, each in enumerate(step.source)])
+    return np.rint(share * math.prod(tensor.shape)).astype(np.int64) * wire_itemsize(tensor, step.before)
 
 
 def wire_itemsize(tensor: TensorType, before: Placement) -> int:
-    """Half-precision terms are summed in float32."""
+    """Half-precision terms are summed in float32, and not every backend can send int16."""
     widened = isinstance(before, Partial) and before.op != "first" and tensor.dtype.is_floating_point
-    return max(tensor.dtype.itemsize, 4 if widened else 0)
+    return max(tensor.dtype.itemsize, 4 if widened or tensor.dtype == torch.int16 else 0)
+
+
+def ring_passes(kind: str | None, ranks: int) -> float:
+    """A ring sends almost all of an all-reduce twice."""
+    return 2 - 2 / ranks if kind == "all_reduce" else 1
 
 
 def _waypoints(tensor: TensorType, source: Placement, target: Placement, ranks: int) -> list[Placement]:
@@ -169,8 +203,7 @@ def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[i
 def _step_cost(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> float:
     # The last term breaks ties towards small intermediate tensors.
     held = math.prod(largest_shape(tensor.shape, step.target)) / max(math.prod(tensor.shape), 1)
-    # A ring sends almost all of an all-reduce twice.
-    passes = 2 - 2 / mesh[step.axis] if step.kind == "all_reduce" else 1
+    passes = ring_passes(step.kind, mesh[step.axis])
     # Even where a halo reads everything, it stays a halo.
     messages = step.communicates + (step.kind == "all_gather")
     return passes * step_bytes(tensor, step, mesh) + MESSAGE_BYTES * messages + 1 + held

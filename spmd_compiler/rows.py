@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from .exchange import split_by_owner
-from .memory_order import inverse, permuted
+from .memory_order import dim_order, inverse, permuted
 from .placements import Rows, Shard
 
 
@@ -30,7 +30,14 @@ def pad(x: torch.Tensor, dim: int, before: int, after: int, fill: float = 0) -> 
 
 
 def join(parts: Sequence[torch.Tensor | int], like: torch.Tensor, dim: int, fill: float = 0) -> torch.Tensor:
-    """Concatenate tensors, and runs of `fill` given by their lengths."""
+    """Concatenate tensors, and runs of `fill` given by their lengths, in the memory order of `like`."""
+    if (order := dim_order(like)) != tuple(range(like.ndim)):
+        reordered = [part if isinstance(part, int) else part.permute(order) for part in parts]
+        return _join(reordered, like.permute(order), order.index(dim), fill).permute(inverse(order))
+    return _join(parts, like, dim, fill)
+
+
+def _join(parts: Sequence[torch.Tensor | int], like: torch.Tensor, dim: int, fill: float) -> torch.Tensor:
     pieces = [like.new_full(resized(like.shape, dim, p), fill) if isinstance(p, int) else p for p in parts]
     pieces = [piece for piece in pieces if piece.shape[dim]]
     if not pieces:

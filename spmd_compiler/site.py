@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +86,7 @@ class Site:
     args: dict[str, Any]  # by schema name, with local tensors
     tiles: dict[str, Any]  # by schema name: a Tile, or a list of them
     results: list[Tile | None]
+    kernel: Callable[..., Any] | None = None  # runs in place of `op`
 
     @property
     def x(self) -> Any:
@@ -99,7 +101,7 @@ class Site:
         return next(tile for tile in self.results if tile)
 
     def run(self, /, **changes: Any) -> Any:
-        return torch_private.call(self.op, self.args | changes)
+        return torch_private.call(self.op, self.args | changes, self.kernel)
 
 
 def identity_of(reduction: str, dtype: torch.dtype) -> float:

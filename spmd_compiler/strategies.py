@@ -74,7 +74,7 @@ class StrategyCache:
         return choice
 
 
-def _hints(query: Query) -> list[Hint]:
+def hints_for(query: Query) -> list[Hint]:
     rule = REGISTRY.rule_for(query.op)
     if rule is None:
         return []
@@ -91,7 +91,7 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     ):  # nothing to compute, so every rank idles
         layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
         return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
-    hints = _hints(query)
+    hints = hints_for(query)
     by_axis = [_candidates(query, hints, axis, ranks) for axis, ranks in enumerate(mesh)]
     # Each axis lists its best first. Take the best combination whose axes do not collide in any tensor.
     ranked = sorted(product(*map(enumerate, by_axis)), key=_badness)

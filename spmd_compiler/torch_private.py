@@ -17,6 +17,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.distributed as dist
 import torch.distributed._functional_collectives
+import torch.utils._device
 import torch.utils._pytree as pytree
 import torch.utils.checkpoint
 from torch import fx
@@ -24,7 +25,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import source as sources
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch.partitioners import default_partition
+from torch._functorch.partitioners import default_partition, must_recompute
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket
@@ -86,11 +87,11 @@ def bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, An
     return {each.name: given.get(each.name, each.default_value) for each in op._schema.arguments}
 
 
-def call(op: Op, arguments: Mapping[str, Any]) -> Any:
+def call(op: Op, arguments: Mapping[str, Any], stand_in: Callable[..., Any] | None = None) -> Any:
     """The inverse of `bind`. Graph patterns expect positional arguments, and no keyword that is at its default."""
     schema = op._schema.arguments
     keywords = {a.name: arguments[a.name] for a in schema if a.kwarg_only and arguments[a.name] is not a.default_value}
-    return op(*(arguments[a.name] for a in schema if not a.kwarg_only), **keywords)
+    return (stand_in or op)(*(arguments[a.name] for a in schema if not a.kwarg_only), **keywords)
 
 
 # Decompositions
@@ -147,6 +148,11 @@ def new_fake_mode() -> FakeTensorMode:
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
     values = (value for node in graph.nodes for value in pytree.tree_leaves(node.meta.get("val")))
     return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or new_fake_mode()
+
+
+def is_factory(function: object) -> bool:
+    """Whether it makes a tensor on the default device, as `torch.zeros` does."""
+    return function in torch.utils._device._device_constructors()
 
 
 def any_fake(values: Sequence[Any]) -> bool:
@@ -244,10 +250,17 @@ def input_name(placeholder: fx.Node) -> str:
     source = getattr(placeholder, "_dynamo_source", None)
     path = placeholder.name if source is None else source.name() if callable(source.name) else source.name
     words = [word for word in re.findall(r"\w+", path) if word not in _PATH_NOISE]
-    return repr(".".join(words[words[:1] in (["self"], ["fn"], ["function"]) :]) or path)
+    return ".".join(words[words[:1] in (["self"], ["fn"], ["function"], ["model"]) :]) or path
 
 
 _PATH_NOISE = ("L", "G", "_modules", "_parameters", "_buffers", "__self__", "getattr")
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """What was passed to `torch.compile`, if anything was."""
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        return model._orig_mod
+    return getattr(model, "_torchdynamo_orig_callable", model)
 
 
 def was_written(tensor: torch.Tensor) -> bool:
@@ -409,6 +422,11 @@ def is_tagged_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def checkpoint_of(node: fx.Node) -> int | None:
+    """The number of the user's activation checkpoint that drops this value, if any does."""
+    return node.meta.get("ac_graph_id", 0) if must_recompute(node) else None
+
+
 def phase_tag(backward: bool) -> dict[str, str]:
     return {"partitioner_tag": "is_backward" if backward else "is_forward"}
 
@@ -480,6 +498,13 @@ def inductor_option_names() -> list[str]:
 
 def inductor_setting(name: str, patches: Mapping[str, Any]) -> Any:
     return patches.get(name, getattr(torch._inductor.config, name))
+
+
+def materialized(x: torch.Tensor) -> torch.Tensor:
+    """Have Inductor store `x` with its strides, instead of computing it again in each loop that reads it."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(x, list(x.stride()))
 
 
 def inductor_cache_dir() -> Path:

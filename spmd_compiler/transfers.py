@@ -56,6 +56,7 @@ class Transfer:
     size: tuple[int, ...]  # the global shape
     order: tuple[int, ...]  # of dimensions in memory
     collective: Collective
+    swaps: bool = False  # whether a pair of ranks trades terms, and each reduces them
 
     @property
     def rank(self) -> int:
@@ -218,7 +219,16 @@ class Transfer:
         mine = reduce_flat(self.collective, ops.reduce_scatter, buffer, "sum", self.ranks)
         return rows.unpack(mine, [parts[self.rank].shape], self.order)[0]
 
+    def _swap(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """Both ranks' terms, in the order of the ranks."""
+        outgoing = [[] if peer == self.rank else [x] for peer in range(2)]
+        arrived = self._all_to_all(outgoing, [[tuple(x.shape)] * len(parts) for parts in outgoing], x, self.order)
+        return [got[0] if got else x for got in arrived]
+
     def _reduce(self, x: torch.Tensor, op: str) -> torch.Tensor:
+        if self.swaps and op in ("sum", "moments") and x.is_floating_point():
+            terms = self._swap(x.to(torch.promote_types(x.dtype, torch.float32)))
+            return (terms[0] + terms[1] if op == "sum" else merge_moments(torch.stack(terms))).to(x.dtype)
         if op == "moments":
             return merge_moments(self.collective(ops.all_gather, x.reshape(-1), self.ranks).view(self.ranks, *x.shape))
         flat = rows.pack([x], self.order, x)

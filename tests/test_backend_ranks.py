@@ -1,9 +1,10 @@
 """The backend on two real ranks, with gloo and Inductor, against one eager process."""
 
 import copy
+import ctypes
 import gc
 import itertools
-import os
+import platform
 import sys
 import warnings
 from pathlib import Path
@@ -43,9 +44,21 @@ def check(function, model, *inputs, tolerance=None, **options):
     return compiled
 
 
+def allocated_bytes():
+    """By glibc's account. The resident size also moves with how the heap is laid out."""
+
+    class Usage(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = Usage
+    _, _, _, _, mapped, _, _, in_heap, _, _ = libc.mallinfo2().counts
+    return mapped + in_heap
+
+
 def count_plans():
-    calls, partition = [], pipeline.partition
-    pipeline.partition = lambda *args, **kwargs: calls.append(1) or partition(*args, **kwargs)
+    calls, partition = [], pipeline.Planner.partition
+    pipeline.Planner.partition = lambda *args, **kwargs: calls.append(1) or partition(*args, **kwargs)
     return calls
 
 
@@ -63,7 +76,7 @@ def checkpointing_repeats_no_collective():
     x = torch.randn(1, 2, 4, 9, **DOUBLE)
     compiled = check(lambda model, x: checkpoint(model, x.sin(), use_reentrant=False), model, x)
     y = compiled(model, x)
-    assert [name for name, _ in collectives_of(lambda: y.sum().backward())] == ["all_reduce"] * 3
+    assert [name for name, _ in collectives_of(lambda: y.sum().backward())] == ["all_to_all_single", "all_reduce"]
 
 
 @scenario
@@ -96,7 +109,7 @@ def more_sizes_than_the_recompile_limit():
         if number == 3:
             torch._dynamo.mark_dynamic(x, 1)
         compare({"output": compiled(x)}, {"output": x.sum() * shape[-1]})
-        assert collectives_of(lambda x=x: compiled(x)) == [("all_reduce", 1)]
+        assert collectives_of(lambda x=x: compiled(x)) == [("all_to_all_single", 1)]
 
 
 @scenario
@@ -159,11 +172,9 @@ def a_compiled_optimizer_is_never_planned():
 
 @scenario
 def a_thousand_steps_leave_memory_flat_and_weights_identical():
-
     def usage():
         gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return resident, dist.distributed_c10d._get_default_store().num_keys()
+        return allocated_bytes(), dist.distributed_c10d._get_default_store().num_keys()
 
     model = nn.Sequential(
         nn.Conv2d(2, 8, 3), nn.Conv2d(8, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)
@@ -173,11 +184,11 @@ def a_thousand_steps_leave_memory_flat_and_weights_identical():
         compiled(torch.randn(2, 2, 16, 33)).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        if number in (200, 1000) and sys.platform == "linux":
+        if number in (200, 1000) and platform.libc_ver()[0] == "glibc":
             marks.append(usage())
     assert_identical_on_all_ranks(model.parameters())
     for (memory, keys), (later_memory, later_keys) in itertools.pairwise(marks):
-        assert later_memory - memory < 1 << 20  # one leaked activation a step would be 10 MiB
+        assert later_memory - memory < 1 << 20, marks  # one leaked activation a step would be 10 MiB
         assert later_keys - keys <= 3
     return marks
 

@@ -4,11 +4,16 @@ import json
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
+import sympy
+import torch
 
+from spmd_compiler import explain
 from spmd_compiler.cli import main
+from spmd_compiler.report import render_json
 
 NET = """
 import torch
@@ -34,24 +39,114 @@ VALUES = "model = Net()\nexample_inputs = (torch.randn(2, 3, 8, 12),)"
 
 
 @pytest.fixture
-def dump(tmp_path, capsys, monkeypatch):
+def dump(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "sibling.py").write_text("KERNEL = 3")
 
     def run(extra, *arguments):
         (tmp_path / "model.py").write_text(NET + extra)
-        return main([str(tmp_path / "model.py"), *arguments]), *capsys.readouterr()
+        return main([str(tmp_path / "model.py"), *arguments]), *capfd.readouterr()
 
     return run
 
 
 def test_the_table(dump):
-    status, out, _ = dump(VALUES, "--ranks", "3")
+    status, out, _ = dump(VALUES, "--ranks", "3", "--shard=-1")
     rows = [line.split() for line in out.splitlines()]
     assert status == 0
-    assert ["forward", "convolution", "aten.convolution", "2x4x8x12", "Shard(3)", "conv"] in rows
+    assert ["conv", "convolution", "aten.convolution", "2x4x8x12", "Shard(3)"] in rows
     assert ["forward", "halo", "halo", "0", f"{2 * 2 * 3 * 8 * 4}"] in rows
-    assert "fallbacks: 0" in out and "hits" in out
+    summary = out.partition("\n\n")[0]
+    assert len(summary.splitlines()) < 20
+    for text in ("3 ranks", "dim 3 in 3", "on one device", "1 halo", "load balance", "hits", "fallbacks: 0"):
+        assert text in " ".join(summary.split())
+
+
+def as_json(dump, *arguments, extra=VALUES):
+    status, out, err = dump(extra, *arguments, "--format", "json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+def test_explain_returns_the_same_plan(dump):
+    plan = as_json(dump, "--ranks", "4")
+    model = sys.modules["_spmd_model_file"].Net()
+    assert plan == json.loads(render_json(explain(model, torch.randn(2, 3, 8, 12), mesh=4)))
+
+
+def test_filter_passes_and_ranks(dump):
+    def nodes(*arguments):
+        return as_json(dump, "--ranks", "2", "--shard=-1", *arguments)["nodes"]
+
+    assert {node["op"] for node in nodes("--filter", "SIN")} == {"aten.sin"}
+    assert not any(node["placements"] for node in nodes("--after", "canonicalize"))
+    assert [bool(nodes("--after", name, "--filter", "halo_ex")) for name in ("propagate", "insert_collectives")] == [
+        0,
+        1,
+    ]
+    assert [2, 3, 8, 6] in [node["shape"] for node in nodes("--rank", "1", "--filter", "sin")]
+    assert nodes("--after", "lower_collectives", "--filter", "all_to_all_single")
+
+
+def test_halos_in_closed_form(dump):
+    extra = "model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Conv2d(3, 4, 7, stride=2, padding=3))"
+    arguments = "--input", "1x3x64x96", "--mesh", "2x3", "--shard=2,3"
+    plan = as_json(dump, *arguments, extra=extra)
+    assert {(halo["reads"], halo["rows"]) for halo in plan["halos"]} == {("[2*a - 3, 2*b + 2)", "3 + 2")}
+    across = next(halo for halo in plan["halos"] if halo["dim"] == 3)
+    assert across["received"] == [2, 5, 3]
+    assert sympy.sympify(across["bytes"]).subs("P0", 2) == 5 * 3 * 32 * 4
+    assert "[2*a - 3, 2*b + 2)" in dump(extra, *arguments, "--halos")[1]
+
+
+def test_the_page_is_self_contained_and_keeps_text_as_text(dump):
+    extra = "model = torch.nn.Sequential()\nmodel.add_module('<script>x</script>', Net())"
+    arguments = "--input", "1x3x32x32", "--mesh", "2x2", "--model", "model if '<img src=x>' else 0"
+    status, page, _ = dump(extra, *arguments, "--format", "html")
+    tags = Counter(re.findall(r"<(\w+)", page))
+    assert status == 0 and page.startswith("<!doctype html>")
+    assert tags["figure"] == 1 and tags["svg"] == 6
+    assert not {"script", "img", "link"} & set(tags) and "http" not in page
+    assert "&lt;img src=x&gt;" in page
+
+
+def test_fit_finds_the_fewest_ranks(dump):
+    common = "--input", "1x3x4096x4096", "--dtensors"
+    peaks = {n: as_json(dump, *common, "--ranks", str(n))["peak_bytes_per_rank"] for n in (5, 6)}
+    assert as_json(dump, *common, "--fit", str(peaks[6]))["fit"]["ranks"] == 6
+    assert as_json(dump, *common, "--fit", str(peaks[6]), "--optimizer", "adam")["fit"]["ranks"] > 6
+    assert as_json(dump, *common, "--fit", "40GiB")["mesh"] == [1]
+    assert peaks[5] > peaks[6]
+
+
+def test_check_passes_and_fails(dump, monkeypatch):
+    assert max(as_json(dump, "--check", "--shard=-1")["check"]["errors"].values()) < 1e-12
+    monkeypatch.setattr("spmd_compiler.rows.take_shard", lambda x, shard, rank: x.narrow(3, 0, 6))
+    status, _, err = dump(VALUES, "--check", "--shard=-1")
+    assert status == 1 and "--check failed" in err
+
+
+GPU = """
+import os
+
+os.system("echo chatter")
+rates = [rate.item() for rate in torch.linspace(0, 1, 3)]
+
+
+class OnGpu(Net):
+    def forward(self, x):
+        return self.conv(x.cuda()) + torch.ones(1, device="cuda") + x.to("cuda:0").sum()
+
+
+model = torch.compile(OnGpu(WIDTH).cuda().to("cuda"))
+example_inputs = torch.randn(1, 3, SIZE, SIZE, device="cuda").cpu().cuda()
+"""
+
+
+def test_a_file_for_a_gpu_needs_neither_one_nor_its_memory(dump):
+    plan = as_json(dump, extra="WIDTH, SIZE = 1 << 36, 1 << 9" + GPU)
+    assert plan["trained_bytes"] > 1 << 42
+    assert as_json(dump, "--check", extra="WIDTH, SIZE = 4, 8" + GPU)["check"]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +184,13 @@ def test_fallbacks_are_listed_and_fail_strict(dump):
         ("", ["--input", "2x5x8x8"], "The model fails on these inputs: .*channel"),
         (VALUES, ["--model", "Nett()"], "Building the model Nett"),
         (VALUES, ["--ranks", "3", "--mesh", "2x2"], "Give only one"),
+        (VALUES, ["--mesh", "1000x1000"], "At most 16,384"),
+        (VALUES, ["--ranks", "0"], "1 or more"),
+        (VALUES, ["--rank", "2"], "There is no rank 2"),
+        (VALUES, ["--machine", "cpu,latency=soon"], "latency='soon' must be"),
+        (VALUES, ["--fit", "lots"], "such as '40GiB'"),
+        (VALUES, ["--fit", "1KiB"], "No mesh fits 1 KiB.*--dtensors"),
+        ("", ["--input", "1x3x99999x99999", "--check"], "Pass a smaller --input"),
     ],
 )
 def test_mistakes_get_one_line(dump, extra, arguments, message):

@@ -28,7 +28,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_two_calls_share_an_entry_or_not(name):
     shared, function = PAIRS[name]
-    cache = pipeline.partition(*traced(function, torch.ones(4, 4, 4)), (2,), Options(shard=(2,))).cache
+    cache = pipeline.Planner(*traced(function, torch.ones(4, 4, 4)), Options(shard=(2,))).partition((2,)).cache
     assert cache.hits == shared
 
 
@@ -45,7 +45,7 @@ def test_plans_are_identical_with_the_cache_off():
         model, x = ConvNeXt([CNBlockConfig(8, 16, 2), CNBlockConfig(16, None, 2)], 0.1), torch.empty(2, 3, 30, 58)
     options, programs = Options(shard=(2, 3)), []
     for memoize in (True, False):
-        programs.append(pipeline.partition(*joint_graph(model, [x], options), (2, 3), options, memoize=memoize))
+        programs.append(pipeline.Planner(*joint_graph(model, [x], options), options, memoize=memoize).partition((2, 3)))
     cached, uncached = map(summarize, programs)
     assert uncached.cache.hits == 0 < cached.cache.hits
     assert dataclasses.replace(cached, cache=None) == dataclasses.replace(uncached, cache=None)

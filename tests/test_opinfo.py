@@ -30,7 +30,7 @@ GATHERS = (
     r"add(b)?mm.*|cdist|cross|diag.*|trace|einsum|isin|kthvalue|masked_scatter|(nan)?median|mode|msort|as_strided.*"
     r"|.*fractional_max_pool.*|.*max_unpool.*|nn\.functional\.bilinear|.*rrelu|.*pdist|histc|bucketize|searchsorted|nonzero_static"
     r"|gather|scatter_.*|index_.*|_unsafe_masked_index.*|__getitem__|put|take|.*embedding|grid_sampler_3d"
-    r"|roll|prod|cumulative_trapezoid|fft\..*|_native_batch_norm_legit"
+    r"|roll|prod|cumulative_trapezoid|fft\..*|_native_batch_norm_legit|multinomial"
 )
 
 OPS = [op for op in op_db if not re.fullmatch(f"{UNRELATED}|{DEPENDS_ON_DATA}|{UNDEFINED_VALUES}", op.full_name)]
@@ -80,8 +80,7 @@ def test_sample_inputs(op):
             mesh,
             shard,
         )
-        plan = simulate(function, *tensors, mesh=mesh, shard=shard, strict=False)
-        assert not plan.fallbacks or re.fullmatch(GATHERS, op.full_name), plan.fallbacks[0].op
+        simulate(function, *tensors, mesh=mesh, shard=shard, strict=not re.fullmatch(GATHERS, op.full_name))
         ran += 1
     if not ran:
         pytest.skip("no sample has a tensor to split")

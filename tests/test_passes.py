@@ -29,7 +29,8 @@ def assert_golden(name, lines):
 
 
 def prepared(function, *inputs):
-    return pipeline.prepare(*traced(function, *inputs), (3,), Options(shard=(-1,)))
+    planner = pipeline.Planner(*traced(function, *inputs), Options(shard=(-1,)))
+    return planner.run(planner.choose_split((3,)), "canonicalize")
 
 
 def after(*passes):

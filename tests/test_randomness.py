@@ -16,7 +16,7 @@ def run(function, x, mesh=(3,), shard=-1, seed=0):
     options, plans = parse_options({"mesh": mesh, "shard": shard}), []
 
     def simulate(joint, roles):
-        program = pipeline.partition(joint, roles, mesh, options)
+        program = pipeline.Planner(joint, roles, options).partition(mesh)
         plans.append(summarize(program))
         simulator = Simulator(program)
         return simulator.forward, simulator.backward

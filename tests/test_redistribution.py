@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from spmd_compiler import pipeline
 from spmd_compiler.exchange import plan_exchange
+from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.placements import REPLICATE, SUM, Shard, chunk_bounds, is_coherent
 
 SHAPE = (5, 12)
@@ -35,15 +36,13 @@ def expected_kinds(source, target):
 
 def move(monkeypatch, source, target, mesh):
     """The collectives between a tensor placed as `source` and its negative placed as `target`."""
-    prepare = pipeline.prepare
 
-    def pinned(*args, **kwargs):
-        program = prepare(*args, **kwargs)
+    def pinned(program, **kwargs):
         x, negative, *_ = program.graph.nodes
         program.pins = {x: source, negative: target}
-        return program
+        propagate(program, **kwargs)
 
-    monkeypatch.setattr(pipeline, "prepare", pinned)
+    monkeypatch.setattr(pipeline, "propagate", pinned)
     plan = simulate(lambda x: -(-x), tensor(*SHAPE).detach(), mesh=mesh, shard=(0, 1)[: len(mesh)])  # noqa: B002
     names = [node.name for node in plan.nodes]
     return [
@@ -51,7 +50,7 @@ def move(monkeypatch, source, target, mesh):
     ]
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.product(PLACEMENTS, repeat=2))
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(PLACEMENTS, repeat=2)))
 def test_every_pair_on_one_axis(monkeypatch, source, target):
     source, target = PLACEMENTS[source], PLACEMENTS[target]
     assert move(monkeypatch, (source,), (target,), (3,)) == expected_kinds(source, target)

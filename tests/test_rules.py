@@ -41,7 +41,7 @@ CASES = {
     "linear_on_channels": (lambda x: F.linear(x.permute(0, 2, 3, 1), torch.ones(5, 4).double()).relu(), {}, {}),
     "layer_norm_on_channels": (lambda x: F.layer_norm(x.permute(0, 2, 3, 1), [4]), {}, {}),
     "grids_and_constants": (full_size, {}, {}),
-    "assignment": (assign, {GATHER: 1}, {}),
+    "assignment": (assign, {GATHER: 1}, {GATHER: 1}),  # of the one column
     "channel_split": (lambda x: F.glu(x, 1) * torch.stack(x.unbind(1)[:2], 1), {}, {}),
     "pixel_shuffle": (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).sin(), 2), {}, {}),
     "patches": (lambda x: F.max_pool2d(x, 2), {}, {}),

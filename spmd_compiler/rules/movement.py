@@ -124,6 +124,11 @@ def _within(span: range, start: int, stop: int) -> range:
     return range(*(len(range(span.start, min(bound, span.stop), span.step)) for bound in (start, stop)))
 
 
+@rewrite(aten.slice_scatter)
+def scatter_nothing(x: torch.Tensor, src: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return NotImplemented if src.numel() else x.clone()
+
+
 @rule(aten.slice_scatter)
 def slice_scatter(x: Port, src: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> list[Hint]:
     if src.shape == x.shape:

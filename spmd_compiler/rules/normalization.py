@@ -79,6 +79,21 @@ def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return widen(vector).view([-1] + [1] * (like.ndim - 2))
 
 
+@rewrite(aten.native_batch_norm_backward)
+def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
+    """Torch's own form, except that both sums travel in one message."""
+    _, _, mean, rstd, training, _, wanted = rest
+    if not (training and x.numel()):
+        return torch_private.stock_decomposition(aten.native_batch_norm_backward.default)(grad, x, weight, *rest)
+    dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+    grad, centred, rstd = widen(grad), widen(x) - _per_channel(mean, x), widen(rstd)
+    grad_bias, product = torch.stack([grad.sum(dims), (grad * centred).sum(dims)]).unbind()
+    shift, slope, gain = grad_bias / count, product * rstd * rstd / count, rstd if weight is None else rstd * weight
+    grad_input = (grad - centred * _per_channel(slope, x) - _per_channel(shift, x)) * _per_channel(gain, x)
+    results = grad_input, product * rstd if wanted[1] else None, grad_bias if wanted[2] else None
+    return _narrow(results, [x, *[x if weight is None else weight] * 2])
+
+
 @rewrite(aten.native_group_norm)
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any) -> Any:
     *_, groups, eps = sizes_and_eps

@@ -61,7 +61,8 @@ def simulate_and_compare(
     plans = []
 
     def simulate(joint: fx.GraphModule, roles: InputRoles) -> Halves:
-        program = pipeline.partition(joint, roles, options.mesh_shape(2), options)
+        planner = pipeline.Planner(joint, roles, options)
+        program = planner.partition(planner.choose_mesh(2))
         plans.append(summarize(program))
         # Here random ops run whole. In a real run most of them do not, so they are not worth a warning.
         drawn = pipeline.random_nodes(program)

@@ -38,11 +38,16 @@ class Message:
     arguments: tuple[Any, ...]
 
 
+def group_names(mesh: tuple[int, ...]) -> dict[tuple[int, ...], str]:
+    """With no process groups, each is named by the axes that it spans."""
+    every_axis = tuple(range(len(mesh)))
+    return {axes: ",".join(map(str, axes)) for axes in [*((axis,) for axis in every_axis), every_axis]}
+
+
 class Simulator:
     def __init__(self, program: ir.Program) -> None:
         self.program = program
-        every_axis = tuple(range(len(program.mesh)))
-        groups = {axes: ",".join(map(str, axes)) for axes in [*((axis,) for axis in every_axis), every_axis]}
+        groups = group_names(program.mesh)
         self.graphs = {at: localize(program, at, groups) for at in product(*map(range, program.mesh))}
         for module in self.graphs.values():
             lower_collectives(module.graph)

@@ -1,0 +1,154 @@
+"""Train the same models with this backend and with its peers, and print time, memory, traffic and compile time.
+
+    python benchmarks/compare.py [WORKLOAD ...] [--ranks 2] [--device cuda] [--only NAME,...]
+
+A step is forward, loss, backward and Adam, in float32. Sharded contenders split the last dimension, and no rank holds
+the whole input. ShardTensor and JAX come with the `peers` extra, and the workloads with `models`.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from rig import Contender, Failure, cache_folder, take_turns
+from tabulate import tabulate
+from workloads import WORKLOADS
+
+from spmd_compiler.compile_cache import compiler_digest, digest
+
+TOLERANCE = 1e-2  # relative, for the norm of the first gradient; the first losses get a tenth of it
+COMPARED_STEPS = 3  # later, rounding grows from step to step
+PACKAGES = {"shardtensor": "physicsnemo", "shardtensor-eager": "physicsnemo", "jax": "jax"}
+
+
+def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contender]:
+    ranks, ours = args.ranks, {"mode": args.mode} if args.mode else {}
+    several = f"{ranks} ranks"
+    everyone = {
+        "eager": Contender("eager, 1 process", "eager"),
+        "inductor": Contender("Inductor, 1 process", "inductor"),
+        "threads": Contender(f"Inductor, 1 process, {ranks} threads", "inductor", threads=ranks),
+        "shardtensor-eager": Contender(f"ShardTensor eager, {several}", "shardtensor-eager", ranks),
+        "shardtensor": Contender(f"ShardTensor compiled, {several}", "shardtensor", ranks),
+        "jax": Contender(f"JAX, {ranks} devices", "jax", options={"devices": ranks}),
+        "single": Contender("spmd, 1 rank", "spmd", options=ours),
+        "stock": Contender(f"spmd, {several}, kernels=False", "spmd", ranks, options=ours | {"kernels": False}),
+        "spmd": Contender(f"spmd, {several}", "spmd", ranks, options=ours),
+        "weak": Contender(f"spmd, {several}, {ranks}x the width", "spmd", ranks, widen=ranks, options=ours),
+    }
+    if args.memory_budget:
+        budget = ours | {"memory_budget": args.memory_budget}
+        everyone["budget"] = Contender(f"spmd, {several}, budget {args.memory_budget}", "spmd", ranks, options=budget)
+    if unknown := set(args.only or ()) - set(everyone):
+        sys.exit(f"Unknown contenders: {', '.join(unknown)}. Choose from {', '.join(everyone)}.")
+    if workload not in ("convnext", "convnext_wide"):
+        del everyone["jax"]
+    if args.device == "cuda":
+        del everyone["threads"]
+    return {key: each for key, each in everyone.items() if key == "eager" or key in (args.only or everyone)}
+
+
+def start(contender: Contender, workload: str, device: str, caches: Path) -> dict[str, Any]:
+    """Compile, and measure all but the step time."""
+    if contender.tool in PACKAGES and not importlib.util.find_spec(PACKAGES[contender.tool]):
+        raise Failure(f"skipped: {PACKAGES[contender.tool]} is not installed")
+    source = compiler_digest() if contender.tool == "spmd" else ""
+    cache = caches / digest(workload, WORKLOADS[workload].shape, device, contender.name, contender.options, source)[:16]
+    contender.launch(workload, device, cache)
+    figures = contender.ask("start")[0]
+    if not (cold := cache / "cold.json").exists():
+        cold.write_text(json.dumps(figures))
+    if not contender.tool.endswith("eager"):
+        figures["cold"] = json.loads(cold.read_text())
+    if contender.tool != "jax":
+        if "cold" in figures:
+            figures["warm"] = contender.ask("restart")[0]
+        observed = contender.ask("observe")
+        figures |= {name: max(rank[name] for rank in observed) for name in observed[0]}
+    return figures
+
+
+def verdict(contender: Contender, figures: dict[str, Any], eager: Contender, expected: dict[str, Any]) -> str:
+    if contender.widen > 1:
+        return ""
+    losses = max(abs(a / b - 1) for a, b in zip(contender.losses[:COMPARED_STEPS], eager.losses))
+    gradient = abs(figures["gradient"] / expected["gradient"] - 1)
+    if losses <= TOLERANCE / 10 and gradient <= TOLERANCE:
+        return ""
+    return f"WRONG: losses differ by {losses:.1e}, the gradient's norm by {gradient:.1e}"
+
+
+def row(contender: Contender, figures: dict[str, Any], ours: Contender | None) -> list[str]:
+    if not contender.seconds:
+        return [contender.name]
+    low, median, high = (1e3 * each for each in statistics.quantiles(contender.seconds, method="inclusive"))
+    cold, warm = figures.get("cold", {}), figures.get("warm", {})
+    return [
+        contender.name + " (wrong)" * bool(contender.failure),
+        f"{median:.0f} ({low:.0f}-{high:.0f})",
+        f"{contender.median / ours.median:.2f}" if ours else "",
+        f"{figures['peak'] / 2**20:.1f}" if "peak" in figures else "",
+        f"{figures['collectives']}, {figures['bytes'] / 2**20:.1f}" if figures.get("collectives") else "",
+        f"{cold['seconds']:.0f}" if cold else "",
+        f"{cold['planning'] / cold['seconds']:.0%}" if cold.get("planning") else "",
+        f"{warm['seconds']:.1f}" if warm else "",
+    ]
+
+
+def compare(workload: str, args: argparse.Namespace, caches: Path) -> bool:
+    """Print the workload's table, and return whether every form of this backend was right."""
+    contenders, figures = contenders_for(workload, args), {}
+    with contextlib.ExitStack() as stack:
+        for key, contender in contenders.items():
+            print(f"{workload}: starting {contender.name}", file=sys.stderr, flush=True)
+            stack.callback(contender.stop)
+            with contender.allowed_to_fail():
+                figures[key] = start(contender, workload, args.device, caches)
+        take_turns(list(contenders.values()), args.rounds, args.steps)
+    if contenders["eager"].failure:
+        sys.exit(f"{workload}: the eager process {contenders['eager'].failure}")
+    for key, contender in contenders.items():
+        contender.failure = contender.failure or verdict(contender, figures[key], contenders["eager"], figures["eager"])
+
+    ours = contenders["spmd"] if "spmd" in contenders and contenders["spmd"].seconds else None
+    columns = "step ms (quartiles)", "time / ours", "peak MiB", "collectives, MiB", "cold s", "our passes", "warm s"
+    rows = [row(contender, figures.get(key, {}), ours) for key, contender in contenders.items()]
+    title = f"{workload}, {'x'.join(map(str, WORKLOADS[workload].shape))}"
+    print(tabulate(rows, (title, *columns), "github", disable_numparse=True), end="\n\n")
+    for contender in contenders.values():
+        if contender.failure:
+            print(f"- {contender.name}: {contender.failure}")
+    if ours and all(key in contenders and contenders[key].seconds for key in ("single", "stock")):
+        partitioning, kernels = (contenders[key].median / ours.median for key in ("single", "stock"))
+        print(f"- gain from partitioning: {partitioning:.2f}x; from kernels: {kernels:.2f}x")
+    print(flush=True)
+    return not any(each.failure for each in contenders.values() if each.tool == "spmd")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", type=lambda text: text.split(","), help="contenders, beside eager: inductor,spmd,...")
+    parser.add_argument("--mode", help="for this backend, such as reduce-overhead")
+    parser.add_argument("--memory-budget", metavar="SIZE", help="adds the contender `budget`")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3, help="in each round")
+    parser.add_argument("--cache", type=Path, help="keep compile caches here; `cold s` is then that of their first use")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"unknown: {', '.join(unknown)}")
+    if min(args.ranks, args.rounds, args.steps) < 1 or args.rounds * args.steps < 2:
+        parser.error("--ranks, --rounds and --steps must be 1 or more, and make at least 2 steps")
+    with cache_folder(args.cache) as caches:
+        sys.exit(not all([compare(workload, args, caches) for workload in args.workloads or WORKLOADS]))  # noqa: C419
+
+
+if __name__ == "__main__":
+    main()

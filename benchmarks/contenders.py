@@ -1,0 +1,152 @@
+"""One rank of one contender. `rig.py` starts it, and sends it a method's name and arguments on each line."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from observe import observe
+from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from workloads import WORKLOADS, loss_of
+
+LEARNING_RATE = 1e-4
+
+
+class TorchTrainer:
+    def __init__(self, workload: str, tool: str, device: str, widen: int, options: dict[str, Any]) -> None:
+        self.tool, self.options, self.planning = tool, options, [0.0]
+        self.device = torch.device("cuda", int(os.environ["RANK"])) if device == "cuda" else torch.device("cpu")
+        model, x = WORKLOADS[workload].build(widen)
+        self.model, self.x = model.to(self.device), x.to(self.device)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
+        if tool.startswith(("spmd", "shardtensor")):
+            if device == "cuda":
+                torch.cuda.set_device(self.device)
+            dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(minutes=30))
+        if tool in ("spmd", "shardtensor", "shardtensor-eager"):
+            self.x = self._sharded(self.x)
+        if tool.startswith("spmd"):
+            self.planning = time_our_passes()
+        self.call = self._compiled()
+
+    def _sharded(self, x: torch.Tensor) -> torch.Tensor:
+        mesh, placements = init_device_mesh(self.device.type, (dist.get_world_size(),)), [Shard(x.ndim - 1)]
+        part = x.chunk(dist.get_world_size(), -1)[dist.get_rank()].contiguous()
+        if self.tool == "spmd":
+            return DTensor.from_local(part, mesh, placements, shape=x.shape, stride=x.stride())
+        from physicsnemo import domain_parallel
+
+        if self.device.type == "cpu":
+            domain_parallel.register_custom_ops()
+        return domain_parallel.ShardTensor.from_local(part, mesh, placements)
+
+    def _compiled(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        if self.tool == "spmd":
+            import spmd_compiler
+
+            return spmd_compiler.compile(self.model, strict=True, **self.options)
+        if self.tool == "spmd-whole":
+            return torch.compile(self.model, backend="spmd", fullgraph=True, options={"strict": True, **self.options})
+        return self.model if self.tool.endswith("eager") else torch.compile(self.model, options=self.options)
+
+    def _gradients(self) -> float:
+        loss = loss_of(self.call(self.x))
+        loss.backward()
+        return loss.item()  # on a GPU, this also waits for the step
+
+    def start(self) -> dict[str, float]:
+        """The first forward and backward, which compile. They leave the weights as they are."""
+        before, self.planning[0] = time.perf_counter(), 0
+        counters.clear()
+        loss = self._gradients()
+        seconds = time.perf_counter() - before
+        gradients = (parameter.grad for parameter in self.model.parameters() if parameter.grad is not None)
+        norm = sum(float(gradient.double().square().sum()) for gradient in gradients) ** 0.5
+        self.optimizer.zero_grad()
+        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        return {"seconds": seconds, "loss": loss, "gradient": norm, "planning": self.planning[0], "hits": hits}
+
+    def restart(self) -> dict[str, float]:
+        """The same with only the caches on disk."""
+        torch.compiler.reset()
+        torch._inductor.utils.clear_caches()
+        self.call = self._compiled()
+        return self.start()
+
+    def step(self) -> float:
+        loss = self._gradients()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return loss
+
+    def observe(self) -> dict[str, int]:
+        figures = observe(self._gradients, [self.x, *self.model.parameters(), *self.model.buffers()])
+        self.optimizer.zero_grad()
+        return figures
+
+
+def time_our_passes() -> list[float]:
+    """A cell that adds up the seconds spent in this project's passes, with the traces that only they need."""
+    from spmd_compiler import backend, pipeline, rank_compiler, sharded_outputs
+
+    total = [0.0]
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before = time.perf_counter()
+            result = function(*args, **kwargs)
+            total[0] += time.perf_counter() - before
+            return result
+
+        return run
+
+    for owner, names in (
+        (pipeline.Planner, ["partition"]),
+        (rank_compiler, ["localize", "replace_body", "lower_collectives"]),
+        (rank_compiler.PlanRecord, ["of"]),
+        (backend, ["choose_mesh"]),
+        (sharded_outputs.ShardedOutputs, ["mark"]),
+    ):
+        for name in names:
+            setattr(owner, name, timed(getattr(owner, name)))
+    return total
+
+
+def train(trainer: Any, steps: int) -> list[tuple[float, float]]:
+    """The seconds and the loss of each step."""
+    results = []
+    for _ in range(steps):
+        before = time.perf_counter()
+        loss = trainer.step()
+        results.append((time.perf_counter() - before, loss))
+    return results
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what libraries print goes to the log
+    settings = json.loads(sys.argv[1])
+    if settings["tool"] == "jax":
+        from jax_convnext import JaxTrainer
+
+        trainer: Any = JaxTrainer(
+            settings["workload"], settings["options"]["devices"], settings["device"], LEARNING_RATE
+        )
+    else:
+        trainer = TorchTrainer(**settings)
+    for name, *arguments in map(json.loads, sys.stdin):
+        reply = train(trainer, *arguments) if name == "train" else getattr(trainer, name)(*arguments)
+        print(json.dumps(reply), file=replies)
+
+
+if __name__ == "__main__":
+    serve()

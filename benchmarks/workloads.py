@@ -1,0 +1,81 @@
+"""The models and inputs that the benchmarks train."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from convnext import PRESETS, ConvNeXt
+
+CLASSES = 10
+
+
+class MeanSquare(nn.Module):
+    """A dense model with its loss, so that no contender has to gather the output."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.model(x)
+        return (y * y).mean()
+
+
+@dataclass(frozen=True)
+class Workload:
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+
+    def build(self, widen: int = 1) -> tuple[nn.Module, torch.Tensor]:
+        torch.manual_seed(0)
+        return self.make(), torch.randn(*self.shape[:-1], self.shape[-1] * widen)
+
+
+def loss_of(output: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy for logits. A scalar is a loss already."""
+    output = output.full_tensor() if hasattr(output, "full_tensor") else output
+    if not output.ndim:
+        return output
+    return nn.functional.cross_entropy(output, torch.arange(len(output), device=output.device) % CLASSES)
+
+
+def torchvision_convnext() -> nn.Module:
+    from torchvision.models import convnext
+
+    medium = PRESETS["medium"]
+    stages = map(convnext.CNBlockConfig, medium.widths, (*medium.widths[1:], None), medium.depths)
+    return convnext.ConvNeXt(list(stages), layer_scale=0.1, num_classes=CLASSES)
+
+
+def resnet(depth: int) -> nn.Module:
+    from torchvision.models import get_model
+
+    return get_model(f"resnet{depth}", num_classes=CLASSES)
+
+
+def unet3d() -> nn.Module:
+    from train_unet3d import UNet3d
+
+    return MeanSquare(UNet3d(16))
+
+
+def vae_decoder() -> nn.Module:
+    from diffusers.models.autoencoders.vae import Decoder
+
+    blocks = ("UpDecoderBlock2D",) * 3
+    return MeanSquare(Decoder(4, 3, blocks, (32, 64, 64), layers_per_block=1, norm_num_groups=8))
+
+
+WORKLOADS = {
+    "convnext": Workload(PRESETS["medium"].build, PRESETS["medium"].input_shape),
+    "convnext_torchvision": Workload(torchvision_convnext, PRESETS["medium"].input_shape),
+    "convnext_wide": Workload(lambda: ConvNeXt((1, 1, 2, 1), (16, 32, 64, 128), CLASSES), (1, 3, 1024, 2048)),
+    "resnet50": Workload(lambda: resnet(50), (1, 3, 512, 1024)),
+    "unet3d": Workload(unet3d, (1, 1, 48, 64, 96)),
+    "vae_decoder": Workload(vae_decoder, (1, 4, 24, 64)),
+}

@@ -1,0 +1,162 @@
+"""Choose what the backward computes again, so that the forward need not keep it. Communication is never repeated.
+
+    before:  h = convolution(x, w)      kept          after:  h = convolution(x, w)      kept
+             g = gelu(h)                kept                  g = gelu(h)                repeated
+             y = convolution(g, v)                            y = convolution(g, v)
+
+A level is a library call with the cheap ops that follow it. Within each, a minimum cut finds the fewest bytes to
+keep. Under a memory budget, neighbouring levels merge into segments, whose library calls are repeated too.
+"""
+
+from __future__ import annotations
+
+import bisect
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from itertools import accumulate
+
+import networkx
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.memory import peak_bytes, stored_bytes
+from spmd_compiler.placements import Halo
+from spmd_compiler.registry import REGISTRY, is_random
+from spmd_compiler.sizes import format_size
+from spmd_compiler.workload import Kind, kind_of
+
+SEGMENT_SIZES = [2 ** (-step / 2) for step in range(2, 13)]  # as shares of what the forward would keep
+
+
+class OverBudget(SpmdError):
+    def __init__(self, budget: int, least: int) -> None:
+        super().__init__(
+            f"memory_budget is {format_size(budget)}, but a rank needs about {format_size(least)} even with "
+            "recomputation. Raise the budget, use more ranks, or pass DTensors to spmd_compiler.compile."
+        )
+        self.least = least
+
+
+def rematerialize(program: ir.Program, budget: int | None = None) -> None:
+    planner = _Planner(program)
+    kept = planner.mark([])
+    if budget is None or (unaided := peak_bytes(program)) <= budget:
+        return
+
+    def peak(ends: list[int]) -> int:
+        planner.mark(ends)
+        return peak_bytes(program)
+
+    choices = list(dict.fromkeys(tuple(planner.segment_ends(kept, share)) for share in SEGMENT_SIZES))
+    least, ends = min((peak(list(ends)), list(ends)) for ends in choices)
+    if least > budget:
+        raise OverBudget(budget, min(least, unaided))
+    # Early segments are kept longest, so repeating them saves most. Repeat no more than the budget needs.
+    planner.mark(ends[: bisect.bisect_left(range(len(ends)), True, key=lambda count: peak(ends[:count]) <= budget)])
+
+
+class _Planner:
+    def __init__(self, program: ir.Program) -> None:
+        nodes = [node for node in program.graph.nodes if node.op != "output"]
+        self.forward = [node for node in nodes if not ir.is_backward(node)]
+        self.kinds = {node: kind_of(node) for node in self.forward}
+        self.sizes = {node: 0 if self.kinds[node] is Kind.GIVEN else stored_bytes(node) for node in self.forward}
+        self.needed = [node for node in self.forward if any(map(ir.is_backward, _readers(node)))]
+        self.written = {node.all_input_nodes[0] for node in nodes if torch_private.is_mutable(node.target)}
+        self.levels: dict[fx.Node, int] = {}
+        for node in self.forward:
+            if self.kinds[node] is Kind.VIEW and node.all_input_nodes[0] in self.written:
+                self.written.add(node)
+            is_call = self.kinds[node] is Kind.KERNEL and node.target is not operator.getitem
+            self.levels[node] = max((self.levels[source] for source in node.all_input_nodes), default=0) + is_call
+
+    def mark(self, ends: list[int]) -> set[fx.Node]:
+        """Set `repeated` on nodes, for segments that end at these levels. Return the values that are kept."""
+        stretches = {node: self._stretch(node, ends) for node in self.forward}
+        repeatable = {node for node in self.forward if self._may_repeat(node, stretches[node][0] != "level")}
+        wanted: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        for node in map(self._base, self.needed):
+            wanted[stretches[node]].append(node)
+        kept = {node for nodes in wanted.values() for node in nodes if node not in repeatable}
+        for stretch, nodes in wanted.items():
+            kept |= self._cut(nodes, lambda node, own=stretch: node in repeatable and stretches[node] == own, kept)
+
+        repeated, pending = set(), list(self.needed)
+        while pending:
+            if (node := pending.pop()) not in kept and node not in repeated and self.kinds[node] is not Kind.GIVEN:
+                repeated.add(node)
+                pending += node.all_input_nodes
+        for node in self.forward:
+            node.meta["repeated"] = node in repeated and (
+                self.kinds[node] is not Kind.VIEW or self._base(node) in repeated
+            )
+        return kept
+
+    def _stretch(self, node: fx.Node, ends: list[int]) -> tuple[str, int]:
+        if (checkpoint := torch_private.checkpoint_of(node)) is not None:
+            return "checkpoint", checkpoint
+        segment = bisect.bisect_left(ends, self.levels[node])
+        return ("segment", segment) if segment < len(ends) else ("level", self.levels[node])
+
+    def _base(self, node: fx.Node) -> fx.Node:
+        while self.kinds[node] is Kind.VIEW and not torch_private.is_mutable(node.target):
+            node = node.all_input_nodes[0]
+        return node
+
+    def _may_repeat(self, node: fx.Node, with_calls: bool) -> bool:
+        op = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if step := ir.step_of(op):
+            # A halo is joined again from the shard and the strips that arrived.
+            return op.all_input_nodes[0] not in self.written and (isinstance(step.after, Halo) or not step.communicates)
+        is_known = REGISTRY.rule_for(op.target) and not op.meta.get("opaque") and not is_random(op.target)
+        if not is_known or torch_private.is_mutable(op.target) or not self.written.isdisjoint(op.all_input_nodes):
+            return False
+        return self.kinds[op] is Kind.FUSED or (with_calls and self.kinds[op] in (Kind.KERNEL, Kind.REDUCTION))
+
+    def _cut(self, wanted: list[fx.Node], may_repeat: Callable[[fx.Node], bool], kept: set[fx.Node]) -> set[fx.Node]:
+        """The fewest further bytes from which `wanted` can be computed. A tie goes to the latest values."""
+        flow, pending, seen = networkx.DiGraph(), list(wanted), set()
+        flow.add_edges_from(((node, "out"), "backward") for node in wanted)
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            # Only a tensor can be kept, and none that the user's checkpoint drops.
+            is_dropped = may_repeat(node) and torch_private.checkpoint_of(node) is not None
+            can_keep = not may_repeat(node) or (ir.is_tensor(node) and not is_dropped)
+            limit = {"capacity": 0 if node in kept else self.sizes[node]} if can_keep else {}
+            flow.add_edge((node, "in"), (node, "out"), **limit)
+            if node in kept or not may_repeat(node):
+                flow.add_edge("forward", (node, "in"))
+                continue
+            sources = list(map(self._base, node.all_input_nodes))
+            flow.add_edges_from(((source, "out"), (node, "in")) for source in sources)
+            pending += sources
+        flow.add_node("forward")
+        before, _ = networkx.minimum_cut(flow, "forward", "backward", flow_func=networkx.flow.edmonds_karp)[1]
+        return {node for node in seen if (node, "in") in before and (node, "out") not in before}
+
+    def segment_ends(self, kept: set[fx.Node], share: float) -> list[int]:
+        """The last level of each segment. Segments hold up to `share` of `kept`, and end where little crosses."""
+        depth = max(self.levels.values(), default=0) + 1
+        held, changes = [0] * depth, [0] * (depth + 1)
+        for node in self.forward:
+            held[self.levels[node]] += self.sizes[node] * (node in kept)
+            last = max((self.levels.get(user, 0) for user in _readers(node)), default=0)
+            if last > self.levels[node]:
+                changes[self.levels[node]] += self.sizes[node]
+                changes[last] -= self.sizes[node]
+        crossing, total = list(accumulate(changes)), [0, *accumulate(held)]
+        ends, start = [], 1
+        while start < depth - 1:
+            stop = bisect.bisect_right(total, total[start] + share * total[-1])
+            window = range(start, min(max(stop, start + 1), depth))
+            ends.append(min(window, key=lambda end: crossing[end] / (total[end + 1] - total[start] + 1)))
+            start = ends[-1] + 1
+        return ends
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if user.op != "output"]

@@ -1,0 +1,56 @@
+"""The fewest ranks on which a model's step fits a memory limit."""
+
+from __future__ import annotations
+
+import math
+
+from . import memory
+from .errors import SpmdError
+from .options import MAX_RANKS
+from .passes.rematerialize import OverBudget, rematerialize
+from .pipeline import Planner
+from .sizes import format_size
+from .splits import factorizations
+
+# Every small count, and then those that clusters are built in.
+COUNTS = sorted({*range(1, 9), *(n << power for n in (2, 3) for power in range(14) if n << power <= MAX_RANKS)})
+WORTHWHILE = 0.97  # twice the ranks must bring the peak below this share, or the search gives up
+
+
+def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
+    """The mesh. `optimizer_states` is the number of tensors that the optimizer keeps for each weight."""
+    peaks: dict[int, int] = {}
+    for ranks in COUNTS:
+        if peaks and peaks[1] > ranks * limit and ranks < MAX_RANKS:
+            continue
+        mesh = _mesh_of(planner, ranks)
+        program = planner.run(planner.choose_split(mesh), "choose_kernels")
+        state = optimizer_states * memory.trained_bytes(program)
+        try:
+            rematerialize(program, planner.options.memory_budget)
+            peaks[ranks] = memory.peak_bytes(program) + state
+        except OverBudget as error:
+            peaks[ranks] = max(error.least + state, limit + 1)
+        if peaks[ranks] <= limit:
+            return mesh
+        edge = [*program.graph.find_nodes(op="placeholder"), *program.graph.output_node().all_input_nodes]
+        floor = state + sum(map(memory.stored_bytes, set(edge)))
+        is_level = ranks > 8 and peaks[ranks] > WORTHWHILE * peaks.get(ranks // 2, math.inf)
+        if is_level or (floor > limit and ranks > 1 and not planner.options.sharded_edges):
+            break
+    whole = "weights and gradients" if planner.options.sharded_edges else "weights, gradients, inputs and outputs"
+    raise SpmdError(
+        f"No mesh fits {format_size(limit)}. On {ranks:,} ranks, each needs {format_size(peaks[ranks])}, and more ranks "
+        f"do not help enough: every rank holds the {whole}. "
+        + "Try --dtensors, which shards inputs and outputs, or " * (not planner.options.sharded_edges)
+        + "Try " * planner.options.sharded_edges
+        + "--memory-budget, which recomputes."
+    )
+
+
+def _mesh_of(planner: Planner, ranks: int) -> tuple[int, ...]:
+    shard, shape = planner.options.shard, planner.shape
+    if shard is None:
+        return planner.choose_mesh(ranks)
+    # The tiles with the least surface.
+    return min(factorizations(ranks, len(shard)), key=lambda mesh: sum(n / shape[dim] for n, dim in zip(mesh, shard)))

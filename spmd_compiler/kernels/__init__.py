@@ -1,0 +1,40 @@
+"""Faster forms of local ops. Each is listed only for the devices and types on which it was measured to help."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import convolution, gelu
+
+aten = torch.ops.aten
+Kernel = Callable[..., Any]
+
+KERNELS: dict[tuple[str, torch.dtype], dict[object, Kernel]] = {
+    ("cpu", torch.float32): {
+        aten.convolution.default: convolution.forward_float32,
+        aten.convolution_backward.default: convolution.backward_float32,
+        aten.gelu.default: gelu.forward,
+        aten.gelu_backward.default: gelu.backward,
+    },
+    ("cpu", torch.float64): {
+        aten.convolution.default: convolution.forward_float64,
+        aten.convolution_backward.default: convolution.backward_float64,
+    },
+}
+MIN_ELEMENTS = {torch.float32: 1 << 14}  # below this, a kernel adds more to compiling than it takes off a run
+MAX_SWAPPED_BYTES = {"cpu": 1 << 20}
+
+
+def kernel_for(op: object, tensors: list[torch.Tensor]) -> Kernel | None:
+    """`tensors` are the op's operands and results."""
+    if max((int(tensor.numel()) for tensor in tensors), default=-1) < MIN_ELEMENTS.get(tensors[0].dtype, 0):
+        return None
+    return KERNELS.get((tensors[0].device.type, tensors[0].dtype), {}).get(op)
+
+
+def swaps_terms(value: torch.Tensor, ranks: int) -> bool:
+    """Whether two ranks do better to swap their terms and both reduce them. Gloo's all-reduce is slow to start."""
+    return ranks == 2 and int(value.numel()) * value.itemsize <= MAX_SWAPPED_BYTES.get(value.device.type, -1)

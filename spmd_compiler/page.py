@@ -1,0 +1,204 @@
+"""A plan as one HTML page that needs no other file and no script."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+
+from .halos import HaloSize
+from .placements import chunk_bounds
+from .plan import Node, Plan
+from .report import HALO_COLUMNS, halo_rows, shape_text, summary_rows
+from .sizes import format_size
+
+KIND_COLOURS = {"Replicate": "#b4bcc6", "Partial": "#cc79a7", "Halo": "#e69f00", "Overlap": "#d55e00"}
+DIM_COLOURS = ("#009e73", "#7b61c9", "#56b4e9", "#0072b2", "#8a7a1e")
+ROW, GUTTER, TILE, MAX_DRAWN_TILES, MAX_TILINGS = 18, 90, 210, 64, 8
+STYLE = """
+body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 24px auto; max-width: 1180px;
+  padding: 0 16px }
+h1 { font-size: 22px; margin: 0 0 4px; overflow-wrap: anywhere } h2 { font-size: 16px; margin: 20px 0 6px }
+table { border-collapse: collapse } td, th { padding: 1px 18px 1px 0; text-align: left; vertical-align: top }
+th { white-space: nowrap } td { overflow-wrap: anywhere } .more { font: 12px/1.6 monospace; white-space: pre-wrap }
+.columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(480px, 100%), 1fr)); gap: 0 28px }
+.tiles { display: flex; flex-wrap: wrap; gap: 12px 22px } figure { margin: 0; width: 230px }
+figcaption, .note { font-size: 12px; color: #566170; overflow-wrap: anywhere }
+.key { white-space: nowrap; margin-right: 14px } .key i { display: inline-block; width: 11px; height: 11px }
+svg text { font: 12px monospace; fill: #1c2430 } svg .faint { fill: #667180 } .wide { overflow-x: auto }
+.edge { fill: none; stroke-width: 1.4 } summary { cursor: pointer; font-weight: 600; margin: 8px 0 }
+"""
+
+
+def render_page(plan: Plan, title: str, notes: Mapping[str, str]) -> str:
+    placements = sorted({_kind(each) for node in plan.nodes for each in node.placements})
+    legend = "".join(
+        f'<span class="key"><i style="background:{_colour(p)}"></i> {escape(p)}</span> ' for p in placements
+    )
+    summary = "".join(
+        f'<tr><th>{escape(label)}</th><td class="{"" if label else "more"}">{escape(text)}</td></tr>'
+        for label, text in [*notes.items(), *summary_rows(plan)]
+    )
+    halos = f"<details><summary>Halos in closed form</summary>{_table([HALO_COLUMNS, *halo_rows(plan)])}</details>"
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{escape(title)}</title><style>{STYLE}</style></head><body>
+<h1>{escape(title)}</h1>
+<div class="columns"><section><h2>Summary</h2><table>{summary}</table></section>
+<section><h2>Memory of a rank over the step</h2>{_memory(plan)}</section></div>
+<h2>Tiles and halos</h2><div class="tiles">{"".join(_tilings(plan))}</div>{halos * bool(plan.halos)}
+<h2>Graph</h2><p>{legend}</p>{"".join(_graph(plan, phase) for phase in ("forward", "backward"))}
+</body></html>"""
+
+
+def _kind(placement: str) -> str:
+    name, _, rest = placement.partition("(")
+    return f"Shard({rest.rstrip(')').split(',')[0]})" if name == "Shard" else name
+
+
+def _colour(placement: str) -> str:
+    kind = _kind(placement)
+    return KIND_COLOURS.get(kind) or DIM_COLOURS[int(kind[len("Shard(") : -1]) % len(DIM_COLOURS)]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    tags = ["th", *["td"] * len(rows)]
+    lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows))
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def _rect(x: float, y: float, width: float, height: float, style: str, tip: str = "") -> str:
+    title = f"<title>{escape(tip)}</title>" * bool(tip)
+    return f'<rect x="{x:.2f}" y="{y:.2f}" width="{width:.2f}" height="{height:.2f}" {style}>{title}</rect>'
+
+
+def _text(x: float, y: float, text: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{escape(text)}</text>'
+
+
+def _memory(plan: Plan) -> str:
+    left, top, width, height = 78, 14, 470, 190
+    peak, step = max(plan.peak_bytes_per_rank, 1), width / max(len(plan.memory), 1)
+    parts = []
+    for phase, colour in (("forward", "#0072b2"), ("backward", "#56b4e9")):
+        samples = [(left + at * step, each) for at, each in enumerate(plan.memory) if each.phase == phase]
+        if samples:
+            outline = "".join(f"V{top + height * (1 - each.bytes / peak):.1f}H{x + step:.1f}" for x, each in samples)
+            parts.append(f'<path d="M{samples[0][0]:.1f} {top + height}{outline}V{top + height}Z" fill="{colour}"/>')
+            parts.append(_text((samples[0][0] + samples[-1][0]) / 2, top + height + 16, phase, 'text-anchor="middle"'))
+    for share in (0, 0.5, 1):
+        y = top + height * (1 - share)
+        parts.append(f'<path d="M{left} {y}h{width}" stroke="#8893a1" stroke-dasharray="3 3"/>')
+        parts.append(_text(left - 5, y + 4, format_size(peak * share), 'text-anchor="end"'))
+    fullest = max(plan.memory, key=lambda each: each.bytes, default=None)
+    note = f'<p class="note">Predicted. It peaks at {escape(fullest.node)}.</p>' if fullest else ""
+    return f'<svg viewBox="0 0 556 226" role="img" aria-label="Memory over the step">{"".join(parts)}</svg>{note}'
+
+
+def _tilings(plan: Plan) -> Iterator[str]:
+    """One picture for each shape that has a halo, or else one of the input."""
+    nodes, groups = {node.name: node for node in plan.nodes}, {}
+    for halo in plan.halos:
+        if node := nodes.get(halo.node):
+            groups.setdefault(node.shape[2:] or node.shape, (node, {}))[1].setdefault(halo.dim, halo)
+    for node, halos in list(groups.values())[:MAX_TILINGS]:
+        yield _tiling(node.module or node.name, node.shape, list(halos.values()))
+    if not groups and plan.input_shape:
+        yield _tiling("input", plan.input_shape, list(_input_cuts(plan)))
+
+
+def _input_cuts(plan: Plan) -> Iterator[HaloSize]:
+    for axis, dim in enumerate(plan.shard):
+        if dim is not None:
+            bounds = chunk_bounds(plan.input_shape[dim], plan.mesh[axis])
+            yield HaloSize(
+                "", "", axis, dim, bounds, tuple(zip(bounds, bounds[1:])), (0,) * plan.mesh[axis], "", "", ""
+            )
+
+
+def _tiling(name: str, shape: tuple[int, ...], cuts: list[HaloSize]) -> str:
+    """Two dimensions of a tensor with their cuts, and around one rank's tile all that it reads."""
+    by_dim = {cut.dim: cut for cut in cuts}
+    dims = sorted(sorted(range(len(shape)), key=lambda dim: (dim not in by_dim, -dim))[:2])
+    sizes = [max(shape[dim], 1) for dim in dims]
+    extents = [max(TILE * size / max(sizes), 40) for size in sizes]
+    own, read, lines = [], [], []
+    for dim, size, extent, along in zip(
+        dims[::-1], sizes[::-1], extents[::-1], ("M{:.2f} 0V{:.2f}", "M0 {:.2f}H{:.2f}")
+    ):
+        cut, scale = by_dim.get(dim), extent / size
+        rank = (
+            max(range(len(cut.received)), key=lambda r: (cut.received[r], -abs(2 * r - len(cut.received))))
+            if cut
+            else 0
+        )
+        bounds = cut.bounds if cut else (0, size)
+        own.append([scale * row for row in bounds[rank : rank + 2]])
+        read.append([scale * min(max(row, 0), size) for row in cut.reach[rank]] if cut else own[-1])
+        across = extents[0] if not lines and len(dims) > 1 else extents[-1] if lines else 40
+        lines.append(
+            "".join(along.format(scale * b, across) for b in bounds[:: math.ceil(len(bounds) / MAX_DRAWN_TILES)])
+        )
+    width, height = extents[-1], extents[0] if len(dims) > 1 else 40
+    (x, y), (wide_x, wide_y) = ([*spans, [0, height]][:2] for spans in (own, read))
+    parts = [
+        _rect(0, 0, width, height, 'fill="#e6eef5" stroke="#8893a1"'),
+        _rect(
+            wide_x[0],
+            wide_y[0],
+            wide_x[1] - wide_x[0],
+            wide_y[1] - wide_y[0],
+            'fill="#e69f00" stroke="#e69f00"',
+            "halo",
+        ),
+        _rect(x[0], y[0], x[1] - x[0], y[1] - y[0], 'fill="#0072b2"', "one rank's tile"),
+        f'<path d="{"".join(lines)}" stroke="#8893a1" stroke-width="0.6"/>',
+    ]
+    notes = [f"dim {cut.dim} in {len(cut.received)}" + f", halo {cut.rows}" * bool(cut.rows) for cut in cuts]
+    caption = "<br>".join(map(escape, [name, shape_text(shape), *notes]))
+    picture = f'<svg width="{width + 2:.0f}" height="{height + 2:.0f}"><g transform="translate(1 1)">{"".join(parts)}</g></svg>'
+    return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+
+
+def _graph(plan: Plan, phase: str) -> str:
+    """A row for each op, in order, with an arc from each operand. Weights are left out."""
+    nodes = [node for node in plan.nodes if node.phase == phase and node.op != "input"]
+    if not nodes:
+        return ""
+    rows, sent = {node.name: ROW * (at + 0.6) for at, node in enumerate(nodes)}, {c.node: c for c in plan.collectives}
+    arcs, marks, module = [], [], None
+    for node in nodes:
+        y, colours = rows[node.name], [_colour(each) for each in node.placements] or [KIND_COLOURS["Replicate"]]
+        for source in (rows[name] for name in dict.fromkeys(node.inputs) if name in rows):
+            bend = GUTTER - min(16 * math.log2((y - source) / ROW + 0.3), 1.25 * GUTTER)
+            arcs.append(f'<path class="edge" stroke="{colours[-1]}" d="M{GUTTER} {source:.0f}C{bend:.0f} {source:.0f} ')
+            arcs.append(f'{bend:.0f} {y:.0f} {GUTTER} {y:.0f}"/>')
+        marks += [_rect(GUTTER + 12 * at, y - 6, 11, 12, f'fill="{each}"') for at, each in enumerate(colours)]
+        collective = sent.get(node.name)
+        op = f"{collective.kind}, {format_size(collective.bytes)}" if collective else node.op.removeprefix("aten.")
+        cells = [
+            _text(GUTTER + 56, y + 4, op[:38], 'font-weight="bold" style="fill:#a34700"' * bool(collective)),
+            _text(GUTTER + 340, y + 4, shape_text(node.shape)),
+            _text(GUTTER + 520, y + 4, ", ".join(node.placements)),
+            _text(GUTTER + 790, y + 4, node.module if node.module != module else "", 'class="faint"'),
+        ]
+        marks.append(f"<g><title>{escape(_tip(node))}</title>{''.join(cells)}</g>")
+        module = node.module
+    drawing = f'<svg width="1170" height="{ROW * (len(nodes) + 1)}">{"".join(arcs + marks)}</svg>'
+    return f'<details open><summary>{phase}, {len(nodes)} nodes</summary>{_strip(nodes)}<div class="wide">{drawing}</div></details>'
+
+
+def _strip(nodes: Sequence[Node]) -> str:
+    """The whole phase at a glance: a column for each node, and a band for each mesh axis."""
+    cells: Iterable[str] = (
+        _rect(at, axis, 1.05, 0.9, f'fill="{_colour(placement)}"')
+        for at, node in enumerate(nodes)
+        for axis, placement in enumerate(node.placements)
+    )
+    axes = max(len(nodes[0].placements), 1)
+    size = f'width="100%" height="{12 * axes}" viewBox="0 0 {len(nodes)} {axes}" preserveAspectRatio="none"'
+    return f"<svg {size}>{''.join(cells)}</svg>"
+
+
+def _tip(node: Node) -> str:
+    return f"{node.name} = {node.op}({', '.join(node.inputs)})\n{node.dtype}\n{node.module}\n{node.source}"

@@ -1,0 +1,191 @@
+"""The search for the cheapest way to split a graph. It is deterministic, so every rank finds the same.
+
+Planning each mesh and split would take too long. So each dimension of the main input is planned once, on two ranks,
+and those probes are extrapolated to rank the candidates. The best few are planned in full, and then tried with moves.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+import sympy
+from torch import fx
+
+from . import costs, ir
+from .edges import WHOLE, edge_dims
+from .fallbacks import find_fallbacks
+from .machines import Machine
+from .memory import peak_bytes
+from .options import MAX_AXES
+from .placements import Halo, Shard
+from .routes import exchange_of
+
+PLANNED_IN_FULL = 3
+CLOSE = 1.1  # estimates within this factor of the best may be in the wrong order
+THIN_STAGES = 2  # that are tried on each axis
+Price = tuple[float, ...]  # compared in order: fallbacks, memory beyond the machine's, seconds
+
+
+@dataclass(frozen=True)
+class Split:
+    mesh: tuple[int, ...]
+    dims: tuple[int, ...] | None = None  # of the main input, by mesh axis; None leaves all inputs as they arrive
+    moves: tuple[tuple[str, tuple[int, ...]], ...] = ()  # values that are redistributed: a node's name, and its dims
+    obeys_pins: bool = True
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """What splitting one dimension of the main input between two ranks leads to."""
+
+    work: dict[Hashable, tuple[float, int]]  # by the user's op: seconds on one device, and the extent that is split
+    messages: Counter[str]
+    bytes: Counter[str]
+    fallbacks: int
+
+
+class Search:
+    def __init__(self, plan: Callable[[Split], ir.Program], shape: tuple[int, ...], machine: Machine) -> None:
+        self.plan, self.machine = plan, machine
+        # Ties go to the earliest: the batch, then the long and the late dimensions.
+        order = sorted(range(len(shape)), key=lambda dim: (dim != 0, dim == 1, -shape[dim], -dim))
+        self.dims = [dim for dim in order if shape[dim] > 1]
+
+    def best_mesh(self, ranks: int, axes: int | None = None) -> tuple[int, ...]:
+        """`axes` is the number of them, if it is given."""
+        best = min(self._divisions(ranks, axes), key=lambda each: (self._estimate(each), len(each)), default={})
+        return tuple(best[dim] for dim in sorted(best)) or (ranks,)
+
+    def _divisions(self, ranks: int, axes: int | None) -> Iterator[dict[int, int]]:
+        for factors in factorizations(ranks, len(self.dims)):
+            division = {dim: factor for dim, factor in zip(self.dims, factors) if factor > 1}
+            if len(division) <= MAX_AXES and axes in (None, len(division)):
+                yield division
+
+    def best_split(self, mesh: tuple[int, ...]) -> Split:
+        active = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
+        candidates: dict[frozenset[tuple[int, int]], Split] = {}
+        for chosen in permutations([*self.dims, *[WHOLE] * (len(active) - len(self.dims))], len(active)):
+            # Of the ways to give the same sizes to the same dimensions, take the one that keeps their order.
+            division = frozenset((dim, mesh[axis]) for axis, dim in zip(active, chosen) if dim != WHOLE)
+            split = Split(mesh, tuple(dict(zip(active, chosen)).get(axis, WHOLE) for axis in range(len(mesh))))
+            candidates[division] = min(split, candidates.get(division, split), key=lambda each: each.dims or ())
+        shortlist = list(candidates.values())
+        if len(shortlist) > len(self.dims):
+            estimates = {split: self._estimate(dict(sorted(division))) for division, split in candidates.items()}
+            shortlist = sorted(shortlist, key=estimates.__getitem__)[:PLANNED_IN_FULL]
+            shortlist = [split for split in shortlist if estimates[split][-1] <= CLOSE * estimates[shortlist[0]][-1]]
+        if not active or not self.dims:
+            return shortlist[0]
+        best = self._cheapest(shortlist)
+        for axis in active:
+            best = self._cheapest(_moved(best[1], best[2], axis), best)
+        return best[1]
+
+    def _cheapest(
+        self, splits: Iterator[Split] | Sequence[Split], best: tuple[Price, Split, ir.Program] | None = None
+    ) -> tuple[Price, Split, ir.Program]:
+        for split in splits:
+            program = self.plan(split)
+            if (price := self._price(program)) < (best[0] if best else (math.inf,)):
+                best = price, split, program
+        assert best is not None
+        return best
+
+    def _price(self, program: ir.Program) -> Price:
+        machine = self.machine
+        excess = max(peak_bytes(program) - machine.memory, 0) if machine.memory else 0
+        seconds = costs.compute_seconds(program, machine)[0] + costs.communication_seconds(program, machine)
+        return len(find_fallbacks(program)), excess, _rounded(seconds)
+
+    @functools.cached_property
+    def _probes(self) -> dict[int, _Probe]:
+        return {dim: _probe(self.plan(Split((2,), (dim,), obeys_pins=False)), self.machine) for dim in self.dims}
+
+    @functools.cached_property
+    def _work(self) -> Counter[tuple[int, ...]]:
+        """Seconds on one device, by the extent that each probe splits there."""
+        work: Counter[tuple[int, ...]] = Counter()
+        for key, (seconds, _) in self._probes[self.dims[0]].work.items():
+            work[tuple(probe.work.get(key, (0, 1))[1] for probe in self._probes.values())] += seconds  # type: ignore[assignment]
+        return work
+
+    def _estimate(self, division: dict[int, int]) -> Price:
+        """For a number of ranks along each of some dimensions."""
+        sizes = [division.get(dim, 1) for dim in self.dims]
+        seconds = sum(
+            whole * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))
+            for extents, whole in self._work.items()
+        )
+        ungathered = total = math.prod(sizes)
+        for dim, ranks in division.items():
+            probe, ungathered = self._probes[dim], ungathered // ranks
+            for kind, count in probe.messages.items():
+                # What two ranks send, scaled to this axis, on a tensor that the other axes have cut.
+                growth = {"halo": min(ranks - 1, 2), "all_to_all": 4 * (ranks - 1) / ranks**2, "all_reduce": 1}
+                others = ungathered if kind == "all_gather" else total // ranks
+                size = probe.bytes[kind] / count * growth.get(kind, 2 - 2 / ranks) / others
+                seconds += count * costs.message_seconds(kind, size, ranks, self.machine)
+        return sum(self._probes[dim].fallbacks for dim in division), _rounded(seconds)
+
+
+def _rounded(seconds: float) -> float:
+    """So that the order of a sum decides no tie."""
+    return float(f"{seconds:.9g}")
+
+
+def factorizations(number: int, parts: int) -> Iterator[tuple[int, ...]]:
+    if parts == 1:
+        yield (number,)
+    for first in reversed(sympy.divisors(number)) if parts > 1 else ():
+        yield from ((first, *rest) for rest in factorizations(number // first, parts - 1))
+
+
+def _probe(program: ir.Program, machine: Machine) -> _Probe:
+    parts: dict[Hashable, list[tuple[float, int]]] = {}
+    for node in filter(ir.is_op, program.graph.nodes):
+        (bounds,) = ir.choice_of(node).work
+        part = costs.whole_seconds(node, machine), max(bounds[-1], 1) if bounds else 1
+        parts.setdefault((node.meta.get("seq_nr"), node.meta.get("origin"), ir.is_backward(node)), []).append(part)
+    counts: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for message in costs.messages(program):
+        if message.node.target is not ir.reduce_bucket:  # the same on every mesh
+            counts[message.kind] += 1
+            sizes[message.kind] += message.bytes
+    work = {key: (sum(seconds for seconds, _ in each), max(each)[1]) for key, each in parts.items()}
+    return _Probe(work, counts, sizes, len(find_fallbacks(program)))
+
+
+def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:
+    """The splits that give `axis` another dimension, or none, from where its shards get thin."""
+    for value in _thin_values(program, axis)[:THIN_STAGES]:
+        shape, dims, ranks = ir.type_of(value).shape, edge_dims(ir.layout_of(value)), split.mesh[axis]
+        free = [dim for dim in range(len(shape)) if dim not in dims and shape[dim] > 1]
+        roomiest = sorted(
+            (dim for dim in free if dim != 1), key=lambda dim: (math.ceil(shape[dim] / ranks) / shape[dim], dim)
+        )
+        for dim in (*roomiest[:1], *(dim for dim in free if dim == 1), WHOLE):
+            move = value.name, (*dims[:axis], dim, *dims[axis + 1 :])
+            yield replace(split, moves=tuple((dict(split.moves) | dict([move])).items()))
+
+
+def _thin_values(program: ir.Program, axis: int) -> list[fx.Node]:
+    """At each resolution, the first value whose shards are empty, or no thicker than the halo that is read."""
+    found: dict[int, fx.Node] = {}
+    for node in program.graph.nodes:
+        step = ir.step_of(node)
+        if not step or ir.is_backward(node) or step.axis != axis or not isinstance(step.after, Halo):
+            continue
+        if isinstance(step.before, Shard) and (exchange := exchange_of(step.before, step.after)):
+            value = node
+            while ir.step_of(value):
+                value = value.all_input_nodes[0]
+            if value.meta.get("movable") and min(step.before.sizes) <= max(exchange.rows_received()):
+                found.setdefault(step.before.period, value)
+    return list(found.values())

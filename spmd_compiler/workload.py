@@ -1,0 +1,73 @@
+"""What kind of work a node is for Inductor, and how much arithmetic it takes."""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+
+import torch
+from torch import fx
+
+from . import ir
+from .placements import Halo
+from .registry import REGISTRY, is_random
+
+aten = torch.ops.aten
+
+
+class Kind(enum.Enum):
+    GIVEN = enum.auto()  # an input, weight or constant
+    VIEW = enum.auto()
+    FUSED = enum.auto()  # computed inside the loops of its users, unless one of them needs it in memory
+    REDUCTION = enum.auto()  # fused with its operands, but always stored
+    KERNEL = enum.auto()  # a library call, whose operands and results are in memory
+    MESSAGE = enum.auto()
+
+
+_BY_RULES = {
+    **dict.fromkeys(("pointwise", "creation", "movement", "views", "normalization", "randomness"), Kind.FUSED),
+    **dict.fromkeys(("reductions", "pooling", "resampling", "indexing"), Kind.REDUCTION),
+}
+
+
+def kind_of(node: fx.Node) -> Kind:
+    """One result of an op with several has the kind of that op."""
+    if node.op != "call_function":
+        return Kind.GIVEN
+    if node.target is operator.getitem:
+        return kind_of(node.all_input_nodes[0])
+    if step := ir.step_of(node):
+        if step.communicates and step.kind != "halo":
+            return Kind.MESSAGE
+        return Kind.VIEW if step.kind == "slice" and not isinstance(step.after, Halo) else Kind.FUSED
+    if node.target is ir.reduce_bucket:
+        return Kind.MESSAGE
+    if getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default):
+        return Kind.VIEW
+    if is_random(node.target):
+        return Kind.KERNEL
+    if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return Kind.FUSED
+    return _BY_RULES.get(REGISTRY.kinds.get(node.target, ""), Kind.KERNEL)  # type: ignore[arg-type]
+
+
+def operations(node: fx.Node) -> float:
+    """Floating-point operations at global shapes, for ops that do many for each element. Otherwise 0."""
+    shapes = [ir.type_of(operand).shape for operand in ir.operands_of(node)]
+    family = REGISTRY.kinds.get(node.target)  # type: ignore[arg-type]
+    if node.target is aten.convolution.default:
+        positions = shapes[0] if node.args[6] else ir.type_of(node).shape
+        return 2 * math.prod(positions) * math.prod(shapes[1][1:])
+    if node.target is aten.convolution_backward.default:
+        positions, gradients = shapes[1] if node.args[7] else shapes[0], node.args[10]
+        return 2 * math.prod(positions) * math.prod(shapes[2][1:]) * sum(gradients[:2])  # type: ignore[index, arg-type]
+    if family == "matmul":
+        return 2 * math.prod(ir.type_of(node).shape) * shapes[-2][-1]
+    if node.target is torch.ops.spmd.attention.default:
+        return 4 * math.prod(shapes[0]) * shapes[1][-2]
+    if node.target is torch.ops.spmd.attention_backward.default:
+        return 14 * math.prod(shapes[1]) * shapes[2][-2]
+    if family == "fourier":
+        return 5 * math.prod(shapes[0]) * math.log2(max(math.prod(shapes[0][-2:]), 2))
+    return 0
