@@ -70,6 +70,10 @@ def start(contender: Contender, workload: str, device: str, caches: Path) -> dic
             figures["warm"] = contender.ask("restart")[0]
         observed = contender.ask("observe")
         figures |= {name: max(rank[name] for rank in observed) for name in observed[0]}
+    if contender.tool == "spmd" and contender.ranks > 1 and contender.widen == 1 and not contender.options:
+        predicted = contender.ask("predict")
+        figures["predicted"] = predicted[0]["peak"]
+        figures["sent"] = [(guess["handed_over"], rank["handed_over"]) for guess, rank in zip(predicted, observed)]
     return figures
 
 
@@ -126,6 +130,10 @@ def compare(workload: str, args: argparse.Namespace, caches: Path) -> bool:
     if ours and all(key in contenders and contenders[key].seconds for key in ("single", "stock")):
         partitioning, kernels = (contenders[key].median / ours.median for key in ("single", "stock"))
         print(f"- gain from partitioning: {partitioning:.2f}x; from kernels: {kernels:.2f}x")
+    if "predicted" in (own := figures.get("spmd", {})):
+        sent = ", ".join(f"{guess:,} and {measured:,}" for guess, measured in own["sent"])
+        print(f"- predicted peak: {own['predicted'] / 2**20:.1f} MiB ({own['predicted'] / own['peak'] - 1:+.0%})")
+        print(f"- bytes that each rank hands over, predicted and measured: {sent}")
     print(flush=True)
     return not any(each.failure for each in contenders.values() if each.tool == "spmd")
 

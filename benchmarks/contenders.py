@@ -14,7 +14,7 @@ from observe import observe
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
-from workloads import WORKLOADS, loss_of
+from workloads import CHOICES, WORKLOADS, loss_of
 
 LEARNING_RATE = 1e-4
 
@@ -23,7 +23,7 @@ class TorchTrainer:
     def __init__(self, workload: str, tool: str, device: str, widen: int, options: dict[str, Any]) -> None:
         self.tool, self.options, self.planning = tool, options, [0.0]
         self.device = torch.device("cuda", int(os.environ["RANK"])) if device == "cuda" else torch.device("cpu")
-        model, x = WORKLOADS[workload].build(widen)
+        model, x = (WORKLOADS | CHOICES)[workload].build(widen)
         self.model, self.x = model.to(self.device), x.to(self.device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
         if tool.startswith(("spmd", "shardtensor")):
@@ -87,6 +87,16 @@ class TorchTrainer:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         return loss
+
+    def predict(self) -> dict[str, Any]:
+        """What `explain` says of this rank."""
+        import spmd_compiler
+
+        options = {"shard": -1, "dtensors": True} if self.tool == "spmd" else self.options
+        x = torch.empty(self.x.shape, device="meta")
+        plan = spmd_compiler.explain(self.model, x, mesh=(dist.get_world_size(),), **options)
+        sent = plan.sent_bytes_by_rank[dist.get_rank()]
+        return {"peak": plan.peak_bytes_per_rank, "handed_over": sent, "shard": plan.shard, "moves": len(plan.moves)}
 
     def observe(self) -> dict[str, int]:
         figures = observe(self._gradients, [self.x, *self.model.parameters(), *self.model.buffers()])

@@ -3,13 +3,14 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+FUNCTIONAL = "_c10d_functional::"
 ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "int": 4, "c10::BFloat16": 2, "c10::Half": 2}
 
 
@@ -29,6 +30,7 @@ def observe(step: Callable[[], object], held: Iterable[torch.Tensor]) -> dict[st
         "peak": sum(tensor.nbytes for tensor in tensors) + max(accumulate(changes), default=0),
         "collectives": len(sent),
         "bytes": sum(sent),
+        "handed_over": sum(map(_handed_over, _outermost(e for e in events if e["name"].startswith(FUNCTIONAL)))),
     }
 
 
@@ -39,3 +41,17 @@ def _has_tensor(event: dict) -> bool:
 def _sent(event: dict) -> int:
     size = math.prod(event["args"]["Input Dims"][0]) * ITEM_BYTES.get(event["args"]["Input type"][0], 1)
     return size * (dist.get_world_size() - 1 if "gather" in event["name"] else 1)
+
+
+def _handed_over(event: dict) -> int:
+    """For other ranks. Gloo itself runs a reduce-scatter as an all-reduce."""
+    ranks = dist.get_world_size()
+    return _sent(event) * (ranks - 1) // ranks if "reduce_scatter" in event["name"] else _sent(event)
+
+
+def _outermost(events: Iterable[dict]) -> Iterator[dict]:
+    end = -math.inf
+    for event in events:
+        if event["ts"] >= end and "wait" not in event["name"]:
+            end = event["ts"] + event["dur"]
+            yield event

@@ -52,10 +52,10 @@ def torchvision_convnext() -> nn.Module:
     return convnext.ConvNeXt(list(stages), layer_scale=0.1, num_classes=CLASSES)
 
 
-def resnet(depth: int) -> nn.Module:
-    from torchvision.models import get_model
+def resnet50() -> nn.Module:
+    from torchvision.models import resnet50
 
-    return get_model(f"resnet{depth}", num_classes=CLASSES)
+    return resnet50(num_classes=CLASSES)
 
 
 def unet3d() -> nn.Module:
@@ -71,11 +71,37 @@ def vae_decoder() -> nn.Module:
     return MeanSquare(Decoder(4, 3, blocks, (32, 64, 64), layers_per_block=1, norm_num_groups=8))
 
 
+def stack(width: int, depth: int, kernel: int = 3, norm: Callable[[int], nn.Module] = nn.Identity) -> nn.Module:
+    layers = [nn.Conv2d(3, width, kernel, padding="same")]
+    for _ in range(depth):
+        layers += [norm(width), nn.ReLU(), nn.Conv2d(width, width, kernel, padding="same")]
+    return MeanSquare(nn.Sequential(*layers))
+
+
+class Spectral(nn.Module):
+    """Filters along the width, so that splitting it takes transposes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mix, self.out = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.out(torch.fft.irfft(torch.fft.rfft(self.mix(x)) * 0.5, x.shape[-1]).relu())
+
+
+# Small ones, on which `choices.py` tests the choice of the split.
+CHOICES = {
+    "even_batch": Workload(lambda: stack(16, 3, norm=nn.InstanceNorm2d), (4, 3, 128, 128)),
+    "odd_batch": Workload(lambda: stack(16, 3), (3, 3, 160, 160)),
+    "wide_strip": Workload(lambda: stack(16, 2, 5), (1, 3, 16, 4096)),
+    "tall_strip": Workload(lambda: ConvNeXt((2,), (48,), CLASSES), (1, 3, 8192, 32)),
+    "fourier": Workload(lambda: MeanSquare(Spectral()), (1, 3, 256, 1024)),
+}
 WORKLOADS = {
     "convnext": Workload(PRESETS["medium"].build, PRESETS["medium"].input_shape),
     "convnext_torchvision": Workload(torchvision_convnext, PRESETS["medium"].input_shape),
     "convnext_wide": Workload(lambda: ConvNeXt((1, 1, 2, 1), (16, 32, 64, 128), CLASSES), (1, 3, 1024, 2048)),
-    "resnet50": Workload(lambda: resnet(50), (1, 3, 512, 1024)),
+    "resnet50": Workload(resnet50, (1, 3, 512, 1024)),
     "unet3d": Workload(unet3d, (1, 1, 48, 64, 96)),
     "vae_decoder": Workload(vae_decoder, (1, 4, 24, 64)),
 }

@@ -6,9 +6,11 @@ before:  y = convolution(x, w)     a 1x1 kernel          after:  y = convolution
 from __future__ import annotations
 
 import torch
+from torch import fx
 
-from spmd_compiler import ir
-from spmd_compiler.kernels import kernel_for, swaps_terms
+from spmd_compiler import ir, torch_private
+from spmd_compiler.kernels import kernel_for, swaps_terms, workspace
+from spmd_compiler.placements import largest_shape
 
 
 def choose_kernels(program: ir.Program) -> None:
@@ -18,4 +20,14 @@ def choose_kernels(program: ir.Program) -> None:
         elif ir.is_op(node) and (operands := ir.operands_of(node)):
             values = [*(operand.meta["val"] for operand in operands), *ir.result_values(node)]
             if kernel := kernel_for(node.target, [value for value in values if isinstance(value, torch.Tensor)]):
-                node.meta["kernel"] = kernel
+                arguments, _ = ir.map_arguments(node, _local)
+                node.meta |= {"kernel": kernel, "workspace": workspace(node.target, arguments, _local(node))}
+
+
+def _local(node: fx.Node) -> torch.Tensor | None:
+    """A tensor without memory, in the shape that the fullest rank holds."""
+    if not ir.is_tensor(node):
+        return None
+    with torch_private.real_tensors():
+        tensor = ir.type_of(node)
+        return torch.empty(largest_shape(tensor.shape, ir.layout_of(node)), dtype=tensor.dtype, device="meta")

@@ -28,6 +28,7 @@ from spmd_compiler.transfers import Transfer, reduce_flat
 
 Groups = Mapping[tuple[int, ...], str]
 """Process group names by the mesh axes that they span: each single axis, and all of them if there is such a group."""
+REPEATED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def localize(
@@ -86,7 +87,7 @@ class _Rank:
             if node.op not in ("placeholder", "output"):
                 last = next(iter(reversed(traced.nodes)), None)
                 self.values[node] = self._evaluate(node)
-                _annotate(traced, last, _meta_for(node))
+                _annotate(traced, last, _meta_for(node), "kernel" in node.meta and not ir.is_backward(node))
         return self._outputs(traced)
 
     def _evaluate(self, node: fx.Node) -> Any:
@@ -111,7 +112,7 @@ class _Rank:
 
     def _run_op(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
-        layouts, kernel = iter(choice.layouts[choice.operands :]), node.meta.get("kernel", op)
+        layouts, kernel = iter(choice.layouts[choice.operands :]), node.meta.get("kernel")
         results = [self._tile(value, next(layouts)) if isinstance(value, torch.Tensor) else None for value in values]
         shares = [(work[rank], work[rank + 1]) for work, rank in zip(choice.work, self.coordinate) if work]
         if any(start == stop for start, stop in shares):
@@ -129,7 +130,7 @@ class _Rank:
         elif op is torch.ops.aten.view.default or op is torch.ops.aten._unsafe_view.default:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
         else:
-            result = kernel(*args, **kwargs)
+            result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
         self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
         return result
 
@@ -226,15 +227,19 @@ def _nothing(tile: Tile) -> torch.Tensor:
 
 def _meta_for(node: fx.Node) -> dict[str, Any]:
     meta = torch_private.phase_tag(ir.is_backward(node)) | ir.provenance(node)
-    repeated = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
-    return repeated | meta if node.meta.get("repeated") else meta
+    return REPEATED | meta if node.meta.get("repeated") else meta
 
 
-def _annotate(graph: fx.Graph, last: fx.Node | None, meta: Mapping[str, Any]) -> None:
-    """Set `meta` on the nodes that were traced after `last`."""
+def _annotate(graph: fx.Graph, last: fx.Node | None, meta: Mapping[str, Any], drops_copies: bool = False) -> None:
+    """Set `meta` on the nodes that were traced after `last`.
+
+    A kernel's backward rearranges an operand just as its forward did. `drops_copies` has it do so again, where the
+    forward would otherwise keep the copy beside the operand.
+    """
     for node in reversed(graph.nodes):
         if node is last:
             break
-        node.meta.update(meta)
+        is_copy = node.target is torch.ops.aten.clone.default or getattr(node.target, "is_view", False)
+        node.meta.update((REPEATED if drops_copies and is_copy else {}) | dict(meta))
         if node.target in ops.COLLECTIVES:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

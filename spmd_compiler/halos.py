@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import sympy
 from torch import fx
@@ -72,7 +73,7 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, Window | None]:
 
 def _line(window: Window, work: tuple[int, ...]) -> tuple[int, int, int] | None:
     """(slope, start, stop) if outputs [a, b) read rows [slope * a + start, slope * b + stop)."""
-    spans = [(0, 1), (1, 2), *((a, b) for a, b in zip(work, work[1:]) if a < b)]
+    spans = [(0, 1), (1, 2), *((a, b) for a, b in pairwise(work) if a < b)]
     reads = [window.rows(a, b) for a, b in spans]
     if any(len(rows) != 1 for rows in reads):
         return None

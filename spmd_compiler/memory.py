@@ -45,9 +45,11 @@ def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
     """The bytes that are live at each node, in the order of execution. Weights, inputs and gradients count."""
 
     def scratch(node: fx.Node) -> int:
+        if node.target is ir.reduce_bucket:  # the terms are copied into it
+            return sum(map(stored_bytes, node.all_input_nodes))
         step = ir.step_of(node)
         if not (step and step.communicates):
-            return 0
+            return node.meta.get("workspace", 0)
         sent = step_bytes(ir.type_of(node), step, program.mesh)
         return sent if step.kind == "all_reduce" else 2 * sent
 
@@ -67,7 +69,13 @@ def one_device_peak_bytes(program: ir.Program) -> int:
     def size(node: fx.Node) -> int:
         return ir.type_of(node).nbytes if ir.is_tensor(node) else 0
 
-    return max((live for _, live in _timeline(program, _schedule(program, kind), size, lambda _: 0)), default=0)
+    def scratch(node: fx.Node) -> int:
+        if not node.meta.get("workspace"):
+            return 0
+        operand = ir.operands_of(node)[0]
+        return node.meta["workspace"] * size(operand) // max(stored_bytes(operand), 1)
+
+    return max((live for _, live in _timeline(program, _schedule(program, kind), size, scratch)), default=0)
 
 
 def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:
@@ -118,8 +126,9 @@ def _timeline(
     _mark_stored(runs, results, size)
     for run in runs:
         read = set().union(*(source.buffers for source in run.inputs))
-        run.buffers, run.last_use = {run} if run.stored else read, run.position
-        if run.stored or run.kind is Kind.KERNEL:
+        is_done = run.node.target is ir.reduce_bucket
+        run.buffers, run.last_use = {run} if run.stored else set() if is_done else read, run.position
+        if run.stored or run.kind in (Kind.KERNEL, Kind.MESSAGE):
             for buffer in read:
                 buffer.last_use = run.position
     for run in (*(run for run in runs if run.kind is Kind.GIVEN), *(result.base for result in results)):
@@ -132,11 +141,13 @@ def _timeline(
     live, points = 0, []
     for run in runs:
         born, dead = size(run.node) * run.stored, dying.get(run.position, [])
-        # A pointwise result overwrites an operand that is no longer needed, and so does an all-reduce.
+        # A pointwise result overwrites an operand that is no longer needed.
         in_place = born in dead and run.kind is Kind.FUSED and not ir.step_of(run.node)
-        is_bucket = run.kind is Kind.MESSAGE and run.node.target is operator.getitem
         live += born
-        points.append((run.node, live - born * in_place - sum(dead) * is_bucket + scratch(run.node)))
+        if run.kind is not Kind.GIVEN:
+            maker = run.node.all_input_nodes[0] if run.node.target is operator.getitem else run.node
+            extra = scratch(maker if run.kind is Kind.KERNEL else run.node)
+            points.append((run.node, live - born * in_place + extra))
         live -= sum(dead)
     return points
 

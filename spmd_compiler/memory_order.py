@@ -15,6 +15,10 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(next(moved) if dim in movable else dim for dim in range(tensor.ndim))
 
 
+def channels_last(ndim: int) -> tuple[int, ...]:
+    return (0, *range(2, ndim), 1)
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
+from itertools import pairwise
 
 from .halos import HaloSize
 from .placements import chunk_bounds
@@ -111,9 +112,7 @@ def _input_cuts(plan: Plan) -> Iterator[HaloSize]:
     for axis, dim in enumerate(plan.shard):
         if dim is not None:
             bounds = chunk_bounds(plan.input_shape[dim], plan.mesh[axis])
-            yield HaloSize(
-                "", "", axis, dim, bounds, tuple(zip(bounds, bounds[1:])), (0,) * plan.mesh[axis], "", "", ""
-            )
+            yield HaloSize("", "", axis, dim, bounds, tuple(pairwise(bounds)), (0,) * plan.mesh[axis], "", "", "")
 
 
 def _tiling(name: str, shape: tuple[int, ...], cuts: list[HaloSize]) -> str:

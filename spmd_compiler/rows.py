@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from .exchange import split_by_owner
-from .memory_order import dim_order, inverse, permuted
+from .memory_order import channels_last, dim_order, in_order, inverse, permuted
 from .placements import Rows, Shard
 
 
@@ -30,19 +30,16 @@ def pad(x: torch.Tensor, dim: int, before: int, after: int, fill: float = 0) -> 
 
 
 def join(parts: Sequence[torch.Tensor | int], like: torch.Tensor, dim: int, fill: float = 0) -> torch.Tensor:
-    """Concatenate tensors, and runs of `fill` given by their lengths, in the memory order of `like`."""
-    if (order := dim_order(like)) != tuple(range(like.ndim)):
-        reordered = [part if isinstance(part, int) else part.permute(order) for part in parts]
-        return _join(reordered, like.permute(order), order.index(dim), fill).permute(inverse(order))
-    return _join(parts, like, dim, fill)
-
-
-def _join(parts: Sequence[torch.Tensor | int], like: torch.Tensor, dim: int, fill: float) -> torch.Tensor:
+    """Concatenate tensors, and runs of `fill` given by their lengths. Channels-last stays channels-last."""
     pieces = [like.new_full(resized(like.shape, dim, p), fill) if isinstance(p, int) else p for p in parts]
     pieces = [piece for piece in pieces if piece.shape[dim]]
     if not pieces:
         return like.new_empty(resized(like.shape, dim, 0))
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+    if len(pieces) == 1:
+        return pieces[0]
+    if like.ndim in (4, 5) and dim_order(like) == (order := channels_last(like.ndim)):
+        pieces = [piece if piece.stride(1) == 1 else in_order(piece, order) for piece in pieces]
+    return torch.cat(pieces, dim)
 
 
 def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.Tensor:

@@ -49,7 +49,14 @@ def kind_of(node: fx.Node) -> Kind:
         return Kind.KERNEL
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return Kind.FUSED
-    return _BY_RULES.get(REGISTRY.kinds.get(node.target, ""), Kind.KERNEL)  # type: ignore[arg-type]
+    family = REGISTRY.kinds.get(node.target, "")  # type: ignore[call-overload]
+    if (
+        family == "resampling"
+        and ir.is_tensor(node)
+        and ir.type_of(node).nbytes > ir.type_of(node.all_input_nodes[0]).nbytes
+    ):
+        return Kind.FUSED
+    return _BY_RULES.get(family, Kind.KERNEL)
 
 
 def operations(node: fx.Node) -> float:

@@ -19,7 +19,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
-from spmd_compiler import FallbackWarning, pipeline
+from spmd_compiler import FallbackWarning, fingerprints, pipeline
 from spmd_compiler.testing.comparison import compare
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -89,6 +89,20 @@ def train_and_eval_in_channels_last():
         y = compiled(model.eval(), x)
         compare({"output": y}, {"output": model(x)})
     assert y.is_contiguous(memory_format=torch.channels_last)
+
+
+@scenario
+def float32_kernels_under_a_memory_budget():
+    blocks = [(nn.Conv2d(8, 8, 3, padding=1, groups=groups), nn.GELU(), nn.Conv2d(8, 8, 1)) for groups in (8, 1, 8, 1)]
+    model, x = nn.Sequential(*itertools.chain(*blocks), nn.AdaptiveAvgPool2d(1)), torch.randn(1, 8, 48, 64)
+    free = spmd_compiler.explain(model, x, shard=-1)
+    budget = free.peak_bytes_per_rank - x.nbytes // 2
+    plan = spmd_compiler.explain(model, x, shard=-1, memory_budget=budget)
+    assert any(node.recomputed and node.op == "aten.convolution" for node in plan.nodes)
+    compiled = check(lambda model, x: model(x), model, x, tolerance=1e-5, memory_budget=budget)
+    sent = collectives_of(lambda: compiled(model, x).sum().backward())
+    assert len(sent) == len(free.collectives)
+    assert sum(4 * count for _, count in sent) == free.sent_bytes_by_rank[dist.get_rank()]
 
 
 @scenario
@@ -179,13 +193,17 @@ def a_thousand_steps_leave_memory_flat_and_weights_identical():
     model = nn.Sequential(
         nn.Conv2d(2, 8, 3), nn.Conv2d(8, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)
     )
-    compiled, optimizer, marks = spmd_compiler.compile(model), torch.optim.Adam(model.parameters()), []
+    compiled = spmd_compiler.compile(model, shard=-1, mode="reduce-overhead")
+    optimizer, marks, reads, fingerprint = torch.optim.Adam(model.parameters()), [], set(), fingerprints.fingerprint
+    fingerprints.fingerprint = lambda *args: reads.add(number) or fingerprint(*args)
     for number in range(1, 1001):
         compiled(torch.randn(2, 2, 16, 33)).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         if number in (200, 1000) and platform.libc_ver()[0] == "glibc":
             marks.append(usage())
+    fingerprints.fingerprint = fingerprint
+    assert reads == {2**power for power in range(10)}  # only these calls would wait for a GPU
     assert_identical_on_all_ranks(model.parameters())
     for (memory, keys), (later_memory, later_keys) in itertools.pairwise(marks):
         assert later_memory - memory < 1 << 20, marks  # one leaked activation a step would be 10 MiB

@@ -9,6 +9,7 @@ import pytest
 import torch
 from ranks import Scenarios, assert_identical_on_all_ranks, launch, step
 from torch import nn
+from torch._dynamo.utils import counters
 
 from spmd_compiler.testing import check
 from spmd_compiler.testing.comparison import compare
@@ -39,6 +40,19 @@ def trains():
 
 
 @scenario
+def replays_without_waiting_for_the_device():
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    model, x = network().to(device), torch.randn(2, 3, 36, 60, dtype=torch.float64).to(device)
+    compiled = torch.compile(model, backend="spmd", options={"mode": "reduce-overhead", "shard": -1})
+    for call in range(1, 8):
+        torch.cuda.set_sync_debug_mode("error" if call > 4 else "default")  # calls 1, 2 and 4 compare tensors
+        torch.compiler.cudagraph_mark_step_begin()
+        compiled(x).sum().backward()
+        model.zero_grad()
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@scenario
 def shares_a_gpu():
     with pytest.raises(RuntimeError, match="LOCAL_RANK"):
         torch.compile(torch.sin, backend="spmd")(torch.ones(2, 8, device="cuda:0"))
@@ -59,6 +73,13 @@ def test_two_ranks_over_gloo(tmp_path):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_ranks_over_nccl(tmp_path):
     assert all("nccl" in rank["trains"] for rank in launch(__file__, 2, tmp_path, "trains"))
+
+
+@pytest.mark.ranks
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_cuda_graphs(tmp_path):
+    for rank in launch(__file__, 2, tmp_path, name := "replays_without_waiting_for_the_device"):
+        rank.require_success(name)
 
 
 @pytest.mark.ranks

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from spmd_compiler import ir
-from spmd_compiler.kernels import KERNELS, gelu, kernel_for
+from spmd_compiler.kernels import KERNELS, gelu, kernel_for, reductions
 from spmd_compiler.options import Options
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.pipeline import Planner
@@ -24,12 +24,14 @@ def convolutions(draw):
     def each(low, high):
         return [draw(st.integers(low, high)) for _ in range(dims)]
 
-    dims, kind = draw(st.integers(1, 3)), draw(st.sampled_from(["patches", "depthwise", "dense", "any"]))
+    dims, kind = draw(st.integers(1, 3)), draw(st.sampled_from(["patches", "skipping", "depthwise", "dense", "any"]))
     kernel, padding, dilation, stride = each(1, 3), each(0, 3), each(1, 2), [1] * dims
     inputs, outputs, groups, transposed = draw(st.integers(1, 4)), draw(st.integers(1, 4)), 1, False
     size = [extra + step * (taps - 1) for extra, step, taps in zip(each(1, 4), dilation, kernel)]
     if kind == "patches":
         stride, padding, dilation, size = kernel, [0] * dims, [1] * dims, [a * b for a, b in zip(kernel, each(1, 3))]
+    elif kind == "skipping":
+        kernel, padding, stride = [1] * dims, [0] * dims, each(1, 3)
     elif kind == "depthwise":
         groups = outputs = inputs
     elif kind == "any":
@@ -52,6 +54,16 @@ def test_convolutions(dtype, case):
     torch.testing.assert_close(kernels[FORWARD](x, weight, bias, *geometry), y, **close)
     backward = torch.randn_like(y), x, weight, list(bias.shape), *geometry, [True] * 3
     torch.testing.assert_close(kernels[BACKWARD](*backward), BACKWARD(*backward), **close)
+
+
+@pytest.mark.parametrize("dims", [[0, 2, 3], [2, 3], [-1], [1], [0, 1, 2, 3], [0]])
+@pytest.mark.parametrize("width", [7, 32, 1040])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_reductions(dims, width, keepdim):
+    x = (torch.randn(2, 3, 5, width, dtype=torch.float64) + 1000).to(memory_format=torch.channels_last)
+    torch.testing.assert_close(reductions.total(x, dims, keepdim), x.sum(dims, keepdim))
+    options = {"correction": 0, "keepdim": keepdim}
+    torch.testing.assert_close(reductions.var_mean(x, dims, **options), torch.var_mean(x, dims, **options))
 
 
 def test_gelu_is_right_to_rounding():

@@ -114,6 +114,20 @@ def test_lower_collectives(partitioned):
     assert_golden("lower_collectives", [name for name in names if name.startswith(("_c10d", "spmd", "aten.conv"))])
 
 
+def test_a_ranks_program_never_involves_the_host():
+    """As CUDA graphs require. The meta device stands in for a GPU."""
+
+    def block(x, weight):
+        y = F.batch_norm(F.conv2d(F.pad(x, [1] * 4, "reflect"), weight), None, None, training=True)
+        return F.dropout(F.max_pool2d(y.relu(), 3, 2), 0.5).flatten(2).softmax(-1).amax()
+
+    x, weight = (torch.empty(shape, device="meta", requires_grad=True) for shape in ((2, 2, 9, 14), (2, 2, 3, 3)))
+    program = pipeline.Planner(*traced(block, x, weight), Options(shard=(-1,))).partition((3,))
+    nodes = localize(program, (1,), {(0,): "world"}).graph.nodes
+    values = [value for node in nodes if node.op != "output" for value in ir.result_values(node)]
+    assert {value.device.type for value in values if value is not None} == {"meta"}
+
+
 def first(program, name):
     return next(node for node in program.graph.nodes if ir.op_name(node) == name)
 

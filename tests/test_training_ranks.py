@@ -101,6 +101,21 @@ def a_loss_over_tiles_with_a_data_axis():
     assert "all_gather_into_tensor" not in dict(collectives_of(lambda: step(compiled, model, *sharded)))
 
 
+@scenario
+def the_mesh_is_chosen_with_no_options():
+    def function(x):
+        return x.sin().roll((1, 1), (2, 3)).sum()
+
+    with pytest.raises(SpmdError, match="inputs of different shapes"):
+        torch.compile(function, backend="spmd")(torch.ones(4 if dist.get_rank() else 1, 1, 64, 64))
+    torch.compiler.reset()
+    x = torch.randn(1, 1, 256, 256, **DOUBLE)
+    compiled, plan = torch.compile(function, backend="spmd"), spmd_compiler.explain(function, x, mesh=4)
+    compare({"output": compiled(x)}, {"output": function(x)})
+    assert plan.mesh == (2, 2)
+    assert [8 * count for _, count in collectives_of(lambda: compiled(x))] == [each.bytes for each in plan.collectives]
+
+
 def check_data_parallel(wrap):
     """Each replica has its own sample, which two ranks split. The wrapper averages over replicas."""
     mesh, reference, x = grid(), Convolution(), torch.randn(2, 2, 4, 8, **DOUBLE)

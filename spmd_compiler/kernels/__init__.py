@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from . import convolution, gelu
+from ..rules.reductions import moments
+from . import convolution, gelu, reductions
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
@@ -18,6 +19,9 @@ KERNELS: dict[tuple[str, torch.dtype], dict[object, Kernel]] = {
         aten.convolution_backward.default: convolution.backward_float32,
         aten.gelu.default: gelu.forward,
         aten.gelu_backward.default: gelu.backward,
+        aten.sum.dim_IntList: reductions.total,
+        aten.var_mean.correction: reductions.var_mean,
+        moments: reductions.var_mean,
     },
     ("cpu", torch.float64): {
         aten.convolution.default: convolution.forward_float64,
@@ -33,6 +37,18 @@ def kernel_for(op: object, tensors: list[torch.Tensor]) -> Kernel | None:
     if max((int(tensor.numel()) for tensor in tensors), default=-1) < MIN_ELEMENTS.get(tensors[0].dtype, 0):
         return None
     return KERNELS.get((tensors[0].device.type, tensors[0].dtype), {}).get(op)
+
+
+def workspace(op: object, arguments: Sequence[Any], result: torch.Tensor | None) -> int:
+    """For an op that has a kernel. The tensors are on the meta device, with a rank's shapes."""
+    if op is aten.convolution.default and result is not None:
+        x, weight, y, geometry = arguments[0], arguments[1], result, arguments[3:]
+    elif op is aten.convolution_backward.default:
+        y, x, weight, geometry = arguments[0], arguments[1], arguments[2], arguments[4:-1]
+    else:
+        return 0
+    backward = op is aten.convolution_backward.default
+    return convolution.workspace(x, weight, y, convolution.Geometry.of(geometry, x), backward)
 
 
 def swaps_terms(value: torch.Tensor, ranks: int) -> bool:

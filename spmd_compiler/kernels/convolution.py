@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from .. import torch_private
-from ..memory_order import dim_order, in_order
+from ..memory_order import channels_last, dim_order, in_order
 from ..rules.windows import per_dim
+from .reductions import total
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -44,6 +45,11 @@ class Geometry(NamedTuple):
         """With stride 1, the input's gradient is a convolution with the mirrored weights and this padding."""
         return [step * (size - 1) - pad for size, pad, step in zip(kernel, self.padding, self.dilation)]
 
+    def skips_pixels(self, weight: Tensor) -> bool:
+        """Whether it is a 1x1 convolution with a stride."""
+        is_plain = self.groups == 1 and not self.transposed and not any(self.padding)
+        return is_plain and set(weight.shape[2:]) == {1} != set(self.stride)
+
     def cuts_patches(self, x: Tensor, weight: Tensor) -> bool:
         """Whether the windows tile the input, as those of a 1x1 convolution do."""
         is_plain = self.groups == 1 and not self.transposed and not any(self.padding) and set(self.dilation) == {1}
@@ -52,7 +58,7 @@ class Geometry(NamedTuple):
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    order = (0, *range(2, x.ndim), 1)
+    order = channels_last(x.ndim)
     return x if dim_order(x) == order else in_order(x, order)
 
 
@@ -98,6 +104,18 @@ def _product_backward(grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[
     )
 
 
+def _every(stride: Ints) -> tuple[Any, ...]:
+    return ..., *(slice(None, None, step) for step in stride)
+
+
+def _spread(x: Tensor, shape: Ints, stride: Ints) -> Tensor:
+    """The adjoint of taking `_every(stride)` of a tensor of `shape`: each pixel is the first of an empty patch."""
+    rows = _patches(x, [1] * len(stride))
+    rows = F.pad(rows.unsqueeze(1), [0, 0, 0, math.prod(stride) - 1])
+    x = _unpatched(rows, [*x.shape[:2], *map(operator.mul, x.shape[2:], stride)], stride)
+    return x[(..., *map(slice, shape[2:]))]
+
+
 # Depthwise convolution as sums of products, for which Inductor writes vectorized loops.
 
 
@@ -124,9 +142,11 @@ def _depthwise_weight_gradient(grad: Tensor, x: Tensor, kernel: Ints, geometry: 
     taps = len(kernel) - 1
     windows = _windows(x, kernel[:-1], geometry.dilation).movedim(tuple(range(-taps, 0)), tuple(range(1, 1 + taps)))
     windows, grad = windows.movedim(1 + taps, -1), grad.movedim(1, -1)[(slice(None), *[None] * taps)]
-    positions = list(range(1 + taps, windows.ndim - 1))
+    # A band of rows at a time, so that it stays in the cache for all taps and channels.
+    band = next((rows for rows in (8, 7, 6, 5, 4) if grad.shape[-3] % rows == 0), grad.shape[-3])
+    windows, grad = (each.unflatten(-3, (-1, band)).movedim(-4, 1) for each in (windows, grad))
     shifted = (windows.narrow(-2, tap * geometry.dilation[-1], grad.shape[-2]) for tap in range(kernel[-1]))
-    sums = torch.stack([(each * grad).sum(positions) for each in shifted], -2).sum(0)
+    sums = torch.stack([(each * grad).sum([-3, -2]) for each in shifted], -2).sum([0, 1])
     return sums.movedim(-1, 0).unsqueeze(1)
 
 
@@ -172,16 +192,20 @@ def _convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     return aten.convolution(_channels_last(x), _channels_last(weight), None, *geometry)
 
 
+def _goes_by_taps(x: Tensor, kernel: Ints, geometry: Geometry) -> bool:
+    is_plain = geometry.groups == 1 and not geometry.transposed and set(geometry.stride) == {1}
+    is_faster = math.prod(kernel) <= MAX_TAPS and (x.ndim == 4 or _takes_slow_path(x, geometry))
+    return is_plain and is_faster and min(geometry.adjoint_padding(kernel)) >= 0
+
+
 def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Any:
-    kernel, is_slow = weight.shape[2:], _takes_slow_path(x, geometry)
-    remaining = geometry.adjoint_padding(kernel)
-    is_plain = geometry.groups == 1 and not geometry.transposed and set(geometry.stride) == {1} and min(remaining) >= 0
-    if not (is_plain and (is_slow or x.ndim == 4) and math.prod(kernel) <= MAX_TAPS):
+    kernel = weight.shape[2:]
+    if not _goes_by_taps(x, kernel, geometry):
         operands = grad, _channels_last(x), _channels_last(weight)
         return aten.convolution_backward(*operands, None, *geometry, [*wanted[:2], False])[:2]
     mirrored = weight.transpose(0, 1).flip(_space(x))
     return (
-        _convolve(grad, mirrored, geometry._replace(padding=remaining)) if wanted[0] else None,
+        _convolve(grad, mirrored, geometry._replace(padding=geometry.adjoint_padding(kernel))) if wanted[0] else None,
         _weight_gradient_by_taps(grad, x, kernel, geometry) if wanted[1] else None,
     )
 
@@ -190,6 +214,8 @@ def forward_float32(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: 
     geometry = Geometry.of(arguments, x)
     if x.ndim == 3:
         return aten.convolution(x, weight, bias, *geometry)
+    if geometry.skips_pixels(weight):
+        return _plus_bias(_as_product(x[_every(geometry.stride)], weight), bias)
     if geometry.cuts_patches(x, weight):
         return _plus_bias(_as_product(x, weight), bias)
     return _plus_bias(_convolve(x, weight, geometry), bias)
@@ -200,7 +226,10 @@ def backward_float32(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *
     if x.ndim == 3:
         return aten.convolution_backward(grad, x, weight, bias_sizes, *geometry, wanted)
     grad = _channels_last(grad)
-    if geometry.cuts_patches(x, weight):
+    if geometry.skips_pixels(weight):
+        sparse, for_weight = _product_backward(grad, x[_every(geometry.stride)], weight, wanted)
+        gradients = _spread(sparse, x.shape, geometry.stride) if wanted[0] else None, for_weight
+    elif geometry.cuts_patches(x, weight):
         gradients = _product_backward(grad, x, weight, wanted)
     elif geometry.is_depthwise(x, weight) and x.ndim == 4 and weight.shape[-1] <= MAX_TAPS:
         gradients = (
@@ -209,7 +238,23 @@ def backward_float32(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *
         )
     else:
         gradients = _dense_backward(grad, x, weight, geometry, wanted)
-    return *gradients, grad.sum([0, *_space(grad)]) if wanted[2] else None
+    return *gradients, total(grad, [0, *_space(grad)]) if wanted[2] else None
+
+
+def workspace(x: Tensor, weight: Tensor, y: Tensor, geometry: Geometry, backward: bool) -> int:
+    """The bytes that a convolution from `x` to `y` needs for a moment beside them, as measured on torch 2.14."""
+    kernel, is_depthwise = weight.shape[2:], geometry.is_depthwise(x, weight)
+    unfolded = math.prod((len(x), *(x if geometry.transposed else y).shape[2:], *weight.shape[1:])) * x.itemsize
+    if x.dtype == torch.float64:
+        return 0 if is_depthwise else unfolded
+    if x.ndim == 3 or geometry.cuts_patches(x, weight):
+        return x.nbytes * (math.prod(kernel) > 1)
+    if backward and (is_depthwise or _goes_by_taps(x, kernel, geometry)):
+        return x.nbytes + y.nbytes * (not is_depthwise)
+    if x.ndim == 5 and (backward or geometry.transposed):  # a transposed sample, and one unfolded plane of it
+        larger, smaller = (y, x) if geometry.transposed else (x, y)
+        return (larger.nbytes + unfolded // smaller.shape[2]) // len(x)
+    return 0
 
 
 def forward_float64(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:

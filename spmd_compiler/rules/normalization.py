@@ -70,11 +70,6 @@ _wide_batch_norm(aten._native_batch_norm_legit_functional.default)
 _wide_batch_norm(aten._native_batch_norm_legit.no_stats)
 
 
-def _grouped(x: Tensor, groups: int) -> tuple[Tensor, list[int]]:
-    """[batch, group, channel of the group, *space], and the dimensions that a statistic covers."""
-    return widen(x).unflatten(1, (groups, x.shape[1] // groups)), list(range(2, x.ndim + 1))
-
-
 def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return widen(vector).view([-1] + [1] * (like.ndim - 2))
 
@@ -94,18 +89,24 @@ def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: A
     return _narrow(results, [x, *[x if weight is None else weight] * 2])
 
 
+def _for_channels(statistic: Tensor, x: Tensor) -> Tensor:
+    """[batch, group] as [batch, channel, 1, ...]. The large tensors keep their shape, and so their memory order."""
+    repeated = statistic.unsqueeze(2).expand(-1, -1, x.shape[1] // statistic.shape[1])
+    return repeated.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
+
 @rewrite(aten.native_group_norm)
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any) -> Any:
     *_, groups, eps = sizes_and_eps
     if not x.numel():
         return NotImplemented
-    grouped, dims = _grouped(x, groups)
-    variance, mean = torch.var_mean(grouped, dims, correction=0, keepdim=True)
+    grouped = widen(x).unflatten(1, (groups, x.shape[1] // groups))
+    variance, mean = torch.var_mean(grouped, list(range(2, grouped.ndim)), correction=0)
     rstd = torch.rsqrt(variance + eps)
-    result = ((grouped - mean) * rstd).flatten(1, 2)
+    result = (widen(x) - _for_channels(mean, x)) * _for_channels(rstd, x)
     result = result if weight is None else result * _per_channel(weight, x)
     result = result if bias is None else result + _per_channel(bias, x)
-    return result.to(x.dtype), mean.squeeze(dims), rstd.squeeze(dims)
+    return result.to(x.dtype), mean, rstd
 
 
 @rewrite(aten.native_group_norm_backward)
@@ -114,13 +115,14 @@ def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, wei
     *_, groups, wanted = rest
     if not x.numel():
         return NotImplemented
-    (grouped, dims), (grad, _) = _grouped(x, groups), _grouped(grad, groups)
-    mean, rstd = (value.view(*value.shape, *[1] * len(dims)) for value in (mean, rstd))
-    unit = (grouped - mean) * rstd
-    sums = torch.stack([term.sum(dims[1:], keepdim=True) if dims[1:] else term for term in (grad, grad * unit)])
-    gain = 1 if weight is None else widen(weight).view(groups, -1, *[1] * (x.ndim - 2))
-    shift, slope = ((sums * gain).sum(3, keepdim=True) / math.prod(grouped.shape[2:])).unbind()
-    grad_bias, grad_weight = sums.sum(1).flatten(1).unbind()
-    results = (rstd * (grad * gain - shift - unit * slope)).flatten(1, 2), grad_weight, grad_bias
+    grad, rstd, space = widen(grad), _for_channels(rstd, x), list(range(2, x.ndim))
+    unit = (widen(x) - _for_channels(mean, x)) * rstd
+    sums = torch.stack([term.sum(space) if space else term for term in (grad, grad * unit)])
+    weighted = sums if weight is None else sums * widen(weight)
+    means = weighted.unflatten(2, (groups, -1)).sum(3) / (math.prod(x.shape[1:]) // groups)
+    shift, slope = (_for_channels(each, x) for each in means.unbind())
+    grad_bias, grad_weight = sums.sum(1).unbind()
+    scaled = grad if weight is None else grad * _per_channel(weight, x)
+    results = (scaled - shift - unit * slope) * rstd, grad_weight, grad_bias
     likes = [x, *[x if weight is None else weight] * 2]
     return _narrow([result if needed else None for result, needed in zip(results, wanted)], likes)

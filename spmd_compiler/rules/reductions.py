@@ -113,7 +113,7 @@ def moments_rule(x: Port, out: Port, dims: Sequence[int]) -> list[Hint]:
 def local_moments(site: Site) -> torch.Tensor:
     x, dims = site.args.values()
     count = math.prod(x.shape[dim] for dim in dims)
-    variance, centre = torch.var_mean(x, dims, correction=0, keepdim=True)
+    variance, centre = (site.kernel or torch.var_mean)(x, dims, correction=0, keepdim=True)
     return torch.stack([torch.full_like(centre, count), centre, variance * count])
 
 
