@@ -13,7 +13,6 @@ from __future__ import annotations
 import bisect
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable
 from itertools import accumulate
 
 import networkx
@@ -75,13 +74,16 @@ class _Planner:
     def mark(self, ends: list[int]) -> set[fx.Node]:
         """Set `repeated` on nodes, for segments that end at these levels. Return the values that are kept."""
         stretches = {node: self._stretch(node, ends) for node in self.forward}
-        repeatable = {node for node in self.forward if self._may_repeat(node, stretches[node][0] != "level")}
-        wanted: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        repeatable: dict[tuple[str, int], set[fx.Node]] = defaultdict(set)
+        for node, stretch in stretches.items():
+            if self._may_repeat(node, stretch[0] != "level"):
+                repeatable[stretch].add(node)
+        wanted: dict[tuple[str, int], list[fx.Node]] = defaultdict(list)
         for node in map(self._base, self.needed):
             wanted[stretches[node]].append(node)
-        kept = {node for nodes in wanted.values() for node in nodes if node not in repeatable}
+        kept = {node for stretch, nodes in wanted.items() for node in nodes if node not in repeatable[stretch]}
         for stretch, nodes in wanted.items():
-            kept |= self._cut(nodes, lambda node, own=stretch: node in repeatable and stretches[node] == own, kept)
+            kept |= self._cut(nodes, repeatable[stretch], kept)
 
         repeated, pending = set(), list(self.needed)
         while pending:
@@ -115,7 +117,7 @@ class _Planner:
             return False
         return self.kinds[op] is Kind.FUSED or (with_calls and self.kinds[op] in (Kind.KERNEL, Kind.REDUCTION))
 
-    def _cut(self, wanted: list[fx.Node], may_repeat: Callable[[fx.Node], bool], kept: set[fx.Node]) -> set[fx.Node]:
+    def _cut(self, wanted: list[fx.Node], repeatable: set[fx.Node], kept: set[fx.Node]) -> set[fx.Node]:
         """The fewest further bytes from which `wanted` can be computed. A tie goes to the latest values."""
         flow, pending, seen = networkx.DiGraph(), list(wanted), set()
         flow.add_edges_from(((node, "out"), "backward") for node in wanted)
@@ -124,11 +126,11 @@ class _Planner:
                 continue
             seen.add(node)
             # Only a tensor can be kept, and none that the user's checkpoint drops.
-            is_dropped = may_repeat(node) and torch_private.checkpoint_of(node) is not None
-            can_keep = not may_repeat(node) or (ir.is_tensor(node) and not is_dropped)
+            is_dropped = node in repeatable and torch_private.checkpoint_of(node) is not None
+            can_keep = node not in repeatable or (ir.is_tensor(node) and not is_dropped)
             limit = {"capacity": 0 if node in kept else self.sizes[node]} if can_keep else {}
             flow.add_edge((node, "in"), (node, "out"), **limit)
-            if node in kept or not may_repeat(node):
+            if node in kept or node not in repeatable:
                 flow.add_edge("forward", (node, "in"))
                 continue
             sources = list(map(self._base, node.all_input_nodes))

@@ -38,13 +38,14 @@ def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
         is_level = ranks > 8 and peaks[ranks] > WORTHWHILE * peaks.get(ranks // 2, math.inf)
         if is_level or (floor > limit and ranks > 1 and not planner.options.sharded_edges):
             break
-    whole = "weights and gradients" if planner.options.sharded_edges else "weights, gradients, inputs and outputs"
+    remedy = (
+        "Every rank holds the weights and their gradients. Try --memory-budget, which recomputes."
+        if planner.options.sharded_edges
+        else "Every rank holds the weights, gradients, inputs and outputs. Try --dtensors or --memory-budget."
+    )
     raise SpmdError(
-        f"No mesh fits {format_size(limit)}. On {ranks:,} ranks, each needs {format_size(peaks[ranks])}, and more ranks "
-        f"do not help enough: every rank holds the {whole}. "
-        + "Try --dtensors, which shards inputs and outputs, or " * (not planner.options.sharded_edges)
-        + "Try " * planner.options.sharded_edges
-        + "--memory-budget, which recomputes."
+        f"No mesh fits {format_size(limit)}. On {ranks:,} ranks, each needs {format_size(peaks[ranks])}, and more "
+        f"ranks do not help enough. {remedy}"
     )
 
 

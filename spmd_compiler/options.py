@@ -52,7 +52,7 @@ class Options:
         """Those that all ranks must share. `ranks` is the size of the default mesh."""
         mesh = "chosen" if self.may_factor(ranks) else self.mesh_shape(ranks)
         text = f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
-        return text + f" machine={self.machine}" * bool(self.machine)
+        return text + f" machine={self.machine}" * bool(self.machine) + " kernels=False" * (not self.kernels)
 
     def may_factor(self, ranks: int) -> bool:
         """Whether the compiler has a choice of meshes."""

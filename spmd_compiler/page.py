@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
-from itertools import pairwise
 
-from .halos import HaloSize
 from .placements import chunk_bounds
 from .plan import Node, Plan
 from .report import HALO_COLUMNS, halo_rows, shape_text, summary_rows
@@ -15,7 +14,7 @@ from .sizes import format_size
 
 KIND_COLOURS = {"Replicate": "#b4bcc6", "Partial": "#cc79a7", "Halo": "#e69f00", "Overlap": "#d55e00"}
 DIM_COLOURS = ("#009e73", "#7b61c9", "#56b4e9", "#0072b2", "#8a7a1e")
-ROW, GUTTER, TILE, MAX_DRAWN_TILES, MAX_TILINGS = 18, 90, 210, 64, 8
+ROW, GUTTER, TILE, MAX_DRAWN_TILES, MAX_TILINGS = 18, 90, 210, 65, 8
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 24px auto; max-width: 1180px;
   padding: 0 16px }
@@ -96,67 +95,59 @@ def _memory(plan: Plan) -> str:
     return f'<svg viewBox="0 0 556 226" role="img" aria-label="Memory over the step">{"".join(parts)}</svg>{note}'
 
 
+@dataclass(frozen=True)
+class _Side:
+    """One dimension of a picture of tiles."""
+
+    bounds: Sequence[int]
+    own: Sequence[int]  # where one rank's tile starts and stops
+    read: Sequence[int]  # the same with its halo
+    note: str = ""
+
+
 def _tilings(plan: Plan) -> Iterator[str]:
     """One picture for each shape that has a halo, or else one of the input."""
-    nodes, groups = {node.name: node for node in plan.nodes}, {}
+    nodes = {node.name: node for node in plan.nodes}
+    groups: dict[tuple[int, ...], tuple[Node, dict[int, _Side]]] = {}
     for halo in plan.halos:
         if node := nodes.get(halo.node):
-            groups.setdefault(node.shape[2:] or node.shape, (node, {}))[1].setdefault(halo.dim, halo)
-    for node, halos in list(groups.values())[:MAX_TILINGS]:
-        yield _tiling(node.module or node.name, node.shape, list(halos.values()))
+            ranks = len(halo.received)
+            rank = max(range(ranks), key=lambda rank: (halo.received[rank], -abs(2 * rank - ranks)))
+            note = f"dim {halo.dim} in {ranks}, halo {halo.rows}"
+            side = _Side(halo.bounds, halo.bounds[rank : rank + 2], halo.reach[rank], note)
+            groups.setdefault(node.shape[2:] or node.shape, (node, {}))[1].setdefault(halo.dim, side)
+    for node, sides in list(groups.values())[:MAX_TILINGS]:
+        yield _tiling(node.module or node.name, node.shape, sides)
     if not groups and plan.input_shape:
-        yield _tiling("input", plan.input_shape, list(_input_cuts(plan)))
+        cuts = {dim: chunk_bounds(plan.input_shape[dim], n) for dim, n in zip(plan.shard, plan.mesh) if dim is not None}
+        sides = {dim: _Side(cut, cut[:2], cut[:2], f"dim {dim} in {len(cut) - 1}") for dim, cut in cuts.items()}
+        yield _tiling("input", plan.input_shape, sides)
 
 
-def _input_cuts(plan: Plan) -> Iterator[HaloSize]:
-    for axis, dim in enumerate(plan.shard):
-        if dim is not None:
-            bounds = chunk_bounds(plan.input_shape[dim], plan.mesh[axis])
-            yield HaloSize("", "", axis, dim, bounds, tuple(pairwise(bounds)), (0,) * plan.mesh[axis], "", "", "")
-
-
-def _tiling(name: str, shape: tuple[int, ...], cuts: list[HaloSize]) -> str:
+def _tiling(name: str, shape: tuple[int, ...], sides: dict[int, _Side]) -> str:
     """Two dimensions of a tensor with their cuts, and around one rank's tile all that it reads."""
-    by_dim = {cut.dim: cut for cut in cuts}
-    dims = sorted(sorted(range(len(shape)), key=lambda dim: (dim not in by_dim, -dim))[:2])
-    sizes = [max(shape[dim], 1) for dim in dims]
-    extents = [max(TILE * size / max(sizes), 40) for size in sizes]
-    own, read, lines = [], [], []
-    for dim, size, extent, along in zip(
-        dims[::-1], sizes[::-1], extents[::-1], ("M{:.2f} 0V{:.2f}", "M0 {:.2f}H{:.2f}")
-    ):
-        cut, scale = by_dim.get(dim), extent / size
-        rank = (
-            max(range(len(cut.received)), key=lambda r: (cut.received[r], -abs(2 * r - len(cut.received))))
-            if cut
-            else 0
-        )
-        bounds = cut.bounds if cut else (0, size)
-        own.append([scale * row for row in bounds[rank : rank + 2]])
-        read.append([scale * min(max(row, 0), size) for row in cut.reach[rank]] if cut else own[-1])
-        across = extents[0] if not lines and len(dims) > 1 else extents[-1] if lines else 40
-        lines.append(
-            "".join(along.format(scale * b, across) for b in bounds[:: math.ceil(len(bounds) / MAX_DRAWN_TILES)])
-        )
-    width, height = extents[-1], extents[0] if len(dims) > 1 else 40
-    (x, y), (wide_x, wide_y) = ([*spans, [0, height]][:2] for spans in (own, read))
+    dims = sorted(sorted(range(len(shape)), key=lambda dim: (dim not in sides, -dim))[:2])
+    shown = [sides.get(dim) or _Side(*[(0, max(shape[dim], 1))] * 3) for dim in dims]  # type: ignore[arg-type]
+    down, across = [_Side((0, 1), (0, 1), (0, 1)), *shown][-2:]
+    rows, columns = down.bounds[-1], across.bounds[-1]
+    width, height = (max(TILE * size / max(rows, columns), 40) for size in (columns, rows))
+
+    def box(xs: Sequence[int], ys: Sequence[int], style: str, tip: str = "") -> str:
+        return _rect(xs[0], ys[0], xs[1] - xs[0], ys[1] - ys[0], style, tip)
+
+    def thinned(side: _Side) -> Sequence[int]:
+        return [*side.bounds[:: math.ceil(len(side.bounds) / MAX_DRAWN_TILES)], side.bounds[-1]]
+
+    lines = "".join([*(f"M{x} 0V{rows}" for x in thinned(across)), *(f"M0 {y}H{columns}" for y in thinned(down))])
     parts = [
-        _rect(0, 0, width, height, 'fill="#e6eef5" stroke="#8893a1"'),
-        _rect(
-            wide_x[0],
-            wide_y[0],
-            wide_x[1] - wide_x[0],
-            wide_y[1] - wide_y[0],
-            'fill="#e69f00" stroke="#e69f00"',
-            "halo",
-        ),
-        _rect(x[0], y[0], x[1] - x[0], y[1] - y[0], 'fill="#0072b2"', "one rank's tile"),
-        f'<path d="{"".join(lines)}" stroke="#8893a1" stroke-width="0.6"/>',
+        box((0, columns), (0, rows), 'fill="#e6eef5"'),
+        box(across.read, down.read, 'fill="#e69f00"', "halo"),
+        box(across.own, down.own, 'fill="#0072b2"', "one rank's tile"),
+        f'<path d="{lines}" stroke="#8893a1" vector-effect="non-scaling-stroke"/>',
     ]
-    notes = [f"dim {cut.dim} in {len(cut.received)}" + f", halo {cut.rows}" * bool(cut.rows) for cut in cuts]
-    caption = "<br>".join(map(escape, [name, shape_text(shape), *notes]))
-    picture = f'<svg width="{width + 2:.0f}" height="{height + 2:.0f}"><g transform="translate(1 1)">{"".join(parts)}</g></svg>'
-    return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"
+    size = f'width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {columns} {rows}" preserveAspectRatio="none"'
+    caption = "<br>".join(map(escape, [name, shape_text(shape), *(sides[dim].note for dim in sorted(sides))]))
+    return f"<figure><svg {size}>{''.join(parts)}</svg><figcaption>{caption}</figcaption></figure>"
 
 
 def _graph(plan: Plan, phase: str) -> str:
@@ -184,7 +175,8 @@ def _graph(plan: Plan, phase: str) -> str:
         marks.append(f"<g><title>{escape(_tip(node))}</title>{''.join(cells)}</g>")
         module = node.module
     drawing = f'<svg width="1170" height="{ROW * (len(nodes) + 1)}">{"".join(arcs + marks)}</svg>'
-    return f'<details open><summary>{phase}, {len(nodes)} nodes</summary>{_strip(nodes)}<div class="wide">{drawing}</div></details>'
+    heading = f"<summary>{phase}, {len(nodes)} nodes</summary>"
+    return f'<details open>{heading}{_strip(nodes)}<div class="wide">{drawing}</div></details>'
 
 
 def _strip(nodes: Sequence[Node]) -> str:

@@ -91,7 +91,8 @@ def summarize(program: ir.Program) -> Plan:
     main, machine = program.main, program.machine
     dims = edge_dims(program.pins.get(main) or program.arrival(main)) if main else [WHOLE] * len(program.mesh)
     slowest, mean = costs.compute_seconds(program, machine)
-    samples, backward = [], False
+    samples: list[MemorySample] = []
+    backward = False
     for node, live in memory.timeline(program):
         backward |= ir.is_backward(node)
         if not samples or live != samples[-1].bytes:

@@ -122,5 +122,5 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.2f} ms"
 
 
-def _table(rows: Rows, *columns: str) -> str:
+def _table(rows: Iterable[tuple[str, ...]], *columns: str) -> str:
     return tabulate(rows, columns, disable_numparse=True)

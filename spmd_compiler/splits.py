@@ -27,6 +27,7 @@ from .routes import exchange_of
 
 PLANNED_IN_FULL = 3
 CLOSE = 1.1  # estimates within this factor of the best may be in the wrong order
+COLOURS = 4  # so few channels are not worth a probe
 THIN_STAGES = 2  # that are tried on each axis
 Price = tuple[float, ...]  # compared in order: fallbacks, memory beyond the machine's, seconds
 
@@ -54,7 +55,8 @@ class Search:
         self.plan, self.machine = plan, machine
         # Ties go to the earliest: the batch, then the long and the late dimensions.
         order = sorted(range(len(shape)), key=lambda dim: (dim != 0, dim == 1, -shape[dim], -dim))
-        self.dims = [dim for dim in order if shape[dim] > 1]
+        self.dims = [dim for dim in order if shape[dim] > (COLOURS if dim == 1 and len(shape) > 2 else 1)]
+        self.dims = self.dims or [dim for dim in order if shape[dim] > 1]
 
     def best_mesh(self, ranks: int, axes: int | None = None) -> tuple[int, ...]:
         """`axes` is the number of them, if it is given."""

@@ -31,6 +31,11 @@ _BY_RULES = {
 }
 
 
+def _family(node: fx.Node) -> str:
+    """The file under `rules` that handles the op."""
+    return REGISTRY.kinds.get(node.target, "")  # type: ignore[arg-type, call-overload]
+
+
 def kind_of(node: fx.Node) -> Kind:
     """One result of an op with several has the kind of that op."""
     if node.op != "call_function":
@@ -49,7 +54,7 @@ def kind_of(node: fx.Node) -> Kind:
         return Kind.KERNEL
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return Kind.FUSED
-    family = REGISTRY.kinds.get(node.target, "")  # type: ignore[call-overload]
+    family = _family(node)
     if (
         family == "resampling"
         and ir.is_tensor(node)
@@ -62,7 +67,7 @@ def kind_of(node: fx.Node) -> Kind:
 def operations(node: fx.Node) -> float:
     """Floating-point operations at global shapes, for ops that do many for each element. Otherwise 0."""
     shapes = [ir.type_of(operand).shape for operand in ir.operands_of(node)]
-    family = REGISTRY.kinds.get(node.target)  # type: ignore[arg-type]
+    family = _family(node)
     if node.target is aten.convolution.default:
         positions = shapes[0] if node.args[6] else ir.type_of(node).shape
         return 2 * math.prod(positions) * math.prod(shapes[1][1:])

@@ -88,7 +88,8 @@ class Untidy(nn.Module):
 @pytest.mark.parametrize("training", [True, False])
 def test_an_untidy_model(training):
     model = Untidy().double().train(training)
-    plan = check(model, tensor(1), tensor(2, 2, 6, 11), {"field": tensor(2, 2, 3, 6)}, mesh=3, strict=True).plan
+    inputs = tensor(1), tensor(2, 2, 6, 11), {"field": tensor(2, 2, 3, 6)}
+    plan = check(model, *inputs, mesh=3, shard=-1, strict=True).plan
     assert placements_of(plan, "aten.convolution") == [("Shard(3)",)] * 3
     assert sum(each.node.startswith("reduce_bucket") for each in plan.collectives) == 1
     assert model.norm.num_batches_tracked == 0

@@ -57,8 +57,13 @@ def test_thin_shards_move_only_when_the_choice_is_ours():
 
 
 def test_the_machine_decides_whether_a_move_pays():
-    instant = {"preset": "cpu", "latency": 0, "link_bandwidth": 1e15, "memory_bandwidth": 1e15}
-    assert not plan_of((1, 3, 64, 256), deep, mesh=(4,), machine=instant).moves
+    def layers():
+        return [nn.Conv2d(3, 32, 8, 8), nn.ReLU(), *(nn.Conv2d(32, 32, 7, padding=3) for _ in range(3))]
+
+    slow, fast = (
+        plan_of((1, 3, 32, 128), layers, mesh=(4,), machine={"preset": "cpu", "flops": n}) for n in (1e8, 1e12)
+    )
+    assert (slow.moves, [move.placements for move in fast.moves]) == ((), [("Replicate",)])
 
 
 def test_a_plan_with_moves_is_right():
@@ -73,9 +78,9 @@ def test_a_plan_with_moves_is_right():
 
 
 def test_a_split_that_fits_memory_beats_a_faster_one():
-    shape, slow = (3, 3, 256, 256), {"preset": "nvlink", "latency": 1e-3}
-    fast = plan_of(shape, mesh=2, machine=slow)
-    small = plan_of(shape, mesh=2, machine=slow | {"memory": fast.peak_bytes_per_rank - 1})
+    shape, slow = (2, 3, 256, 256), {"preset": "nvlink", "latency": 1e-3}
+    fast = plan_of(shape, mesh=(4,), machine=slow)
+    small = plan_of(shape, mesh=(4,), machine=slow | {"memory": fast.peak_bytes_per_rank - 1})
     assert fast.shard == (0,) != small.shard
     assert small.peak_bytes_per_rank < fast.peak_bytes_per_rank
 

@@ -43,6 +43,7 @@ def move(monkeypatch, source, target, mesh):
         propagate(program, **kwargs)
 
     monkeypatch.setattr(pipeline, "propagate", pinned)
+    monkeypatch.setattr("spmd_compiler.passes.propagate._is_split_alike", lambda *_: False)  # pin the bounds too
     plan = simulate(lambda x: -(-x), tensor(*SHAPE).detach(), mesh=mesh, shard=(0, 1)[: len(mesh)])  # noqa: B002
     names = [node.name for node in plan.nodes]
     return [

@@ -65,7 +65,7 @@ CASES = {
     "logsumexp": (lambda x: x.logsumexp((2, 3)), {REDUCE: 2}, {}),
     "layer_norm_on_space": (lambda x: F.layer_norm(x, [6, 12]), {GATHER: 1}, {REDUCE: 2}),
     "group_norm": (lambda x: F.group_norm(x, 2), {GATHER: 1}, {REDUCE: 1}),
-    "instance_norm": (F.instance_norm, {GATHER: 1}, {REDUCE: 2}),
+    "instance_norm": (F.instance_norm, {GATHER: 1}, {REDUCE: 1}),
     "pixel_loss": (
         pixel_loss,
         {REDUCE: 2},

@@ -106,7 +106,7 @@ def the_mesh_is_chosen_with_no_options():
     def function(x):
         return x.sin().roll((1, 1), (2, 3)).sum()
 
-    with pytest.raises(SpmdError, match="inputs of different shapes"):
+    with pytest.raises(RuntimeError, match="inputs of different shapes"):
         torch.compile(function, backend="spmd")(torch.ones(4 if dist.get_rank() else 1, 1, 64, 64))
     torch.compiler.reset()
     x = torch.randn(1, 1, 256, 256, **DOUBLE)

@@ -113,7 +113,7 @@ def _spread(x: Tensor, shape: Ints, stride: Ints) -> Tensor:
     rows = _patches(x, [1] * len(stride))
     rows = F.pad(rows.unsqueeze(1), [0, 0, 0, math.prod(stride) - 1])
     x = _unpatched(rows, [*x.shape[:2], *map(operator.mul, x.shape[2:], stride)], stride)
-    return x[(..., *map(slice, shape[2:]))]
+    return _padded_to(x, shape)
 
 
 # Depthwise convolution as sums of products, for which Inductor writes vectorized loops.
@@ -121,6 +121,11 @@ def _spread(x: Tensor, shape: Ints, stride: Ints) -> Tensor:
 
 def _padded(x: Tensor, padding: Ints) -> Tensor:
     return F.pad(x, [side for size in reversed(padding) for side in (size, size)])
+
+
+def _padded_to(x: Tensor, shape: Ints) -> Tensor:
+    """With zeros added, or rows dropped, at the end of each spatial dimension."""
+    return F.pad(x, [side for dim in reversed(_space(x)) for side in (0, shape[dim] - x.shape[dim])])
 
 
 def _windows(x: Tensor, kernel: Ints, dilation: Ints) -> Tensor:
@@ -156,7 +161,7 @@ def _depthwise_weight_gradient(grad: Tensor, x: Tensor, kernel: Ints, geometry: 
 def _weight_gradient_by_taps(grad: Tensor, x: Tensor, kernel: Ints, geometry: Geometry) -> Tensor:
     """Once the gradient is padded to the input's shape, a tap is a shift of the flattened positions."""
     x = _padded(x, geometry.padding)
-    grad = F.pad(grad, [side for dim in reversed(_space(x)) for side in (0, x.shape[dim] - grad.shape[dim])])
+    grad = _padded_to(grad, x.shape)
     pitches = [step * math.prod(x.shape[dim + 1 :]) for dim, step in zip(_space(x), geometry.dilation)]
     shifts = [sum(map(operator.mul, tap, pitches)) for tap in itertools.product(*map(range, kernel))]
     rows, terms = (torch_private.materialized(_patches(each, [1] * len(kernel))) for each in (x, grad))

@@ -1,0 +1,73 @@
+"""Plan the full ConvNeXt with `spmd-dump-graph`: what planning costs here, and what it predicts for GPUs.
+
+python benchmarks/planning.py [time] [gpus]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+from workloads import PRESETS
+
+import spmd_compiler
+
+FULL = PRESETS["full"]
+COMMAND = [Path(sys.executable).with_name("spmd-dump-graph"), Path(__file__).parents[1] / "examples" / "convnext.py"]
+
+
+def planning_cost(depth: int, shape: str, *arguments: str) -> list[str]:
+    model = f"ConvNeXt({[depth * each for each in FULL.depths]}, {FULL.widths})"
+    before = time.perf_counter()
+    command = [*COMMAND, "--model", model, "--input", shape, *arguments, "--format", "json", "--strict"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        plan, (_, status, usage) = json.load(process.stdout), os.wait4(process.pid, 0)
+    if status:
+        sys.exit("spmd-dump-graph failed")
+    seconds, hits = time.perf_counter() - before, plan["cache"]["hits"] / sum(plan["cache"].values())
+    figures = f"{len(plan['nodes']):,}", f"{seconds:.0f}", f"{usage.ru_maxrss / 2**20:.2f}", f"{hits:.0%}"
+    return [f"{depth * sum(FULL.depths)}", shape, " ".join(arguments), *figures]
+
+
+def print_planning_costs() -> None:
+    shape = "x".join(map(str, FULL.input_shape))
+    rows = [
+        planning_cost(1, shape, "--ranks", "4"),
+        planning_cost(1, "1x3x16384x16384", "--mesh", "32x32"),
+        planning_cost(10, shape, "--ranks", "4"),
+    ]
+    columns = "blocks", "input", "ranks", "nodes", "seconds", "peak GiB", "cache hits"
+    print(tabulate(rows, columns, "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+def prediction(shape: tuple[int, ...], ranks: int) -> list[str]:
+    with torch.device("meta"):
+        model, x = FULL.build(), torch.empty(shape)
+    machine = "nvlink" if ranks <= 8 else "infiniband"
+    plan = spmd_compiler.explain(model, x, mesh=ranks, machine=machine, dtensors=True)
+    return [
+        "x".join(map(str, shape)),
+        f"{ranks}, {machine}",
+        f"{'x'.join(map(str, plan.mesh))} on {', '.join(map(str, plan.shard))}" + ", with a move" * bool(plan.moves),
+        f"{1e3 * plan.compute_seconds:.0f}",
+        f"{1e3 * plan.communication_seconds:.0f}",
+        f"{plan.peak_bytes_per_rank / 2**30:.1f}",
+    ]
+
+
+def print_predictions() -> None:
+    cases = [(FULL.input_shape, n) for n in (4, 16, 64)] + [((1, 3, 16384, 16384), n) for n in (64, 256, 1024)]
+    columns = "input", "GPUs", "mesh and dimensions", "compute ms", "communication ms", "peak GiB"
+    print(tabulate([prediction(*case) for case in cases], columns, "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    parts = {"time": print_planning_costs, "gpus": print_predictions}
+    if set(sys.argv[1:]) - set(parts):
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or parts:
+        parts[name]()
