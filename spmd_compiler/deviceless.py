@@ -48,4 +48,8 @@ class WithoutMemory(TorchFunctionMode):
         if function in (torch.Tensor.to, torch.Tensor.cpu) and args[0].is_meta:
             like = function(torch.empty([0] * args[0].ndim, dtype=args[0].dtype), *args[1:], **kwargs)
             return args[0].to(like.dtype, memory_format=kwargs.get("memory_format", torch.preserve_format))
+        if any(tensor.is_meta for tensor in tensors) and not getattr(function, "__name__", "").endswith(("_", "_type")):
+            args, kwargs = pytree.tree_map_only(
+                torch.Tensor, lambda x: x if x.is_meta else x.to("meta"), (args, kwargs)
+            )
         return function(*args, **kwargs)

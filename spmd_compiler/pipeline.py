@@ -97,9 +97,10 @@ class Planner:
 
     def _sketch(self, split: Split) -> ir.Program:
         """Enough of a program to put a price on."""
-        program = self.run(split, "bucket_gradients")
-        if self.machine.memory:
-            rematerialize(program)
+        if split.is_probe or not self.machine.memory:
+            return self.run(split, "bucket_gradients")
+        program = self.run(split, "choose_kernels")
+        rematerialize(program)
         return program
 
     def _canonical(self, split: Split) -> ir.Program:
@@ -122,7 +123,7 @@ class Planner:
             node.meta["movable"] = node.op == "call_function"  # unlike what later passes add, whose names may change
         if program.main and split.dims:
             program.pins[program.main] = edge_layout(ir.type_of(program.main).shape, split.dims, split.mesh)
-        theirs = pinned_dims(program) if split.obeys_pins else {}
+        theirs = {} if split.is_probe else pinned_dims(program)
         for node, dims in ({names[name]: dims for name, dims in split.moves} | theirs).items():
             program.pins[node] = edge_layout(ir.type_of(node).shape, dims, split.mesh)
             node.meta["movable"] = node not in theirs

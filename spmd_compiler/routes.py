@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from itertools import pairwise, product
 
 import networkx
@@ -54,11 +54,11 @@ class Step:
     def after(self) -> Placement:
         return self.target[self.axis]
 
-    @property
+    @cached_property
     def kind(self) -> str | None:
         return step_kind(self.before, self.after)
 
-    @property
+    @cached_property
     def communicates(self) -> bool:
         return communicates(self.before, self.after)
 

@@ -37,7 +37,7 @@ class Split:
     mesh: tuple[int, ...]
     dims: tuple[int, ...] | None = None  # of the main input, by mesh axis; None leaves all inputs as they arrive
     moves: tuple[tuple[str, tuple[int, ...]], ...] = ()  # values that are redistributed: a node's name, and its dims
-    obeys_pins: bool = True
+    is_probe: bool = False  # on a mesh of its own, which the user's pins do not suit
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Search:
 
     @functools.cached_property
     def _probes(self) -> dict[int, _Probe]:
-        return {dim: _probe(self.plan(Split((2,), (dim,), obeys_pins=False)), self.machine) for dim in self.dims}
+        return {dim: _probe(self.plan(Split((2,), (dim,), is_probe=True)), self.machine) for dim in self.dims}
 
     @functools.cached_property
     def _work(self) -> Counter[tuple[int, ...]]:

@@ -139,7 +139,7 @@ class OnGpu(Net):
 
 
 model = torch.compile(OnGpu(WIDTH).cuda().to("cuda"))
-example_inputs = torch.randn(1, 3, SIZE, SIZE, device="cuda").cpu().cuda()
+example_inputs = torch.randn(1, 3, SIZE, SIZE, device="cuda").cpu().cuda() * torch.linspace(0, 1, SIZE)
 """
 
 
