@@ -10,18 +10,18 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from . import model_file, report, torch_private
-from .deviceless import WithoutGpu
+from .deviceless import with_gpu_calls_ignored
 from .errors import SpmdError
-from .explanation import joint_graph
+from .explanation import joint_graph, planning_options
 from .fitting import fit
 from .inspection import LOCAL_PASSES, check_model, nodes_after
 from .machines import FIGURES, PRESETS
-from .options import Options, parse_options
+from .options import Options
 from .page import render_page
 from .pipeline import PASSES, Planner
 from .plan import Plan, summarize
@@ -82,20 +82,10 @@ def _options(args: argparse.Namespace) -> Options:
     if args.rank is not None and args.after in PASSES:
         raise SpmdError(f"After {args.after}, the graph is the same on every rank. Leave out --rank or --after.")
     given = {"mesh": args.mesh or args.ranks, "shard": args.shard, "machine": args.machine}
-    options = parse_options(given | {"memory_budget": args.memory_budget})
+    options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors)
     if not args.fit:
         options.mesh_shape(2)  # refuses an absurd mesh before any tracing
-    return dataclasses.replace(options, sharded_edges=args.dtensors)
-
-
-def _planner(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> Planner:
-    try:
-        return Planner(*joint_graph(model, inputs, options), options)
-    except Exception as error:
-        if "cuda" not in str(error).lower():
-            raise
-    with WithoutGpu():  # it slows tracing down, so it is only for a forward that names a GPU
-        return Planner(*joint_graph(model, inputs, options), options)
+    return options
 
 
 def _dump(args: argparse.Namespace) -> None:
@@ -103,7 +93,8 @@ def _dump(args: argparse.Namespace) -> None:
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}
     with _printing_to_stderr():
-        planner = _planner(*model_file.load(args.file, args.model, args.input), options)
+        model, inputs = model_file.load(args.file, args.model, args.input)
+        planner = Planner(*with_gpu_calls_ignored(lambda: joint_graph(model, inputs, options)), options)
         mesh = fit(planner, limit, OPTIMIZER_STATES[args.optimizer]) if limit else planner.choose_mesh(2)
         split = planner.choose_split(mesh)
         plan = summarize(planner.run(split))
@@ -114,7 +105,9 @@ def _dump(args: argparse.Namespace) -> None:
                 f"with --optimizer {args.optimizer}"
             )
         if args.check:
-            errors = check_model(lambda: model_file.load(args.file, args.model, args.input, real=True), plan, options)
+            errors = check_model(
+                lambda: model_file.load(args.file, args.model, args.input, real=True), plan, split, options
+            )
             extra["check"] = {"errors": errors}
             notes["check"] = f"{len(errors)} results equal one process; the largest error is {max(errors.values()):.0e}"
         shown = plan
@@ -122,7 +115,11 @@ def _dump(args: argparse.Namespace) -> None:
             shown = dataclasses.replace(
                 plan, nodes=nodes_after(planner, split, args.after or "localize", args.rank or 0)
             )
-    print(_render(report.filtered(shown, args.filter) if args.filter else shown, args, notes, extra), flush=True)
+    shown = report.filtered(shown, args.filter) if args.filter else shown
+    if args.format == "html":
+        print(render_page(plan, shown.nodes, " ".join(filter(None, [args.file.name, args.model])), notes), flush=True)
+    else:
+        print(_render(shown, args, notes, extra), flush=True)
     if args.strict and plan.fallbacks:
         raise SpmdError("\n".join(["--strict forbids these fallbacks:", *dict.fromkeys(map(str, plan.fallbacks))]))
 
@@ -130,8 +127,6 @@ def _dump(args: argparse.Namespace) -> None:
 def _render(plan: Plan, args: argparse.Namespace, notes: dict[str, str], extra: dict[str, Any]) -> str:
     if args.format == "json":
         return report.render_json(dataclasses.replace(plan, nodes=()) if args.summary else plan, extra)
-    if args.format == "html":
-        return render_page(plan, " ".join(filter(None, [args.file.name, args.model])), notes)
     summary = report.render_summary(plan, notes)
     if args.halos:
         return f"{summary}\n\n{report.render_halos(plan)}"

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from . import torch_private
 from .torch_private import pytree
 
+Result = TypeVar("Result")
 SMALL = 1 << 12  # elements. Constructors read the values of small tensors, such as a schedule of drop rates.
 
 
@@ -32,6 +36,26 @@ class WithoutGpu(TorchFunctionMode):
         if _is_gpu(kwargs.get("device")) or type(kwargs.get("device")) is int:
             kwargs["device"] = args[0].device if function is torch.Tensor.to else torch.device("cpu")
         return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_gpu() -> Iterator[None]:
+    """Also ignores the calls with which a script sets up its GPU."""
+    with WithoutGpu(), contextlib.ExitStack() as stack:
+        for name in ("cuda.set_device", "cuda.synchronize", "set_default_device"):
+            stack.enter_context(mock.patch(f"torch.{name}"))
+        yield
+
+
+def with_gpu_calls_ignored(action: Callable[[], Result]) -> Result:
+    """`WithoutGpu` slows tracing down, so it is only for a second try, if the first one asked for a GPU."""
+    try:
+        return action()
+    except Exception as error:
+        if not re.search("cuda|nvidia", str(error), re.IGNORECASE):
+            raise
+    with WithoutGpu():
+        return action()
 
 
 class WithoutMemory(TorchFunctionMode):

@@ -37,13 +37,20 @@ def explain(
     With `dtensors`, inputs and outputs stay sharded, as under `spmd_compiler.compile`.
     """
     given = {"mesh": mesh, "shard": shard, "strict": strict, "machine": machine, "memory_budget": memory_budget}
-    options = dataclasses.replace(parse_options(given), sharded_edges=dtensors)
+    options = planning_options(given, dtensors)
     options.mesh_shape(2)  # refuses an absurd mesh before any tracing
     planner = pipeline.Planner(*joint_graph(model, inputs, options), options)
     plan = summarize(planner.partition(planner.choose_mesh(2)))
     if strict:
         report_fallbacks(plan.fallbacks, strict=True)
     return plan
+
+
+def planning_options(given: Mapping[str, Any], dtensors: bool) -> Options:
+    options = parse_options(given)
+    # The tensors only stand in for those of a machine with GPUs, where the CPU's kernels would not run.
+    is_for_gpus = options.machine is not None and not options.machine.name.startswith("cpu")
+    return dataclasses.replace(options, sharded_edges=dtensors, kernels=not is_for_gpus)
 
 
 def joint_graph(
@@ -66,8 +73,8 @@ def _meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
     leaves = pytree.tree_leaves(inputs)
     roots = [each for each in (model, *leaves) if isinstance(each, torch.nn.Module)] + modules_used_by(model)
     modules = [module for root in roots for module in root.modules()]
-    tables = [table for module in modules for table in (vars(module), *torch_private.tensor_tables(module))]
-    tables.append(getattr(model, "__globals__", {}))
+    functions = [model, *{type(module).forward for module in modules}]
+    tables = [*map(vars, modules), *(getattr(function, "__globals__", {}) for function in functions)]
     slots = [(table, name, value) for table in tables for name, value in table.items() if _tensors_in(value)]
     tensors = {id(x): x for value in (leaves, *(value for _, _, value in slots)) for x in _tensors_in(value)}
     device = next((x.device for x in tensors.values() if not x.is_meta), torch.device("cpu"))
@@ -88,7 +95,7 @@ def _meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
-    is_searched = isinstance(value, torch.Tensor | list | tuple)
+    is_searched = isinstance(value, torch.Tensor | list | tuple | dict)
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)] if is_searched else []
 
 

@@ -29,23 +29,24 @@ def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
         try:
             rematerialize(program, planner.options.memory_budget)
             peaks[ranks] = memory.peak_bytes(program) + state
+            if peaks[ranks] <= limit:
+                return mesh
         except OverBudget as error:
-            peaks[ranks] = max(error.least + state, limit + 1)
-        if peaks[ranks] <= limit:
-            return mesh
+            peaks[ranks] = error.least + state
         edge = [*program.graph.find_nodes(op="placeholder"), *program.graph.output_node().all_input_nodes]
         floor = state + sum(map(memory.stored_bytes, set(edge)))
         is_level = ranks > 8 and peaks[ranks] > WORTHWHILE * peaks.get(ranks // 2, math.inf)
         if is_level or (floor > limit and ranks > 1 and not planner.options.sharded_edges):
             break
+    ranks, budget = min(peaks, key=peaks.__getitem__), planner.options.memory_budget
     remedy = (
-        "Every rank holds the weights and their gradients. Try --memory-budget, which recomputes."
+        "Every rank holds the weights and their gradients."
         if planner.options.sharded_edges
-        else "Every rank holds the weights, gradients, inputs and outputs. Try --dtensors or --memory-budget."
-    )
+        else "Every rank holds the weights, gradients, inputs and outputs. Try --dtensors."
+    ) + " --memory-budget recomputes." * (not budget)
     raise SpmdError(
-        f"No mesh fits {format_size(limit)}. On {ranks:,} ranks, each needs {format_size(peaks[ranks])}, and more "
-        f"ranks do not help enough. {remedy}"
+        f"No mesh fits {format_size(min(limit, budget or limit))}. On {ranks:,} ranks, each needs "
+        f"{format_size(peaks[ranks])}, and more ranks do not help enough. {remedy}"
     )
 
 

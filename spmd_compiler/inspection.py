@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
 import math
 import os
+import sys
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
-from .deviceless import WithoutGpu
+from .deviceless import with_gpu_calls_ignored
 from .errors import FallbackWarning, SpmdError
 from .model_file import Model
 from .options import Options
@@ -22,8 +24,8 @@ from .pipeline import Planner
 from .plan import Node, Plan, describe_nodes
 from .sizes import format_size
 from .splits import Split
-from .testing.comparison import simulate_and_compare
-from .testing.simulator import group_names
+from .testing.comparison import compare, run_step, simulate_and_compare
+from .testing.simulator import CollectiveMismatch, group_names
 from .torch_private import pytree
 
 LOCAL_PASSES = ("localize", "lower_collectives")
@@ -46,41 +48,53 @@ def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[N
     return describe_nodes(graph, dict(zip(names, program.input_names.values())))
 
 
-def check_model(load: Callable[[], Model], plan: Plan, options: Options) -> dict[str, float]:
-    """The relative error of each result. In float64 where the model allows, since that leaves no doubt."""
+def check_model(load: Callable[[], Model], plan: Plan, split: Split, options: Options) -> dict[str, float]:
+    """The relative error of each result."""
     ranks, needed = math.prod(plan.mesh), SIMULATION_FACTOR * plan.peak_bytes_one_device
     if ranks > MAX_SIMULATED_RANKS:
         raise SpmdError(f"--check simulates at most {MAX_SIMULATED_RANKS} ranks, not {ranks:,}. Use a smaller mesh.")
     if needed > _physical_memory():
         raise SpmdError(f"--check would need about {format_size(needed)} of memory. Pass a smaller --input.")
-    options = dataclasses.replace(options, mesh=plan.mesh, only_counts_ranks=False, sharded_edges=False)
-    options = dataclasses.replace(options, memory_budget=None, inductor={"fallback_random": True})
+    options = dataclasses.replace(options, sharded_edges=False, memory_budget=None, inductor={"fallback_random": True})
+    model, inputs = load()
+    inputs = _with_floats(inputs, lambda x: x.detach().requires_grad_())
+
+    def check() -> dict[str, float]:
+        try:
+            return simulate_and_compare(model, inputs, options, split=split).errors
+        except CollectiveMismatch:
+            raise
+        except AssertionError:
+            if not (wide := _in_float64_if_that_differs(model, inputs)):
+                raise
+        print("The model amplifies rounding, so it is checked in float64.", file=sys.stderr)
+        return simulate_and_compare(*wide, options, DOUBLE_TOLERANCE, split=split).errors
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # the summary lists them
         try:
-            with contextlib.suppress(RuntimeError):  # a model that insists on its own types
-                return _simulate(_in_float64(load()), options, DOUBLE_TOLERANCE)
-            return _simulate(load(), options, None)
+            return with_gpu_calls_ignored(check)
         except AssertionError as error:
             raise SpmdError(f"--check failed: {error}") from error
 
 
-def _simulate(loaded: Model, options: Options, tolerance: float | None) -> dict[str, float]:
+def _with_floats(inputs: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, inputs)
+
+
+def _in_float64_if_that_differs(model: Callable[..., Any], inputs: tuple[Any, ...]) -> Model | None:
+    """If one eager process is itself beyond the tolerance, its own type can prove nothing."""
+    wide = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    wide_inputs = _with_floats(inputs, lambda x: x.detach().double().requires_grad_())
+    own = run_step(model, inputs, lambda function: function)
     try:
-        return simulate_and_compare(*loaded, options, tolerance).errors
-    except (AssertionError, RuntimeError) as error:
-        if "cuda" not in str(error).lower() and "nvidia" not in str(error).lower():
-            raise
-    with WithoutGpu():
-        return simulate_and_compare(*loaded, options, tolerance).errors
-
-
-def _in_float64(loaded: Model) -> Model:
-    model, inputs = loaded
-    inputs = pytree.tree_map_only(
-        torch.Tensor, lambda x: x.detach().double().requires_grad_() if x.is_floating_point() else x, inputs
-    )
-    return model.double() if isinstance(model, torch.nn.Module) else model, inputs
+        exact = run_step(wide, wide_inputs, lambda function: function)
+        compare(own, {name: value.to(own[name].dtype) for name, value in exact.items()})
+    except RuntimeError:  # the model insists on its own types
+        return None
+    except AssertionError:
+        return wide, wide_inputs
+    return None
 
 
 def _physical_memory() -> float:

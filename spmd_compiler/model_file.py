@@ -6,6 +6,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +16,11 @@ from typing import Any
 import torch
 
 from . import torch_private
-from .deviceless import WithoutGpu, WithoutMemory
+from .deviceless import WithoutMemory, without_gpu
 from .errors import SpmdError
 
 Model = tuple[Callable[..., Any], tuple[Any, ...]]
+_runs = itertools.count()
 
 
 def parse_input(text: str) -> torch.Tensor:
@@ -46,13 +48,13 @@ def load(path: Path, expression: str | None, input_texts: Sequence[str], real: b
         inputs = tuple(map(parse_input, input_texts))
     if not real:
         try:
-            with WithoutMemory(), WithoutGpu():
+            with WithoutMemory(), without_gpu():
                 return _read(path, expression, inputs)
         except SpmdError as error:
-            if "meta" not in str(error.__cause__).lower():
+            if not re.search("meta|incompatible tensor type", str(error.__cause__), re.IGNORECASE):
                 raise
         print(f"{path} needs the values of a large tensor, so its weights are allocated.", file=sys.stderr)
-    with WithoutGpu():
+    with without_gpu():
         return _read(path, expression, inputs)
 
 
@@ -76,7 +78,8 @@ def _read(path: Path, expression: str | None, inputs: tuple[Any, ...]) -> Model:
 
 def _execute(path: Path) -> dict[str, Any]:
     """Run the file as an import would, so that its main guard holds and its siblings can be imported."""
-    loader = importlib.machinery.SourceFileLoader("_spmd_model_file", str(path.resolve()))
+    # Dynamo remembers modules by name, and --check runs the file again.
+    loader = importlib.machinery.SourceFileLoader(f"_spmd_model_file_{next(_runs)}", str(path.resolve()))
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)

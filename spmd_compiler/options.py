@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-import sympy
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import torch_private
@@ -50,14 +49,13 @@ class Options:
 
     def describe(self, ranks: int) -> str:
         """Those that all ranks must share. `ranks` is the size of the default mesh."""
-        mesh = "chosen" if self.may_factor(ranks) else self.mesh_shape(ranks)
+        mesh = "chosen" if self.leaves_mesh_open else self.mesh_shape(ranks)
         text = f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
         return text + f" machine={self.machine}" * bool(self.machine) + " kernels=False" * (not self.kernels)
 
-    def may_factor(self, ranks: int) -> bool:
-        """Whether the compiler has a choice of meshes."""
-        is_open = self.shard is None and (self.mesh is None or self.only_counts_ranks)
-        return is_open and len(sympy.divisors(self.mesh_shape(ranks)[0])) > 2
+    @property
+    def leaves_mesh_open(self) -> bool:
+        return self.shard is None and (self.mesh is None or self.only_counts_ranks)
 
     @property
     def eager_random(self) -> bool:

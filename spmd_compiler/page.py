@@ -30,8 +30,9 @@ svg text { font: 12px monospace; fill: #1c2430 } svg .faint { fill: #667180 } .w
 """
 
 
-def render_page(plan: Plan, title: str, notes: Mapping[str, str]) -> str:
-    placements = sorted({_kind(each) for node in plan.nodes for each in node.placements})
+def render_page(plan: Plan, nodes: Sequence[Node], title: str, notes: Mapping[str, str]) -> str:
+    """The graph that is drawn is that of `nodes`."""
+    placements = sorted({_kind(each) for node in nodes for each in node.placements})
     legend = "".join(
         f'<span class="key"><i style="background:{_colour(p)}"></i> {escape(p)}</span> ' for p in placements
     )
@@ -47,7 +48,7 @@ def render_page(plan: Plan, title: str, notes: Mapping[str, str]) -> str:
 <div class="columns"><section><h2>Summary</h2><table>{summary}</table></section>
 <section><h2>Memory of a rank over the step</h2>{_memory(plan)}</section></div>
 <h2>Tiles and halos</h2><div class="tiles">{"".join(_tilings(plan))}</div>{halos * bool(plan.halos)}
-<h2>Graph</h2><p>{legend}</p>{"".join(_graph(plan, phase) for phase in ("forward", "backward"))}
+<h2>Graph</h2><p>{legend}</p>{"".join(_graph(plan, nodes, phase) for phase in ("forward", "backward"))}
 </body></html>"""
 
 
@@ -150,9 +151,9 @@ def _tiling(name: str, shape: tuple[int, ...], sides: dict[int, _Side]) -> str:
     return f"<figure><svg {size}>{''.join(parts)}</svg><figcaption>{caption}</figcaption></figure>"
 
 
-def _graph(plan: Plan, phase: str) -> str:
+def _graph(plan: Plan, nodes: Sequence[Node], phase: str) -> str:
     """A row for each op, in order, with an arc from each operand. Weights are left out."""
-    nodes = [node for node in plan.nodes if node.phase == phase and node.op != "input"]
+    nodes = [node for node in nodes if node.phase == phase and node.op != "input"]
     if not nodes:
         return ""
     rows, sent = {node.name: ROW * (at + 0.6) for at, node in enumerate(nodes)}, {c.node: c for c in plan.collectives}

@@ -65,7 +65,7 @@ class Planner:
     def choose_mesh(self, ranks: int) -> tuple[int, ...]:
         """The mesh that the options give, or else the best one of `ranks`."""
         shape = self.options.mesh_shape(ranks)
-        if not (self.search and self.options.may_factor(ranks)):
+        if not (self.search and self.options.leaves_mesh_open):
             return shape
         return self.search.best_mesh(shape[0], next(map(len, find_pins(self.joint.graph).values()), None))
 
@@ -124,7 +124,7 @@ class Planner:
         if program.main and split.dims:
             program.pins[program.main] = edge_layout(ir.type_of(program.main).shape, split.dims, split.mesh)
         theirs = {} if split.is_probe else pinned_dims(program)
-        for node, dims in ({names[name]: dims for name, dims in split.moves} | theirs).items():
+        for node, dims in ({names[name]: dims for name, dims in split.moves if name in names} | theirs).items():
             program.pins[node] = edge_layout(ir.type_of(node).shape, dims, split.mesh)
             node.meta["movable"] = node not in theirs
         return program

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 from torch import fx
 
 from . import compile_cache, pipeline, torch_private
@@ -21,6 +22,11 @@ from .process_groups import MeshPosition
 from .splice import replace_body
 
 
+def _pins(module: fx.GraphModule) -> list[tuple[str, tuple[Any, ...]]]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [(node.name, axes) for graph in graphs for node, axes in find_pins(graph).items()]
+
+
 def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tuple[object, ...]:
     """What a plan depends on, beside the graph's ops and the mesh."""
     chosen = (
@@ -31,16 +37,15 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
         options.kernels,
         options.eager_random,
     )
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    pins = [(node.name, axes) for graph in graphs for node, axes in find_pins(graph).items()]
-    return compile_cache.compiler_digest(), chosen, pins, roles.main, sorted(roles.weights)
+    return compile_cache.compiler_digest(), chosen, _pins(module), roles.main, sorted(roles.weights)
 
 
 def choose_mesh(
     module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, ranks: int
 ) -> tuple[int, ...]:
     """Process groups must exist before Inductor runs, so a choice of meshes costs one more trace of the graph."""
-    if not options.may_factor(ranks) or roles.main is None:
+    has_choice = len(sympy.divisors(ranks)) > 2 or any(len(axes) > 1 for _, axes in _pins(module))
+    if not (options.leaves_mesh_open and has_choice and roles.main is not None):
         return options.mesh_shape(ranks)
     key = compile_cache.digest(_settings(module, roles, options), ranks, compile_cache.graph_digest(module, examples))
     if not (shape := compile_cache.load(key)):

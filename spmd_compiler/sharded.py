@@ -144,7 +144,9 @@ class _Runner:
 
     def _compiled(self, mesh: DeviceMesh | None, sharded_edges: bool) -> Callable[..., Any]:
         if (mesh, sharded_edges) not in self.compiled:
-            function, options = self.function, dataclasses.replace(self.options, mesh=mesh or self.options.mesh)
+            function, options = self.function, self.options
+            if mesh is not None:
+                options = dataclasses.replace(options, mesh=mesh, only_counts_ranks=False)
 
             def call(parts: list[torch.Tensor], markers: Any, slots: Any, plain: list[Any], structure: Any) -> Any:
                 whole = [edges.to_global(part, *marker) for part, marker in zip(parts, markers)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import permutations
 
@@ -50,60 +50,79 @@ class _Probe:
     fallbacks: int
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    """Of a split that was planned in full."""
+
+    price: Price
+    moves: list[list[Split]]  # by axis: the same with a move, where one may pay
+
+
 class Search:
     def __init__(self, plan: Callable[[Split], ir.Program], shape: tuple[int, ...], machine: Machine) -> None:
         self.plan, self.machine = plan, machine
+        self._outcomes: dict[Split, _Outcome] = {}
         # Ties go to the earliest: the batch, then the long and the late dimensions.
         order = sorted(range(len(shape)), key=lambda dim: (dim != 0, dim == 1, -shape[dim], -dim))
         self.dims = [dim for dim in order if shape[dim] > (COLOURS if dim == 1 and len(shape) > 2 else 1)]
         self.dims = self.dims or [dim for dim in order if shape[dim] > 1]
 
     def best_mesh(self, ranks: int, axes: int | None = None) -> tuple[int, ...]:
-        """`axes` is the number of them, if it is given."""
-        best = min(self._divisions(ranks, axes), key=lambda each: (self._estimate(each), len(each)), default={})
-        return tuple(best[dim] for dim in sorted(best)) or (ranks,)
+        """`axes` is the number of them that the user's pins speak of."""
+        ranked = self._ranked(self._splits_of(ranks, axes))
+        if len(ranked) < 2 or not self.dims:
+            return ranked[0].mesh if ranked else (ranks, *[1] * ((axes or 1) - 1))
+        best = min(self._shortlist(ranked), key=self._price)
+        if axes or any(self._price(best)[:-1]):
+            # The probes see neither pins nor memory, nor the fallbacks that only several axes together cause.
+            patterns = {tuple(size > 1 for size in split.mesh): split for split in reversed(ranked)}
+            best = min([best, *patterns.values()], key=self._price)
+        return best.mesh
 
-    def _divisions(self, ranks: int, axes: int | None) -> Iterator[dict[int, int]]:
+    def _splits_of(self, ranks: int, axes: int | None) -> Iterator[Split]:
         for factors in factorizations(ranks, len(self.dims)):
-            division = {dim: factor for dim, factor in zip(self.dims, factors) if factor > 1}
-            if len(division) <= MAX_AXES and axes in (None, len(division)):
-                yield division
+            cuts = sorted((dim, factor) for dim, factor in zip(self.dims, factors) if factor > 1)
+            if 0 < len(cuts) <= (axes or MAX_AXES):
+                for order in dict.fromkeys(
+                    permutations([*cuts, *[(WHOLE, 1)] * (axes - len(cuts))]) if axes else [(*cuts,)]
+                ):
+                    yield Split(tuple(size for _, size in order), tuple(dim for dim, _ in order))
 
     def best_split(self, mesh: tuple[int, ...]) -> Split:
         active = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
+        if not active or not self.dims:
+            return Split(mesh)
         candidates: dict[frozenset[tuple[int, int]], Split] = {}
         for chosen in permutations([*self.dims, *[WHOLE] * (len(active) - len(self.dims))], len(active)):
             # Of the ways to give the same sizes to the same dimensions, take the one that keeps their order.
             division = frozenset((dim, mesh[axis]) for axis, dim in zip(active, chosen) if dim != WHOLE)
             split = Split(mesh, tuple(dict(zip(active, chosen)).get(axis, WHOLE) for axis in range(len(mesh))))
             candidates[division] = min(split, candidates.get(division, split), key=lambda each: each.dims or ())
-        shortlist = list(candidates.values())
-        if len(shortlist) > len(self.dims):
-            estimates = {split: self._estimate(dict(sorted(division))) for division, split in candidates.items()}
-            shortlist = sorted(shortlist, key=estimates.__getitem__)[:PLANNED_IN_FULL]
-            shortlist = [split for split in shortlist if estimates[split][-1] <= CLOSE * estimates[shortlist[0]][-1]]
-        if not active or not self.dims:
-            return shortlist[0]
-        best = self._cheapest(shortlist)
+        splits = list(candidates.values())
+        best = min(splits if len(active) == 1 else self._shortlist(self._ranked(splits)), key=self._price)
         for axis in active:
-            best = self._cheapest(_moved(best[1], best[2], axis), best)
-        return best[1]
-
-    def _cheapest(
-        self, splits: Iterator[Split] | Sequence[Split], best: tuple[Price, Split, ir.Program] | None = None
-    ) -> tuple[Price, Split, ir.Program]:
-        for split in splits:
-            program = self.plan(split)
-            if (price := self._price(program)) < (best[0] if best else (math.inf,)):
-                best = price, split, program
-        assert best is not None
+            best = min([best, *self._outcome(best).moves[axis]], key=self._price)
         return best
 
-    def _price(self, program: ir.Program) -> Price:
-        machine = self.machine
-        excess = max(peak_bytes(program) - machine.memory, 0) if machine.memory else 0
-        seconds = costs.compute_seconds(program, machine)[0] + costs.communication_seconds(program, machine)
-        return len(find_fallbacks(program)), excess, _rounded(seconds)
+    def _ranked(self, splits: Iterable[Split]) -> list[Split]:
+        splits = list(splits)
+        return sorted(splits, key=lambda split: (self._estimate(split), len(split.mesh))) if splits[1:] else splits
+
+    def _shortlist(self, ranked: list[Split]) -> list[Split]:
+        limit = CLOSE * self._estimate(ranked[0])[-1]
+        return [split for split in ranked[:PLANNED_IN_FULL] if self._estimate(split)[-1] <= limit]
+
+    def _price(self, split: Split) -> Price:
+        return self._outcome(split).price
+
+    def _outcome(self, split: Split) -> _Outcome:
+        if split not in self._outcomes:
+            program, machine = self.plan(split), self.machine
+            excess = max(peak_bytes(program) - machine.memory, 0) if machine.memory else 0
+            seconds = costs.compute_seconds(program, machine)[0] + costs.communication_seconds(program, machine)
+            moves = [list(_moved(split, program, axis)) for axis in range(len(split.mesh))]
+            self._outcomes[split] = _Outcome((len(find_fallbacks(program)), excess, _rounded(seconds)), moves)
+        return self._outcomes[split]
 
     @functools.cached_property
     def _probes(self) -> dict[int, _Probe]:
@@ -117,8 +136,8 @@ class Search:
             work[tuple(probe.work.get(key, (0, 1))[1] for probe in self._probes.values())] += seconds  # type: ignore[assignment]
         return work
 
-    def _estimate(self, division: dict[int, int]) -> Price:
-        """For a number of ranks along each of some dimensions."""
+    def _estimate(self, split: Split) -> Price:
+        division = {dim: ranks for dim, ranks in sorted(zip(split.dims or (), split.mesh)) if dim != WHOLE}
         sizes = [division.get(dim, 1) for dim in self.dims]
         seconds = sum(
             whole * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))

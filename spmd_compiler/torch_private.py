@@ -289,6 +289,11 @@ def naming_graph_breaks() -> Iterator[None]:
             each for each in getattr(error, "real_stack", None) or () if not Path(each.filename).is_relative_to(root)
         ]
         place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
+        if re.match(r"\s*(Observed exception|Data-dependent assertion failed)", str(error)):
+            raised = re.search(r"raised exception (.*)", str(error))
+            cause = re.sub(r"ConstantVariable\(\w+: (.*)\)\]", r"\1]", raised[1]) if raised else "an error"
+            is_theirs = frames and not Path(frames[-1].filename).is_relative_to(Path(__file__).parent)
+            raise SpmdError(f"The model raises {cause}{place if is_theirs else ''}. Check its inputs.") from error
         raise SpmdError(
             f"The model has a graph break{place}: {str(error).strip().splitlines()[0]}. Tensors cannot stay sharded "
             "across one. Move that line out of the compiled code, or rewrite it with tensor ops."

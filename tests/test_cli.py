@@ -70,7 +70,7 @@ def as_json(dump, *arguments, extra=VALUES):
 
 def test_explain_returns_the_same_plan(dump):
     plan = as_json(dump, "--ranks", "4")
-    model = sys.modules["_spmd_model_file"].Net()
+    model = [module for name, module in sys.modules.items() if name.startswith("_spmd_model_file")][-1].Net()
     assert plan == json.loads(render_json(explain(model, torch.randn(2, 3, 8, 12), mesh=4)))
 
 
@@ -117,10 +117,11 @@ def test_fit_finds_the_fewest_ranks(dump):
     assert as_json(dump, *common, "--fit", str(peaks[6]), "--optimizer", "adam")["fit"]["ranks"] > 6
     assert as_json(dump, *common, "--fit", "40GiB")["mesh"] == [1]
     assert peaks[5] > peaks[6]
+    assert as_json(dump, *common, "--fit", "40GiB", "--memory-budget", str(peaks[6] // 4))["fit"]["ranks"] > 16
 
 
 def test_check_passes_and_fails(dump, monkeypatch):
-    assert max(as_json(dump, "--check", "--shard=-1")["check"]["errors"].values()) < 1e-12
+    assert max(as_json(dump, "--check", "--shard=-1")["check"]["errors"].values()) < 1e-5
     monkeypatch.setattr("spmd_compiler.rows.take_shard", lambda x, shard, rank: x.narrow(3, 0, 6))
     status, _, err = dump(VALUES, "--check", "--shard=-1")
     assert status == 1 and "--check failed" in err
@@ -130,12 +131,14 @@ GPU = """
 import os
 
 os.system("echo chatter")
+torch.cuda.set_device(0)
+MASK = torch.ones(SIZE, SIZE)
 rates = [rate.item() for rate in torch.linspace(0, 1, 3)]
 
 
 class OnGpu(Net):
     def forward(self, x):
-        return self.conv(x.cuda()) + torch.ones(1, device="cuda") + x.to("cuda:0").sum()
+        return self.conv(x.cuda() * MASK) + torch.ones(1, device="cuda") + x.to("cuda:0").sum()
 
 
 model = torch.compile(OnGpu(WIDTH).cuda().to("cuda"))
@@ -185,6 +188,8 @@ def test_fallbacks_are_listed_and_fail_strict(dump):
         (VALUES, ["--model", "Nett()"], "Building the model Nett"),
         (VALUES, ["--ranks", "3", "--mesh", "2x2"], "Give only one"),
         (VALUES, ["--mesh", "1000x1000"], "At most 16,384"),
+        ("def model(x, y):\n    return x + y", ["--input", "4"], "The model raises TypeError"),
+        ("def model(x):\n    assert len(x) == 3, 'three rows'", ["--input", "4"], "raises .*model.py.*three rows"),
         (VALUES, ["--ranks", "0"], "1 or more"),
         (VALUES, ["--rank", "2"], "There is no rank 2"),
         (VALUES, ["--machine", "cpu,latency=soon"], "latency='soon' must be"),

@@ -138,6 +138,31 @@ def test_a_pin_says_how_many_axes_a_chosen_mesh_has():
     assert placements_of(plan, "aten.convolution")[-1] == ("Shard(2)", "Shard(3)")
 
 
+@pytest.mark.parametrize(("ranks", "mesh"), [(3, (1, 3)), (16, (1, 16)), (1, (1, 1))])
+def test_an_axis_that_a_pin_leaves_whole_gets_no_ranks(ranks, mesh):
+    x = torch.empty(1, 2, 8192, 16384, dtype=torch.float64, device="meta")
+    assert explain(Pinned((None, -1)), x, mesh=ranks, machine="nvlink").mesh == mesh
+
+
+def test_a_mesh_whose_axes_together_cause_a_fallback_is_avoided():
+    weight, x = torch.ones(8, 3, 3, 3), torch.empty(2, 3, 4096, 4096, device="meta")
+    plan = explain(lambda x: F.conv2d(x, weight).flatten(1).median(1)[0], x, mesh=16, machine="nvlink")
+    assert not plan.fallbacks
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_a_graph_with_nothing_to_split_runs_whole(shape):
+    plan = check(lambda x: x.sin() * 2, tensor(*shape), mesh=4).plan
+    assert (plan.mesh, plan.shard, plan.collectives) == ((4,), (None,), ())
+
+
+def test_a_plan_for_gpus_counts_no_workspace_of_the_cpu():
+    def peak(machine):
+        return plan_of((1, 3, 256, 256), shard=-1, machine=machine).peak_bytes_per_rank
+
+    assert peak("nvlink") < peak("cpu") == peak(None)
+
+
 def test_a_pin_does_nothing_elsewhere():
     def overwrite(x):
         y = x * 2

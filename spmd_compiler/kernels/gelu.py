@@ -1,7 +1,7 @@
 """GELU and its derivative in float32, without the calls of `exp` that dominate torch's own on a CPU.
 
 Both Phi(x) and (x Phi(x))' are 1/2 + x P(x^2) / Q(x^2), with one Q. The coefficients are a minimax fit on
-[-LIMIT, LIMIT], by iteratively reweighted least squares. In float32 both are right to 3e-7, as torch's are.
+[-LIMIT, LIMIT], by iteratively reweighted least squares. In float32 both are right to 3e-7.
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ from ..fallbacks import report_fallbacks
 from ..inputs import InputRoles
 from ..options import Options, parse_options
 from ..plan import Plan, summarize
+from ..splits import Split
 from ..torch_private import pytree
 from .simulator import Simulator
 
@@ -57,12 +58,13 @@ def simulate_and_compare(
     options: Options,
     tolerance: float | None = None,
     tracer: Callable[..., Callable[..., Any]] = compile_joint,
+    split: Split | None = None,
 ) -> Report:
     plans = []
 
     def simulate(joint: fx.GraphModule, roles: InputRoles) -> Halves:
         planner = pipeline.Planner(joint, roles, options)
-        program = planner.partition(planner.choose_mesh(2))
+        program = planner.run(split) if split else planner.partition(planner.choose_mesh(2))
         plans.append(summarize(program))
         # Here random ops run whole. In a real run most of them do not, so they are not worth a warning.
         drawn = pipeline.random_nodes(program)
@@ -93,7 +95,10 @@ def run_step(model: Callable[..., Any], inputs: Sequence[Any], wrap: Callable[[A
     ends = [output for output in outputs.values() if output.requires_grad]
     if ends and leaves:
         generator = torch.Generator().manual_seed(0)
-        tangents = [torch.randn(end.shape, dtype=end.dtype, generator=generator).to(end.device) for end in ends]
+        tangents = [
+            torch.randn(end.shape, dtype=torch.promote_types(end.dtype, torch.float64), generator=generator).to(end)
+            for end in ends
+        ]
         gradients = torch.autograd.grad(ends, list(leaves.values()), tangents, materialize_grads=True)
         results |= {f"{name}.grad": gradient for name, gradient in zip(leaves, gradients)}
     return {name: value.detach() for name, value in results.items()}
