@@ -104,8 +104,8 @@ def measure(case: Case) -> list[Any]:
     model = case.build().to(dtype).train(case.training).requires_grad_(case.training)
     inputs = torch.randn(case.shape, dtype=dtype, requires_grad=case.training), *case.extra_inputs
     if "RANK" in os.environ:
-        options = {"shard": -1, "strict": case.strict, "fallback_random": True}
-        plan = spmd_compiler.explain(model, *inputs, mesh=int(os.environ["WORLD_SIZE"]), shard=-1)
+        options = {"shard": -1, "fallback_random": True}
+        plan = spmd_compiler.explain(model, *inputs, mesh=int(os.environ["WORLD_SIZE"]), shard=-1, strict=case.strict)
         got = run_step(
             model, inputs, lambda module: torch.compile(module, backend="spmd", fullgraph=True, options=options)
         )
@@ -120,7 +120,9 @@ def measure(case: Case) -> list[Any]:
     kinds = ", ".join(
         f"{count} {kind}" for kind, count in Counter(each.kind for each in plan.collectives).most_common()
     )
-    return [f"{max(errors.values()):.0e}", len(plan.fallbacks), f"{split} of {len(heavy)}", kinds]
+    # Dropout is drawn whole here, only so that it can be compared with eager mode's.
+    fallbacks = [each for each in plan.fallbacks if "dropout" not in each.op]
+    return [f"{max(errors.values()):.0e}", len(fallbacks), f"{split} of {len(heavy)}", kinds]
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._decomp
@@ -571,7 +572,7 @@ def inductor_with_passes(
     }
     required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
     # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), _taking_affine_indices_as_they_are():
         return compile_fx(  # type: ignore[return-value]
             module,
             examples,
@@ -579,6 +580,20 @@ def inductor_with_passes(
             config_patches={**patches, **ours, **required},
             decompositions=dict(decompositions),
         )
+
+
+def _taking_affine_indices_as_they_are() -> contextlib.AbstractContextManager[Any]:
+    """To find a loop's strides, the C++ backend has sympy simplify each index. That can take most of its time."""
+    from torch._inductor import sizevars
+
+    if not (original := getattr(sizevars, name := "simplify_index_in_vec_range", None)):
+        return contextlib.nullcontext()
+
+    def simplify(index: Any, *args: Any) -> Any:
+        is_affine = all(term.is_Symbol or term == 1 for term in index.as_coefficients_dict())
+        return index if is_affine else original(index, *args)
+
+    return mock.patch.object(sizevars, name, simplify)
 
 
 # Our passes must run, and those of Inductor that expect the same graph on every rank must not.

@@ -105,8 +105,11 @@ def run_step(model: Callable[..., Any], inputs: Sequence[Any], wrap: Callable[[A
 
 
 def _named(prefix: str, tree: Any) -> Results:
-    leaves = pytree.tree_flatten_with_path(tree)[0]
-    return {prefix + pytree.keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    try:
+        leaves = [(pytree.keystr(path), leaf) for path, leaf in pytree.tree_flatten_with_path(tree)[0]]
+    except ValueError:  # a container that does not name its parts, such as the outputs of diffusers
+        leaves = [(f"[{number}]", leaf) for number, leaf in enumerate(pytree.tree_leaves(tree))]
+    return {prefix + name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 
 def compare(got: Results, expected: Results, tolerance: float | None = None) -> dict[str, float]:
