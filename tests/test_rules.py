@@ -97,6 +97,15 @@ def test_nothing_of_full_size_is_built_whole(name):
     assert [node for node in built if not all(each.startswith("Shard") for each in node.placements)] == []
 
 
+def test_layer_norm_backward_on_statistics_that_were_sliced():
+    def function(x, whole):
+        return F.layer_norm(whole, [4]) * x.sin()
+
+    plan = simulate(function, tensor(2, 3, 7, 4), tensor(2, 3, 7, 4, seed=1), shard=2)
+    assert placements_of(plan, "aten.native_layer_norm")[0] == ("Replicate",)
+    assert placements_of(plan, "aten.native_layer_norm_backward")[0] == ("Shard(2)",)
+
+
 def block(x, weight, bias):
     y = F.conv2d(F.pad(x.tanh(), (1, 1, 1, 1), "circular"), weight, bias)
     y = F.linear(F.group_norm(y, 2).permute(0, 2, 3, 1), weight[:, :, 0, 0]).permute(0, 3, 1, 2)

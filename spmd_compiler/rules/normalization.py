@@ -11,7 +11,8 @@ import torch
 from .. import torch_private
 from ..factors import Factor, Hint, Port, untouched
 from ..placements import SUM
-from ..registry import expansion, rewrite, rule
+from ..registry import expansion, local, rewrite, rule
+from ..site import Site
 from .reductions import is_half, widen
 
 aten = torch.ops.aten
@@ -39,6 +40,12 @@ def layer_norm_backward(
         Factor({x: dim, input: dim, mean: dim, rstd: dim, out[0]: dim, out[1]: SUM, out[2]: SUM})
         for dim in range(x.ndim - len(normalized_shape))
     ]
+
+
+@local(aten.native_layer_norm_backward)
+def layer_norm_backward_of_shard(site: Site) -> Any:
+    """ATen's kernel takes the statistics for contiguous, and slices of them are not."""
+    return site.run(mean=site.args["mean"].contiguous(), rstd=site.args["rstd"].contiguous())
 
 
 for _op in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
