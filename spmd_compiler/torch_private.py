@@ -590,7 +590,7 @@ def _taking_affine_indices_as_they_are() -> contextlib.AbstractContextManager[An
         return contextlib.nullcontext()
 
     def simplify(index: Any, *args: Any) -> Any:
-        is_affine = all(term.is_Symbol or term == 1 for term in index.as_coefficients_dict())
+        is_affine = index.is_Add and all(term.is_Symbol or term == 1 for term in index.as_coefficients_dict())
         return index if is_affine else original(index, *args)
 
     return mock.patch.object(sizevars, name, simplify)
