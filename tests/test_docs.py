@@ -24,5 +24,6 @@ def test_every_public_name_is_listed():
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
-            headings = re.findall("^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
+            text = (page.parent / (path or page.name)).read_text(errors="ignore")
+            headings = re.findall("^#+ (.*)", text, re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)

@@ -104,7 +104,7 @@ def a_loss_over_tiles_with_a_data_axis():
 @scenario
 def the_mesh_is_chosen_with_no_options():
     def function(x):
-        return x.sin().roll((1, 1), (2, 3)).sum()
+        return F.avg_pool2d(x.sin(), 3, 1, 1).sum()
 
     with pytest.raises(RuntimeError, match="inputs of different shapes"):
         torch.compile(function, backend="spmd")(torch.ones(4 if dist.get_rank() else 1, 1, 64, 64))

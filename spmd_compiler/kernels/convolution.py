@@ -197,6 +197,15 @@ def _convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     return aten.convolution(_channels_last(x), _channels_last(weight), None, *geometry)
 
 
+def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    """For stride 1."""
+    if _takes_slow_path(x, geometry):
+        adjoint = geometry._replace(padding=geometry.adjoint_padding(weight.shape[2:]))
+        return _convolve(grad, weight.transpose(0, 1).flip(_space(x)), adjoint)
+    operands = grad, _channels_last(x), _channels_last(weight)
+    return aten.convolution_backward(*operands, None, *geometry, [True, False, False])[0]
+
+
 def _goes_by_taps(x: Tensor, kernel: Ints, geometry: Geometry) -> bool:
     is_plain = geometry.groups == 1 and not geometry.transposed and set(geometry.stride) == {1}
     is_faster = math.prod(kernel) <= MAX_TAPS and (x.ndim == 4 or _takes_slow_path(x, geometry))
@@ -208,9 +217,8 @@ def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry,
     if not _goes_by_taps(x, kernel, geometry):
         operands = grad, _channels_last(x), _channels_last(weight)
         return aten.convolution_backward(*operands, None, *geometry, [*wanted[:2], False])[:2]
-    mirrored = weight.transpose(0, 1).flip(_space(x))
     return (
-        _convolve(grad, mirrored, geometry._replace(padding=geometry.adjoint_padding(kernel))) if wanted[0] else None,
+        _input_gradient(grad, x, weight, geometry) if wanted[0] else None,
         _weight_gradient_by_taps(grad, x, kernel, geometry) if wanted[1] else None,
     )
 
@@ -238,7 +246,7 @@ def backward_float32(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *
         gradients = _product_backward(grad, x, weight, wanted)
     elif geometry.is_depthwise(x, weight) and x.ndim == 4 and weight.shape[-1] <= MAX_TAPS:
         gradients = (
-            _convolve(grad, weight, geometry._replace(transposed=True)) if wanted[0] else None,
+            _input_gradient(grad, x, weight, geometry) if wanted[0] else None,
             _depthwise_weight_gradient(grad, x, weight.shape[2:], geometry) if wanted[1] else None,
         )
     else:
