@@ -82,14 +82,18 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
         if ir.is_op(node):
             seconds = whole_seconds(node, machine) * (2 if node.meta.get("repeated") else 1)
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
-        elif (step := ir.step_of(node)) and step.kind == "halo":
-            copying += local_bytes(ir.type_of(node), step.target) / machine.memory_bandwidth
+        elif _is_halo(node) and not any(map(_is_halo, node.users)):  # once for a window, whatever its axes
+            copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
     slowest = mean = copying
     for work, seconds in by_division.items():
         divided = [bounds for bounds in work if bounds]
         slowest += seconds * math.prod(int(np.diff(bounds).max()) / max(bounds[-1], 1) for bounds in divided)
         mean += seconds * math.prod(bool(bounds[-1]) / (len(bounds) - 1) for bounds in divided)
     return slowest, mean
+
+
+def _is_halo(node: fx.Node) -> bool:
+    return node.target is ir.halo_exchange
 
 
 def local_bytes(tensor: TensorType, layout: Layout) -> int:
