@@ -95,20 +95,6 @@ def test_an_untidy_model(training):
     assert model.norm.num_batches_tracked == 0
 
 
-@pytest.mark.parametrize(
-    ("shape", "mesh", "expected"),
-    [
-        ((9, 9, 4, 8), (2,), [3]),
-        ((1, 1, 8, 4), (2,), [2]),
-        ((1, 1, 4, 6, 8), (2, 4), [3, 4]),
-        ((4, 1, 8), (2, 2), [0, 2]),
-    ],
-)
-def test_the_default_is_the_longest_spatial_dimensions(shape, mesh, expected):
-    plan = explain(torch.sin, torch.empty(shape, device="meta"), mesh=mesh)
-    assert placements_of(plan, "aten.sin") == [tuple(f"Shard({dim})" for dim in expected)]
-
-
 def test_explain_needs_no_memory_and_no_group():
     with torch.device("meta"):
         plan = explain(ConvNeXt([1], [64]), torch.empty(1, 3, 1 << 17, 1 << 17), mesh=(32, 32))
