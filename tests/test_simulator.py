@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 def model(x):
-    return F.avg_pool1d(x.sin(), 3, 1).sum(-1)
+    return F.avg_pool1d(x.sin(), 3, 1).amax(-1)
 
 
 def bypass(node):
@@ -35,7 +35,7 @@ def negate(node):
         (FUNCTIONAL.all_reduce.default, bypass, CollectiveMismatch, "have finished"),
         (
             FUNCTIONAL.all_reduce.default,
-            lambda node: node.update_arg(1, "max"),
+            lambda node: node.update_arg(1, "min"),
             CollectiveMismatch,
             "different arguments",
         ),
