@@ -57,7 +57,8 @@ def main() -> None:
     torch.manual_seed(0)  # every rank starts from the same weights
     model = preset.build().to(device)
     optimizer = torch.optim.Adam(model.parameters(), args.lr or (3e-3 if args.preset == "small" else 1e-4))
-    model = torch.compile(model, backend="spmd", fullgraph=True)
+    # Without `shard`, the cost model would split a batch that divides evenly.
+    model = torch.compile(model, backend="spmd", fullgraph=True, options={"shard": -1})
 
     if is_first:
         print(
