@@ -31,6 +31,10 @@ def insert_collectives(program: ir.Program) -> None:
         if target in known:
             return known[target]
         sources = [layout for layout in known if not any(isinstance(p, Halo | Overlap) for p in layout)] or known
+        if ir.is_backward(reason):  # a copy that was gathered only to leave the graph is too large to keep
+            sources = [
+                layout for layout in sources if known[layout].users or layout not in departures[value]
+            ] or sources
         source = min(sources, key=lambda layout: route_cost(tensor, layout, target, program.mesh))
         for step in find_route(tensor, source, target, program.mesh):
             if step.target not in known:

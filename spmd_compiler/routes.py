@@ -181,10 +181,12 @@ def _is_sound(step: Step) -> bool:
 def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[int, ...]) -> tuple[Step, ...]:
     if source == target:
         return ()
-    # An axis that stays as it is only moves aside when nothing else works.
-    for fixed in (True, False):
+    # Only when nothing else works does an axis move aside that stays as it is, or that a halo exchange serves.
+    for direct in (True, False):
         stops = [
-            [before] if fixed and before == after else _waypoints(tensor, before, after, ranks)
+            list(dict.fromkeys([before, after]))
+            if direct and (before == after or step_kind(before, after) == "halo")
+            else _waypoints(tensor, before, after, ranks)
             for before, after, ranks in zip(source, target, mesh)
         ]
         graph = networkx.DiGraph()

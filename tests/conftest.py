@@ -1,11 +1,22 @@
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
+
+# Hypothesis mixes in the literals of whatever modules are imported, so the cases would depend on the order of tests.
+providers.is_local_module_file = lambda path: False
 
 settings.register_profile(
-    "quick", max_examples=12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    "thorough", max_examples=150, derandomize=False, deadline=None, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=150, derandomize=False)
+# Shrinking a failure takes minutes.
+settings.register_profile(
+    "quick",
+    settings.get_profile("thorough"),
+    max_examples=12,
+    derandomize=True,
+    phases=[Phase.explicit, Phase.generate],
+)
 settings.load_profile("quick")
 torch.set_num_threads(1)
 

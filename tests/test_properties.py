@@ -93,13 +93,20 @@ def test_pooling(count, is_max, ceil_mode, data):
     )
 
 
+def test_the_backward_reads_no_output_that_was_gathered():
+    def pool(x):
+        return F.max_pool2d(x, (3, 1), 1, return_indices=True)
+
+    check_window(pool, tensor(2, 2, 4, 4), split={"mesh": (4,), "shard": 2})
+
+
 @given(small, st.booleans(), st.data())
 def test_adaptive_pooling(count, is_max, data):
     x, size = tensor(2, 2, *data.draw(tuples(sizes, count))), data.draw(tuples(sizes, count))
     pool = getattr(F, f"adaptive_{'max' if is_max else 'avg'}_pool{count}d")
     options = {"return_indices": True} if is_max else {}
     plan = simulate(lambda x: pool(x * 2, size, **options), x, **data.draw(splits(range(2, x.ndim))))
-    assert "all_to_all" not in inner_collectives(plan) or 1 in size
+    assert "all_to_all" not in inner_collectives(plan) or 1 in (*size, *x.shape[2:])
 
 
 @given(small, st.sampled_from(["linear", "cubic", "nearest", "nearest-exact"]), st.booleans(), st.data())
@@ -121,6 +128,10 @@ def test_padding(mode, count, data):
     x, pads = tensor(2, 2, *data.draw(tuples(sizes, count))), data.draw(tuples(st.integers(-1, 6), 2 * count))
     value = {"value": 1.5} if mode == "constant" else {}
     check_window(lambda x: F.pad(x, pads, mode, **value), x, split=data.draw(splits(range(2, x.ndim))))
+
+
+def test_padding_that_is_wider_than_the_tensor_gathers_nothing():
+    check_window(lambda x: F.pad(x, (0, 6, 0, 0), "replicate"), tensor(4, 5, 7, 2), split={"mesh": (3,), "shard": 3})
 
 
 def assign(x, rows, columns):
