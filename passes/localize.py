@@ -101,8 +101,8 @@ class _Rank:
         if step := ir.step_of(node):
             value, collective = node.meta["val"], self._collective(node, (step.axis,))
             ranks, shape = self.program.mesh[step.axis], ir.type_of(value).shape
-            swaps = node.meta.get("swaps", False)
-            result = Transfer(step, self.coordinate, ranks, shape, dim_order(value), collective, swaps).run(args[0])
+            order, swaps = node.meta.get("order") or dim_order(value), node.meta.get("swaps", False)
+            result = Transfer(step, self.coordinate, ranks, shape, order, collective, swaps).run(args[0])
             self._check(node, [result], [self._tile(value, step.target)])
             return result
         return self._run_op(node, args, kwargs)

@@ -18,6 +18,7 @@ from .agreement import AgreedGraph, Watched, sharing_failure
 from .dtensors import HIDDEN_DTENSOR
 from .errors import SpmdError
 from .fallbacks import report_fallbacks
+from .kernels import heap
 from .options import Options, parse_options
 from .rank_compiler import choose_mesh, compile_rank
 from .sharded_outputs import ShardedOutputs
@@ -85,6 +86,8 @@ def compile_graph(
         outputs = ShardedOutputs.mark(module, examples, roles, options, position, enabled=sharded_edges)
         compiled, record = compile_rank(module, examples, roles, options, position)
         report_fallbacks(record.fallbacks, options.strict)
+    if options.kernels and device.type == "cpu":
+        heap.keep_between_steps()
     graph = AgreedGraph(
         compiled, identity | {"program": record.digest}, watched, outputs.axes, options, position, channel
     )

@@ -39,6 +39,7 @@ def digest(*parts: object) -> str:
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parent
+    # The C++ kernels are left out: their library has a cache key of its own.
     folders = (package, package / "kernels", package / "rules", Path(passes.__file__).parent)
     return digest([file.read_bytes() for folder in folders for file in sorted(folder.glob("*.py"))])
 

@@ -33,7 +33,10 @@ class WithoutGpu(TorchFunctionMode):
             return args[0]
         if function is torch.Tensor.to and len(args) > 1 and (_is_gpu(args[1]) or type(args[1]) is int):
             args = [args[0], args[0].device, *args[2:]]
-        if _is_gpu(kwargs.get("device")) or type(kwargs.get("device")) is int:
+        device = kwargs.get("device")
+        if device is None and torch_private.is_factory(function):
+            device = torch_private.default_device()
+        if _is_gpu(device) or type(device) is int:
             kwargs["device"] = args[0].device if function is torch.Tensor.to else torch.device("cpu")
         return function(*args, **kwargs)
 

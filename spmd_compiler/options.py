@@ -72,7 +72,7 @@ class Options:
         if self.shard is not None and len(self.shard) != len(shape):
             raise SpmdError(
                 f"shard={self.shard} names {len(self.shard)} dimension(s), but the mesh {shape} has {len(shape)} "
-                "axis(es). Give one dimension for each mesh axis."
+                "axis(es). Give one dimension for each mesh axis, or a mesh with one axis for each dimension."
             )
         return shape
 

@@ -17,6 +17,7 @@ from .inputs import InputRoles
 from .options import Options
 from .passes.localize import localize
 from .passes.lower_collectives import lower_collectives
+from .passes.start_early import start_early
 from .pins import find_pins
 from .process_groups import MeshPosition
 from .splice import replace_body
@@ -54,6 +55,11 @@ def choose_mesh(
     return tuple(shape)
 
 
+def _finish(graph: fx.Graph) -> None:
+    start_early(graph)
+    lower_collectives(graph)
+
+
 def compile_rank(
     module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, position: MeshPosition
 ) -> tuple[Callable[..., Any], PlanRecord]:
@@ -79,7 +85,7 @@ def compile_rank(
         tracing.enter_context(pipeline.tracing())
         table = pipeline.decompositions(options)
         return torch_private.inductor_with_passes(
-            module, examples, options.inductor, table, on_joint_graph, lower_collectives, cache_key
+            module, examples, options.inductor, table, on_joint_graph, _finish, cache_key
         )
 
     with contextlib.ExitStack() as tracing:

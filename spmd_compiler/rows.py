@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 
-from .exchange import split_by_owner
+from .exchange import shift, split_by_owner
 from .memory_order import channels_last, dim_order, in_order, inverse, permuted
 from .placements import Rows, Shard
 
@@ -52,17 +53,21 @@ def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.T
 
 def add_rows(terms: Sequence[tuple[range, torch.Tensor]], like: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     """A tensor of `size` rows, with each term added into its span."""
-    total = None
+    dense: list[tuple[range, torch.Tensor]] = []
     for span, term in sorted(terms, key=lambda pair: -len(pair[0])):
         if span.step < 0:
             span, term = span[::-1], term.flip(dim)
-        if span.step == 1 or len(span) == 1:
-            spread = pad(term, dim, span[0], size - span[-1] - 1)
-        else:
+        if span.step > 1 and len(span) > 1:
             zeros = like.new_zeros(resized(like.shape, dim, size))
-            spread = torch.slice_scatter(zeros, term, dim, span[0], span[-1] + 1, span.step)
-        total = spread if total is None else total + spread
-    return like.new_zeros(resized(like.shape, dim, size)) if total is None else total
+            span, term = range(size), torch.slice_scatter(zeros, term, dim, span[0], span[-1] + 1, span.step)
+        dense.append((range(span[0], span[-1] + 1), term))
+    # Stretch by stretch. Padded terms would leave a mask in every loop that reads the sum, and a CPU runs those slowly.
+    edges = sorted({0, size, *(edge for span, _ in dense for edge in (span.start, span.stop))})
+    parts: list[torch.Tensor | int] = []
+    for start, stop in itertools.pairwise(edges):
+        covering = [take(term, dim, shift(range(start, stop), -span.start)) for span, term in dense if start in span]
+        parts.append(sum(covering[1:], covering[0]) if covering else stop - start)
+    return join(parts, like, dim)
 
 
 def write_rows(x: torch.Tensor, dim: int, rows: Rows, size: int) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import re
 import sys
@@ -71,6 +72,11 @@ def as_overload(op: Any) -> Op | None:
 
 def is_mutable(op: object) -> bool:
     return isinstance(op, Op) and op._schema.is_mutable
+
+
+def has_effects(node: fx.Node) -> bool:
+    """Whether its place in a graph matters, beyond its operands. Control flow may hide anything."""
+    return node.is_impure() or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def is_composite(op: Op) -> bool:
@@ -154,6 +160,11 @@ def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
 def is_factory(function: object) -> bool:
     """Whether it makes a tensor on the default device, as `torch.zeros` does."""
     return function in torch.utils._device._device_constructors()
+
+
+def default_device() -> torch.device | None:
+    """That of the innermost `with torch.device(...)`. The public function would start the GPU."""
+    return torch.utils._device.CURRENT_DEVICE
 
 
 def any_fake(values: Sequence[Any]) -> bool:
@@ -506,11 +517,17 @@ def inductor_setting(name: str, patches: Mapping[str, Any]) -> Any:
     return patches.get(name, getattr(torch._inductor.config, name))
 
 
-def materialized(x: torch.Tensor) -> torch.Tensor:
-    """Have Inductor store `x` with its strides, instead of computing it again in each loop that reads it."""
+def materialized(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Have Inductor store `x` in the order of `strides`, instead of computing it again in each loop that reads it."""
     from torch._inductor import inductor_prims
 
-    return inductor_prims.force_stride_order(x, list(x.stride()))
+    return inductor_prims.force_stride_order(x, list(strides))
+
+
+def compiled_library(source: str) -> ctypes.CDLL:
+    from torch._inductor.codecache import CppCodeCache
+
+    return CppCodeCache.load(source)
 
 
 def inductor_cache_dir() -> Path:

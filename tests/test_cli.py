@@ -132,7 +132,8 @@ import os
 
 os.system("echo chatter")
 torch.cuda.set_device(0)
-MASK = torch.ones(SIZE, SIZE)
+with torch.device("cuda"):
+    MASK = torch.ones(SIZE, SIZE)
 rates = [rate.item() for rate in torch.linspace(0, 1, 3)]
 
 

@@ -16,6 +16,7 @@ from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
 from spmd_compiler.passes.propagate import propagate
+from spmd_compiler.passes.start_early import start_early
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.placements import REPLICATE, SUM, Cut, Shard
 from spmd_compiler.plan import summarize
@@ -112,6 +113,25 @@ def test_lower_collectives(partitioned):
     graph.lint()
     names = map(ir.op_name, graph.nodes)
     assert_golden("lower_collectives", [name for name in names if name.startswith(("_c10d", "spmd", "aten.conv"))])
+
+
+def test_start_early_sends_a_halo_before_the_weights_gradient():
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 8, 64, 64), (8, 8, 3, 3)))
+    joint = traced(lambda x, weight: F.conv2d(x.sin(), weight, padding=1), x, weight)
+    program = pipeline.Planner(*joint, Options(shard=(-1,))).partition((2,))
+    graph = localize(program, (0,), {(0,): "world"}).graph
+
+    def collectives_and_next():
+        names = list(map(ir.op_name, graph.nodes))
+        after_gradient = names[names.index("aten.convolution_backward") + 1 :]
+        following = next(name for name in after_gradient if name.startswith("spmd"))
+        return [node for node in graph.nodes if node.target in ops.COLLECTIVES], following
+
+    collectives, following = collectives_and_next()
+    assert following == "spmd.weight_gradient"
+    start_early(graph)
+    graph.lint()
+    assert collectives_and_next() == (collectives, "spmd.all_to_all")
 
 
 def test_a_ranks_program_never_involves_the_host():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..rules.reductions import moments
-from . import convolution, gelu, reductions
+from . import convolution, gelu, products, reductions
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
@@ -17,6 +17,8 @@ KERNELS: dict[tuple[str, torch.dtype], dict[object, Kernel]] = {
     ("cpu", torch.float32): {
         aten.convolution.default: convolution.forward_float32,
         aten.convolution_backward.default: convolution.backward_float32,
+        aten.mm.default: products.mm,
+        aten.addmm.default: products.addmm,
         aten.gelu.default: gelu.forward,
         aten.gelu_backward.default: gelu.backward,
         aten.sum.dim_IntList: reductions.total,
@@ -37,6 +39,16 @@ def kernel_for(op: object, tensors: list[torch.Tensor]) -> Kernel | None:
     if max((int(tensor.numel()) for tensor in tensors), default=-1) < MIN_ELEMENTS.get(tensors[0].dtype, 0):
         return None
     return KERNELS.get((tensors[0].device.type, tensors[0].dtype), {}).get(op)
+
+
+def activatable_operands(op: object, arguments: Sequence[Any]) -> tuple[int, ...]:
+    """The arguments whose GELU the op's float32 kernel can take on the way, given their positions as `activated`."""
+    if op is aten.convolution.default or op is aten.convolution_backward.default:
+        position = int(op is aten.convolution_backward.default)
+        x, weight, _, *geometry = arguments[position : position + 9]
+        is_product = x.ndim > 3 and convolution.Geometry.of(geometry, x).cuts_patches(x, weight)
+        return (position,) if is_product and set(weight.shape[2:]) == {1} else ()
+    return (0, 1) if op is aten.mm.default else (1, 2) if op is aten.addmm.default else ()
 
 
 def workspace(op: object, arguments: Sequence[Any], result: torch.Tensor | None) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,15 +10,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from .. import torch_private
 from ..memory_order import channels_last, dim_order, in_order
 from ..rules.windows import per_dim
+from . import native
 from .reductions import total
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 Ints = Sequence[int]
-MAX_TAPS = 27  # that are spelled out one by one
 
 
 class Geometry(NamedTuple):
@@ -56,6 +54,11 @@ class Geometry(NamedTuple):
         fits = not any(size % step for size, step in zip(x.shape[2:], self.stride))
         return is_plain and fits and list(weight.shape[2:]) == list(self.stride)
 
+    def writes_patches(self, weight: Tensor) -> bool:
+        """Whether it is transposed, with windows that tile the output."""
+        is_plain = self.groups == 1 and not any((*self.padding, *self.output_padding)) and set(self.dilation) == {1}
+        return self.transposed and is_plain and list(weight.shape[2:]) == list(self.stride)
+
 
 def _channels_last(x: Tensor) -> Tensor:
     order = channels_last(x.ndim)
@@ -89,19 +92,27 @@ def _unpatched(rows: Tensor, shape: Ints, kernel: Ints) -> Tensor:
     return x.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
 
-def _as_product(x: Tensor, weight: Tensor) -> Tensor:
+def _as_product(x: Tensor, weight: Tensor, bias: Tensor | None, activated: bool = False) -> Tensor:
     kernel = weight.shape[2:]
     shape = [len(x), len(weight), *(extent // step for extent, step in zip(x.shape[2:], kernel))]
-    return _unpatched(_patches(x, kernel) @ _patches(weight, kernel).t(), shape, [1] * len(kernel))
+    rows = native.product(_patches(x, kernel), _patches(weight, kernel).t(), bias, (activated, False))
+    return _unpatched(rows, shape, [1] * len(kernel))
 
 
-def _product_backward(grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[Any, Any]:
+def _as_transposed_product(x: Tensor, weight: Tensor) -> Tensor:
     kernel = weight.shape[2:]
-    rows = _patches(grad, [1] * len(kernel))
-    return (
-        _unpatched(rows @ _patches(weight, kernel), x.shape, kernel) if wanted[0] else None,
-        _unpatched(rows.t() @ _patches(x, kernel), weight.shape, kernel) if wanted[1] else None,
-    )
+    shape = [len(x), weight.shape[1], *map(operator.mul, x.shape[2:], kernel)]
+    return _unpatched(native.product(_patches(x, [1] * len(kernel)), _patches(weight, kernel)), shape, kernel)
+
+
+def _product_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool], activated: bool = False
+) -> tuple[Any, Any]:
+    kernel, for_weight = weight.shape[2:], None
+    if wanted[1]:
+        rows = native.product(_patches(grad, [1] * len(kernel)).t(), _patches(x, kernel), None, (False, activated))
+        for_weight = _unpatched(rows, weight.shape, kernel)
+    return _as_transposed_product(grad, weight) if wanted[0] else None, for_weight
 
 
 def _every(stride: Ints) -> tuple[Any, ...]:
@@ -116,7 +127,7 @@ def _spread(x: Tensor, shape: Ints, stride: Ints) -> Tensor:
     return _padded_to(x, shape)
 
 
-# Depthwise convolution as sums of products, for which Inductor writes vectorized loops.
+# Depthwise convolution in float64, as sums of products, for which Inductor writes vectorized loops.
 
 
 def _padded(x: Tensor, padding: Ints) -> Tensor:
@@ -141,33 +152,7 @@ def _depthwise(x: Tensor, weight: Tensor, padding: Ints, dilation: Ints) -> Tens
     return (_windows(_padded(x, padding), kernel, dilation) * taps).sum(list(range(-len(kernel), 0)))
 
 
-def _depthwise_weight_gradient(grad: Tensor, x: Tensor, kernel: Ints, geometry: Geometry) -> Tensor:
-    """One sum for each tap of the last dimension. They share a loop, and so each load of the gradient."""
-    x = torch_private.materialized(_channels_last(_padded(x, geometry.padding)))
-    taps = len(kernel) - 1
-    windows = _windows(x, kernel[:-1], geometry.dilation).movedim(tuple(range(-taps, 0)), tuple(range(1, 1 + taps)))
-    windows, grad = windows.movedim(1 + taps, -1), grad.movedim(1, -1)[(slice(None), *[None] * taps)]
-    # A band of rows at a time, so that it stays in the cache for all taps and channels.
-    band = next((rows for rows in (8, 7, 6, 5, 4) if grad.shape[-3] % rows == 0), grad.shape[-3])
-    windows, grad = (each.unflatten(-3, (-1, band)).movedim(-4, 1) for each in (windows, grad))
-    shifted = (windows.narrow(-2, tap * geometry.dilation[-1], grad.shape[-2]) for tap in range(kernel[-1]))
-    sums = torch.stack([(each * grad).sum([-3, -2]) for each in shifted], -2).sum([0, 1])
-    return sums.movedim(-1, 0).unsqueeze(1)
-
-
-# Dense convolution with stride 1.
-
-
-def _weight_gradient_by_taps(grad: Tensor, x: Tensor, kernel: Ints, geometry: Geometry) -> Tensor:
-    """Once the gradient is padded to the input's shape, a tap is a shift of the flattened positions."""
-    x = _padded(x, geometry.padding)
-    grad = _padded_to(grad, x.shape)
-    pitches = [step * math.prod(x.shape[dim + 1 :]) for dim, step in zip(_space(x), geometry.dilation)]
-    shifts = [sum(map(operator.mul, tap, pitches)) for tap in itertools.product(*map(range, kernel))]
-    rows, terms = (torch_private.materialized(_patches(each, [1] * len(kernel))) for each in (x, grad))
-    terms = terms[: len(terms) - shifts[-1]].t()
-    products = torch.stack([terms @ rows[shift : shift + terms.shape[1]] for shift in shifts], -1)
-    return products.unflatten(-1, kernel)
+# Any other convolution.
 
 
 @torch.library.custom_op("spmd::onednn_convolution", mutates_args=())
@@ -198,43 +183,51 @@ def _convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
 
 
 def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    """For stride 1."""
-    if _takes_slow_path(x, geometry):
-        adjoint = geometry._replace(padding=geometry.adjoint_padding(weight.shape[2:]))
+    adjoint = geometry._replace(padding=geometry.adjoint_padding(weight.shape[2:]))
+    if _takes_slow_path(x, geometry) and set(geometry.stride) == {1} and min(adjoint.padding) >= 0:
         return _convolve(grad, weight.transpose(0, 1).flip(_space(x)), adjoint)
     operands = grad, _channels_last(x), _channels_last(weight)
     return aten.convolution_backward(*operands, None, *geometry, [True, False, False])[0]
 
 
-def _goes_by_taps(x: Tensor, kernel: Ints, geometry: Geometry) -> bool:
-    is_plain = geometry.groups == 1 and not geometry.transposed and set(geometry.stride) == {1}
-    is_faster = math.prod(kernel) <= MAX_TAPS and (x.ndim == 4 or _takes_slow_path(x, geometry))
-    return is_plain and is_faster and min(geometry.adjoint_padding(kernel)) >= 0
-
-
 def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Any:
-    kernel = weight.shape[2:]
-    if not _goes_by_taps(x, kernel, geometry):
-        operands = grad, _channels_last(x), _channels_last(weight)
-        return aten.convolution_backward(*operands, None, *geometry, [*wanted[:2], False])[:2]
+    x = _channels_last(x)
+    if geometry.groups > 1:
+        return aten.convolution_backward(grad, x, _channels_last(weight), None, *geometry, [*wanted[:2], False])[:2]
+    at_positions, windowed = (x, grad) if geometry.transposed else (grad, x)
     return (
         _input_gradient(grad, x, weight, geometry) if wanted[0] else None,
-        _weight_gradient_by_taps(grad, x, kernel, geometry) if wanted[1] else None,
+        native.weight_gradient(at_positions, windowed, weight.shape[2:], *geometry[:3]) if wanted[1] else None,
     )
 
 
-def forward_float32(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Any:
+    kernel, dilation = weight.shape[2:], geometry.dilation
+    gradients = (
+        native.depthwise(grad, weight, None, geometry.adjoint_padding(kernel), dilation, True),
+        *native.depthwise_gradients(grad, _channels_last(x), kernel, geometry.padding, dilation),
+    )
+    return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted))
+
+
+def forward_float32(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any, activated: Ints = ()) -> Tensor:
     geometry = Geometry.of(arguments, x)
     if x.ndim == 3:
         return aten.convolution(x, weight, bias, *geometry)
     if geometry.skips_pixels(weight):
-        return _plus_bias(_as_product(x[_every(geometry.stride)], weight), bias)
+        return _as_product(x[_every(geometry.stride)], weight, bias)
     if geometry.cuts_patches(x, weight):
-        return _plus_bias(_as_product(x, weight), bias)
+        return _as_product(x, weight, bias, 0 in activated)
+    if geometry.is_depthwise(x, weight) and x.ndim == 4:
+        return native.depthwise(_channels_last(x), weight, bias, geometry.padding, geometry.dilation, False)
+    if geometry.writes_patches(weight):
+        return _plus_bias(_as_transposed_product(x, weight), bias)
     return _plus_bias(_convolve(x, weight, geometry), bias)
 
 
-def backward_float32(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *arguments: Any) -> Any:
+def backward_float32(
+    grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *arguments: Any, activated: Ints = ()
+) -> Any:
     geometry, wanted = Geometry.of(arguments[:-1], x), arguments[-1]
     if x.ndim == 3:
         return aten.convolution_backward(grad, x, weight, bias_sizes, *geometry, wanted)
@@ -243,12 +236,12 @@ def backward_float32(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *
         sparse, for_weight = _product_backward(grad, x[_every(geometry.stride)], weight, wanted)
         gradients = _spread(sparse, x.shape, geometry.stride) if wanted[0] else None, for_weight
     elif geometry.cuts_patches(x, weight):
-        gradients = _product_backward(grad, x, weight, wanted)
-    elif geometry.is_depthwise(x, weight) and x.ndim == 4 and weight.shape[-1] <= MAX_TAPS:
-        gradients = (
-            _input_gradient(grad, x, weight, geometry) if wanted[0] else None,
-            _depthwise_weight_gradient(grad, x, weight.shape[2:], geometry) if wanted[1] else None,
-        )
+        gradients = _product_backward(grad, x, weight, wanted, 1 in activated)
+    elif geometry.is_depthwise(x, weight) and x.ndim == 4:
+        return _depthwise_backward(grad, x, weight, geometry, wanted)
+    elif geometry.writes_patches(weight):
+        for_weight = _product_backward(x, grad, weight, (False, wanted[1]))[1]
+        gradients = _as_product(grad, weight, None) if wanted[0] else None, for_weight
     else:
         gradients = _dense_backward(grad, x, weight, geometry, wanted)
     return *gradients, total(grad, [0, *_space(grad)]) if wanted[2] else None
@@ -256,14 +249,11 @@ def backward_float32(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *
 
 def workspace(x: Tensor, weight: Tensor, y: Tensor, geometry: Geometry, backward: bool) -> int:
     """The bytes that a convolution from `x` to `y` needs for a moment beside them, as measured on torch 2.14."""
-    kernel, is_depthwise = weight.shape[2:], geometry.is_depthwise(x, weight)
     unfolded = math.prod((len(x), *(x if geometry.transposed else y).shape[2:], *weight.shape[1:])) * x.itemsize
     if x.dtype == torch.float64:
-        return 0 if is_depthwise else unfolded
-    if x.ndim == 3 or geometry.cuts_patches(x, weight):
-        return x.nbytes * (math.prod(kernel) > 1)
-    if backward and (is_depthwise or _goes_by_taps(x, kernel, geometry)):
-        return x.nbytes + y.nbytes * (not is_depthwise)
+        return 0 if geometry.is_depthwise(x, weight) else unfolded
+    if x.ndim == 3 or geometry.cuts_patches(x, weight) or geometry.writes_patches(weight):
+        return (y if geometry.transposed else x).nbytes * (math.prod(weight.shape[2:]) > 1)
     if x.ndim == 5 and (backward or geometry.transposed):  # a transposed sample, and one unfolded plane of it
         larger, smaller = (y, x) if geometry.transposed else (x, y)
         return (larger.nbytes + unfolded // smaller.shape[2]) // len(x)

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ..memory_order import dim_order
+from .. import torch_private
+from ..memory_order import channels_last, dim_order, in_order
 
 aten = torch.ops.aten
 MIN_ROW, MAX_ROW = 16, 512
@@ -35,6 +36,15 @@ def total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool = False, **
     if options.get("dtype") or not (cut := _in_rows(x, dims)):
         return aten.sum.dim_IntList(x, dims, keepdim, **options)
     return cut[0].sum(cut[1]).sum(cut[2], keepdim)
+
+
+def stored_sum(x: torch.Tensor, y: Any, **options: Any) -> torch.Tensor:
+    """The gradient of a residual stream. Inductor would keep its last few terms, and add them in each reader."""
+    result, order = torch.add(x, y, **options), channels_last(x.ndim)
+    alike = [each for each in (x, y) if isinstance(each, torch.Tensor) and each.shape == result.shape]
+    if len(alike) < 2 or not result.numel() or order not in map(dim_order, alike):
+        return result
+    return torch_private.materialized(result, in_order(result, order).stride())
 
 
 def var_mean(

@@ -16,6 +16,7 @@ from torch import fx
 from .. import ir, torch_private
 from ..passes.localize import localize
 from ..passes.lower_collectives import LOWERED, lower_collectives
+from ..passes.start_early import start_early
 from ..registry import is_random
 from ..torch_private import FUNCTIONAL
 
@@ -50,6 +51,7 @@ class Simulator:
         groups = group_names(program.mesh)
         self.graphs = {at: localize(program, at, groups) for at in product(*map(range, program.mesh))}
         for module in self.graphs.values():
+            start_early(module.graph)
             lower_collectives(module.graph)
         self._values: dict[Coordinate, dict[fx.Node, Any]] = {}
 

@@ -1,0 +1,44 @@
+"""Start each collective before the work that it does not need, which then runs while the message travels.
+
+    before:  dx = convolution(dy, w)                  after:  dx = convolution(dy, w)
+             dw = weight_gradient(dy, x)                      got = all_to_all(pack(dx))
+             got = all_to_all(pack(dx))                       dw = weight_gradient(dy, x)
+
+A collective moves up to the last library call that it reads, and never past another collective or a write.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from spmd_compiler import ops, torch_private
+
+aten = torch.ops.aten
+LIBRARY_CALLS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addmm, aten.bmm)
+
+
+def start_early(graph: fx.Graph) -> None:
+    for collective in [node for node in graph.nodes if node.target in ops.COLLECTIVES]:
+        needed, others, node = set(collective.all_input_nodes), [], collective.prev
+        while not _is_barrier(node) and not (node in needed and _is_library_call(node)):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+            else:
+                others.append(node)
+            node = node.prev
+        if any(map(_is_library_call, others)):
+            for other in others:
+                collective.append(other)
+
+
+def _is_barrier(node: fx.Node) -> bool:
+    if node.op not in ("call_function", "get_attr") or node.target in ops.COLLECTIVES:
+        return True
+    return torch_private.has_effects(node)
+
+
+def _is_library_call(node: fx.Node) -> bool:
+    return (
+        getattr(node.target, "overloadpacket", None) in LIBRARY_CALLS or getattr(node.target, "namespace", "") == "spmd"
+    )
