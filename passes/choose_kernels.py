@@ -16,6 +16,7 @@ from spmd_compiler import ir, torch_private
 from spmd_compiler.kernels import activatable_operands, convolution, kernel_for, reductions, swaps_terms, workspace
 from spmd_compiler.memory_order import channels_last
 from spmd_compiler.placements import Cut, largest_shape
+from spmd_compiler.workload import Kind, kind_of
 
 aten = torch.ops.aten
 REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.t.default)
@@ -43,14 +44,23 @@ def _keep_channels_last(graph: fx.Graph) -> None:
             continue
         if (step := ir.step_of(node)) and step.kind == "halo" and isinstance(step.before, Cut) and step.before.dim > 1:
             node.meta["order"] = channels_last(ndim)
-        elif node.target is aten.add.Tensor and ir.is_backward(node) and len(node.users) > 1:
+        elif node.target is aten.add.Tensor and ir.is_backward(node) and len(node.users) > 1 and _is_plain(node):
             node.meta["kernel"] = reductions.stored_sum
 
 
+def _is_plain(node: fx.Node) -> bool:
+    return node.meta["val"].dtype == torch.float32 and node.meta["val"].is_cpu
+
+
 def _absorb_activations(graph: fx.Graph) -> None:
+    written = {node.all_input_nodes[0] for node in graph.nodes if torch_private.is_mutable(node.target)}
     for node in graph.find_nodes(op="call_function", target=aten.gelu.default):
         is_exact = node.kwargs.get("approximate", "none") == "none"
-        if is_exact and "kernel" in node.meta and (readers := _absorbing_readers(node)):
+        source = node.all_input_nodes[0]
+        while kind_of(source) is Kind.VIEW:
+            source = source.all_input_nodes[0]
+        # The backward would find an operand that the model overwrites changed.
+        if is_exact and "kernel" in node.meta and source not in written and (readers := _absorbing_readers(node)):
             node.meta |= {"kernel": lambda x, **_: x, "absorbed": True}
             for reader, position in readers:
                 activated = (*getattr(reader.meta["kernel"], "keywords", {}).get("activated", ()), position)

@@ -105,6 +105,7 @@ def test_products_across_every_edge_of_a_block(implementation):
         ((1, 16, 17, 70), (16, 1, 3, 5), 1, 6, (2, 1), 16),
         ((1, 33, 20, 33), (33, 1, 2, 9), 1, 1, 1, 33),
         ((1, 8, 19, 35), (8, 1, 4, 3), 1, 2, (1, 3), 8),
+        ((1, 8, 19, 35), (8, 1, 3, 3), 1, 6, 6, 8),
         ((2, 64, 13, 17), (50, 64, 3, 3), 1, 1, 1, 1),
         ((1, 3, 40, 45), (7, 3, 7, 7), 2, (3, 0), 1, 1),
         ((2, 16, 7, 9, 11), (13, 16, 3, 2, 3), (2, 1, 2), (1, 2, 0), (1, 2, 1), 1),
@@ -120,6 +121,22 @@ def test_convolutions_of_several_tiles(implementation, shape, weight_shape, stri
     expected = BACKWARD(*(each.double() for each in operands), *rest)
     for got, wanted in zip(kernels[BACKWARD](*operands, *rest), expected, strict=True):
         assert torch.equal(got.double(), wanted)
+
+
+def test_output_padding_that_is_as_wide_as_the_stride(implementation):
+    x, weight, geometry = integers(1, 8, 9, 11), integers(8, 4, 3, 3), ([1, 1], [0, 0], [2, 2], True, [1, 0], 1)
+    grad = integers(*FORWARD(x, weight, None, *geometry).shape)
+    rest = None, *geometry, [False, True, False]
+    expected = BACKWARD(grad.double(), x.double(), weight.double(), *rest)[1]
+    assert torch.equal(KERNELS["cpu", torch.float32][BACKWARD](grad, x, weight, *rest)[1].double(), expected)
+
+
+def test_operands_of_two_types_are_left_for_aten_to_refuse():
+    single, double = torch.ones(256, 256), torch.ones(256, 256, dtype=torch.float64)
+    assert kernel_for(aten.mm.default, [single, single, single])
+    assert not kernel_for(aten.mm.default, [single, double, single])
+    with pytest.raises((TypeError, RuntimeError), match=r"float32|dtype"):
+        native.product(single, double)
 
 
 def test_nan_spreads_only_where_it_does_in_aten(implementation):
@@ -156,6 +173,17 @@ def test_gelu_is_absorbed_only_if_products_alone_read_it(function, is_absorbed):
     simulate(function, x, weight, shard=2, strict=True)
     program = Planner(*traced(function, x, weight), Options(shard=(2,))).partition((3,))
     assert any(node.meta.get("absorbed") for node in program.graph.nodes) == is_absorbed
+
+
+def test_gelu_of_an_input_that_is_overwritten_is_not_absorbed():
+    def overwriting(x, weight):
+        y = F.conv2d(F.gelu(x), weight)
+        x.zero_()
+        return y
+
+    x, weight = torch.randn(1, 8, 50, 47), tensor(8, 8, 1, 1, dtype=torch.float32)
+    program = Planner(*traced(overwriting, x, weight), Options(shard=(2,))).partition((3,))
+    assert [node.meta.get("absorbed") for node in program.graph.nodes if node.target is aten.gelu.default] == [None]
 
 
 def test_halos_of_a_convolutional_model_travel_channels_last():

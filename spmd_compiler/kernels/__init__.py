@@ -38,6 +38,8 @@ def kernel_for(op: object, tensors: list[torch.Tensor]) -> Kernel | None:
     """`tensors` are the op's operands and results."""
     if max((int(tensor.numel()) for tensor in tensors), default=-1) < MIN_ELEMENTS.get(tensors[0].dtype, 0):
         return None
+    if len({(tensor.device, tensor.dtype) for tensor in tensors}) > 1:  # tracing lets through what ATen refuses
+        return None
     return KERNELS.get((tensors[0].device.type, tensors[0].dtype), {}).get(op)
 
 

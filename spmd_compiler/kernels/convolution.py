@@ -18,6 +18,7 @@ from .reductions import total
 aten = torch.ops.aten
 Tensor = torch.Tensor
 Ints = Sequence[int]
+MAX_DILATION = 3  # beyond it, a tile of the depthwise kernel is mostly margin
 
 
 class Geometry(NamedTuple):
@@ -204,7 +205,9 @@ def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry,
 def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Any:
     kernel, dilation = weight.shape[2:], geometry.dilation
     gradients = (
-        native.depthwise(grad, weight, None, geometry.adjoint_padding(kernel), dilation, True),
+        native.depthwise(grad, weight, None, geometry.adjoint_padding(kernel), dilation, True)
+        if max(dilation) <= MAX_DILATION
+        else _input_gradient(grad, x, weight, geometry),
         *native.depthwise_gradients(grad, _channels_last(x), kernel, geometry.padding, dilation),
     )
     return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted))
@@ -218,7 +221,7 @@ def forward_float32(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: 
         return _as_product(x[_every(geometry.stride)], weight, bias)
     if geometry.cuts_patches(x, weight):
         return _as_product(x, weight, bias, 0 in activated)
-    if geometry.is_depthwise(x, weight) and x.ndim == 4:
+    if geometry.is_depthwise(x, weight) and x.ndim == 4 and max(geometry.dilation) <= MAX_DILATION:
         return native.depthwise(_channels_last(x), weight, bias, geometry.padding, geometry.dilation, False)
     if geometry.writes_patches(weight):
         return _plus_bias(_as_transposed_product(x, weight), bias)

@@ -55,6 +55,8 @@ def outruns_blas() -> bool:
 
 def call(name: str, tensors: Sequence[torch.Tensor | None], numbers: Sequence[int]) -> None:
     """Every kernel takes a pointer for each tensor, and then one to its integers."""
+    if others := {tensor.dtype for tensor in tensors if tensor is not None} - {torch.float32}:
+        raise TypeError(f"The kernel {name} takes float32 tensors, not {others.pop()}.")
     integers = array.array("q", numbers)
     addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
     getattr(load(), name)(*map(ctypes.c_void_p, (*addresses, integers.buffer_info()[0])))

@@ -15,6 +15,7 @@ from . import library
 aten = torch.ops.aten
 Tensor = torch.Tensor
 Ints = Sequence[int]
+PARTS = 8
 
 
 def _runs(op: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -26,6 +27,11 @@ def _empty_channels_last(like: Tensor, shape: Ints) -> Tensor:
     for dim in (*range(len(shape) - 1, 1, -1), 0):
         strides[dim], step = step, step * max(shape[dim], 1)
     return like.new_empty_strided(shape, strides)
+
+
+def _positions(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> list[int]:
+    geometry = zip(x.shape[2:], kernel, stride, padding, dilation)
+    return [(size + 2 * pad - step * (taps - 1) - 1) // hop + 1 for size, taps, hop, pad, step in geometry]
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -46,13 +52,26 @@ def _(
 ) -> Tensor:
     (m, k), n = left.shape[:: -1 if transposed[0] else 1], right.shape[not transposed[1]]
     if not (m * n * k and torch.get_num_threads() == 1 and library.outruns_blas()):
-        left, right = (F.gelu(x) if flag else x for x, flag in zip((left, right), activated))
         left, right = (x.t() if flag else x for x, flag in zip((left, right), transposed))
-        return left @ right if bias is None else torch.addmm(bias, left, right)
+        return _product_by_blas(left, right, bias, activated)
     left, right, out = left.contiguous(), right.contiguous(), left.new_empty(m, n)
     steps = *((1, m) if transposed[0] else (k, 1)), *((1, k) if transposed[1] else (n, 1))
     bias = None if bias is None else bias.contiguous()
     library.call("product", (left, right, bias, out), (m, n, k, *steps, *activated))
+    return out
+
+
+def _product_by_blas(left: Tensor, right: Tensor, bias: Tensor | None, activated: Sequence[bool]) -> Tensor:
+    """A GELU is taken a part at a time, since the memory plan has no room for all of it."""
+    if not any(activated):
+        return left @ right if bias is None else torch.addmm(bias, left, right)
+    out = left.new_zeros(len(left), right.shape[1]) if bias is None else bias.repeat(len(left), 1)
+    if not activated[1] and len(left) >= len(right):
+        for rows, part in zip(out.chunk(PARTS), left.chunk(PARTS)):
+            rows.addmm_(F.gelu(part), right)
+        return out
+    for parts in zip(left.chunk(PARTS, 1), right.chunk(PARTS)):
+        out.addmm_(*(F.gelu(part) if flag else part for part, flag in zip(parts, activated)))
     return out
 
 
@@ -84,6 +103,11 @@ def _(grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilati
     if not (grad.numel() and x.numel()):
         return out.zero_()
     if not library.load():
+        # A transposed convolution's output padding may leave room for windows that do not exist.
+        sizes = _positions(x, kernel, stride, padding, dilation)
+        grad = F.pad(
+            grad, [side for dim in range(-1, -len(sizes) - 1, -1) for side in (0, sizes[dim] - grad.shape[dim])]
+        )
         geometry = stride, padding, dilation, False, [0] * len(kernel), 1
         return out.copy_(aten.convolution_backward(grad, x, out, None, *geometry, [False, True, False])[1])
     numbers = [torch.get_num_threads(), len(x), *out.shape[:2]]
@@ -97,9 +121,7 @@ def _(grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilati
 
 
 def _depthwise_shape(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints, dilation: Ints, *_: Any) -> Tensor:
-    geometry = zip(x.shape[2:], weight.shape[2:], padding, dilation)
-    space = [size + 2 * pad - step * (taps - 1) for size, taps, pad, step in geometry]
-    return _empty_channels_last(x, (*x.shape[:2], *space))
+    return _empty_channels_last(x, (*x.shape[:2], *_positions(x, weight.shape[2:], (1, 1), padding, dilation)))
 
 
 depthwise = ops.define(

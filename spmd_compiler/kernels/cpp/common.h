@@ -1,4 +1,4 @@
-// Vectors, scratch memory and threads. `native.py` joins the files of this folder into one source.
+// Vectors, scratch memory and threads. `library.py` joins the files of this folder into one source.
 
 #include <immintrin.h>
 
