@@ -37,6 +37,7 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
         "shardtensor": Contender(f"ShardTensor compiled, {several}", "shardtensor", ranks),
         "jax": Contender(f"JAX, {ranks} devices", "jax", options={"devices": ranks}),
         "single": Contender("spmd, 1 rank", "spmd", options=ours),
+        "copies": Contender("spmd, 1 rank", "spmd", copies=ranks, options=ours),
         "stock": Contender(f"spmd, {several}, kernels=False", "spmd", ranks, options=ours | {"kernels": False}),
         "spmd": Contender(f"spmd, {several}", "spmd", ranks, options=ours),
         "weak": Contender(f"spmd, {several}, {ranks}x the width", "spmd", ranks, widen=ranks, options=ours),
@@ -49,7 +50,7 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
     if workload not in ("convnext", "convnext_wide"):
         del everyone["jax"]
     if args.device == "cuda":
-        del everyone["threads"]
+        del everyone["threads"], everyone["copies"]
     return {key: each for key, each in everyone.items() if key == "eager" or key in (args.only or everyone)}
 
 
@@ -61,6 +62,8 @@ def start(contender: Contender, workload: str, device: str, caches: Path) -> dic
     cache = caches / digest(workload, WORKLOADS[workload].shape, device, contender.name, contender.options, source)[:16]
     contender.launch(workload, device, cache)
     figures = contender.ask("start")[0]
+    if contender.copies > 1:
+        return figures
     if not (cold := cache / "cold.json").exists():
         cold.write_text(json.dumps(figures))
     if not contender.tool.endswith("eager"):
@@ -89,11 +92,11 @@ def verdict(contender: Contender, figures: dict[str, Any], eager: Contender, exp
 
 def row(contender: Contender, figures: dict[str, Any], ours: Contender | None) -> list[str]:
     if not contender.seconds:
-        return [contender.name]
+        return [contender.label]
     low, median, high = (1e3 * each for each in statistics.quantiles(contender.seconds, method="inclusive"))
     cold, warm = figures.get("cold", {}), figures.get("warm", {})
     return [
-        contender.name + " (wrong)" * bool(contender.failure),
+        contender.label + " (wrong)" * bool(contender.failure),
         f"{median:.0f} ({low:.0f}-{high:.0f})",
         f"{contender.median / ours.median:.2f}" if ours else "",
         f"{figures['peak'] / 2**20:.1f}" if "peak" in figures else "",
@@ -104,12 +107,22 @@ def row(contender: Contender, figures: dict[str, Any], ours: Contender | None) -
     ]
 
 
+def print_gains(medians: dict[str, float], ranks: int) -> None:
+    for what, slower, faster, factor in (
+        ("gain from partitioning", "single", "spmd", 1),
+        ("gain from kernels", "stock", "spmd", 1),
+        (f"what {ranks} cores give without any communication", "single", "copies", ranks),
+    ):
+        if slower in medians and faster in medians:
+            print(f"- {what}: {factor * medians[slower] / medians[faster]:.2f}x")
+
+
 def compare(workload: str, args: argparse.Namespace, caches: Path) -> bool:
     """Print the workload's table, and return whether every form of this backend was right."""
     contenders, figures = contenders_for(workload, args), {}
     with contextlib.ExitStack() as stack:
         for key, contender in contenders.items():
-            print(f"{workload}: starting {contender.name}", file=sys.stderr, flush=True)
+            print(f"{workload}: starting {contender.label}", file=sys.stderr, flush=True)
             stack.callback(contender.stop)
             with contender.allowed_to_fail():
                 figures[key] = start(contender, workload, args.device, caches)
@@ -126,10 +139,8 @@ def compare(workload: str, args: argparse.Namespace, caches: Path) -> bool:
     print(tabulate(rows, (title, *columns), "github", disable_numparse=True), end="\n\n")
     for contender in contenders.values():
         if contender.failure:
-            print(f"- {contender.name}: {contender.failure}")
-    if ours and all(key in contenders and contenders[key].seconds for key in ("single", "stock")):
-        partitioning, kernels = (contenders[key].median / ours.median for key in ("single", "stock"))
-        print(f"- gain from partitioning: {partitioning:.2f}x; from kernels: {kernels:.2f}x")
+            print(f"- {contender.label}: {contender.failure}")
+    print_gains({key: contender.median for key, contender in contenders.items() if contender.seconds}, args.ranks)
     if "predicted" in (own := figures.get("spmd", {})):
         sent = ", ".join(f"{guess:,} and {measured:,}" for guess, measured in own["sent"])
         print(f"- predicted peak: {own['predicted'] / 2**20:.1f} MiB ({own['predicted'] / own['peak'] - 1:+.0%})")

@@ -29,13 +29,24 @@ class Contender:
     ranks: int = 1
     threads: int = 1
     widen: int = 1
+    copies: int = 1  # jobs that run at once, and share nothing but the machine
     options: dict[str, Any] = field(default_factory=dict)
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     failure: str = ""
     processes: list[subprocess.Popen] = field(default_factory=list)
+    logs: list[Path] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return self.name + f", {self.copies} copies at once" * (self.copies > 1)
 
     def launch(self, workload: str, device: str, cache: Path) -> None:
+        cache.mkdir(parents=True, exist_ok=True)
+        for _ in range(self.copies):
+            self._launch_job(workload, device, cache)
+
+    def _launch_job(self, workload: str, device: str, cache: Path) -> None:
         settings = {"workload": workload, "device": device} | {
             name: getattr(self, name) for name in ("tool", "widen", "options")
         }
@@ -51,10 +62,9 @@ class Contender:
             # ShardTensor does not survive a hit in this cache.
             "TORCHINDUCTOR_AUTOGRAD_CACHE": int(self.tool != "shardtensor"),
         }
-        cache.mkdir(parents=True, exist_ok=True)
-        self.logs = [cache / f"rank{rank}.log" for rank in range(self.ranks)]
         command = [sys.executable, str(Path(__file__).with_name("contenders.py")), json.dumps(settings)]
-        for rank, log in enumerate(self.logs):
+        for rank in range(self.ranks):
+            self.logs.append(log := cache / f"process{len(self.logs)}.log")
             own = {name: str(value) for name, value in (environment | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             with log.open("w") as sink:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": sink}
@@ -77,7 +87,7 @@ class Contender:
                     errors = [each for each in self.logs[rank].read_text().splitlines() if "Error" in each]
                     raise Failure("fails: " + " ".join((errors or ["killed"])[-1].split())[:300])
                 replies[rank] = json.loads(line)
-        return [replies[rank] for rank in range(self.ranks)]
+        return [replies[rank] for rank in range(len(self.processes))]
 
     @contextlib.contextmanager
     def allowed_to_fail(self) -> Iterator[None]:

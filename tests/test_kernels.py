@@ -73,7 +73,7 @@ def implementation(request, monkeypatch):
         pytest.skip("the C++ kernels need Linux and AVX2")
     else:
         assert library.load()
-    monkeypatch.setattr(library, "outruns_blas", lambda: request.param != "ATen")
+    monkeypatch.setattr(library, "outruns_blas", lambda _: request.param != "ATen")
     torch.set_num_threads(3 if "threads" in request.param else 1)
     yield
     torch.set_num_threads(1)
@@ -197,7 +197,8 @@ def test_halos_of_a_convolutional_model_travel_channels_last():
     ).graph
     messages = graph.find_nodes(op="call_function", target=ops.all_to_all)
     strips = [user for message in messages for user in message.users if user.target is aten.view.default]
-    assert {ir.type_of(strip).shape for strip in strips} == {(1, 50, 1, 8)}
+    gathered_output = (1, 8, 50, 23)
+    assert {ir.type_of(strip).shape for strip in strips} == {(1, 50, 1, 8), gathered_output}
 
 
 FAULTS = """

@@ -158,7 +158,8 @@ def test_a_graph_with_nothing_to_split_runs_whole(shape):
 
 def test_a_plan_for_gpus_counts_no_workspace_of_the_cpu():
     def peak(machine):
-        return plan_of((1, 3, 256, 256), shard=-1, machine=machine).peak_bytes_per_rank
+        plan = plan_of((1, 8, 32, 32, 32), lambda: [nn.ConvTranspose3d(8, 8, 3, 2)], shard=-1, machine=machine)
+        return plan.peak_bytes_per_rank
 
     assert peak("nvlink") < peak("cpu") == peak(None)
 

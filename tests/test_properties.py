@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import inner_collectives, simulate, tensor
-from hypothesis import assume, given
+from hypothesis import assume, currently_in_test_context, given
 from hypothesis import strategies as st
 
 small = st.integers(1, 3)
@@ -35,7 +35,8 @@ def runs(function, *args):
 
 
 def check_window(function, x, *weights, split):
-    assume(runs(function, x, *weights))
+    if currently_in_test_context():
+        assume(runs(function, x, *weights))
     # The product hides the whole input, from which a window could be cut without any exchange.
     plan = simulate(lambda x, *rest: function(x * 2, *rest), x, *weights, **split)
     # A dimension of size 1 has one owner, who may hand it to all.

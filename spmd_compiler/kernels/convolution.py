@@ -257,7 +257,8 @@ def workspace(x: Tensor, weight: Tensor, y: Tensor, geometry: Geometry, backward
         return 0 if geometry.is_depthwise(x, weight) else unfolded
     if x.ndim == 3 or geometry.cuts_patches(x, weight) or geometry.writes_patches(weight):
         return (y if geometry.transposed else x).nbytes * (math.prod(weight.shape[2:]) > 1)
-    if x.ndim == 5 and (backward or geometry.transposed):  # a transposed sample, and one unfolded plane of it
+    is_plain = geometry.groups == 1 and set(geometry.stride) == {1}
+    if x.ndim == 5 and (geometry.transposed or (backward and not is_plain)):  # a transposed sample, an unfolded plane
         larger, smaller = (y, x) if geometry.transposed else (x, y)
         return (larger.nbytes + unfolded // smaller.shape[2]) // len(x)
     return 0

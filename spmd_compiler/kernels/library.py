@@ -47,10 +47,9 @@ def load() -> ctypes.CDLL | None:
         return None
 
 
-@functools.cache
-def outruns_blas() -> bool:
-    """Torch's BLAS is Intel's, and is left to multiply on Intel's CPUs."""
-    return bool((library := load()) and library.is_amd())
+def outruns_blas(with_gelu: bool) -> bool:
+    """Torch's BLAS is Intel's. On Intel's CPUs it is the faster one, unless it needs a pass for a GELU first."""
+    return bool((library := load()) and (with_gelu or library.is_amd()))
 
 
 def call(name: str, tensors: Sequence[torch.Tensor | None], numbers: Sequence[int]) -> None:

@@ -51,7 +51,7 @@ def _(
     left: Tensor, right: Tensor, bias: Tensor | None, transposed: Sequence[bool], activated: Sequence[bool]
 ) -> Tensor:
     (m, k), n = left.shape[:: -1 if transposed[0] else 1], right.shape[not transposed[1]]
-    if not (m * n * k and torch.get_num_threads() == 1 and library.outruns_blas()):
+    if not (m * n * k and torch.get_num_threads() == 1 and library.outruns_blas(any(activated))):
         left, right = (x.t() if flag else x for x, flag in zip((left, right), transposed))
         return _product_by_blas(left, right, bias, activated)
     left, right, out = left.contiguous(), right.contiguous(), left.new_empty(m, n)

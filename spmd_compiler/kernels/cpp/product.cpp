@@ -3,9 +3,9 @@
 // A block of the right operand is packed into panels that stay in the second-level cache. A few rows of the left
 // operand at a time run over all those panels, with their sums in registers.
 
-constexpr Int ROWS = 6, PANEL = 2 * LANES;  // of the tile in registers
-constexpr Int BLOCK = 48 * 1024;            // floats of the right operand that are packed at once
-constexpr Int STRIP = 48;                   // rows of a transposed left operand that are packed at once
+constexpr Int ROWS = LANES == 16 ? 8 : 6, PANEL = 2 * LANES;  // of the tile in registers
+constexpr Int BLOCK = 48 * 1024;  // floats of the right operand that are packed at once
+constexpr Int STRIP = 48;         // rows of a transposed left operand that are packed at once
 
 template <Int N>
 static inline Vector polynomial(Vector x, const float (&coefficients)[N]) {
