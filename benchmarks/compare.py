@@ -21,7 +21,8 @@ from workloads import WORKLOADS
 
 from spmd_compiler.compile_cache import compiler_digest, digest
 
-TOLERANCE = 1e-2  # relative, for the norm of the first gradient; the first losses get a tenth of it
+LOSS_TOLERANCE = 1e-4  # relative, for the loss before any update
+TOLERANCE = 1e-2  # relative, for the norm of the first gradient, and for what the updates take off the loss
 COMPARED_STEPS = 3  # later, rounding grows from step to step
 PACKAGES = {"shardtensor": "physicsnemo", "shardtensor-eager": "physicsnemo", "jax": "jax"}
 
@@ -83,10 +84,13 @@ def start(contender: Contender, workload: str, device: str, caches: Path) -> dic
 def verdict(contender: Contender, figures: dict[str, Any], eager: Contender, expected: dict[str, Any]) -> str:
     if contender.widen > 1:
         return ""
-    losses = max(abs(a / b - 1) for a, b in zip(contender.losses[:COMPARED_STEPS], eager.losses))
+    pairs = list(zip(contender.losses[:COMPARED_STEPS], eager.losses))
     gradient = abs(figures["gradient"] / expected["gradient"] - 1)
-    if losses <= TOLERANCE / 10 and gradient <= TOLERANCE:
+    # Adam's first updates follow the gradient's sign, which rounding flips wherever the gradient is near zero.
+    agree = all(abs(a - b) <= LOSS_TOLERANCE * abs(b) + TOLERANCE * abs(b - eager.losses[0]) for a, b in pairs)
+    if agree and gradient <= TOLERANCE:
         return ""
+    losses = max(abs(a / b - 1) for a, b in pairs)
     return f"WRONG: losses differ by {losses:.1e}, the gradient's norm by {gradient:.1e}"
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import socket
 import statistics
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 TIMEOUT = 1800  # seconds for one call
+EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?(\w*Error\b.*|\w+(?:\.\w+)+: .*)", re.MULTILINE)
 
 
 class Failure(Exception):
@@ -84,7 +86,7 @@ class Contender:
             for stream in ready:
                 rank = waiting.pop(stream)
                 if not (line := stream.readline()):
-                    errors = [each for each in self.logs[rank].read_text().splitlines() if "Error" in each]
+                    errors = EXCEPTION.findall(self.logs[rank].read_text())
                     raise Failure("fails: " + " ".join((errors or ["killed"])[-1].split())[:300])
                 replies[rank] = json.loads(line)
         return [replies[rank] for rank in range(len(self.processes))]

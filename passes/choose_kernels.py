@@ -46,6 +46,8 @@ def _keep_channels_last(graph: fx.Graph) -> None:
             node.meta["order"] = channels_last(ndim)
         elif node.target is aten.add.Tensor and ir.is_backward(node) and len(node.users) > 1 and _is_plain(node):
             node.meta["kernel"] = reductions.stored_sum
+        elif node.target is aten.max_pool2d_with_indices_backward.default and ndim == 4 and _is_plain(node):
+            node.meta["kernel"] = reductions.max_pool_backward
 
 
 def _is_plain(node: fx.Node) -> bool:

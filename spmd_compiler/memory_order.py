@@ -32,6 +32,17 @@ def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return permuted(permuted(tensor, order).clone(memory_format=torch.contiguous_format), inverse(order))
 
 
+def with_dim_cut(order: Sequence[int], dim: int) -> list[int]:
+    """The order once `dim` has become two dimensions."""
+    return [new for old in order for new in ([dim, dim + 1] if old == dim else [old + (old > dim)])]
+
+
+def unflattened(tensor: torch.Tensor, dim: int, sizes: tuple[int, int]) -> torch.Tensor:
+    """`unflatten`, in the order of memory. A plain one would have Inductor store the tensor contiguously."""
+    order = dim_order(tensor)
+    return permuted(permuted(tensor, order).unflatten(order.index(dim), sizes), inverse(with_dim_cut(order, dim)))
+
+
 def has_strides_of(tensor: torch.Tensor, like: torch.Tensor) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), like.stride()))
 

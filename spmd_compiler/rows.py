@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from .exchange import shift, split_by_owner
-from .memory_order import channels_last, dim_order, in_order, inverse, permuted
+from .memory_order import channels_last, dim_order, inverse, permuted
 from .placements import Rows, Shard
 
 
@@ -39,7 +39,8 @@ def join(parts: Sequence[torch.Tensor | int], like: torch.Tensor, dim: int, fill
     if len(pieces) == 1:
         return pieces[0]
     if like.ndim in (4, 5) and dim_order(like) == (order := channels_last(like.ndim)):
-        pieces = [piece if piece.stride(1) == 1 else in_order(piece, order) for piece in pieces]
+        # Inductor would join slices of such tensors channels-first.
+        return permuted(torch.cat([permuted(piece, order) for piece in pieces], order.index(dim)), inverse(order))
     return torch.cat(pieces, dim)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from . import ops, rows
 from .exchange import Exchange
+from .memory_order import with_dim_cut
 from .placements import (
     REPLICATE,
     Halo,
@@ -155,7 +156,7 @@ class Transfer:
             self._all_to_all([[]] * self.ranks, [[]] * self.ranks, x, self.order)
             return x
         x = rows.unfold_periods(x, Shard(dim, (), repeats), x.shape[dim] // repeats)
-        order = [new for old in self.order for new in ([dim, dim + 1] if old == dim else [old + (old > dim)])]
+        order = with_dim_cut(self.order, dim)
         if exchange := exchange_of(before, after):
             return self._fetch(x, dim + 1, order, exchange, 0).flatten(dim, dim + 1)
         period = before.period * before.repeats // repeats

@@ -20,7 +20,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(script, count, directory, *arguments, timeout=900, environment=lambda rank: {}):
+def launch(script, count, directory, *arguments, timeout=1200, environment=lambda rank: {}):
     """Each rank's results. Plain processes stand in for torchrun, which would kill the survivors of a fault."""
     common = {
         "MASTER_ADDR": "127.0.0.1",

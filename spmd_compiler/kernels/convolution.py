@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from .. import torch_private
 from ..memory_order import channels_last, dim_order, in_order
 from ..rules.windows import per_dim
 from . import native
@@ -122,10 +123,12 @@ def _every(stride: Ints) -> tuple[Any, ...]:
 
 def _spread(x: Tensor, shape: Ints, stride: Ints) -> Tensor:
     """The adjoint of taking `_every(stride)` of a tensor of `shape`: each pixel is the first of an empty patch."""
-    rows = _patches(x, [1] * len(stride))
-    rows = F.pad(rows.unsqueeze(1), [0, 0, 0, math.prod(stride) - 1])
-    x = _unpatched(rows, [*x.shape[:2], *map(operator.mul, x.shape[2:], stride)], stride)
-    return _padded_to(x, shape)
+    pixels = x.movedim(1, -1).reshape(len(x), *(size for extent in x.shape[2:] for size in (extent, 1)), x.shape[1])
+    patches = F.pad(pixels, [0, 0, *(side for step in reversed(stride) for side in (0, step - 1, 0, 0))]).contiguous()
+    # Left to its readers, the interleaving would make Inductor store their results channels-first.
+    patches = torch_private.materialized(patches, patches.stride())
+    spread = patches.view(len(x), *map(operator.mul, x.shape[2:], stride), x.shape[1])
+    return _padded_to(spread.movedim(-1, 1), shape)
 
 
 # Depthwise convolution in float64, as sums of products, for which Inductor writes vectorized loops.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..memory_order import channels_last, dim_order, in_order
+from ..memory_order import channels_last, dim_order, in_order, unflattened
 
 aten = torch.ops.aten
 MIN_ROW, MAX_ROW = 16, 512
@@ -29,7 +29,7 @@ def _in_rows(x: torch.Tensor, dims: Sequence[int] | None) -> tuple[torch.Tensor,
     row = next((row for row in range(min(size, MAX_ROW), MIN_ROW - 1, -1) if size % row == 0), None)
     if row is None or (row == size and sum(dim in reduced for dim in order) == 1):
         return None
-    return x.unflatten(inner, (-1, row)), inner + 1, reduced
+    return unflattened(x, inner, (-1, row)), inner + 1, reduced
 
 
 def total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool = False, **options: Any) -> torch.Tensor:
@@ -42,9 +42,19 @@ def stored_sum(x: torch.Tensor, y: Any, **options: Any) -> torch.Tensor:
     """The gradient of a residual stream. Inductor would keep its last few terms, and add them in each reader."""
     result, order = torch.add(x, y, **options), channels_last(x.ndim)
     alike = [each for each in (x, y) if isinstance(each, torch.Tensor) and each.shape == result.shape]
-    if len(alike) < 2 or not result.numel() or order not in map(dim_order, alike):
+    if len(alike) < 2 or order not in map(dim_order, alike):
         return result
-    return torch_private.materialized(result, in_order(result, order).stride())
+    return _stored_channels_last(result)
+
+
+def max_pool_backward(*arguments: Any, **options: Any) -> torch.Tensor:
+    """Inductor scatters the gradient channels-first, and a loop that reads both orders is not vectorized."""
+    return _stored_channels_last(aten.max_pool2d_with_indices_backward(*arguments, **options))
+
+
+def _stored_channels_last(x: torch.Tensor) -> torch.Tensor:
+    x = in_order(x, channels_last(x.ndim))
+    return torch_private.materialized(x, x.stride()) if x.numel() else x
 
 
 def var_mean(
