@@ -103,5 +103,6 @@ WORKLOADS = {
     "convnext_wide": Workload(lambda: ConvNeXt((1, 1, 2, 1), (16, 32, 64, 128), CLASSES), (1, 3, 1024, 2048)),
     "resnet50": Workload(resnet50, (1, 3, 512, 1024)),
     "unet3d": Workload(unet3d, (1, 1, 48, 64, 96)),
-    "vae_decoder": Workload(vae_decoder, (1, 4, 24, 64)),
+    "vae_decoder": Workload(vae_decoder, (1, 4, 64, 128)),
+    "vae_decoder_small": Workload(vae_decoder, (1, 4, 24, 64)),
 }

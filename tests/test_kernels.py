@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import simulate, tensor, traced
+from harness import inner_collectives, simulate, tensor, traced
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -199,6 +199,18 @@ def test_halos_of_a_convolutional_model_travel_channels_last():
     strips = [user for message in messages for user in message.users if user.target is aten.view.default]
     gathered_output = (1, 8, 50, 23)
     assert {ir.type_of(strip).shape for strip in strips} == {(1, 50, 1, 8), gathered_output}
+    joined = [ir.type_of(node).shape for node in graph.find_nodes(op="call_function", target=aten.cat.default)]
+    assert (1, 50, 24, 8) in joined and (1, 8, 50, 24) not in joined  # Inductor stores a concatenation contiguously
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_gradients_of_max_pooling_and_of_a_strided_shortcut(ranks):
+    def stem(x, first, second):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, first, padding=1), 3, 2, 1), second, stride=2)
+
+    shapes = (1, 16, 71, 77), (16, 16, 3, 3), (8, 16, 1, 1)
+    plan = simulate(stem, *(integers(*shape).requires_grad_() for shape in shapes), mesh=(ranks,), shard=3)
+    assert set(inner_collectives(plan)) == {"halo"}
 
 
 FAULTS = """
