@@ -169,8 +169,7 @@ def _onednn_convolution(
 
 @_onednn_convolution.register_fake
 def _(x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]) -> Tensor:
-    geometry = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    space = [(size + 2 * pad - step * (taps - 1) - 1) // hop + 1 for size, taps, hop, pad, step in geometry]
+    space = native.positions(x, weight.shape[2:], stride, padding, dilation)
     return x.new_empty(len(x), *space, len(weight)).movedim(-1, 1)
 
 

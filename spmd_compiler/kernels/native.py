@@ -29,7 +29,7 @@ def _empty_channels_last(like: Tensor, shape: Ints) -> Tensor:
     return like.new_empty_strided(shape, strides)
 
 
-def _positions(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> list[int]:
+def positions(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> list[int]:
     geometry = zip(x.shape[2:], kernel, stride, padding, dilation)
     return [(size + 2 * pad - step * (taps - 1) - 1) // hop + 1 for size, taps, hop, pad, step in geometry]
 
@@ -104,7 +104,7 @@ def _(grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilati
         return out.zero_()
     if not library.load():
         # A transposed convolution's output padding may leave room for windows that do not exist.
-        sizes = _positions(x, kernel, stride, padding, dilation)
+        sizes = positions(x, kernel, stride, padding, dilation)
         grad = F.pad(
             grad, [side for dim in range(-1, -len(sizes) - 1, -1) for side in (0, sizes[dim] - grad.shape[dim])]
         )
@@ -121,7 +121,7 @@ def _(grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilati
 
 
 def _depthwise_shape(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints, dilation: Ints, *_: Any) -> Tensor:
-    return _empty_channels_last(x, (*x.shape[:2], *_positions(x, weight.shape[2:], (1, 1), padding, dilation)))
+    return _empty_channels_last(x, (*x.shape[:2], *positions(x, weight.shape[2:], (1, 1), padding, dilation)))
 
 
 depthwise = ops.define(
