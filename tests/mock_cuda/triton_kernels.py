@@ -1,0 +1,121 @@
+"""Interprets the Triton kernels that Inductor writes. With MOCK_CUBIN=1, ptxas also assembles them."""
+
+import contextlib
+import os
+import types
+
+import numpy as np
+import torch
+import torch._inductor.config
+import triton
+import triton.language as tl
+from torch._inductor.runtime import benchmarking, triton_helpers, triton_heuristics
+from triton.backends.nvidia import driver as nvidia_driver
+from triton.runtime import interpreter
+
+from . import lock, note, run_or_capture, state
+from .aten_kernels import on_host, plainly
+
+_figures = {"max_shared_mem": 166912, "multiprocessor_count": 108, "mem_clock_rate": 1593000, "mem_bus_width": 5120,
+            "sm_clock_rate": 1410000, "max_num_regs": 65536, "warpSize": 32}
+nvidia_driver.CudaUtils = lambda: types.SimpleNamespace(get_device_properties=lambda device: _figures)
+triton.testing.nvsmi = lambda attributes: [1410]
+type(benchmarking.benchmarker).benchmark_gpu = lambda *args, **kwargs: 1.0
+
+
+def precompile(self, *args, **kwargs):
+    which = os.environ.get("MOCK_CUBIN", "0")
+    for config in self.configs[: {"0": 0, "1": 1, "all": None}[which]]:
+        with lock:
+            assert self._precompile_config(config).kernel.asm["cubin"]
+        state.cubins += 1
+
+
+class _Libdevice:
+    NAMES = {"isnan": torch.isnan, "isinf": torch.isinf, "llrint": lambda x: x.round().long(), "nearbyint": torch.round}
+
+    def __getattr__(self, name):
+        def call(*args):
+            args = [interpreter.interpreter_semantic.to_tensor(x) for x in args]
+            y = (self.NAMES.get(name) or getattr(torch, name))(*(torch.tensor(x.handle.data) for x in args)).numpy()
+            dtype = tl.int1 if y.dtype == bool else tl.int64 if y.dtype == np.int64 else args[0].dtype
+            shape = max((x.type for x in args), key=lambda t: t.numel if t.is_block() else 0)
+            return tl.tensor(interpreter.TensorHandle(y, dtype), shape.with_element_ty(dtype) if shape.is_block() else dtype)
+
+        return call
+
+
+def _tree_reduce(self, inputs):
+    """The interpreter's own general reduction makes one Python call for each element."""
+    inputs, axis = self.unravel(inputs, self.axis)
+    data = [x.handle.data for x in inputs]
+    while data[0].shape[axis] > 1:
+        halves = [np.split(x, 2, axis) for x in data]
+        merged = self.combine_fn(*(self.to_tensor(h[side], x.dtype) for side in (0, 1) for h, x in zip(halves, inputs)))
+        data = [x.handle.data for x in (merged if isinstance(merged, tuple | tl.tuple) else [merged])]
+    return [self.to_tensor(d if self.keep_dims else d.squeeze(axis)[()], x.dtype) for d, x in zip(data, inputs)]
+
+
+def _cast(self, src, dst_type, original=interpreter.InterpreterBuilder.cast_impl):
+    """The interpreter truncates to bfloat16, and converts it only from and to float32."""
+    if tl.bfloat16 not in (src.dtype.scalar, dst_type.scalar):
+        return original(self, src, dst_type)
+    x = torch.tensor(src.data)
+    x = x.view(torch.bfloat16).float() if src.dtype.scalar == tl.bfloat16 else x
+    data = x.bfloat16().view(torch.uint16).numpy() if dst_type.scalar == tl.bfloat16 else x.numpy()
+    return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(dst_type)), dst_type.scalar)
+
+
+_interpreted = {}
+
+
+def _rewritten(function):
+    if function.fn not in _interpreted:
+        _interpreted[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
+    return _interpreted[function.fn]
+
+
+def _interpret(kernel, args, grid, config):
+    with lock, contextlib.ExitStack() as stack, np.errstate(all="ignore"), plainly():
+        function = _rewritten(kernel.fn)
+        for namespace in (function.__globals__, vars(triton_helpers)):
+            stack.callback(namespace.update, {"libdevice": namespace.get("libdevice")})
+            namespace["libdevice"] = _Libdevice()
+        for scope in (function, tl.standard.sum.fn):
+            stack.callback(interpreter._patch_lang(scope).restore)
+        blocks = {k: tl.constexpr(v) for k, v in config.kwargs.items() if k in kernel.fn.arg_names}
+        values = [interpreter._implicit_cvt(x) for x in args]
+        for at, kind in enumerate(list(kernel.triton_meta["signature"].values())[: len(values)]):
+            if kind in ("i64", "fp32", "fp64"):
+                values[at] = tl.full((), args[at], tl.str_to_ty(kind, None))
+        interpreter.interpreter_builder.set_grid_dim(*grid)
+        for index in np.ndindex(*grid):
+            interpreter.interpreter_builder.set_grid_idx(*index)
+            function(*values, **blocks)
+
+
+def run(self, *args, stream, **kwargs):
+    config = self.configs[0]
+    args, grid = self._interpret_args_grid(args, config)
+    assert grid[0] < 2**31 and max(grid[1:]) <= 65535, f"grid {grid} is too large for CUDA"
+    assert len({x.device for x in args if isinstance(x, torch.Tensor)}) <= 1, "a kernel reads two devices"
+    for (at,) in self.triton_meta["configs"][0]:
+        value = args[at].data_ptr() if isinstance(args[at], torch.Tensor) else args[at]
+        assert value % 16 == 0, f"misaligned address: argument {at} of {self.fn.__name__}"
+    results = [x for name, x in zip(self.fn.arg_names, args) if "out_ptr" in name]
+    sizes = [f"{str(x.dtype).removeprefix('torch.')}:{x.numel()}" for x in results]
+    note("triton", self.fn.__name__, sum(x.numel() * x.itemsize for x in results), *sizes)
+    if not state.dry:
+        with plainly():
+            hosts = list(map(on_host, args))
+        run_or_capture(lambda: _interpret(self, hosts, grid, config))
+
+
+triton_heuristics.CachingAutotuner.precompile, triton_heuristics.CachingAutotuner.run = precompile, run
+triton.runtime.JITFunction.__call__ = lambda self, *args, **kwargs: _rewritten(self)(*args, **kwargs)
+interpreter.ReduceOps.generic_reduce, interpreter.InterpreterBuilder.cast_impl = _tree_reduce, _cast
+interpreter.InterpreterBuilder.get_bf16 = lambda self, v: _cast(self, self.get_fp32(v), tl.bfloat16)
+object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+
+torch._inductor.config.use_static_cuda_launcher = False
+torch._inductor.config.autotune_local_cache = False
