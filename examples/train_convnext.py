@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--preset", choices=PRESETS, default="small")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--lr", type=float, help="default: 3e-3 for the small preset, 1e-4 for the others")
+    parser.add_argument("--bfloat16", action="store_true", help="run the forward under autocast")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
@@ -69,15 +70,16 @@ def main() -> None:
     for step in range(1, args.steps + 1):
         images, labels = make_batch(preset, step, device)
         start = now(device)
-        loss = torch.nn.functional.cross_entropy(model(images), labels)
+        with torch.autocast(device.type, torch.bfloat16, enabled=args.bfloat16):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
         forward = now(device)
         loss.backward()
         backward = now(device)
         optimizer.step()
         optimizer.zero_grad()
         timings.append((now(device) - start, forward - start, backward - forward))
-        if is_first and (step == 1 or step % 5 == 0 or step == args.steps):
-            print(f"step {step:4}/{args.steps}  loss {loss.item():.4f}  {timings[-1][0] * 1e3:9.1f} ms", flush=True)
+        if is_first and (step <= 3 or step % 5 == 0 or step == args.steps):
+            print(f"step {step:4}/{args.steps}  loss {loss.item():.5f}  {timings[-1][0] * 1e3:9.1f} ms", flush=True)
 
     medians = [1e3 * statistics.median(column) for column in zip(*timings[WARM_UP_STEPS:] or timings)]
     rows = [[*medians, peak_mebibytes(device)]]

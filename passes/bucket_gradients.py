@@ -3,6 +3,8 @@
     before:  a = redistribute(grad_a)    Partial -> Replicate      after:  bucket = reduce_bucket([grad_a, grad_b])
              b = redistribute(grad_b)    Partial -> Replicate              a, b = bucket
 
+Casts and views between a sum and the output, such as autocast adds, move behind the bucket.
+
 A gradient that every rank computes whole joins in too, as the first rank's copy. Ranks run different kernels, so
 only that makes the gradients, and with them the weights, identical to the last bit.
 """
@@ -17,10 +19,18 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.placements import SUM, replicated, with_placement
+from spmd_compiler.placements import REPLICATE, SUM, replicated, with_placement
 from spmd_compiler.routes import Step
 
+aten = torch.ops.aten
 BUCKET_BYTES = 4 << 20
+EXACT = (
+    aten._to_copy.default,
+    torch.ops.prims.convert_element_type.default,
+    aten.clone.default,
+    aten._unsafe_view.default,
+    aten.add.Tensor,
+)
 
 
 def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
@@ -28,33 +38,62 @@ def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
         return
     outputs = program.outputs
     positions: dict[fx.Node, list[int]] = defaultdict(list)
+    sums: dict[fx.Node, fx.Node] = {}  # for a term, the all-reduce that it went through
+    delayed: set[fx.Node] = set()
     for position, primal in program.gradients.items():
-        if (
-            primal in program.weights
-            and position not in program.departures
-            and (terms := _unreduced(outputs[position]))
-        ):
+        if primal not in program.weights or position in program.departures:
+            continue
+        if (tail := _tail(outputs[position])) and not ir.step_of(tail[0]):
+            delayed.update(node for node in tail if not ir.step_of(node))
+            sums |= {_before_sums(node): node for node in tail if ir.step_of(node)}
+        elif terms := _unreduced(outputs[position]):
             positions[terms].append(position)
 
-    for members in _fill_buckets([node for node in program.graph.nodes if node in positions], limit):
+    for members in _fill_buckets([node for node in program.graph.nodes if node in positions or node in sums], limit):
         for member, reduced in zip(members, _reduce(program, members)):
             for position in positions[member]:
                 outputs[position] = reduced
+            if member in sums:
+                sums[member].replace_all_uses_with(reduced)
+    for node in [node for node in program.graph.nodes if node in delayed]:
+        program.graph.output_node().prepend(node)
     program.graph.output_node().args = (outputs,)
     for node in reversed(program.graph.nodes):
         if ir.step_of(node) and not node.users:
             program.graph.erase_node(node)
 
 
+def _is_sum(node: fx.Node) -> bool:
+    step = ir.step_of(node)
+    return bool(step and step.before == SUM and step.kind == "all_reduce" and len(node.users) == 1)
+
+
+def _before_sums(node: fx.Node) -> fx.Node:
+    while _is_sum(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _tail(gradient: fx.Node | None) -> list[fx.Node] | None:
+    """The gradient and all that leads to it from all-reduces, if that serves nothing else and rounds alike anywhere."""
+    if gradient is None or not ir.is_backward(gradient) or len(gradient.users) > 1:
+        return None
+    if _is_sum(gradient):
+        source = _before_sums(gradient)
+        return [gradient] if all(each in (SUM, REPLICATE) for each in ir.layout_of(source)) else None
+    is_exact = gradient.target in EXACT or getattr(gradient.target, "is_view", False)
+    tails = list(map(_tail, gradient.all_input_nodes)) if is_exact and ir.is_tensor(gradient) else [None]
+    if None in tails or set(ir.layout_of(gradient)) != {REPLICATE}:
+        return None
+    return [gradient, *(node for tail in tails for node in tail or ())]
+
+
 def _unreduced(gradient: fx.Node | None) -> fx.Node | None:
     """The value before the all-reduces that serve this gradient alone. None if it is gathered, and so identical."""
     if gradient is None or not ir.is_backward(gradient):
         return None
-    while (
-        (step := ir.step_of(gradient)) and step.before == SUM and step.kind == "all_reduce" and len(gradient.users) == 1
-    ):
-        gradient = gradient.all_input_nodes[0]
-    return None if step and step.kind == "all_gather" else gradient
+    step = ir.step_of(terms := _before_sums(gradient))
+    return None if step and step.kind == "all_gather" else terms
 
 
 def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:

@@ -35,6 +35,7 @@ def canonicalize(program: ir.Program, eager_random: bool = False) -> None:
     _replay_aliases(program)
     _refuse_hidden_randomness(program.module)
     if not eager_random:
+        _draw_where_used(program.graph)
         _seed_random_ops(program.graph)
     program.graph.eliminate_dead_code(has_effect)
 
@@ -162,6 +163,37 @@ def _refuse_hidden_randomness(module: fx.GraphModule) -> None:
                     f"{ir.op_name(node)} at {ir.source_line(node)} draws random numbers inside a control flow op, "
                     "where ranks would get different ones. Draw them before the op, and pass them in."
                 )
+
+
+def _draw_where_used(graph: fx.Graph) -> None:
+    """A draw on the CPU that only a GPU reads is made there. Its seed would have to cross the GPUs and come back."""
+    for draw in graph.find_nodes(op="call_function", target=aten.rand.default):
+        if not (draw.meta["val"].is_cpu and (found := _on_the_way_to_a_gpu(draw))):
+            continue
+        moved, gpu = found
+        for node in moved:
+            value = node.meta["val"]
+            with value.fake_mode:
+                node.meta["val"] = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=gpu)
+            if "device" in node.kwargs:
+                node.update_kwarg("device", gpu)
+
+
+def _on_the_way_to_a_gpu(draw: fx.Node) -> tuple[set[fx.Node], torch.device] | None:
+    """The CPU nodes that are connected with the draw, if they have no input and all lead to one GPU."""
+    nodes: set[fx.Node] = set()
+    pending, gpus = [draw], set()
+    while pending:
+        if (node := pending.pop()) in nodes:
+            continue
+        if node.op != "call_function" or not ir.is_tensor(node) or torch_private.is_mutable(node.target):
+            return None
+        if node.meta["val"].is_cpu:
+            nodes.add(node)
+            pending += [*node.users, *node.all_input_nodes]
+        else:
+            gpus.add(node.meta["val"].device)
+    return (nodes, gpus.pop()) if len(gpus) == 1 else None
 
 
 def _seed_random_ops(graph: fx.Graph) -> None:

@@ -10,6 +10,7 @@ the chain keeps them from dropping, moving or repeating a collective that the ot
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,17 +25,16 @@ from spmd_compiler.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.placements import Layout, Partial
 from spmd_compiler.registry import REGISTRY
 from spmd_compiler.site import Site, Tile, identity_of
-from spmd_compiler.transfers import Transfer, reduce_flat
+from spmd_compiler.transfers import Transfer, in_sendable_type, reduce_flat
+from spmd_compiler.wiring import Wiring
 
-Groups = Mapping[tuple[int, ...], str]
-"""Process group names by the mesh axes that they span: each single axis, and all of them if there is such a group."""
 REPEATED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def localize(
     program: ir.Program,
     coordinate: tuple[int, ...],
-    groups: Groups,
+    wiring: Wiring,
     decompositions: torch_private.Decompositions | None = None,
 ) -> fx.GraphModule:
     mode = torch_private.fake_mode_of(program.graph)
@@ -42,7 +42,7 @@ def localize(
         placeholders = program.graph.find_nodes(op="placeholder")
         inputs = [_static(node.meta.get("local_value", node.meta.get("val"))) for node in placeholders]
     table = {**(decompositions or {}), **{op: _run_whole(op) for op in REGISTRY.local if op.namespace == "spmd"}}
-    module = torch_private.trace(lambda *args: _Rank(program, coordinate, groups).run(args), inputs, mode, table)
+    module = torch_private.trace(lambda *args: _Rank(program, coordinate, wiring).run(args), inputs, mode, table)
     for new, old in zip(module.graph.find_nodes(op="placeholder"), placeholders):
         new.meta["backward"] = ir.is_backward(old)
     module.graph.eliminate_dead_code()
@@ -75,8 +75,8 @@ def _run_whole(op: torch_private.Op) -> Callable[..., Any]:
 
 
 class _Rank:
-    def __init__(self, program: ir.Program, coordinate: tuple[int, ...], groups: Groups) -> None:
-        self.program, self.coordinate, self.groups = program, coordinate, groups
+    def __init__(self, program: ir.Program, coordinate: tuple[int, ...], wiring: Wiring) -> None:
+        self.program, self.coordinate, self.wiring = program, coordinate, wiring
         self.values: dict[fx.Node, Any] = {}
         self.chain_ends: dict[bool, torch.Tensor] = {}  # by whether in the backward
 
@@ -99,7 +99,7 @@ class _Rank:
         if node.target is ir.reduce_bucket:
             return self._reduce_bucket(node, args[0])
         if step := ir.step_of(node):
-            value, collective = node.meta["val"], self._collective(node, (step.axis,))
+            value, collective = node.meta["val"], self._collective(node, self.wiring.groups[step.axis,])
             ranks, shape = self.program.mesh[step.axis], ir.type_of(value).shape
             order, swaps = node.meta.get("order") or dim_order(value), node.meta.get("swaps", False)
             result = Transfer(step, self.coordinate, ranks, shape, order, collective, swaps).run(args[0])
@@ -120,7 +120,7 @@ class _Rank:
             return nothing[0] if ir.is_tensor(node) else nothing
         if node.meta.get("whole") or node.meta.get("opaque") or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
-        if op in REGISTRY.local and (shares or op.namespace == "spmd"):
+        if op in REGISTRY.local and (shares or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
             tiles = ir.map_arguments(
                 node,
                 lambda x: self._tile(x.meta["val"], ir.layout_of(x)) if ir.is_tensor(x) else None,
@@ -154,34 +154,27 @@ class _Rank:
             return value
         return in_order(value, dim_order(wanted))
 
-    def _collective(self, node: fx.Node, axes: tuple[int, ...]) -> Callable[..., torch.Tensor]:
+    def _collective(self, node: fx.Node, group: str) -> Callable[..., torch.Tensor]:
         backward = ir.is_backward(node)
 
         def run(op: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> torch.Tensor:
-            if x.is_complex():
-                counts = [[2 * count for count in arg] if isinstance(arg, list) else arg for arg in args]
-                return torch.view_as_complex(
-                    run(op, torch.view_as_real(x.resolve_conj()).reshape(-1), *counts).view(-1, 2)
-                )
-            if x.dtype in (torch.bool, torch.int16):  # types that some backend cannot send
-                return run(op, x.to(torch.uint8 if x.dtype == torch.bool else torch.int32), *args).to(x.dtype)
+            if x.is_cpu and self.wiring.staging:
+                return run(op, x.to(self.wiring.staging), *args).cpu()
             # Reading a tangent is what holds a collective in the backward.
             start = [self.values[tangent] for tangent in self.program.tangents[:1] if backward]
             after = [self.chain_ends[backward]] if backward in self.chain_ends else start
-            self.chain_ends[backward] = op(x.contiguous(), *args, self.groups[axes], after)
+            self.chain_ends[backward] = op(x.contiguous(), *args, group, after)
             return self.chain_ends[backward]
 
-        return run
+        return functools.partial(in_sendable_type, run)
 
     def _reduce_bucket(self, node: fx.Node, terms: list[torch.Tensor]) -> Callable[[int], torch.Tensor]:
         orders = [dim_order(value) for value in node.meta["val"]]
         flat = rows.join(
             [rows.pack([term], order, term) for term, order in zip(terms, orders)], terms[0].new_empty(0), 0
         )
-        every_axis = tuple(range(len(self.program.mesh)))
-        spans = [every_axis] if every_axis in self.groups else [(a,) for a in every_axis if self.program.mesh[a] > 1]
-        for axes in spans:
-            flat = reduce_flat(self._collective(node, axes), ops.all_reduce, flat, "sum")
+        for group in self.wiring.gradient_groups(self.program.mesh, flat.device):
+            flat = reduce_flat(self._collective(node, group), ops.all_reduce, flat, "sum")
 
         def unpack(index: int) -> torch.Tensor:
             start = sum(term.numel() for term in terms[:index])

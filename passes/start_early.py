@@ -4,7 +4,8 @@
              dw = weight_gradient(dy, x)                      got = all_to_all(pack(dx))
              got = all_to_all(pack(dx))                       dw = weight_gradient(dy, x)
 
-A collective moves up to the last library call that it reads, and never past another collective or a write.
+A collective moves up to the last library call that it reads, and never past another collective or a write. If it
+reads a halo that is still on its way, one library call stays in front of it, to run meanwhile.
 """
 
 from __future__ import annotations
@@ -27,9 +28,11 @@ def start_early(graph: fx.Graph) -> None:
             else:
                 others.append(node)
             node = node.prev
-        if any(map(_is_library_call, others)):
-            for other in others:
-                collective.append(other)
+        calls = [other for other in others if _is_library_call(other)]
+        if calls and node in needed and node.target is ops.all_to_all:
+            others = others[: others.index(calls.pop())]
+        for other in others if calls else ():
+            collective.append(other)
 
 
 def _is_barrier(node: fx.Node) -> bool:

@@ -62,7 +62,7 @@ class AgreedGraph:
             self._compare(self.inputs, args)
         self.known_weights.add(instance)
         self.forwards += 1
-        with self._communicating():
+        with self._running():
             outputs = self.compiled(*args)
         if not self.backward_guarded:
             self.backward_guarded = True
@@ -70,7 +70,25 @@ class AgreedGraph:
         return outputs
 
     def _communicating(self) -> contextlib.AbstractContextManager[None]:
-        return self.channel.communicating(list(self.position.groups.values()))
+        return self.channel.communicating(self.position.every_group, self.options.timeout)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._communicating(), contextlib.ExitStack() as stack:
+            if self.position.wiring.captured:
+                stack.enter_context(torch_private.asking_before_captures(self._agree_on_capture))
+            yield
+
+    def _agree_on_capture(self, intent: str) -> int | None:
+        """NCCL needs all ranks to record a call, all to replay that very recording, or all to run it plainly.
+
+        Returns a number for the occasion if all ranks have this intent.
+        """
+        header = {"call": "a CUDA graph", "intent": intent}
+        agreed = self.channel.meet(
+            header, lambda headers: len({each["intent"] for each in headers.values()}) == 1, self.options.timeout
+        )
+        return self.channel.meetings if agreed else None
 
     @contextlib.contextmanager
     def _backward(self, tangents: Sequence[Any], offset: int) -> Iterator[None]:
@@ -82,7 +100,7 @@ class AgreedGraph:
             self._compare(watched, tangents)
         self.backwards += 1
         del tangents  # the backward frees them as it goes
-        with self._communicating():
+        with self._running():
             yield
 
     def _meet(self, call: str, earlier_calls: int, is_new: bool = False) -> tuple[bool, bool]:
@@ -95,10 +113,9 @@ class AgreedGraph:
     def _compare(self, watched: Sequence[Watched], values: Sequence[Any]) -> None:
         # Keys count tensors only, since Dynamo may add sizes to the inputs on some ranks alone.
         tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
+        found = fingerprints.fingerprints([(values[each.position], each.computed) for each in tensors])
         prints = {
-            f"{number} {[self.position.coordinate[axis] for axis in each.split_axes]}": fingerprints.fingerprint(
-                values[each.position], each.computed
-            )
+            f"{number} {[self.position.coordinate[axis] for axis in each.split_axes]}": found[number]
             for number, each in enumerate(tensors)
         }
         header = {"call": "a comparison of tensors", "prints": prints}
@@ -107,10 +124,11 @@ class AgreedGraph:
     def _broadcast(self, weights: Sequence[torch.Tensor]) -> None:
         with self._communicating():
             for weight in weights:
-                dense = weight.data.contiguous()
+                staging = self.position.wiring.staging if weight.is_cpu else None
+                dense = weight.data.to(staging or weight.device).contiguous()
                 for axis, size in enumerate(self.position.shape):
-                    if size > 1:
-                        dist.broadcast(dense, group=self.position.groups[axis,], group_src=0)
+                    if size > 1 and dense.numel():
+                        dist.broadcast(dense.view(-1).view(torch.uint8), group=self.position.groups[axis,], group_src=0)
                 if dense.data_ptr() != weight.data_ptr():
                     unique = tuple(slice(None) if stride else slice(1) for stride in weight.stride())
                     weight.data[unique].copy_(dense[unique])

@@ -13,7 +13,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from . import edges, inputs, process_groups, torch_private
+from . import edges, inputs, ir, process_groups, torch_private
 from .agreement import AgreedGraph, Watched, sharing_failure
 from .dtensors import HIDDEN_DTENSOR
 from .errors import SpmdError
@@ -36,7 +36,7 @@ def spmd_backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    with _sharing_failure(examples, (options or {}).get("mesh"), None):
+    with _sharing_failure((options or {}).get("mesh"), None):
         parsed = parse_options(options, mode)
     is_fragment = torch_private.is_part_of_broken_graph(module)
     compiled = compile_graph(module, examples, parsed, is_fragment, has_compiled=id(options) in _options_in_use)
@@ -44,12 +44,10 @@ def spmd_backend(
     return compiled
 
 
-def _sharing_failure(
-    examples: Sequence[Any], mesh: Any, timeout: float | None
-) -> contextlib.AbstractContextManager[None]:
+def _sharing_failure(mesh: Any, timeout: float | None) -> contextlib.AbstractContextManager[None]:
     if not process_groups.is_distributed():
         return contextlib.nullcontext()
-    process_groups.join_world(process_groups.device_of(examples))
+    process_groups.join_world()
     channel = process_groups.channel_of(mesh if isinstance(mesh, DeviceMesh) else None)
     return sharing_failure(channel, "compile the model", timeout)
 
@@ -67,8 +65,8 @@ def compile_graph(
     # With no data to split and no random numbers to share, as in an optimizer step, all ranks just do the same.
     if not process_groups.is_distributed() or (roles.main is None and not sharded_edges and not inputs.draws(module)):
         return torch_private.plain_inductor(module, examples, options.inductor)
-    device = process_groups.device_of(examples if roles.main is None else [examples[roles.main]])
-    with _sharing_failure(examples, options.mesh, options.timeout):
+    device = ir.device_of([*examples, *map(torch_private.traced_value, module.graph.nodes)])
+    with _sharing_failure(options.mesh, options.timeout):
         _refuse_dtensors(examples, sharded_edges)
         if roles.main is not None and not (is_fragment or has_compiled):
             inputs.check_shard(inputs.global_shape(module, examples, roles.main), options.shard)
@@ -80,7 +78,7 @@ def compile_graph(
         with channel.compiling():
             shape = choose_mesh(module, examples, roles, options, ranks)
         position = process_groups.find_position(options, shape, device, identity)
-    with _sharing_failure(examples, options.mesh, options.timeout), channel.compiling():
+    with _sharing_failure(options.mesh, options.timeout), channel.compiling():
         watched = _watched_inputs(module, examples, roles, is_fragment)
         _warn_of_recompiling(module, identity["inputs"])
         outputs = ShardedOutputs.mark(module, examples, roles, options, position, enabled=sharded_edges)

@@ -129,14 +129,21 @@ class Channel:
             self.store.add(f"compiling/{self.rank}", -1)
 
     @contextlib.contextmanager
-    def communicating(self, groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
-        """If this rank fails between collectives, record the first cause, and release the ranks that wait for it."""
+    def communicating(self, groups: Sequence[dist.ProcessGroup], timeout: float | None = None) -> Iterator[None]:
+        """Collectives that start in this context get `timeout`.
+
+        If this rank fails between them, it records the first cause, and releases the ranks that wait for it.
+        """
+        timeout = timeout or default_timeout()
         try:
-            yield
+            with torch_private.timing_out(groups, timeout):
+                yield
         except Exception as error:
             if len(self.members) == 1 or torch_private.is_control_flow(error):
                 raise
             cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"
+            if "Timed out" in str(error):
+                cause += f"\nA rank sent nothing for {timeout:g} s. If it is only slow, raise the `timeout` option."
             try:
                 if self._all_fail_alike(error):
                     raise
@@ -144,8 +151,7 @@ class Channel:
             except dist.DistError:
                 cause = STORE_GONE
             self.broken = f"{cause}\nThe ranks are out of step now. Restart the job from its last checkpoint."
-            for group in groups:
-                torch_private.hang_up(group)
+            torch_private.hang_up(groups)
             raise SpmdError(self.broken) from error
 
     def _all_fail_alike(self, error: Exception) -> bool:

@@ -19,7 +19,7 @@ from .deviceless import with_gpu_calls_ignored
 from .errors import SpmdError
 from .explanation import joint_graph, planning_options
 from .fitting import fit
-from .inspection import LOCAL_PASSES, check_model, nodes_after
+from .inspection import RANK_PASSES, check_model, nodes_after
 from .machines import FIGURES, PRESETS
 from .options import Options
 from .page import render_page
@@ -62,9 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--filter", metavar="TEXT", help="only nodes with this in their name, op, module, source or placements")
     add(
         "--after",
-        choices=PASSES + LOCAL_PASSES,
+        choices=PASSES + RANK_PASSES,
         metavar="PASS",
-        help=f"the nodes after {', '.join(PASSES + LOCAL_PASSES)}",
+        help=f"the nodes after {', '.join(PASSES + RANK_PASSES)}",
     )
     add("--rank", type=int, metavar="R", help="the nodes of this rank's local graph")
     add("--halos", action="store_true", help="halo sizes in closed form, in place of the nodes")

@@ -6,7 +6,7 @@ row-major order. A mistake on one rank raises `SpmdError` on all. Autograd does 
 
 from __future__ import annotations
 
-import os
+import contextlib
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -15,11 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import process_groups
+from . import nccl, process_groups, torch_private
 from .agreement import sharing_failure
 from .channel import Channel, Header, require_same
 from .errors import SpmdError
-from .memory_order import inverse
 from .placements import chunk_bounds
 from .rows import resized
 
@@ -36,10 +35,10 @@ def broadcast(
     call = _Call("broadcast", mesh, tensor, out, src=src)
     whole = call.meet(_judge_broadcast)
     if tensor is not None:
-        wire = _to_wire(tensor, whole)
+        wire = call.to_wire(tensor, whole)
         call.transfer(sends=[(wire, rank) for rank in call.others], root=src)
         return tensor if out is None else _fill(out, tensor)
-    result = _allocate(whole, whole["shape"]) if out is None else out
+    result = call.allocate(whole, whole["shape"]) if out is None else out
     call.receive(result, whole, call.channel.members[src], root=src)
     return result
 
@@ -63,10 +62,10 @@ def scatter(
     if tensor is not None:
         parts = dict(zip(call.channel.members, tensor.detach().split(list(sizes or ()), dim)))
         for rank in call.others:  # one at a time, so that only one part is ever staged
-            call.transfer(sends=[(_to_wire(parts[rank], whole), rank)])
+            call.transfer(sends=[(call.to_wire(parts[rank], whole), rank)])
         return parts[call.channel.rank] if out is None else _fill(out, parts[call.channel.rank])
     size = whole["sizes"][call.channel.members.index(call.channel.rank)]
-    result = _allocate(whole, resized(whole["shape"], dim, size)) if out is None else out
+    result = call.allocate(whole, resized(whole["shape"], dim, size)) if out is None else out
     call.receive(result, whole, call.channel.members[src])
     return result
 
@@ -78,11 +77,11 @@ def gather(
     call = _Call("gather", mesh, local, out, dst=dst, dim=dim)
     whole = call.meet(_judge_gather)
     if call.channel.rank != call.channel.members[dst]:
-        call.transfer(sends=[(_to_wire(local, whole), call.channel.members[dst])])
+        call.transfer(sends=[(call.to_wire(local, whole), call.channel.members[dst])])
         return None
     if out is None and not call.others:
         return local
-    result = _allocate(whole, whole["shape"]) if out is None else out
+    result = call.allocate(whole, whole["shape"]) if out is None else out
     for rank, part in zip(call.channel.members, result.detach().split(whole["sizes"], whole["dim"])):
         _fill(part, local) if rank == call.channel.rank else call.receive(part, whole, rank)
     return result
@@ -96,19 +95,21 @@ class _Call:
             )
         if not (mesh is None or isinstance(mesh, DeviceMesh)):
             raise SpmdError(f"mesh={mesh!r} must be a DeviceMesh, or None for all ranks.")
-        # Receivers have no tensor to tell by, and all ranks must make the same kind of group.
-        gpus = 0 if dist.is_initialized() else torch.cuda.device_count()
-        process_groups.join_world(
-            torch.device(f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
-        )
+        process_groups.join_world()
         self.channel: Channel = process_groups.channel_of(mesh)
         self.others = [rank for rank in self.channel.members if rank != self.channel.rank]
-        self.group = mesh.get_group() if mesh is not None and mesh.ndim == 1 else None
+        self.group: Any = mesh.get_group() if mesh is not None and mesh.ndim == 1 else dist.group.WORLD
         self.spans_group = dist.get_world_size(self.group) == len(self.channel.members)
         with sharing_failure(self.channel, f"call comm.{name}", None):
             numbers = {key: _integers(key, value) for key, value in arguments.items()}
             described = {"tensor": _describe(tensor), "out": _describe(out)}
+        self.backends = torch_private.backend_names(self.group)
+        self.has_nccl = self.backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available()
+        own = next((each.device for each in (out, tensor) if each is not None and each.is_cuda), None)
+        self.gpus = nccl.candidate_gpus(own) if self.has_nccl else []
+        self.device = self.wire = torch.device("cpu")  # of the result and of what is sent, once the ranks have met
         self.header = {
+            "gpus": self.gpus,
             "call": f"comm.{name}",
             "index": self.channel.members.index(self.channel.rank),
             **numbers,
@@ -116,9 +117,32 @@ class _Call:
         }
 
     def meet(self, judge: Callable[[dict[int, Header]], Described]) -> Described:
-        return self.channel.meet(
-            self.header, lambda all_: judge(dict(sorted(all_.items(), key=lambda h: h[1]["index"])))
-        )
+        def with_gpus(headers: dict[int, Header]) -> Described:
+            whole = judge(dict(sorted(headers.items(), key=lambda pair: pair[1]["index"])))
+            on_nccl = self.has_nccl and (whole["device"] == "cuda" or "cpu" not in self.backends)
+            return whole | {"gpu": nccl.judge_gpus(headers) if on_nccl else None}
+
+        whole = self.channel.meet(self.header, with_gpus)
+        if whole["gpu"] is not None:
+            nccl.request_launch_order()
+            self.wire = torch.device("cuda", self.gpus[whole["gpu"]][0])
+            process_groups.adopt_gpu(self.wire)
+            self.device = self.wire if whole["device"] == "cuda" else torch.device(whole["device"])
+            if self.spans_group:
+                with self.channel.communicating([self.group]):
+                    nccl.start_communicator(self.group, self.wire)
+        else:
+            self.device = torch.device(whole["device"])
+            is_gloo = self.backends.get(self.device.type) == "gloo"  # which sends only from host memory
+            self.wire = torch.device("cpu") if is_gloo else self.device
+        return whole
+
+    def to_wire(self, tensor: Tensor, whole: Described) -> Tensor:
+        return tensor.detach().resolve_conj().resolve_neg().permute(whole["order"]).contiguous().to(self.wire)
+
+    def allocate(self, whole: Described, shape: Sequence[int]) -> Tensor:
+        dtype = getattr(torch, whole["dtype"].removeprefix("torch."))
+        return torch.empty_permuted(shape, whole["order"], dtype=dtype, device=self.device)
 
     def transfer(
         self,
@@ -127,18 +151,24 @@ class _Call:
         root: int | None = None,
     ) -> None:
         """`root` marks the messages as one broadcast, which the backend can do better if it spans a whole group."""
-        messages: list[Any] = [(dist.send, *each) for each in sends] + [(dist.recv, *each) for each in receives]
+        messages: list[Any] = [(dist.isend, *each) for each in sends] + [(dist.irecv, *each) for each in receives]
         if root is not None and self.spans_group:
             messages = [(dist.broadcast, wire, self.channel.members[root]) for _, wire, _ in messages[:1]]
-        with self.channel.communicating([self.group or dist.group.WORLD]):  # type: ignore[list-item]
+        on_gpu = torch.cuda.device(self.wire) if self.wire.type == "cuda" else contextlib.nullcontext()
+        with on_gpu, self.channel.communicating([self.group]):
             for function, wire, peer in messages:
-                if wire.numel():
-                    function(wire.view(-1).view(torch.uint8), peer, group=self.group)
+                if not wire.numel():
+                    continue
+                data = wire.view(-1).view(torch.uint8)
+                if function is not dist.broadcast and self.spans_group:  # alone, each pair would get a communicator
+                    dist.batch_isend_irecv([dist.P2POp(function, data, peer, self.group)])[0].wait()
+                elif work := function(data, peer, group=self.group):
+                    work.wait()
 
     def receive(self, target: Tensor, whole: Described, peer: int, root: int | None = None) -> None:
         ordered = target.detach().permute(whole["order"])
-        in_place = ordered.is_contiguous() and ordered.device == _wire_device(ordered) and not ordered.is_conj()
-        wire = ordered if in_place else torch.empty(ordered.shape, dtype=target.dtype, device=_wire_device(ordered))
+        in_place = ordered.is_contiguous() and ordered.device == self.wire and not ordered.is_conj()
+        wire = ordered if in_place else torch.empty(ordered.shape, dtype=target.dtype, device=self.wire)
         self.transfer(receives=[(wire, peer)], root=root)
         if not in_place:
             ordered.copy_(wire)
@@ -166,22 +196,6 @@ def _describe(tensor: Any) -> Described | None:
     ]
     kind = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "device": tensor.device.type}
     return kind | {"orders": formats, "overlaps": 0 in strides and tensor.numel() > 0}
-
-
-def _wire_device(tensor: Tensor) -> torch.device:
-    """Gloo sends only from host memory."""
-    return tensor.device if tensor.device.type == "cpu" or dist.get_backend() != "gloo" else torch.device("cpu")
-
-
-def _to_wire(tensor: Tensor, whole: Described) -> Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().permute(whole["order"]).contiguous().to(_wire_device(tensor))
-
-
-def _allocate(whole: Described, shape: Sequence[int]) -> Tensor:
-    dtype = getattr(torch, whole["dtype"].removeprefix("torch."))
-    return torch.empty([shape[dim] for dim in whole["order"]], dtype=dtype, device=whole["device"]).permute(
-        inverse(whole["order"])
-    )
 
 
 def _fill(out: Tensor, value: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch import fx
 
 from . import ir, passes, torch_private
 from .fallbacks import Fallback, find_fallbacks
-from .fingerprints import fingerprint
+from .fingerprints import fingerprints
 from .memory_order import dim_order
 from .registry import REGISTRY
 from .rules.views import RESHAPES
@@ -98,7 +98,7 @@ def _is_full_slice(node: fx.Node) -> bool:
 
 def _constant_digest(value: object) -> object:
     with torch_private.real_tensors():
-        return fingerprint(value, computed=False) if type(value) is torch.Tensor else None
+        return fingerprints([(value, False)]) if type(value) is torch.Tensor else None
 
 
 @dataclasses.dataclass(frozen=True)

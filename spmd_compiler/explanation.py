@@ -49,7 +49,7 @@ def explain(
 def planning_options(given: Mapping[str, Any], dtensors: bool) -> Options:
     options = parse_options(given)
     # The tensors only stand in for those of a machine with GPUs, where the CPU's kernels would not run.
-    is_for_gpus = options.machine is not None and not options.machine.name.startswith("cpu")
+    is_for_gpus = options.machine is not None and options.machine.has_gpus
     return dataclasses.replace(options, sharded_edges=dtensors, kernels=not is_for_gpus)
 
 

@@ -18,35 +18,28 @@ from .deviceless import with_gpu_calls_ignored
 from .errors import FallbackWarning, SpmdError
 from .model_file import Model
 from .options import Options
-from .passes.localize import localize
-from .passes.lower_collectives import lower_collectives
-from .passes.start_early import start_early
 from .pipeline import Planner
 from .plan import Node, Plan, describe_nodes
+from .rank_pipeline import RANK_PASSES, rank_program
 from .sizes import format_size
 from .splits import Split
 from .testing.comparison import compare, run_step, simulate_and_compare
-from .testing.simulator import CollectiveMismatch, group_names
+from .testing.network import CollectiveMismatch
 from .torch_private import pytree
 
-LOCAL_PASSES = ("localize", "start_early", "lower_collectives")
 MAX_SIMULATED_RANKS = 64
 SIMULATION_FACTOR = 20  # times one device's peak: the simulator keeps every value, in float64
 DOUBLE_TOLERANCE = 1e-6  # deep networks amplify rounding
 
 
 def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[Node, ...]:
-    if name not in LOCAL_PASSES:
+    if name not in RANK_PASSES:
         program = planner.run(split, name)
         return describe_nodes(program.graph, program.input_names)
     if not 0 <= rank < math.prod(split.mesh):
         raise SpmdError(f"There is no rank {rank}. Choose from 0 to {math.prod(split.mesh) - 1}.")
     program, coordinate = planner.run(split), tuple(map(int, np.unravel_index(rank, split.mesh)))
-    graph = localize(program, coordinate, group_names(split.mesh)).graph
-    if name != "localize":
-        start_early(graph)
-    if name == "lower_collectives":
-        lower_collectives(graph)
+    graph = rank_program(program, coordinate, name).graph
     names = (node.name for node in graph.find_nodes(op="placeholder"))
     return describe_nodes(graph, dict(zip(names, program.input_names.values())))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -107,6 +107,12 @@ def is_backward(node: fx.Node) -> bool:
 def type_of(value: fx.Node | torch.Tensor) -> TensorType:
     tensor = value.meta["val"] if isinstance(value, fx.Node) else value
     return TensorType(tuple(map(int, tensor.shape)), tensor.dtype)
+
+
+def device_of(values: Iterable[Any]) -> torch.device:
+    """The first accelerator that any of the values lies on, or else the CPU."""
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def layout_of(node: fx.Node) -> Layout:

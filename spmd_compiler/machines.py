@@ -25,6 +25,10 @@ class Machine:
     latency: float  # seconds for a collective between two ranks
     memory: int | None = None  # bytes; a split that fits them beats a faster one
 
+    @property
+    def has_gpus(self) -> bool:
+        return not self.name.startswith("cpu")
+
 
 PRESETS = {
     machine.name: machine

@@ -32,6 +32,11 @@ def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return permuted(permuted(tensor, order).clone(memory_format=torch.contiguous_format), inverse(order))
 
 
+def as_channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    order = channels_last(tensor.ndim)
+    return tensor if dim_order(tensor) == order else in_order(tensor, order)
+
+
 def with_dim_cut(order: Sequence[int], dim: int) -> list[int]:
     """The order once `dim` has become two dimensions."""
     return [new for old in order for new in ([dim, dim + 1] if old == dim else [old + (old > dim)])]

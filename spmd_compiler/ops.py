@@ -1,4 +1,4 @@
-"""Ops of our own. They exist only between passes: none is left in the graphs that Inductor compiles."""
+"""Ops of our own. Unless it is given a kernel, one exists only between passes, and Inductor never compiles it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,11 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
         return getattr(torch.ops.spmd, name).default
 
     return declare
+
+
+def implement(op: Any, kernel: Callable[..., Any]) -> None:
+    """Give an op a kernel for all devices."""
+    _LIBRARY.impl(op, kernel, "CompositeExplicitAutograd")
 
 
 # Collectives are pure until `lower_collectives`. `after` chains them, so that no pass drops or reorders one on

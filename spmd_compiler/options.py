@@ -51,6 +51,7 @@ class Options:
         """Those that all ranks must share. `ranks` is the size of the default mesh."""
         mesh = "chosen" if self.leaves_mesh_open else self.mesh_shape(ranks)
         text = f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
+        text += " with CUDA graphs" * self.cuda_graphs
         return text + f" machine={self.machine}" * bool(self.machine) + " kernels=False" * (not self.kernels)
 
     @property
@@ -61,6 +62,10 @@ class Options:
     def eager_random(self) -> bool:
         """Inductor's `fallback_random` asks for the very numbers that eager mode draws."""
         return bool(torch_private.inductor_setting("fallback_random", self.inductor))
+
+    @property
+    def cuda_graphs(self) -> bool:
+        return bool(torch_private.inductor_setting("triton.cudagraphs", self.inductor))
 
     def mesh_shape(self, ranks: int) -> tuple[int, ...]:
         """The mesh's shape. `ranks` is the size of the default mesh."""

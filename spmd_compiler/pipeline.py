@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import fx
 
 from . import ir, rules, torch_private
@@ -14,6 +13,7 @@ from .edges import edge_layout, to_global
 from .inputs import InputRoles, has_dimensions
 from .machines import machine_for
 from .options import Options
+from .passes.arrange_convolutions import arrange_convolutions
 from .passes.bucket_gradients import bucket_gradients
 from .passes.canonicalize import canonicalize
 from .passes.choose_kernels import choose_kernels
@@ -32,6 +32,7 @@ PASSES = (
     "insert_collectives",
     "bucket_gradients",
     "choose_kernels",
+    "arrange_convolutions",
     "rematerialize",
     "verify",
 )
@@ -53,7 +54,7 @@ class Planner:
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
         main = self._main_input(joint)
         self.shape = ir.type_of(main).shape if main else ()
-        self.machine = options.machine or machine_for(main.meta["val"].device if main else torch.device("cpu"))
+        self.machine = options.machine or machine_for(ir.device_of(node.meta.get("val") for node in joint.graph.nodes))
         # DTensors bring their own placements, which only an explicit `shard` overrides.
         is_placed = options.shard is not None or joint.graph.find_nodes(op="call_function", target=to_global)
         self.search = None if is_placed or 0 in self.shape else Search(self._sketch, self.shape, self.machine)
@@ -88,6 +89,7 @@ class Planner:
             "insert_collectives": insert_collectives,
             "bucket_gradients": bucket_gradients,
             "choose_kernels": choose_kernels if self.options.kernels else lambda _: None,
+            "arrange_convolutions": arrange_convolutions,
             "rematerialize": functools.partial(rematerialize, budget=self.options.memory_budget),
             "verify": verify,
         }

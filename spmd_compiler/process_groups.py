@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
-import socket
-from collections.abc import Sequence
+import warnings
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import torch_private
+from . import nccl, torch_private
 from .channel import Channel, Header, default_timeout
 from .errors import SpmdError
 from .options import Options
+from .wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -26,40 +27,41 @@ class MeshPosition:
     coordinate: tuple[int, ...]
     members: tuple[int, ...]  # global ranks, in row-major order
     groups: dict[tuple[int, ...], dist.ProcessGroup]  # by the axes that they span
+    wiring: Wiring = dataclasses.field(default_factory=lambda: Wiring({}))
+    gradient_group: dist.ProcessGroup | None = None
 
     @property
-    def group_names(self) -> dict[tuple[int, ...], str]:
-        return {axes: torch_private.group_name(group) for axes, group in self.groups.items()}
+    def every_group(self) -> list[dist.ProcessGroup]:
+        return list(dict.fromkeys([*self.groups.values(), *filter(None, [self.gradient_group])]))
 
 
 # What is known about the current default group. Making a group is itself a collective, so it happens once.
 _world: dist.ProcessGroup | None = None
 _positions: dict[tuple[int, ...], MeshPosition] = {}
 _channels: dict[tuple[int, ...], Channel] = {}
-_checked_devices: set[torch.device] = set()
+_made_world = False
 
 
 def is_distributed() -> bool:
     return dist.is_initialized() or all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
-def join_world(device: torch.device) -> None:
-    """Make the default process group if the user has not."""
-    global _world
-    if not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        dist.init_process_group("cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo")
+def join_world() -> None:
+    """Make the default process group if the user has not. NCCL costs nothing until a GPU's tensor is sent."""
+    global _world, _made_world
+    if is_new := not dist.is_initialized():
+        has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+        dist.init_process_group("cuda:nccl,cpu:gloo" if has_nccl else "gloo")
     if _world is not dist.group.WORLD:
-        _world = dist.group.WORLD
+        _world, _made_world = dist.group.WORLD, is_new
         _positions.clear()
         _channels.clear()
-        _checked_devices.clear()
 
 
-def device_of(values: Sequence[Any]) -> torch.device:
-    devices = (value.device for value in values if isinstance(value, torch.Tensor))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+def adopt_gpu(gpu: torch.device) -> None:
+    """Whoever makes a group of GPUs also sets each rank's device, which torch's own collectives go by."""
+    if _made_world:
+        torch.cuda.set_device(gpu)
 
 
 def channel_of(mesh: DeviceMesh | None) -> Channel:
@@ -89,12 +91,21 @@ def find_position(options: Options, shape: tuple[int, ...], device: torch.device
         position = _position_in(options.mesh)
     else:
         position = _positions[shape] = _positions.get(shape) or _make_groups(shape, options, identity)
-    if device.type == "cuda" and device not in _checked_devices and "nccl" in dist.get_backend(position.groups[0,]):
-        check_one_rank_per_device(
-            position.members, f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
-        )
-        _checked_devices.add(device)
-    return position
+    names = {axes: torch_private.group_name(group) for axes, group in position.groups.items()}
+    backends = torch_private.backend_names(position.groups[0,])
+    stages = "cpu" not in backends and "cuda" in backends
+    if not (stages or (device.type == "cuda" and backends.get("cuda", "gloo") != "gloo")):
+        if device.type == "cuda" and options.cuda_graphs:
+            warnings.warn("CUDA graphs cannot record gloo's messages, so they are off. Use NCCL.", stacklevel=2)
+        return dataclasses.replace(position, wiring=Wiring(names))
+    channel = channel_of(options.mesh if isinstance(options.mesh, DeviceMesh) else None)
+    link = nccl.connect(
+        channel, position.every_group, device if device.type == "cuda" else None, identity, options.timeout
+    )
+    adopt_gpu(link.gpu)
+    gradients = link.gradient_group and torch_private.group_name(link.gradient_group)
+    wiring = Wiring(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
+    return dataclasses.replace(position, wiring=wiring, gradient_group=link.gradient_group)
 
 
 def _make_groups(shape: tuple[int, ...], options: Options, identity: Header) -> MeshPosition:
@@ -125,16 +136,3 @@ def _position_in(mesh: DeviceMesh) -> MeshPosition:
     if mesh.ndim > 1 and len(members) == dist.get_world_size() and dist.group.WORLD is not None:
         groups[tuple(range(mesh.ndim))] = dist.group.WORLD
     return MeshPosition(tuple(mesh.shape), tuple(coordinate), members, groups)
-
-
-def check_one_rank_per_device(members: tuple[int, ...], device_id: str) -> None:
-    """NCCL cannot put two ranks on one GPU. The check goes through the store, since NCCL itself would fail."""
-    store = dist.PrefixStore("spmd/devices", torch_private.default_store())
-    store.set(str(dist.get_rank()), device_id)
-    owners: dict[bytes, int] = {}
-    for rank in members:
-        if (first := owners.setdefault(store.get(str(rank)), rank)) != rank:
-            raise SpmdError(
-                f"Ranks {first} and {rank} use the same GPU, which NCCL does not allow. Put the model and its inputs "
-                "on torch.device('cuda', int(os.environ['LOCAL_RANK'])), and start no more ranks than there are GPUs."
-            )

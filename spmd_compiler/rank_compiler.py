@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 from torch import fx
 
-from . import compile_cache, pipeline, torch_private
+from . import compile_cache, neighbours, pipeline, torch_private
 from .capture import joint_graph_of
 from .compile_cache import PlanRecord
 from .fallbacks import report_fallbacks
 from .inputs import InputRoles
 from .options import Options
 from .passes.localize import localize
-from .passes.lower_collectives import lower_collectives
-from .passes.start_early import start_early
 from .pins import find_pins
 from .process_groups import MeshPosition
+from .rank_pipeline import finish
 from .splice import replace_body
 
 
@@ -37,6 +37,7 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
         options.memory_budget,
         options.kernels,
         options.eager_random,
+        torch_private.attention_settings(),
     )
     return compile_cache.compiler_digest(), chosen, _pins(module), roles.main, sorted(roles.weights)
 
@@ -55,16 +56,11 @@ def choose_mesh(
     return tuple(shape)
 
 
-def _finish(graph: fx.Graph) -> None:
-    start_early(graph)
-    lower_collectives(graph)
-
-
 def compile_rank(
     module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, position: MeshPosition
 ) -> tuple[Callable[..., Any], PlanRecord]:
-    settings = _settings(module, roles, options), position.shape
-    cache_key = compile_cache.digest(settings, position.coordinate, position.group_names)
+    settings, wiring = (_settings(module, roles, options), position.shape), position.wiring
+    cache_key = compile_cache.digest(settings, position.coordinate, wiring)
     record_key = compile_cache.digest(settings, compile_cache.graph_digest(module, examples))
     records: list[PlanRecord] = []
 
@@ -79,13 +75,19 @@ def compile_rank(
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)
         table = torch_private.inductor_decompositions()
-        replace_body(graph, localize(program, position.coordinate, position.group_names, table))
+        replace_body(graph, localize(program, position.coordinate, wiring, table))
 
     def run_inductor() -> Callable[..., Any]:
         tracing.enter_context(pipeline.tracing())
         table = pipeline.decompositions(options)
+        patches = dict(options.inductor)
+        if wiring.point_to_point:
+            torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
+            patches |= torch_private.keeping_order_of_calls(patches)
+        if options.cuda_graphs:
+            patches |= torch_private.capturing_whole_graphs(wiring.captured)
         return torch_private.inductor_with_passes(
-            module, examples, options.inductor, table, on_joint_graph, _finish, cache_key
+            module, examples, patches, table, on_joint_graph, functools.partial(finish, wiring=wiring), cache_key
         )
 
     with contextlib.ExitStack() as tracing:

@@ -9,8 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tabulate import tabulate
-
 from .plan import Plan
 from .sizes import format_size
 
@@ -123,4 +121,6 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _table(rows: Iterable[tuple[str, ...]], *columns: str) -> str:
+    from tabulate import tabulate  # a run needs nothing but torch
+
     return tabulate(rows, columns, disable_numparse=True)

@@ -34,6 +34,9 @@ from .placements import (
 )
 
 LOCAL_KINDS = frozenset({"slice", "mask"})
+SENDABLE = frozenset(  # by gloo and by NCCL
+    {torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
 MAX_PAIRWISE_RANKS = 8
 MESSAGE_BYTES = 4096  # a collective's latency, as the bytes that could have been sent in that time
 
@@ -153,9 +156,11 @@ def sent_bytes_by_rank(tensor: TensorType, step: Step, mesh: tuple[int, ...]) ->
 
 
 def wire_itemsize(tensor: TensorType, before: Placement) -> int:
-    """Half-precision terms are summed in float32, and not every backend can send int16."""
-    widened = isinstance(before, Partial) and before.op != "first" and tensor.dtype.is_floating_point
-    return max(tensor.dtype.itemsize, 4 if widened or tensor.dtype == torch.int16 else 0)
+    """Narrow floats are reduced as float32, and integers that some backend lacks as int64."""
+    dtype = tensor.dtype
+    if not isinstance(before, Partial) or before.op == "first" or dtype.is_complex or dtype == torch.bool:
+        return dtype.itemsize
+    return max(dtype.itemsize, 4 if dtype.is_floating_point else 0 if dtype in SENDABLE else 8)
 
 
 def ring_passes(kind: str | None, ranks: int) -> float:

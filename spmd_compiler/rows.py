@@ -30,15 +30,24 @@ def pad(x: torch.Tensor, dim: int, before: int, after: int, fill: float = 0) -> 
     return F.pad(x, [0, 0] * (x.ndim - dim - 1) + [before, after], value=fill) if before or after else x
 
 
-def join(parts: Sequence[torch.Tensor | int], like: torch.Tensor, dim: int, fill: float = 0) -> torch.Tensor:
-    """Concatenate tensors, and runs of `fill` given by their lengths. Channels-last stays channels-last."""
+def join(
+    parts: Sequence[torch.Tensor | int],
+    like: torch.Tensor,
+    dim: int,
+    fill: float = 0,
+    wanted: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """Concatenate tensors, and runs of `fill` given by their lengths.
+
+    The result is channels-last if `like` is, or if that is the `wanted` order in memory.
+    """
     pieces = [like.new_full(resized(like.shape, dim, p), fill) if isinstance(p, int) else p for p in parts]
     pieces = [piece for piece in pieces if piece.shape[dim]]
     if not pieces:
         return like.new_empty(resized(like.shape, dim, 0))
     if len(pieces) == 1:
         return pieces[0]
-    if like.ndim in (4, 5) and dim_order(like) == (order := channels_last(like.ndim)):
+    if like.ndim in (4, 5) and (order := channels_last(like.ndim)) in (dim_order(like), wanted):
         # Inductor would join slices of such tensors channels-first.
         return permuted(torch.cat([permuted(piece, order) for piece in pieces], order.index(dim)), inverse(order))
     return torch.cat(pieces, dim)

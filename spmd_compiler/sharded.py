@@ -122,7 +122,7 @@ class _Runner:
         state = dtensors.distributed_state(modules)
         meshes = [tensor.device_mesh for tensor in (*given.values(), *(slot.tensor for slot in state))]
         mesh = self.options.mesh if isinstance(self.options.mesh, DeviceMesh) else next(iter(meshes), None)
-        with self._sharing_failure(mesh, leaves), dtensors.unwrapped(state), dtensors.explaining_errors():
+        with self._sharing_failure(mesh), dtensors.unwrapped(state), dtensors.explaining_errors():
             dtensors.check_meshes(mesh, self.options.mesh, [tensor.device_mesh for tensor in given.values()])
             parts = [dtensors.take_apart(tensor) for tensor in given.values()]
             markers = tuple((tuple(x.shape), dim_order(x), dims) for x, (_, dims) in zip(given.values(), parts))
@@ -134,12 +134,10 @@ class _Runner:
         assert mesh is not None
         return pytree.tree_map_only(torch.Tensor, functools.partial(_as_dtensor, mesh), outputs)
 
-    def _sharing_failure(
-        self, mesh: DeviceMesh | None, leaves: Sequence[Any]
-    ) -> contextlib.AbstractContextManager[None]:
+    def _sharing_failure(self, mesh: DeviceMesh | None) -> contextlib.AbstractContextManager[None]:
         if not process_groups.is_distributed():
             return contextlib.nullcontext()
-        process_groups.join_world(process_groups.device_of(leaves))
+        process_groups.join_world()
         return sharing_failure(process_groups.channel_of(mesh), "compile the model", self.options.timeout)
 
     def _compiled(self, mesh: DeviceMesh | None, sharded_edges: bool) -> Callable[..., Any]:

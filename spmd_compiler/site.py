@@ -53,13 +53,25 @@ class Tile:
 
     def positions(self, dim: int) -> torch.Tensor:
         """The global index of each local row of a sharded or whole dimension."""
-        index = torch.arange(self.shape[dim], device=self.device)
+        index = wide(torch.arange(self.shape[dim], device=self.device))
         # Undo one split at a time. Coarse bounds are multiples of a fine period, so the fine one goes first.
         for shard, span in self._splits(dim):
             if shard.repeats > 1:
                 index = index + index // max(len(span), 1) * (shard.period - len(span))
             index = index + span.start
         return index
+
+    def spans(self, dim: int) -> list[range]:
+        """The same as runs of consecutive indices."""
+        spans = [range(self.whole[dim])]
+        for shard, held in reversed(self._splits(dim)):
+            spans = [
+                common
+                for span in spans
+                for start in range(span.start - span.start % shard.period, span.stop, shard.period)
+                if (common := range(max(span.start, start + held.start), min(span.stop, start + held.stop)))
+            ]
+        return spans
 
     def locate(self, dim: int, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The inverse of `positions`: the local row of each global index, and whether this rank holds it at all."""
@@ -102,6 +114,15 @@ class Site:
 
     def run(self, /, **changes: Any) -> Any:
         return torch_private.call(self.op, self.args | changes, self.kernel)
+
+
+def wide(index: torch.Tensor) -> torch.Tensor:
+    """Local int64 indices, ready for arithmetic that makes them global.
+
+    Inductor folds such arithmetic into a loop's own indices, which have 32 bits on a GPU if the shard is small
+    enough. It folds no bitwise op.
+    """
+    return index if index.is_cpu else index | 0
 
 
 def identity_of(reduction: str, dtype: torch.dtype) -> float:

@@ -5,8 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
+import operator
 import re
 import sys
+import threading
+import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +24,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.distributed as dist
 import torch.distributed._functional_collectives
+import torch.nn.attention
 import torch.utils._device
 import torch.utils._pytree as pytree
 import torch.utils.checkpoint
@@ -28,13 +34,14 @@ from torch._dynamo import source as sources
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.partitioners import default_partition, must_recompute
+from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .errors import SpmdError
 
@@ -182,17 +189,39 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
-def stock_result(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A fake of what torch's own definition of an op returns, while `redefined` is in force."""
 
     def fake(x: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(
-            tuple(map(int, x.shape)), tuple(map(int, x.stride())), dtype=x.dtype, device=x.device
-        )
+        shape, strides = tuple(map(int, x.shape)), tuple(map(int, x.stride()))
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
 
-    with real_tensors(), FakeTensorMode():
+    # A user's checkpoint must not count what these fakes save.
+    with real_tensors(), FakeTensorMode(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
         args, kwargs = pytree.tree_map_only(torch.Tensor, fake, (args, kwargs))
         return function(*args, **kwargs)
+
+
+def stock_calls(function: Callable[..., Any], *args: Any) -> set[Op]:
+    """The ops that torch's own definitions come down to."""
+    called = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.add(op)
+            return op(*args, **kwargs or {})
+
+    def recorded(*fakes: Any) -> None:
+        with Recorder():
+            function(*fakes)
+
+    stock_result(recorded, *args)
+    return called
+
+
+def attention_settings() -> object:
+    """What `sdpa_kernel` sets."""
+    return [each.name for each in torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)]
 
 
 def stock_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -514,14 +543,51 @@ def inductor_option_names() -> list[str]:
 
 
 def inductor_setting(name: str, patches: Mapping[str, Any]) -> Any:
-    return patches.get(name, getattr(torch._inductor.config, name))
+    return patches.get(name, operator.attrgetter(name)(torch._inductor.config))
+
+
+def force_stride_order() -> Op:
+    """An op that has Inductor store its operand in the order of the strides that it is given."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
 
 
 def materialized(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """Have Inductor store `x` in the order of `strides`, instead of computing it again in each loop that reads it."""
-    from torch._inductor import inductor_prims
+    """Have Inductor store `x`, instead of computing it again in each loop that reads it."""
+    return force_stride_order()(x, list(strides))
 
-    return inductor_prims.force_stride_order(x, list(strides))
+
+def prefers_channels_last(forward: Sequence[fx.Node], is_inference: bool) -> bool:
+    """Whether Inductor would run the 2-D convolutions among these nodes channels-last."""
+    from torch._inductor.graph import GraphLowering
+
+    module: Any = types.SimpleNamespace(graph=types.SimpleNamespace(nodes=forward))
+    return GraphLowering.decide_layout_opt(module, is_inference=is_inference)
+
+
+@functools.cache
+def lower_as_collectives(ops: tuple[Op, ...]) -> None:
+    """Inductor then keeps these ops in order, and their operands untouched until the result is awaited."""
+    from torch._inductor import ir, lowering
+
+    def lower(op: Op, x: Any, *args: Any) -> Any:
+        result = ir._CollectiveKernel.create_out_of_place(op, ir.ExternKernel.require_contiguous(x), *args)
+        return ir.TensorBox.create(result)  # type: ignore[arg-type]
+
+    for op in ops:
+        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))
+
+
+@functools.cache
+def lower_as_call(op: Op, target: Op) -> None:
+    """For `op`, Inductor then calls `target`, on operands in the memory order that the graph records."""
+    from torch._inductor import lowering
+
+    lowering.add_layout_constraint(op, lowering.constrain_to_fx_strides)
+    lowering.register_lowering(op, type_promotion_kind=None)(
+        lowering.fallback_handler(target, add_to_fallback_set=False)
+    )
 
 
 def compiled_library(source: str) -> ctypes.CDLL:
@@ -553,10 +619,45 @@ class _GraphPass(CustomGraphPass):
 
     def __reduce__(self) -> Any:
         # Inductor pickles and copies its config for logs and cache keys; only the key matters there.
-        return _GraphPass, (id, self.key, self.theirs)
+        return type(self), (id, self.key, self.theirs)
 
     def __deepcopy__(self, memo: Any) -> _GraphPass:
         return self
+
+
+class _SchedulerPass(_GraphPass, getattr(custom_graph_pass, "CustomSchedulerPass", object)):  # type: ignore[misc]
+    """It changes the scheduler's nodes in place."""
+
+    def __call__(self, nodes: Any) -> Any:
+        for schedule_pass in (self.function, *self.theirs):
+            nodes = schedule_pass(nodes)
+        return nodes
+
+
+def _chain_calls(nodes: Any) -> Any:
+    from torch._inductor import dependencies, ir
+
+    calls = [each for each in nodes if isinstance(each.node, ir.ExternKernel) and type(each.node) is not ir.MultiOutput]
+    for earlier, later in itertools.pairwise(calls):
+        first, second = (next(iter(each.get_buffer_names())) for each in (earlier, later))
+        later.add_fake_dep(dependencies.WeakDep(first, mutating_buf=second, is_fake=True))
+    if calls:
+        calls[0].scheduler.compute_ancestors()
+    return nodes
+
+
+def keeping_order_of_calls(patches: Mapping[str, Any]) -> dict[str, Any]:
+    """Patches under which collectives, waits and library calls run in the graph's order.
+
+    To free memory early, the scheduler would move a wait right behind its collective.
+    """
+    name = "_pre_fusion_custom_pass"
+    return {name: _SchedulerPass(_chain_calls, "keeping the order of calls", inductor_setting(name, patches))}
+
+
+def capturing_whole_graphs(enabled: bool) -> dict[str, Any]:
+    """Patches under which a CUDA graph holds a whole forward or backward, or nothing."""
+    return {"triton.cudagraphs": enabled, "triton.cudagraph_trees": True, "graph_partition": False}
 
 
 def plain_inductor(module: fx.GraphModule, examples: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
@@ -628,6 +729,83 @@ def conflicting_settings(patches: Mapping[str, Any]) -> list[str]:
     return [name for name, value in _REQUIRED_SETTINGS.items() if patches.get(name, value) != value]
 
 
+# CUDA graphs
+
+Agree = Callable[[str], "int | None"]
+_question = threading.local()  # `agree`, until the running graph has asked it
+_captures: weakref.WeakKeyDictionary[Any, tuple[Any, int]] = weakref.WeakKeyDictionary()  # each with its manager
+
+
+@contextlib.contextmanager
+def asking_before_captures(agree: Agree) -> Iterator[None]:
+    """Call `agree` exactly once, before the graph in this context sends anything, with how it is about to run.
+
+    If that answers None, the graph runs plainly, and a recording that it would have replayed is never used again.
+    """
+    _intercept_captures()
+    _question.agree = agree
+    try:
+        yield
+        announce_plain_run()
+    finally:
+        _question.agree = None
+
+
+def _take_question() -> Agree | None:
+    agree, _question.agree = getattr(_question, "agree", None), None
+    return agree
+
+
+def announce_plain_run() -> None:
+    if agree := _take_question():
+        agree("run")
+
+
+@functools.cache
+def _intercept_captures() -> None:
+    """Outside `asking_before_captures`, Inductor's manager of CUDA graphs acts as it did."""
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, ExecutionState
+
+    record, replay = CUDAGraphTreeManager.record_function, CUDAGraphTreeManager.execute_node
+
+    def record_if_agreed(manager: Any, inputs: Any, function: Any) -> Any:
+        if not (agree := _take_question()):
+            return record(manager, inputs, function)
+        if (occasion := agree("record")) is None:
+            return manager.run_eager(inputs, function)
+        outputs = record(manager, inputs, function)
+        _captures[manager.current_node] = manager, occasion
+        return outputs
+
+    def replay_if_agreed(manager: Any, node: Any, inputs: Any) -> Any:
+        if not (agree := _take_question()) or agree(f"replay {_captures[node][1]}") is not None:
+            return replay(manager, node, inputs)
+        _retire(manager, node)
+        if manager.path_state == ExecutionState.EXECUTION:
+            manager.apply_checkpoint_execution_state_in_allocator()
+        return manager.run_eager(inputs, node.wrapped_function.id)
+
+    CUDAGraphTreeManager.record_function = record_if_agreed  # type: ignore[method-assign, assignment]
+    CUDAGraphTreeManager.execute_node = replay_if_agreed  # type: ignore[method-assign, assignment]
+
+
+def _retire(manager: Any, node: Any) -> None:
+    """The manager no longer finds the recording, but still frees it when it shuts down."""
+    siblings = manager.roots if node.parent is None else node.parent.children
+    if siblings is not None and node in (recordings := siblings[node.wrapped_function.id]):
+        recordings.remove(node)
+        siblings[None].append(node)
+
+
+def release_captures() -> None:
+    """Destroy the CUDA graphs that may hold our collectives. The user's other graphs stay."""
+    while _captures:
+        node, (manager, _) = _captures.popitem()
+        _retire(manager, node)
+        if node.graph is not None:
+            node.graph.reset()
+
+
 # Process groups
 
 
@@ -646,6 +824,87 @@ def is_fake_world() -> bool:
 
 def _backends(group: dist.ProcessGroup) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
+
+
+def backend_names(group: dist.ProcessGroup) -> dict[str, str]:
+    """By device type."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))  # type: ignore[misc]
+
+
+def _is_nccl(backend: Any) -> bool:
+    return dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL)
+
+
+def is_nccl(group: dist.ProcessGroup) -> bool:
+    return any(map(_is_nccl, _backends(group)))
+
+
+def nccl_may_have_started() -> bool:
+    """Whether torch has made a communicator. It numbers its NCCL groups, so a gap tells of one that is gone."""
+    live = {b.uid: b for group in dist.distributed_c10d._world.pg_map for b in _backends(group) if _is_nccl(b)}
+    return sorted(live) != list(range(len(live))) or any(backend._is_initialized() for backend in live.values())
+
+
+def new_nccl_group(name: str, store: dist.Store, members: Sequence[int], timeout: float) -> dist.ProcessGroup:
+    """Unlike `new_group`, this involves no other ranks, and leaves the names of the user's later groups as they are."""
+    rank, options = members.index(dist.get_rank()), dist.ProcessGroupNCCL.Options()
+    options._timeout, options.global_ranks_in_group, options.group_name = timedelta(seconds=timeout), [*members], name  # type: ignore[assignment]
+    group, kind = dist.ProcessGroup(store, rank, len(members)), dist.ProcessGroup.BackendType.NCCL
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cuda"), kind, dist.ProcessGroupNCCL(store, rank, len(members), options))
+    group._set_group_name(name)  # type: ignore[arg-type]
+    torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
+    return group
+
+
+def end_group(group: dist.ProcessGroup) -> None:
+    """For one that `new_nccl_group` made."""
+    group.shutdown()
+    torch._C._distributed_c10d._unregister_process_group(group.group_name)
+
+
+def before_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None:
+    """From now on, `destroy_process_group` tells `callback` of each group that it is about to end."""
+    shutdown = dist.ProcessGroup.shutdown
+
+    def announced(group: dist.ProcessGroup) -> None:
+        callback(group)
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = announced  # type: ignore[method-assign, assignment]
+
+
+@contextlib.contextmanager
+def timing_out(groups: Sequence[dist.ProcessGroup], seconds: float) -> Iterator[None]:
+    """A collective keeps the time-out that its group had when it started."""
+    backends = [b for group in groups for b in _backends(group) if _is_nccl(b) or isinstance(b, dist.ProcessGroupGloo)]
+    saved = [backend.options._timeout for backend in backends]
+    for backend in backends:
+        _set_timeout(backend, timedelta(seconds=seconds))
+    try:
+        yield
+    finally:
+        for backend, timeout in zip(backends, saved):
+            _set_timeout(backend, timeout)
+
+
+def _set_timeout(backend: Any, timeout: timedelta) -> None:
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)  # renamed after torch 2.11
+
+
+def post_messages(
+    group_name: str,
+    sends: Iterable[tuple[torch.Tensor, int]],
+    receives: Iterable[tuple[torch.Tensor, int]],
+    result: torch.Tensor,
+) -> None:
+    """Start the messages as one kernel of the group's own communicator. `wait_tensor(result)` awaits them."""
+    group: Any = torch._C._distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    if batches := group._get_backend(result.device).supports_coalescing:
+        group._start_coalescing(result.device)
+    works = [group.send([x], peer, 0) for x, peer in sends] + [group.recv([x], peer, 0) for x, peer in receives]
+    for work in [group._end_coalescing(result.device)] if batches else works:
+        torch._C._distributed_c10d._register_work(result, work)
 
 
 def _gloo_of(group: dist.ProcessGroup) -> Any:
@@ -673,16 +932,24 @@ def has_hung_up(rank: int) -> bool:
     return False
 
 
-def hang_up(group: dist.ProcessGroup) -> None:
+def hang_up(groups: Sequence[dist.ProcessGroup]) -> None:
     """Make the collectives that other ranks wait in fail now. Gloo closes all connections when a receive times out."""
-    gloo = _gloo_of(group)
-    for peer in range(group.size()) if gloo else ():
-        with contextlib.suppress(RuntimeError):
-            if peer != group.rank():
-                gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    if any(backend is not gloo for backend in _backends(group)):
-        with contextlib.suppress(RuntimeError):
-            group.abort()
+    for gloo in filter(None, map(_gloo_of, groups)):
+        for peer in range(gloo.size()):
+            with contextlib.suppress(RuntimeError):
+                if peer != gloo.rank():
+                    gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    if not (backends := [backend for group in groups for backend in _backends(group) if _is_nccl(backend)]):
+        return
+    release_captures()
+    # One at a time, an abort could wait for a kernel of another communicator that is stuck too.
+    with contextlib.suppress(RuntimeError):
+        backends[0]._group_start()
+        try:
+            for backend in backends:
+                backend.abort()
+        finally:
+            backends[0]._group_end()
 
 
 def waited(tensor: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ from .placements import (
     local_view,
     with_placement,
 )
-from .routes import Step, exchange_of, gathers_pairwise
+from .routes import SENDABLE, Step, exchange_of, gathers_pairwise
 
 Collective = Callable[..., torch.Tensor]
 """Runs one of `ops.COLLECTIVES` on an axis: (op, flat tensor, the op's arguments before the group)."""
@@ -37,8 +37,32 @@ def reduce_flat(
             collective(op, x.to(torch.uint8), {"sum": "max", "product": "min"}.get(str(args[0]), args[0]), *args[1:])
             > 0
         )
-    wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
-    return collective(op, x.to(wide), *args).to(x.dtype)
+    if not (x.is_floating_point() or x.is_complex() or x.dtype in SENDABLE):
+        # Flipping the top bit makes signed integers compare as the unsigned ones do.
+        flip = torch.iinfo(torch.int64).min if args[0] in ("max", "min") and x.dtype == torch.uint64 else 0
+        return (collective(op, x.to(torch.int64) ^ flip, *args) ^ flip).to(x.dtype)
+    is_narrow = x.is_floating_point() and x.itemsize < 4
+    return collective(op, x.float() if is_narrow else x, *args).to(x.dtype)
+
+
+def in_sendable_type(
+    collective: Collective, op: Callable[..., torch.Tensor], x: torch.Tensor, *args: object
+) -> torch.Tensor:
+    """Run a collective on a flat tensor of any type. Those that some backend lacks travel as reals or bytes."""
+
+    def counts(factor: int) -> list[object]:
+        return [[factor * count for count in arg] if isinstance(arg, list) else arg for arg in args]
+
+    if x.is_complex():
+        reals = torch.view_as_real(x.resolve_conj()).reshape(-1)
+        return torch.view_as_complex(collective(op, reals, *counts(2)).view(-1, 2))
+    if x.dtype == torch.bool:
+        return collective(op, x.to(torch.uint8), *args).to(x.dtype)
+    if x.dtype in SENDABLE:
+        return collective(op, x, *args)
+    data = x.contiguous().view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+    data = collective(op, data, *counts(x.itemsize))
+    return data.view(x.dtype) if data.numel() else x.new_empty(0)
 
 
 def merge_moments(parts: torch.Tensor) -> torch.Tensor:
@@ -130,7 +154,7 @@ class Transfer:
                 parts.append(len(piece.rows))
             else:
                 parts.append(rows.take(x, dim, piece.rows) if piece.owner == self.rank else arrived[piece.owner].pop(0))
-        return rows.join(parts, x, dim, fill)
+        return rows.join(parts, x, dim, fill, tuple(order))
 
     def _add_back(self, x: torch.Tensor, dim: int, exchange: Exchange, size: int) -> torch.Tensor:
         """The adjoint of `_fetch`: every message goes the other way, and is added."""

@@ -81,7 +81,7 @@ def operations(node: fx.Node) -> float:
     if node.target is torch.ops.spmd.attention.default:
         return 4 * math.prod(shapes[0]) * shapes[1][-2]
     if node.target is torch.ops.spmd.attention_backward.default:
-        return 14 * math.prod(shapes[1]) * shapes[2][-2]
+        return 10 * math.prod(shapes[1]) * shapes[2][-2]
     if family == "fourier":
         return 5 * math.prod(shapes[0]) * math.log2(max(math.prod(shapes[0][-2:]), 2))
     return 0

@@ -9,6 +9,9 @@ from spmd_compiler.capture import joint_graph_of, replace_joint_graph
 from spmd_compiler.inputs import InputRoles
 from spmd_compiler.options import Options, parse_options
 from spmd_compiler.testing.comparison import simulate_and_compare
+from spmd_compiler.wiring import Wiring
+
+WIRING = Wiring({(0,): "world"})
 
 
 def tensor(*shape, dtype=torch.float64, seed=0):
@@ -37,9 +40,9 @@ def trace_with_aot(function, options, receive):
     return run
 
 
-def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True):
+def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True, **others):
     """Compare values and gradients with one eager process, and return the plan."""
-    options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random})
+    options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random} | others)
     return simulate_and_compare(function, args, options, tolerance, trace_with_aot).plan
 
 

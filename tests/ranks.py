@@ -42,16 +42,19 @@ def launch(script, count, directory, *arguments, timeout=1200, environment=lambd
             for process in processes:
                 process.wait(timeout)
                 timeout = min(timeout, 60)
-    return [Results(json.loads(output.read_text()), log.read_text()) for output, log in zip(outputs, logs)]
+        codes = [process.poll() for process in processes]
+    return [Results(json.loads(out.read_text()), log.read_text(), code) for out, log, code in zip(outputs, logs, codes)]
 
 
 class Results:
-    def __init__(self, outcomes, log):
-        self.outcomes, self.log = outcomes, log
+    def __init__(self, outcomes, log, exit_code):
+        self.outcomes, self.log, self.exit_code = outcomes, log, exit_code
 
     def require_success(self, name):
         assert name in self.outcomes, f"the rank hung or died before it finished {name}:\n{self.log[-3000:]}"
         assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
+        ending = "hung" if self.exit_code is None else f"ended with code {self.exit_code}"
+        assert self.exit_code == 0, f"the rank {ending} after its scenarios:\n{self.log[-3000:]}"
 
     def __getitem__(self, name):
         """What the scenario returned."""
@@ -78,9 +81,10 @@ class Scenarios(dict):
             except BaseException:
                 outcomes[name] = {"error": traceback.format_exc()}
             Path(os.environ["RESULTS"]).write_text(json.dumps(outcomes))
-        with contextlib.suppress(Exception):
-            dist.all_reduce(torch.zeros(1))  # the first rank hosts the store, so it must not leave early
-        os._exit(0)
+        if dist.is_initialized():
+            with contextlib.suppress(RuntimeError):  # a scenario may have broken the group
+                dist.barrier()  # the first rank hosts the store, so it must not leave early
+            dist.destroy_process_group()
 
 
 def step(call, model, *inputs):

@@ -194,15 +194,15 @@ def a_thousand_steps_leave_memory_flat_and_weights_identical():
         nn.Conv2d(2, 8, 3), nn.Conv2d(8, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)
     )
     compiled = spmd_compiler.compile(model, shard=-1, mode="reduce-overhead")
-    optimizer, marks, reads, fingerprint = torch.optim.Adam(model.parameters()), [], set(), fingerprints.fingerprint
-    fingerprints.fingerprint = lambda *args: reads.add(number) or fingerprint(*args)
+    optimizer, marks, reads, fingerprint = torch.optim.Adam(model.parameters()), [], set(), fingerprints.fingerprints
+    fingerprints.fingerprints = lambda *args: reads.add(number) or fingerprint(*args)
     for number in range(1, 1001):
         compiled(torch.randn(2, 2, 16, 33)).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         if number in (200, 1000) and platform.libc_ver()[0] == "glibc":
             marks.append(usage())
-    fingerprints.fingerprint = fingerprint
+    fingerprints.fingerprints = fingerprint
     assert reads == {2**power for power in range(10)}  # only these calls would wait for a GPU
     assert_identical_on_all_ranks(model.parameters())
     for (memory, keys), (later_memory, later_keys) in itertools.pairwise(marks):

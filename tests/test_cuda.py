@@ -1,92 +1,112 @@
-"""CUDA, where there is a GPU. Two ranks can share one over gloo; NCCL needs two."""
+"""CUDA in one process. These run on a GPU and on mock GPUs."""
 
-import copy
-import os
+import contextlib
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from ranks import Scenarios, assert_identical_on_all_ranks, launch, step
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from spmd_compiler.testing import check
-from spmd_compiler.testing.comparison import compare
+import spmd_compiler
+from spmd_compiler import fingerprints
+from spmd_compiler.edges import edge_layout
+from spmd_compiler.rules import randomness
+from spmd_compiler.site import Site, Tile
+from spmd_compiler.testing import check, simulator
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from convnext import ConvNeXt
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-scenario = Scenarios()
-
-
-def network():
-    return nn.Sequential(
-        nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(3, 1), ConvNeXt([1, 1], [8, 16], 5)
-    ).double()
-
-
-@scenario
-def trains():
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    model, x = network().to(device), torch.randn(2, 3, 36, 60, dtype=torch.float64).to(device).requires_grad_()
-    reference = copy.deepcopy(model)
-    compare(
-        step(torch.compile(model, backend="spmd", options={"strict": True}), model, x), step(reference, reference, x)
-    )
-    assert_identical_on_all_ranks([parameter.grad for parameter in model.parameters()])
-    return torch.distributed.get_backend()
-
-
-@scenario
-def replays_without_waiting_for_the_device():
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    model, x = network().to(device), torch.randn(2, 3, 36, 60, dtype=torch.float64).to(device)
-    compiled = torch.compile(model, backend="spmd", options={"mode": "reduce-overhead", "shard": -1})
-    for call in range(1, 8):
-        torch.cuda.set_sync_debug_mode("error" if call > 4 else "default")  # calls 1, 2 and 4 compare tensors
-        torch.compiler.cudagraph_mark_step_begin()
-        compiled(x).sum().backward()
-        model.zero_grad()
-    assert not counters["inductor"]["cudagraph_skips"]
-
-
-@scenario
-def shares_a_gpu():
-    with pytest.raises(RuntimeError, match="LOCAL_RANK"):
-        torch.compile(torch.sin, backend="spmd")(torch.ones(2, 8, device="cuda:0"))
 
 
 def test_the_simulator():
-    report = check(network().cuda(), torch.randn(2, 3, 36, 60, dtype=torch.float64).cuda(), mesh=3, strict=True)
+    model = nn.Sequential(nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(3, 1), ConvNeXt([1, 1], [8, 72], 5))
+    x = torch.randn(2, 3, 36, 60, dtype=torch.float64)
+    report = check(model.double().cuda(), x.cuda(), mesh=3, shard=-1, strict=True)
     assert any(each.kind == "halo" for each in report.plan.collectives)
 
 
-@pytest.mark.ranks
-def test_two_ranks_over_gloo(tmp_path):
-    ranks = launch(__file__, 2, tmp_path, "trains", environment=lambda rank: {"BACKEND": "gloo"})
-    assert [rank["trains"] for rank in ranks] == ["gloo"] * 2
+KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
 
 
-@pytest.mark.ranks
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_ranks_over_nccl(tmp_path):
-    assert all("nccl" in rank["trains"] for rank in launch(__file__, 2, tmp_path, "trains"))
+@pytest.mark.parametrize(
+    ("kernel", "form", "channels"),
+    [(kernel, form, 16) for kernel in KERNELS for form in ("full", "causal")]
+    + [("flash", "causal", 12), ("efficient", "masked", 16), ("cudnn", "masked", 16)],
+)
+def test_attention_runs_each_fused_kernel_once(monkeypatch, kernel, form, channels):
+    mask = (torch.rand(70, 70) > 0.3).cuda() if form == "masked" else None
+    inputs = [torch.randn(1, 2, 70, channels, dtype=torch.float16).cuda().requires_grad_() for _ in range(3)]
+    calls, call = [], simulator._call
+    monkeypatch.setattr(simulator, "_call", lambda op, *rest: calls.append((str(op), call(op, *rest))) or calls[-1][1])
+    with sdpa_kernel(KERNELS[kernel]):
+        check(lambda *x: F.scaled_dot_product_attention(*x, mask, is_causal=form == "causal"), *inputs, mesh=3, shard=2)
+    fused = [name.split(".")[1] for name, _ in calls if "attention" in name]
+    blocks, name = 5 if form == "causal" else 3, f"_scaled_dot_product_{kernel}_attention"
+    assert fused == [name] * blocks + [f"{name}_backward"] * blocks
+    assert form == "masked" or not [x for _, x in calls if isinstance(x, torch.Tensor) and x.shape[-1:] == (70,)]
 
 
-@pytest.mark.ranks
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_cuda_graphs(tmp_path):
-    for rank in launch(__file__, 2, tmp_path, name := "replays_without_waiting_for_the_device"):
-        rank.require_success(name)
+@contextlib.contextmanager
+def as_last_rank(ranks):
+    torch.compiler.reset()
+    dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
-@pytest.mark.ranks
-def test_two_nccl_ranks_on_one_gpu_are_refused(tmp_path):
-    for rank in launch(__file__, 2, tmp_path, "shares_a_gpu"):
-        rank.require_success("shares_a_gpu")
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_global_indices_pass_32_bits(monkeypatch, device):
+    """The last of 64x64 ranks holds 4x4 pixels of each plane, out of 5e9 elements in all."""
+    shape, mesh = (1, 1, 320, 4036, 4036), (64, 64)
+    monkeypatch.setattr(randomness, "SEED_ARGUMENTS", (5, 6, [2]))
+
+    def indices(x):
+        counted = torch.arange(320, device=x.device).view(-1, 1, 1) * 4036**2 + torch.zeros_like(x, dtype=torch.int64)
+        return torch.rand_like(x), F.max_pool3d(x, (2, 1, 1), return_indices=True)[1], x.argmax(), counted
+
+    local = torch.arange(320 * 16.0, device=device).view(1, 1, 320, 4, 4)
+    with as_last_rank(64 * 64):
+        strides = torch.empty(shape, device="meta").stride()
+        x = DTensor.from_local(local, init_device_mesh(device, mesh), [Shard(3), Shard(4)], shape=shape, stride=strides)
+        drawn, pooled, largest, counted = (y.to_local().cpu() for y in spmd_compiler.compile(indices, strict=True)(x))
+    tile = Tile(shape, torch.float32, torch.device("cpu"), edge_layout(shape, (3, 4), mesh), (63, 63))
+    arguments = {"seed": torch.tensor([5, 5]), "start": 0, "size": list(shape), "dtype": torch.float32}
+    assert torch.equal(drawn, randomness.hash_indices(Site(randomness.uniform, arguments, {}, [tile])))
+    planes, corner = torch.arange(320).view(-1, 1, 1) * 4036**2, torch.arange(4032, 4036)
+    assert torch.equal(pooled[0, 0], planes[1::2] + corner[:, None] * 4036 + corner)
+    assert largest == 320 * 4036**2 - 1
+    assert torch.equal(counted[0, 0], planes.expand(-1, 4, 4))
 
 
-if __name__ == "__main__":
-    scenario.main(os.environ.get("BACKEND"))
+def test_fingerprints_are_reduced_on_the_device():
+    class HostBytes(TorchDispatchMode):
+        total = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if args and getattr(args[0], "is_cuda", False) and getattr(result, "is_cpu", False):
+                self.total += result.nbytes
+            return result
+
+    tensors = [(torch.randn(300, 200), True), (torch.randint(9, (70,)).to(torch.uint16), False)]
+    on_gpu = [(x.cuda(), computed) for x, computed in tensors]
+    with HostBytes() as copied:
+        found = fingerprints.fingerprints(on_gpu)
+    assert copied.total == 2 * 32
+    assert [each[0] for each in found] == [each[0] for each in fingerprints.fingerprints(tensors)]

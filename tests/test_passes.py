@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import traced
+from harness import WIRING, traced
 
 from spmd_compiler import ir, ops, pipeline
 from spmd_compiler.errors import PlanError
@@ -96,7 +96,7 @@ def partitioned():
 def test_localize(partitioned):
     lines = []
     for rank in range(3):
-        for node in localize(partitioned, (rank,), {(0,): "world"}).graph.nodes:
+        for node in localize(partitioned, (rank,), WIRING).graph.nodes:
             if node.target in (*ops.COLLECTIVES, ops.keep):
                 follows = [ir.op_name(each) for each in node.args[-1]]
                 lines.append(f"rank {rank}: {ir.op_name(node)} {list(node.args[1:-1])} after {follows}")
@@ -108,8 +108,8 @@ def test_localize(partitioned):
 
 
 def test_lower_collectives(partitioned):
-    graph = localize(partitioned, (1,), {(0,): "world"}).graph
-    lower_collectives(graph)
+    graph = localize(partitioned, (1,), WIRING).graph
+    lower_collectives(graph, WIRING)
     graph.lint()
     names = map(ir.op_name, graph.nodes)
     assert_golden("lower_collectives", [name for name in names if name.startswith(("_c10d", "spmd", "aten.conv"))])
@@ -119,7 +119,7 @@ def test_start_early_sends_a_halo_before_the_weights_gradient():
     x, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 8, 64, 64), (8, 8, 3, 3)))
     joint = traced(lambda x, weight: F.conv2d(x.sin(), weight, padding=1), x, weight)
     program = pipeline.Planner(*joint, Options(shard=(-1,))).partition((2,))
-    graph = localize(program, (0,), {(0,): "world"}).graph
+    graph = localize(program, (0,), WIRING).graph
 
     def collectives_and_next():
         names = list(map(ir.op_name, graph.nodes))
@@ -143,7 +143,7 @@ def test_a_ranks_program_never_involves_the_host():
 
     x, weight = (torch.empty(shape, device="meta", requires_grad=True) for shape in ((2, 2, 9, 14), (2, 2, 3, 3)))
     program = pipeline.Planner(*traced(block, x, weight), Options(shard=(-1,))).partition((3,))
-    nodes = localize(program, (1,), {(0,): "world"}).graph.nodes
+    nodes = localize(program, (1,), WIRING).graph.nodes
     values = [value for node in nodes if node.op != "output" for value in ir.result_values(node)]
     assert {value.device.type for value in values if value is not None} == {"meta"}
 

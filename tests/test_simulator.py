@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import tensor
 
+from spmd_compiler import rank_pipeline
 from spmd_compiler.testing import CollectiveMismatch, check, simulator
 from spmd_compiler.torch_private import FUNCTIONAL
 
@@ -43,17 +44,17 @@ def negate(node):
     ],
 )
 def test_a_fault_on_one_rank_is_a_failure(monkeypatch, target, sabotage, error, message):
-    lower, lowered = simulator.lower_collectives, []
+    lower, lowered = rank_pipeline.lower_collectives, []
 
-    def lower_and_break(graph):
-        lower(graph)
+    def lower_and_break(graph, wiring):
+        lower(graph, wiring)
         lowered.append(graph)
         if len(lowered) == 1:
             sabotage(graph.find_nodes(op="call_function", target=target)[0])
 
     x = tensor(1, 1, 8).detach()
     assert max(check(model, x).errors.values()) < 1e-12
-    monkeypatch.setattr(simulator, "lower_collectives", lower_and_break)
+    monkeypatch.setattr(rank_pipeline, "lower_collectives", lower_and_break)
     monkeypatch.setattr(simulator, "_call", tolerant(simulator._call))
     with pytest.raises(error, match=message):
         check(model, x)

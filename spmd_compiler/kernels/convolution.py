@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from .. import torch_private
-from ..memory_order import channels_last, dim_order, in_order
+from ..memory_order import as_channels_last
 from ..rules.windows import per_dim
 from . import native
 from .reductions import total
@@ -60,11 +60,6 @@ class Geometry(NamedTuple):
         """Whether it is transposed, with windows that tile the output."""
         is_plain = self.groups == 1 and not any((*self.padding, *self.output_padding)) and set(self.dilation) == {1}
         return self.transposed and is_plain and list(weight.shape[2:]) == list(self.stride)
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    order = channels_last(x.ndim)
-    return x if dim_order(x) == order else in_order(x, order)
 
 
 def _space(x: Tensor) -> list[int]:
@@ -181,22 +176,22 @@ def _takes_slow_path(x: Tensor, geometry: Geometry) -> bool:
 
 def _convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     if _takes_slow_path(x, geometry):
-        return _onednn_convolution(_channels_last(x), _channels_last(weight), *geometry[:3])
-    return aten.convolution(_channels_last(x), _channels_last(weight), None, *geometry)
+        return _onednn_convolution(as_channels_last(x), as_channels_last(weight), *geometry[:3])
+    return aten.convolution(as_channels_last(x), as_channels_last(weight), None, *geometry)
 
 
 def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     adjoint = geometry._replace(padding=geometry.adjoint_padding(weight.shape[2:]))
     if _takes_slow_path(x, geometry) and set(geometry.stride) == {1} and min(adjoint.padding) >= 0:
         return _convolve(grad, weight.transpose(0, 1).flip(_space(x)), adjoint)
-    operands = grad, _channels_last(x), _channels_last(weight)
+    operands = grad, as_channels_last(x), as_channels_last(weight)
     return aten.convolution_backward(*operands, None, *geometry, [True, False, False])[0]
 
 
 def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Any:
-    x = _channels_last(x)
+    x = as_channels_last(x)
     if geometry.groups > 1:
-        return aten.convolution_backward(grad, x, _channels_last(weight), None, *geometry, [*wanted[:2], False])[:2]
+        return aten.convolution_backward(grad, x, as_channels_last(weight), None, *geometry, [*wanted[:2], False])[:2]
     at_positions, windowed = (x, grad) if geometry.transposed else (grad, x)
     return (
         _input_gradient(grad, x, weight, geometry) if wanted[0] else None,
@@ -210,7 +205,7 @@ def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geome
         native.depthwise(grad, weight, None, geometry.adjoint_padding(kernel), dilation, True)
         if max(dilation) <= MAX_DILATION
         else _input_gradient(grad, x, weight, geometry),
-        *native.depthwise_gradients(grad, _channels_last(x), kernel, geometry.padding, dilation),
+        *native.depthwise_gradients(grad, as_channels_last(x), kernel, geometry.padding, dilation),
     )
     return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted))
 
@@ -224,7 +219,7 @@ def forward_float32(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: 
     if geometry.cuts_patches(x, weight):
         return _as_product(x, weight, bias, 0 in activated)
     if geometry.is_depthwise(x, weight) and x.ndim == 4 and max(geometry.dilation) <= MAX_DILATION:
-        return native.depthwise(_channels_last(x), weight, bias, geometry.padding, geometry.dilation, False)
+        return native.depthwise(as_channels_last(x), weight, bias, geometry.padding, geometry.dilation, False)
     if geometry.writes_patches(weight):
         return _plus_bias(_as_transposed_product(x, weight), bias)
     return _plus_bias(_convolve(x, weight, geometry), bias)
@@ -236,7 +231,7 @@ def backward_float32(
     geometry, wanted = Geometry.of(arguments[:-1], x), arguments[-1]
     if x.ndim == 3:
         return aten.convolution_backward(grad, x, weight, bias_sizes, *geometry, wanted)
-    grad = _channels_last(grad)
+    grad = as_channels_last(grad)
     if geometry.skips_pixels(weight):
         sparse, for_weight = _product_backward(grad, x[_every(geometry.stride)], weight, wanted)
         gradients = _spread(sparse, x.shape, geometry.stride) if wanted[0] else None, for_weight

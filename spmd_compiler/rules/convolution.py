@@ -12,7 +12,7 @@ from ..factors import Factor, Hint, Part, Port, Role, Scattered, Window, untouch
 from ..placements import SUM
 from ..registry import local, rewrite, rule
 from ..site import Site
-from .windows import per_dim, sliding, zero_where_cut
+from .windows import per_dim, sliding, with_skipped_rows, zero_where_cut
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -20,12 +20,13 @@ Tensor = torch.Tensor
 
 
 def _spatial_roles(
-    weight: Port, stride: Ints, padding: Ints, dilation: Ints, transposed: bool
+    x: Port, weight: Port, stride: Ints, padding: Ints, dilation: Ints, transposed: bool
 ) -> Iterator[tuple[int | Window, int | Window]]:
     """For each spatial dimension, its role in the input and in the output. Transposing swaps the two."""
     geometry = zip(weight.shape[2:], *(per_dim(values, weight.ndim - 2) for values in (stride, padding, dilation)))
     for dim, numbers in enumerate(geometry, 2):
-        yield (dim, sliding(dim, *numbers)) if transposed else (sliding(dim, *numbers), dim)
+        window = sliding(dim, *numbers)
+        yield (dim, window) if transposed else (with_skipped_rows(window, numbers[1], x.shape[dim]), dim)
 
 
 def _by_group(groups: int, dims: dict[Port | None, int]) -> Factor:
@@ -45,7 +46,7 @@ def convolution(
     groups: int,
 ) -> Iterator[Hint]:
     yield Factor({x: 0, out: 0})
-    for of_input, of_output in _spatial_roles(weight, stride, padding, dilation, transposed):
+    for of_input, of_output in _spatial_roles(x, weight, stride, padding, dilation, transposed):
         yield Factor({x: of_input, out: of_output})
     if groups > 1:
         yield _by_group(groups, {x: 1, weight: 0, bias: 0, out: 1})
@@ -68,7 +69,7 @@ def convolution_backward(
 ) -> Iterator[Hint]:
     grad_input, grad_weight, grad_bias = out
     summed: dict[Port | None, Role] = {grad_weight: SUM, grad_bias: SUM}
-    for of_input, of_output in [(0, 0), *_spatial_roles(weight, stride, padding, dilation, transposed)]:
+    for of_input, of_output in [(0, 0), *_spatial_roles(input, weight, stride, padding, dilation, transposed)]:
         yield Factor({grad_output: of_output, input: of_input, grad_input: of_input, **summed})
     if groups > 1:
         yield _by_group(groups, {grad_output: 1, input: 1, weight: 0, grad_input: 1, grad_weight: 0, grad_bias: 0})

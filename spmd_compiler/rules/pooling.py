@@ -9,7 +9,7 @@ import torch
 
 from ..factors import Factor, Hint, Port, untouched
 from ..registry import local, rule
-from ..site import Site, Tile, identity_of
+from ..site import Site, Tile, identity_of, wide
 from .reductions import widen
 from .windows import per_dim, sliding, zero_where_cut
 
@@ -49,7 +49,7 @@ def _convert_indices(indices: torch.Tensor, x: Tile, count: int, to_global: bool
     if not any(map(x.is_cut, dims)):
         return indices
     old, new = (x.shape, x.whole) if to_global else (x.whole, x.shape)
-    converted, stride = torch.zeros_like(indices), 1
+    converted, indices, stride = torch.zeros_like(indices), wide(indices), 1
     for dim in reversed(dims):
         row, indices = indices % old[dim], indices // old[dim]
         # Padding wins only a window that is all -inf. One process then reports the window's first true row.

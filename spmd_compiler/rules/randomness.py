@@ -53,7 +53,7 @@ def _mix(bits: Tensor) -> Tensor:
 def hash_indices(site: Site) -> Tensor:
     seed, start, size, dtype = site.args.values()
     keys = seed.unbind()
-    index = keys[0] + start  # a value from memory also keeps Inductor from narrowing the arithmetic to 32 bits
+    index = keys[0] + start
     for dim in range(len(size)):
         index = index + site.out.along(dim, site.out.positions(dim) * math.prod(size[dim + 1 :]))
     bits = _mix(_mix(index & LOW_BITS ^ keys[1]) + (index >> 32) + keys[0] & LOW_BITS)

@@ -24,6 +24,16 @@ def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int 
     return Window(dim, rows, fill)
 
 
+def with_skipped_rows(window: Window, stride: int, size: int) -> Window:
+    """A stride may skip rows after a shard's last window. Reading them too spares a copy without them."""
+
+    def rows(a: int, b: int) -> Rows:
+        (span,) = window.rows(a, b)
+        return (range(span.start, max(span.stop, min(span.start + (b - a) * stride, size))),)
+
+    return Window(window.dim, rows, window.fill)
+
+
 def zero_where_cut(values: int | Sequence[int], tile: Tile, count: int) -> list[int]:
     """Padding for the last `count` dimensions. A window already holds that of its own dimension."""
     return [0 if tile.is_cut(dim) else value for dim, value in enumerate(per_dim(values, count), -count)]

@@ -1,12 +1,10 @@
-"""Runs every rank's graph in one process, in lockstep. What would hang real ranks is an error here."""
+"""Runs every rank's graph in one process."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -14,45 +12,16 @@ import torch
 from torch import fx
 
 from .. import ir, torch_private
-from ..passes.localize import localize
-from ..passes.lower_collectives import LOWERED, lower_collectives
-from ..passes.start_early import start_early
+from ..rank_pipeline import rank_program
 from ..registry import is_random
 from ..torch_private import FUNCTIONAL
-
-Coordinate = tuple[int, ...]
-REDUCTIONS: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "product": torch.mul}
-KINDS = {lowered: op.__name__.removesuffix(".default") for op, lowered in LOWERED.items()}
-
-
-class CollectiveMismatch(AssertionError):
-    """Ranks disagree on a collective. Real ones would hang or exchange garbage."""
-
-
-@dataclass(frozen=True)
-class Message:
-    """One rank's call of a collective."""
-
-    kind: str
-    axes: tuple[int, ...]
-    tensor: torch.Tensor
-    arguments: tuple[Any, ...]
-
-
-def group_names(mesh: tuple[int, ...]) -> dict[tuple[int, ...], str]:
-    """With no process groups, each is named by the axes that it spans."""
-    every_axis = tuple(range(len(mesh)))
-    return {axes: ",".join(map(str, axes)) for axes in [*((axis,) for axis in every_axis), every_axis]}
+from .network import KINDS, Coordinate, Message, Network
 
 
 class Simulator:
     def __init__(self, program: ir.Program) -> None:
         self.program = program
-        groups = group_names(program.mesh)
-        self.graphs = {at: localize(program, at, groups) for at in product(*map(range, program.mesh))}
-        for module in self.graphs.values():
-            start_early(module.graph)
-            lower_collectives(module.graph)
+        self.graphs = {at: rank_program(program, at) for at in product(*map(range, program.mesh))}
         self._values: dict[Coordinate, dict[fx.Node, Any]] = {}
 
     def forward(self, *primals: Any) -> list[Any]:
@@ -68,22 +37,9 @@ class Simulator:
 
     def _run(self, inputs: dict[Coordinate, Any], backward: bool) -> list[Any]:
         ranks = {at: self._interpret(at, inputs[at], backward) for at in self.graphs}
-        replies: dict[Coordinate, Any] = dict.fromkeys(ranks)
-        while True:
-            messages, outputs = {}, {}
-            for at, rank in ranks.items():
-                try:
-                    messages[at] = rank.send(replies[at])
-                except StopIteration as finished:
-                    outputs[at] = finished.value
-            if not messages:
-                _assert_ranks_agree("gradient" if backward else "output", outputs)
-                return next(iter(outputs.values()))
-            if outputs:
-                raise CollectiveMismatch(
-                    f"Ranks {list(outputs)} have finished, but {list(messages)} wait in a collective."
-                )
-            replies = _exchange(messages)
+        outputs = Network(self.program.mesh).run(ranks)
+        _assert_ranks_agree("gradient" if backward else "output", outputs)
+        return next(iter(outputs.values()))
 
     def _interpret(self, at: Coordinate, inputs: Sequence[Any], backward: bool) -> Generator[Message, Any, list[Any]]:
         module, values = self.graphs[at], self._values[at]
@@ -136,40 +92,3 @@ def _assert_ranks_agree(what: str, values: dict[Coordinate, Any]) -> None:
         for number, (one, other) in enumerate(zip(got, expected)):
             if isinstance(one, torch.Tensor) and not ((one == other) | ((one != one) & (other != other))).all():
                 raise AssertionError(f"The graph's {what} {number} differs between the ranks at {first} and {at}.")
-
-
-def _exchange(messages: dict[Coordinate, Message]) -> dict[Coordinate, torch.Tensor]:
-    calls = {at: (message.kind, message.axes) for at, message in messages.items()}
-    if len(set(calls.values())) > 1:
-        raise CollectiveMismatch(f"Ranks are in different collectives: {calls}.")
-    groups: dict[Coordinate, list[Coordinate]] = {}
-    for at, message in messages.items():
-        groups.setdefault(tuple(rank for axis, rank in enumerate(at) if axis not in message.axes), []).append(at)
-    return {
-        at: reply for group in groups.values() for at, reply in zip(group, _collective([messages[at] for at in group]))
-    }
-
-
-def _collective(group: list[Message]) -> list[torch.Tensor]:
-    kind, arguments, tensors = group[0].kind, group[0].arguments, [message.tensor for message in group]
-    uniform = [(m.tensor.dtype, *(() if kind == "all_to_all" else (m.tensor.numel(), m.arguments))) for m in group]
-    if len(set(uniform)) > 1:
-        raise CollectiveMismatch(f"Ranks pass different arguments to {kind}: {uniform}.")
-    if kind == "all_to_all":
-        received, sent = zip(*(message.arguments for message in group))
-        if list(map(tuple, received)) != list(zip(*sent)) or [sum(counts) for counts in sent] != list(
-            map(len, tensors)
-        ):
-            raise CollectiveMismatch(f"Ranks send {sent} elements to each other, but expect {received}.")
-        parts = [tensor.split(counts) for tensor, counts in zip(tensors, sent)]
-        return [torch.cat(column) for column in zip(*parts)]
-    if kind == "all_gather":
-        result = torch.cat(tensors)
-    elif kind == "broadcast":
-        result = tensors[arguments[0]]
-    else:
-        result = functools.reduce(REDUCTIONS[arguments[0]], tensors)
-    parts_or_copies = (
-        result.view(len(group), len(result) // len(group)) if kind == "reduce_scatter" else [result] * len(group)
-    )
-    return [part.clone() for part in parts_or_copies]

@@ -99,6 +99,9 @@ class _StoreOfAbsentPeers(dist.Store):
         self.values[key] = self.values.get(key, 0) + amount
         return self.values[key]
 
+    def compare_set(self, key, expected, value):
+        return self.values.setdefault(key, value if isinstance(value, bytes) else value.encode())
+
     def check(self, keys):
         return all(key in self.values for key in keys)
 

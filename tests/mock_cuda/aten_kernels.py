@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from . import is_capturing, lock, note, run_or_capture, state
 
 aten = torch.ops.aten
-REAL = (
-    "empty empty_strided set_ resize_ record_stream is_pinned is_set_to _fused_sdp_choice _efficientzerotensor".split()
-)
+REAL = """
+    empty empty_strided set_ resize_ record_stream is_pinned is_set_to _fused_sdp_choice _efficientzerotensor
+"""
 LARGE = 1 << 24  # elements, from which a dry run skips any op
 MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -186,7 +186,7 @@ with warnings.catch_warnings():
     _names = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     for _name in {*_names, "aten::copy_", "aten::convolution"}:
         _packet, _, _overload = _name.removeprefix("aten::").partition(".")
-        if _name.startswith("aten::") and _packet not in REAL:
+        if _name.startswith("aten::") and _packet not in REAL.split():
             _op = getattr(getattr(aten, _packet), _overload or "default")
             if not _op.is_view:
                 _library.impl(_op, kernel_of(_op), "CUDA", allow_override=True)

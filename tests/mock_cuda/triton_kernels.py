@@ -16,8 +16,15 @@ from triton.runtime import interpreter
 from . import lock, note, run_or_capture, state
 from .aten_kernels import on_host, plainly
 
-_figures = {"max_shared_mem": 166912, "multiprocessor_count": 108, "mem_clock_rate": 1593000, "mem_bus_width": 5120,
-            "sm_clock_rate": 1410000, "max_num_regs": 65536, "warpSize": 32}
+_figures = {
+    "max_shared_mem": 166912,
+    "multiprocessor_count": 108,
+    "mem_clock_rate": 1593000,
+    "mem_bus_width": 5120,
+    "sm_clock_rate": 1410000,
+    "max_num_regs": 65536,
+    "warpSize": 32,
+}
 nvidia_driver.CudaUtils = lambda: types.SimpleNamespace(get_device_properties=lambda device: _figures)
 triton.testing.nvsmi = lambda attributes: [1410]
 type(benchmarking.benchmarker).benchmark_gpu = lambda *args, **kwargs: 1.0
@@ -31,16 +38,19 @@ def precompile(self, *args, **kwargs):
         state.cubins += 1
 
 
-class _Libdevice:
-    NAMES = {"isnan": torch.isnan, "isinf": torch.isinf, "llrint": lambda x: x.round().long(), "nearbyint": torch.round}
+RENAMED = {"llrint": lambda x: x.round().long(), "nearbyint": torch.round}
 
+
+class _Libdevice:
     def __getattr__(self, name):
         def call(*args):
             args = [interpreter.interpreter_semantic.to_tensor(x) for x in args]
-            y = (self.NAMES.get(name) or getattr(torch, name))(*(torch.tensor(x.handle.data) for x in args)).numpy()
+            y = (RENAMED.get(name) or getattr(torch, name))(*(torch.tensor(x.handle.data) for x in args)).numpy()
             dtype = tl.int1 if y.dtype == bool else tl.int64 if y.dtype == np.int64 else args[0].dtype
             shape = max((x.type for x in args), key=lambda t: t.numel if t.is_block() else 0)
-            return tl.tensor(interpreter.TensorHandle(y, dtype), shape.with_element_ty(dtype) if shape.is_block() else dtype)
+            return tl.tensor(
+                interpreter.TensorHandle(y, dtype), shape.with_element_ty(dtype) if shape.is_block() else dtype
+            )
 
         return call
 
@@ -101,7 +111,7 @@ def run(self, *args, stream, **kwargs):
     assert len({x.device for x in args if isinstance(x, torch.Tensor)}) <= 1, "a kernel reads two devices"
     for (at,) in self.triton_meta["configs"][0]:
         value = args[at].data_ptr() if isinstance(args[at], torch.Tensor) else args[at]
-        assert value % 16 == 0, f"misaligned address: argument {at} of {self.fn.__name__}"
+        assert isinstance(value, float) or value % 16 == 0, f"misaligned address: argument {at} of {self.fn.__name__}"
     results = [x for name, x in zip(self.fn.arg_names, args) if "out_ptr" in name]
     sizes = [f"{str(x.dtype).removeprefix('torch.')}:{x.numel()}" for x in results]
     note("triton", self.fn.__name__, sum(x.numel() * x.itemsize for x in results), *sizes)

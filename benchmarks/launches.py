@@ -1,0 +1,56 @@
+"""Count what one inner rank launches and writes in a step, beside plain Inductor on the same slab.
+
+tests/mock_cuda/run benchmarks/launches.py [MODEL...] [--ranks 8]
+"""
+
+import argparse
+from collections import Counter
+
+import mock_cuda
+import torch
+from slabs import SLABS, SMALL_SLABS, Slab, make_step
+from tabulate import tabulate
+
+
+def trace_step(slab: Slab, ranks: int | None) -> mock_cuda.Trace:
+    """The third step, on which ranks compare no tensors."""
+    torch.compiler.reset()
+    with mock_cuda.playing(1, ranks) if ranks else mock_cuda.dry():
+        step = make_step(slab, torch.device("cuda", 0), ranks)
+        for _ in range(3):
+            with mock_cuda.tracing() as trace:
+                step()
+    return trace
+
+
+def convolutions(trace: mock_cuda.Trace) -> Counter[tuple[str, ...]]:
+    """How often each weight shape's forward and gradients ran, with their backend and memory format."""
+    calls = [event.details[1:5] for event in trace.of("aten") if event.name.startswith("convolution")]
+    return Counter((part, *rest) for parts, *rest in calls for part in parts.split("+"))
+
+
+def layout_copies(trace: mock_cuda.Trace) -> int:
+    """Activations that ATen must copy into a convolution's memory format."""
+    return sum(int(event.details[5]) for event in trace.of("aten") if event.name.startswith("convolution"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", default=list(SLABS), help=", ".join(SLABS))
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--small", action="store_true")
+    args = parser.parse_args()
+    rows = []
+    for name in args.models:
+        traces = [trace_step((SMALL_SLABS if args.small else SLABS)[name], ranks) for ranks in (None, args.ranks)]
+        for program, trace in zip(("plain Inductor", f"one rank of {args.ranks}"), traces):
+            counts = [len(trace.of(kind)) for kind in ("triton", "aten", "launch")]
+            others = (convolutions(trace) - convolutions(traces[0])).total()
+            written = round(trace.written_bytes / 2**20)
+            rows.append([name, program, *counts, len(trace.calls("send")), written, others, layout_copies(trace)])
+    columns = "model", "program", "Triton kernels", "library calls", "NCCL launches", "sends", "MiB written"
+    print(tabulate(rows, (*columns, "convolutions run otherwise", "copies in ATen"), tablefmt="github"))
+
+
+if __name__ == "__main__":
+    main()

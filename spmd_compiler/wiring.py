@@ -1,0 +1,34 @@
+"""What a rank's program must know of the process groups that carry its messages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Wiring:
+    groups: Mapping[tuple[int, ...], str]  # by the mesh axes that they span: each axis, and all if there is one
+    point_to_point: tuple[str, ...] = ()  # device types on which a rank posts only to the peers that it trades with
+    # A second group of all ranks, for gradients. It exists only if NCCL starts kernels in the order of their launch.
+    # Otherwise no two groups may have messages in flight at once.
+    gradient_group: str | None = None
+    staging: torch.device | None = None  # where CPU tensors go, if the groups cannot send from host memory
+    captured: bool = False  # whether CUDA graphs may record the program
+
+    def gradient_groups(self, mesh: tuple[int, ...], device: torch.device) -> list[str]:
+        """Those over which a sum over the whole mesh runs, one after the other."""
+        if self.gradient_group and device.type == "cuda":
+            return [self.gradient_group]
+        if (every_axis := tuple(range(len(mesh)))) in self.groups:
+            return [self.groups[every_axis]]
+        return [self.groups[axis,] for axis in every_axis if mesh[axis] > 1]
+
+    @classmethod
+    def imagined(cls, mesh: tuple[int, ...], for_gpus: bool) -> Wiring:
+        """With no process groups, each is named by the axes that it spans."""
+        every_axis = tuple(range(len(mesh)))
+        groups = {axes: ",".join(map(str, axes)) for axes in [*((axis,) for axis in every_axis), every_axis]}
+        return cls(groups, ("cpu", "cuda", "meta") if for_gpus else ())

@@ -1,0 +1,169 @@
+"""What a rank launches, and in which order. Only mock GPUs can tell."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import mock_cuda
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import spmd_compiler
+from spmd_compiler import SpmdError, nccl, torch_private
+from spmd_compiler.passes import bucket_gradients
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "benchmarks"))
+pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
+
+
+@pytest.fixture(autouse=True)
+def nccl_has_not_started(monkeypatch):
+    """The mock's NCCL reads no variable, so each test can be a fresh process."""
+    monkeypatch.setenv(nccl.ORDER_VARIABLE, "1")
+    torch.compiler.reset()
+
+
+def third_step(function, x, **options):
+    compiled = torch.compile(function, backend="spmd", options={"shard": -1, "strict": True} | options)
+    for _ in range(3):
+        with mock_cuda.tracing() as trace:
+            compiled(x).sum().backward()
+    return trace
+
+
+@pytest.mark.parametrize("name", ["convnext", "resnet", "unet3d"])
+def test_convolutions_run_as_under_plain_inductor(name):
+    from launches import SMALL_SLABS, convolutions, layout_copies, trace_step
+
+    plain, ours = (trace_step(SMALL_SLABS[name], ranks) for ranks in (None, 8))
+    assert convolutions(ours) == convolutions(plain)
+    assert not layout_copies(ours)
+    # Each gradient that needs a halo leaves before its weight's gradient starts, and is awaited after it.
+    steps = [event for event in ours if event.kind in ("launch", "wait") or event.name.startswith("convolution")]
+    halos = [at for at, event in enumerate(steps) if event.kind == "aten" and event.details[1] == "input"]
+    assert halos
+    for at in halos:
+        following = steps[at + 1 :]
+        assert following[0].kind == "launch" and following[0].details[1].startswith("send")
+        awaited = following.index(mock_cuda.Event("wait", following[0].name, following[0].details[:1]))
+        assert any(event.kind == "aten" and event.details[1] == "weight" for event in following[:awaited])
+
+
+def test_sends_do_not_grow_with_the_ranks():
+    from launches import SMALL_SLABS, trace_step
+
+    few, many = (trace_step(SMALL_SLABS["convnext"], ranks).calls("send") for ranks in (8, 1024))
+    assert few == many and len(few) == 8
+    assert all(size and peer in (0, 2) for size, peer in few)
+
+
+def in_flight(trace):
+    """For each launch, its communicator and kind, and the communicators that still have calls to be awaited."""
+    launched, found = {}, []
+    for event in trace.of("launch", "wait"):
+        if event.kind == "launch":
+            found.append((event.name, event.details[1].split(":")[0], set(launched)))
+            launched[event.name] = event.details[0]
+        elif launched.get(event.name) == event.details[0]:
+            del launched[event.name]
+    assert not launched
+    return found
+
+
+def heavy_stack():
+    """Each weight fills a bucket."""
+    width = round((bucket_gradients.BUCKET_BYTES / 4 / 9) ** 0.5) + 1
+    model = nn.Sequential(*(nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(4)))
+    return model.cuda(), torch.zeros(1, width, 12, 12).cuda()
+
+
+def test_a_halo_passes_a_bucket():
+    with mock_cuda.playing(1, 3):
+        launches = in_flight(third_step(*heavy_stack()))
+    (halos,), (buckets,) = ({name for name, kind, _ in launches if kind == each} for each in ("send", "all_reduce"))
+    assert halos != buckets
+    assert any(buckets in busy for _, kind, busy in launches if kind == "send")
+
+
+def test_without_launch_order_communicators_take_turns(monkeypatch):
+    monkeypatch.setenv(nccl.ORDER_VARIABLE, "0")
+    with mock_cuda.playing(4, 9):
+        launches = in_flight(third_step(*heavy_stack(), mesh=(3, 3), shard=(-2, -1)))
+    assert len({name for name, _, _ in launches}) == 3
+    assert all(busy <= {name} for name, _, busy in launches)
+
+
+def test_launch_order_is_requested_only_before_nccl_starts():
+    script = """if True:
+        import os, mock_cuda, torch, torch.distributed as dist
+        from spmd_compiler import nccl
+        with mock_cuda.playing(0, 2):
+            print(nccl.request_launch_order(), os.environ.pop(nccl.ORDER_VARIABLE))
+            dist.all_reduce(torch.zeros(1).cuda())
+            print(nccl.request_launch_order())
+        with mock_cuda.playing(0, 2):
+            print(nccl.request_launch_order())
+    """
+    environment = {name: value for name, value in os.environ.items() if name != nccl.ORDER_VARIABLE}
+    done = subprocess.run([sys.executable, "-"], input=script, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "1", "False", "False"], done.stderr
+
+
+def test_graphs_are_released_before_their_communicators_end():
+    with mock_cuda.playing(1, 3):
+        model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 3)).cuda()
+        step = third_step(lambda x: model.zero_grad() or model(x), torch.zeros(1, 2, 30).cuda(), mode="reduce-overhead")
+        with mock_cuda.tracing() as ending:
+            dist.group.WORLD.shutdown()
+    assert len(step.of("replay")) == 2 and not step.of("capture", "triton")
+    assert [event.kind for event in ending.of("release", "destroy")] == ["release"] * 2 + ["destroy"] * 2
+
+
+@torch.library.custom_op("launches::explode", mutates_args=())
+def explode(x: torch.Tensor) -> torch.Tensor:
+    raise torch.OutOfMemoryError("no room")
+
+
+explode.register_fake(torch.empty_like)
+spmd_compiler.register_rule(explode, "hw->hw")
+
+
+def test_after_a_fault_all_communicators_are_aborted_together(monkeypatch):
+    monkeypatch.setattr(torch_private, "has_hung_up", lambda rank: False)
+    with mock_cuda.playing(0, 4), mock_cuda.tracing() as trace, pytest.raises(SpmdError, match="no room"):
+        third_step(explode, torch.zeros(8, 8).cuda(), mesh=(2, 2), shard=(0, 1))
+    assert len(trace.of("init")) == 4
+    assert sorted(trace.of("abort"), key=str) == [
+        mock_cuda.Event("abort", event.name, ("grouped",)) for event in sorted(trace.of("init"), key=str)
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_keeps_only_its_mask(dtype):
+    x = torch.zeros(2, 8, 64, 300, dtype=dtype).cuda().requires_grad_()
+    with mock_cuda.playing(1, 3):
+        trace = third_step(lambda x: F.dropout(x.sin(), 0.25).cos().sum(-1), x)
+    stored = [each.split(":") for event in trace.of("triton") for each in event.details[1:]]
+    assert {kind for kind, size in stored if int(size) >= x.numel() / 3} <= {"bool", str(dtype).removeprefix("torch.")}
+    assert sum(int(size) >= x.numel() / 3 for _, size in stored) <= 3  # the mask, the gradient, and that gathered
+
+
+def losses(command, **environment):
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return list(map(float, re.findall(r"loss (\S+)", done.stdout)))
+
+
+@pytest.mark.parametrize(("flags", "tolerance", "chip"), [([], 1e-4, "80"), (["--bfloat16"], 2e-2, "90")])
+def test_the_example_trains_on_four_gpus(flags, tolerance, chip):
+    example = [str(ROOT / "examples" / "train_convnext.py"), "--steps", "3"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4"]
+    expected = losses([sys.executable, *example], MOCK_GPUS="0", CUDA_VISIBLE_DEVICES="", TORCH_COMPILE_DISABLE="1")
+    assert len(expected) == 3
+    assert losses([*torchrun, *example, *flags], MOCK_CUBIN="1", MOCK_SM=chip) == pytest.approx(expected, abs=tolerance)

@@ -1,0 +1,197 @@
+"""CUDA on real processes, with GPUs or mock GPUs. Ranks can share one GPU over gloo; NCCL needs one for each."""
+
+import copy
+import os
+import time
+
+import mock_cuda
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import Scenarios, assert_identical_on_all_ranks, launch, step
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+
+from spmd_compiler import SpmdError, comm
+from spmd_compiler.testing.comparison import compare
+
+GPUS, RANK = torch.cuda.device_count(), int(os.environ.get("RANK", 0))
+GPU = torch.device("cuda", RANK % max(GPUS, 1))
+pytestmark = [pytest.mark.ranks, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
+needs_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
+nccl_alone, others = Scenarios(), Scenarios()
+
+
+def spmd(model, **options):
+    return torch.compile(model, backend="spmd", options={"shard": -1, "strict": True} | options)
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 2, 3, 2)).double()
+
+
+def image():
+    return torch.randn(1, 2, 9, 19, dtype=torch.float64)
+
+
+def compare_with_a_cpu(call, model, reference, x):
+    got = step(call, model, x.to(GPU))
+    compare({name: value.cpu() for name, value in got.items()}, step(reference, reference, x))
+
+
+@nccl_alone
+def trains(**options):
+    reference = network()
+    model = copy.deepcopy(reference).to(GPU)
+    compare_with_a_cpu(spmd(model, **options), model, reference, image().requires_grad_())
+    assert_identical_on_all_ranks([parameter.grad for parameter in model.parameters()])
+
+
+@nccl_alone
+def cpu_tensors_travel():
+    whole = torch.arange(22.0).view(2, 11)
+    part = comm.scatter(None if RANK else whole, dim=1)
+    assert torch.equal(part, whole.chunk(dist.get_world_size(), 1)[RANK])
+    assert torch.equal(comm.broadcast(comm.gather(part, dim=1)), whole)
+    weight = nn.Parameter(torch.full((1, 2, 3), 1.0 + RANK))
+    got = spmd(lambda x: F.conv1d(x * 2, weight), broadcast_weights=True)(whole[None])
+    assert torch.equal(got, F.conv1d(whole[None] * 2, torch.ones(1, 2, 3)))
+
+
+@nccl_alone
+def cpu_draws_agree():
+    torch.manual_seed(RANK)
+    drawn = spmd(lambda x: (x * torch.rand(()) + torch.randn(2, 18).to(GPU), torch.rand(3)))(torch.ones(2, 18).to(GPU))
+    assert_identical_on_all_ranks(drawn)
+    assert [each.device.type for each in drawn] == ["cuda", "cpu"] and len(drawn[0].cpu().unique()) == 36
+
+
+@nccl_alone
+def unsigned_integers_travel():
+    whole = [(torch.arange(26).view(2, 13) - 9).to(dtype) for dtype in (torch.uint16, torch.uint32, torch.uint64)]
+    got = spmd(lambda first, *rest: [torch.where(first.float() > 3, x, x.roll(1, 1)) for x in (first, *rest)])(
+        *(x.to(GPU) for x in whole)
+    )
+    for x, y in zip(whole, got):
+        assert torch.equal(y.cpu().long(), torch.where(whole[0].float() > 3, x.long(), x.long().roll(1, 1)))
+    assert torch.equal(comm.broadcast(None if RANK else whole[2].to(GPU)).cpu().long(), whole[2].long())
+
+
+@nccl_alone
+def cuda_graphs_stay_in_step():
+    """The mock ends a rank that meets another's plain call, or another recording, in a replay."""
+    reference = network()
+    model = copy.deepcopy(reference).to(GPU)
+    compiled, old_weights, replays = spmd(model, mode="reduce-overhead"), [], []
+    for call in range(10):
+        if (call, RANK) == (3, 1):
+            torch.compiler.reset()
+        if (call, RANK) == (6, 0):  # a weight at a new address makes this rank record again
+            old_weights.append(model[0].weight.data)
+            model[0].weight.data = model[0].weight.data.clone()
+        torch.compiler.cudagraph_mark_step_begin()
+        with mock_cuda.tracing() if mock_cuda.ACTIVE else torch.no_grad() as trace, torch.enable_grad():
+            compare_with_a_cpu(compiled, model, reference, image())
+        replays += [len(trace.of("replay"))] if trace else []
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert replays in ([], [0, 2, 2, 0, 2, 2, 0, 2, 2, 2])
+
+
+@others
+def a_cpu_input_to_a_gpu_model():
+    model = nn.Conv1d(1, 1, 3).to(GPU)
+    x = torch.randn(1, 1, 12)
+    torch.testing.assert_close(spmd(lambda x: model(x.to(GPU) * 2))(x), model(x.to(GPU) * 2), atol=1e-2, rtol=1e-2)
+    assert "cuda:nccl" in dist.get_backend_config()
+
+
+@others
+def comm_uses_the_ranks_own_gpu():
+    assert comm.broadcast(None if RANK else torch.ones(3, device=GPU)).device == GPU
+
+
+@others
+def tiles_after_nccl_has_started():
+    dist.all_reduce(torch.zeros(1, device=GPU))
+    trains(mesh=(2, 2), shard=(-2, -1))
+
+
+@others
+def shares_a_gpu():
+    init_device_mesh("cuda", (2,))
+    with pytest.raises(RuntimeError, match=r"Ranks 0 and 1 use the same GPU.*LOCAL_RANK"):
+        spmd(torch.sin)(torch.ones(2, 8, device="cuda:0"))
+    with pytest.raises(SpmdError, match="LOCAL_RANK"):
+        comm.gather(torch.ones(2, device="cuda:0"), dim=0)
+
+
+@torch.library.custom_op("cuda_faults::freeze", mutates_args=())
+def freeze(x: torch.Tensor) -> torch.Tensor:
+    time.sleep(45 * RANK)
+    if RANK:
+        os._exit(0)
+    return x.clone()
+
+
+freeze.register_fake(torch.empty_like)
+
+
+@others
+def a_rank_freezes():
+    spmd(lambda x: (freeze(x) * torch.arange(8, device=GPU)).sum(), timeout=10, strict=False)(
+        torch.ones(2, 8).to(GPU)
+    ).item()
+
+
+def run(directory, count, backend, *names, **environment):
+    return launch(__file__, count, directory, *names, environment=lambda rank: {"BACKEND": backend, **environment})
+
+
+@pytest.fixture(scope="module")
+def with_nccl_alone(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("ranks"), min(GPUS, 3), "nccl", *nccl_alone)
+
+
+@needs_gpus
+@pytest.mark.parametrize("name", nccl_alone)
+def test_with_nccl_alone(with_nccl_alone, name):
+    """The ranks end by destroying the group, while CUDA graphs still hold its calls."""
+    for rank in with_nccl_alone:
+        rank.require_success(name)
+
+
+def test_two_ranks_over_gloo(tmp_path):
+    for rank in run(tmp_path, 2, "gloo", "trains"):
+        rank.require_success("trains")
+
+
+@needs_gpus
+@pytest.mark.parametrize("name", ["a_cpu_input_to_a_gpu_model", "comm_uses_the_ranks_own_gpu"])
+def test_a_group_of_our_making(tmp_path, name):
+    for rank in run(tmp_path, 2, "", name):
+        rank.require_success(name)
+
+
+@pytest.mark.skipif(GPUS < 4, reason="needs four GPUs")
+def test_tiles(tmp_path):
+    for rank in run(tmp_path, 4, "nccl", "tiles_after_nccl_has_started"):
+        rank.require_success("tiles_after_nccl_has_started")
+
+
+def test_two_nccl_ranks_on_one_gpu_are_refused(tmp_path):
+    for rank in run(tmp_path, 2, "", "shares_a_gpu", LOCAL_RANK="0"):
+        assert "error" not in rank.outcomes["shares_a_gpu"], rank.outcomes
+
+
+@needs_gpus
+def test_nccls_watchdog_goes_by_our_timeout(tmp_path):
+    waiting, _ = run(tmp_path, 2, "nccl", "a_rank_freezes", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100")
+    assert "Timeout(ms)=10000" in waiting.log and waiting.exit_code
+
+
+if __name__ == "__main__":
+    if os.environ["BACKEND"]:
+        torch.cuda.set_device(GPU)
+    Scenarios(nccl_alone | others).main(os.environ["BACKEND"])
