@@ -16,7 +16,7 @@ def trace_step(slab: Slab, ranks: int | None) -> mock_cuda.Trace:
     """The third step, on which ranks compare no tensors."""
     torch.compiler.reset()
     with mock_cuda.playing(1, ranks) if ranks else mock_cuda.dry():
-        step = make_step(slab, torch.device("cuda", 0), ranks)
+        step, _ = make_step(slab, torch.device("cuda", 0), ranks)
         for _ in range(3):
             with mock_cuda.tracing() as trace:
                 step()

@@ -58,7 +58,9 @@ SMALL_SLABS = {
 }
 
 
-def make_step(slab: Slab, device: torch.device, ranks: int | None, half: bool = True) -> Callable[[], None]:
+def make_step(
+    slab: Slab, device: torch.device, ranks: int | None, half: bool = True
+) -> tuple[Callable[[], None], nn.Module]:
     """A forward and backward of this rank out of `ranks`, or, for None, of plain Inductor on the slab alone."""
     torch.manual_seed(0)
     model, x = MeanSquare(slab.make()).to(device), torch.randn(slab.shape, device=device)
@@ -72,4 +74,4 @@ def make_step(slab: Slab, device: torch.device, ranks: int | None, half: bool = 
             loss = compiled(x)
         (loss.to_local() if ranks else loss).backward()
 
-    return step
+    return step, model

@@ -26,6 +26,7 @@ Judge = Callable[[dict[int, Header]], Any]
 DEFAULT_TIMEOUT = 600.0  # seconds, if the process group has no time-out of the user's
 COMPILE_TIMEOUT = 3600.0  # how long a rank that is known to be compiling is waited for
 FAILURE_GRACE = 3.0  # how long a rank that failed in mid-step waits to see whether all did
+EXPLANATION_GRACE = 0.5  # how long a rank whose connections have closed gets to say why
 PROBE_INTERVAL = 1.0
 STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
 SAME_DATA = (
@@ -142,12 +143,15 @@ class Channel:
             if len(self.members) == 1 or torch_private.is_control_flow(error):
                 raise
             cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"
-            if "Timed out" in str(error):
-                cause += f"\nA rank sent nothing for {timeout:g} s. If it is only slow, raise the `timeout` option."
             try:
-                if self._all_fail_alike(error):
+                if "Timed out" in str(error):  # gloo has closed every connection, so all peers would seem dead
+                    cause += f"\nA rank sent nothing for {timeout:g} s. If it is only slow, raise the `timeout` option."
+                elif self._all_fail_alike(error):
                     raise
-                cause = self.store.compare_set("failure", "", self._known_failure(self.members) or cause).decode()
+                elif self._known_failure(self.members):
+                    time.sleep(EXPLANATION_GRACE)
+                    cause = self._known_failure(self.members) or cause
+                cause = self.store.compare_set("failure", "", cause).decode()
             except dist.DistError:
                 cause = STORE_GONE
             self.broken = f"{cause}\nThe ranks are out of step now. Restart the job from its last checkpoint."

@@ -98,7 +98,8 @@ class _Call:
         process_groups.join_world()
         self.channel: Channel = process_groups.channel_of(mesh)
         self.others = [rank for rank in self.channel.members if rank != self.channel.rank]
-        self.group: Any = mesh.get_group() if mesh is not None and mesh.ndim == 1 else dist.group.WORLD
+        world: Any = dist.group.WORLD
+        self.group = mesh.get_group() if mesh is not None and mesh.ndim == 1 else world
         self.spans_group = dist.get_world_size(self.group) == len(self.channel.members)
         with sharing_failure(self.channel, f"call comm.{name}", None):
             numbers = {key: _integers(key, value) for key, value in arguments.items()}

@@ -103,7 +103,7 @@ def find_position(options: Options, shape: tuple[int, ...], device: torch.device
         channel, position.every_group, device if device.type == "cuda" else None, identity, options.timeout
     )
     adopt_gpu(link.gpu)
-    gradients = link.gradient_group and torch_private.group_name(link.gradient_group)
+    gradients = torch_private.group_name(link.gradient_group) if link.gradient_group else None
     wiring = Wiring(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
     return dataclasses.replace(position, wiring=wiring, gradient_group=link.gradient_group)
 

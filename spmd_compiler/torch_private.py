@@ -572,7 +572,8 @@ def lower_as_collectives(ops: tuple[Op, ...]) -> None:
     from torch._inductor import ir, lowering
 
     def lower(op: Op, x: Any, *args: Any) -> Any:
-        result = ir._CollectiveKernel.create_out_of_place(op, ir.ExternKernel.require_contiguous(x), *args)
+        x = ir.ExternKernel.require_contiguous(x)
+        result = ir._CollectiveKernel.create_out_of_place(op, x, *args)
         return ir.TensorBox.create(result)  # type: ignore[arg-type]
 
     for op in ops:

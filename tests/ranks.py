@@ -50,11 +50,11 @@ class Results:
     def __init__(self, outcomes, log, exit_code):
         self.outcomes, self.log, self.exit_code = outcomes, log, exit_code
 
-    def require_success(self, name):
+    def require_success(self, name, exit_code=0):
         assert name in self.outcomes, f"the rank hung or died before it finished {name}:\n{self.log[-3000:]}"
         assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
         ending = "hung" if self.exit_code is None else f"ended with code {self.exit_code}"
-        assert self.exit_code == 0, f"the rank {ending} after its scenarios:\n{self.log[-3000:]}"
+        assert self.exit_code == exit_code, f"the rank {ending} after its scenarios:\n{self.log[-3000:]}"
 
     def __getitem__(self, name):
         """What the scenario returned."""

@@ -49,7 +49,7 @@ KERNELS = {
 )
 def test_attention_runs_each_fused_kernel_once(monkeypatch, kernel, form, channels):
     mask = (torch.rand(70, 70) > 0.3).cuda() if form == "masked" else None
-    inputs = [torch.randn(1, 2, 70, channels, dtype=torch.float16).cuda().requires_grad_() for _ in range(3)]
+    inputs = [torch.randn(2, 3, 70, channels, dtype=torch.float16).cuda().requires_grad_() for _ in range(3)]
     calls, call = [], simulator._call
     monkeypatch.setattr(simulator, "_call", lambda op, *rest: calls.append((str(op), call(op, *rest))) or calls[-1][1])
     with sdpa_kernel(KERNELS[kernel]):
@@ -78,7 +78,8 @@ def test_global_indices_pass_32_bits(monkeypatch, device):
 
     def indices(x):
         counted = torch.arange(320, device=x.device).view(-1, 1, 1) * 4036**2 + torch.zeros_like(x, dtype=torch.int64)
-        return torch.rand_like(x), F.max_pool3d(x, (2, 1, 1), return_indices=True)[1], x.argmax(), counted
+        drawn = torch.rand_like(x) * (x >= 0)
+        return drawn, F.max_pool3d(x, (2, 1, 1), return_indices=True)[1], x.argmax(), counted
 
     local = torch.arange(320 * 16.0, device=device).view(1, 1, 320, 4, 4)
     with as_last_rank(64 * 64):

@@ -32,6 +32,8 @@ def nccl_has_not_started(monkeypatch):
 def third_step(function, x, **options):
     compiled = torch.compile(function, backend="spmd", options={"shard": -1, "strict": True} | options)
     for _ in range(3):
+        if isinstance(compiled, nn.Module):
+            compiled.zero_grad()
         with mock_cuda.tracing() as trace:
             compiled(x).sum().backward()
     return trace
@@ -118,7 +120,7 @@ def test_launch_order_is_requested_only_before_nccl_starts():
 def test_graphs_are_released_before_their_communicators_end():
     with mock_cuda.playing(1, 3):
         model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 3)).cuda()
-        step = third_step(lambda x: model.zero_grad() or model(x), torch.zeros(1, 2, 30).cuda(), mode="reduce-overhead")
+        step = third_step(model, torch.zeros(1, 2, 30).cuda(), mode="reduce-overhead")
         with mock_cuda.tracing() as ending:
             dist.group.WORLD.shutdown()
     assert len(step.of("replay")) == 2 and not step.of("capture", "triton")

@@ -50,6 +50,16 @@ def trains(**options):
 
 
 @nccl_alone
+def attends():
+    def attend(x):
+        return F.scaled_dot_product_attention(x.sin(), x * 0.5, x.cos(), is_causal=True)
+
+    for dtype in (torch.float16, torch.float32):  # each has a kernel of its own
+        x, nothing = torch.randn(1, 2, 13, 8, dtype=dtype).to(GPU).requires_grad_(), nn.Identity()
+        compare(step(spmd(attend, shard=2), nothing, x), step(attend, nothing, x))
+
+
+@nccl_alone
 def cpu_tensors_travel():
     whole = torch.arange(22.0).view(2, 11)
     part = comm.scatter(None if RANK else whole, dim=1)

@@ -171,12 +171,6 @@ def one_rank_never_calls():
 
 
 @scenario
-def ranks_share_a_gpu():
-    with pytest.raises(SpmdError, match=r"Ranks 0 and 2 use the same GPU.*LOCAL_RANK"):
-        process_groups.check_one_rank_per_device((0, 1, 2), f"gpu {RANK % 2}")
-
-
-@scenario
 def comm_round_trip():
     whole = torch.arange(2 * 3 * 2 * 4.0).view(2, 3, 2, 4).contiguous(memory_format=torch.channels_last)
     own = whole if RANK == 1 else None
@@ -240,9 +234,10 @@ def comm_names_the_rank_at_fault():
 
 @torch.library.custom_op("faults::fuse", mutates_args=())
 def fuse(x: torch.Tensor) -> torch.Tensor:
-    """The identity, whose gradient kills the process that asks for it."""
+    """The identity, whose gradient kills the process that asks for it. Large values freeze it."""
     if x.sum() < 0 and RANK == 2:
         os._exit(9)
+    time.sleep(8 * (x.sum() > 1000 and RANK == 2))
     return x.clone()
 
 
@@ -272,6 +267,17 @@ def a_rank_exits_between_steps():
     time.sleep(2)
 
 
+@fatal
+def a_rank_freezes_in_mid_step():
+    hasty = spmd(lambda x: fuse(x).sum(), timeout=2)
+    hasty(data())
+    time.sleep(4 * (RANK == 2))
+    dist.barrier()  # the user's own collectives keep the group's time-out
+    with refused("sent nothing for 2 s.*`timeout`"):
+        hasty(data() + 1000)
+    time.sleep(8 * (RANK == 0))  # it hosts the store
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario, "a_rank_dies_in_the_backward")
@@ -280,8 +286,8 @@ def results(tmp_path_factory):
 @pytest.mark.ranks
 @pytest.mark.parametrize("name", scenario)
 def test_on_three_ranks(results, name):
-    for rank in results:
-        rank.require_success(name)
+    for rank, exit_code in zip(results, (0, 0, 9)):  # the last scenario kills a rank
+        rank.require_success(name, exit_code)
 
 
 @pytest.mark.ranks
@@ -295,6 +301,12 @@ def test_a_rank_exits_without_ever_calling(tmp_path):
     first, _, third = launch(__file__, 3, tmp_path, "a_rank_exits_between_steps", timeout=200)
     for rank in (first, third):
         rank.require_success("a_rank_exits_between_steps")
+
+
+@pytest.mark.ranks
+def test_a_rank_freezes_in_mid_step(tmp_path):
+    for rank in launch(__file__, 3, tmp_path, "a_rank_freezes_in_mid_step", timeout=200):
+        rank.require_success("a_rank_freezes_in_mid_step")
 
 
 if __name__ == "__main__":

@@ -22,9 +22,10 @@ def tuples(element, count):
 
 @st.composite
 def splits(draw, dims):
-    """Keywords for `simulate`: a mesh, and which of `dims` it splits."""
+    """Keywords for `simulate`: a mesh, which of `dims` it splits, and a machine."""
     mesh = draw(st.sampled_from([(3,), (2,), (4,), (5,), *([(2, 2), (3, 2)] if len(dims) > 1 else [])]))
-    return {"mesh": mesh, "shard": tuple(draw(st.permutations(list(dims)[::-1]))[: len(mesh)])}
+    shard = tuple(draw(st.permutations(list(dims)[::-1]))[: len(mesh)])
+    return {"mesh": mesh, "shard": shard, "machine": draw(st.sampled_from(["cpu", "nvlink"]))}  # GPUs send otherwise
 
 
 def runs(function, *args):

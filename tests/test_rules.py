@@ -205,3 +205,45 @@ def test_a_wish_never_causes_a_fallback():
         return x * constant, torch.linalg.matrix_exp(constant / 50)
 
     assert inner_collectives(simulate(uses_a_constant_twice, tensor(4, 4))) == {}
+
+
+@pytest.mark.parametrize("keys", [4, 12, 15])
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_causal_attention_in_blocks(keys, ranks):
+    """The tokens of three frames, each split along its width."""
+
+    def attend(video, key):
+        return F.scaled_dot_product_attention((video * 2).flatten(2, 3), key, key.sin(), is_causal=True)
+
+    plan = simulate(attend, tensor(1, 2, 3, 4, 5), tensor(1, 2, keys, 5), mesh=(ranks,), shard=3)
+    assert placements_of(plan, "spmd.attention")[0] == ("Shard(2, x3)",)
+    assert not inner_collectives(plan, "forward")
+
+
+def test_attention_obeys_sdpa_kernel():
+    def attend(x):
+        return F.scaled_dot_product_attention(x * 2, x, x)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        plan = simulate(attend, tensor(1, 2, 7, 4), shard=2)
+    assert not any("attention" in node.op for node in plan.nodes)
+    assert all("Shard" in each[0] for each in placements_of(plan, "aten.bmm")[:2])
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_half_precision_gradients_share_a_bucket(pure):
+    def mlp(x, *weights):
+        with torch.autocast("cpu", torch.bfloat16, enabled=not pure):
+            x = F.layer_norm(F.linear(x, *weights[:2]), [6], *weights[2:4])
+            return F.linear(F.linear(x.tanh(), *weights[4:]), *weights[4:])
+
+    shapes = (30, 6), (6, 6), (6,), (6,), (6,), (6, 6), (6,)
+    inputs = [tensor(*shape, dtype=torch.bfloat16 if pure else torch.float32, seed=n) for n, shape in enumerate(shapes)]
+    plan = simulate(mlp, *inputs, shard=0, tolerance=0.1)
+    buckets = ["reduce_bucket", "reduce_bucket_1"][: 1 + pure]  # one for each type of term
+    assert [each.node for each in plan.collectives if each.kind == "all_reduce"] == buckets
+
+
+def test_a_stride_that_skips_rows_needs_no_exchange():
+    plan = simulate(lambda x, weight: F.conv1d(x * 2, weight, stride=2), tensor(1, 2, 12), tensor(3, 2, 1))
+    assert not any(node.op == "halo_exchange" for node in plan.nodes)

@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import tensor
+from harness import simulate, tensor
 
 from spmd_compiler import rank_pipeline
+from spmd_compiler.neighbours import send_receive
 from spmd_compiler.testing import CollectiveMismatch, check, simulator
+from spmd_compiler.testing.network import Message, Network
 from spmd_compiler.torch_private import FUNCTIONAL
 
 aten = torch.ops.aten
@@ -65,3 +67,55 @@ def tolerant(call):
     return lambda op, args, kwargs: (
         args[0].new_zeros(args[1]) if op is aten.view.default and not args[0].numel() else call(op, args, kwargs)
     )
+
+
+def test_on_gpus_a_rank_names_only_its_neighbours(monkeypatch):
+    lower, peers = rank_pipeline.lower_collectives, []
+
+    def lower_and_look(graph, wiring):
+        lower(graph, wiring)
+        assert not graph.find_nodes(op="call_function", target=FUNCTIONAL.all_to_all_single.default)
+        peers.append([node.args[1:5:2] for node in graph.find_nodes(op="call_function", target=send_receive)])
+
+    monkeypatch.setattr(rank_pipeline, "lower_collectives", lower_and_look)
+    simulate(lambda x: F.avg_pool1d(x.sin(), 3, 1, 1).sum(), tensor(1, 1, 20).detach(), mesh=(4,), machine="nvlink")
+    assert peers == [[([1], [1])], [([0, 2], [0, 2])], [([1, 3], [1, 3])], [([2], [2])]]
+
+
+def send(to, count=1):
+    return Message("send_receive", (0,), torch.ones(count), ([to], [count], [], []))
+
+
+def receive(owner, count=1):
+    return Message("send_receive", (0,), torch.ones(0), ([], [], [owner], [count]))
+
+
+REDUCE = Message("all_reduce", (0,), torch.ones(1), ("sum",))
+
+
+def run(*scripts):
+    def rank(script):
+        replies = []
+        for call in script:
+            replies.append((yield call).tolist())
+        return replies
+
+    return list(Network((len(scripts),)).run({(at,): rank(script) for at, script in enumerate(scripts)}).values())
+
+
+def test_a_pair_of_ranks_needs_no_third():
+    assert run([send(1, 2), REDUCE], [receive(0, 2), REDUCE], [REDUCE]) == [[[], [3]], [[1, 1], [3]], [[3]]]
+
+
+@pytest.mark.parametrize(
+    ("scripts", "message"),
+    [
+        (([send(1), receive(1)], [send(0), receive(0)]), "wait for each other"),
+        (([send(1), REDUCE], [REDUCE, receive(0)]), "wait for each other"),
+        (([send(1)], []), "have finished"),
+        (([send(1, 2)], [receive(0, 3)]), "but expect"),
+    ],
+)
+def test_messages_that_would_hang(scripts, message):
+    with pytest.raises(CollectiveMismatch, match=message):
+        run(*scripts)

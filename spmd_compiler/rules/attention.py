@@ -21,6 +21,7 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, str kernel"
 MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are more scattered builds a mask
+_stock_attention = partial(torch_private.stock_composite, aten.scaled_dot_product_attention.default)
 
 
 @ops.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
@@ -59,7 +60,7 @@ def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | Non
     """The one that torch picks for the whole attention, within the user's `sdpa_kernel`."""
 
     def attend(*given: Any) -> Tensor:
-        return F.scaled_dot_product_attention(*(x if x is None else _four_dims(x, given[0]) for x in given), **options)
+        return _stock_attention(*(x if x is None else _four_dims(x, given[0]).contiguous() for x in given), **options)
 
     called = torch_private.stock_calls(attend, *tensors)
     return next((name for name, (forward, _) in KERNELS.items() if forward in called), None)
@@ -81,7 +82,7 @@ def _attend(
 def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
     given = torch_private.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, *options, grouped = given.values()
-    stock = torch_private.stock_result(F.scaled_dot_product_attention, *args, **kwargs)
+    stock = torch_private.stock_result(_stock_attention, *args, **kwargs)
     if grouped:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     return with_order_of(_attend(query, key, value, *options), stock)

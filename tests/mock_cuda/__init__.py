@@ -14,7 +14,7 @@ import torch.distributed as dist
 ACTIVE = "MOCK_DIR" in os.environ and "libcuda.so.1" in os.environ.get("LD_PRELOAD", "")
 state = types.SimpleNamespace(dry=False, cubins=0)
 lock = threading.RLock()
-_captured_steps = []
+_captured_steps, _open_traces = [], []
 
 
 @functools.cache
@@ -65,16 +65,23 @@ class Trace(list):
         return sum(int(event.details[0]) for event in self.of("triton", "aten"))
 
 
+def _collect():
+    lines = map(str.split, shim().mock_take_events().decode().splitlines())
+    events = [Event(kind, *rest[:1], details=tuple(rest[1:])) for kind, *rest in lines]
+    for trace in _open_traces:
+        trace += events
+
+
 @contextlib.contextmanager
 def tracing():
-    """Yields a Trace, which is filled when the block ends."""
-    shim().mock_take_events()
-    trace = Trace()
+    """Yields a Trace, which is complete when the block ends."""
+    _collect()
+    _open_traces.append(Trace())
     try:
-        yield trace
+        yield _open_traces[-1]
     finally:
-        for kind, *rest in map(str.split, shim().mock_take_events().decode().splitlines()):
-            trace.append(Event(kind, *rest[:1], details=tuple(rest[1:])))
+        _collect()
+        _open_traces.pop()
 
 
 def dry():

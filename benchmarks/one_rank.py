@@ -1,0 +1,79 @@
+"""One job of `gpu_report.py`. It compiles, prints "ready", waits for a line on its input, and prints its figures.
+
+Ranks other than this one do not exist: messages are posted to torch's fake process group, which drops them.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from slabs import SLABS, SMALL_SLABS, Slab, make_step
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from workloads import PRESETS
+
+import spmd_compiler
+
+FULL_RANKS = 4
+WARM_UP_STEPS, TIMED_STEPS = 4, 9
+
+
+def wait_for_turn(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    print("ready", flush=True)
+    sys.stdin.readline()
+
+
+def measure(step: Callable[[], None], device: torch.device, count: int) -> dict[str, float | None]:
+    """The median, which leaves out the rare step on which ranks compare tensors."""
+    on_gpu, times = device.type == "cuda", []
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    for _ in range(count):
+        start = time.perf_counter()
+        step()
+        if on_gpu:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return {"ms": 1e3 * statistics.median(times), "peak": torch.cuda.max_memory_allocated() if on_gpu else None}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=[*SLABS, "full", "prediction"])
+    parser.add_argument("ranks", type=int, help="0 for plain Inductor")
+    parser.add_argument("--device", type=torch.device, default="cuda:0")
+    parser.add_argument("--small", action="store_true")
+    args = parser.parse_args()
+    preset = PRESETS["small" if args.small else "full"]
+    if args.model == "prediction":
+        with torch.device("meta"):
+            model, x = preset.build(), torch.empty(preset.input_shape)
+        plan = spmd_compiler.explain(model, x, mesh=(args.ranks,), shard=-1, machine="nvlink", dtensors=True)
+        print(json.dumps({"ms": 1e3 * plan.compute_seconds, "peak": plan.peak_bytes_per_rank}))
+        return
+    if args.ranks:
+        dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=args.ranks)
+    is_full = args.model == "full"
+    whole = Slab(preset.build, (*preset.input_shape[:-1], preset.input_shape[-1] // FULL_RANKS))
+    slab = whole if is_full else (SMALL_SLABS if args.small else SLABS)[args.model]
+    step, model = make_step(slab, args.device, args.ranks, half=not is_full)
+    for _ in range(1 if args.small else WARM_UP_STEPS):
+        step()
+    wait_for_turn(args.device)
+    count = 1 if args.small else TIMED_STEPS
+    figures: dict[str, object] = {**measure(step, args.device, count), "shape": "x".join(map(str, slab.shape))}
+    if is_full:
+        optimizer = torch.optim.Adam(model.parameters())
+        figures["with_adam"] = measure(lambda: step() or optimizer.step(), args.device, count)
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

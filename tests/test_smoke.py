@@ -1,0 +1,61 @@
+"""The main paths in a few compiles, for running under every torch that the project supports."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import Scenarios, collectives_of, launch, step
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import spmd_compiler
+from spmd_compiler import process_groups
+from spmd_compiler.testing import check
+from spmd_compiler.testing.comparison import compare
+
+scenario = Scenarios()
+
+
+@scenario
+def trains_on_dtensors():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GELU(), nn.Conv2d(8, 8, 5, padding=2, groups=8))
+    reference, x = copy.deepcopy(model), torch.randn(1, 8, 48, 49)
+    parts = distribute_tensor(x, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(3)])
+    compare(step(spmd_compiler.compile(model, strict=True), model, parts), step(reference, reference, x))
+
+
+@scenario
+def sends_to_neighbours_from_a_compiled_program():
+    """Gloo stands in for NCCL. Types that neither can send travel as bytes."""
+
+    def shifted(x, *others):
+        return F.avg_pool1d(x.sin(), 3, 1, 1).sum(), [torch.where(x > 0, each, each.roll(1, -1)) for each in others]
+
+    wiring, x = process_groups.Wiring, torch.randn(1, 2, 11)
+    others = [torch.randint(-9, 9, x.shape).to(dtype) for dtype in (torch.int16, torch.uint32)]
+    with mock.patch.object(process_groups, "Wiring", lambda names: wiring(names, point_to_point=("cpu",))):
+        compiled = torch.compile(shifted, backend="spmd", options={"shard": -1, "strict": True})
+        torch.testing.assert_close(compiled(x, *others), shifted(x, *others))
+    assert "all_to_all_single" not in dict(collectives_of(lambda: compiled(x, *others)))
+
+
+@pytest.mark.ranks
+def test_on_two_ranks(tmp_path):
+    for rank in launch(__file__, 2, tmp_path):
+        for name in scenario:
+            rank.require_success(name)
+
+
+def test_causal_attention_and_norms_in_the_simulator():
+    def attend(x):
+        return F.scaled_dot_product_attention(F.group_norm(x, 2), x, x.sin(), is_causal=True)
+
+    check(attend, torch.randn(1, 2, 7, 4, dtype=torch.float64, requires_grad=True), mesh=3, shard=2, strict=True)
+
+
+if __name__ == "__main__":
+    scenario.main()
