@@ -14,7 +14,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 
-from spmd_compiler import SpmdError, comm
+from spmd_compiler import SpmdError, comm, register_rule
 from spmd_compiler.testing.comparison import compare
 
 GPUS, RANK = torch.cuda.device_count(), int(os.environ.get("RANK", 0))
@@ -146,13 +146,12 @@ def freeze(x: torch.Tensor) -> torch.Tensor:
 
 
 freeze.register_fake(torch.empty_like)
+register_rule(freeze, "hw->hw")
 
 
 @others
 def a_rank_freezes():
-    spmd(lambda x: (freeze(x) * torch.arange(8, device=GPU)).sum(), timeout=10, strict=False)(
-        torch.ones(2, 8).to(GPU)
-    ).item()
+    spmd(lambda x: freeze(x).sum(), timeout=10)(torch.ones(2, 8).to(GPU)).item()
 
 
 def run(directory, count, backend, *names, **environment):
