@@ -121,7 +121,7 @@ def time_our_passes() -> list[float]:
 
     for owner, names in (
         (pipeline.Planner, ["partition"]),
-        (rank_compiler, ["localize", "replace_body", "start_early", "lower_collectives"]),
+        (rank_compiler, ["localize", "replace_body", "finish"]),
         (rank_compiler.PlanRecord, ["of"]),
         (backend, ["choose_mesh"]),
         (sharded_outputs.ShardedOutputs, ["mark"]),

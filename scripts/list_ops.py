@@ -11,11 +11,11 @@ MARKER = "<!-- Everything below is written by scripts/list_ops.py. -->"
 
 
 def kinds() -> dict[str, list[str]]:
-    """ATen op names, by the file that gives them a rule or rewrites them into ops that have one."""
+    """ATen op names, by the family that gives them a rule or rewrites them into ops that have one."""
     found = defaultdict(set)
-    for op, kind in REGISTRY.kinds.items():
+    for op, family in REGISTRY.families.items():
         if op.namespace == "aten":
-            found[kind].add(op.overloadpacket.__name__)
+            found[family.name].add(op.overloadpacket.__name__)
     return {kind: sorted(names) for kind, names in sorted(found.items())}
 
 

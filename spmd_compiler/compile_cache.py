@@ -15,16 +15,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import ir, passes, torch_private
+from . import ir, package, torch_private
 from .fallbacks import Fallback, find_fallbacks
 from .fingerprints import fingerprints
 from .memory_order import dim_order
-from .registry import REGISTRY
-from .rules.views import RESHAPES
+from .rules import REGISTRY
 
 aten = torch.ops.aten
 _SAME_ELEMENTS = (
-    *torch_private.functional_overloads(RESHAPES),
+    *REGISTRY.reshapes,
     aten.expand.default,
     aten.clone.default,
     aten.alias.default,
@@ -38,10 +37,8 @@ def digest(*parts: object) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    package = Path(__file__).parent
     # The C++ kernels are left out: their library has a cache key of its own.
-    folders = (package, package / "kernels", package / "rules", Path(passes.__file__).parent)
-    return digest([file.read_bytes() for folder in folders for file in sorted(folder.glob("*.py"))])
+    return digest([file.read_bytes() for file in package.source_files()])
 
 
 def compiler_digest() -> str:

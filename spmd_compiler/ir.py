@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from . import package
 from .machines import Machine
 from .placements import Layout, TensorType, replicated
 from .routes import Step
@@ -174,10 +175,8 @@ def source_line(node: fx.Node) -> str:
 @functools.lru_cache(maxsize=4096)
 def _users_line(stack_trace: str) -> str:
     frames = re.findall(r'File "(.+?)", line (\d+)', stack_trace)
-    libraries = Path(torch.__file__).parent, Path(__file__).parent
-    return next(
-        (":".join(frame) for frame in frames[::-1] if not any(map(Path(frame[0]).is_relative_to, libraries))), ""
-    )
+    theirs = (frame for frame in frames[::-1] if not Path(frame[0]).is_relative_to(Path(torch.__file__).parent))
+    return next((":".join(frame) for frame in theirs if not package.is_ours(frame[0])), "")
 
 
 def module_path(node: fx.Node) -> str:

@@ -11,11 +11,10 @@ Tensors arrive as `Port`s. The other arguments that a rule names make up its mem
 
 from __future__ import annotations
 
+import enum
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -44,7 +43,8 @@ class Registry:
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
     expansions: dict[object, Callable[..., Any]] = field(default_factory=dict)
     composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
-    kinds: dict[Op, str] = field(default_factory=dict)  # the file under rules/ that handles each op, for the docs
+    families: dict[object, Family] = field(default_factory=dict)
+    reshapes: list[Op] = field(default_factory=list)  # ops that keep every element in its place in flat order
     by_tag: dict[torch.Tag, Rule] = field(default_factory=dict)
     user_rules: dict[str, str] = field(default_factory=dict)  # descriptions, for compile cache keys
 
@@ -73,13 +73,14 @@ def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
     return Rule(function, tuple(inspect.signature(function).parameters))
 
 
-def _registrar(table: dict[Any, Any], ops: Iterable[Any], wrap: Any = None) -> Callable[[Function], Function]:
-    kind = Path(sys._getframe(2).f_code.co_filename).stem
-
+def _registrar(
+    table: dict[Any, Any], ops: Iterable[Any], family: Family | None = None, wrap: Any = None
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for op in torch_private.functional_overloads(ops):
             table[op] = wrap(function, op) if wrap else function
-            REGISTRY.kinds.setdefault(op, kind)
+            if family:
+                REGISTRY.families.setdefault(op, family)
         return function
 
     return register
@@ -101,26 +102,41 @@ def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]
     return run
 
 
-def rule(*ops: Any) -> Callable[[Function], Function]:
-    """Register the factors of ops, or of all functional overloads of a packet."""
-    return _registrar(REGISTRY.rules, ops, lambda function, _: as_rule(function))
+class Cost(enum.Enum):
+    """How Inductor runs an op. That decides its price, and whether the backward may compute it again."""
+
+    FUSED = enum.auto()  # inside the loops of its users
+    REDUCTION = enum.auto()  # fused with its operands, and stored
+    RESAMPLING = enum.auto()  # fused if it enlarges, and otherwise a reduction
+    LIBRARY_CALL = enum.auto()  # its operands and results are in memory
+    PRODUCT = enum.auto()  # a library call with the arithmetic of a matrix product
+    FFT = enum.auto()  # a library call with that of a Fourier transform
+
+
+@dataclass(frozen=True)
+class Family:
+    """Ops with one cost class, and one heading in the docs. Its methods are decorators that take ops or packets."""
+
+    name: str
+    cost: Cost
+
+    def rule(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register the ops' factors."""
+        return _registrar(REGISTRY.rules, ops, self, lambda function, _: as_rule(function))
+
+    def rewrite(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register a decomposition that tracing always applies. It may return NotImplemented."""
+        return _registrar(REGISTRY.rewrites, ops, self, _with_strides_of)
+
+    def expansion(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register a decomposition for when no factor of the op's rule fits a sharded operand."""
+        return _registrar(REGISTRY.expansions, ops, self)
+
+    def composite(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register what an op is before autograd sees it, where torch's own definition would hide its structure."""
+        return _registrar(REGISTRY.composites, ops, self)
 
 
 def local(*ops: Any) -> Callable[[Function], Function]:
     """Register what a rank computes, where that is not the op itself on its local operands."""
     return _registrar(REGISTRY.local, ops)
-
-
-def rewrite(*ops: Any) -> Callable[[Function], Function]:
-    """Register a decomposition that tracing always applies. It may return NotImplemented."""
-    return _registrar(REGISTRY.rewrites, ops, _with_strides_of)
-
-
-def expansion(*ops: Any) -> Callable[[Function], Function]:
-    """Register a decomposition for when no factor of the op's rule fits a sharded operand."""
-    return _registrar(REGISTRY.expansions, ops)
-
-
-def composite(*ops: Any) -> Callable[[Function], Function]:
-    """Register what an op is before autograd sees it, where torch's own definition would hide its structure."""
-    return _registrar(REGISTRY.composites, ops)

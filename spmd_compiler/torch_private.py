@@ -43,6 +43,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from . import package
 from .errors import SpmdError
 
 __all__ = ["Op", "default_partition", "pytree"]
@@ -333,7 +334,7 @@ def naming_graph_breaks() -> Iterator[None]:
         if re.match(r"\s*(Observed exception|Data-dependent assertion failed)", str(error)):
             raised = re.search(r"raised exception (.*)", str(error))
             cause = re.sub(r"ConstantVariable\(\w+: (.*)\)\]", r"\1]", raised[1]) if raised else "an error"
-            is_theirs = frames and not Path(frames[-1].filename).is_relative_to(Path(__file__).parent)
+            is_theirs = frames and not package.is_ours(frames[-1].filename)
             raise SpmdError(f"The model raises {cause}{place if is_theirs else ''}. Check its inputs.") from error
         raise SpmdError(
             f"The model has a graph break{place}: {str(error).strip().splitlines()[0]}. Tensors cannot stay sharded "

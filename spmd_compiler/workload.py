@@ -11,7 +11,7 @@ from torch import fx
 
 from . import ir
 from .placements import Halo
-from .registry import REGISTRY, is_random
+from .registry import REGISTRY, Cost, is_random
 
 aten = torch.ops.aten
 
@@ -25,15 +25,16 @@ class Kind(enum.Enum):
     MESSAGE = enum.auto()
 
 
-_BY_RULES = {
-    **dict.fromkeys(("pointwise", "creation", "movement", "views", "normalization", "randomness"), Kind.FUSED),
-    **dict.fromkeys(("reductions", "pooling", "resampling", "indexing"), Kind.REDUCTION),
+_BY_COST: dict[Cost | None, Kind] = {
+    Cost.FUSED: Kind.FUSED,
+    Cost.REDUCTION: Kind.REDUCTION,
+    Cost.RESAMPLING: Kind.REDUCTION,
 }
 
 
-def _family(node: fx.Node) -> str:
-    """The file under `rules` that handles the op."""
-    return REGISTRY.kinds.get(node.target, "")  # type: ignore[arg-type, call-overload]
+def _cost(node: fx.Node) -> Cost | None:
+    family = REGISTRY.families.get(node.target)
+    return family.cost if family else None
 
 
 def kind_of(node: fx.Node) -> Kind:
@@ -56,32 +57,32 @@ def kind_of(node: fx.Node) -> Kind:
         return Kind.KERNEL
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return Kind.FUSED
-    family = _family(node)
+    cost = _cost(node)
     if (
-        family == "resampling"
+        cost is Cost.RESAMPLING
         and ir.is_tensor(node)
         and ir.type_of(node).nbytes > ir.type_of(node.all_input_nodes[0]).nbytes
     ):
         return Kind.FUSED
-    return _BY_RULES.get(family, Kind.KERNEL)
+    return _BY_COST.get(cost, Kind.KERNEL)
 
 
 def operations(node: fx.Node) -> float:
     """Floating-point operations at global shapes, for ops that do many for each element. Otherwise 0."""
     shapes = [ir.type_of(operand).shape for operand in ir.operands_of(node)]
-    family = _family(node)
+    cost = _cost(node)
     if node.target is aten.convolution.default:
         positions = shapes[0] if node.args[6] else ir.type_of(node).shape
         return 2 * math.prod(positions) * math.prod(shapes[1][1:])
     if node.target is aten.convolution_backward.default:
         positions, gradients = shapes[1] if node.args[7] else shapes[0], node.args[10]
         return 2 * math.prod(positions) * math.prod(shapes[2][1:]) * sum(gradients[:2])  # type: ignore[index, arg-type]
-    if family == "matmul":
+    if cost is Cost.PRODUCT:
         return 2 * math.prod(ir.type_of(node).shape) * shapes[-2][-1]
     if node.target is torch.ops.spmd.attention.default:
         return 4 * math.prod(shapes[0]) * shapes[1][-2]
     if node.target is torch.ops.spmd.attention_backward.default:
         return 10 * math.prod(shapes[1]) * shapes[2][-2]
-    if family == "fourier":
+    if cost is Cost.FFT:
         return 5 * math.prod(shapes[0]) * math.log2(max(math.prod(shapes[0][-2:]), 2))
     return 0

@@ -14,10 +14,11 @@ from ..factors import Factor, Hint, Port, broadcast_roles
 from ..fused_attention import KERNELS, Attention, additive
 from ..memory_order import with_order_of
 from ..placements import SUM
-from ..registry import composite, local, rewrite, rule
+from ..registry import Cost, Family, local
 from ..site import Site
 
 aten = torch.ops.aten
+ATTENTION = Family("attention", Cost.LIBRARY_CALL)
 Tensor = torch.Tensor
 ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, str kernel"
 MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are more scattered builds a mask
@@ -78,7 +79,7 @@ def _attend(
     return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, scale=scale)[0]
 
 
-@composite(aten.scaled_dot_product_attention)
+@ATTENTION.composite(aten.scaled_dot_product_attention)
 def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
     given = torch_private.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, *options, grouped = given.values()
@@ -88,7 +89,7 @@ def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
     return with_order_of(_attend(query, key, value, *options), stock)
 
 
-@rule(attention, attention_backward)
+@ATTENTION.rule(attention, attention_backward)
 def attention_rule(
     operands: tuple[Port, ...], query: Port, key: Port, value: Port, out: tuple[Port, ...]
 ) -> Iterator[Hint]:
@@ -134,7 +135,7 @@ def _multi_head(inputs: Sequence[Tensor], heads: int, *weights: Tensor) -> Tenso
     return F.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
 
 
-@rewrite(aten._native_multi_head_attention)
+@ATTENTION.rewrite(aten._native_multi_head_attention)
 def fused_attention(*args: Any, **kwargs: Any) -> Any:
     given = torch_private.bind(aten._native_multi_head_attention.default, args, kwargs)
     if given["mask"] is not None or given["need_weights"]:
@@ -142,7 +143,7 @@ def fused_attention(*args: Any, **kwargs: Any) -> Any:
     return _multi_head(args[:3], args[4], *args[5:9]), args[0].new_empty(0)
 
 
-@rewrite(aten._transformer_encoder_layer_fwd)
+@ATTENTION.rewrite(aten._transformer_encoder_layer_fwd)
 def fused_encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     (use_gelu, norm_first, eps), first_norm, second_norm = args[4:7], args[7:9], args[9:11]
     if any(mask is not None for mask in args[15:16]):

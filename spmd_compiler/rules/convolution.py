@@ -10,11 +10,12 @@ import torch.nn.functional as F
 
 from ..factors import Factor, Hint, Part, Port, Role, Scattered, Window, untouched
 from ..placements import SUM
-from ..registry import local, rewrite, rule
+from ..registry import Cost, Family, local
 from ..site import Site
 from .windows import per_dim, sliding, with_skipped_rows, zero_where_cut
 
 aten = torch.ops.aten
+CONVOLUTION = Family("convolution", Cost.LIBRARY_CALL)
 Ints = Sequence[int]
 Tensor = torch.Tensor
 
@@ -33,7 +34,7 @@ def _by_group(groups: int, dims: dict[Port | None, int]) -> Factor:
     return Factor({port: Part(dim, inner=port.shape[dim] // groups) for port, dim in dims.items() if port})
 
 
-@rule(aten.convolution)
+@CONVOLUTION.rule(aten.convolution)
 def convolution(
     x: Port,
     weight: Port,
@@ -55,7 +56,7 @@ def convolution(
         yield Factor({x: 1, weight: int(not transposed), bias: SUM, out: Scattered(1)})
 
 
-@rule(aten.convolution_backward)
+@CONVOLUTION.rule(aten.convolution_backward)
 def convolution_backward(
     grad_output: Port,
     input: Port,
@@ -96,14 +97,14 @@ def convolve_shard(site: Site) -> Any:
 # The outputs of a transposed convolution overlap between ranks, so its bias is an op of its own.
 
 
-@rewrite(aten.convolution)
+@CONVOLUTION.rewrite(aten.convolution)
 def add_bias_apart(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     if bias is None or not geometry[3]:
         return NotImplemented
     return aten.convolution(x, weight, None, *geometry) + bias.view([-1] + [1] * (x.ndim - 2))
 
 
-@rewrite(aten.convolution_backward)
+@CONVOLUTION.rewrite(aten.convolution_backward)
 def sum_bias_apart(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Ints | None, *geometry_and_mask: Any) -> Any:
     *geometry, (for_input, for_weight, for_bias) = geometry_and_mask
     if not (for_bias and geometry[3]):
@@ -114,7 +115,7 @@ def sum_bias_apart(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Ints | N
     return grad_input, grad_weight, grad.sum([0, *range(2, grad.ndim)])
 
 
-@rule(aten.unfold)
+@CONVOLUTION.rule(aten.unfold)
 def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[Hint]:
     if not x.ndim:
         return []
@@ -122,7 +123,7 @@ def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[Hin
     return [Factor({x: sliding(dim, size, step), out: dim}), *untouched([x, out], x.ndim, [dim])]
 
 
-@rule(aten.unfold_backward)
+@CONVOLUTION.rule(aten.unfold_backward)
 def unfold_backward(x: Port, out: Port, dim: int, size: int, step: int) -> list[Hint]:
     return unfold(out, x, dim, size, step)
 
@@ -132,7 +133,7 @@ def fold_shard(site: Site) -> Tensor:
     return site.run(input_sizes=list(site.out.shape))
 
 
-@rewrite(aten.im2col)
+@CONVOLUTION.rewrite(aten.im2col)
 def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
     x = F.pad(x, [padding[1], padding[1], padding[0], padding[0]])
     for k, d, s in zip(kernel, dilation, stride):
@@ -140,7 +141,7 @@ def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints)
     return x.movedim((-2, -1), (-4, -3)).flatten(-5, -3).flatten(-2)
 
 
-@rewrite(aten.col2im)
+@CONVOLUTION.rewrite(aten.col2im)
 def col2im(columns: Tensor, size: Ints, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
     """The adjoint of `im2col`, step by step in reverse."""
     padded = [n + 2 * p for n, p in zip(size, padding)]

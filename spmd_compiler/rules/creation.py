@@ -9,14 +9,15 @@ import torch
 from .. import torch_private
 from ..factors import Hint, Port, untouched
 from ..memory_order import inverse
-from ..registry import local, rewrite, rule
+from ..registry import Cost, Family, local
 from ..site import Site
 
 aten, prims = torch.ops.aten, torch.ops.prims
+CREATION = Family("creation", Cost.FUSED)
 SIZED = (aten.full.default, aten.zeros.default, aten.ones.default, aten.empty.memory_format)
 
 
-@rule(*SIZED, prims.iota)
+@CREATION.rule(*SIZED, prims.iota)
 def created(out: Port) -> list[Hint]:
     return untouched([out], out.ndim)
 
@@ -31,35 +32,35 @@ def count_shard(site: Site) -> torch.Tensor:
     return (site.out.positions(0) * site.args["step"] + site.args["start"]).to(site.out.dtype)
 
 
-@rewrite(aten.new_full)
+@CREATION.rewrite(aten.new_full)
 def new_full(x: torch.Tensor, size: list[int], value: float, **options: Any) -> torch.Tensor:
     """`x` lends only its dtype and device, so it must not become an operand."""
     return torch.full(size, value, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device)
 
 
-@rewrite(aten.new_zeros, aten.new_empty)
+@CREATION.rewrite(aten.new_zeros, aten.new_empty)
 def new_zeros(x: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
     return new_full(x, size, 0, **options)
 
 
-@rewrite(aten.new_ones)
+@CREATION.rewrite(aten.new_ones)
 def new_ones(x: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
     return new_full(x, size, 1, **options)
 
 
-@rewrite(aten.new_empty_strided)
+@CREATION.rewrite(aten.new_empty_strided)
 def new_empty_strided(x: torch.Tensor, size: list[int], stride: list[int], **options: Any) -> torch.Tensor:
     return torch.empty_strided(
         size, stride, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device
     )
 
 
-@rewrite(aten.empty_permuted)
+@CREATION.rewrite(aten.empty_permuted)
 def empty_permuted(size: list[int], order: list[int], **options: Any) -> torch.Tensor:
     return aten.empty([size[dim] for dim in order], **options).permute(inverse(order))
 
 
-@rewrite(aten.empty_strided)
+@CREATION.rewrite(aten.empty_strided)
 def empty_strided(size: list[int], stride: list[int], **options: Any) -> torch.Tensor:
     order, step = sorted(range(len(size)), key=lambda dim: -stride[dim]), 1
     for dim in reversed(order):
@@ -70,4 +71,4 @@ def empty_strided(size: list[int], stride: list[int], **options: Any) -> torch.T
 
 
 for _op in (aten.arange.default, aten.arange.start, aten.arange.start_step):
-    rewrite(_op)(torch_private.stock_decomposition(_op))
+    CREATION.rewrite(_op)(torch_private.stock_decomposition(_op))

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from ..factors import Hint, Port, untouched
-from ..registry import expansion, rule
+from ..registry import Cost, Family
 
 aten = torch.ops.aten
+FOURIER = Family("fourier", Cost.FFT)
 Tensor = torch.Tensor
 
 
-@rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
+@FOURIER.rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
 def transform(x: Port, out: Port, dim: Sequence[int]) -> list[Hint]:
     return untouched([x, out], x.ndim, dim)
 
@@ -24,19 +25,19 @@ def _one_by_one(x: Tensor, dims: Sequence[int], normalization: int, forward: boo
     return x
 
 
-@expansion(aten._fft_c2c)
+@FOURIER.expansion(aten._fft_c2c)
 def complex_to_complex(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
     return _one_by_one(x, dims, normalization, forward) if len(dims) > 1 else NotImplemented
 
 
-@expansion(aten._fft_r2c)
+@FOURIER.expansion(aten._fft_r2c)
 def real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     if len(dims) == 1:
         return NotImplemented
     return _one_by_one(aten._fft_r2c(x, dims[-1:], normalization, onesided), dims[:-1], normalization, True)
 
 
-@expansion(aten._fft_c2r)
+@FOURIER.expansion(aten._fft_c2r)
 def complex_to_real(x: Tensor, dims: Sequence[int], normalization: int, size: int) -> Tensor:
     if len(dims) == 1:
         return NotImplemented

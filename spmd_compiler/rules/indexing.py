@@ -9,11 +9,12 @@ import torch
 from .. import rows
 from ..factors import Factor, Hint, Port, Role, broadcast_roles, untouched
 from ..placements import SUM
-from ..registry import local, rewrite, rule
+from ..registry import Cost, Family, local
 from ..site import Site
 from .reductions import widen
 
 aten = torch.ops.aten
+INDEXING = Family("indexing", Cost.REDUCTION)
 Tensor = torch.Tensor
 Roles = dict[Port | None, Role]
 SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.scatter_reduce.two)
@@ -32,7 +33,7 @@ def _shared_dims(ports: Sequence[Port | float | None], dim: int) -> list[Hint]:
     return untouched(tensors, tensors[0].ndim, [dim, *unequal])
 
 
-@rule(aten.gather)
+@INDEXING.rule(aten.gather)
 def gather(x: Port, index: Port, out: Port, dim: int) -> Iterator[Hint]:
     yield from _shared_dims([x, index, out], dim)
     if x.ndim and index.ndim:
@@ -49,14 +50,14 @@ def gather_from_shard(site: Site) -> Tensor:
     return site.run(index=index * held).masked_fill(~held, 0)
 
 
-@rule(*SCATTERS)
+@INDEXING.rule(*SCATTERS)
 def scatter(x: Port, index: Port, out: Port, dim: int, src: Port | None = None) -> Iterator[Hint]:
     yield from _shared_dims([x, index, src, out], dim)
     if x.ndim and index.ndim:
         yield _unless_gathering({x: dim, out: dim})
 
 
-@rule(aten.scatter_add)
+@INDEXING.rule(aten.scatter_add)
 def scatter_add(x: Port, index: Port, src: Port, out: Port, dim: int) -> Iterator[Hint]:
     yield from scatter(x, index, out, dim, src)
     if index.ndim and index.shape == src.shape and x.shape[dim] < index.shape[dim]:
@@ -90,14 +91,14 @@ def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tup
     return Port(-1, tuple(shape), x.dtype), dims
 
 
-@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+@INDEXING.rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Port, indices: Sequence[Port | None], out: Port) -> Iterator[Hint]:
     _, dims = _index_dims(x, indices) or (None, [])
     for dim, (source, of_indices) in enumerate(dims):
         yield _unless_gathering({out: dim, **(of_indices if source is None else {x: source})})
 
 
-@rule(aten.index_put.default, aten._unsafe_index_put)
+@INDEXING.rule(aten.index_put.default, aten._unsafe_index_put)
 def index_put(x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool) -> Iterator[Hint]:
     selected, dims = _index_dims(x, indices) or (x, [])
     for dim, (source, of_indices) in enumerate(dims):
@@ -108,7 +109,7 @@ def index_put(x: Port, indices: Sequence[Port | None], values: Port, out: Port, 
             yield _unless_gathering({**of_indices, **of_values, x: SUM, out: SUM})
 
 
-@rewrite(aten.index_put.default)
+@INDEXING.rewrite(aten.index_put.default)
 def put_by_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     """`x[mask] = scalar` is pointwise."""
     *skipped, mask = indices
@@ -120,17 +121,17 @@ def put_by_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, acc
     )
 
 
-@rewrite(aten.index_select)
+@INDEXING.rewrite(aten.index_select)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return aten.index(x, [None] * (dim % x.ndim) + [index.reshape(-1)]) if x.ndim else NotImplemented
 
 
-@rule(aten.embedding)
+@INDEXING.rule(aten.embedding)
 def embedding(weight: Port, indices: Port, out: Port) -> Iterator[Hint]:
     return index(weight, [indices], out)
 
 
-@rewrite(aten.embedding_dense_backward)
+@INDEXING.rewrite(aten.embedding_dense_backward)
 def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, scale_by_frequency: bool) -> Tensor:
     if scale_by_frequency:
         return NotImplemented
@@ -138,19 +139,19 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, 
     return terms.new_zeros(count, grad.shape[-1]).index_put([indices], terms, accumulate=True).to(grad.dtype)
 
 
-@rule(aten.bucketize.Tensor)
+@INDEXING.rule(aten.bucketize.Tensor)
 def bucketize(x: Port, out: Port) -> list[Hint]:
     return untouched([x, out], x.ndim)
 
 
-@rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
+@INDEXING.rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def grid_sample(x: Port, grid: Port, out: Port) -> Iterator[Hint]:
     yield Factor({x: 0, grid: 0, out: 0})
     yield Factor({x: 1, out: 1})
     yield from (_unless_gathering({grid: dim - 1, out: dim}) for dim in range(2, x.ndim))
 
 
-@rule(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+@INDEXING.rule(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def grid_sample_backward(x: Port, input: Port, grid: Port, out: tuple[Port | None, ...]) -> Iterator[Hint]:
     yield Factor(dict.fromkeys([x, input, grid, *out], 0))
     yield Factor({x: 1, input: 1, out[0]: 1, out[1]: SUM})

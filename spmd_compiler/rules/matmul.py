@@ -9,9 +9,10 @@ import torch
 
 from ..factors import Factor, Hint, Port, broadcast_roles, einsum
 from ..placements import SUM
-from ..registry import rewrite, rule
+from ..registry import Cost, Family
 
 aten = torch.ops.aten
+MATMUL = Family("matmul", Cost.PRODUCT)
 EQUATIONS = {aten.mm: "mk,kn->mn", aten.bmm: "bmk,bkn->bmn", aten.mv: "mk,k->m", aten.dot: "k,k->", aten.vdot: "k,k->"}
 
 
@@ -23,17 +24,17 @@ def _product(equation: str) -> Any:
 
 
 for _op, _equation in EQUATIONS.items():
-    rule(_op)(_product(_equation))
+    MATMUL.rule(_op)(_product(_equation))
 
 
-@rule(aten.addmm)
+@MATMUL.rule(aten.addmm)
 def addmm(x: Port, mat1: Port, mat2: Port, out: Port) -> Iterator[Hint]:
     yield Factor({mat1: 0, **broadcast_roles(out, 0, [out, x])})
     yield Factor({mat2: 1, **broadcast_roles(out, 1, [out, x])})
     yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a sum of one term, the bias is added once
 
 
-@rewrite(aten.baddbmm.default)
+@MATMUL.rewrite(aten.baddbmm.default)
 def baddbmm(
     x: torch.Tensor, first: torch.Tensor, second: torch.Tensor, *, beta: float = 1, alpha: float = 1
 ) -> torch.Tensor:

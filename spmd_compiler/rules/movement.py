@@ -16,10 +16,11 @@ from .. import ops, rows, torch_private
 from ..exchange import slice_rows
 from ..factors import Factor, Hint, Linear, Port, Window, untouched
 from ..placements import Bounds, Rows, Shard, even_bounds, row_count
-from ..registry import composite, expansion, local, rewrite, rule
+from ..registry import Cost, Family, local
 from ..site import Site
 
 aten = torch.ops.aten
+MOVEMENT = Family("movement", Cost.FUSED)
 
 
 def _encode(spans: Rows) -> list[int]:
@@ -70,7 +71,7 @@ def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iter
         yield Linear((x,))
 
 
-@rule(read_rows)
+@MOVEMENT.rule(read_rows)
 def read_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int], fill: float) -> Iterator[Hint]:
     return _reading(x, out, dim, _decode(spans), fill)
 
@@ -81,7 +82,7 @@ def read_local_rows(site: Site) -> torch.Tensor:
     return x if site.out.is_cut(dim) else rows.read_rows(x, dim, _decode(spans), fill)
 
 
-@rule(write_rows)
+@MOVEMENT.rule(write_rows)
 def write_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int]) -> Iterator[Hint]:
     yield Factor({x: dim, out: Window(dim, partial(slice_rows, _decode(spans)))})
     yield from untouched([x, out], x.ndim, [dim])
@@ -100,7 +101,7 @@ def _sliced(size: int, start: int | None, end: int | None, step: int) -> range:
     return range(int(size))[slice(*(None if bound is None else int(bound) for bound in (start, end, step)))]
 
 
-@rule(aten.slice.Tensor)
+@MOVEMENT.rule(aten.slice.Tensor)
 def slice_rule(x: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> Iterator[Hint]:
     if x.shape == out.shape:
         return iter([Linear((x,)), *untouched([x, out], x.ndim)])
@@ -112,7 +113,7 @@ def slice_shard(site: Site) -> torch.Tensor:
     return site.x if site.out.is_cut(site.args["dim"]) else site.run()
 
 
-@rewrite(aten.slice_backward)
+@MOVEMENT.rewrite(aten.slice_backward)
 def slice_backward(grad: torch.Tensor, sizes: list[int], dim: int, start: int, end: int, step: int) -> torch.Tensor:
     if grad.shape[dim] == sizes[dim]:
         return grad.clone()
@@ -124,12 +125,12 @@ def _within(span: range, start: int, stop: int) -> range:
     return range(*(len(range(span.start, min(bound, span.stop), span.step)) for bound in (start, stop)))
 
 
-@rewrite(aten.slice_scatter)
+@MOVEMENT.rewrite(aten.slice_scatter)
 def scatter_nothing(x: torch.Tensor, src: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return NotImplemented if src.numel() else x.clone()
 
 
-@rule(aten.slice_scatter)
+@MOVEMENT.rule(aten.slice_scatter)
 def slice_scatter(x: Port, src: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> list[Hint]:
     if src.shape == x.shape:
         return untouched([x, src, out], x.ndim)
@@ -152,52 +153,52 @@ def scatter_into_shard(site: Site) -> torch.Tensor:
     return site.run(start=first, end=first + (src.shape[dim] - 1) * step + 1)
 
 
-@rule(aten.select.int)
+@MOVEMENT.rule(aten.select.int)
 def select(x: Port, out: Port, dim: int) -> list[Hint]:
     kept = [old for old in range(x.ndim) if old != dim % x.ndim]
     return [Linear((x,)), *(Factor({x: old, out: new}) for new, old in enumerate(kept))]
 
 
-@expansion(aten.select.int)
+@MOVEMENT.expansion(aten.select.int)
 def select_as_slice(x: torch.Tensor, dim: int, index: int) -> torch.Tensor:
     return x.narrow(dim, index, 1).squeeze(dim)
 
 
-@rewrite(aten.select_backward)
+@MOVEMENT.rewrite(aten.select_backward)
 def select_backward(grad: torch.Tensor, sizes: list[int], dim: int, index: int) -> torch.Tensor:
     index %= sizes[dim]
     return slice_backward(grad.unsqueeze(dim), sizes, dim, index, index + 1, 1)
 
 
-@rewrite(aten.select_scatter)
+@MOVEMENT.rewrite(aten.select_scatter)
 def select_scatter(x: torch.Tensor, src: torch.Tensor, dim: int, index: int) -> torch.Tensor:
     index %= x.shape[dim]
     return torch.slice_scatter(x, src.unsqueeze(dim), dim, index, index + 1)
 
 
-@rewrite(aten.split_with_sizes, aten.unsafe_split_with_sizes)
+@MOVEMENT.rewrite(aten.split_with_sizes, aten.unsafe_split_with_sizes)
 def split_with_sizes(x: torch.Tensor, sizes: list[int], dim: int = 0) -> list[torch.Tensor]:
     return [x.narrow(dim, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]
 
 
-@rewrite(aten.split.Tensor, aten.unsafe_split.Tensor)
+@MOVEMENT.rewrite(aten.split.Tensor, aten.unsafe_split.Tensor)
 def split(x: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
     total = int(x.shape[dim])
     return split_with_sizes(x, [min(size, total - start) for start in range(0, total, size or 1)] or [0], dim)
 
 
-@rewrite(aten.unbind.int)
+@MOVEMENT.rewrite(aten.unbind.int)
 def unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
-rewrite(aten.glu)(torch_private.stock_decomposition(aten.glu.default))
+MOVEMENT.rewrite(aten.glu)(torch_private.stock_decomposition(aten.glu.default))
 
 
 # Joining
 
 
-@rule(aten.cat.default)
+@MOVEMENT.rule(aten.cat.default)
 def cat(tensors: Sequence[Port], out: Port, dim: int) -> Iterator[Hint]:
     dim %= out.ndim
     parts = [port for port in tensors if port.ndim == out.ndim and port.shape[dim]]
@@ -216,7 +217,7 @@ def cat_shards(site: Site) -> torch.Tensor:
     return torch.cat(parts, site.args["dim"])
 
 
-@rewrite(aten.stack)
+@MOVEMENT.rewrite(aten.stack)
 def stack(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
@@ -265,18 +266,18 @@ def _pad_backward(padding: Padding, grad: torch.Tensor, x: torch.Tensor, pads: S
     return grad
 
 
-rewrite(aten.constant_pad_nd)(partial(_pad, _constant))
+MOVEMENT.rewrite(aten.constant_pad_nd)(partial(_pad, _constant))
 for _name, _padding in (("reflection", _reflected), ("replication", _replicated)):
-    rewrite(*(getattr(aten, f"{_name}_pad{n}d") for n in "123"))(partial(_pad, _padding))
-    rewrite(*(getattr(aten, f"{_name}_pad{n}d_backward") for n in "123"))(partial(_pad_backward, _padding))
+    MOVEMENT.rewrite(*(getattr(aten, f"{_name}_pad{n}d") for n in "123"))(partial(_pad, _padding))
+    MOVEMENT.rewrite(*(getattr(aten, f"{_name}_pad{n}d_backward") for n in "123"))(partial(_pad_backward, _padding))
 
 
-@composite(aten._pad_circular)
+@MOVEMENT.composite(aten._pad_circular)
 def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
     return _pad(_wrapped, x, pads).contiguous()
 
 
-@rewrite(aten.roll)
+@MOVEMENT.rewrite(aten.roll)
 def roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
     if not dims:
         return roll(x.reshape(-1), shifts, [0]).view(x.shape)
@@ -287,7 +288,7 @@ def roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.
     return x
 
 
-@rewrite(aten.flip, torch.ops.prims.rev)
+@MOVEMENT.rewrite(aten.flip, torch.ops.prims.rev)
 def flip(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
     for dim in dims if x.ndim else ():
         x = read_rows(x, dim % x.ndim, _encode((range(x.shape[dim] - 1, -1, -1),)), 0)

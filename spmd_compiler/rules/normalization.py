@@ -11,11 +11,12 @@ import torch
 from .. import torch_private
 from ..factors import Factor, Hint, Port, untouched
 from ..placements import SUM
-from ..registry import expansion, local, rewrite, rule
+from ..registry import Cost, Family, local
 from ..site import Site
 from .reductions import is_half, widen
 
 aten = torch.ops.aten
+NORMALIZATION = Family("normalization", Cost.FUSED)
 Tensor = torch.Tensor
 
 
@@ -27,12 +28,12 @@ def _narrow(values: Sequence[Tensor | None], likes: Sequence[Tensor | None]) -> 
     return tuple(value if value is None or like is None else value.to(like.dtype) for value, like in zip(values, likes))
 
 
-@rule(aten.native_layer_norm)
+@NORMALIZATION.rule(aten.native_layer_norm)
 def layer_norm(x: Port, out: tuple[Port, ...], normalized_shape: Sequence[int]) -> list[Hint]:
     return untouched([x, *out], x.ndim - len(normalized_shape))
 
 
-@rule(aten.native_layer_norm_backward)
+@NORMALIZATION.rule(aten.native_layer_norm_backward)
 def layer_norm_backward(
     x: Port, input: Port, mean: Port, rstd: Port, out: tuple[Port | None, ...], normalized_shape: Sequence[int]
 ) -> list[Hint]:
@@ -49,17 +50,17 @@ def layer_norm_backward_of_shard(site: Site) -> Any:
 
 
 for _op in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
-    expansion(_op)(torch_private.stock_decomposition(_op))
+    NORMALIZATION.expansion(_op)(torch_private.stock_decomposition(_op))
 
 
-@rewrite(aten.native_layer_norm)
+@NORMALIZATION.rewrite(aten.native_layer_norm)
 def wide_layer_norm(x: Tensor, *args: Any) -> Any:
     if not is_half(x.dtype):
         return NotImplemented
     return _narrow(aten.native_layer_norm(*_widen_all([x, *args])), [x, None, None])
 
 
-@rewrite(aten.native_layer_norm_backward)
+@NORMALIZATION.rewrite(aten.native_layer_norm_backward)
 def wide_layer_norm_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
     if not is_half(x.dtype):
         return NotImplemented
@@ -67,7 +68,7 @@ def wide_layer_norm_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
 
 
 def _wide_batch_norm(op: torch_private.Op) -> None:
-    @rewrite(op)
+    @NORMALIZATION.rewrite(op)
     def batch_norm(x: Tensor, *args: Any) -> Any:
         result, *statistics = torch_private.stock_decomposition(op)(widen(x), *args)
         return result.to(x.dtype), *statistics
@@ -81,7 +82,7 @@ def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return widen(vector).view([-1] + [1] * (like.ndim - 2))
 
 
-@rewrite(aten.native_batch_norm_backward)
+@NORMALIZATION.rewrite(aten.native_batch_norm_backward)
 def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
     """Torch's own form, except that both sums travel in one message."""
     _, _, mean, rstd, training, _, wanted = rest
@@ -102,7 +103,7 @@ def _for_channels(statistic: Tensor, x: Tensor) -> Tensor:
     return repeated.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
 
 
-@rewrite(aten.native_group_norm)
+@NORMALIZATION.rewrite(aten.native_group_norm)
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any) -> Any:
     *_, groups, eps = sizes_and_eps
     if not x.numel():
@@ -116,7 +117,7 @@ def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and
     return result.to(x.dtype), mean, rstd
 
 
-@rewrite(aten.native_group_norm_backward)
+@NORMALIZATION.rewrite(aten.native_group_norm_backward)
 def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
     # With u = (x - mean) * rstd and h = grad * weight, dx = rstd * (h - E[h] - u * E[h * u]) over each group.
     *_, groups, wanted = rest

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from ..factors import Factor, Hint, Linear, Port, broadcast_roles
-from ..registry import REGISTRY, as_rule, rule
+from ..registry import REGISTRY, Cost, Family, as_rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
+POINTWISE = Family("pointwise", Cost.FUSED)
 
 # Those that torch does not tag as pointwise.
 ATEN = """
@@ -23,7 +24,7 @@ PRIMS = """
 """
 
 
-@rule(*(getattr(aten, name) for name in ATEN.split()), *(getattr(prims, name) for name in PRIMS.split()))
+@POINTWISE.rule(*(getattr(aten, name) for name in ATEN.split()), *(getattr(prims, name) for name in PRIMS.split()))
 def pointwise(operands: tuple[Port, ...], out: Port | tuple[Port, ...]) -> Iterator[Hint]:
     results = [out] if isinstance(out, Port) else [port for port in out if port]
     for dim in range(results[0].ndim if results else 0):
@@ -39,15 +40,15 @@ def _keeps_sums_exact(port: Port, out: Port) -> bool:
     return port.shape == out.shape and (is_float or port.dtype == out.dtype != torch.bool)
 
 
-@rule(aten.add.Tensor, aten.sub.Tensor)
+@POINTWISE.rule(aten.add.Tensor, aten.sub.Tensor)
 def addition(operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
     yield from pointwise(operands, out)
     if len(operands) == 2 and all(_keeps_sums_exact(port, out) for port in operands):
         yield Linear(operands)
 
 
-@rule(aten.neg, aten.clone, aten.alias, aten.detach, aten._to_copy, prims.convert_element_type)
-@rule(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+@POINTWISE.rule(aten.neg, aten.clone, aten.alias, aten.detach, aten._to_copy, prims.convert_element_type)
+@POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
     yield from pointwise(operands, out)
     if operands == (x,) and _keeps_sums_exact(operands[0], out):

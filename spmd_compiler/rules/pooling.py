@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from ..factors import Factor, Hint, Port, untouched
-from ..registry import local, rule
+from ..registry import Cost, Family, local
 from ..site import Site, Tile, identity_of, wide
 from .reductions import widen
 from .windows import per_dim, sliding, zero_where_cut
 
 aten = torch.ops.aten
+POOLING = Family("pooling", Cost.REDUCTION)
 Ints = Sequence[int]
 
 
@@ -83,8 +84,8 @@ def _register(count: int) -> None:
             "avg_pool{}d_backward",
         )
     )
-    rule(max_pool, max_backward)(_pool_rule(count, is_max=True))
-    rule(average, average_backward)(_pool_rule(count, is_max=False))
+    POOLING.rule(max_pool, max_backward)(_pool_rule(count, is_max=True))
+    POOLING.rule(average, average_backward)(_pool_rule(count, is_max=False))
 
     def run(site: Site, **changes: Any) -> Any:
         return site.run(padding=zero_where_cut(site.args["padding"], site.tiles["self"], count), **changes)
@@ -108,7 +109,7 @@ def _register(count: int) -> None:
         fix = _divisor_fix(site, site.x_tile, count)
         return run(site) if fix is None else run(site, grad_output=(site.x * fix).to(site.x.dtype))
 
-    @rule(getattr(aten, f"max_unpool{count}d"))
+    @POOLING.rule(getattr(aten, f"max_unpool{count}d"))
     def unpool(operands: tuple[Port, ...], out: Port) -> list[Hint]:
         return untouched([*operands, out], out.ndim - count)  # where a value goes is data, so no window is known
 

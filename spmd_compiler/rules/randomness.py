@@ -15,11 +15,12 @@ import torch
 
 from .. import ops
 from ..factors import Diverges, Hint, Port, untouched
-from ..registry import REGISTRY, as_rule, local, rewrite, rule
+from ..registry import REGISTRY, Cost, Family, as_rule, local
 from ..site import Site
 from .reductions import is_half
 
 aten, prims = torch.ops.aten, torch.ops.prims
+RANDOMNESS = Family("randomness", Cost.FUSED)
 Tensor = torch.Tensor
 SEED_ARGUMENTS = (0, 1 << 31, [2])
 LOW_BITS = (1 << 32) - 1
@@ -37,7 +38,7 @@ def uniform(seed: Tensor, start: int, size: list[int], dtype: torch.dtype) -> Te
     return seed.new_empty(size, dtype=dtype)
 
 
-@rule(uniform)
+@RANDOMNESS.rule(uniform)
 def uniform_rule(out: Port) -> list[Hint]:
     return untouched([out], out.ndim)
 
@@ -76,7 +77,7 @@ def _like(x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     return {"dtype": options.get("dtype") or x.dtype, "device": options.get("device") or x.device}
 
 
-@rewrite(aten.rand.default)
+@RANDOMNESS.rewrite(aten.rand.default)
 def rand(size: list[int], **options: Any) -> Tensor:
     dtype = options.get("dtype")
     if not (dtype and dtype.is_complex):
@@ -84,12 +85,12 @@ def rand(size: list[int], **options: Any) -> Tensor:
     return torch.view_as_complex(_rand([*size, 2], dtype.to_real(), options.get("device")))
 
 
-@rewrite(aten.rand_like.default)
+@RANDOMNESS.rewrite(aten.rand_like.default)
 def rand_like(x: Tensor, **options: Any) -> Tensor:
     return torch.rand(x.shape, **_like(x, options))
 
 
-@rewrite(aten.randn.default)
+@RANDOMNESS.rewrite(aten.randn.default)
 def randn(size: list[int], **options: Any) -> Tensor:
     """The Box-Muller transform."""
     dtype = options.get("dtype") or torch.get_default_dtype()
@@ -99,24 +100,24 @@ def randn(size: list[int], **options: Any) -> Tensor:
     return (torch.sqrt(-2 * torch.log1p(-radius)) * torch.cos(2 * math.pi * turn)).to(dtype)
 
 
-@rewrite(aten.randn_like.default)
+@RANDOMNESS.rewrite(aten.randn_like.default)
 def randn_like(x: Tensor, **options: Any) -> Tensor:
     return torch.randn(x.shape, **_like(x, options))
 
 
-@rewrite(prims.normal)
+@RANDOMNESS.rewrite(prims.normal)
 def normal(
     size: list[int], *, mean: float, std: float, dtype: torch.dtype, device: torch.device, **options: Any
 ) -> Tensor:
     return NotImplemented if options.get("generator") else torch.randn(size, dtype=dtype, device=device) * std + mean
 
 
-@rewrite(aten.uniform)
+@RANDOMNESS.rewrite(aten.uniform)
 def uniform_between(x: Tensor, low: float = 0, high: float = 1, generator: torch.Generator | None = None) -> Tensor:
     return NotImplemented if generator else rand_like(x) * (high - low) + low
 
 
-@rewrite(aten.randint.low)
+@RANDOMNESS.rewrite(aten.randint.low)
 def randint(low: int, high: int, size: list[int], **options: Any) -> Tensor:
     if high - low >= 1 << 31:
         return NotImplemented
@@ -124,24 +125,24 @@ def randint(low: int, high: int, size: list[int], **options: Any) -> Tensor:
     return ((fraction * (high - low)).long() + low).to(options.get("dtype") or torch.int64)
 
 
-@rewrite(aten.randint.default)
+@RANDOMNESS.rewrite(aten.randint.default)
 def randint_from_zero(high: int, size: list[int], **options: Any) -> Tensor:
     return randint(0, high, size, **options)
 
 
-@rewrite(aten.randint_like.default, aten.randint_like.low_dtype)
+@RANDOMNESS.rewrite(aten.randint_like.default, aten.randint_like.low_dtype)
 def randint_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
     return randint(bounds[0] if len(bounds) == 2 else 0, bounds[-1], list(x.shape), **_like(x, options))
 
 
-@rewrite(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
+@RANDOMNESS.rewrite(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
 def bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: torch.Generator | None = None) -> Tensor:
     return (
         NotImplemented if generator else (_rand(x.shape, torch.float32, x.device) < (x if p is None else p)).to(x.dtype)
     )
 
 
-@rewrite(aten.native_dropout)
+@RANDOMNESS.rewrite(aten.native_dropout)
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)

@@ -12,10 +12,11 @@ import torch
 from .. import ops, torch_private
 from ..factors import Factor, Hint, Linear, Port
 from ..placements import Partial
-from ..registry import expansion, local, rewrite, rule
+from ..registry import Cost, Family, local
 from ..site import Site
 
 aten, prims = torch.ops.aten, torch.ops.prims
+REDUCTIONS = Family("reductions", Cost.REDUCTION)
 Dims = int | Sequence[int] | None
 Results = Port | tuple[Port, ...]
 
@@ -44,7 +45,7 @@ def _factors(x: Port, out: Results, dim: Dims, reduction: str | None = None) -> 
             yield Factor({x: old, **dict.fromkeys(results, Partial(reduction))})
 
 
-@rule(aten.sum.default, aten.sum.dim_IntList, prims.sum)
+@REDUCTIONS.rule(aten.sum.default, aten.sum.dim_IntList, prims.sum)
 def total(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[Hint]:
     # Rounding each rank's sum to half precision would lose digits, so that case is expanded.
     yield from _factors(x, out, dim or dims, None if is_half(out.dtype) else "sum")
@@ -59,29 +60,29 @@ def _combinable(reduction: str) -> Any:
     return factors
 
 
-rule(aten.amax, aten.max.default, aten.any.default, aten.any.dim, prims.amax)(_combinable("max"))
-rule(aten.amin, aten.min.default, aten.all.default, aten.all.dim, prims.amin)(_combinable("min"))
-rule(aten.prod.default, aten.prod.dim_int, prims.prod)(_combinable("prod"))
+REDUCTIONS.rule(aten.amax, aten.max.default, aten.any.default, aten.any.dim, prims.amax)(_combinable("max"))
+REDUCTIONS.rule(aten.amin, aten.min.default, aten.all.default, aten.all.dim, prims.amin)(_combinable("min"))
+REDUCTIONS.rule(aten.prod.default, aten.prod.dim_int, prims.prod)(_combinable("prod"))
 
 
-@rewrite(aten.any.dims)
+@REDUCTIONS.rewrite(aten.any.dims)
 def any_of_dims(x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> torch.Tensor:
     if dim == [] or not x.numel():
         return NotImplemented
     return (x != 0).amax(reduced_dims(dim, x.ndim), keepdim).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
 
 
-@rule(aten.mean.default, aten.mean.dim, aten.var.correction, aten.var_mean.correction)
-@rule(
+@REDUCTIONS.rule(aten.mean.default, aten.mean.dim, aten.var.correction, aten.var_mean.correction)
+@REDUCTIONS.rule(
     aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.median.dim, aten.nanmedian.dim, aten.mode, aten.kthvalue
 )
-@rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.topk)
-@rule(aten.sort.default, aten.sort.stable)
+@REDUCTIONS.rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.topk)
+@REDUCTIONS.rule(aten.sort.default, aten.sort.stable)
 def along_whole_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[Hint]:
     return _factors(x, out, dim)
 
 
-@expansion(aten.sum.default, aten.sum.dim_IntList, prims.sum)
+@REDUCTIONS.expansion(aten.sum.default, aten.sum.dim_IntList, prims.sum)
 def wide_sum(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> torch.Tensor:
     dtype = options.get("dtype") or x.dtype
     return (
@@ -89,7 +90,7 @@ def wide_sum(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **options
     )
 
 
-@expansion(aten.mean.default, aten.mean.dim)
+@REDUCTIONS.expansion(aten.mean.default, aten.mean.dim)
 def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> torch.Tensor:
     dims, dtype = reduced_dims(dim, x.ndim), dtype or x.dtype
     return (widen(x.to(dtype)).sum(dims, keepdim) / math.prod(int(x.shape[each]) for each in dims)).to(dtype)
@@ -104,7 +105,7 @@ def moments(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
     return x.new_empty([3, *(1 if dim in dims else size for dim, size in enumerate(x.shape))])
 
 
-@rule(moments)
+@REDUCTIONS.rule(moments)
 def moments_rule(x: Port, out: Port, dims: Sequence[int]) -> list[Hint]:
     return [Factor({x: dim, out: Partial("moments") if dim in dims else dim + 1}) for dim in range(x.ndim)]
 
@@ -117,7 +118,7 @@ def local_moments(site: Site) -> torch.Tensor:
     return torch.stack([torch.full_like(centre, count), centre, variance * count])
 
 
-@expansion(aten.var_mean.correction)
+@REDUCTIONS.expansion(aten.var_mean.correction)
 def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
     if x.is_complex():
         return NotImplemented
@@ -127,17 +128,17 @@ def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: float | None = No
     return tuple((value if keepdim else value.squeeze(dims)).to(x.dtype) for value in (squares / freedom, centre))
 
 
-@expansion(aten.var.correction)
+@REDUCTIONS.expansion(aten.var.correction)
 def var(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
     return NotImplemented if x.is_complex() else var_mean(x, dim, **options)[0]
 
 
-@rewrite(aten.std.correction)
+@REDUCTIONS.rewrite(aten.std.correction)
 def std(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
     return aten.var.correction(widen(x), dim, **options).sqrt().to(x.dtype.to_real())
 
 
-@rewrite(aten.std_mean.correction)
+@REDUCTIONS.rewrite(aten.std_mean.correction)
 def std_mean(x: torch.Tensor, dim: Dims = None, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
     variance, centre = aten.var_mean.correction(widen(x), dim, **options)
     return variance.sqrt().to(x.dtype.to_real()), centre.to(x.dtype)
@@ -160,10 +161,10 @@ def _place_of_extreme(reduce: Any, x: torch.Tensor, dim: int | None = None, keep
     return _extreme(reduce, x, dim, keepdim)[1]
 
 
-expansion(aten.max.dim)(partial(_extreme, torch.amax))
-expansion(aten.min.dim)(partial(_extreme, torch.amin))
-expansion(aten.argmax)(partial(_place_of_extreme, torch.amax))
-expansion(aten.argmin)(partial(_place_of_extreme, torch.amin))
+REDUCTIONS.expansion(aten.max.dim)(partial(_extreme, torch.amax))
+REDUCTIONS.expansion(aten.min.dim)(partial(_extreme, torch.amin))
+REDUCTIONS.expansion(aten.argmax)(partial(_place_of_extreme, torch.amax))
+REDUCTIONS.expansion(aten.argmin)(partial(_place_of_extreme, torch.amin))
 
 for _op in (aten.linalg_vector_norm.default, aten.logsumexp.default, aten._softmax.default, aten._log_softmax.default):
-    rewrite(_op)(torch_private.stock_decomposition(_op))
+    REDUCTIONS.rewrite(_op)(torch_private.stock_decomposition(_op))

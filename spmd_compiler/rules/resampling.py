@@ -10,11 +10,12 @@ import torch
 
 from .. import bands, ops, torch_private
 from ..factors import Factor, Hint, Port, Window, untouched
-from ..registry import REGISTRY, composite, local, rewrite, rule
+from ..registry import REGISTRY, Cost, Family, local
 from ..site import Site
 from .reductions import widen
 
 aten = torch.ops.aten
+RESAMPLING = Family("resampling", Cost.RESAMPLING)
 Tensor = torch.Tensor
 UPSAMPLINGS = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -39,7 +40,7 @@ def _band(
     return band.transposed() if adjoint else band
 
 
-@rule(resample)
+@RESAMPLING.rule(resample)
 def resample_rule(
     x: Port,
     out: Port,
@@ -99,10 +100,10 @@ for _kind in filter(partial(hasattr, aten), UPSAMPLINGS.split()):
     # Torch's Python definitions turn these into index arithmetic before autograd, and so before any rule.
     REGISTRY.composites.update({_forward.default: None, _forward.vec: None})
     for _op in (_forward.default, _backward.default):
-        rewrite(_op)(partial(_upsample, _op, _kind))
+        RESAMPLING.rewrite(_op)(partial(_upsample, _op, _kind))
 
 
-@composite(aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default)
+@RESAMPLING.composite(aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default)
 def adaptive_mean(x: Tensor, counts: Sequence[int]) -> Tensor:
     if any(count != 1 for count in counts):
         return (aten._adaptive_avg_pool2d if len(counts) == 2 else aten._adaptive_avg_pool3d)(x, counts)
@@ -113,7 +114,7 @@ def adaptive_mean(x: Tensor, counts: Sequence[int]) -> Tensor:
     return mean
 
 
-@rewrite(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+@RESAMPLING.rewrite(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_avg_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
     return _separably(x, bands.ADAPTIVE_MEAN, x.shape, counts, False) if all(counts) else NotImplemented
 
@@ -127,7 +128,7 @@ def _windows(x: Tensor, dim: int, count: int) -> Tensor:
     return resample(x, dim, bands.ADAPTIVE_WINDOWS, int(x.shape[dim]), count, False).unflatten(dim, (count, -1))
 
 
-@rewrite(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+@RESAMPLING.rewrite(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Any:
     """Innermost dimension first, so that a tie goes to the first element in row-major order."""
     if not all(counts):
@@ -162,5 +163,9 @@ def _adaptive_max_pool_backward(pooled_dims: int, grad: Tensor, x: Tensor, index
 
 
 for _count in (2, 3):
-    rewrite(getattr(aten, f"_adaptive_avg_pool{_count}d_backward"))(partial(_adaptive_avg_pool_backward, _count))
-    rewrite(getattr(aten, f"adaptive_max_pool{_count}d_backward"))(partial(_adaptive_max_pool_backward, _count))
+    RESAMPLING.rewrite(getattr(aten, f"_adaptive_avg_pool{_count}d_backward"))(
+        partial(_adaptive_avg_pool_backward, _count)
+    )
+    RESAMPLING.rewrite(getattr(aten, f"adaptive_max_pool{_count}d_backward"))(
+        partial(_adaptive_max_pool_backward, _count)
+    )

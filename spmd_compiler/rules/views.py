@@ -8,12 +8,14 @@ from itertools import product
 
 import torch
 
+from .. import torch_private
 from ..factors import Factor, Hint, Linear, Part, Port, broadcast_roles, numel, untouched
 from ..memory_order import dim_order, has_strides_of, inverse
-from ..registry import local, rewrite, rule
+from ..registry import REGISTRY, Cost, Family, local
 from ..site import Site
 
 aten, prims = torch.ops.aten, torch.ops.prims
+VIEWS = Family("views", Cost.FUSED)
 RESHAPES = (
     aten.view.default,
     aten._unsafe_view,
@@ -28,6 +30,7 @@ RESHAPES = (
     prims.squeeze,
     prims.view_of,
 )
+REGISTRY.reshapes += torch_private.functional_overloads(RESHAPES)
 
 
 def _extents(shape: Sequence[int]) -> list[tuple[int, int]]:
@@ -35,7 +38,7 @@ def _extents(shape: Sequence[int]) -> list[tuple[int, int]]:
     return [(math.prod(shape[dim + 1 :]), math.prod(shape[dim:])) for dim in range(len(shape))]
 
 
-@rule(*RESHAPES)
+@VIEWS.rule(*RESHAPES)
 def reshape(x: Port, out: Port) -> Iterator[Hint]:
     # An index that steps by `step` and wraps at `wrap` is a factor of both an old and a new dimension
     # when step is a multiple of both their steps, and wrap divides both their wraps.
@@ -63,12 +66,12 @@ def reshape_shard(site: Site) -> torch.Tensor:
     return site.x.reshape(site.out.shape)
 
 
-@rule(aten.permute)
+@VIEWS.rule(aten.permute)
 def permute(x: Port, out: Port, dims: Sequence[int]) -> list[Hint]:
     return [Linear((x,)), *(Factor({x: old, out: new}) for new, old in enumerate(dims))]
 
 
-@rule(aten.transpose.int, aten.t)
+@VIEWS.rule(aten.transpose.int, aten.t)
 def transpose(x: Port, out: Port, dim0: int = 0, dim1: int = -1) -> list[Hint]:
     dims = list(range(x.ndim))
     if dims:
@@ -76,7 +79,7 @@ def transpose(x: Port, out: Port, dim0: int = 0, dim1: int = -1) -> list[Hint]:
     return permute(x, out, dims)
 
 
-@rule(aten.expand)
+@VIEWS.rule(aten.expand)
 def expand(x: Port, out: Port) -> list[Hint]:
     return [Factor(broadcast_roles(out, dim, [out, x])) for dim in range(out.ndim)]
 
@@ -86,13 +89,13 @@ def expand_shard(site: Site) -> torch.Tensor:
     return site.x.expand(site.out.shape)
 
 
-@rule(aten.diagonal.default)
+@VIEWS.rule(aten.diagonal.default)
 def diagonal(x: Port, out: Port, dim1: int, dim2: int) -> list[Hint]:
     kept = [dim for dim in range(x.ndim) if dim not in (dim1 % x.ndim, dim2 % x.ndim)]
     return [Factor({x: old, out: new}) for new, old in enumerate(kept)]
 
 
-@rule(aten.view_as_real, aten.view_as_complex)
+@VIEWS.rule(aten.view_as_real, aten.view_as_complex)
 def complex_view(x: Port, out: Port) -> list[Hint]:
     return untouched([x, out], min(x.ndim, out.ndim))
 
@@ -102,24 +105,24 @@ def view_shard_as_complex(site: Site) -> torch.Tensor:
     return torch.complex(site.x[..., 0], site.x[..., 1])  # a shard's strides may not allow the view
 
 
-@rule(aten.view.dtype)
+@VIEWS.rule(aten.view.dtype)
 def reinterpret(x: Port, out: Port) -> list[Hint]:
     return untouched([x, out], x.ndim, [] if x.shape == out.shape else [-1])
 
 
-@rewrite(prims.transpose)
+@VIEWS.rewrite(prims.transpose)
 def transpose_all(x: torch.Tensor, permutation: list[int]) -> torch.Tensor:
     return x.permute(permutation)
 
 
-@rewrite(prims.broadcast_in_dim)
+@VIEWS.rewrite(prims.broadcast_in_dim)
 def broadcast_in_dim(x: torch.Tensor, shape: list[int], kept: list[int]) -> torch.Tensor:
     for dim in range(len(shape)):
         x = x if dim in kept else x.unsqueeze(dim)
     return x.expand(shape)
 
 
-@rewrite(aten.repeat)
+@VIEWS.rewrite(aten.repeat)
 def repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:
     sizes = [1] * (len(repeats) - x.ndim) + list(x.shape)
     spread = x.reshape([n for size in sizes for n in (1, size)]).expand(
@@ -128,7 +131,7 @@ def repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:
     return spread.clone(memory_format=torch.contiguous_format).view([a * b for a, b in zip(repeats, sizes)])
 
 
-@rewrite(aten.as_strided.default)
+@VIEWS.rewrite(aten.as_strided.default)
 def as_strided(x: torch.Tensor, size: list[int], stride: list[int], offset: int | None = None) -> torch.Tensor:
     """Where it reads all of a dense tensor once, it is a reshape between two permutations."""
     flat, order = x.permute(dim_order(x)), sorted(range(len(size)), key=lambda dim: -stride[dim])
