@@ -18,7 +18,7 @@ from spmd_compiler import SpmdError, nccl, torch_private
 from spmd_compiler.passes import bucket_gradients
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "benchmarks"))
+sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
 pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 
 
@@ -156,16 +156,26 @@ def test_dropout_keeps_only_its_mask(dtype):
     assert sum(int(size) >= x.numel() / 3 for _, size in stored) <= 3  # the mask, the gradient, and that gathered
 
 
-def losses(command, **environment):
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return list(map(float, re.findall(r"loss (\S+)", done.stdout)))
+def eager_losses():
+    from train_convnext import PRESETS, make_batch
+
+    model = PRESETS["small"].build()
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for step in (1, 2, 3):
+        images, labels = make_batch(PRESETS["small"], step, torch.device("cpu"))
+        (loss := F.cross_entropy(model(images), labels)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
 
 
 @pytest.mark.parametrize(("flags", "tolerance", "chip"), [([], 1e-4, "80"), (["--bfloat16"], 2e-2, "90")])
 def test_the_example_trains_on_four_gpus(flags, tolerance, chip):
-    example = [str(ROOT / "examples" / "train_convnext.py"), "--steps", "3"]
+    """Its Triton kernels are also assembled for the chip."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4"]
-    expected = losses([sys.executable, *example], MOCK_GPUS="0", CUDA_VISIBLE_DEVICES="", TORCH_COMPILE_DISABLE="1")
-    assert len(expected) == 3
-    assert losses([*torchrun, *example, *flags], MOCK_CUBIN="1", MOCK_SM=chip) == pytest.approx(expected, abs=tolerance)
+    command = [*torchrun, str(ROOT / "examples" / "train_convnext.py"), "--steps", "3", *flags]
+    environment = os.environ | {"MOCK_CUBIN": "1", "MOCK_SM": chip}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stderr[-3000:]
+    losses = list(map(float, re.findall(r"loss (\S+)", done.stdout)))
+    assert losses == pytest.approx(list(eager_losses()), abs=tolerance)
