@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from slabs import SLABS, SMALL_SLABS, Slab, make_step
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
 from workloads import PRESETS
 
 import spmd_compiler
@@ -59,7 +59,7 @@ def main() -> None:
         print(json.dumps({"ms": 1e3 * plan.compute_seconds, "peak": plan.peak_bytes_per_rank}))
         return
     if args.ranks:
-        dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=args.ranks)
+        dist.init_process_group("fake", store=dist.HashStore(), rank=1, world_size=args.ranks)
     is_full = args.model == "full"
     whole = Slab(preset.build, (*preset.input_shape[:-1], preset.input_shape[-1] // FULL_RANKS))
     slab = whole if is_full else (SMALL_SLABS if args.small else SLABS)[args.model]

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spmd_compiler
@@ -63,7 +63,7 @@ def test_attention_runs_each_fused_kernel_once(monkeypatch, kernel, form, channe
 @contextlib.contextmanager
 def as_last_rank(ranks):
     torch.compiler.reset()
-    dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=ranks - 1, world_size=ranks)
     try:
         yield
     finally:
