@@ -106,7 +106,8 @@ class TorchTrainer:
 
 def time_our_passes() -> list[float]:
     """A cell that adds up the seconds spent in this project's passes, with the traces that only they need."""
-    from spmd_compiler import backend, pipeline, rank_compiler, sharded_outputs
+    from spmd_compiler.backend import entry, rank_compiler, sharded_outputs
+    from spmd_compiler.planner import pipeline
 
     total = [0.0]
 
@@ -123,7 +124,7 @@ def time_our_passes() -> list[float]:
         (pipeline.Planner, ["partition"]),
         (rank_compiler, ["localize", "replace_body", "finish"]),
         (rank_compiler.PlanRecord, ["of"]),
-        (backend, ["choose_mesh"]),
+        (entry, ["choose_mesh"]),
         (sharded_outputs.ShardedOutputs, ["mark"]),
     ):
         for name in names:

@@ -17,7 +17,7 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.kernels import gpu
-from spmd_compiler.memory_order import channels_last
+from spmd_compiler.local.memory_order import channels_last
 
 aten = torch.ops.aten
 

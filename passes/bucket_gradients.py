@@ -19,8 +19,8 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.placements import REPLICATE, SUM, replicated, with_placement
-from spmd_compiler.routes import Step
+from spmd_compiler.sharding.placements import REPLICATE, SUM, replicated, with_placement
+from spmd_compiler.sharding.routes import Step
 
 aten = torch.ops.aten
 BUCKET_BYTES = 4 << 20

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import edges, ir, torch_private
+from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.registry import is_random
-from spmd_compiler.rules import randomness
+from spmd_compiler.local import edge_markers
+from spmd_compiler.rules.builtin import randomness
+from spmd_compiler.rules.registry import is_random
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -81,18 +82,20 @@ def _erase_markers(program: ir.Program) -> None:
     """Give sharded inputs and outputs their global shapes, so that the graph is the same on every rank."""
     graph, outputs = program.graph, program.outputs
     for position, marker in enumerate(outputs):
-        if isinstance(marker, fx.Node) and marker.target is edges.to_local:
+        if isinstance(marker, fx.Node) and marker.target is edge_markers.to_local:
             outputs[position] = value = marker.all_input_nodes[0]
-            program.departures[position] = edges.edge_layout(ir.type_of(value).shape, marker.args[3], program.mesh)  # type: ignore[arg-type]
+            program.departures[position] = edge_markers.edge_layout(
+                ir.type_of(value).shape, marker.args[3], program.mesh
+            )  # type: ignore[arg-type]
             graph.output_node().meta.setdefault("local_values", {})[position] = marker.meta["val"]
     graph.output_node().args = (outputs,)
-    for marker in graph.find_nodes(op="call_function", target=edges.to_local):
+    for marker in graph.find_nodes(op="call_function", target=edge_markers.to_local):
         graph.erase_node(marker)
-    for marker in graph.find_nodes(op="call_function", target=edges.to_global):
+    for marker in graph.find_nodes(op="call_function", target=edge_markers.to_global):
         placeholder, shape, _, dims = marker.args
         placeholder.meta.setdefault("local_value", placeholder.meta["val"])
         placeholder.meta["val"] = marker.meta["val"]
-        program.arrivals[placeholder] = edges.edge_layout(shape, dims, program.mesh)
+        program.arrivals[placeholder] = edge_markers.edge_layout(shape, dims, program.mesh)
         marker.replace_all_uses_with(placeholder)
         graph.erase_node(marker)
 

@@ -13,10 +13,11 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.kernels import activatable_operands, convolution, kernel_for, reductions, swaps_terms, workspace
-from spmd_compiler.memory_order import channels_last
-from spmd_compiler.placements import Cut, largest_shape
-from spmd_compiler.workload import Kind, kind_of
+from spmd_compiler.cost.op_kinds import Kind, kind_of
+from spmd_compiler.kernels import activatable_operands, kernel_for, swaps_terms, workspace
+from spmd_compiler.kernels.cpu import convolution, reductions
+from spmd_compiler.local.memory_order import channels_last
+from spmd_compiler.sharding.placements import Cut, largest_shape
 
 aten = torch.ops.aten
 REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.t.default)

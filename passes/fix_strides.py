@@ -15,7 +15,7 @@ from torch import fx
 
 from spmd_compiler import torch_private
 from spmd_compiler.kernels import gpu
-from spmd_compiler.memory_order import channels_last, dim_order
+from spmd_compiler.local.memory_order import channels_last, dim_order
 
 aten = torch.ops.aten
 ACTIVATIONS = {aten.convolution.default: 1, aten.convolution_backward.default: 2}  # how many operands, from the first

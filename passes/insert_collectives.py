@@ -15,8 +15,8 @@ from collections import defaultdict
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.placements import Halo, Layout, Overlap, replicated
-from spmd_compiler.routes import find_route, route_cost
+from spmd_compiler.sharding.placements import Halo, Layout, Overlap, replicated
+from spmd_compiler.sharding.routes import find_route, route_cost
 
 
 def insert_collectives(program: ir.Program) -> None:

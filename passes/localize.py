@@ -19,14 +19,16 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from spmd_compiler import ir, ops, rows, torch_private
+from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import PlanError
-from spmd_compiler.memory_order import dim_order, has_strides_of, in_order
-from spmd_compiler.placements import Layout, Partial
-from spmd_compiler.registry import REGISTRY
-from spmd_compiler.site import Site, Tile, identity_of
-from spmd_compiler.transfers import Transfer, in_sendable_type, reduce_flat
-from spmd_compiler.wiring import Wiring
+from spmd_compiler.local import rows
+from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
+from spmd_compiler.local.site import Site, Tile, identity_of
+from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.sharding.placements import Layout, Partial
+from spmd_compiler.transport import collectives
+from spmd_compiler.transport.transfers import Transfer, in_sendable_type, reduce_flat
+from spmd_compiler.transport.wiring import Wiring
 
 REPEATED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
@@ -174,7 +176,7 @@ class _Rank:
             [rows.pack([term], order, term) for term, order in zip(terms, orders)], terms[0].new_empty(0), 0
         )
         for group in self.wiring.gradient_groups(self.program.mesh, flat.device):
-            flat = reduce_flat(self._collective(node, group), ops.all_reduce, flat, "sum")
+            flat = reduce_flat(self._collective(node, group), collectives.all_reduce, flat, "sum")
 
         def unpack(index: int) -> torch.Tensor:
             start = sum(term.numel() for term in terms[:index])
@@ -193,7 +195,7 @@ class _Rank:
             else:
                 value = self._as_in_one_process(node) if isinstance(node, fx.Node) else node
             if isinstance(value, torch.Tensor) and backward in self.chain_ends:
-                value = ops.keep(value, [self.chain_ends.pop(backward)])
+                value = collectives.keep(value, [self.chain_ends.pop(backward)])
             outputs.append(value)
             _annotate(traced, last, {"backward": backward} | torch_private.phase_tag(backward))
         # A graph that only updates its inputs ends its chain in the last update.
@@ -207,7 +209,7 @@ def _tie_to_last_write(graph: fx.Graph, end: fx.Node, backward: bool) -> None:
     for write in [node for node in writes if ir.is_backward(node) == backward][-1:]:
         source = write.all_input_nodes[-1]
         with graph.inserting_before(write):
-            kept = graph.call_function(ops.keep, (source, [end]))
+            kept = graph.call_function(collectives.keep, (source, [end]))
         kept.meta = dict(source.meta)
         write.update_arg(1, kept)
 
@@ -234,5 +236,5 @@ def _annotate(graph: fx.Graph, last: fx.Node | None, meta: Mapping[str, Any], dr
             break
         is_copy = node.target is torch.ops.aten.clone.default or getattr(node.target, "is_view", False)
         node.meta.update((REPEATED if drops_copies and is_copy else {}) | dict(meta))
-        if node.target in ops.COLLECTIVES:
+        if node.target in collectives.COLLECTIVES:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

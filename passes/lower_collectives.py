@@ -14,30 +14,31 @@ from itertools import pairwise
 
 from torch import fx
 
-from spmd_compiler import neighbours, ops, torch_private
+from spmd_compiler import torch_private
 from spmd_compiler.torch_private import FUNCTIONAL
-from spmd_compiler.wiring import Wiring
+from spmd_compiler.transport import collectives, neighbours
+from spmd_compiler.transport.wiring import Wiring
 
 LOWERED = {
-    ops.all_to_all: FUNCTIONAL.all_to_all_single.default,
-    ops.all_gather: FUNCTIONAL.all_gather_into_tensor.default,
-    ops.all_reduce: FUNCTIONAL.all_reduce.default,
-    ops.reduce_scatter: FUNCTIONAL.reduce_scatter_tensor.default,
-    ops.broadcast: FUNCTIONAL.broadcast.default,
+    collectives.all_to_all: FUNCTIONAL.all_to_all_single.default,
+    collectives.all_gather: FUNCTIONAL.all_gather_into_tensor.default,
+    collectives.all_reduce: FUNCTIONAL.all_reduce.default,
+    collectives.reduce_scatter: FUNCTIONAL.reduce_scatter_tensor.default,
+    collectives.broadcast: FUNCTIONAL.broadcast.default,
 }
 
 
 def lower_collectives(graph: fx.Graph, wiring: Wiring) -> None:
-    for node in graph.find_nodes(op="call_function", target=ops.keep):
+    for node in graph.find_nodes(op="call_function", target=collectives.keep):
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
-    collectives = [node for node in graph.nodes if node.target in LOWERED]
-    for node in collectives:
+    calls = [node for node in graph.nodes if node.target in LOWERED]
+    for node in calls:
         _lower(node, wiring)
     order = {node: position for position, node in enumerate(graph.nodes)}
-    on_nccl = [node for node in collectives if _is_point_to_point(node, wiring)]
+    on_nccl = [node for node in calls if _is_point_to_point(node, wiring)]
     deadlines = {} if wiring.gradient_group else _next_on_another_group(on_nccl)
-    for node in collectives:
+    for node in calls:
         # Wait as late as possible. A rank that only sends waits at the end.
         users = list(node.users)
         with graph.inserting_before(min([*users, deadlines.get(node, graph.output_node())], key=order.__getitem__)):
@@ -54,7 +55,7 @@ def _is_point_to_point(node: fx.Node, wiring: Wiring) -> bool:
 
 
 def _lower(node: fx.Node, wiring: Wiring) -> None:
-    if node.target is ops.all_to_all and _is_point_to_point(node, wiring):
+    if node.target is collectives.all_to_all and _is_point_to_point(node, wiring):
         x, received, sent, group, _ = node.args
         node.target = neighbours.send_receive
         node.args = (x, *neighbours.with_peers(sent), *neighbours.with_peers(received), group)  # type: ignore[arg-type]
@@ -62,9 +63,9 @@ def _lower(node: fx.Node, wiring: Wiring) -> None:
         node.target, node.args = LOWERED[node.target], node.args[:-1]
 
 
-def _next_on_another_group(collectives: list[fx.Node]) -> dict[fx.Node, fx.Node]:
+def _next_on_another_group(calls: list[fx.Node]) -> dict[fx.Node, fx.Node]:
     found: dict[fx.Node, fx.Node] = {}
-    for node, following in reversed(list(pairwise(collectives))):
+    for node, following in reversed(list(pairwise(calls))):
         if other := (following if following.args[-1] != node.args[-1] else found.get(following)):
             found[node] = other
     return found

@@ -20,9 +20,12 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.edges import WHOLE, edge_dims, edge_layout
-from spmd_compiler.factors import Port, is_split
-from spmd_compiler.placements import (
+from spmd_compiler.ir.splice import inline
+from spmd_compiler.local.edge_markers import WHOLE, edge_dims, edge_layout
+from spmd_compiler.rules.factors import Port, is_split
+from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.rules.strategies import Choice, Query
+from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
     Halo,
@@ -35,9 +38,6 @@ from spmd_compiler.placements import (
     replicated,
     with_placement,
 )
-from spmd_compiler.registry import REGISTRY
-from spmd_compiler.splice import inline
-from spmd_compiler.strategies import Choice, Query
 
 MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
 

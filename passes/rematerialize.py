@@ -19,12 +19,12 @@ import networkx
 from torch import fx
 
 from spmd_compiler import ir, torch_private
+from spmd_compiler.cost.memory import peak_bytes, stored_bytes
+from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.memory import peak_bytes, stored_bytes
-from spmd_compiler.placements import Halo
-from spmd_compiler.registry import REGISTRY, is_random
-from spmd_compiler.sizes import format_size
-from spmd_compiler.workload import Kind, kind_of
+from spmd_compiler.options.byte_sizes import format_size
+from spmd_compiler.rules.registry import REGISTRY, is_random
+from spmd_compiler.sharding.placements import Halo
 
 SEGMENT_SIZES = [2 ** (-step / 2) for step in range(2, 13)]  # as shares of what the forward would keep
 

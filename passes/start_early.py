@@ -13,14 +13,15 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from spmd_compiler import ops, torch_private
+from spmd_compiler import torch_private
+from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
 LIBRARY_CALLS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addmm, aten.bmm)
 
 
 def start_early(graph: fx.Graph) -> None:
-    for collective in [node for node in graph.nodes if node.target in ops.COLLECTIVES]:
+    for collective in [node for node in graph.nodes if node.target in collectives.COLLECTIVES]:
         needed, others, node = set(collective.all_input_nodes), [], collective.prev
         while not _is_barrier(node) and not (node in needed and _is_library_call(node)):
             if node in needed:
@@ -29,14 +30,14 @@ def start_early(graph: fx.Graph) -> None:
                 others.append(node)
             node = node.prev
         calls = [other for other in others if _is_library_call(other)]
-        if calls and node in needed and node.target is ops.all_to_all:
+        if calls and node in needed and node.target is collectives.all_to_all:
             others = others[: others.index(calls.pop())]
         for other in others if calls else ():
             collective.append(other)
 
 
 def _is_barrier(node: fx.Node) -> bool:
-    if node.op not in ("call_function", "get_attr") or node.target in ops.COLLECTIVES:
+    if node.op not in ("call_function", "get_attr") or node.target in collectives.COLLECTIVES:
         return True
     return torch_private.has_effects(node)
 

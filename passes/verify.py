@@ -12,16 +12,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
-from spmd_compiler.placements import (
-    REPLICATE,
-    SUM,
-    Cut,
-    Layout,
-    Shard,
-    describe,
-    is_coherent,
-    with_placement,
-)
+from spmd_compiler.sharding.placements import REPLICATE, SUM, Cut, Layout, Shard, describe, is_coherent, with_placement
 
 
 def verify(program: ir.Program) -> None:

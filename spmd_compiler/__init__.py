@@ -4,14 +4,14 @@ The public API is `backend="spmd"`, the names in `__all__`, `spmd_compiler.testi
 command. Every other module is internal, and may change in any release.
 """
 
-from . import comm
-from .dtensors import local_slices
-from .errors import FallbackError, FallbackWarning, SpmdError
-from .explanation import explain
-from .pins import pin
-from .plan import Plan
-from .rules.custom import register_rule
-from .sharded import compile
+from spmd_compiler import comm
+from spmd_compiler.backend.compiled_module import compile
+from spmd_compiler.errors import FallbackError, FallbackWarning, SpmdError
+from spmd_compiler.planner.pins import pin
+from spmd_compiler.plans.explanation import explain
+from spmd_compiler.plans.plan import Plan
+from spmd_compiler.rules.custom import register_rule
+from spmd_compiler.runtime.dtensors import local_slices
 
 __all__ = [
     "FallbackError",

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import nccl, process_groups, torch_private
-from .agreement import sharing_failure
-from .channel import Channel, Header, require_same
-from .errors import SpmdError
-from .placements import chunk_bounds
-from .rows import resized
+from spmd_compiler import torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.rows import resized
+from spmd_compiler.runtime import nccl, process_groups
+from spmd_compiler.runtime.agreement import sharing_failure
+from spmd_compiler.runtime.meeting import Channel, Header, require_same
+from spmd_compiler.sharding.placements import chunk_bounds
 
 __all__ = ["broadcast", "gather", "scatter"]
 

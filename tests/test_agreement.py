@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from spmd_compiler import SpmdError, nccl
-from spmd_compiler.fingerprints import CPU_CHUNK, fingerprints, match
+from spmd_compiler import SpmdError
+from spmd_compiler.runtime import nccl
+from spmd_compiler.runtime.fingerprints import CPU_CHUNK, fingerprints, match
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8, torch.complex64])

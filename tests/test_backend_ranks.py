@@ -19,7 +19,9 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
-from spmd_compiler import FallbackWarning, fingerprints, pipeline
+from spmd_compiler import FallbackWarning
+from spmd_compiler.planner import pipeline
+from spmd_compiler.runtime import fingerprints
 from spmd_compiler.testing.comparison import compare
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))

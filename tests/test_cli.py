@@ -12,8 +12,8 @@ import sympy
 import torch
 
 from spmd_compiler import explain
-from spmd_compiler.cli import main
-from spmd_compiler.report import render_json
+from spmd_compiler.cli.command import main
+from spmd_compiler.plans.report import render_json
 
 NET = """
 import torch
@@ -122,7 +122,7 @@ def test_fit_finds_the_fewest_ranks(dump):
 
 def test_check_passes_and_fails(dump, monkeypatch):
     assert max(as_json(dump, "--check", "--shard=-1")["check"]["errors"].values()) < 1e-5
-    monkeypatch.setattr("spmd_compiler.rows.take_shard", lambda x, shard, rank: x.narrow(3, 0, 6))
+    monkeypatch.setattr("spmd_compiler.local.rows.take_shard", lambda x, shard, rank: x.narrow(3, 0, 6))
     status, _, err = dump(VALUES, "--check", "--shard=-1")
     assert status == 1 and "--check failed" in err
 

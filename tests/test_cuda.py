@@ -16,10 +16,10 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401, it regist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spmd_compiler
-from spmd_compiler import fingerprints
-from spmd_compiler.edges import edge_layout
-from spmd_compiler.rules import randomness
-from spmd_compiler.site import Site, Tile
+from spmd_compiler.local.edge_markers import edge_layout
+from spmd_compiler.local.site import Site, Tile
+from spmd_compiler.rules.builtin import randomness
+from spmd_compiler.runtime import fingerprints
 from spmd_compiler.testing import check, simulator
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))

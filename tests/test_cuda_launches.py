@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import spmd_compiler
-from spmd_compiler import SpmdError, nccl, torch_private
+from spmd_compiler import SpmdError, torch_private
 from spmd_compiler.passes import bucket_gradients
+from spmd_compiler.runtime import nccl
 
 ROOT = Path(__file__).parents[1]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]

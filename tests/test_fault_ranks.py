@@ -14,7 +14,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
-from spmd_compiler import SpmdError, comm, process_groups, rank_compiler
+from spmd_compiler import SpmdError, comm
+from spmd_compiler.backend import rank_compiler
+from spmd_compiler.runtime import process_groups
 
 scenario, fatal = Scenarios(), Scenarios()
 RANK = int(os.environ.get("RANK", 0))

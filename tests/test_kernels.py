@@ -13,11 +13,13 @@ from harness import WIRING, inner_collectives, simulate, tensor, traced
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from spmd_compiler import ir, ops
-from spmd_compiler.kernels import KERNELS, gelu, kernel_for, library, native, reductions
-from spmd_compiler.options import Options
+from spmd_compiler import ir
+from spmd_compiler.kernels import KERNELS, kernel_for
+from spmd_compiler.kernels.cpu import cpp_ops, gelu, library, reductions
+from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.localize import localize
-from spmd_compiler.pipeline import Planner
+from spmd_compiler.planner.pipeline import Planner
+from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -90,12 +92,12 @@ def test_products_across_every_edge_of_a_block(implementation):
         left = integers(k, m).t() if flips[0] else integers(m, k)
         right = integers(n, k).t() if flips[1] else integers(k, 2 * n)[:, ::2]
         bias = integers(n)
-        assert torch.equal(native.product(left, right), left @ right)
-        assert torch.equal(native.product(left, right, bias), left @ right + bias)
+        assert torch.equal(cpp_ops.product(left, right), left @ right)
+        assert torch.equal(cpp_ops.product(left, right, bias), left @ right + bias)
         for flags in ((True, False), (False, True)):
             a, b = (F.gelu(x.double()) if flag else x.double() for x, flag in zip((left, right), flags))
             bound = 1e-6 * (left.abs() @ right.abs())
-            assert ((native.product(left, right, None, flags) - a @ b).abs() <= bound).all()
+            assert ((cpp_ops.product(left, right, None, flags) - a @ b).abs() <= bound).all()
 
 
 @pytest.mark.parametrize(
@@ -136,7 +138,7 @@ def test_operands_of_two_types_are_left_for_aten_to_refuse():
     assert kernel_for(aten.mm.default, [single, single, single])
     assert not kernel_for(aten.mm.default, [single, double, single])
     with pytest.raises((TypeError, RuntimeError), match=r"float32|dtype"):
-        native.product(single, double)
+        cpp_ops.product(single, double)
 
 
 def test_nan_spreads_only_where_it_does_in_aten(implementation):
@@ -193,7 +195,7 @@ def test_halos_of_a_convolutional_model_travel_channels_last():
     x, weight = tensor(1, 8, 50, 47, dtype=torch.float32), tensor(8, 8, 3, 3, dtype=torch.float32)
     simulate(twice, x, weight)
     graph = localize(Planner(*traced(twice, x, weight), Options(shard=(3,))).partition((2,)), (0,), WIRING).graph
-    messages = graph.find_nodes(op="call_function", target=ops.all_to_all)
+    messages = graph.find_nodes(op="call_function", target=collectives.all_to_all)
     strips = [user for message in messages for user in message.users if user.target is aten.view.default]
     gathered_output = (1, 8, 50, 23)
     assert {ir.type_of(strip).shape for strip in strips} == {(1, 50, 1, 8), gathered_output}

@@ -7,10 +7,11 @@ import torch
 from harness import traced
 from torchvision.models.convnext import CNBlockConfig, ConvNeXt
 
-from spmd_compiler import explain, pipeline
-from spmd_compiler.explanation import joint_graph
-from spmd_compiler.options import Options
-from spmd_compiler.plan import summarize
+from spmd_compiler import explain
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner import pipeline
+from spmd_compiler.plans.explanation import joint_graph
+from spmd_compiler.plans.plan import summarize
 
 aten = torch.ops.aten
 PAIRS = {

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from harness import WIRING, traced
 
-from spmd_compiler import ir, ops, pipeline
+from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
-from spmd_compiler.options import Options
+from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.bucket_gradients import bucket_gradients
 from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.localize import localize
@@ -18,8 +18,10 @@ from spmd_compiler.passes.lower_collectives import lower_collectives
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.start_early import start_early
 from spmd_compiler.passes.verify import verify
-from spmd_compiler.placements import REPLICATE, SUM, Cut, Shard
-from spmd_compiler.plan import summarize
+from spmd_compiler.planner import pipeline
+from spmd_compiler.plans.plan import summarize
+from spmd_compiler.sharding.placements import REPLICATE, SUM, Cut, Shard
+from spmd_compiler.transport import collectives
 
 
 def assert_golden(name, lines):
@@ -97,7 +99,7 @@ def test_localize(partitioned):
     lines = []
     for rank in range(3):
         for node in localize(partitioned, (rank,), WIRING).graph.nodes:
-            if node.target in (*ops.COLLECTIVES, ops.keep):
+            if node.target in (*collectives.COLLECTIVES, collectives.keep):
                 follows = [ir.op_name(each) for each in node.args[-1]]
                 lines.append(f"rank {rank}: {ir.op_name(node)} {list(node.args[1:-1])} after {follows}")
             elif node.target is torch.ops.aten.convolution.default:
@@ -125,7 +127,7 @@ def test_start_early_sends_a_halo_before_the_weights_gradient():
         names = list(map(ir.op_name, graph.nodes))
         after_gradient = names[names.index("aten.convolution_backward") + 1 :]
         following = next(name for name in after_gradient if name.startswith("spmd"))
-        return [node for node in graph.nodes if node.target in ops.COLLECTIVES], following
+        return [node for node in graph.nodes if node.target in collectives.COLLECTIVES], following
 
     collectives, following = collectives_and_next()
     assert following == "spmd.weight_gradient"

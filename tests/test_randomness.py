@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from harness import trace_with_aot
 
-from spmd_compiler import pipeline
-from spmd_compiler.options import parse_options
-from spmd_compiler.plan import summarize
+from spmd_compiler.options.parse import parse_options
+from spmd_compiler.planner import pipeline
+from spmd_compiler.plans.plan import summarize
 from spmd_compiler.testing.simulator import Simulator
 
 

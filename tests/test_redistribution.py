@@ -8,10 +8,10 @@ from harness import simulate, tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd_compiler import pipeline
-from spmd_compiler.exchange import plan_exchange
 from spmd_compiler.passes.propagate import propagate
-from spmd_compiler.placements import REPLICATE, SUM, Shard, chunk_bounds, is_coherent
+from spmd_compiler.planner import pipeline
+from spmd_compiler.sharding.exchange import plan_exchange
+from spmd_compiler.sharding.placements import REPLICATE, SUM, Shard, chunk_bounds, is_coherent
 
 SHAPE = (5, 12)
 PLACEMENTS = {

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import spmd_compiler
-from spmd_compiler import process_groups
+from spmd_compiler.runtime import process_groups
 from spmd_compiler.testing import check
 from spmd_compiler.testing.comparison import compare
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..rules.reductions import moments
-from . import convolution, gelu, products, reductions
+from spmd_compiler.kernels.cpu import convolution, gelu, products, reductions
+from spmd_compiler.rules.builtin.reductions import moments
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]

@@ -1,37 +1,9 @@
-"""The built-in rules, a file for each kind of op. Importing this package fills the registry."""
+"""How each op can be split: the vocabulary of rules, their registry, and the choice among their strategies.
 
-from ..registry import REGISTRY
-from . import (
-    attention,
-    convolution,
-    creation,
-    fourier,
-    indexing,
-    matmul,
-    movement,
-    normalization,
-    pointwise,
-    pooling,
-    randomness,
-    reductions,
-    resampling,
-    views,
-)
+It may import torch_private, sharding and local.
+"""
 
-__all__ = [
-    "REGISTRY",
-    "attention",
-    "convolution",
-    "creation",
-    "fourier",
-    "indexing",
-    "matmul",
-    "movement",
-    "normalization",
-    "pointwise",
-    "pooling",
-    "randomness",
-    "reductions",
-    "resampling",
-    "views",
-]
+from spmd_compiler.rules import builtin
+from spmd_compiler.rules.registry import REGISTRY
+
+__all__ = ["REGISTRY", "builtin"]

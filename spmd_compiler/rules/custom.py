@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from ..errors import SpmdError
-from ..factors import Factor, Hint, Port, Role, Window
-from ..placements import SUM, Rows
-from ..registry import REGISTRY, Rule
-from ..site import Site, Tile
+from spmd_compiler import torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.site import Site, Tile
+from spmd_compiler.rules.factors import Factor, Hint, Port, Role, Window
+from spmd_compiler.rules.registry import REGISTRY, Rule
+from spmd_compiler.sharding.placements import SUM, Rows
 
 Radius = int | tuple[int, int]
 

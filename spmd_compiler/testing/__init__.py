@@ -1,6 +1,6 @@
 """Check a model's partitioning in one process, with no process group and no Inductor."""
 
-from .comparison import Report, check
-from .network import CollectiveMismatch
+from spmd_compiler.testing.comparison import Report, check
+from spmd_compiler.testing.network import CollectiveMismatch
 
 __all__ = ["CollectiveMismatch", "Report", "check"]

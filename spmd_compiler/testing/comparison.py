@@ -12,16 +12,16 @@ import torch
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import pipeline
-from ..capture import Halves, compile_joint
-from ..errors import SpmdError
-from ..fallbacks import report_fallbacks
-from ..inputs import InputRoles
-from ..options import Options, parse_options
-from ..plan import Plan, summarize
-from ..splits import Split
-from ..torch_private import pytree
-from .simulator import Simulator
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.ir.fallbacks import report_fallbacks
+from spmd_compiler.options.parse import Options, parse_options
+from spmd_compiler.planner import pipeline
+from spmd_compiler.planner.capture import Halves, compile_joint
+from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.planner.search import Split
+from spmd_compiler.plans.plan import Plan, summarize
+from spmd_compiler.testing.simulator import Simulator
+from spmd_compiler.torch_private import pytree
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 Results = dict[str, torch.Tensor]

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..neighbours import send_receive
-from ..passes.lower_collectives import LOWERED
+from spmd_compiler.passes.lower_collectives import LOWERED
+from spmd_compiler.transport.neighbours import send_receive
 
 Coordinate = tuple[int, ...]
 REDUCTIONS: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "product": torch.mul}

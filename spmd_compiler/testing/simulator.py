@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import ir, torch_private
-from ..rank_pipeline import rank_program
-from ..registry import is_random
-from ..torch_private import FUNCTIONAL
-from .network import KINDS, Coordinate, Message, Network
+from spmd_compiler import ir, torch_private
+from spmd_compiler.planner.rank_pipeline import rank_program
+from spmd_compiler.rules.registry import is_random
+from spmd_compiler.testing.network import KINDS, Coordinate, Message, Network
+from spmd_compiler.torch_private import FUNCTIONAL
 
 
 class Simulator:

@@ -1,0 +1,103 @@
+"""Compile one rank's program with Inductor. Nothing here communicates, since a cache hit skips most of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+from torch import fx
+
+from spmd_compiler import torch_private
+from spmd_compiler.backend import cache_keys
+from spmd_compiler.backend.cache_keys import PlanRecord
+from spmd_compiler.ir.fallbacks import report_fallbacks
+from spmd_compiler.ir.splice import replace_body
+from spmd_compiler.options.parse import Options
+from spmd_compiler.passes.localize import localize
+from spmd_compiler.planner import pipeline
+from spmd_compiler.planner.capture import joint_graph_of
+from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.planner.pins import find_pins
+from spmd_compiler.planner.rank_pipeline import finish
+from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.transport import neighbours
+
+
+def _pins(module: fx.GraphModule) -> list[tuple[str, tuple[Any, ...]]]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [(node.name, axes) for graph in graphs for node, axes in find_pins(graph).items()]
+
+
+def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tuple[object, ...]:
+    """What a plan depends on, beside the graph's ops and the mesh."""
+    chosen = (
+        options.shard,
+        options.strict,
+        options.machine,
+        options.memory_budget,
+        options.kernels,
+        options.eager_random,
+        torch_private.attention_settings(),
+    )
+    return cache_keys.compiler_digest(), chosen, _pins(module), roles.main, sorted(roles.weights)
+
+
+def choose_mesh(
+    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, ranks: int
+) -> tuple[int, ...]:
+    """Process groups must exist before Inductor runs, so a choice of meshes costs one more trace of the graph."""
+    has_choice = len(sympy.divisors(ranks)) > 2 or any(len(axes) > 1 for _, axes in _pins(module))
+    if not (options.leaves_mesh_open and has_choice and roles.main is not None):
+        return options.mesh_shape(ranks)
+    key = cache_keys.digest(_settings(module, roles, options), ranks, cache_keys.graph_digest(module, examples))
+    if not (shape := cache_keys.load(key)):
+        joint = joint_graph_of(torch_private.copy_module(module), examples, options)
+        cache_keys.store(key, shape := pipeline.Planner(joint, roles, options).choose_mesh(ranks))
+    return tuple(shape)
+
+
+def compile_rank(
+    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, position: MeshPosition
+) -> tuple[Callable[..., Any], PlanRecord]:
+    settings, wiring = (_settings(module, roles, options), position.shape), position.wiring
+    cache_key = cache_keys.digest(settings, position.coordinate, wiring)
+    record_key = cache_keys.digest(settings, cache_keys.graph_digest(module, examples))
+    records: list[PlanRecord] = []
+
+    def on_joint_graph(graph: fx.Graph) -> None:
+        if not torch_private.is_root_graph(graph):
+            return
+        tracing.close()
+        assert graph.owning_module is not None
+        program = pipeline.Planner(graph.owning_module, roles, options).partition(position.shape)
+        records.append(PlanRecord.of(program))
+        if options.strict:
+            report_fallbacks(records[0].fallbacks, strict=True)
+        records[0].store(record_key)
+        table = torch_private.inductor_decompositions()
+        replace_body(graph, localize(program, position.coordinate, wiring, table))
+
+    def run_inductor() -> Callable[..., Any]:
+        tracing.enter_context(pipeline.tracing())
+        table = pipeline.decompositions(options)
+        patches = dict(options.inductor)
+        if wiring.point_to_point:
+            torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
+            patches |= torch_private.keeping_order_of_calls(patches)
+        if options.cuda_graphs:
+            patches |= torch_private.capturing_whole_graphs(wiring.captured)
+        return torch_private.inductor_with_passes(
+            module, examples, patches, table, on_joint_graph, functools.partial(finish, wiring=wiring), cache_key
+        )
+
+    with contextlib.ExitStack() as tracing:
+        compiled = run_inductor()
+        tracing.close()
+        record = records[0] if records else PlanRecord.load(record_key)
+        if record is None:  # a cache from elsewhere had the program, but not our record of its plan
+            with torch_private.retracing():
+                compiled = run_inductor()
+    return compiled, record or records[0]

@@ -1,0 +1,170 @@
+"""`spmd-dump-graph`: print the plan for a model, for any number of ranks, without running it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from spmd_compiler import torch_private
+from spmd_compiler.cli import model_file
+from spmd_compiler.cli.deviceless import with_gpu_calls_ignored
+from spmd_compiler.cli.inspection import RANK_PASSES, check_model, nodes_after
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.byte_sizes import format_size, parse_size
+from spmd_compiler.options.machines import FIGURES, PRESETS
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.fit_ranks import fit
+from spmd_compiler.planner.pipeline import PASSES, Planner
+from spmd_compiler.plans import report
+from spmd_compiler.plans.explanation import joint_graph, planning_options
+from spmd_compiler.plans.page import render_page
+from spmd_compiler.plans.plan import Plan, summarize
+
+OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}
+
+
+def _integers(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"-?\d+([x,]-?\d+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of integers, such as 2x4 or -2,-1")
+    return tuple(map(int, re.split("[x,]", text)))
+
+
+def _machine(text: str) -> dict[str, str]:
+    parts = (part.strip().rpartition("=") for part in text.split(","))
+    return {name or "preset": value for name, _, value in parts}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="spmd-dump-graph", description=__doc__)
+    add = parser.add_argument_group("the model").add_argument
+    add("file", type=Path, help="a Python file that defines `model` and `example_inputs`")
+    add("--model", metavar="EXPR", help="builds the model from the file's names, in place of `model`")
+    add("--input", action="append", default=[], metavar="SHAPE[:DTYPE]", help="such as 7x3x512x1024; one for each")
+    add = parser.add_argument_group("the plan").add_argument
+    add("--ranks", type=int, metavar="N", help="the number of ranks, in a mesh that is chosen by cost (default: 2)")
+    add("--mesh", type=_integers, metavar="2x2", help="the mesh's shape")
+    add("--shard", type=_integers, metavar="DIMS", help="the dimension for each axis, as in --shard=-2,-1")
+    add("--machine", type=_machine, help=f"{', '.join(PRESETS)}, and own figures: nvlink,{'=N,'.join(FIGURES)}=N")
+    add("--memory-budget", metavar="SIZE", help="recompute in the backward until a rank needs no more")
+    add("--dtensors", action="store_true", help="keep inputs and outputs sharded, as spmd_compiler.compile does")
+    add("--fit", metavar="SIZE", help="find the fewest ranks that need at most this each, such as 40GiB")
+    add("--optimizer", choices=OPTIMIZER_STATES, default="none", help="whose state --fit counts (default: none)")
+    add = parser.add_argument_group("the output").add_argument
+    add("--format", choices=("table", "json", "html"), default="table")
+    add("--summary", action="store_true", help="leave out the nodes")
+    add("--filter", metavar="TEXT", help="only nodes with this in their name, op, module, source or placements")
+    add(
+        "--after",
+        choices=PASSES + RANK_PASSES,
+        metavar="PASS",
+        help=f"the nodes after {', '.join(PASSES + RANK_PASSES)}",
+    )
+    add("--rank", type=int, metavar="R", help="the nodes of this rank's local graph")
+    add("--halos", action="store_true", help="halo sizes in closed form, in place of the nodes")
+    add("--strict", action="store_true", help="exit with status 1 if any op falls back")
+    add("--check", action="store_true", help="compare simulated ranks with one eager process; uses real tensors")
+    add("--traceback", action="store_true", help="show where an error came from")
+    return parser
+
+
+def _options(args: argparse.Namespace) -> Options:
+    if args.mesh and args.ranks not in (None, math.prod(args.mesh)):
+        raise SpmdError(f"--mesh has {math.prod(args.mesh)} ranks, but --ranks is {args.ranks}. Give only one of them.")
+    if args.fit and (args.mesh or args.ranks is not None):
+        raise SpmdError("--fit chooses the mesh. Leave out --ranks and --mesh.")
+    if args.rank is not None and args.after in PASSES:
+        raise SpmdError(f"After {args.after}, the graph is the same on every rank. Leave out --rank or --after.")
+    given = {"mesh": args.mesh or args.ranks, "shard": args.shard, "machine": args.machine}
+    options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors)
+    if not args.fit:
+        options.mesh_shape(2)  # refuses an absurd mesh before any tracing
+    return options
+
+
+def _dump(args: argparse.Namespace) -> None:
+    options, limit = _options(args), args.fit and parse_size("--fit", args.fit)
+    notes: dict[str, str] = {}
+    extra: dict[str, Any] = {}
+    with _printing_to_stderr():
+        model, inputs = model_file.load(args.file, args.model, args.input)
+        planner = Planner(*with_gpu_calls_ignored(lambda: joint_graph(model, inputs, options)), options)
+        mesh = fit(planner, limit, OPTIMIZER_STATES[args.optimizer]) if limit else planner.choose_mesh(2)
+        split = planner.choose_split(mesh)
+        plan = summarize(planner.run(split))
+        if limit:
+            extra["fit"] = {"limit_bytes": limit, "ranks": math.prod(mesh), "optimizer": args.optimizer}
+            notes["fit"] = (
+                f"{math.prod(mesh)} rank(s) in a {report.shape_text(mesh)} mesh fit {format_size(limit)} each, "
+                f"with --optimizer {args.optimizer}"
+            )
+        if args.check:
+            errors = check_model(
+                lambda: model_file.load(args.file, args.model, args.input, real=True), plan, split, options
+            )
+            extra["check"] = {"errors": errors}
+            notes["check"] = f"{len(errors)} results equal one process; the largest error is {max(errors.values()):.0e}"
+        shown = plan
+        if args.after or args.rank is not None:
+            shown = dataclasses.replace(
+                plan, nodes=nodes_after(planner, split, args.after or "localize", args.rank or 0)
+            )
+    shown = report.filtered(shown, args.filter) if args.filter else shown
+    if args.format == "html":
+        print(render_page(plan, shown.nodes, " ".join(filter(None, [args.file.name, args.model])), notes), flush=True)
+    else:
+        print(_render(shown, args, notes, extra), flush=True)
+    if args.strict and plan.fallbacks:
+        raise SpmdError("\n".join(["--strict forbids these fallbacks:", *dict.fromkeys(map(str, plan.fallbacks))]))
+
+
+def _render(plan: Plan, args: argparse.Namespace, notes: dict[str, str], extra: dict[str, Any]) -> str:
+    if args.format == "json":
+        return report.render_json(dataclasses.replace(plan, nodes=()) if args.summary else plan, extra)
+    summary = report.render_summary(plan, notes)
+    if args.halos:
+        return f"{summary}\n\n{report.render_halos(plan)}"
+    return summary if args.summary else f"{summary}\n\n{report.render_nodes(plan, only_listed=bool(args.filter))}"
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What the user's code prints, also from C or a child process, must not end up in the dump."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        logging.disable(logging.NOTSET if args.traceback else logging.ERROR)  # torch logs a traceback for a wrong shape
+        _dump(args)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if args.traceback:
+            raise
+        message = (
+            error if isinstance(error, SpmdError) else f"The model fails on these inputs: {torch_private.brief(error)}"
+        )
+        print(f"spmd-dump-graph: error: {message}", file=sys.stderr)
+        return 1
+    finally:
+        logging.disable(logging.NOTSET)
+    return 0

@@ -1,0 +1,97 @@
+"""The command's closer looks at a plan: its graph after a pass, and its results on simulated ranks."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from spmd_compiler.cli.deviceless import with_gpu_calls_ignored
+from spmd_compiler.cli.model_file import Model
+from spmd_compiler.errors import FallbackWarning, SpmdError
+from spmd_compiler.options.byte_sizes import format_size
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.pipeline import Planner
+from spmd_compiler.planner.rank_pipeline import RANK_PASSES, rank_program
+from spmd_compiler.planner.search import Split
+from spmd_compiler.plans.plan import Node, Plan, describe_nodes
+from spmd_compiler.testing.comparison import compare, run_step, simulate_and_compare
+from spmd_compiler.testing.network import CollectiveMismatch
+from spmd_compiler.torch_private import pytree
+
+MAX_SIMULATED_RANKS = 64
+SIMULATION_FACTOR = 20  # times one device's peak: the simulator keeps every value, in float64
+DOUBLE_TOLERANCE = 1e-6  # deep networks amplify rounding
+
+
+def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[Node, ...]:
+    if name not in RANK_PASSES:
+        program = planner.run(split, name)
+        return describe_nodes(program.graph, program.input_names)
+    if not 0 <= rank < math.prod(split.mesh):
+        raise SpmdError(f"There is no rank {rank}. Choose from 0 to {math.prod(split.mesh) - 1}.")
+    program, coordinate = planner.run(split), tuple(map(int, np.unravel_index(rank, split.mesh)))
+    graph = rank_program(program, coordinate, name).graph
+    names = (node.name for node in graph.find_nodes(op="placeholder"))
+    return describe_nodes(graph, dict(zip(names, program.input_names.values())))
+
+
+def check_model(load: Callable[[], Model], plan: Plan, split: Split, options: Options) -> dict[str, float]:
+    """The relative error of each result."""
+    ranks, needed = math.prod(plan.mesh), SIMULATION_FACTOR * plan.peak_bytes_one_device
+    if ranks > MAX_SIMULATED_RANKS:
+        raise SpmdError(f"--check simulates at most {MAX_SIMULATED_RANKS} ranks, not {ranks:,}. Use a smaller mesh.")
+    if needed > _physical_memory():
+        raise SpmdError(f"--check would need about {format_size(needed)} of memory. Pass a smaller --input.")
+    options = dataclasses.replace(options, sharded_edges=False, memory_budget=None, inductor={"fallback_random": True})
+    model, inputs = load()
+    inputs = _with_floats(inputs, lambda x: x.detach().requires_grad_())
+
+    def check() -> dict[str, float]:
+        try:
+            return simulate_and_compare(model, inputs, options, split=split).errors
+        except CollectiveMismatch:
+            raise
+        except AssertionError:
+            if not (wide := _in_float64_if_that_differs(model, inputs)):
+                raise
+        print("The model amplifies rounding, so it is checked in float64.", file=sys.stderr)
+        return simulate_and_compare(*wide, options, DOUBLE_TOLERANCE, split=split).errors
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # the summary lists them
+        try:
+            return with_gpu_calls_ignored(check)
+        except AssertionError as error:
+            raise SpmdError(f"--check failed: {error}") from error
+
+
+def _with_floats(inputs: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, inputs)
+
+
+def _in_float64_if_that_differs(model: Callable[..., Any], inputs: tuple[Any, ...]) -> Model | None:
+    """If one eager process is itself beyond the tolerance, its own type can prove nothing."""
+    wide = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    wide_inputs = _with_floats(inputs, lambda x: x.detach().double().requires_grad_())
+    own = run_step(model, inputs, lambda function: function)
+    try:
+        exact = run_step(wide, wide_inputs, lambda function: function)
+        compare(own, {name: value.to(own[name].dtype) for name, value in exact.items()})
+    except RuntimeError:  # the model insists on its own types
+        return None
+    except AssertionError:
+        return wide, wide_inputs
+    return None
+
+
+def _physical_memory() -> float:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf

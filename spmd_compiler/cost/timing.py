@@ -1,0 +1,101 @@
+"""The cost model: the seconds that a partitioned step takes on a machine. Nothing is assumed to overlap."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import fx
+
+from spmd_compiler import ir
+from spmd_compiler.cost.op_kinds import Kind, kind_of, operations
+from spmd_compiler.options.machines import Machine
+from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
+from spmd_compiler.sharding.routes import ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
+
+FUSED_OPS = 4  # that typically share one pass over memory
+
+
+@dataclass(frozen=True)
+class Message:
+    """One collective of a program."""
+
+    node: fx.Node
+    kind: str
+    axes: tuple[int, ...]
+    bytes: int  # that the busiest rank hands over for other ranks
+
+
+def messages(program: ir.Program) -> Iterator[Message]:
+    for node in program.graph.nodes:
+        if node.target is ir.reduce_bucket:
+            terms = map(ir.type_of, ir.operands_of(node))
+            size = sum(math.prod(term.shape) * wire_itemsize(term, SUM) for term in terms)
+            yield Message(node, "all_reduce", tuple(range(len(program.mesh))), size)
+        elif (step := ir.step_of(node)) and step.kind and step.communicates:
+            yield Message(node, step.kind, (step.axis,), step_bytes(ir.type_of(node), step, program.mesh))
+
+
+def message_seconds(kind: str, size: float, ranks: int, machine: Machine) -> float:
+    """Latency grows with the group, as the depth of a tree does. The bytes are packed, sent and unpacked."""
+    wire = ring_passes(kind, ranks) * size / machine.link_bandwidth
+    return machine.latency * math.log2(ranks) + wire + 4 * size / machine.memory_bandwidth
+
+
+def communication_seconds(program: ir.Program, machine: Machine) -> float:
+    return sum(
+        message_seconds(each.kind, each.bytes, math.prod(program.mesh[axis] for axis in each.axes), machine)
+        for each in messages(program)
+    )
+
+
+def bytes_by_rank(program: ir.Program) -> list[int]:
+    """What each rank hands over for others in one step, in the mesh's row-major order."""
+    total = np.zeros(program.mesh, np.int64)
+    for each in messages(program):
+        step = ir.step_of(each.node)
+        total += sent_bytes_by_rank(ir.type_of(each.node), step, program.mesh) if step else each.bytes
+    return total.ravel().tolist()
+
+
+def whole_seconds(node: fx.Node, machine: Machine) -> float:
+    """For an op on one device: the slower of its arithmetic and its memory traffic."""
+    kind = kind_of(node)
+    results = [ir.type_of(value) for value in ir.result_values(node) if isinstance(value, torch.Tensor)]
+    if kind is Kind.VIEW or not results:
+        return 0
+    traffic = sum(tensor.nbytes for tensor in (*map(ir.type_of, ir.operands_of(node)), *results))
+    if kind is not Kind.KERNEL:
+        return traffic / FUSED_OPS / machine.memory_bandwidth
+    return max(operations(node) * results[0].dtype.itemsize / 4 / machine.flops, traffic / machine.memory_bandwidth)
+
+
+def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float]:
+    """The time of a step in which ranks wait for the slowest at every op, and the mean time that a rank works."""
+    by_division: Counter[tuple[Bounds | None, ...]] = Counter()
+    copying = 0.0
+    for node in program.graph.nodes:
+        if ir.is_op(node):
+            seconds = whole_seconds(node, machine) * (2 if node.meta.get("repeated") else 1)
+            by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
+        elif _is_halo(node) and not any(map(_is_halo, node.users)):  # once for a window, whatever its axes
+            copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
+    slowest = mean = copying
+    for work, seconds in by_division.items():
+        divided = [bounds for bounds in work if bounds]
+        slowest += seconds * math.prod(int(np.diff(bounds).max()) / max(bounds[-1], 1) for bounds in divided)
+        mean += seconds * math.prod(bool(bounds[-1]) / (len(bounds) - 1) for bounds in divided)
+    return slowest, mean
+
+
+def _is_halo(node: fx.Node) -> bool:
+    return node.target is ir.halo_exchange
+
+
+def local_bytes(tensor: TensorType, layout: Layout) -> int:
+    """On the rank that holds most."""
+    return math.prod(largest_shape(tensor.shape, layout)) * tensor.dtype.itemsize

@@ -1,0 +1,70 @@
+"""Reductions over the pixels of a channels-last tensor, a row of pixels at a time.
+
+For a single reduction Inductor loops over the channels outermost, and so walks the whole tensor once for every few
+of them. A row stays in the cache meanwhile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local.memory_order import channels_last, dim_order, in_order, unflattened
+
+aten = torch.ops.aten
+MIN_ROW, MAX_ROW = 16, 512
+
+
+def _in_rows(x: torch.Tensor, dims: Sequence[int] | None) -> tuple[torch.Tensor, int, list[int]] | None:
+    """`x` with its innermost reduced dimension cut into rows, the rows' dimension, and all reduced ones."""
+    reduced = sorted({dim % x.ndim for dim in dims or ()})
+    order = [dim for dim in dim_order(x) if x.shape[dim] > 1]
+    inner = next((dim for dim in reversed(order) if dim in reduced), None)
+    if inner is None or inner == order[-1]:
+        return None
+    size = x.shape[inner]
+    row = next((row for row in range(min(size, MAX_ROW), MIN_ROW - 1, -1) if size % row == 0), None)
+    if row is None or (row == size and sum(dim in reduced for dim in order) == 1):
+        return None
+    return unflattened(x, inner, (-1, row)), inner + 1, reduced
+
+
+def total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool = False, **options: Any) -> torch.Tensor:
+    if options.get("dtype") or not (cut := _in_rows(x, dims)):
+        return aten.sum.dim_IntList(x, dims, keepdim, **options)
+    return cut[0].sum(cut[1]).sum(cut[2], keepdim)
+
+
+def stored_sum(x: torch.Tensor, y: Any, **options: Any) -> torch.Tensor:
+    """The gradient of a residual stream. Inductor would keep its last few terms, and add them in each reader."""
+    result, order = torch.add(x, y, **options), channels_last(x.ndim)
+    alike = [each for each in (x, y) if isinstance(each, torch.Tensor) and each.shape == result.shape]
+    if len(alike) < 2 or order not in map(dim_order, alike):
+        return result
+    return _stored_channels_last(result)
+
+
+def max_pool_backward(*arguments: Any, **options: Any) -> torch.Tensor:
+    """Inductor scatters the gradient channels-first, and a loop that reads both orders is not vectorized."""
+    return _stored_channels_last(aten.max_pool2d_with_indices_backward(*arguments, **options))
+
+
+def _stored_channels_last(x: torch.Tensor) -> torch.Tensor:
+    x = in_order(x, channels_last(x.ndim))
+    return torch_private.materialized(x, x.stride()) if x.numel() else x
+
+
+def var_mean(
+    x: torch.Tensor, dims: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row is centred on its own mean. The variance is that within the rows plus that between them."""
+    if correction != 0 or not (cut := _in_rows(x, dims)):
+        return aten.var_mean.correction(x, dims, correction=correction, keepdim=keepdim)
+    rows, along, reduced = cut
+    centres = rows.mean(along, keepdim=True)
+    within = (rows - centres).square().mean(along).mean(reduced, keepdim)
+    between, centre = torch.var_mean(centres.squeeze(along), reduced, correction=0, keepdim=keepdim)
+    return within + between, centre

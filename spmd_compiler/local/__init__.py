@@ -1,0 +1,4 @@
+"""Tensor code for one rank, with no messages.
+
+It may import torch_private and sharding.
+"""

@@ -1,0 +1,126 @@
+"""Local tensor code for rows of one dimension: cutting, joining, and packing for the wire."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from spmd_compiler.local.memory_order import channels_last, dim_order, inverse, permuted
+from spmd_compiler.sharding.exchange import shift, split_by_owner
+from spmd_compiler.sharding.placements import Rows, Shard
+
+
+def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def take(x: torch.Tensor, dim: int, span: range) -> torch.Tensor:
+    if span == range(x.shape[dim]):
+        return x
+    if span.step < 0 and len(span) > 1:
+        return take(x, dim, span[::-1]).flip(dim)
+    return torch.ops.aten.slice(x, dim, span[0], span[-1] + 1, abs(span.step)) if span else x.narrow(dim, 0, 0)
+
+
+def pad(x: torch.Tensor, dim: int, before: int, after: int, fill: float = 0) -> torch.Tensor:
+    return F.pad(x, [0, 0] * (x.ndim - dim - 1) + [before, after], value=fill) if before or after else x
+
+
+def join(
+    parts: Sequence[torch.Tensor | int],
+    like: torch.Tensor,
+    dim: int,
+    fill: float = 0,
+    wanted: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """Concatenate tensors, and runs of `fill` given by their lengths.
+
+    The result is channels-last if `like` is, or if that is the `wanted` order in memory.
+    """
+    pieces = [like.new_full(resized(like.shape, dim, p), fill) if isinstance(p, int) else p for p in parts]
+    pieces = [piece for piece in pieces if piece.shape[dim]]
+    if not pieces:
+        return like.new_empty(resized(like.shape, dim, 0))
+    if len(pieces) == 1:
+        return pieces[0]
+    if like.ndim in (4, 5) and (order := channels_last(like.ndim)) in (dim_order(like), wanted):
+        # Inductor would join slices of such tensors channels-first.
+        return permuted(torch.cat([permuted(piece, order) for piece in pieces], order.index(dim)), inverse(order))
+    return torch.cat(pieces, dim)
+
+
+def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.Tensor:
+    """`rows` of a dimension that this rank holds whole."""
+    pieces = split_by_owner(rows, (0, x.shape[dim]))
+    if len(rows) == 1 and rows[0].step == 1 and rows[0].start <= 0 < x.shape[dim] <= rows[0].stop:
+        return pad(x, dim, -rows[0].start, rows[0].stop - x.shape[dim], fill)
+    return join([len(p.rows) if p.owner is None else take(x, dim, p.rows) for p in pieces], x, dim, fill)
+
+
+def add_rows(terms: Sequence[tuple[range, torch.Tensor]], like: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+    """A tensor of `size` rows, with each term added into its span."""
+    dense: list[tuple[range, torch.Tensor]] = []
+    for span, term in sorted(terms, key=lambda pair: -len(pair[0])):
+        if span.step < 0:
+            span, term = span[::-1], term.flip(dim)
+        if span.step > 1 and len(span) > 1:
+            zeros = like.new_zeros(resized(like.shape, dim, size))
+            span, term = range(size), torch.slice_scatter(zeros, term, dim, span[0], span[-1] + 1, span.step)
+        dense.append((range(span[0], span[-1] + 1), term))
+    # Stretch by stretch. Padded terms would leave a mask in every loop that reads the sum, and a CPU runs those slowly.
+    edges = sorted({0, size, *(edge for span, _ in dense for edge in (span.start, span.stop))})
+    parts: list[torch.Tensor | int] = []
+    for start, stop in itertools.pairwise(edges):
+        covering = [take(term, dim, shift(range(start, stop), -span.start)) for span, term in dense if start in span]
+        parts.append(sum(covering[1:], covering[0]) if covering else stop - start)
+    return join(parts, like, dim)
+
+
+def write_rows(x: torch.Tensor, dim: int, rows: Rows, size: int) -> torch.Tensor:
+    """The adjoint of `read_rows`."""
+    pieces = split_by_owner(rows, (0, size))
+    parts = split(x, dim, [len(piece.rows) for piece in pieces])
+    return add_rows([(p.rows, part) for p, part in zip(pieces, parts) if p.owner is not None], x, dim, size)
+
+
+def split(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> list[torch.Tensor]:
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(take(x, dim, range(start, start + size)))
+        start += size
+    return parts
+
+
+def unfold_periods(x: torch.Tensor, shard: Shard, period: int) -> torch.Tensor:
+    """Give the periods of a shard's dimension a dimension of their own, just before it."""
+    return x.reshape(*x.shape[: shard.dim], shard.repeats, period, *x.shape[shard.dim + 1 :])
+
+
+def take_shard(x: torch.Tensor, shard: Shard, rank: int) -> torch.Tensor:
+    if shard.repeats == 1:
+        return take(x, shard.dim, shard.span(rank))
+    return take(unfold_periods(x, shard, shard.period), shard.dim + 1, shard.span(rank)).flatten(
+        shard.dim, shard.dim + 1
+    )
+
+
+def join_shards(parts: Sequence[torch.Tensor], shard: Shard) -> torch.Tensor:
+    if shard.repeats == 1:
+        return join(parts, parts[0], shard.dim)
+    unfolded = [unfold_periods(part, shard, size) for part, size in zip(parts, shard.sizes)]
+    return join(unfolded, unfolded[0], shard.dim + 1).flatten(shard.dim, shard.dim + 1)
+
+
+def pack(parts: Sequence[torch.Tensor], order: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """One flat buffer. `order` is the order in memory, so that channels-last stays channels-last."""
+    flat = [permuted(part, order).flatten() for part in parts if part.numel()]
+    return join(flat, flat[0], 0) if flat else like.new_empty(0)
+
+
+def unpack(buffer: torch.Tensor, shapes: Sequence[Sequence[int]], order: Sequence[int]) -> list[torch.Tensor]:
+    flat = split(buffer, 0, [math.prod(shape) for shape in shapes])
+    return [permuted(part.view([shape[dim] for dim in order]), inverse(order)) for part, shape in zip(flat, shapes)]

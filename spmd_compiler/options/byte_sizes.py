@@ -1,0 +1,26 @@
+"""Byte counts as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from spmd_compiler.errors import SpmdError
+
+PREFIXES = "KMGTP"
+
+
+def parse_size(name: str, value: object) -> int:
+    """Bytes, from a number or from text such as "40GiB" or "512 MB"."""
+    match = re.fullmatch(rf"\s*(\d+\.?\d*(?:E\+?\d\d?)?)\s*(?:([{PREFIXES}])(I?))?B?\s*", str(value).upper())
+    if match:
+        power = PREFIXES.index(match[2]) + 1 if match[2] else 0
+        size = float(match[1]) * (1024 if match[3] else 1000) ** power
+        if 1 <= size < math.inf:
+            return int(size)
+    raise SpmdError(f"{name}={value!r} must be a positive number of bytes, or a size such as '40GiB' or '512MB'.")
+
+
+def format_size(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, len(PREFIXES))
+    return f"{size / 1024**power:.4g} {PREFIXES[power - 1]}iB" if power else f"{size:.0f} B"

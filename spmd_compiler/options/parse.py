@@ -1,0 +1,148 @@
+"""The options of the backend, checked before anything is compiled."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from spmd_compiler import torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.byte_sizes import parse_size
+from spmd_compiler.options.machines import Machine, parse_machine
+
+MAX_AXES = 4
+MAX_RANKS = 1 << 14
+OWN = (
+    "mesh",
+    "shard",
+    "strict",
+    "mode",
+    "check",
+    "broadcast_weights",
+    "timeout",
+    "machine",
+    "memory_budget",
+    "kernels",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    mesh: DeviceMesh | tuple[int, ...] | None = None
+    shard: tuple[int, ...] | None = None
+    strict: bool = False
+    inductor: Mapping[str, Any] = field(default_factory=dict)
+    check: str = "first"
+    broadcast_weights: bool = False
+    timeout: float | None = None
+    machine: Machine | None = None
+    memory_budget: int | None = None
+    kernels: bool = True
+    only_counts_ranks: bool = False  # whether `mesh` was a plain number, which leaves its shape open
+    sharded_edges: bool = False  # for `explain`, which has no DTensors to show it
+
+    def describe(self, ranks: int) -> str:
+        """Those that all ranks must share. `ranks` is the size of the default mesh."""
+        mesh = "chosen" if self.leaves_mesh_open else self.mesh_shape(ranks)
+        text = f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
+        text += " with CUDA graphs" * self.cuda_graphs
+        return text + f" machine={self.machine}" * bool(self.machine) + " kernels=False" * (not self.kernels)
+
+    @property
+    def leaves_mesh_open(self) -> bool:
+        return self.shard is None and (self.mesh is None or self.only_counts_ranks)
+
+    @property
+    def eager_random(self) -> bool:
+        """Inductor's `fallback_random` asks for the very numbers that eager mode draws."""
+        return bool(torch_private.inductor_setting("fallback_random", self.inductor))
+
+    @property
+    def cuda_graphs(self) -> bool:
+        return bool(torch_private.inductor_setting("triton.cudagraphs", self.inductor))
+
+    def mesh_shape(self, ranks: int) -> tuple[int, ...]:
+        """The mesh's shape. `ranks` is the size of the default mesh."""
+        shape = tuple(self.mesh.shape) if isinstance(self.mesh, DeviceMesh) else self.mesh or (ranks,)
+        if len(shape) > MAX_AXES:
+            raise SpmdError(f"The mesh {shape} has {len(shape)} axes. Merge some: at most {MAX_AXES} are supported.")
+        if math.prod(shape) > MAX_RANKS:
+            raise SpmdError(f"The mesh {shape} has {math.prod(shape):,} ranks. At most {MAX_RANKS:,} are supported.")
+        if self.shard is not None and len(self.shard) != len(shape):
+            raise SpmdError(
+                f"shard={self.shard} names {len(self.shard)} dimension(s), but the mesh {shape} has {len(shape)} "
+                "axis(es). Give one dimension for each mesh axis, or a mesh with one axis for each dimension."
+            )
+        return shape
+
+
+def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
+    rest = dict(given or {})
+    mesh, shard, strict = rest.pop("mesh", None), rest.pop("shard", None), rest.pop("strict", False)
+    only_counts_ranks = isinstance(mesh, int)
+    if mesh is not None and not isinstance(mesh, DeviceMesh):
+        mesh = _integers("mesh", mesh, "a DeviceMesh or its shape, such as (2, 4)")
+        if min(mesh) < 1:
+            raise SpmdError(f"mesh={mesh} has an axis without ranks. Every size must be 1 or more.")
+    if shard is not None:
+        shard = _integers("shard", shard, "a dimension for each mesh axis, such as -1 or (0, -1)")
+    check, broadcast, timeout = (
+        rest.pop("check", "first"),
+        rest.pop("broadcast_weights", False),
+        rest.pop("timeout", None),
+    )
+    machine, budget, kernels = rest.pop("machine", None), rest.pop("memory_budget", None), rest.pop("kernels", True)
+    for name, flag in {"strict": strict, "broadcast_weights": broadcast, "kernels": kernels}.items():
+        if not isinstance(flag, bool):
+            raise SpmdError(f"{name}={flag!r} must be True or False.")
+    if check not in ("first", "always"):
+        raise SpmdError(f"check={check!r} must be 'first' or 'always'.")
+    timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise SpmdError(f"timeout={timeout!r} must be a positive number of seconds, or a timedelta.")
+    return Options(
+        mesh,
+        shard,
+        strict,
+        _inductor_patches(rest.pop("mode", mode), rest),
+        check,
+        broadcast,
+        timeout,
+        None if machine is None else parse_machine(machine),
+        None if budget is None else parse_size("memory_budget", budget),
+        kernels,
+        only_counts_ranks,
+    )
+
+
+def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not values or any(isinstance(each, bool) or not isinstance(each, int) for each in values):
+        raise SpmdError(f"{name}={value!r} must be {expected}.")
+    return values
+
+
+def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    known = torch_private.inductor_option_names() if options else []
+    for name in options:
+        if str(name).replace("-", "_") not in known:
+            close = difflib.get_close_matches(str(name), OWN, 1) or difflib.get_close_matches(str(name), known, 1)
+            raise SpmdError(
+                f"Unknown option {name!r}.{f' Did you mean {close[0]!r}?' if close else ''} "
+                f"The options are {', '.join(OWN)}, and those of torch._inductor.list_options()."
+            )
+    try:
+        patches = torch_private.inductor_options(mode, options)
+    except RuntimeError as error:
+        raise SpmdError(str(error)) from None
+    for name in torch_private.conflicting_settings(patches):
+        raise SpmdError(
+            f"Inductor's option {name}={patches[name]!r} is unsafe when ranks run different graphs. Remove it."
+        )
+    return patches

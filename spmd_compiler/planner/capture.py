@@ -1,0 +1,73 @@
+"""Trace a model as the backend would, but stop short of Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import torch_private
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner import pipeline
+from spmd_compiler.planner.inputs import InputRoles, check_shard, classify_inputs
+
+Halves = tuple[Callable[..., Any], Callable[..., Any]]
+
+
+def compile_joint(
+    model: Callable[..., Any], options: Options, receive: Callable[[fx.GraphModule, InputRoles], Halves]
+) -> Callable[..., Any]:
+    """`model`, with its joint graph replaced by the forward and backward function that `receive` makes of it."""
+
+    def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        roles = classify_inputs(module, examples)
+        if roles.main is not None:
+            check_shard(examples[roles.main].shape, options.shard)
+        return replace_joint_graph(module, examples, options, lambda joint: receive(joint, roles))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    compiled = torch.compile(with_own_code(call), backend=backend, fullgraph=True, dynamic=False)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch_private.naming_graph_breaks(), torch_private.ignoring_prints():
+            return compiled(*args, **kwargs)
+
+    return run
+
+
+def replace_joint_graph(
+    module: Any, examples: Sequence[Any], options: Options, receive: Callable[[fx.GraphModule], Halves]
+) -> Callable[..., Any]:
+    def on_joint_graph(joint: fx.GraphModule) -> Halves:
+        tracing.close()
+        return receive(joint)
+
+    with contextlib.ExitStack() as tracing:
+        tracing.enter_context(pipeline.tracing())
+        return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
+
+
+class Captured(Exception):
+    """Carries a joint graph out of the tracer before anything runs."""
+
+
+def joint_graph_of(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> fx.GraphModule:
+    def stop(joint: fx.GraphModule) -> Halves:
+        raise Captured(joint)
+
+    try:
+        replace_joint_graph(module, examples, options, stop)
+    except Captured as captured:
+        return captured.args[0]
+    raise AssertionError("AOTAutograd hands every graph to its compiler")
+
+
+def with_own_code(function: Any) -> Callable[..., Any]:
+    """Dynamo keeps its caches and limits by code object, so a copy starts afresh and disturbs no other."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)

@@ -1,0 +1,58 @@
+"""`pin`: the user's say on where a tensor lies inside a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from spmd_compiler import ir
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.edge_markers import WHOLE
+from spmd_compiler.planner.inputs import has_dimensions
+
+_KEY = "spmd_pin"
+Axis = int | Placement | None
+
+
+def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
+    """`tensor`, split from here on as `shard` says: for each mesh axis a dimension, or None to keep it whole.
+
+    DTensor's `Shard` and `Replicate` may stand for those. In eager mode and under other backends it does nothing.
+    """
+    if not torch.compiler.is_compiling():
+        return tensor
+    axes = shard if isinstance(shard, list | tuple) else (shard,)
+    with torch.fx.traceback.annotate({_KEY: tuple(map(_plain, axes))}):
+        return tensor.view_as(tensor)
+
+
+def _plain(axis: Any) -> Any:
+    if isinstance(axis, Placement):
+        return axis.dim if isinstance(axis, Shard) else None if isinstance(axis, Replicate) else type(axis).__name__
+    return axis
+
+
+def find_pins(graph: fx.Graph) -> dict[fx.Node, tuple[Any, ...]]:
+    """What the user wrote at each pinned node, of a Dynamo graph or of a joint one."""
+    return {node: node.meta["custom"][_KEY] for node in graph.nodes if _KEY in (node.meta.get("custom") or ())}
+
+
+def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:
+    """For each pinned value of the forward, the dimension that each mesh axis splits, or WHOLE."""
+    pinned = {}
+    for node, axes in find_pins(program.graph).items():
+        if ir.is_tensor(node) and not ir.is_backward(node) and "replays" not in node.meta:
+            shape, dims = ir.type_of(node).shape, [dim for dim in axes if dim is not None]
+            is_valid = all(type(dim) is int for dim in dims) and has_dimensions(shape, dims)
+            if not is_valid or len(axes) != len(program.mesh):
+                raise SpmdError(
+                    f"pin(..., {axes}) at {ir.source_line(node)} does not suit the shape {shape} on the mesh "
+                    f"{program.mesh}. For each mesh axis, give another dimension of the tensor, or None."
+                )
+            if 0 not in shape:
+                pinned[node] = tuple(WHOLE if dim is None else dim % len(shape) for dim in axes)
+    return pinned

@@ -1,0 +1,151 @@
+"""The order of the passes. Up to `verify` they give the same result on every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+from torch import fx
+
+from spmd_compiler import ir, rules, torch_private
+from spmd_compiler.local.edge_markers import edge_layout, to_global
+from spmd_compiler.options.machines import machine_for
+from spmd_compiler.options.parse import Options
+from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
+from spmd_compiler.passes.bucket_gradients import bucket_gradients
+from spmd_compiler.passes.canonicalize import canonicalize
+from spmd_compiler.passes.choose_kernels import choose_kernels
+from spmd_compiler.passes.insert_collectives import insert_collectives
+from spmd_compiler.passes.propagate import propagate
+from spmd_compiler.passes.rematerialize import rematerialize
+from spmd_compiler.passes.verify import verify
+from spmd_compiler.planner.inputs import InputRoles, has_dimensions
+from spmd_compiler.planner.pins import find_pins, pinned_dims
+from spmd_compiler.planner.search import Search, Split
+from spmd_compiler.rules.registry import is_random
+from spmd_compiler.rules.strategies import StrategyCache
+
+PASSES = (
+    "canonicalize",
+    "propagate",
+    "insert_collectives",
+    "bucket_gradients",
+    "choose_kernels",
+    "arrange_convolutions",
+    "rematerialize",
+    "verify",
+)
+
+
+def tracing() -> contextlib.AbstractContextManager[None]:
+    """The context in which AOTAutograd must trace a graph for a `Planner`."""
+    return torch_private.redefined(rules.REGISTRY.composites)
+
+
+def decompositions(options: Options) -> torch_private.Decompositions:
+    return rules.REGISTRY.decompositions(options.eager_random)
+
+
+class Planner:
+    """Makes programs from one joint graph, which it leaves as it is."""
+
+    def __init__(self, joint: fx.GraphModule, roles: InputRoles, options: Options, *, memoize: bool = True) -> None:
+        self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
+        main = self._main_input(joint)
+        self.shape = ir.type_of(main).shape if main else ()
+        self.machine = options.machine or machine_for(ir.device_of(node.meta.get("val") for node in joint.graph.nodes))
+        # DTensors bring their own placements, which only an explicit `shard` overrides.
+        is_placed = options.shard is not None or joint.graph.find_nodes(op="call_function", target=to_global)
+        self.search = None if is_placed or 0 in self.shape else Search(self._sketch, self.shape, self.machine)
+
+    def _main_input(self, joint: fx.GraphModule) -> fx.Node | None:
+        placeholders = joint.graph.find_nodes(op="placeholder") if self.roles.main is not None else ()
+        return next((node for node in placeholders if torch_private.input_index(node) == self.roles.main), None)
+
+    def choose_mesh(self, ranks: int) -> tuple[int, ...]:
+        """The mesh that the options give, or else the best one of `ranks`."""
+        shape = self.options.mesh_shape(ranks)
+        if not (self.search and self.options.leaves_mesh_open):
+            return shape
+        return self.search.best_mesh(shape[0], next(map(len, find_pins(self.joint.graph).values()), None))
+
+    def choose_split(self, mesh: tuple[int, ...]) -> Split:
+        if self.search:
+            return self.search.best_split(mesh)
+        shard = self.options.shard
+        if shard is None or 0 in self.shape or not has_dimensions(self.shape, shard):
+            return Split(mesh)
+        return Split(mesh, tuple(dim % len(self.shape) for dim in shard))
+
+    def partition(self, mesh: tuple[int, ...]) -> ir.Program:
+        """The program for the best split on `mesh`, with layouts and explicit collectives."""
+        return self.run(self.choose_split(mesh))
+
+    def run(self, split: Split, until: str = "verify") -> ir.Program:
+        program = self._canonical(split)
+        passes: dict[str, Callable[[ir.Program], None]] = {
+            "propagate": functools.partial(propagate, sharded_edges=self.options.sharded_edges),
+            "insert_collectives": insert_collectives,
+            "bucket_gradients": bucket_gradients,
+            "choose_kernels": choose_kernels if self.options.kernels else lambda _: None,
+            "arrange_convolutions": arrange_convolutions,
+            "rematerialize": functools.partial(rematerialize, budget=self.options.memory_budget),
+            "verify": verify,
+        }
+        for name in PASSES[1 : PASSES.index(until) + 1]:
+            passes[name](program)
+        return program
+
+    def _sketch(self, split: Split) -> ir.Program:
+        """Enough of a program to put a price on."""
+        if split.is_probe or not self.machine.memory:
+            return self.run(split, "bucket_gradients")
+        program = self.run(split, "choose_kernels")
+        rematerialize(program)
+        return program
+
+    def _canonical(self, split: Split) -> ir.Program:
+        joint = torch_private.copy_module(self.joint)
+        placeholders = joint.graph.find_nodes(op="placeholder")
+        program = ir.Program(
+            joint,
+            split.mesh,
+            StrategyCache(split.mesh, enabled=self.memoize),
+            tangents=[node for node in placeholders if torch_private.is_tangent(node)],
+            gradients=torch_private.differentiated_inputs(joint.graph),
+            weights={node for node in placeholders if torch_private.input_index(node) in self.roles.weights},
+            main=self._main_input(joint),
+            machine=self.machine,
+            input_names={node.name: self.roles.names.get(torch_private.input_index(node), "") for node in placeholders},
+        )
+        canonicalize(program, self.options.eager_random)
+        names = {node.name: node for node in program.graph.nodes}
+        for node in names.values():
+            node.meta["movable"] = node.op == "call_function"  # unlike what later passes add, whose names may change
+        if program.main and split.dims:
+            program.pins[program.main] = edge_layout(ir.type_of(program.main).shape, split.dims, split.mesh)
+        theirs = {} if split.is_probe else pinned_dims(program)
+        for node, dims in ({names[name]: dims for name, dims in split.moves if name in names} | theirs).items():
+            program.pins[node] = edge_layout(ir.type_of(node).shape, dims, split.mesh)
+            node.meta["movable"] = node not in theirs
+        return program
+
+
+def output_values(
+    joint: fx.GraphModule, roles: InputRoles, mesh: tuple[int, ...], options: Options
+) -> dict[int, fx.Node]:
+    """The tensor outputs of a forward graph, by their place among Dynamo's, with the layouts that they are made in."""
+    planner = Planner(joint, roles, options)
+    program = planner.run(planner.choose_split(mesh), "propagate")
+    numbers = torch_private.output_numbers(program.graph)
+    values = {
+        number: node for number, node in zip(numbers, program.outputs) if number is not None and ir.is_tensor(node)
+    }
+    return {number: node.meta.get("replays", node) for number, node in values.items()}
+
+
+def random_nodes(program: ir.Program) -> set[str]:
+    """The draws that only `fallback_random` keeps from being sharded."""
+    sharded = {op for op in rules.REGISTRY.decompositions() if is_random(op)}
+    return {node.name for node in program.graph.nodes if node.target in sharded}

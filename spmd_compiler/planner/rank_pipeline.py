@@ -1,0 +1,36 @@
+"""The order of the passes that each rank runs on its own program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from torch import fx
+
+from spmd_compiler import ir
+from spmd_compiler.passes.fix_strides import fix_strides
+from spmd_compiler.passes.localize import localize
+from spmd_compiler.passes.lower_collectives import lower_collectives
+from spmd_compiler.passes.start_early import start_early
+from spmd_compiler.transport.wiring import Wiring
+
+RANK_PASSES = ("localize", "start_early", "fix_strides", "lower_collectives")
+
+
+def finish(graph: fx.Graph, wiring: Wiring, until: str = RANK_PASSES[-1]) -> None:
+    """The passes after `localize`. Inductor runs them once it has split the graph into forward and backward."""
+    passes: dict[str, Callable[[fx.Graph], None]] = {
+        "start_early": start_early,
+        "fix_strides": fix_strides,
+        "lower_collectives": functools.partial(lower_collectives, wiring=wiring),
+    }
+    for name in RANK_PASSES[1 : RANK_PASSES.index(until) + 1]:
+        passes[name](graph)
+
+
+def rank_program(program: ir.Program, coordinate: tuple[int, ...], until: str = RANK_PASSES[-1]) -> fx.GraphModule:
+    """A rank's forward and backward as one graph, without Inductor or process groups."""
+    wiring = Wiring.imagined(program.mesh, program.machine.has_gpus)
+    module = localize(program, coordinate, wiring)
+    finish(module.graph, wiring, until)
+    return module

@@ -1,0 +1,213 @@
+"""The search for the cheapest way to split a graph. It is deterministic, so every rank finds the same.
+
+Planning each mesh and split would take too long. So each dimension of the main input is planned once, on two ranks,
+and those probes are extrapolated to rank the candidates. The best few are planned in full, and then tried with moves.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+import sympy
+from torch import fx
+
+from spmd_compiler import ir
+from spmd_compiler.cost import timing
+from spmd_compiler.cost.memory import peak_bytes
+from spmd_compiler.ir.fallbacks import find_fallbacks
+from spmd_compiler.local.edge_markers import WHOLE, edge_dims
+from spmd_compiler.options.machines import Machine
+from spmd_compiler.options.parse import MAX_AXES
+from spmd_compiler.sharding.placements import Halo, Shard
+from spmd_compiler.sharding.routes import exchange_of
+
+PLANNED_IN_FULL = 3
+CLOSE = 1.1  # estimates within this factor of the best may be in the wrong order
+COLOURS = 4  # so few channels are not worth a probe
+THIN_STAGES = 2  # that are tried on each axis
+Price = tuple[float, ...]  # compared in order: fallbacks, memory beyond the machine's, seconds
+
+
+@dataclass(frozen=True)
+class Split:
+    mesh: tuple[int, ...]
+    dims: tuple[int, ...] | None = None  # of the main input, by mesh axis; None leaves all inputs as they arrive
+    moves: tuple[tuple[str, tuple[int, ...]], ...] = ()  # values that are redistributed: a node's name, and its dims
+    is_probe: bool = False  # on a mesh of its own, which the user's pins do not suit
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """What splitting one dimension of the main input between two ranks leads to."""
+
+    work: dict[Hashable, tuple[float, int]]  # by the user's op: seconds on one device, and the extent that is split
+    messages: Counter[str]
+    bytes: Counter[str]
+    fallbacks: int
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """Of a split that was planned in full."""
+
+    price: Price
+    moves: list[list[Split]]  # by axis: the same with a move, where one may pay
+
+
+class Search:
+    def __init__(self, plan: Callable[[Split], ir.Program], shape: tuple[int, ...], machine: Machine) -> None:
+        self.plan, self.machine = plan, machine
+        self._outcomes: dict[Split, _Outcome] = {}
+        # Ties go to the earliest: the batch, then the long and the late dimensions.
+        order = sorted(range(len(shape)), key=lambda dim: (dim != 0, dim == 1, -shape[dim], -dim))
+        self.dims = [dim for dim in order if shape[dim] > (COLOURS if dim == 1 and len(shape) > 2 else 1)]
+        self.dims = self.dims or [dim for dim in order if shape[dim] > 1]
+
+    def best_mesh(self, ranks: int, axes: int | None = None) -> tuple[int, ...]:
+        """`axes` is the number of them that the user's pins speak of."""
+        ranked = self._ranked(self._splits_of(ranks, axes))
+        if len(ranked) < 2 or not self.dims:
+            return ranked[0].mesh if ranked else (ranks, *[1] * ((axes or 1) - 1))
+        best = min(self._shortlist(ranked), key=self._price)
+        if axes or any(self._price(best)[:-1]):
+            # The probes see neither pins nor memory, nor the fallbacks that only several axes together cause.
+            patterns = {tuple(size > 1 for size in split.mesh): split for split in reversed(ranked)}
+            best = min([best, *patterns.values()], key=self._price)
+        return best.mesh
+
+    def _splits_of(self, ranks: int, axes: int | None) -> Iterator[Split]:
+        for factors in factorizations(ranks, len(self.dims)):
+            cuts = sorted((dim, factor) for dim, factor in zip(self.dims, factors) if factor > 1)
+            if 0 < len(cuts) <= (axes or MAX_AXES):
+                for order in dict.fromkeys(
+                    permutations([*cuts, *[(WHOLE, 1)] * (axes - len(cuts))]) if axes else [(*cuts,)]
+                ):
+                    yield Split(tuple(size for _, size in order), tuple(dim for dim, _ in order))
+
+    def best_split(self, mesh: tuple[int, ...]) -> Split:
+        active = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
+        if not active or not self.dims:
+            return Split(mesh)
+        candidates: dict[frozenset[tuple[int, int]], Split] = {}
+        for chosen in permutations([*self.dims, *[WHOLE] * (len(active) - len(self.dims))], len(active)):
+            # Of the ways to give the same sizes to the same dimensions, take the one that keeps their order.
+            division = frozenset((dim, mesh[axis]) for axis, dim in zip(active, chosen) if dim != WHOLE)
+            split = Split(mesh, tuple(dict(zip(active, chosen)).get(axis, WHOLE) for axis in range(len(mesh))))
+            candidates[division] = min(split, candidates.get(division, split), key=lambda each: each.dims or ())
+        splits = list(candidates.values())
+        best = min(splits if len(active) == 1 else self._shortlist(self._ranked(splits)), key=self._price)
+        for axis in active:
+            best = min([best, *self._outcome(best).moves[axis]], key=self._price)
+        return best
+
+    def _ranked(self, splits: Iterable[Split]) -> list[Split]:
+        splits = list(splits)
+        return sorted(splits, key=lambda split: (self._estimate(split), len(split.mesh))) if splits[1:] else splits
+
+    def _shortlist(self, ranked: list[Split]) -> list[Split]:
+        limit = CLOSE * self._estimate(ranked[0])[-1]
+        return [split for split in ranked[:PLANNED_IN_FULL] if self._estimate(split)[-1] <= limit]
+
+    def _price(self, split: Split) -> Price:
+        return self._outcome(split).price
+
+    def _outcome(self, split: Split) -> _Outcome:
+        if split not in self._outcomes:
+            program, machine = self.plan(split), self.machine
+            excess = max(peak_bytes(program) - machine.memory, 0) if machine.memory else 0
+            seconds = timing.compute_seconds(program, machine)[0] + timing.communication_seconds(program, machine)
+            moves = [list(_moved(split, program, axis)) for axis in range(len(split.mesh))]
+            self._outcomes[split] = _Outcome((len(find_fallbacks(program)), excess, _rounded(seconds)), moves)
+        return self._outcomes[split]
+
+    @functools.cached_property
+    def _probes(self) -> dict[int, _Probe]:
+        return {dim: _probe(self.plan(Split((2,), (dim,), is_probe=True)), self.machine) for dim in self.dims}
+
+    @functools.cached_property
+    def _work(self) -> Counter[tuple[int, ...]]:
+        """Seconds on one device, by the extent that each probe splits there."""
+        work: Counter[tuple[int, ...]] = Counter()
+        for key, (seconds, _) in self._probes[self.dims[0]].work.items():
+            work[tuple(probe.work.get(key, (0, 1))[1] for probe in self._probes.values())] += seconds  # type: ignore[assignment]
+        return work
+
+    def _estimate(self, split: Split) -> Price:
+        division = {dim: ranks for dim, ranks in sorted(zip(split.dims or (), split.mesh)) if dim != WHOLE}
+        sizes = [division.get(dim, 1) for dim in self.dims]
+        seconds = sum(
+            whole * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))
+            for extents, whole in self._work.items()
+        )
+        ungathered = total = math.prod(sizes)
+        for dim, ranks in division.items():
+            probe, ungathered = self._probes[dim], ungathered // ranks
+            for kind, count in probe.messages.items():
+                # What two ranks send, scaled to this axis, on a tensor that the other axes have cut.
+                growth = {"halo": min(ranks - 1, 2), "all_to_all": 4 * (ranks - 1) / ranks**2, "all_reduce": 1}
+                others = ungathered if kind == "all_gather" else total // ranks
+                size = probe.bytes[kind] / count * growth.get(kind, 2 - 2 / ranks) / others
+                seconds += count * timing.message_seconds(kind, size, ranks, self.machine)
+        return sum(self._probes[dim].fallbacks for dim in division), _rounded(seconds)
+
+
+def _rounded(seconds: float) -> float:
+    """So that the order of a sum decides no tie."""
+    return float(f"{seconds:.9g}")
+
+
+def factorizations(number: int, parts: int) -> Iterator[tuple[int, ...]]:
+    if parts == 1:
+        yield (number,)
+    for first in reversed(sympy.divisors(number)) if parts > 1 else ():
+        yield from ((first, *rest) for rest in factorizations(number // first, parts - 1))
+
+
+def _probe(program: ir.Program, machine: Machine) -> _Probe:
+    parts: dict[Hashable, list[tuple[float, int]]] = {}
+    for node in filter(ir.is_op, program.graph.nodes):
+        (bounds,) = ir.choice_of(node).work
+        part = timing.whole_seconds(node, machine), max(bounds[-1], 1) if bounds else 1
+        parts.setdefault((node.meta.get("seq_nr"), node.meta.get("origin"), ir.is_backward(node)), []).append(part)
+    counts: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for message in timing.messages(program):
+        if message.node.target is not ir.reduce_bucket:  # the same on every mesh
+            counts[message.kind] += 1
+            sizes[message.kind] += message.bytes
+    work = {key: (sum(seconds for seconds, _ in each), max(each)[1]) for key, each in parts.items()}
+    return _Probe(work, counts, sizes, len(find_fallbacks(program)))
+
+
+def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:
+    """The splits that give `axis` another dimension, or none, from where its shards get thin."""
+    for value in _thin_values(program, axis)[:THIN_STAGES]:
+        shape, dims, ranks = ir.type_of(value).shape, edge_dims(ir.layout_of(value)), split.mesh[axis]
+        free = [dim for dim in range(len(shape)) if dim not in dims and shape[dim] > 1]
+        roomiest = sorted(
+            (dim for dim in free if dim != 1), key=lambda dim: (math.ceil(shape[dim] / ranks) / shape[dim], dim)
+        )
+        for dim in (*roomiest[:1], *(dim for dim in free if dim == 1), WHOLE):
+            move = value.name, (*dims[:axis], dim, *dims[axis + 1 :])
+            yield replace(split, moves=tuple((dict(split.moves) | dict([move])).items()))
+
+
+def _thin_values(program: ir.Program, axis: int) -> list[fx.Node]:
+    """At each resolution, the first value whose shards are empty, or no thicker than the halo that is read."""
+    found: dict[int, fx.Node] = {}
+    for node in program.graph.nodes:
+        step = ir.step_of(node)
+        if not step or ir.is_backward(node) or step.axis != axis or not isinstance(step.after, Halo):
+            continue
+        if isinstance(step.before, Shard) and (exchange := exchange_of(step.before, step.after)):
+            value = node
+            while ir.step_of(value):
+                value = value.all_input_nodes[0]
+            if value.meta.get("movable") and min(step.before.sizes) <= max(exchange.rows_received()):
+                found.setdefault(step.before.period, value)
+    return list(found.values())

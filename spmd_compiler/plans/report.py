@@ -1,0 +1,126 @@
+"""A plan as text or JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from spmd_compiler.options.byte_sizes import format_size
+from spmd_compiler.plans.plan import Plan
+
+FORMAT_VERSION = 1
+Rows = list[tuple[str, ...]]
+HALO_COLUMNS = "read by", "first in", "count", "axis", "dim", "outputs [a, b) read", "extra rows", "bytes"
+
+
+def render_json(plan: Plan, extra: Mapping[str, Any] | None = None) -> str:
+    return json.dumps({"version": FORMAT_VERSION, **(extra or {}), **dataclasses.asdict(plan)}, indent=1)
+
+
+def render_nodes(plan: Plan, only_listed: bool = False) -> str:
+    """`only_listed` leaves out the collectives whose nodes a filter has dropped."""
+    sections, names = [], {node.name for node in plan.nodes}
+    for phase in ("forward", "backward"):
+        nodes = [
+            (
+                node.module,
+                node.name + " *" * node.recomputed,
+                node.op,
+                shape_text(node.shape),
+                ", ".join(node.placements),
+            )
+            for node in plan.nodes
+            if node.phase == phase
+        ]
+        if nodes:
+            note = " (* is computed again in the backward)" * any(row[1].endswith("*") for row in nodes)
+            sections.append(f"{phase}{note}\n{_table(nodes, 'module', 'node', 'op', 'shape', 'placements')}")
+    collectives = [
+        (each.phase, each.node, each.kind, ",".join(map(str, each.axes)), f"{each.bytes:,}")
+        for each in plan.collectives
+        if each.node in names or not only_listed
+    ]
+    if collectives:
+        sections.append(_table(collectives, "phase", "node", "collective", "mesh axes", "bytes"))
+    return "\n\n".join(sections) or "No node matches."
+
+
+def render_summary(plan: Plan, notes: Mapping[str, str] | None = None) -> str:
+    rows = [*(notes or {}).items(), *summary_rows(plan)]
+    return "\n".join(f"{label + ':':<16}{text}" if label else f"  {text}" for label, text in rows)
+
+
+def render_halos(plan: Plan) -> str:
+    note = "Extra rows and bytes are for a rank between two others. Pn is the size of mesh axis n."
+    return f"{_table(halo_rows(plan), *HALO_COLUMNS)}\n\n{note}" if plan.halos else "This plan has no halo."
+
+
+def summary_rows(plan: Plan) -> Rows:
+    """Labels with their texts. A row without a label continues the one above."""
+    ranks, lookups = math.prod(plan.mesh), plan.cache.hits + plan.cache.misses
+    cuts = [f"dim {dim} in {size}" for dim, size in zip(plan.shard, plan.mesh) if dim is not None]
+    share = plan.peak_bytes_per_rank / max(plan.peak_bytes_one_device, 1)
+    by_kind = defaultdict(list)
+    for each in plan.collectives:
+        by_kind[each.kind].append(each.bytes)
+    fallbacks = {(each.op, each.source): each for each in plan.fallbacks}
+    return [
+        ("mesh", f"{shape_text(plan.mesh)} ({ranks:,} rank{'s' * (ranks > 1)})"),
+        ("split", f"input {shape_text(plan.input_shape)}, {', '.join(cuts) or 'whole'}"),
+        *(
+            ("", f"{'pinned' if move.pinned else 'moved'} to {', '.join(move.placements)} at {move.source}")
+            for move in plan.moves
+        ),
+        (
+            "peak memory",
+            f"{format_size(plan.peak_bytes_per_rank)} per rank, {format_size(plan.peak_bytes_one_device)} on one "
+            f"device ({share:.1%})" + f"; Adam adds {format_size(2 * plan.trained_bytes)}" * bool(plan.trained_bytes),
+        ),
+        (
+            "predicted step",
+            f"{_milliseconds(plan.compute_seconds)} computing, {_milliseconds(plan.communication_seconds)} "
+            f"communicating (machine: {plan.machine.name})",
+        ),
+        ("load balance", f"{plan.balance:.0%} (a rank's mean work, against waiting for the slowest at each op)"),
+        ("collectives", f"{len(plan.collectives)}; the busiest rank sends {format_size(max(plan.sent_bytes_by_rank))}"),
+        *(("", f"{len(sizes):>5} {kind:<15}{format_size(sum(sizes)):>11}") for kind, sizes in sorted(by_kind.items())),
+        (
+            "strategy cache",
+            f"{plan.cache.hits} hits, {plan.cache.misses} misses ({plan.cache.hits / (lookups or 1):.0%})",
+        ),
+        ("fallbacks", str(len(plan.fallbacks))),
+        *(("", str(each)) for each in fallbacks.values()),
+    ]
+
+
+def halo_rows(plan: Plan) -> Rows:
+    """Equal halos share a row."""
+    modules, groups = {node.name: node.module for node in plan.nodes}, defaultdict(list)
+    for each in plan.halos:
+        groups[each.op, str(each.axis), str(each.dim), each.reads, each.rows, each.bytes].append(each.node)
+    return [(op, modules.get(nodes[0]) or nodes[0], str(len(nodes)), *rest) for (op, *rest), nodes in groups.items()]
+
+
+def filtered(plan: Plan, text: str) -> Plan:
+    """Only the nodes whose name, op, module, source line, phase or placements contain `text`."""
+    fields = (((n.name, n.op, n.module, n.source, n.phase, *n.placements), n) for n in plan.nodes)
+    nodes = tuple(node for words, node in fields if any(text.lower() in word.lower() for word in words))
+    return dataclasses.replace(plan, nodes=nodes)
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.2f} ms"
+
+
+def _table(rows: Iterable[tuple[str, ...]], *columns: str) -> str:
+    from tabulate import tabulate  # a run needs nothing but torch
+
+    return tabulate(rows, columns, disable_numparse=True)

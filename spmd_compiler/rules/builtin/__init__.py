@@ -1,0 +1,38 @@
+"""The built-in rules, a file for each family of ops. Importing this folder fills the registry.
+
+It may import what `rules` may. No other folder imports it.
+"""
+
+from spmd_compiler.rules.builtin import (
+    attention,
+    convolution,
+    creation,
+    fourier,
+    indexing,
+    matmul,
+    movement,
+    normalization,
+    pointwise,
+    pooling,
+    randomness,
+    reductions,
+    resampling,
+    views,
+)
+
+__all__ = [
+    "attention",
+    "convolution",
+    "creation",
+    "fourier",
+    "indexing",
+    "matmul",
+    "movement",
+    "normalization",
+    "pointwise",
+    "pooling",
+    "randomness",
+    "reductions",
+    "resampling",
+    "views",
+]

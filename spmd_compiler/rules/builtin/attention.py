@@ -1,0 +1,165 @@
+"""Scaled dot-product attention. Where torch has a fused kernel for it, it stays one op until a rank calls that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from spmd_compiler import torch_private
+from spmd_compiler.local.fused_attention import KERNELS, Attention, additive
+from spmd_compiler.local.memory_order import with_order_of
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.factors import Factor, Hint, Port, broadcast_roles
+from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.transport import collectives
+
+aten = torch.ops.aten
+ATTENTION = Family("attention", Cost.LIBRARY_CALL)
+Tensor = torch.Tensor
+ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, str kernel"
+MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are more scattered builds a mask
+_stock_attention = partial(torch_private.stock_composite, aten.scaled_dot_product_attention.default)
+
+
+@collectives.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
+def attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The result, and the logarithm of each query's sum of weights."""
+    sums = query.new_empty(*query.shape[:-1], 1, dtype=torch.promote_types(query.dtype, torch.float32))
+    return collectives.empty_resized(query, query.ndim - 1, value.shape[-1]), sums
+
+
+@collectives.define(
+    f"attention_backward(Tensor grad, {ARGUMENTS}, Tensor result, Tensor sums) -> (Tensor, Tensor, Tensor)"
+)
+def attention_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(map(torch.empty_like, (query, key, value)))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.options = inputs[4:]
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    return *attention_backward(grad, *saved[:4], *ctx.options, *saved[4:]), None, None, None, None
+
+
+torch.library.register_autograd(attention, _differentiate, setup_context=_remember)
+
+
+def _four_dims(x: Tensor, like: Tensor) -> Tensor:
+    """The kernels take one dimension before the heads."""
+    if like.ndim > 4 and x.ndim > 3:
+        return x.expand(*like.shape[:-3], -1, -1, -1).flatten(0, -4)
+    return x[(None,) * (4 - x.ndim)]
+
+
+def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | None:
+    """The one that torch picks for the whole attention, within the user's `sdpa_kernel`."""
+
+    def attend(*given: Any) -> Tensor:
+        return _stock_attention(*(x if x is None else _four_dims(x, given[0]).contiguous() for x in given), **options)
+
+    called = torch_private.stock_calls(attend, *tensors)
+    return next((name for name, (forward, _) in KERNELS.items() if forward in called), None)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
+) -> Tensor:
+    # A kernel's dropout would depend on the mesh.
+    is_plain = not dropout and not (mask is not None and mask.requires_grad)
+    can_fuse = is_plain and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    if can_fuse and (kernel := _fused_kernel([query, key, value, mask], is_causal=is_causal)):
+        return attention(query, key, value, mask, is_causal, scale, kernel)[0]
+    mask = None if mask is None else additive(mask, query.dtype)
+    return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, scale=scale)[0]
+
+
+@ATTENTION.composite(aten.scaled_dot_product_attention)
+def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
+    given = torch_private.bind(aten.scaled_dot_product_attention.default, args, kwargs)
+    query, key, value, *options, grouped = given.values()
+    stock = torch_private.stock_result(_stock_attention, *args, **kwargs)
+    if grouped:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    return with_order_of(_attend(query, key, value, *options), stock)
+
+
+@ATTENTION.rule(attention, attention_backward)
+def attention_rule(
+    operands: tuple[Port, ...], query: Port, key: Port, value: Port, out: tuple[Port, ...]
+) -> Iterator[Hint]:
+    by_key = out[1:] if len(out) == 3 else ()
+    by_query = [port for port in (*operands, *out) if port not in (key, value, *by_key)]
+    for dim in range(query.ndim - 2):
+        yield Factor(broadcast_roles(query, dim, [*operands, *out]))
+    # Every query reads every key, so keys and values are gathered, and their gradients summed.
+    yield Factor({**broadcast_roles(query, query.ndim - 2, by_query), **dict.fromkeys(by_key, SUM)})
+
+
+def _on_this_rank(site: Site) -> Attention:
+    query, key, value, mask = (site.args[name] for name in ("query", "key", "value", "mask"))
+    tile, dim, scale = site.tiles["query"], query.ndim - 2, site.args["scale"]
+    spans = tile.spans(dim) if site.args["is_causal"] else None
+    mask = None if mask is None else additive(mask, query.dtype)
+    if spans and (mask is not None or len(spans) > MAX_CAUSAL_SPANS) and site.args["kernel"] != "flash":
+        seen = additive(tile.positions(dim)[:, None] >= torch.arange(key.shape[-2], device=key.device), query.dtype)
+        mask, spans = seen if mask is None else mask + seen, None
+    tensors: list[Any] = [x if x is None else _four_dims(x, query) for x in (query, key, value, mask)]
+    return Attention(site.args["kernel"], *tensors, query.shape[-1] ** -0.5 if scale is None else scale, spans)  # type: ignore[call-arg]
+
+
+@local(attention)
+def attend_locally(site: Site) -> list[Tensor]:
+    return [x.reshape(*site.x.shape[:-1], -1) for x in _on_this_rank(site).forward()]
+
+
+@local(attention_backward)
+def attend_backward_locally(site: Site) -> list[Tensor]:
+    gradients = _on_this_rank(site).backward(*(_four_dims(site.args[n], site.x) for n in ("grad", "result", "sums")))
+    return [x.reshape(site.args[name].shape) for x, name in zip(gradients, ("query", "key", "value"))]
+
+
+# In inference, torch's attention layers call fused ops. These take them apart again.
+
+
+def _multi_head(inputs: Sequence[Tensor], heads: int, *weights: Tensor) -> Tensor:
+    in_weight, in_bias, out_weight, out_bias = weights
+    projected = (F.linear(*each) for each in zip(inputs, in_weight.chunk(3), in_bias.chunk(3)))
+    query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
+    attended = _attend(query, key, value, None, 0.0, False, None)
+    return F.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
+
+
+@ATTENTION.rewrite(aten._native_multi_head_attention)
+def fused_attention(*args: Any, **kwargs: Any) -> Any:
+    given = torch_private.bind(aten._native_multi_head_attention.default, args, kwargs)
+    if given["mask"] is not None or given["need_weights"]:
+        return NotImplemented
+    return _multi_head(args[:3], args[4], *args[5:9]), args[0].new_empty(0)
+
+
+@ATTENTION.rewrite(aten._transformer_encoder_layer_fwd)
+def fused_encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
+    (use_gelu, norm_first, eps), first_norm, second_norm = args[4:7], args[7:9], args[9:11]
+    if any(mask is not None for mask in args[15:16]):
+        return NotImplemented
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head([x] * 3, heads, *args[:4])
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = F.linear(x, *args[11:13])
+        return F.linear(F.gelu(hidden) if use_gelu else hidden.relu(), *args[13:15])
+
+    for branch, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        normalize = partial(F.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = x + branch(normalize(x)) if norm_first else normalize(x + branch(x))
+    return x

@@ -1,0 +1,155 @@
+"""Convolution in 1 to 3 dimensions, plain or transposed, and the sliding views that spell it out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.builtin.windows import per_dim, sliding, with_skipped_rows, zero_where_cut
+from spmd_compiler.rules.factors import Factor, Hint, Part, Port, Role, Scattered, Window, untouched
+from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.sharding.placements import SUM
+
+aten = torch.ops.aten
+CONVOLUTION = Family("convolution", Cost.LIBRARY_CALL)
+Ints = Sequence[int]
+Tensor = torch.Tensor
+
+
+def _spatial_roles(
+    x: Port, weight: Port, stride: Ints, padding: Ints, dilation: Ints, transposed: bool
+) -> Iterator[tuple[int | Window, int | Window]]:
+    """For each spatial dimension, its role in the input and in the output. Transposing swaps the two."""
+    geometry = zip(weight.shape[2:], *(per_dim(values, weight.ndim - 2) for values in (stride, padding, dilation)))
+    for dim, numbers in enumerate(geometry, 2):
+        window = sliding(dim, *numbers)
+        yield (dim, window) if transposed else (with_skipped_rows(window, numbers[1], x.shape[dim]), dim)
+
+
+def _by_group(groups: int, dims: dict[Port | None, int]) -> Factor:
+    return Factor({port: Part(dim, inner=port.shape[dim] // groups) for port, dim in dims.items() if port})
+
+
+@CONVOLUTION.rule(aten.convolution)
+def convolution(
+    x: Port,
+    weight: Port,
+    bias: Port | None,
+    out: Port,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    groups: int,
+) -> Iterator[Hint]:
+    yield Factor({x: 0, out: 0})
+    for of_input, of_output in _spatial_roles(x, weight, stride, padding, dilation, transposed):
+        yield Factor({x: of_input, out: of_output})
+    if groups > 1:
+        yield _by_group(groups, {x: 1, weight: 0, bias: 0, out: 1})
+    else:
+        yield Factor({weight: int(transposed), bias: 0, out: 1})
+        yield Factor({x: 1, weight: int(not transposed), bias: SUM, out: Scattered(1)})
+
+
+@CONVOLUTION.rule(aten.convolution_backward)
+def convolution_backward(
+    grad_output: Port,
+    input: Port,
+    weight: Port,
+    out: tuple[Port | None, ...],
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    groups: int,
+) -> Iterator[Hint]:
+    grad_input, grad_weight, grad_bias = out
+    summed: dict[Port | None, Role] = {grad_weight: SUM, grad_bias: SUM}
+    for of_input, of_output in [(0, 0), *_spatial_roles(input, weight, stride, padding, dilation, transposed)]:
+        yield Factor({grad_output: of_output, input: of_input, grad_input: of_input, **summed})
+    if groups > 1:
+        yield _by_group(groups, {grad_output: 1, input: 1, weight: 0, grad_input: 1, grad_weight: 0, grad_bias: 0})
+        return
+    outer, inner = int(transposed), int(not transposed)
+    yield Factor({grad_output: 1, weight: outer, grad_input: Scattered(1), grad_weight: outer, grad_bias: 0})
+    if not grad_bias:
+        yield Factor({input: 1, weight: inner, grad_input: 1, grad_weight: inner})
+
+
+@local(aten.convolution, aten.convolution_backward)
+def convolve_shard(site: Site) -> Any:
+    x, weight, groups = site.tiles["input"], site.tiles["weight"], site.args["groups"]
+    changes: dict[str, Any] = {
+        name: zero_where_cut(site.args[name], x, len(x.whole) - 2) for name in ("padding", "output_padding")
+    }
+    if groups > 1:
+        changes["groups"] = groups * weight.shape[0] // weight.whole[0]
+    if site.args.get("bias_sizes"):
+        changes["bias_sizes"] = [site.x.shape[1]]
+    return site.run(**changes)
+
+
+# The outputs of a transposed convolution overlap between ranks, so its bias is an op of its own.
+
+
+@CONVOLUTION.rewrite(aten.convolution)
+def add_bias_apart(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    if bias is None or not geometry[3]:
+        return NotImplemented
+    return aten.convolution(x, weight, None, *geometry) + bias.view([-1] + [1] * (x.ndim - 2))
+
+
+@CONVOLUTION.rewrite(aten.convolution_backward)
+def sum_bias_apart(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Ints | None, *geometry_and_mask: Any) -> Any:
+    *geometry, (for_input, for_weight, for_bias) = geometry_and_mask
+    if not (for_bias and geometry[3]):
+        return NotImplemented
+    grad_input, grad_weight, _ = aten.convolution_backward(
+        grad, x, weight, None, *geometry, [for_input, for_weight, False]
+    )
+    return grad_input, grad_weight, grad.sum([0, *range(2, grad.ndim)])
+
+
+@CONVOLUTION.rule(aten.unfold)
+def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[Hint]:
+    if not x.ndim:
+        return []
+    dim = dimension % x.ndim
+    return [Factor({x: sliding(dim, size, step), out: dim}), *untouched([x, out], x.ndim, [dim])]
+
+
+@CONVOLUTION.rule(aten.unfold_backward)
+def unfold_backward(x: Port, out: Port, dim: int, size: int, step: int) -> list[Hint]:
+    return unfold(out, x, dim, size, step)
+
+
+@local(aten.unfold_backward)
+def fold_shard(site: Site) -> Tensor:
+    return site.run(input_sizes=list(site.out.shape))
+
+
+@CONVOLUTION.rewrite(aten.im2col)
+def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
+    x = F.pad(x, [padding[1], padding[1], padding[0], padding[0]])
+    for k, d, s in zip(kernel, dilation, stride):
+        x = x.unfold(x.ndim - 2, d * (k - 1) + 1, s)[..., ::d]
+    return x.movedim((-2, -1), (-4, -3)).flatten(-5, -3).flatten(-2)
+
+
+@CONVOLUTION.rewrite(aten.col2im)
+def col2im(columns: Tensor, size: Ints, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
+    """The adjoint of `im2col`, step by step in reverse."""
+    padded = [n + 2 * p for n, p in zip(size, padding)]
+    reach = [d * (k - 1) + 1 for k, d in zip(kernel, dilation)]
+    positions = [(n - r) // s + 1 for n, r, s in zip(padded, reach, stride)]
+    x = columns.unflatten(-1, positions).unflatten(-3, (-1, *kernel)).movedim((-4, -3), (-2, -1))
+    for axis in (1, 0):
+        x = aten.slice_backward(x, [*x.shape[:-1], reach[axis]], x.ndim - 1, 0, reach[axis], dilation[axis])
+        sizes = [*x.shape[:-3], padded[axis], x.shape[-2]]
+        x = aten.unfold_backward(x, sizes, len(sizes) - 2, reach[axis], stride[axis])
+    return F.pad(x, [-padding[1], -padding[1], -padding[0], -padding[0]])

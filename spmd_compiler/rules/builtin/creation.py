@@ -1,0 +1,74 @@
+"""Tensors made from nothing. A rank builds only the part that it is asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local.memory_order import inverse
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.factors import Hint, Port, untouched
+from spmd_compiler.rules.registry import Cost, Family, local
+
+aten, prims = torch.ops.aten, torch.ops.prims
+CREATION = Family("creation", Cost.FUSED)
+SIZED = (aten.full.default, aten.zeros.default, aten.ones.default, aten.empty.memory_format)
+
+
+@CREATION.rule(*SIZED, prims.iota)
+def created(out: Port) -> list[Hint]:
+    return untouched([out], out.ndim)
+
+
+@local(*SIZED)
+def create_shard(site: Site) -> torch.Tensor:
+    return site.run(size=list(site.out.shape))
+
+
+@local(prims.iota)
+def count_shard(site: Site) -> torch.Tensor:
+    return (site.out.positions(0) * site.args["step"] + site.args["start"]).to(site.out.dtype)
+
+
+@CREATION.rewrite(aten.new_full)
+def new_full(x: torch.Tensor, size: list[int], value: float, **options: Any) -> torch.Tensor:
+    """`x` lends only its dtype and device, so it must not become an operand."""
+    return torch.full(size, value, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device)
+
+
+@CREATION.rewrite(aten.new_zeros, aten.new_empty)
+def new_zeros(x: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
+    return new_full(x, size, 0, **options)
+
+
+@CREATION.rewrite(aten.new_ones)
+def new_ones(x: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
+    return new_full(x, size, 1, **options)
+
+
+@CREATION.rewrite(aten.new_empty_strided)
+def new_empty_strided(x: torch.Tensor, size: list[int], stride: list[int], **options: Any) -> torch.Tensor:
+    return torch.empty_strided(
+        size, stride, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device
+    )
+
+
+@CREATION.rewrite(aten.empty_permuted)
+def empty_permuted(size: list[int], order: list[int], **options: Any) -> torch.Tensor:
+    return aten.empty([size[dim] for dim in order], **options).permute(inverse(order))
+
+
+@CREATION.rewrite(aten.empty_strided)
+def empty_strided(size: list[int], stride: list[int], **options: Any) -> torch.Tensor:
+    order, step = sorted(range(len(size)), key=lambda dim: -stride[dim]), 1
+    for dim in reversed(order):
+        if size[dim] != 1 and stride[dim] != step:
+            return NotImplemented
+        step *= size[dim]
+    return empty_permuted(size, order, **options)
+
+
+for _op in (aten.arange.default, aten.arange.start, aten.arange.start_step):
+    CREATION.rewrite(_op)(torch_private.stock_decomposition(_op))

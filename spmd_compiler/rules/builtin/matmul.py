@@ -1,0 +1,42 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from spmd_compiler.rules.factors import Factor, Hint, Port, broadcast_roles, einsum
+from spmd_compiler.rules.registry import Cost, Family
+from spmd_compiler.sharding.placements import SUM
+
+aten = torch.ops.aten
+MATMUL = Family("matmul", Cost.PRODUCT)
+EQUATIONS = {aten.mm: "mk,kn->mn", aten.bmm: "bmk,bkn->bmn", aten.mv: "mk,k->m", aten.dot: "k,k->", aten.vdot: "k,k->"}
+
+
+def _product(equation: str) -> Any:
+    def factors(operands: tuple[Port, ...], out: Port) -> list[Hint]:
+        return einsum(equation, [*operands, out], summed="k")
+
+    return factors
+
+
+for _op, _equation in EQUATIONS.items():
+    MATMUL.rule(_op)(_product(_equation))
+
+
+@MATMUL.rule(aten.addmm)
+def addmm(x: Port, mat1: Port, mat2: Port, out: Port) -> Iterator[Hint]:
+    yield Factor({mat1: 0, **broadcast_roles(out, 0, [out, x])})
+    yield Factor({mat2: 1, **broadcast_roles(out, 1, [out, x])})
+    yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a sum of one term, the bias is added once
+
+
+@MATMUL.rewrite(aten.baddbmm.default)
+def baddbmm(
+    x: torch.Tensor, first: torch.Tensor, second: torch.Tensor, *, beta: float = 1, alpha: float = 1
+) -> torch.Tensor:
+    product = torch.bmm(first, second) * alpha
+    return product + x * beta if beta else product  # with beta 0, x may hold anything

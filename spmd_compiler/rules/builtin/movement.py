@@ -1,0 +1,297 @@
+"""Ops that move rows along one dimension: slicing, padding, rolling, flipping and joining.
+
+Most become `read_rows` or its adjoint. Along a sharded dimension the exchange then does all of their work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local import rows
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, Window, untouched
+from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.sharding.exchange import slice_rows
+from spmd_compiler.sharding.placements import Bounds, Rows, Shard, even_bounds, row_count
+from spmd_compiler.transport import collectives
+
+aten = torch.ops.aten
+MOVEMENT = Family("movement", Cost.FUSED)
+
+
+def _encode(spans: Rows) -> list[int]:
+    return [number for span in spans if span for number in (span.start, span.stop, span.step)]
+
+
+def _decode(numbers: Sequence[int]) -> Rows:
+    return tuple(range(*numbers[at : at + 3]) for at in range(0, len(numbers), 3))
+
+
+@collectives.define("read_rows(Tensor x, int dim, int[] spans, Scalar fill) -> Tensor")
+def read_rows(x: torch.Tensor, dim: int, spans: list[int], fill: float) -> torch.Tensor:
+    return collectives.empty_resized(x, dim, row_count(_decode(spans)))
+
+
+@collectives.define("write_rows(Tensor x, int dim, int[] spans, int size) -> Tensor")
+def write_rows(x: torch.Tensor, dim: int, spans: list[int], size: int) -> torch.Tensor:
+    return collectives.empty_resized(x, dim, size)
+
+
+def _remember_rows(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, dim, spans, _ = inputs
+    ctx.adjoint = dim, spans, int(x.shape[dim])
+
+
+torch.library.register_autograd(
+    read_rows, lambda ctx, grad: (write_rows(grad, *ctx.adjoint), None, None, None), setup_context=_remember_rows
+)
+
+
+def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
+    """Result bounds that leave most rows on their rank, unless that unbalances the ranks."""
+    extent, ranks = row_count(spans), len(shard.sizes)
+    if extent == shard.period:
+        return shard.bounds
+    longest = max(spans, key=len)
+    offset, even = row_count(spans[: spans.index(longest)]), even_bounds(extent, ranks)
+    inner = (offset + len(range(longest.start, min(bound, longest.stop), longest.step)) for bound in shard.bounds[1:-1])
+    bounds = (0, *inner, extent)
+    return bounds if longest.step > 0 and max(b - a for a, b in pairwise(bounds)) <= even[1] * 9 // 8 + 3 else even
+
+
+def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iterator[Hint]:
+    window = Window(dim, partial(slice_rows, spans), fill)
+    yield Factor({x: window, out: dim}, suggest=partial(_bounds_in_place, spans))
+    yield from untouched([x, out], x.ndim, [dim])
+    if fill == 0 and row_count(spans) <= x.shape[dim]:
+        yield Linear((x,))
+
+
+@MOVEMENT.rule(read_rows)
+def read_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int], fill: float) -> Iterator[Hint]:
+    return _reading(x, out, dim, _decode(spans), fill)
+
+
+@local(read_rows)
+def read_local_rows(site: Site) -> torch.Tensor:
+    x, dim, spans, fill = site.args.values()
+    return x if site.out.is_cut(dim) else rows.read_rows(x, dim, _decode(spans), fill)
+
+
+@MOVEMENT.rule(write_rows)
+def write_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int]) -> Iterator[Hint]:
+    yield Factor({x: dim, out: Window(dim, partial(slice_rows, _decode(spans)))})
+    yield from untouched([x, out], x.ndim, [dim])
+
+
+@local(write_rows)
+def write_local_rows(site: Site) -> torch.Tensor:
+    x, dim, spans, size = site.args.values()
+    return x if site.out.is_cut(dim) else rows.write_rows(x, dim, _decode(spans), size)
+
+
+# Slices
+
+
+def _sliced(size: int, start: int | None, end: int | None, step: int) -> range:
+    return range(int(size))[slice(*(None if bound is None else int(bound) for bound in (start, end, step)))]
+
+
+@MOVEMENT.rule(aten.slice.Tensor)
+def slice_rule(x: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> Iterator[Hint]:
+    if x.shape == out.shape:
+        return iter([Linear((x,)), *untouched([x, out], x.ndim)])
+    return _reading(x, out, dim % x.ndim, (_sliced(x.shape[dim], start, end, step),))
+
+
+@local(aten.slice.Tensor)
+def slice_shard(site: Site) -> torch.Tensor:
+    return site.x if site.out.is_cut(site.args["dim"]) else site.run()
+
+
+@MOVEMENT.rewrite(aten.slice_backward)
+def slice_backward(grad: torch.Tensor, sizes: list[int], dim: int, start: int, end: int, step: int) -> torch.Tensor:
+    if grad.shape[dim] == sizes[dim]:
+        return grad.clone()
+    return write_rows(grad, dim % grad.ndim, _encode((_sliced(sizes[dim], start, end, step),)), int(sizes[dim]))
+
+
+def _within(span: range, start: int, stop: int) -> range:
+    """The positions in `span` of its rows that lie in [start, stop)."""
+    return range(*(len(range(span.start, min(bound, span.stop), span.step)) for bound in (start, stop)))
+
+
+@MOVEMENT.rewrite(aten.slice_scatter)
+def scatter_nothing(x: torch.Tensor, src: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return NotImplemented if src.numel() else x.clone()
+
+
+@MOVEMENT.rule(aten.slice_scatter)
+def slice_scatter(x: Port, src: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> list[Hint]:
+    if src.shape == x.shape:
+        return untouched([x, src, out], x.ndim)
+    span = _sliced(x.shape[dim], start, end, step)
+    window = Window(dim % x.ndim, lambda a, b: (_within(span, a, b),))
+    return [Factor({x: dim, out: dim, src: window}), *untouched([x, src, out], x.ndim, [dim])]
+
+
+@local(aten.slice_scatter)
+def scatter_into_shard(site: Site) -> torch.Tensor:
+    x, src, dim, start, end, step = site.args.values()
+    dim %= x.ndim
+    if src.shape == x.shape:
+        return src.to(x.dtype)
+    if not site.out.is_cut(dim):
+        return site.run()
+    if not src.numel():
+        return x
+    first = _sliced(site.out.whole[dim], start, end, step)[site.tiles["src"].start(dim)] - site.out.start(dim)
+    return site.run(start=first, end=first + (src.shape[dim] - 1) * step + 1)
+
+
+@MOVEMENT.rule(aten.select.int)
+def select(x: Port, out: Port, dim: int) -> list[Hint]:
+    kept = [old for old in range(x.ndim) if old != dim % x.ndim]
+    return [Linear((x,)), *(Factor({x: old, out: new}) for new, old in enumerate(kept))]
+
+
+@MOVEMENT.expansion(aten.select.int)
+def select_as_slice(x: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+    return x.narrow(dim, index, 1).squeeze(dim)
+
+
+@MOVEMENT.rewrite(aten.select_backward)
+def select_backward(grad: torch.Tensor, sizes: list[int], dim: int, index: int) -> torch.Tensor:
+    index %= sizes[dim]
+    return slice_backward(grad.unsqueeze(dim), sizes, dim, index, index + 1, 1)
+
+
+@MOVEMENT.rewrite(aten.select_scatter)
+def select_scatter(x: torch.Tensor, src: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+    index %= x.shape[dim]
+    return torch.slice_scatter(x, src.unsqueeze(dim), dim, index, index + 1)
+
+
+@MOVEMENT.rewrite(aten.split_with_sizes, aten.unsafe_split_with_sizes)
+def split_with_sizes(x: torch.Tensor, sizes: list[int], dim: int = 0) -> list[torch.Tensor]:
+    return [x.narrow(dim, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]
+
+
+@MOVEMENT.rewrite(aten.split.Tensor, aten.unsafe_split.Tensor)
+def split(x: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
+    total = int(x.shape[dim])
+    return split_with_sizes(x, [min(size, total - start) for start in range(0, total, size or 1)] or [0], dim)
+
+
+@MOVEMENT.rewrite(aten.unbind.int)
+def unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+MOVEMENT.rewrite(aten.glu)(torch_private.stock_decomposition(aten.glu.default))
+
+
+# Joining
+
+
+@MOVEMENT.rule(aten.cat.default)
+def cat(tensors: Sequence[Port], out: Port, dim: int) -> Iterator[Hint]:
+    dim %= out.ndim
+    parts = [port for port in tensors if port.ndim == out.ndim and port.shape[dim]]
+    starts = accumulate([0, *(port.shape[dim] for port in parts)])
+    spans = [range(start, start + port.shape[dim]) for start, port in zip(starts, parts)]
+    windows = [Window(dim, lambda a, b, span=span: (_within(span, a, b),)) for span in spans]  # type: ignore[misc]
+    yield Factor({out: dim, **dict(zip(parts, windows))})
+    yield from untouched([*parts, out], out.ndim, [dim])
+    if all(port.dtype == out.dtype != torch.bool for port in tensors):
+        yield Linear(tuple(tensors))
+
+
+@local(aten.cat.default)
+def cat_shards(site: Site) -> torch.Tensor:
+    parts = [part.to(site.out.dtype) for part in site.x if part.numel()]
+    return torch.cat(parts, site.args["dim"])
+
+
+@MOVEMENT.rewrite(aten.stack)
+def stack(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+# Padding, rolling and flipping
+
+Padding = Callable[[int, int, int], Rows]
+"""The rows of a padded dimension, from its size and the padding before and after."""
+
+
+def _constant(size: int, before: int, after: int) -> Rows:
+    return (range(-before, size + after),)
+
+
+def _reflected(size: int, before: int, after: int) -> Rows:
+    return slice_rows(
+        (range(size - 1, 0, -1), range(size), range(size - 2, -1, -1)), size - 1 - before, 2 * size - 1 + after
+    )
+
+
+def _replicated(size: int, before: int, after: int) -> Rows:
+    spans = (*[range(1)] * before, range(size), *[range(size - 1, size)] * after)
+    return slice_rows(spans, max(-before, 0), max(before, 0) + size + after)
+
+
+def _wrapped(size: int, before: int, after: int) -> Rows:
+    kept = range(max(-before, 0), size - max(-after, 0))
+    return slice_rows((kept,) * 3, len(kept) - max(before, 0), 2 * len(kept) + max(after, 0))
+
+
+def _padded_dims(padding: Padding, x: torch.Tensor, pads: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    for dim, before, after in zip(reversed(range(x.ndim)), pads[::2], pads[1::2]):
+        if before or after:
+            yield dim, _encode(padding(int(x.shape[dim]), int(before), int(after)))
+
+
+def _pad(padding: Padding, x: torch.Tensor, pads: Sequence[int], fill: float = 0) -> torch.Tensor:
+    for dim, spans in _padded_dims(padding, x, pads):
+        x = read_rows(x, dim, spans, fill)
+    return x if any(pads) else x.clone()
+
+
+def _pad_backward(padding: Padding, grad: torch.Tensor, x: torch.Tensor, pads: Sequence[int]) -> torch.Tensor:
+    for dim, spans in _padded_dims(padding, x, pads):
+        grad = write_rows(grad, dim, spans, int(x.shape[dim]))
+    return grad
+
+
+MOVEMENT.rewrite(aten.constant_pad_nd)(partial(_pad, _constant))
+for _name, _padding in (("reflection", _reflected), ("replication", _replicated)):
+    MOVEMENT.rewrite(*(getattr(aten, f"{_name}_pad{n}d") for n in "123"))(partial(_pad, _padding))
+    MOVEMENT.rewrite(*(getattr(aten, f"{_name}_pad{n}d_backward") for n in "123"))(partial(_pad_backward, _padding))
+
+
+@MOVEMENT.composite(aten._pad_circular)
+def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
+    return _pad(_wrapped, x, pads).contiguous()
+
+
+@MOVEMENT.rewrite(aten.roll)
+def roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
+    if not dims:
+        return roll(x.reshape(-1), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims) if x.numel() and x.ndim else ():
+        size = int(x.shape[dim])
+        start = -int(shift) % size
+        x = read_rows(x, dim % x.ndim, _encode((range(start, size), range(start))), 0)
+    return x
+
+
+@MOVEMENT.rewrite(aten.flip, torch.ops.prims.rev)
+def flip(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    for dim in dims if x.ndim else ():
+        x = read_rows(x, dim % x.ndim, _encode((range(x.shape[dim] - 1, -1, -1),)), 0)
+    return x if dims and x.ndim else x.clone()

@@ -1,0 +1,136 @@
+"""Layer, batch and group norm. Statistics are centred, and stay in float32 or wider until the backward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.builtin.reductions import is_half, widen
+from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
+from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.sharding.placements import SUM
+
+aten = torch.ops.aten
+NORMALIZATION = Family("normalization", Cost.FUSED)
+Tensor = torch.Tensor
+
+
+def _widen_all(args: Sequence[Any]) -> list[Any]:
+    return [widen(arg) if isinstance(arg, Tensor) else arg for arg in args]
+
+
+def _narrow(values: Sequence[Tensor | None], likes: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(value if value is None or like is None else value.to(like.dtype) for value, like in zip(values, likes))
+
+
+@NORMALIZATION.rule(aten.native_layer_norm)
+def layer_norm(x: Port, out: tuple[Port, ...], normalized_shape: Sequence[int]) -> list[Hint]:
+    return untouched([x, *out], x.ndim - len(normalized_shape))
+
+
+@NORMALIZATION.rule(aten.native_layer_norm_backward)
+def layer_norm_backward(
+    x: Port, input: Port, mean: Port, rstd: Port, out: tuple[Port | None, ...], normalized_shape: Sequence[int]
+) -> list[Hint]:
+    return [
+        Factor({x: dim, input: dim, mean: dim, rstd: dim, out[0]: dim, out[1]: SUM, out[2]: SUM})
+        for dim in range(x.ndim - len(normalized_shape))
+    ]
+
+
+@local(aten.native_layer_norm_backward)
+def layer_norm_backward_of_shard(site: Site) -> Any:
+    """ATen's kernel takes the statistics for contiguous, and slices of them are not."""
+    return site.run(mean=site.args["mean"].contiguous(), rstd=site.args["rstd"].contiguous())
+
+
+for _op in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
+    NORMALIZATION.expansion(_op)(torch_private.stock_decomposition(_op))
+
+
+@NORMALIZATION.rewrite(aten.native_layer_norm)
+def wide_layer_norm(x: Tensor, *args: Any) -> Any:
+    if not is_half(x.dtype):
+        return NotImplemented
+    return _narrow(aten.native_layer_norm(*_widen_all([x, *args])), [x, None, None])
+
+
+@NORMALIZATION.rewrite(aten.native_layer_norm_backward)
+def wide_layer_norm_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
+    if not is_half(x.dtype):
+        return NotImplemented
+    return _narrow(aten.native_layer_norm_backward(*_widen_all([grad, x, *args])), [x, *args[3:5]])
+
+
+def _wide_batch_norm(op: torch_private.Op) -> None:
+    @NORMALIZATION.rewrite(op)
+    def batch_norm(x: Tensor, *args: Any) -> Any:
+        result, *statistics = torch_private.stock_decomposition(op)(widen(x), *args)
+        return result.to(x.dtype), *statistics
+
+
+_wide_batch_norm(aten._native_batch_norm_legit_functional.default)
+_wide_batch_norm(aten._native_batch_norm_legit.no_stats)
+
+
+def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
+    return widen(vector).view([-1] + [1] * (like.ndim - 2))
+
+
+@NORMALIZATION.rewrite(aten.native_batch_norm_backward)
+def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
+    """Torch's own form, except that both sums travel in one message."""
+    _, _, mean, rstd, training, _, wanted = rest
+    if not (training and x.numel()):
+        return torch_private.stock_decomposition(aten.native_batch_norm_backward.default)(grad, x, weight, *rest)
+    dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+    grad, centred, rstd = widen(grad), widen(x) - _per_channel(mean, x), widen(rstd)
+    grad_bias, product = torch.stack([grad.sum(dims), (grad * centred).sum(dims)]).unbind()
+    shift, slope, gain = grad_bias / count, product * rstd * rstd / count, rstd if weight is None else rstd * weight
+    grad_input = (grad - centred * _per_channel(slope, x) - _per_channel(shift, x)) * _per_channel(gain, x)
+    results = grad_input, product * rstd if wanted[1] else None, grad_bias if wanted[2] else None
+    return _narrow(results, [x, *[x if weight is None else weight] * 2])
+
+
+def _for_channels(statistic: Tensor, x: Tensor) -> Tensor:
+    """[batch, group] as [batch, channel, 1, ...]. The large tensors keep their shape, and so their memory order."""
+    repeated = statistic.unsqueeze(2).expand(-1, -1, x.shape[1] // statistic.shape[1])
+    return repeated.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
+
+@NORMALIZATION.rewrite(aten.native_group_norm)
+def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any) -> Any:
+    *_, groups, eps = sizes_and_eps
+    if not x.numel():
+        return NotImplemented
+    grouped = widen(x).unflatten(1, (groups, x.shape[1] // groups))
+    variance, mean = torch.var_mean(grouped, list(range(2, grouped.ndim)), correction=0)
+    rstd = torch.rsqrt(variance + eps)
+    result = (widen(x) - _for_channels(mean, x)) * _for_channels(rstd, x)
+    result = result if weight is None else result * _per_channel(weight, x)
+    result = result if bias is None else result + _per_channel(bias, x)
+    return result.to(x.dtype), mean, rstd
+
+
+@NORMALIZATION.rewrite(aten.native_group_norm_backward)
+def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
+    # With u = (x - mean) * rstd and h = grad * weight, dx = rstd * (h - E[h] - u * E[h * u]) over each group.
+    *_, groups, wanted = rest
+    if not x.numel():
+        return NotImplemented
+    grad, rstd, space = widen(grad), _for_channels(rstd, x), list(range(2, x.ndim))
+    unit = (widen(x) - _for_channels(mean, x)) * rstd
+    sums = torch.stack([term.sum(space) if space else term for term in (grad, grad * unit)])
+    weighted = sums if weight is None else sums * widen(weight)
+    means = weighted.unflatten(2, (groups, -1)).sum(3) / (math.prod(x.shape[1:]) // groups)
+    shift, slope = (_for_channels(each, x) for each in means.unbind())
+    grad_bias, grad_weight = sums.sum(1).unbind()
+    scaled = grad if weight is None else grad * _per_channel(weight, x)
+    results = (scaled - shift - unit * slope) * rstd, grad_weight, grad_bias
+    likes = [x, *[x if weight is None else weight] * 2]
+    return _narrow([result if needed else None for result, needed in zip(results, wanted)], likes)

@@ -1,0 +1,55 @@
+"""Ops that work element by element, with broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, broadcast_roles
+from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule
+
+aten, prims = torch.ops.aten, torch.ops.prims
+POINTWISE = Family("pointwise", Cost.FUSED)
+
+# Those that torch does not tag as pointwise.
+ATEN = """
+    _conj _conj_physical _neg_view complex copy empty_like fill floor_divide full_like hardsigmoid_backward
+    lift_fresh lift_fresh_copy ones_like polar rsub zeros_like __and__ __or__ __xor__ __lshift__ __rshift__
+"""
+PRIMS = """
+    abs acos add asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil clone conj_physical cos cosh
+    div eq erf erfc exp exp2 expm1 fill floor fmod ge gt imag isfinite le log log1p log2 lt maximum minimum mul ne
+    neg pow real reciprocal remainder round rsqrt sign signbit sin sinh sqrt sub tan tanh trunc where
+"""
+
+
+@POINTWISE.rule(*(getattr(aten, name) for name in ATEN.split()), *(getattr(prims, name) for name in PRIMS.split()))
+def pointwise(operands: tuple[Port, ...], out: Port | tuple[Port, ...]) -> Iterator[Hint]:
+    results = [out] if isinstance(out, Port) else [port for port in out if port]
+    for dim in range(results[0].ndim if results else 0):
+        yield Factor(broadcast_roles(results[0], dim, [*results, *operands]))
+
+
+REGISTRY.by_tag[torch.Tag.pointwise] = as_rule(pointwise)
+
+
+def _keeps_sums_exact(port: Port, out: Port) -> bool:
+    """Whether terms can be converted one by one: nothing is broadcast, and nothing is rounded."""
+    is_float = port.dtype.is_floating_point and torch.promote_types(port.dtype, out.dtype) == out.dtype
+    return port.shape == out.shape and (is_float or port.dtype == out.dtype != torch.bool)
+
+
+@POINTWISE.rule(aten.add.Tensor, aten.sub.Tensor)
+def addition(operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
+    yield from pointwise(operands, out)
+    if len(operands) == 2 and all(_keeps_sums_exact(port, out) for port in operands):
+        yield Linear(operands)
+
+
+@POINTWISE.rule(aten.neg, aten.clone, aten.alias, aten.detach, aten._to_copy, prims.convert_element_type)
+@POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
+    yield from pointwise(operands, out)
+    if operands == (x,) and _keeps_sums_exact(operands[0], out):
+        yield Linear(operands)

@@ -1,0 +1,118 @@
+"""Max and average pooling with a fixed kernel. Adaptive pooling is a kind of resampling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler.local.site import Site, Tile, identity_of, wide
+from spmd_compiler.rules.builtin.reductions import widen
+from spmd_compiler.rules.builtin.windows import per_dim, sliding, zero_where_cut
+from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
+from spmd_compiler.rules.registry import Cost, Family, local
+
+aten = torch.ops.aten
+POOLING = Family("pooling", Cost.REDUCTION)
+Ints = Sequence[int]
+
+
+def _geometry(count: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> list[tuple[int, ...]]:
+    return list(zip(*(per_dim(values, count) for values in (kernel, stride or kernel, padding, dilation))))
+
+
+def _pool_rule(count: int, is_max: bool) -> Any:
+    """One rule for the forward and the backward: `self` and its gradient are windows, all else is pooled."""
+
+    def factors(
+        self: Port,
+        operands: tuple[Port, ...],
+        out: Port | tuple[Port, ...],
+        kernel_size: Ints,
+        stride: Ints,
+        padding: Ints,
+        dilation: Ints = (1,),
+    ) -> Iterator[Hint]:
+        results = [out] if isinstance(out, Port) else list(out)
+        ports, unpooled = [*operands, *results], [self, *(results if len(operands) > 1 else [])]
+        fill = identity_of("max", self.dtype) if is_max else 0
+        for dim, numbers in enumerate(_geometry(count, kernel_size, stride, padding, dilation), self.ndim - count):
+            yield Factor({port: sliding(dim, *numbers, fill=fill) if port in unpooled else dim for port in ports})  # type: ignore[misc]
+        yield from untouched(ports, self.ndim - count)
+
+    return factors
+
+
+def _convert_indices(indices: torch.Tensor, x: Tile, count: int, to_global: bool) -> torch.Tensor:
+    """Flat indices into the last `count` dimensions, between this rank's window and the whole input."""
+    dims = range(len(x.whole) - count, len(x.whole))
+    if not any(map(x.is_cut, dims)):
+        return indices
+    old, new = (x.shape, x.whole) if to_global else (x.whole, x.shape)
+    converted, indices, stride = torch.zeros_like(indices), wide(indices), 1
+    for dim in reversed(dims):
+        row, indices = indices % old[dim], indices // old[dim]
+        # Padding wins only a window that is all -inf. One process then reports the window's first true row.
+        row = (row + x.start(dim)).clamp(0, x.whole[dim] - 1) if to_global else row - x.start(dim)
+        converted, stride = converted + row * stride, stride * new[dim]
+    return converted
+
+
+def _divisor_fix(site: Site, pooled: Tile, count: int) -> torch.Tensor | None:
+    """A window's padding looks like data, so the local op divides by the full kernel. This is true / local."""
+    args, fix = site.args, None
+    geometry = _geometry(count, args["kernel_size"], args["stride"], args["padding"])
+    for dim, (kernel, stride, padding, _) in enumerate(geometry, len(pooled.whole) - count):
+        size, margin = site.tiles["self"].whole[dim], padding * args["count_include_pad"]
+        window = site.tiles["self"].rows(dim)[0]
+        if pooled.is_cut(dim) and not args["divisor_override"] and (window[0] < -margin or window[-1] >= size + margin):
+            start = pooled.positions(dim) * stride - padding
+            counted = (start + kernel).clamp_max(size + margin) - start.clamp_min(-margin)
+            ratio = pooled.along(dim, kernel / counted.to(torch.promote_types(pooled.dtype, torch.float32)))
+            fix = ratio if fix is None else fix * ratio
+    return fix
+
+
+def _register(count: int) -> None:
+    max_pool, max_backward, average, average_backward = (
+        getattr(aten, name.format(count))
+        for name in (
+            "max_pool{}d_with_indices",
+            "max_pool{}d_with_indices_backward",
+            "avg_pool{}d",
+            "avg_pool{}d_backward",
+        )
+    )
+    POOLING.rule(max_pool, max_backward)(_pool_rule(count, is_max=True))
+    POOLING.rule(average, average_backward)(_pool_rule(count, is_max=False))
+
+    def run(site: Site, **changes: Any) -> Any:
+        return site.run(padding=zero_where_cut(site.args["padding"], site.tiles["self"], count), **changes)
+
+    @local(max_pool)
+    def max_pool_shard(site: Site) -> tuple[torch.Tensor, torch.Tensor]:
+        values, indices = run(site)
+        return values, _convert_indices(indices, site.x_tile, count, to_global=True)
+
+    @local(max_backward)
+    def max_pool_backward_shard(site: Site) -> torch.Tensor:
+        return run(site, indices=_convert_indices(site.args["indices"], site.tiles["self"], count, to_global=False))
+
+    @local(average)
+    def average_shard(site: Site) -> torch.Tensor:
+        fix = _divisor_fix(site, site.out, count)
+        return run(site) if fix is None else (run(site, self=widen(site.x)) * fix).to(site.out.dtype)
+
+    @local(average_backward)
+    def average_backward_shard(site: Site) -> torch.Tensor:
+        fix = _divisor_fix(site, site.x_tile, count)
+        return run(site) if fix is None else run(site, grad_output=(site.x * fix).to(site.x.dtype))
+
+    @POOLING.rule(getattr(aten, f"max_unpool{count}d"))
+    def unpool(operands: tuple[Port, ...], out: Port) -> list[Hint]:
+        return untouched([*operands, out], out.ndim - count)  # where a value goes is data, so no window is known
+
+
+_register(2)
+_register(3)

@@ -1,0 +1,150 @@
+"""Random numbers that do not depend on the mesh.
+
+Each number is a hash of the first rank's seed, the draw's place in the graph and the element's global index. So a
+whole mask agrees on all ranks, and shards never repeat each other. Other random ops run whole, and the first
+rank's result is broadcast.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.builtin.reductions import is_half
+from spmd_compiler.rules.factors import Diverges, Hint, Port, untouched
+from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
+from spmd_compiler.transport import collectives
+
+aten, prims = torch.ops.aten, torch.ops.prims
+RANDOMNESS = Family("randomness", Cost.FUSED)
+Tensor = torch.Tensor
+SEED_ARGUMENTS = (0, 1 << 31, [2])
+LOW_BITS = (1 << 32) - 1
+
+
+def unknown_draw() -> list[Hint]:
+    return [Diverges()]
+
+
+REGISTRY.by_tag = {torch.Tag.nondeterministic_seeded: as_rule(unknown_draw), **REGISTRY.by_tag}
+
+
+@collectives.define("uniform(Tensor seed, int start, int[] size, ScalarType dtype) -> Tensor")
+def uniform(seed: Tensor, start: int, size: list[int], dtype: torch.dtype) -> Tensor:
+    return seed.new_empty(size, dtype=dtype)
+
+
+@RANDOMNESS.rule(uniform)
+def uniform_rule(out: Port) -> list[Hint]:
+    return untouched([out], out.ndim)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """A bijective 32-bit hash, with Chris Wellons's public-domain constants. Products stay below 2^63."""
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD & LOW_BITS
+    bits = (bits ^ (bits >> 15)) * 0x735A2D97 & LOW_BITS
+    return bits ^ (bits >> 15)
+
+
+@local(uniform)
+def hash_indices(site: Site) -> Tensor:
+    seed, start, size, dtype = site.args.values()
+    keys = seed.unbind()
+    index = keys[0] + start
+    for dim in range(len(size)):
+        index = index + site.out.along(dim, site.out.positions(dim) * math.prod(size[dim + 1 :]))
+    bits = _mix(_mix(index & LOW_BITS ^ keys[1]) + (index >> 32) + keys[0] & LOW_BITS)
+    digits = 1 - round(math.log2(torch.finfo(dtype).eps))
+    if digits > 32:
+        bits = bits << (digits - 32) | _mix(bits ^ keys[0] ^ index & LOW_BITS) >> (64 - digits)
+    else:
+        bits = bits >> (32 - digits)
+    return (bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-digits).to(dtype)
+
+
+# Everything below turns into `rand`, which `canonicalize` replaces with `uniform`.
+
+
+def _rand(size: Sequence[int], dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    return torch.rand(size, dtype=torch.float32 if is_half(dtype) else dtype, device=device)
+
+
+def _like(x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": options.get("dtype") or x.dtype, "device": options.get("device") or x.device}
+
+
+@RANDOMNESS.rewrite(aten.rand.default)
+def rand(size: list[int], **options: Any) -> Tensor:
+    dtype = options.get("dtype")
+    if not (dtype and dtype.is_complex):
+        return NotImplemented
+    return torch.view_as_complex(_rand([*size, 2], dtype.to_real(), options.get("device")))
+
+
+@RANDOMNESS.rewrite(aten.rand_like.default)
+def rand_like(x: Tensor, **options: Any) -> Tensor:
+    return torch.rand(x.shape, **_like(x, options))
+
+
+@RANDOMNESS.rewrite(aten.randn.default)
+def randn(size: list[int], **options: Any) -> Tensor:
+    """The Box-Muller transform."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    radius, turn = (_rand(size, dtype.to_real(), options.get("device")) for _ in range(2))
+    if dtype.is_complex:
+        return torch.polar(torch.sqrt(-torch.log1p(-radius)), 2 * math.pi * turn).to(dtype)
+    return (torch.sqrt(-2 * torch.log1p(-radius)) * torch.cos(2 * math.pi * turn)).to(dtype)
+
+
+@RANDOMNESS.rewrite(aten.randn_like.default)
+def randn_like(x: Tensor, **options: Any) -> Tensor:
+    return torch.randn(x.shape, **_like(x, options))
+
+
+@RANDOMNESS.rewrite(prims.normal)
+def normal(
+    size: list[int], *, mean: float, std: float, dtype: torch.dtype, device: torch.device, **options: Any
+) -> Tensor:
+    return NotImplemented if options.get("generator") else torch.randn(size, dtype=dtype, device=device) * std + mean
+
+
+@RANDOMNESS.rewrite(aten.uniform)
+def uniform_between(x: Tensor, low: float = 0, high: float = 1, generator: torch.Generator | None = None) -> Tensor:
+    return NotImplemented if generator else rand_like(x) * (high - low) + low
+
+
+@RANDOMNESS.rewrite(aten.randint.low)
+def randint(low: int, high: int, size: list[int], **options: Any) -> Tensor:
+    if high - low >= 1 << 31:
+        return NotImplemented
+    fraction = _rand(size, torch.float64, options.get("device"))
+    return ((fraction * (high - low)).long() + low).to(options.get("dtype") or torch.int64)
+
+
+@RANDOMNESS.rewrite(aten.randint.default)
+def randint_from_zero(high: int, size: list[int], **options: Any) -> Tensor:
+    return randint(0, high, size, **options)
+
+
+@RANDOMNESS.rewrite(aten.randint_like.default, aten.randint_like.low_dtype)
+def randint_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
+    return randint(bounds[0] if len(bounds) == 2 else 0, bounds[-1], list(x.shape), **_like(x, options))
+
+
+@RANDOMNESS.rewrite(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: torch.Generator | None = None) -> Tensor:
+    return (
+        NotImplemented if generator else (_rand(x.shape, torch.float32, x.device) < (x if p is None else p)).to(x.dtype)
+    )
+
+
+@RANDOMNESS.rewrite(aten.native_dropout)
+def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _rand(x.shape, torch.float32, x.device) >= p
+    return x * kept * (0 if p == 1 else 1 / (1 - p)), kept

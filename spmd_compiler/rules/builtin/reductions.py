@@ -1,0 +1,171 @@
+"""Ops that reduce or scan dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.factors import Factor, Hint, Linear, Port
+from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.sharding.placements import Partial
+from spmd_compiler.transport import collectives
+
+aten, prims = torch.ops.aten, torch.ops.prims
+REDUCTIONS = Family("reductions", Cost.REDUCTION)
+Dims = int | Sequence[int] | None
+Results = Port | tuple[Port, ...]
+
+
+def reduced_dims(dim: Dims, ndim: int) -> list[int]:
+    dims = [dim] if isinstance(dim, int) else dim or range(ndim)
+    return sorted(each % ndim for each in dims) if ndim else []
+
+
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if is_half(x.dtype) else x
+
+
+def _factors(x: Port, out: Results, dim: Dims, reduction: str | None = None) -> Iterator[Hint]:
+    """Other dimensions pass through. The reduced ones are factors too if partial results can be combined."""
+    results, dims = [out] if isinstance(out, Port) else out, reduced_dims(dim, x.ndim)
+    for old in range(x.ndim):
+        if old not in dims:
+            shifted = old - sum(each < old for each in dims)
+            yield Factor({x: old, **{port: old if port.ndim == x.ndim else shifted for port in results}})
+        elif reduction:
+            yield Factor({x: old, **dict.fromkeys(results, Partial(reduction))})
+
+
+@REDUCTIONS.rule(aten.sum.default, aten.sum.dim_IntList, prims.sum)
+def total(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[Hint]:
+    # Rounding each rank's sum to half precision would lose digits, so that case is expanded.
+    yield from _factors(x, out, dim or dims, None if is_half(out.dtype) else "sum")
+    if x.dtype == out.dtype and not is_half(out.dtype):
+        yield Linear((x,))
+
+
+def _combinable(reduction: str) -> Any:
+    def factors(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[Hint]:
+        return _factors(x, out, dims if dim is None else dim, reduction)
+
+    return factors
+
+
+REDUCTIONS.rule(aten.amax, aten.max.default, aten.any.default, aten.any.dim, prims.amax)(_combinable("max"))
+REDUCTIONS.rule(aten.amin, aten.min.default, aten.all.default, aten.all.dim, prims.amin)(_combinable("min"))
+REDUCTIONS.rule(aten.prod.default, aten.prod.dim_int, prims.prod)(_combinable("prod"))
+
+
+@REDUCTIONS.rewrite(aten.any.dims)
+def any_of_dims(x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> torch.Tensor:
+    if dim == [] or not x.numel():
+        return NotImplemented
+    return (x != 0).amax(reduced_dims(dim, x.ndim), keepdim).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
+
+
+@REDUCTIONS.rule(aten.mean.default, aten.mean.dim, aten.var.correction, aten.var_mean.correction)
+@REDUCTIONS.rule(
+    aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.median.dim, aten.nanmedian.dim, aten.mode, aten.kthvalue
+)
+@REDUCTIONS.rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.topk)
+@REDUCTIONS.rule(aten.sort.default, aten.sort.stable)
+def along_whole_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[Hint]:
+    return _factors(x, out, dim)
+
+
+@REDUCTIONS.expansion(aten.sum.default, aten.sum.dim_IntList, prims.sum)
+def wide_sum(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> torch.Tensor:
+    dtype = options.get("dtype") or x.dtype
+    return (
+        x.sum(reduced_dims(dim, x.ndim), keepdim, dtype=torch.float32).to(dtype) if is_half(dtype) else NotImplemented
+    )
+
+
+@REDUCTIONS.expansion(aten.mean.default, aten.mean.dim)
+def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+    dims, dtype = reduced_dims(dim, x.ndim), dtype or x.dtype
+    return (widen(x.to(dtype)).sum(dims, keepdim) / math.prod(int(x.shape[each]) for each in dims)).to(dtype)
+
+
+# Variance: each rank centres its own part, and the parts are merged in one collective.
+
+
+@collectives.define("moments(Tensor x, int[] dims) -> Tensor")
+def moments(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    """Count, mean and centred sum of squares, stacked in front. The reduced dimensions stay, with size 1."""
+    return x.new_empty([3, *(1 if dim in dims else size for dim, size in enumerate(x.shape))])
+
+
+@REDUCTIONS.rule(moments)
+def moments_rule(x: Port, out: Port, dims: Sequence[int]) -> list[Hint]:
+    return [Factor({x: dim, out: Partial("moments") if dim in dims else dim + 1}) for dim in range(x.ndim)]
+
+
+@local(moments)
+def local_moments(site: Site) -> torch.Tensor:
+    x, dims = site.args.values()
+    count = math.prod(x.shape[dim] for dim in dims)
+    variance, centre = (site.kernel or torch.var_mean)(x, dims, correction=0, keepdim=True)
+    return torch.stack([torch.full_like(centre, count), centre, variance * count])
+
+
+@REDUCTIONS.expansion(aten.var_mean.correction)
+def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    dims = reduced_dims(dim, x.ndim)
+    _, centre, squares = moments(widen(x), dims).unbind()
+    freedom = max(math.prod(int(x.shape[each]) for each in dims) - (1 if correction is None else correction), 0)
+    return tuple((value if keepdim else value.squeeze(dims)).to(x.dtype) for value in (squares / freedom, centre))
+
+
+@REDUCTIONS.expansion(aten.var.correction)
+def var(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
+    return NotImplemented if x.is_complex() else var_mean(x, dim, **options)[0]
+
+
+@REDUCTIONS.rewrite(aten.std.correction)
+def std(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
+    return aten.var.correction(widen(x), dim, **options).sqrt().to(x.dtype.to_real())
+
+
+@REDUCTIONS.rewrite(aten.std_mean.correction)
+def std_mean(x: torch.Tensor, dim: Dims = None, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    variance, centre = aten.var_mean.correction(widen(x), dim, **options)
+    return variance.sqrt().to(x.dtype.to_real()), centre.to(x.dtype)
+
+
+# The place of an extreme is the least index that holds it.
+
+
+def _extreme(reduce: Any, x: torch.Tensor, dim: int, keepdim: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    dim %= x.ndim
+    best = reduce(x, dim, keepdim=True)
+    index = torch.arange(x.shape[dim], device=x.device).view([-1] + [1] * (x.ndim - dim - 1))
+    place = torch.where((x == best) | (x != x), index, x.shape[dim]).amin(dim, keepdim)
+    return best if keepdim else best.squeeze(dim), place
+
+
+def _place_of_extreme(reduce: Any, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> torch.Tensor:
+    if dim is None:
+        return _extreme(reduce, x.reshape(-1), 0)[1].view([1] * x.ndim if keepdim else [])
+    return _extreme(reduce, x, dim, keepdim)[1]
+
+
+REDUCTIONS.expansion(aten.max.dim)(partial(_extreme, torch.amax))
+REDUCTIONS.expansion(aten.min.dim)(partial(_extreme, torch.amin))
+REDUCTIONS.expansion(aten.argmax)(partial(_place_of_extreme, torch.amax))
+REDUCTIONS.expansion(aten.argmin)(partial(_place_of_extreme, torch.amin))
+
+for _op in (aten.linalg_vector_norm.default, aten.logsumexp.default, aten._softmax.default, aten._log_softmax.default):
+    REDUCTIONS.rewrite(_op)(torch_private.stock_decomposition(_op))

@@ -1,0 +1,173 @@
+"""Interpolation and adaptive pooling. Both are separable: a banded matrix along each dimension in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local import bands
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.builtin.reductions import widen
+from spmd_compiler.rules.factors import Factor, Hint, Port, Window, untouched
+from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
+from spmd_compiler.transport import collectives
+
+aten = torch.ops.aten
+RESAMPLING = Family("resampling", Cost.RESAMPLING)
+Tensor = torch.Tensor
+UPSAMPLINGS = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
+"""
+
+
+@collectives.define(
+    "resample(Tensor x, int dim, str kind, int size, int count, bool adjoint, bool align_corners=False, "
+    "float? scale=None) -> Tensor"
+)
+def resample(x: Tensor, dim: int, kind: str, size: int, count: int, adjoint: bool, *_: Any) -> Tensor:
+    rows = count * bands.adaptive_taps(size, count) if kind == bands.ADAPTIVE_WINDOWS else count
+    return collectives.empty_resized(x, dim, size if adjoint else rows)
+
+
+def _band(
+    dtype: torch.dtype, kind: str, size: int, count: int, adjoint: bool, align_corners: bool, scale: float | None
+) -> bands.Band:
+    band = bands.band(kind, size, count, align_corners, scale, dtype == torch.float64)
+    return band.transposed() if adjoint else band
+
+
+@RESAMPLING.rule(resample)
+def resample_rule(
+    x: Port,
+    out: Port,
+    dim: int,
+    kind: str,
+    size: int,
+    count: int,
+    adjoint: bool,
+    align_corners: bool,
+    scale: float | None,
+) -> Iterator[Hint]:
+    band = _band(x.dtype, kind, size, count, adjoint, align_corners, scale)
+    # Either fetch the rows that a rank's outputs read, or send what its inputs add. The cheaper one wins.
+    yield Factor({x: Window(dim, band.reach), out: dim})
+    yield Factor({x: dim, out: Window(dim, band.transposed().reach)})
+    yield from untouched([x, out], x.ndim, [dim])
+
+
+@local(resample)
+def resample_shard(site: Site) -> Tensor:
+    x, dim, *description = site.args.values()
+    if not x.numel() or 0 in site.out.shape:
+        return x.new_zeros(site.out.shape)
+    index, weight = _band(x.dtype, *description).table(site.out.rows(dim)[0], site.x_tile.rows(dim)[0])
+    taps = aten._unsafe_index(x, [None] * dim + [torch.tensor(index.tolist(), device=x.device)])
+    if (weight != 1).any():
+        weights = torch.tensor(weight.tolist(), dtype=x.dtype, device=x.device).view(
+            *weight.shape, *[1] * (x.ndim - dim - 1)
+        )
+        # A filler tap must add nothing, even where x is infinite.
+        taps = taps * weights if weight.all() else torch.where(weights != 0, taps * weights, 0)
+    return taps.squeeze(dim + 1) if index.shape[1] == 1 else taps.sum(dim + 1, dtype=x.dtype)
+
+
+def _separably(
+    x: Tensor, kind: str, sizes: Sequence[int], counts: Sequence[int], adjoint: bool, *options: Sequence[Any]
+) -> Tensor:
+    result = widen(x)
+    for dim, size, count, *rest in zip(range(x.ndim - len(counts), x.ndim), sizes[-len(counts) :], counts, *options):
+        if size != count or any(rest[1:]):
+            result = resample(result, dim, kind, int(size), int(count), adjoint, *rest)
+    return x.clone() if result is x else result.to(x.dtype)
+
+
+def _upsample(op: torch_private.Op, kind: str, *args: Any, **kwargs: Any) -> Tensor:
+    given = torch_private.bind(op, args, kwargs)
+    x, counts = args[0], given["output_size"]
+    if not x.is_floating_point() and "nearest" not in kind:
+        return NotImplemented
+    scales = [value for name, value in given.items() if name.startswith("scale")]
+    corners = [given.get("align_corners", False)] * len(counts)
+    return _separably(x, kind, given.get("input_size", x.shape), counts, "input_size" in given, corners, scales)
+
+
+for _kind in filter(partial(hasattr, aten), UPSAMPLINGS.split()):
+    _forward, _backward = getattr(aten, _kind), getattr(aten, f"{_kind}_backward")
+    # Torch's Python definitions turn these into index arithmetic before autograd, and so before any rule.
+    REGISTRY.composites.update({_forward.default: None, _forward.vec: None})
+    for _op in (_forward.default, _backward.default):
+        RESAMPLING.rewrite(_op)(partial(_upsample, _op, _kind))
+
+
+@RESAMPLING.composite(aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default)
+def adaptive_mean(x: Tensor, counts: Sequence[int]) -> Tensor:
+    if any(count != 1 for count in counts):
+        return (aten._adaptive_avg_pool2d if len(counts) == 2 else aten._adaptive_avg_pool3d)(x, counts)
+    # Torch restores channels-last strides with as_strided, whose backward works on raw storage.
+    mean = x.mean(list(range(-len(counts), 0)), keepdim=True)
+    if x.ndim == len(counts) + 2 and x.stride(1) == 1 and not x.is_contiguous():
+        return mean.flatten(1).view(x.shape[0], *counts, x.shape[1]).movedim(-1, 1)
+    return mean
+
+
+@RESAMPLING.rewrite(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def adaptive_avg_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
+    return _separably(x, bands.ADAPTIVE_MEAN, x.shape, counts, False) if all(counts) else NotImplemented
+
+
+def _adaptive_avg_pool_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
+    return _separably(grad, bands.ADAPTIVE_MEAN, x.shape, grad.shape[-count:], True) if grad.numel() else NotImplemented
+
+
+def _windows(x: Tensor, dim: int, count: int) -> Tensor:
+    """`dim` becomes two: the window of adaptive pooling, and the place in it."""
+    return resample(x, dim, bands.ADAPTIVE_WINDOWS, int(x.shape[dim]), count, False).unflatten(dim, (count, -1))
+
+
+@RESAMPLING.rewrite(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Any:
+    """Innermost dimension first, so that a tie goes to the first element in row-major order."""
+    if not all(counts):
+        return NotImplemented
+    index, stride = None, 1
+    for dim, count in zip(reversed(range(x.ndim)), map(int, reversed(counts))):
+        size = int(x.shape[dim])
+        x, index = _windows(x, dim, count), None if index is None else _windows(index, dim, count)
+        x, tap = x.max(dim + 1)
+        start, _ = bands.adaptive_window(torch.arange(count, device=x.device), size, count)
+        row = (tap + start.reshape([-1] + [1] * (x.ndim - dim - 1))) * stride
+        index = row if index is None else row + index.gather(dim + 1, tap.unsqueeze(dim + 1)).squeeze(dim + 1)
+        stride *= size
+    return x, index
+
+
+def _adaptive_max_pool_backward(pooled_dims: int, grad: Tensor, x: Tensor, index: Tensor) -> Tensor:
+    """Give each window's gradient to the tap that `index` names, and add the windows back into place."""
+    if not grad.numel():
+        return NotImplemented
+    counts = {dim: int(grad.shape[dim]) for dim in range(x.ndim - pooled_dims, x.ndim)}
+    for dim, count in counts.items():
+        size, stride = int(x.shape[dim]), x.shape[dim + 1 :].numel()
+        start, _ = bands.adaptive_window(torch.arange(count, device=x.device), size, count)
+        rows = start[:, None] + torch.arange(bands.adaptive_taps(size, count), device=x.device)
+        chosen = (index // stride % size).unsqueeze(dim + 1) == rows.reshape(*rows.shape, *[1] * (x.ndim - dim - 1))
+        grad = torch.where(chosen, grad.unsqueeze(dim + 1), 0).flatten(dim, dim + 1)
+        index = index.unsqueeze(dim + 1).expand(chosen.shape).flatten(dim, dim + 1)
+    for dim, count in counts.items():
+        grad = resample(grad, dim, bands.ADAPTIVE_WINDOWS, int(x.shape[dim]), count, True)
+    return grad
+
+
+for _count in (2, 3):
+    RESAMPLING.rewrite(getattr(aten, f"_adaptive_avg_pool{_count}d_backward"))(
+        partial(_adaptive_avg_pool_backward, _count)
+    )
+    RESAMPLING.rewrite(getattr(aten, f"adaptive_max_pool{_count}d_backward"))(
+        partial(_adaptive_max_pool_backward, _count)
+    )

@@ -1,0 +1,141 @@
+"""Ops that relabel elements without changing which rank needs which."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local.memory_order import dim_order, has_strides_of, inverse
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.factors import Factor, Hint, Linear, Part, Port, broadcast_roles, numel, untouched
+from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
+
+aten, prims = torch.ops.aten, torch.ops.prims
+VIEWS = Family("views", Cost.FUSED)
+RESHAPES = (
+    aten.view.default,
+    aten._unsafe_view,
+    aten._reshape_alias,
+    aten.unsqueeze,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    prims.collapse_view,
+    prims.reshape,
+    prims.split_dim,
+    prims.squeeze,
+    prims.view_of,
+)
+REGISTRY.reshapes += torch_private.functional_overloads(RESHAPES)
+
+
+def _extents(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """For each dimension, the distance in flat order of one step, and of all its steps."""
+    return [(math.prod(shape[dim + 1 :]), math.prod(shape[dim:])) for dim in range(len(shape))]
+
+
+@VIEWS.rule(*RESHAPES)
+def reshape(x: Port, out: Port) -> Iterator[Hint]:
+    # An index that steps by `step` and wraps at `wrap` is a factor of both an old and a new dimension
+    # when step is a multiple of both their steps, and wrap divides both their wraps.
+    yield Linear((x,))
+    if not numel(x):
+        return
+    old, new = list(enumerate(_extents(x.shape))), list(enumerate(_extents(out.shape)))
+    for (dim, (old_step, old_wrap)), (new_dim, (new_step, new_wrap)) in product(old, new):
+        step, wrap = math.lcm(old_step, new_step), math.gcd(old_wrap, new_wrap)
+        if wrap > step and wrap % step == 0:
+            yield Factor(
+                {
+                    x: Part(dim, old_wrap // wrap, step // old_step),
+                    out: Part(new_dim, new_wrap // wrap, step // new_step),
+                }
+            )
+    # Dimensions of size 1 pair up in order, where both shapes have some at the same place.
+    for place in dict.fromkeys(extent for _, extent in old if extent[0] == extent[1]):
+        ones = ([dim for dim, extent in dims if extent == place] for dims in (old, new))
+        yield from (Factor({x: dim, out: new_dim}) for dim, new_dim in zip(*ones))
+
+
+@local(*RESHAPES)
+def reshape_shard(site: Site) -> torch.Tensor:
+    return site.x.reshape(site.out.shape)
+
+
+@VIEWS.rule(aten.permute)
+def permute(x: Port, out: Port, dims: Sequence[int]) -> list[Hint]:
+    return [Linear((x,)), *(Factor({x: old, out: new}) for new, old in enumerate(dims))]
+
+
+@VIEWS.rule(aten.transpose.int, aten.t)
+def transpose(x: Port, out: Port, dim0: int = 0, dim1: int = -1) -> list[Hint]:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[dim0], dims[dim1] = dims[dim1], dims[dim0]
+    return permute(x, out, dims)
+
+
+@VIEWS.rule(aten.expand)
+def expand(x: Port, out: Port) -> list[Hint]:
+    return [Factor(broadcast_roles(out, dim, [out, x])) for dim in range(out.ndim)]
+
+
+@local(aten.expand)
+def expand_shard(site: Site) -> torch.Tensor:
+    return site.x.expand(site.out.shape)
+
+
+@VIEWS.rule(aten.diagonal.default)
+def diagonal(x: Port, out: Port, dim1: int, dim2: int) -> list[Hint]:
+    kept = [dim for dim in range(x.ndim) if dim not in (dim1 % x.ndim, dim2 % x.ndim)]
+    return [Factor({x: old, out: new}) for new, old in enumerate(kept)]
+
+
+@VIEWS.rule(aten.view_as_real, aten.view_as_complex)
+def complex_view(x: Port, out: Port) -> list[Hint]:
+    return untouched([x, out], min(x.ndim, out.ndim))
+
+
+@local(aten.view_as_complex)
+def view_shard_as_complex(site: Site) -> torch.Tensor:
+    return torch.complex(site.x[..., 0], site.x[..., 1])  # a shard's strides may not allow the view
+
+
+@VIEWS.rule(aten.view.dtype)
+def reinterpret(x: Port, out: Port) -> list[Hint]:
+    return untouched([x, out], x.ndim, [] if x.shape == out.shape else [-1])
+
+
+@VIEWS.rewrite(prims.transpose)
+def transpose_all(x: torch.Tensor, permutation: list[int]) -> torch.Tensor:
+    return x.permute(permutation)
+
+
+@VIEWS.rewrite(prims.broadcast_in_dim)
+def broadcast_in_dim(x: torch.Tensor, shape: list[int], kept: list[int]) -> torch.Tensor:
+    for dim in range(len(shape)):
+        x = x if dim in kept else x.unsqueeze(dim)
+    return x.expand(shape)
+
+
+@VIEWS.rewrite(aten.repeat)
+def repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:
+    sizes = [1] * (len(repeats) - x.ndim) + list(x.shape)
+    spread = x.reshape([n for size in sizes for n in (1, size)]).expand(
+        [n for pair in zip(repeats, sizes) for n in pair]
+    )
+    return spread.clone(memory_format=torch.contiguous_format).view([a * b for a, b in zip(repeats, sizes)])
+
+
+@VIEWS.rewrite(aten.as_strided.default)
+def as_strided(x: torch.Tensor, size: list[int], stride: list[int], offset: int | None = None) -> torch.Tensor:
+    """Where it reads all of a dense tensor once, it is a reshape between two permutations."""
+    flat, order = x.permute(dim_order(x)), sorted(range(len(size)), key=lambda dim: -stride[dim])
+    if not flat.is_contiguous() or math.prod(size) != x.numel() or offset not in (None, x.storage_offset()):
+        return NotImplemented
+    result = flat.view([size[dim] for dim in order]).permute(inverse(order))
+    return result if has_strides_of(result, torch.empty_strided(size, stride, device="meta")) else NotImplemented

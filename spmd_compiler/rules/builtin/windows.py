@@ -1,0 +1,39 @@
+"""The geometry that convolution, pooling and unfolding share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from spmd_compiler.local.site import Tile
+from spmd_compiler.rules.factors import Window
+from spmd_compiler.sharding.placements import Rows
+
+
+def per_dim(values: int | Sequence[int], count: int) -> list[int]:
+    """ATen lets one value stand for all dimensions."""
+    values = [values] if isinstance(values, int) else list(values)
+    return values * count if len(values) == 1 else values
+
+
+def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int = 1, fill: float = 0) -> Window:
+    # Position i covers rows i*stride - padding + dilation*j for j < kernel. So positions [a, b) reach from
+    # the first row of position a to the last row of position b - 1.
+    def rows(a: int, b: int) -> Rows:
+        return (range(a * stride - padding, (b - 1) * stride - padding + dilation * (kernel - 1) + 1),)
+
+    return Window(dim, rows, fill)
+
+
+def with_skipped_rows(window: Window, stride: int, size: int) -> Window:
+    """A stride may skip rows after a shard's last window. Reading them too spares a copy without them."""
+
+    def rows(a: int, b: int) -> Rows:
+        (span,) = window.rows(a, b)
+        return (range(span.start, max(span.stop, min(span.start + (b - a) * stride, size))),)
+
+    return Window(window.dim, rows, window.fill)
+
+
+def zero_where_cut(values: int | Sequence[int], tile: Tile, count: int) -> list[int]:
+    """Padding for the last `count` dimensions. A window already holds that of its own dimension."""
+    return [0 if tile.is_cut(dim) else value for dim, value in enumerate(per_dim(values, count), -count)]

@@ -1,0 +1,142 @@
+"""The one table of what the compiler knows about ops: rules, local implementations and decompositions.
+
+A rule is a function that yields factors. It gets only the arguments that it names, from the op's schema or these:
+
+    x         the first argument, if it is a tensor
+    operands  every tensor argument, in order
+    out       the result, or a tuple of them
+
+Tensors arrive as `Port`s. The other arguments that a rule names make up its memo key, so a stale hit cannot happen.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local.memory_order import with_order_of
+from spmd_compiler.rules.factors import Hint
+from spmd_compiler.torch_private import Op
+
+if TYPE_CHECKING:
+    from spmd_compiler.local.site import Site
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    factors: Callable[..., Iterable[Hint]]
+    reads: tuple[str, ...]
+
+
+@dataclass
+class Registry:
+    rules: dict[Op, Rule] = field(default_factory=dict)
+    local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
+    rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
+    expansions: dict[object, Callable[..., Any]] = field(default_factory=dict)
+    composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
+    families: dict[object, Family] = field(default_factory=dict)
+    reshapes: list[Op] = field(default_factory=list)  # ops that keep every element in its place in flat order
+    by_tag: dict[torch.Tag, Rule] = field(default_factory=dict)
+    user_rules: dict[str, str] = field(default_factory=dict)  # descriptions, for compile cache keys
+
+    def rule_for(self, op: object) -> Rule | None:
+        if not isinstance(op, Op):
+            return None
+        return self.rules.get(op) or next((rule for tag, rule in self.by_tag.items() if tag in op.tags), None)
+
+    def decompositions(self, eager_random: bool = False) -> dict[Op, Callable[..., Any]]:
+        """What tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
+        stock = torch_private.stock_decompositions()
+        table = {op: function for op, function in stock.items() if is_random(op) or not self.rule_for(op)}
+        return {
+            op: function for op, function in (table | self.rewrites).items() if not (eager_random and is_random(op))
+        }
+
+
+REGISTRY = Registry()
+
+
+def is_random(op: object) -> bool:
+    return isinstance(op, Op) and torch.Tag.nondeterministic_seeded in op.tags
+
+
+def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
+    return Rule(function, tuple(inspect.signature(function).parameters))
+
+
+def _registrar(
+    table: dict[Any, Any], ops: Iterable[Any], family: Family | None = None, wrap: Any = None
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for op in torch_private.functional_overloads(ops):
+            table[op] = wrap(function, op) if wrap else function
+            if family:
+                REGISTRY.families.setdefault(op, family)
+        return function
+
+    return register
+
+
+def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
+    """A rewrite keeps the op's memory order, or a `view` that the user takes of its result could fail."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if result is NotImplemented or op.is_view:
+            return result
+        with torch_private.untraced():
+            expected = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            return with_order_of(result, expected)
+        return tuple(None if got is None else with_order_of(got, like) for got, like in zip(result, expected))
+
+    return run
+
+
+class Cost(enum.Enum):
+    """How Inductor runs an op. That decides its price, and whether the backward may compute it again."""
+
+    FUSED = enum.auto()  # inside the loops of its users
+    REDUCTION = enum.auto()  # fused with its operands, and stored
+    RESAMPLING = enum.auto()  # fused if it enlarges, and otherwise a reduction
+    LIBRARY_CALL = enum.auto()  # its operands and results are in memory
+    PRODUCT = enum.auto()  # a library call with the arithmetic of a matrix product
+    FFT = enum.auto()  # a library call with that of a Fourier transform
+
+
+@dataclass(frozen=True)
+class Family:
+    """Ops with one cost class, and one heading in the docs. Its methods are decorators that take ops or packets."""
+
+    name: str
+    cost: Cost
+
+    def rule(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register the ops' factors."""
+        return _registrar(REGISTRY.rules, ops, self, lambda function, _: as_rule(function))
+
+    def rewrite(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register a decomposition that tracing always applies. It may return NotImplemented."""
+        return _registrar(REGISTRY.rewrites, ops, self, _with_strides_of)
+
+    def expansion(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register a decomposition for when no factor of the op's rule fits a sharded operand."""
+        return _registrar(REGISTRY.expansions, ops, self)
+
+    def composite(self, *ops: Any) -> Callable[[Function], Function]:
+        """Register what an op is before autograd sees it, where torch's own definition would hide its structure."""
+        return _registrar(REGISTRY.composites, ops, self)
+
+
+def local(*ops: Any) -> Callable[[Function], Function]:
+    """Register what a rank computes, where that is not the op itself on its local operands."""
+    return _registrar(REGISTRY.local, ops)

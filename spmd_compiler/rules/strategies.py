@@ -1,0 +1,196 @@
+"""Turns an op's rule and its operands' layouts into one choice for the whole mesh, and memoizes it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
+
+from spmd_compiler.rules.factors import Diverges, Factor, Hint, Linear, Part, Port, Strategy, is_split, numel
+from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.sharding.placements import (
+    REPLICATE,
+    SUM,
+    Bounds,
+    Cut,
+    Layout,
+    Partial,
+    Placement,
+    Shard,
+    TensorType,
+    even_bounds,
+    is_coherent,
+    replicated,
+)
+from spmd_compiler.sharding.routes import route_cost
+
+MAX_CANDIDATES = 4  # for each mesh axis, beside running the op whole
+
+
+@dataclass(frozen=True)
+class Query:
+    """All that a choice can depend on, and so its memo key."""
+
+    op: Hashable
+    arguments: tuple[tuple[str, Hashable], ...]  # those that the rule names
+    ports: tuple[Port, ...]  # operands, then results
+    layouts: tuple[Layout, ...]  # by port: where an operand is, or where a result's users wish it were
+    operands: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    layouts: tuple[Layout, ...]  # by port: what the op takes and gives
+    settled: tuple[Layout, ...]  # by port: what a result is turned into at once
+    work: tuple[Bounds | None, ...]  # by mesh axis
+    operands: int
+    fits: bool = True  # False if an operand is split along a dimension that no factor covers
+    gathered: tuple[int, ...] = ()  # operands that are gathered for want of a rule
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    strategy: Strategy
+    detour: bool = False
+    gathered: tuple[int, ...] = ()
+
+
+@dataclass
+class StrategyCache:
+    mesh: tuple[int, ...]
+    enabled: bool = True
+    hits: int = 0
+    misses: int = 0
+    _choices: dict[Query, Choice] = field(default_factory=dict)
+
+    def choose(self, query: Query) -> Choice:
+        if self.enabled and (choice := self._choices.get(query)):
+            self.hits += 1
+            return choice
+        self.misses += 1
+        choice = self._choices[query] = _choose(query, self.mesh)
+        return choice
+
+
+def hints_for(query: Query) -> list[Hint]:
+    rule = REGISTRY.rule_for(query.op)
+    if rule is None:
+        return []
+    arguments: dict[str, Any] = dict(query.arguments)
+    hints = list(rule.factors(**arguments))
+    # Nothing is gained by splitting tensors that have no elements.
+    return [hint for hint in hints if not isinstance(hint, Factor) or all(map(numel, hint.ports))]
+
+
+def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
+    results = query.ports[query.operands :]
+    if (
+        results and REGISTRY.rule_for(query.op) and not any(map(numel, results))
+    ):  # nothing to compute, so every rank idles
+        layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
+        return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
+    hints = hints_for(query)
+    by_axis = [_candidates(query, hints, axis, ranks) for axis, ranks in enumerate(mesh)]
+    # Each axis lists its best first. Take the best combination whose axes do not collide in any tensor.
+    ranked = sorted(product(*map(enumerate, by_axis)), key=_badness)
+    for combination in ranked:
+        picks = [candidate for _, candidate in combination]
+        layouts = tuple(zip(*(pick.strategy.placements for pick in picks)))
+        settled = tuple(zip(*(pick.strategy.settled for pick in picks)))
+        if all(map(is_coherent, layouts + settled)):
+            break
+    gathered = tuple(sorted({index for pick in picks for index in pick.gathered}))
+    fits = not gathered and not any(pick.detour for pick in picks)
+    return Choice(layouts, settled, tuple(pick.strategy.work for pick in picks), query.operands, fits, gathered)
+
+
+def _badness(combination: Sequence[tuple[int, _Candidate]]) -> tuple[int, int]:
+    return sum(bool(candidate.gathered) for _, candidate in combination), sum(place for place, _ in combination)
+
+
+def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[_Candidate]:
+    """The strategies for one axis, best first. The last runs the op whole, which collides with nothing."""
+    placements = [layout[axis] for layout in query.layouts]
+    operands = query.ports[: query.operands]
+    split = tuple(port.index for port in operands if is_split(placements[port.index]) and numel(port))
+    whole = _Candidate(_whole(query, any(isinstance(hint, Diverges) for hint in hints) and ranks > 1), gathered=split)
+    if ranks == 1:
+        return [whole]
+
+    def cost(strategy: Strategy) -> float:
+        moves = [(port, placements[port.index], strategy.placements[port.index]) for port in operands]
+        for port in query.ports[query.operands :]:
+            given, settled = strategy.placements[port.index], strategy.settled[port.index]
+            moves.append((port, given, REPLICATE if isinstance(settled, Partial) else settled))
+            if isinstance(settled, Shard) and isinstance(placements[port.index], Shard):
+                moves.append((port, settled, placements[port.index]))
+        return sum(route_cost(TensorType(port.shape, port.dtype), (a,), (b,), (ranks,)) for port, a, b in moves)
+
+    factors = [hint for hint in hints if isinstance(hint, Factor)]
+    factors = [each for each in factors if each.may_gather or all(operands[i] in each.ports for i in split)]
+    found = list(_following(query, factors, placements, operands))
+    # A wish may move the bounds of a split that the operands already have, but not its dimension.
+    followed = [factor for factor in factors if any(_following(query, [factor], placements, operands))]
+    found = sorted([*found, *_following(query, followed, placements, query.ports[query.operands :])], key=cost)
+    if not found and not split:
+        found = [
+            hint.strategy(query.ports, query.operands)
+            for hint in hints
+            if isinstance(hint, Linear) and any(placements[port.index] == SUM for port in hint.operands)
+        ] or list(_following(query, factors, placements, query.ports[query.operands :]))
+    candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
+    if split:
+        candidates += _detours(query, factors, placements, split, ranks)
+    candidates = [*candidates[:MAX_CANDIDATES], whole]
+    return [replace(each, strategy=_grant_wishes(each.strategy, query, placements)) for each in candidates]
+
+
+def _whole(query: Query, diverges: bool) -> Strategy:
+    results = len(query.ports) - query.operands
+    given: tuple[Placement, ...] = (Partial("first") if diverges else REPLICATE,) * results
+    return Strategy((REPLICATE,) * query.operands + given, (REPLICATE,) * len(query.ports))
+
+
+def _following(
+    query: Query, factors: list[Factor], placements: list[Placement], leaders: Sequence[Port]
+) -> Iterator[Strategy]:
+    """The strategies that keep one of `leaders` split as it is."""
+    near = [placement for placement in placements if isinstance(placement, Shard)]
+    for factor, port in product(factors, leaders):
+        if isinstance(shard := placements[port.index], Shard) and (work := factor.follow(port, shard)):
+            yield factor.divide(work, query.ports, query.operands, near)
+
+
+def _detours(
+    query: Query, factors: list[Factor], placements: list[Placement], split: tuple[int, ...], ranks: int
+) -> list[_Candidate]:
+    """Transpose to a dimension that the op leaves alone, run it there, and transpose back."""
+    source = max((query.ports[index] for index in split), key=numel)
+    home = placements[source.index]
+    assert isinstance(home, Shard)
+    usable = [
+        factor
+        for factor in factors
+        if isinstance(role := factor.ports.get(source), Part) and role.dim != home.dim and factor.extent > 1
+    ]
+    candidates = []
+    for factor in sorted(usable, key=lambda each: (math.ceil(each.extent / ranks) / each.extent, each.reduces)):
+        strategy = factor.divide(Shard(0, even_bounds(factor.extent, ranks)), query.ports, query.operands)
+        settled = list(strategy.settled)
+        for port in query.ports[query.operands :]:
+            if port.ndim == source.ndim and isinstance(settled[port.index], Cut) and port.shape[home.dim] > 1:
+                same = port.shape[home.dim] == source.shape[home.dim]
+                settled[port.index] = home if same else Shard(home.dim, even_bounds(port.shape[home.dim], ranks))
+        candidates.append(_Candidate(replace(strategy, settled=tuple(settled)), detour=True))
+    return candidates
+
+
+def _grant_wishes(strategy: Strategy, query: Query, placements: list[Placement]) -> Strategy:
+    """Scatter a pending sum straight into the shards that its users want."""
+    settled = list(strategy.settled)
+    for index in range(query.operands, len(settled)):
+        if isinstance(placements[index], Shard) and strategy.placements[index] == SUM == settled[index]:
+            settled[index] = placements[index]
+    return replace(strategy, settled=tuple(settled))

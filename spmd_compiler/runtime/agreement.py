@@ -1,0 +1,188 @@
+"""Before each forward and backward, ranks make sure that they are about to run one program on one set of data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spmd_compiler import torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.parse import Options
+from spmd_compiler.runtime import fingerprints
+from spmd_compiler.runtime.meeting import SAME_DATA, Channel, Header, name_ranks, require_same
+from spmd_compiler.runtime.process_groups import MeshPosition
+
+SAME_WEIGHTS = (
+    "Seed every rank alike before building the model, load one checkpoint on all, or set broadcast_weights=True."
+)
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A tensor at a graph's edge that ranks must agree on."""
+
+    position: int
+    name: str
+    is_weight: bool = False
+    computed: bool = False  # whether ranks may differ by rounding
+    split_axes: tuple[int, ...] = ()  # ranks along these axes hold different parts
+
+
+@dataclass
+class AgreedGraph:
+    """A compiled graph that runs only when all ranks are about to run it."""
+
+    compiled: Callable[..., Any]
+    identity: Header  # options, inputs and program, as text
+    inputs: Sequence[Watched]
+    output_axes: Sequence[tuple[int, ...]]  # the axes that split each output
+    options: Options
+    position: MeshPosition
+    channel: Channel
+    forwards: int = 0
+    backwards: int = 0
+    known_weights: set[int] = field(default_factory=set)
+    backward_guarded: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        if torch_private.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
+            return self.compiled(*args)
+        weights = [args[each.position] for each in self.inputs if each.is_weight]
+        # Dynamo uses one graph for every instance of a class, and each has weights of its own.
+        instance = hash(tuple(torch_private.storage_id(x) for x in weights if _is_parameter(x)))
+        is_new = instance not in self.known_weights
+        compare, any_is_new = self._meet("the model's forward", self.forwards, is_new)
+        if any_is_new and self.options.broadcast_weights:
+            self._broadcast(weights)
+        if compare:
+            self._compare(self.inputs, args)
+        self.known_weights.add(instance)
+        self.forwards += 1
+        with self._running():
+            outputs = self.compiled(*args)
+        if not self.backward_guarded:
+            self.backward_guarded = True
+            torch_private.around_backward(outputs, args, self._backward)
+        return outputs
+
+    def _communicating(self) -> contextlib.AbstractContextManager[None]:
+        return self.channel.communicating(self.position.every_group, self.options.timeout)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._communicating(), contextlib.ExitStack() as stack:
+            if self.position.wiring.captured:
+                stack.enter_context(torch_private.asking_before_captures(self._agree_on_capture))
+            yield
+
+    def _agree_on_capture(self, intent: str) -> int | None:
+        """NCCL needs all ranks to record a call, all to replay that very recording, or all to run it plainly.
+
+        Returns a number for the occasion if all ranks have this intent.
+        """
+        header = {"call": "a CUDA graph", "intent": intent}
+        agreed = self.channel.meet(
+            header, lambda headers: len({each["intent"] for each in headers.values()}) == 1, self.options.timeout
+        )
+        return self.channel.meetings if agreed else None
+
+    @contextlib.contextmanager
+    def _backward(self, tangents: Sequence[Any], offset: int) -> Iterator[None]:
+        if self._meet("the model's backward", self.backwards)[0]:
+            watched = [
+                Watched(offset + number, f"the gradient of output {number}", computed=True, split_axes=axes)
+                for number, axes in enumerate(self.output_axes)
+            ]
+            self._compare(watched, tangents)
+        self.backwards += 1
+        del tangents  # the backward frees them as it goes
+        with self._running():
+            yield
+
+    def _meet(self, call: str, earlier_calls: int, is_new: bool = False) -> tuple[bool, bool]:
+        """Whether any rank wants tensors compared, and whether any has new weights or has recompiled."""
+        # Calls 1, 2, 4, 8 and so on, since a first batch of zeros is the same everywhere.
+        is_due = (earlier_calls + 1).bit_count() == 1 or self.options.check == "always"
+        header = {**self.identity, "call": call, "compare": is_due or is_new, "new": is_new}
+        return self.channel.meet(header, _judge_programs, self.options.timeout)
+
+    def _compare(self, watched: Sequence[Watched], values: Sequence[Any]) -> None:
+        # Keys count tensors only, since Dynamo may add sizes to the inputs on some ranks alone.
+        tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
+        found = fingerprints.fingerprints([(values[each.position], each.computed) for each in tensors])
+        prints = {
+            f"{number} {[self.position.coordinate[axis] for axis in each.split_axes]}": found[number]
+            for number, each in enumerate(tensors)
+        }
+        header = {"call": "a comparison of tensors", "prints": prints}
+        self.channel.meet(header, lambda headers: _judge_tensors(headers, tensors), self.options.timeout)
+
+    def _broadcast(self, weights: Sequence[torch.Tensor]) -> None:
+        with self._communicating():
+            for weight in weights:
+                staging = self.position.wiring.staging if weight.is_cpu else None
+                dense = weight.data.to(staging or weight.device).contiguous()
+                for axis, size in enumerate(self.position.shape):
+                    if size > 1 and dense.numel():
+                        dist.broadcast(dense.view(-1).view(torch.uint8), group=self.position.groups[axis,], group_src=0)
+                if dense.data_ptr() != weight.data_ptr():
+                    unique = tuple(slice(None) if stride else slice(1) for stride in weight.stride())
+                    weight.data[unique].copy_(dense[unique])
+
+
+def _is_parameter(weight: torch.Tensor) -> bool:
+    return isinstance(weight, torch.nn.Parameter) or weight.requires_grad
+
+
+def _judge_programs(headers: dict[int, Header]) -> list[bool]:
+    remedy = (
+        "Every rank must hold the same model, in the same train, eval, autocast and grad mode, with the same "
+        "parameters frozen, and run the same versions of torch and spmd-compiler. No code may depend on the rank."
+    )
+    require_same(headers, "program", "Ranks are about to run different programs", remedy, show=False)
+    return [any(header[wish] for header in headers.values()) for wish in ("compare", "new")]
+
+
+def _judge_tensors(headers: dict[int, Header], tensors: Sequence[Watched]) -> None:
+    first: dict[str, tuple[int, fingerprints.Fingerprint]] = {}
+    differing: dict[str, list[int]] = {}
+    for rank, header in headers.items():
+        for key, own in header["prints"].items():
+            if not fingerprints.match(first.setdefault(key, (rank, own))[1], own):
+                differing.setdefault(key, []).append(rank)
+    problems = {}
+    for key, ranks in differing.items():
+        tensor = tensors[int(key.split()[0])]
+        kind, remedy = (
+            ("hold different weights", SAME_WEIGHTS) if tensor.is_weight else ("pass different data", SAME_DATA)
+        )
+        if kind not in problems:
+            problems[kind] = (
+                f"Ranks {kind}: {tensor.name} on {name_ranks(ranks)} differs from rank {first[key][0]}'s. {remedy}"
+            )
+    if problems:
+        raise SpmdError("\n".join(problems.values()))
+
+
+@contextlib.contextmanager
+def sharing_failure(channel: Channel, action: str, timeout: float | None) -> Iterator[None]:
+    """If this rank fails on its way to a meeting, it still goes there, so that the others learn why."""
+    meetings = channel.meetings
+    try:
+        yield
+    except Exception as error:
+        if torch_private.is_control_flow(error):
+            raise
+        if channel.meetings == meetings:
+            with contextlib.suppress(SpmdError):
+                channel.meet(
+                    {"failed": f"failed to {action}: {type(error).__name__}: {error}"[:4000]}, lambda _: None, timeout
+                )
+        if torch_private.would_run_eagerly(error):
+            raise SpmdError(f"Failed to {action}: {type(error).__name__}: {error}") from error
+        raise

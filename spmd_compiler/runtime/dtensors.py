@@ -1,0 +1,152 @@
+"""Between DTensors and the plain tensors that compiled graphs take."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from spmd_compiler import torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.edge_markers import WHOLE
+from spmd_compiler.sharding.placements import chunk_bounds
+
+HIDDEN_DTENSOR = (
+    "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as an attribute or a dataclass's "
+    "field. Pass it as an argument, or in a list, tuple or dict. Pass a module with DTensor weights as one too."
+)
+
+
+@contextlib.contextmanager
+def explaining_errors() -> Iterator[None]:
+    try:
+        with torch_private.naming_graph_breaks():
+            yield
+    except RuntimeError as error:
+        if not isinstance(error, SpmdError) and "DTensor" in str(error):
+            raise SpmdError(HIDDEN_DTENSOR) from error
+        raise
+
+
+def _split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
+    if len(placements) != mesh.ndim:
+        raise SpmdError(
+            f"The mesh has {mesh.ndim} axes, but there are {len(placements)} placements. Give one for each."
+        )
+    dims = []
+    for placement in placements:
+        if type(placement) is Shard and -ndim <= placement.dim < ndim and placement.dim % ndim not in dims:
+            dims.append(placement.dim % ndim)
+        elif isinstance(placement, Replicate):
+            dims.append(WHOLE)
+        else:
+            raise SpmdError(
+                f"The placements {tuple(placements)} are not supported for a tensor with {ndim} dimensions. Give each "
+                "mesh axis Replicate(), or Shard(dim) with a dimension that no other axis splits."
+            )
+    return tuple(dims)
+
+
+def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[slice, ...]:
+    """The index of this rank's part of a tensor of `shape`, one slice for each dimension.
+
+    Parts are those of `torch.chunk` and DTensor. An empty one starts at the dimension's size.
+    """
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise SpmdError(
+            "This rank is not in the mesh, so it holds no part. Call local_slices only on the mesh's ranks."
+        )
+    slices = [slice(0, size) for size in shape]
+    for dim, ranks, rank in zip(_split_dims(len(shape), mesh, placements), mesh.shape, coordinate):
+        if dim != WHOLE:
+            slices[dim] = slice(*chunk_bounds(shape[dim], ranks)[rank : rank + 2])
+    return tuple(slices)
+
+
+def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """The local tensor, and the dimension that each mesh axis splits."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+    local, slices = tensor.to_local(), local_slices(tensor.shape, tensor.device_mesh, tensor.placements)
+    if tuple(local.shape) != (expected := tuple(each.stop - each.start for each in slices)):
+        raise SpmdError(
+            f"A DTensor of shape {tuple(tensor.shape)}, placed {tensor.placements}, has a local shape of "
+            f"{tuple(local.shape)}, not {expected}. Cut it with spmd_compiler.local_slices, and pass shape= and "
+            "stride= to DTensor.from_local."
+        )
+    return torch_private.waited(local), _split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
+
+
+def put_together(local: torch.Tensor, mesh: DeviceMesh, dims: Sequence[int], like: torch.Tensor) -> DTensor:
+    """`like` gives the global shape and strides."""
+    placements = [Replicate() if dim == WHOLE else Shard(dim) for dim in dims]
+    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
+
+
+def check_meshes(mesh: DeviceMesh | None, option: object, of_inputs: Sequence[DeviceMesh]) -> None:
+    if any(other != mesh for other in of_inputs):
+        raise SpmdError(
+            f"The DTensor inputs lie on {list(dict.fromkeys(of_inputs))}, but the model runs on {mesh}. "
+            "Put all on one mesh."
+        )
+    if mesh is not None and isinstance(option, tuple) and option != tuple(mesh.shape):
+        raise SpmdError(f"mesh={option} is not the shape of the DTensors' mesh, {mesh}. Leave the option out.")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a module keeps a parameter or buffer."""
+
+    table: dict[str, Any]
+    name: str
+    tensor: DTensor
+
+
+def distributed_state(roots: Sequence[torch.nn.Module]) -> list[Slot]:
+    tables = [table for root in roots for module in root.modules() for table in torch_private.tensor_tables(module)]
+    return [Slot(table, name, x) for table in tables for name, x in table.items() if isinstance(x, DTensor)]
+
+
+@contextlib.contextmanager
+def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
+    """Stand each replicated DTensor's local tensor in for it. Gradients still flow to the DTensor."""
+    for slot in state:
+        if not all(placement.is_replicate() for placement in slot.tensor.placements):
+            raise SpmdError(
+                f"The model's {slot.name!r} is placed {slot.tensor.placements}, but weights must be plain or "
+                "replicated. With FSDP2, call fully_shard on the outermost module only."
+            )
+    stand_ins = {key: x.to_local() for key, x in {id(slot.tensor): slot.tensor for slot in state}.items()}
+    for slot in state:
+        slot.table[slot.name] = stand_ins[id(slot.tensor)]
+    try:
+        yield
+    finally:
+        for slot in state:
+            current = slot.table[slot.name]
+            if current is stand_ins[id(slot.tensor)]:
+                slot.table[slot.name] = slot.tensor
+            elif type(current) is torch.Tensor:  # the forward assigned a new buffer
+                slot.table[slot.name] = DTensor.from_local(current, slot.tensor.device_mesh, slot.tensor.placements)
+
+
+def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
+    """The modules that a function is bound to, finds on its object, closes over or names as globals."""
+    values = [getattr(function, "__self__", None)]
+    if isinstance(function, functools.partial):
+        values += [function.func, *function.args, *function.keywords.values(), *modules_used_by(function.func)]
+    elif inspect.isfunction(function) or inspect.ismethod(function):
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            used = inspect.getclosurevars(inspect.unwrap(function))
+            values += [*used.nonlocals.values(), *used.globals.values()]
+    owner = values[0]
+    values += [] if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
+    return [value for value in values if isinstance(value, torch.nn.Module)]

@@ -1,0 +1,202 @@
+"""A host-side meeting point for the ranks of a mesh.
+
+It runs over the process group's store rather than over a collective. So a meeting cannot be confused with any
+other traffic, never touches a device, and can say who failed to turn up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spmd_compiler import torch_private
+from spmd_compiler.backend import cache_keys
+from spmd_compiler.errors import SpmdError
+
+Header = dict[str, Any]
+Judge = Callable[[dict[int, Header]], Any]
+"""Runs on one rank, with every rank's header. Returns what all ranks get, or raises the SpmdError that all raise."""
+
+DEFAULT_TIMEOUT = 600.0  # seconds, if the process group has no time-out of the user's
+COMPILE_TIMEOUT = 3600.0  # how long a rank that is known to be compiling is waited for
+FAILURE_GRACE = 3.0  # how long a rank that failed in mid-step waits to see whether all did
+EXPLANATION_GRACE = 0.5  # how long a rank whose connections have closed gets to say why
+PROBE_INTERVAL = 1.0
+STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
+SAME_DATA = (
+    "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler "
+    "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile."
+)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+def default_timeout() -> float:
+    return torch_private.chosen_timeout() or DEFAULT_TIMEOUT
+
+
+class Channel:
+    def __init__(self, members: tuple[int, ...]) -> None:
+        self.members, self.rank = members, dist.get_rank()
+        self.meetings = 0
+        self.broken: str | None = None
+        # A store outlives process groups and restarts, so each use of it gets a prefix of its own.
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"spmd/{restart}/{cache_keys.digest(members)[:12]}", torch_private.default_store())
+        self.store: Any = dist.PrefixStore(str(store.add(f"joined/{self.rank}", 1)), store)
+
+    def meet(self, header: Header, judge: Judge, timeout: float | None = None) -> Any:
+        """Wait for every rank's header, and return the judgement."""
+        if self.broken:
+            raise SpmdError(self.broken)
+        self.meetings += 1
+        try:
+            if len(self.members) == 1 or torch_private.is_fake_world():
+                verdict = _judged(judge, {self.rank: json.loads(json.dumps(header))})
+            else:
+                verdict = json.loads(self._meet(header, judge, timeout or default_timeout()))
+        except dist.DistError as error:
+            raise SpmdError(STORE_GONE) from error
+        if "error" in verdict:
+            raise SpmdError(verdict["error"])
+        return verdict["result"]
+
+    def _meet(self, header: Header, judge: Judge, timeout: float) -> bytes:
+        meeting = self.meetings
+        self.store.append(f"{meeting}/headers", json.dumps([self.rank, header]) + "\n")
+        if self.store.add(f"{meeting}/count", 1) < len(self.members):
+            return self._await_verdict(timeout)
+        verdict = self._decide(_judged(judge, self._headers()))
+        for key in ("headers", "count", "verdict"):  # all have arrived here, so none needs the last meeting's keys
+            self.store.delete_key(f"{meeting - 1}/{key}")
+        return verdict
+
+    def _headers(self) -> dict[int, Header]:
+        lines = self.store.get(f"{self.meetings}/headers").splitlines()
+        return dict(sorted(map(json.loads, lines), key=lambda pair: pair[0]))
+
+    def _decide(self, verdict: Header) -> bytes:
+        """The first verdict stands, so a rank that arrives too late hears the same as those that gave up on it."""
+        return self.store.compare_set(f"{self.meetings}/verdict", "", json.dumps(verdict))
+
+    def _await_verdict(self, timeout: float) -> bytes:
+        key = f"{self.meetings}/verdict"
+        start = probed = active = time.monotonic()
+        while not self.store.check([key]):
+            now = time.monotonic()
+            time.sleep(min((now - start) / 16, 0.05))
+            if now - probed < PROBE_INTERVAL:
+                continue
+            probed = now
+            if self.store.check([key]):
+                break
+            missing = sorted(set(self.members) - set(self._headers()))
+            if cause := self._known_failure(missing):
+                return self._decide({"error": cause})
+            if now - start < COMPILE_TIMEOUT and any(self.store.add(f"compiling/{rank}", 0) for rank in missing):
+                active = now
+            if missing and now - active > timeout:
+                message = (
+                    f"Timed out: {name_ranks(missing)} did not make this call within {timeout:g} s. Every rank of the "
+                    "mesh must make the same calls in the same order, also for validation and logging. If a rank is "
+                    "only slow, raise the `timeout` option."
+                )
+                return self._decide({"error": message})
+        return self.store.get(key)
+
+    def _known_failure(self, suspects: Sequence[int]) -> str | None:
+        # A rank that gives up records why before it hangs up, so look at the connections first.
+        dead = [rank for rank in suspects if rank != self.rank and torch_private.has_hung_up(rank)]
+        if self.store.check(["failure"]):
+            return self.store.get("failure").decode()
+        return f"The process of {name_ranks(dead)} has died or exited. Its own log says why." if dead else None
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Tell waiting ranks that this one is slow for a reason."""
+        self.store.add(f"compiling/{self.rank}", 1)
+        try:
+            yield
+        finally:
+            self.store.add(f"compiling/{self.rank}", -1)
+
+    @contextlib.contextmanager
+    def communicating(self, groups: Sequence[dist.ProcessGroup], timeout: float | None = None) -> Iterator[None]:
+        """Collectives that start in this context get `timeout`.
+
+        If this rank fails between them, it records the first cause, and releases the ranks that wait for it.
+        """
+        timeout = timeout or default_timeout()
+        try:
+            with torch_private.timing_out(groups, timeout):
+                yield
+        except Exception as error:
+            if len(self.members) == 1 or torch_private.is_control_flow(error):
+                raise
+            cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"
+            try:
+                if "Timed out" in str(error):  # gloo has closed every connection, so all peers would seem dead
+                    cause += f"\nA rank sent nothing for {timeout:g} s. If it is only slow, raise the `timeout` option."
+                elif self._all_fail_alike(error):
+                    raise
+                elif self._known_failure(self.members):
+                    time.sleep(EXPLANATION_GRACE)
+                    cause = self._known_failure(self.members) or cause
+                cause = self.store.compare_set("failure", "", cause).decode()
+            except dist.DistError:
+                cause = STORE_GONE
+            self.broken = f"{cause}\nThe ranks are out of step now. Restart the job from its last checkpoint."
+            torch_private.hang_up(groups)
+            raise SpmdError(self.broken) from error
+
+    def _all_fail_alike(self, error: Exception) -> bool:
+        """An error that every rank gets, such as that of a second backward, leaves them in step."""
+        if isinstance(error, torch.OutOfMemoryError | MemoryError | dist.DistError):
+            return False
+        key, deadline = f"{self.meetings}/failed/{cache_keys.digest(str(error))}", time.monotonic() + FAILURE_GRACE
+        self.store.add(key, 1)
+        while not self._known_failure(self.members):
+            if self.store.add(key, 0) == len(self.members):
+                return True
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        return False
+
+
+def _judged(judge: Judge, headers: dict[int, Header]) -> Header:
+    try:
+        for rank, header in headers.items():
+            if "failed" in header:
+                raise SpmdError(f"Rank {rank} {header['failed']}")
+        if all("inputs" in header for header in headers.values()):
+            require_same(headers, "options", "Ranks pass different options", "Give every rank the same ones.")
+            require_same(headers, "inputs", "Ranks pass inputs of different shapes, types or layouts", SAME_DATA)
+        require_same(
+            headers,
+            "call",
+            "Ranks are making different calls",
+            "Every rank must make the same calls in the same order.",
+        )
+        return {"result": judge(headers)}
+    except SpmdError as error:
+        return {"error": str(error)}
+
+
+def require_same(headers: dict[int, Header], field: str, problem: str, remedy: str, show: bool = True) -> None:
+    by_value: dict[str, list[int]] = {}
+    for rank, header in headers.items():
+        by_value.setdefault(str(header.get(field)), []).append(rank)
+    if len(by_value) > 1:
+        sides = [f"{value} on {name_ranks(ranks)}" if show else name_ranks(ranks) for value, ranks in by_value.items()]
+        raise SpmdError(f"{problem}: {(', but ' if show else ' against ').join(sides[:4])}. {remedy}")

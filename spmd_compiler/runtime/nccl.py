@@ -1,0 +1,122 @@
+"""Makes NCCL groups ready for a rank's programs, and ends what it made before the user's groups end.
+
+Kernels of two communicators can deadlock if GPUs start them in different orders. All ranks launch in one order, and
+with NCCL_LAUNCH_ORDER_IMPLICIT each GPU starts kernels in that order, while they still overlap. Gradients then get
+a communicator of their own, so that a halo does not queue behind them. NCCL reads that variable once, so where it
+may have been read too early, ranks finish with one communicator before they launch on another.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import socket
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from spmd_compiler import torch_private
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.runtime.meeting import Channel, Header, default_timeout
+
+ORDER_VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
+FIRST_ORDERING_VERSION = (2, 26)
+
+
+@dataclass(frozen=True)
+class Link:
+    """A rank's place in a mesh of GPUs."""
+
+    gpu: torch.device
+    groups: tuple[dist.ProcessGroup, ...]
+    gradient_group: dist.ProcessGroup | None
+
+
+_links: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device | None], Link] = {}
+_started: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+def request_launch_order() -> bool:
+    """Whether NCCL orders the kernels of all communicators. It is asked to, unless it is too late or the user chose."""
+    if torch.cuda.nccl.version() < FIRST_ORDERING_VERSION:
+        return False
+    if not torch_private.nccl_may_have_started():
+        os.environ.setdefault(ORDER_VARIABLE, "1")
+    return os.environ.get(ORDER_VARIABLE) == "1"
+
+
+def candidate_gpus(device: torch.device | None) -> list[tuple[int, str]]:
+    """The GPUs that this rank may mean, best first, each with a name that is unique in the cluster."""
+    by_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    indices = [torch.cuda.current_device(), by_rank] if device is None else [device.index] * 2
+    return [(index, f"{socket.gethostname()} {torch.cuda.get_device_properties(index).uuid}") for index in indices]
+
+
+def judge_gpus(headers: Mapping[int, Header]) -> int:
+    """The first place among the candidates at which every rank has a GPU of its own."""
+    for place in range(2):
+        owners: dict[str, int] = {}
+        pairs = ((owners.setdefault(header["gpus"][place][1], rank), rank) for rank, header in headers.items())
+        if not (clash := next((pair for pair in pairs if pair[0] != pair[1]), None)):
+            return place
+    raise SpmdError(
+        f"Ranks {clash[0]} and {clash[1]} use the same GPU, which NCCL does not allow. Put the model and its inputs "  # type: ignore[index]
+        "on torch.device('cuda', int(os.environ['LOCAL_RANK'])), and start no more ranks than there are GPUs."
+    )
+
+
+def connect(
+    channel: Channel,
+    groups: Sequence[dist.ProcessGroup],
+    device: torch.device | None,
+    identity: Header,
+    timeout: float | None,
+) -> Link:
+    """The first call for these groups is a meeting. `device` is the GPU of the rank's tensors, if any is on one."""
+    key = tuple(dict.fromkeys(groups)), device
+    if key in _links:
+        return _links[key]
+    gpus = candidate_gpus(device)
+    header = {**identity, "call": "setting up NCCL", "gpus": gpus, "ordered": request_launch_order()}
+    place, ordered = channel.meet(
+        header, lambda headers: [judge_gpus(headers), all(each["ordered"] for each in headers.values())], timeout
+    )
+    gpu = torch.device("cuda", gpus[place][0])
+    gradient_group = None
+    if ordered and len(channel.members) > 1 and torch_private.is_nccl(groups[0]):
+        store = dist.PrefixStore(f"gradients/{channel.meetings}", channel.store)
+        name = f"spmd gradients {' '.join(map(torch_private.group_name, key[0]))} {device is None}"
+        gradient_group = torch_private.new_nccl_group(name, store, channel.members, timeout or default_timeout())
+    _watch_teardown()
+    _links[key] = Link(gpu, key[0], gradient_group)
+    every_group = [*key[0], *filter(None, [gradient_group])]
+    with channel.communicating(every_group, timeout):
+        for group in every_group:
+            start_communicator(group, gpu)
+    return _links[key]
+
+
+def start_communicator(group: dist.ProcessGroup, gpu: torch.device) -> None:
+    """A group's first call makes its communicator, and all its ranks must join that. A halo involves only some."""
+    if group not in _started:
+        with torch_private.real_tensors(), torch.cuda.device(gpu):
+            dist.all_reduce(torch.zeros(1, device=gpu), group=group)
+        _started.add(group)
+
+
+@functools.cache
+def _watch_teardown() -> None:
+    torch_private.before_shutdown(_disconnect)
+    atexit.register(torch_private.release_captures)
+
+
+def _disconnect(group: dist.ProcessGroup) -> None:
+    for key in [key for key, link in _links.items() if group in link.groups]:
+        link = _links.pop(key)
+        torch_private.release_captures()  # NCCL would wait for the graphs that hold its calls
+        if link.gradient_group is not None:
+            torch_private.end_group(link.gradient_group)

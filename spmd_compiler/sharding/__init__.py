@@ -1,0 +1,4 @@
+"""Who holds and who sends which rows, in integers alone.
+
+It may import no other folder.
+"""

@@ -1,0 +1,220 @@
+"""The cheapest sequence of one-axis steps from one layout to another, and what each step moves."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
+from itertools import pairwise, product
+
+import networkx
+import numpy as np
+import torch
+
+from spmd_compiler.errors import PlanError
+from spmd_compiler.sharding.exchange import Exchange, plan_exchange
+from spmd_compiler.sharding.placements import (
+    REPLICATE,
+    SUM,
+    Cut,
+    Halo,
+    Layout,
+    Overlap,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    TensorType,
+    describe,
+    even_bounds,
+    is_coherent,
+    largest_shape,
+    row_count,
+    with_placement,
+)
+
+LOCAL_KINDS = frozenset({"slice", "mask"})
+SENDABLE = frozenset(  # by gloo and by NCCL
+    {torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+MAX_PAIRWISE_RANKS = 8
+MESSAGE_BYTES = 4096  # a collective's latency, as the bytes that could have been sent in that time
+
+
+@dataclass(frozen=True)
+class Step:
+    """A change of placement on one mesh axis."""
+
+    axis: int
+    source: Layout
+    target: Layout
+
+    @property
+    def before(self) -> Placement:
+        return self.source[self.axis]
+
+    @property
+    def after(self) -> Placement:
+        return self.target[self.axis]
+
+    @cached_property
+    def kind(self) -> str | None:
+        return step_kind(self.before, self.after)
+
+    @cached_property
+    def communicates(self) -> bool:
+        return communicates(self.before, self.after)
+
+
+def step_kind(before: Placement, after: Placement) -> str | None:
+    """The name of the one operation that turns `before` into `after`, if there is one."""
+    match before, after:
+        case Replicate(), Shard() | Halo():
+            return "slice"
+        case (Replicate(), Partial()) | (Shard() | Overlap(), Partial("sum")):
+            return "mask"
+        case Partial(op), Replicate():
+            return {"first": "broadcast", "moments": "all_gather"}.get(op, "all_reduce")
+        case Partial("sum"), Shard():
+            return "reduce_scatter"
+        case Shard(), Replicate():
+            return "all_gather"
+        case (Shard(dim, _, 1), Halo(other)) | (Overlap(dim), Shard(other, _, 1)) if dim == other:
+            return "halo"
+        case Shard(), Shard():
+            return "halo" if exchange_of(before, after) else "all_to_all"
+    return None
+
+
+def exchange_of(before: Placement, after: Placement) -> Exchange | None:
+    """The row exchange that performs a step, if the step stays within one dimension."""
+    match before, after:
+        case Shard(dim, bounds, 1), Halo(other, rows) if dim == other:
+            return plan_exchange(bounds, rows)
+        case Overlap(dim, rows), Shard(other, bounds, 1) if dim == other:
+            return plan_exchange(bounds, rows)
+        case Shard(dim, bounds, repeats), Shard(other, wanted, times) if (dim, repeats) == (other, times):
+            return plan_exchange(bounds, tuple((range(*pair),) for pair in pairwise(wanted)))
+    return None
+
+
+def gathers_pairwise(shard: Shard) -> bool:
+    """A backend's all-gather needs equal parts, and copies a rank's own. Few ranks can swap the true parts instead."""
+    ranks = len(shard.sizes)
+    return ranks == 2 or (ranks <= MAX_PAIRWISE_RANKS and len(set(shard.sizes)) > 1)
+
+
+def communicates(before: Placement, after: Placement) -> bool:
+    """A collective is skipped only when it is empty for every rank of the axis."""
+    exchange = exchange_of(before, after)
+    return any(exchange.rows_received()) if exchange else step_kind(before, after) not in LOCAL_KINDS
+
+
+def _sent_shares(tensor: TensorType, step: Step, ranks: int) -> list[float]:
+    """What each rank of the step's axis hands over for the others, as a share of what they hold together."""
+    before, after = step.before, step.after
+    if (exchange := exchange_of(before, after)) and isinstance(before, Cut):
+        period = before.period if isinstance(before, Shard) else tensor.shape[before.dim]
+        rows = exchange.rows_received() if isinstance(before, Overlap) else exchange.rows_sent()
+        return [count / max(period, 1) for count in rows]
+    held, kept = (
+        [size / max(each.period, 1) for size in each.sizes] if isinstance(each, Shard) else []
+        for each in (before, after)
+    )
+    if held and kept:
+        return [share * (1 - staying) for share, staying in zip(held, kept)]
+    if isinstance(before, Shard) and gathers_pairwise(before):
+        return [share * (ranks - 1) for share in held]
+    if held or kept:  # padded to the largest part
+        return [max(held or kept) * (ranks - 1)] * ranks
+    has_nan_flags = before in (Partial("max"), Partial("min")) and tensor.dtype.is_floating_point
+    return [ranks - 1 if step.kind == "all_gather" else 1 + has_nan_flags] * ranks
+
+
+def step_bytes(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> int:
+    """The bytes that the busiest rank hands to the step's collective for other ranks."""
+    if not step.communicates:
+        return 0
+    together = math.prod(largest_shape(tensor.shape, with_placement(step.source, step.axis, REPLICATE)))
+    return round(together * max(_sent_shares(tensor, step, mesh[step.axis]))) * wire_itemsize(tensor, step.before)
+
+
+def sent_bytes_by_rank(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> np.ndarray:
+    """The same for each rank, in an array of the mesh's shape."""
+
+    def shares(axis: int, placement: Placement) -> list[float]:
+        if axis == step.axis:
+            return _sent_shares(tensor, step, mesh[axis])
+        if isinstance(placement, Shard):
+            return [size / max(placement.period, 1) for size in placement.sizes]
+        if isinstance(placement, Halo | Overlap):
+            return [row_count(rows) / max(tensor.shape[placement.dim], 1) for rows in placement.rows]
+        return [1] * mesh[axis]
+
+    share = reduce(np.multiply.outer, [np.array(shares(axis, each), float) for axis, each in enumerate(step.source)])
+    return np.rint(share * math.prod(tensor.shape)).astype(np.int64) * wire_itemsize(tensor, step.before)
+
+
+def wire_itemsize(tensor: TensorType, before: Placement) -> int:
+    """Narrow floats are reduced as float32, and integers that some backend lacks as int64."""
+    dtype = tensor.dtype
+    if not isinstance(before, Partial) or before.op == "first" or dtype.is_complex or dtype == torch.bool:
+        return dtype.itemsize
+    return max(dtype.itemsize, 4 if dtype.is_floating_point else 0 if dtype in SENDABLE else 8)
+
+
+def ring_passes(kind: str | None, ranks: int) -> float:
+    """A ring sends almost all of an all-reduce twice."""
+    return 2 - 2 / ranks if kind == "all_reduce" else 1
+
+
+def _waypoints(tensor: TensorType, source: Placement, target: Placement, ranks: int) -> list[Placement]:
+    ends = [source, target]
+    shards = [Shard(end.dim, even_bounds(tensor.shape[end.dim], ranks)) for end in ends if isinstance(end, Cut)]
+    detours = [SUM] if isinstance(source, Overlap) else []
+    return list(dict.fromkeys([*ends, REPLICATE, *([] if step_kind(source, target) else shards + detours)]))
+
+
+def _is_sound(step: Step) -> bool:
+    """Padding that is not zero would be counted once per term of a sum that is still pending."""
+    pending = any(isinstance(placement, Partial | Overlap) for placement in step.target)
+    padded = isinstance(step.after, Halo) and step.after.fill != 0
+    return step.kind is not None and not (pending and padded)
+
+
+@lru_cache(maxsize=16384)
+def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[int, ...]) -> tuple[Step, ...]:
+    if source == target:
+        return ()
+    # Only when nothing else works does an axis move aside that stays as it is, or that a halo exchange serves.
+    for direct in (True, False):
+        stops = [
+            list(dict.fromkeys([before, after]))
+            if direct and (before == after or step_kind(before, after) == "halo")
+            else _waypoints(tensor, before, after, ranks)
+            for before, after, ranks in zip(source, target, mesh)
+        ]
+        graph = networkx.DiGraph()
+        graph.add_nodes_from(layout for layout in product(*stops) if is_coherent(layout))
+        for layout in list(graph):
+            for axis, placements in enumerate(stops):
+                for placement in placements:
+                    step = Step(axis, layout, with_placement(layout, axis, placement))
+                    if placement != layout[axis] and step.target in graph and _is_sound(step):
+                        graph.add_edge(layout, step.target, step=step, weight=_step_cost(tensor, step, mesh))
+        if source in graph and target in graph and networkx.has_path(graph, source, target):
+            return tuple(graph.edges[edge]["step"] for edge in pairwise(networkx.dijkstra_path(graph, source, target)))
+    raise PlanError(f"No route from [{describe(source)}] to [{describe(target)}] for shape {tensor.shape}.")
+
+
+def _step_cost(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> float:
+    # The last term breaks ties towards small intermediate tensors.
+    held = math.prod(largest_shape(tensor.shape, step.target)) / max(math.prod(tensor.shape), 1)
+    passes = ring_passes(step.kind, mesh[step.axis])
+    # Even where a halo reads everything, it stays a halo.
+    messages = step.communicates + (step.kind == "all_gather")
+    return passes * step_bytes(tensor, step, mesh) + MESSAGE_BYTES * messages + 1 + held
+
+
+def route_cost(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[int, ...]) -> float:
+    return sum(_step_cost(tensor, step, mesh) for step in find_route(tensor, source, target, mesh))

@@ -1,0 +1,54 @@
+"""Messages to chosen peers alone. NCCL's all-to-all would post a send and a receive to every rank, even empty ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.transport import collectives
+
+
+@collectives.define(
+    "send_receive(Tensor x, int[] readers, int[] sent, int[] owners, int[] received, str group) -> Tensor"
+)
+def send_receive(
+    x: torch.Tensor, readers: list[int], sent: list[int], owners: list[int], received: list[int], group: str
+) -> torch.Tensor:
+    """Consecutive parts of `x` go to `readers`. The result, once awaited, holds the parts from `owners`."""
+    return x.new_empty(sum(received))
+
+
+def _post(
+    x: torch.Tensor, readers: list[int], sent: list[int], owners: list[int], received: list[int], group: str
+) -> torch.Tensor:
+    result = x.new_empty(sum(received))
+    if readers or owners:
+        sends = zip(x.split_with_sizes(sent), readers)
+        receives = zip(result.split_with_sizes(received), owners)
+        torch_private.post_messages(group, sends, receives, result)
+    return result
+
+
+@collectives.define("announce(Tensor x) -> Tensor")
+def announce(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    """Stands before a program's first collective, and tells the other ranks if no CUDA graph is recording it."""
+    return x.new_empty(0)
+
+
+def _announce(x: torch.Tensor) -> torch.Tensor:
+    torch_private.announce_plain_run()
+    return x.new_empty(0)
+
+
+for _op, _kernel in ((send_receive, _post), (announce, _announce)):
+    collectives.implement(_op, _kernel)
+    torch.fx.has_side_effect(_op)
+RUNTIME_OPS = (send_receive, announce)
+
+
+def with_peers(counts: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The ranks whose count is not zero, and those counts."""
+    return [rank for rank, count in enumerate(counts) if count], [count for count in counts if count]
