@@ -17,9 +17,9 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local import edge_markers
-from spmd_compiler.rules.builtin import randomness
+from spmd_compiler.local import edge_markers, shared_ops
 from spmd_compiler.rules.registry import is_random
+from spmd_compiler.sharding import chunk_layouts
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -84,7 +84,7 @@ def _erase_markers(program: ir.Program) -> None:
     for position, marker in enumerate(outputs):
         if isinstance(marker, fx.Node) and marker.target is edge_markers.to_local:
             outputs[position] = value = marker.all_input_nodes[0]
-            program.departures[position] = edge_markers.edge_layout(
+            program.departures[position] = chunk_layouts.edge_layout(
                 ir.type_of(value).shape, marker.args[3], program.mesh
             )  # type: ignore[arg-type]
             graph.output_node().meta.setdefault("local_values", {})[position] = marker.meta["val"]
@@ -95,7 +95,7 @@ def _erase_markers(program: ir.Program) -> None:
         placeholder, shape, _, dims = marker.args
         placeholder.meta.setdefault("local_value", placeholder.meta["val"])
         placeholder.meta["val"] = marker.meta["val"]
-        program.arrivals[placeholder] = edge_markers.edge_layout(shape, dims, program.mesh)
+        program.arrivals[placeholder] = chunk_layouts.edge_layout(shape, dims, program.mesh)
         marker.replace_all_uses_with(placeholder)
         graph.erase_node(marker)
 
@@ -215,10 +215,10 @@ def _seed_random_ops(graph: fx.Graph) -> None:
     shared, seeds, start = {"backward": False, "origin": "seed"}, {}, 0
     for (device, dtype), draws in kinds.items():
         if device not in seeds:
-            seeds[device] = insert(first, shared, aten.randint.low, *randomness.SEED_ARGUMENTS, device=device)
+            seeds[device] = insert(first, shared, aten.randint.low, *shared_ops.SEED_ARGUMENTS, device=device)
         seed, sizes = seeds[device], {draw: math.prod(ir.type_of(draw).shape) for draw in draws}
         pooled, origin = sum(size for size in sizes.values() if size <= SMALL_DRAW), start
-        pool = insert(first, shared, randomness.uniform, seed, origin, [pooled], dtype)
+        pool = insert(first, shared, shared_ops.uniform, seed, origin, [pooled], dtype)
         for draw in sorted(draws, key=lambda draw: sizes[draw] > SMALL_DRAW):
             meta, shape = ir.provenance(draw), list(ir.type_of(draw).shape)
             if sizes[draw] <= SMALL_DRAW:
@@ -226,5 +226,5 @@ def _seed_random_ops(graph: fx.Graph) -> None:
                 numbers.meta["whole"] = True
                 draw.replace_all_uses_with(insert(draw, meta, aten.view.default, numbers, shape))
             else:
-                draw.replace_all_uses_with(insert(draw, meta, randomness.uniform, seed, start, shape, dtype))
+                draw.replace_all_uses_with(insert(draw, meta, shared_ops.uniform, seed, start, shape, dtype))
             start += sizes[draw]

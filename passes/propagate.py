@@ -21,10 +21,10 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.ir.splice import inline
-from spmd_compiler.local.edge_markers import WHOLE, edge_dims, edge_layout
 from spmd_compiler.rules.factors import Port, is_split
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.rules.strategies import Choice, Query
+from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,

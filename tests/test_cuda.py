@@ -16,10 +16,11 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401, it regist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spmd_compiler
-from spmd_compiler.local.edge_markers import edge_layout
+from spmd_compiler.local import shared_ops
 from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.rules.builtin import randomness
 from spmd_compiler.runtime import fingerprints
+from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.testing import check, simulator
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -88,7 +89,7 @@ def test_global_indices_pass_32_bits(monkeypatch, device):
         drawn, pooled, largest, counted = (y.to_local().cpu() for y in spmd_compiler.compile(indices, strict=True)(x))
     tile = Tile(shape, torch.float32, torch.device("cpu"), edge_layout(shape, (3, 4), mesh), (63, 63))
     arguments = {"seed": torch.tensor([5, 5]), "start": 0, "size": list(shape), "dtype": torch.float32}
-    assert torch.equal(drawn, randomness.hash_indices(Site(randomness.uniform, arguments, {}, [tile])))
+    assert torch.equal(drawn, randomness.hash_indices(Site(shared_ops.uniform, arguments, {}, [tile])))
     planes, corner = torch.arange(320).view(-1, 1, 1) * 4036**2, torch.arange(4032, 4036)
     assert torch.equal(pooled[0, 0], planes[1::2] + corner[:, None] * 4036 + corner)
     assert largest == 320 * 4036**2 - 1

@@ -11,7 +11,7 @@ from spmd_compiler import explain
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.plans.explanation import joint_graph
-from spmd_compiler.plans.plan import summarize
+from spmd_compiler.plans.summary import summarize
 
 aten = torch.ops.aten
 PAIRS = {

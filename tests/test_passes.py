@@ -19,7 +19,7 @@ from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.start_early import start_early
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner import pipeline
-from spmd_compiler.plans.plan import summarize
+from spmd_compiler.plans.summary import summarize
 from spmd_compiler.sharding.placements import REPLICATE, SUM, Cut, Shard
 from spmd_compiler.transport import collectives
 

@@ -7,7 +7,7 @@ from harness import trace_with_aot
 
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner import pipeline
-from spmd_compiler.plans.plan import summarize
+from spmd_compiler.plans.summary import summarize
 from spmd_compiler.testing.simulator import Simulator
 
 

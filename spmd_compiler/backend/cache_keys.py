@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import hashlib
-import json
-import operator
-import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-from spmd_compiler import ir, package, torch_private
-from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
-from spmd_compiler.local.memory_order import dim_order
+from spmd_compiler import package
 from spmd_compiler.rules import REGISTRY
-from spmd_compiler.runtime.fingerprints import fingerprints
+from spmd_compiler.runtime.fingerprints import digest
 
 aten = torch.ops.aten
-_SAME_ELEMENTS = (
-    *REGISTRY.reshapes,
-    aten.expand.default,
-    aten.clone.default,
-    aten.alias.default,
-    aten.detach.default,
-)
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @functools.cache
@@ -57,81 +38,3 @@ def graph_digest(module: fx.GraphModule, examples: Sequence[Any]) -> str:
     graphs = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
     code = [(each.code, [node.meta.get("stack_trace") for node in each.graph.nodes]) for each in graphs]
     return digest(code, inputs, state)
-
-
-def _plan_digest(program: ir.Program) -> str:
-    """Equal on ranks that compute the same and send the same, whether Dynamo traced fixed or symbolic sizes."""
-    names: dict[fx.Node, str] = {}  # a digest of how each value is computed
-    effects: list[object] = [compiler_digest()]
-    for node in program.graph.nodes:
-        tensors = [value for value in ir.result_values(node) if isinstance(value, torch.Tensor)]
-        types, step = list(map(ir.type_of, tensors)), ir.step_of(node)
-        args, kwargs = ir.map_arguments(node, names.get)
-        if node.op == "placeholder":
-            if tensors:
-                names[node] = digest(len(names), types)
-        elif node.op == "get_attr":
-            names[node] = digest(types, _constant_digest(operator.attrgetter(str(node.target))(program.module)))
-        elif step or node.target in _SAME_ELEMENTS or (node.target is aten.slice.Tensor and _is_full_slice(node)):
-            names[node] = args[0]
-        elif node.target is aten.slice.Tensor:
-            x, dim, *bounds = torch_private.bind(aten.slice.Tensor, node.args, node.kwargs).values()
-            names[node] = digest(args[0], types, range(ir.type_of(x).shape[dim])[slice(*bounds)][:1], bounds[-1])
-        elif node.op == "output":
-            effects.append([names[output] for output in ir.operands_of(node)])
-        else:
-            settings = {name: value for name, value in kwargs.items() if name != "device"}
-            names[node] = digest(
-                ir.op_name(node), [a for a in args if not isinstance(a, torch.device)], settings, types
-            )
-        if (step and step.communicates) or node.target is ir.reduce_bucket or torch_private.is_mutable(node.target):
-            effects.append((names[node], step, types, list(map(dim_order, tensors))))
-    return digest(effects)[:16]
-
-
-def _is_full_slice(node: fx.Node) -> bool:
-    return ir.type_of(node) == ir.type_of(node.all_input_nodes[0])
-
-
-def _constant_digest(value: object) -> object:
-    with torch_private.real_tensors():
-        return fingerprints([(value, False)]) if type(value) is torch.Tensor else None
-
-
-@dataclasses.dataclass(frozen=True)
-class PlanRecord:
-    """What a running rank needs to know of its plan. A cache hit skips our passes, so it is kept beside the cache."""
-
-    digest: str
-    fallbacks: list[Fallback]
-
-    @classmethod
-    def of(cls, program: ir.Program) -> PlanRecord:
-        return cls(_plan_digest(program), find_fallbacks(program))
-
-    def store(self, key: str) -> None:
-        store(key, dataclasses.asdict(self))
-
-    @classmethod
-    def load(cls, key: str) -> PlanRecord | None:
-        fields = load(key)
-        return fields and cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]])
-
-
-def store(key: str, value: Any) -> None:
-    file = _record_file(key)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(f".{uuid.uuid4().hex}")
-    draft.write_text(json.dumps(value))
-    draft.replace(file)
-
-
-def load(key: str) -> Any:
-    try:
-        return json.loads(_record_file(key).read_text())
-    except (OSError, ValueError):
-        return None
-
-
-def _record_file(key: str) -> Path:
-    return torch_private.inductor_cache_dir() / "spmd" / f"{key}.json"

@@ -20,6 +20,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import edge_markers
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.options.parse import Options, parse_options
+from spmd_compiler.planner import capture
 from spmd_compiler.planner.capture import with_own_code
 from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.agreement import sharing_failure
@@ -115,7 +116,7 @@ class _Runner:
 
     def __init__(self, function: Callable[..., Any], options: Options, module: torch.nn.Module | None = None) -> None:
         self.function, self.options = function, options
-        self.modules = [module] if module is not None else dtensors.modules_used_by(function)
+        self.modules = [module] if module is not None else capture.modules_used_by(function)
         self.compiled: dict[tuple[DeviceMesh | None, bool], Callable[..., Any]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ from spmd_compiler.planner import inputs
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph, Watched, sharing_failure
 from spmd_compiler.runtime.dtensors import HIDDEN_DTENSOR
+from spmd_compiler.sharding import chunk_layouts
 
 MANY_COMPILATIONS = 8
 _compilations: Counter[int] = Counter()
@@ -127,7 +128,7 @@ def _watched_inputs(
             # Buffers and activations come out of kernels that differ between ranks.
             is_trained = example.requires_grad or isinstance(example, torch.nn.Parameter)
             computed = not is_trained if is_weight else is_fragment or not example.is_leaf
-            axes = edge_markers.split_axes(marker.args[3]) if marker else ()  # type: ignore[arg-type]
+            axes = chunk_layouts.split_axes(marker.args[3]) if marker else ()  # type: ignore[arg-type]
             name = "a DTensor input" if marker else repr(roles.names[position])
             watched.append(Watched(position, name, is_weight, computed, axes))
     return watched

@@ -11,8 +11,8 @@ import sympy
 from torch import fx
 
 from spmd_compiler import torch_private
-from spmd_compiler.backend import cache_keys
-from spmd_compiler.backend.cache_keys import PlanRecord
+from spmd_compiler.backend import cache_keys, plan_records
+from spmd_compiler.backend.plan_records import PlanRecord
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
 from spmd_compiler.options.parse import Options
@@ -22,6 +22,7 @@ from spmd_compiler.planner.capture import joint_graph_of
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.pins import find_pins
 from spmd_compiler.planner.rank_pipeline import finish
+from spmd_compiler.runtime import fingerprints
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.transport import neighbours
 
@@ -52,10 +53,10 @@ def choose_mesh(
     has_choice = len(sympy.divisors(ranks)) > 2 or any(len(axes) > 1 for _, axes in _pins(module))
     if not (options.leaves_mesh_open and has_choice and roles.main is not None):
         return options.mesh_shape(ranks)
-    key = cache_keys.digest(_settings(module, roles, options), ranks, cache_keys.graph_digest(module, examples))
-    if not (shape := cache_keys.load(key)):
+    key = fingerprints.digest(_settings(module, roles, options), ranks, cache_keys.graph_digest(module, examples))
+    if not (shape := plan_records.load(key)):
         joint = joint_graph_of(torch_private.copy_module(module), examples, options)
-        cache_keys.store(key, shape := pipeline.Planner(joint, roles, options).choose_mesh(ranks))
+        plan_records.store(key, shape := pipeline.Planner(joint, roles, options).choose_mesh(ranks))
     return tuple(shape)
 
 
@@ -63,8 +64,8 @@ def compile_rank(
     module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, position: MeshPosition
 ) -> tuple[Callable[..., Any], PlanRecord]:
     settings, wiring = (_settings(module, roles, options), position.shape), position.wiring
-    cache_key = cache_keys.digest(settings, position.coordinate, wiring)
-    record_key = cache_keys.digest(settings, cache_keys.graph_digest(module, examples))
+    cache_key = fingerprints.digest(settings, position.coordinate, wiring)
+    record_key = fingerprints.digest(settings, cache_keys.graph_digest(module, examples))
     records: list[PlanRecord] = []
 
     def on_joint_graph(graph: fx.Graph) -> None:

@@ -20,6 +20,7 @@ from spmd_compiler.planner.capture import joint_graph_of
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.runtime.dtensors import put_together
 from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.sharding import chunk_layouts
 from spmd_compiler.sharding.placements import local_shape
 
 
@@ -50,9 +51,9 @@ class ShardedOutputs:
         planned = pipeline.output_values(joint, roles, position.shape, options)
         outputs, markers = cls([[] for _ in nodes], options.mesh), {}
         for number, value in planned.items():
-            dims, shape = edge_markers.edge_dims(ir.layout_of(value)), ir.type_of(value).shape
-            if edge_markers.split_axes(dims):
-                local = local_shape(shape, edge_markers.edge_layout(shape, dims, position.shape), position.coordinate)
+            dims, shape = chunk_layouts.edge_dims(ir.layout_of(value)), ir.type_of(value).shape
+            if chunk_layouts.split_axes(dims):
+                local = local_shape(shape, chunk_layouts.edge_layout(shape, dims, position.shape), position.coordinate)
                 order = dim_order(value.meta["val"])
                 if nodes[number] not in markers:
                     with graph.inserting_before(graph.output_node()):
@@ -70,7 +71,7 @@ class ShardedOutputs:
 
     @property
     def axes(self) -> list[tuple[int, ...]]:
-        return [edge_markers.split_axes(dims) for dims in self.dims]
+        return [chunk_layouts.split_axes(dims) for dims in self.dims]
 
     def wrap(self, values: Any) -> Any:
         if self.mesh is None:

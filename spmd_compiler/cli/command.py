@@ -27,7 +27,8 @@ from spmd_compiler.planner.pipeline import PASSES, Planner
 from spmd_compiler.plans import report
 from spmd_compiler.plans.explanation import joint_graph, planning_options
 from spmd_compiler.plans.page import render_page
-from spmd_compiler.plans.plan import Plan, summarize
+from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.summary import summarize
 
 OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}
 

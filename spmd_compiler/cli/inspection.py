@@ -22,7 +22,8 @@ from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.rank_pipeline import RANK_PASSES, rank_program
 from spmd_compiler.planner.search import Split
-from spmd_compiler.plans.plan import Node, Plan, describe_nodes
+from spmd_compiler.plans.plan import Node, Plan
+from spmd_compiler.plans.summary import describe_nodes
 from spmd_compiler.testing.comparison import compare, run_step, simulate_and_compare
 from spmd_compiler.testing.network import CollectiveMismatch
 from spmd_compiler.torch_private import pytree

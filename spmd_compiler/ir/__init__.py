@@ -5,7 +5,6 @@ It may import torch_private, options, sharding and rules.
 
 from spmd_compiler.ir.nodes import (
     PROVENANCE,
-    Program,
     choice_of,
     device_of,
     halo_exchange,
@@ -14,19 +13,18 @@ from spmd_compiler.ir.nodes import (
     is_tensor,
     layout_of,
     map_arguments,
-    module_path,
     op_name,
     operands_of,
-    outputs_of,
     provenance,
     redistribute,
     reduce_bucket,
     result_values,
     results_of,
-    source_line,
     step_of,
     type_of,
 )
+from spmd_compiler.ir.program import Program, outputs_of
+from spmd_compiler.ir.source_lines import module_path, source_line
 
 __all__ = [
     "PROVENANCE",

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-from spmd_compiler import package
-from spmd_compiler.options.machines import Machine
-from spmd_compiler.rules.strategies import Choice, StrategyCache
-from spmd_compiler.sharding.placements import Layout, TensorType, replicated
+from spmd_compiler.rules.strategies import Choice
+from spmd_compiler.sharding.placements import Layout, TensorType
 from spmd_compiler.sharding.routes import Step
 
 # What describes where a node came from, rather than what it computes.
@@ -34,48 +28,6 @@ PROVENANCE = (
     "backward",
     "origin",
 )
-
-
-@dataclass
-class Program:
-    """A joint forward and backward graph at global shapes. It is the same on every rank."""
-
-    module: fx.GraphModule
-    mesh: tuple[int, ...]
-    cache: StrategyCache
-    tangents: list[fx.Node]
-    gradients: dict[int, fx.Node]  # by position in the output: the placeholder whose gradient stands there
-    weights: set[fx.Node]  # placeholders of parameters, buffers and module attributes
-    main: fx.Node | None
-    machine: Machine
-    input_names: dict[str, str]  # by placeholder, as the user would write them
-    pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
-    arrivals: dict[fx.Node, Layout] = field(default_factory=dict)  # placeholders that are DTensors
-    departures: dict[int, Layout] = field(default_factory=dict)  # the same for outputs, by position
-
-    def arrival(self, node: fx.Node) -> Layout:
-        return self.arrivals.get(node, replicated(len(self.mesh)))
-
-    def departure(self, position: int) -> Layout:
-        return self.departures.get(position, replicated(len(self.mesh)))
-
-    @property
-    def graph(self) -> fx.Graph:
-        return self.module.graph
-
-    @property
-    def forward_outputs(self) -> int:
-        """After these come the gradients, or None, one for each placeholder that is no tangent."""
-        primals = len(self.graph.find_nodes(op="placeholder")) - len(self.tangents)
-        return len(self.outputs) - primals * bool(self.gradients)
-
-    @property
-    def outputs(self) -> list[Any]:
-        return outputs_of(self.graph)
-
-
-def outputs_of(graph: fx.Graph) -> list[Any]:
-    return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def halo_exchange(tensor: torch.Tensor) -> torch.Tensor:
@@ -164,27 +116,6 @@ def results_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
 
 def provenance(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in PROVENANCE if key in node.meta}
-
-
-def source_line(node: fx.Node) -> str:
-    """The innermost line of the user's code that made the node."""
-    line = _users_line(node.meta.get("stack_trace") or "")
-    return line or (f"module {module_path(node)}" if module_path(node) else "an unknown line")
-
-
-@functools.lru_cache(maxsize=4096)
-def _users_line(stack_trace: str) -> str:
-    frames = re.findall(r'File "(.+?)", line (\d+)', stack_trace)
-    theirs = (frame for frame in frames[::-1] if not Path(frame[0]).is_relative_to(Path(torch.__file__).parent))
-    return next((":".join(frame) for frame in theirs if not package.is_ours(frame[0])), "")
-
-
-def module_path(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return ""
-    path = re.sub(r"getattr\(|\._modules|\)", "", list(stack.values())[-1][0])
-    return ".".join(re.findall(r"\w+", path)[2:])
 
 
 def op_name(node: fx.Node) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.kernels.cpu import convolution, gelu, products, reductions
-from spmd_compiler.rules.builtin.reductions import moments
+from spmd_compiler.local.shared_ops import moments
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]

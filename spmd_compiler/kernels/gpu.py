@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.local import own_ops
 from spmd_compiler.local.memory_order import as_channels_last
-from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -28,7 +28,7 @@ def convolve_backward(grad: Tensor, x: Tensor, *arguments: Any, channels_last: b
     return for_input, *aten.convolution_backward(grad, x, *shared, [False, True, for_bias])[1:]
 
 
-@collectives.define(
+@own_ops.define(
     "backward_as_given(Tensor grad, Tensor x, Tensor weight, int[]? bias_sizes, int[] stride, int[] padding, "
     "int[] dilation, bool transposed, int[] output_padding, int groups, bool[3] wanted) -> (Tensor, Tensor, Tensor)"
 )
@@ -37,4 +37,4 @@ def backward_as_given(*arguments: Any) -> Any:
     return aten.convolution_backward(*arguments)
 
 
-collectives.implement(backward_as_given, aten.convolution_backward.default)
+own_ops.implement(backward_as_given, aten.convolution_backward.default)

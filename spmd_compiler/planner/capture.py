@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,3 +73,17 @@ def joint_graph_of(module: fx.GraphModule, examples: Sequence[Any], options: Opt
 def with_own_code(function: Any) -> Callable[..., Any]:
     """Dynamo keeps its caches and limits by code object, so a copy starts afresh and disturbs no other."""
     return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+
+
+def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
+    """The modules that a function is bound to, finds on its object, closes over or names as globals."""
+    values = [getattr(function, "__self__", None)]
+    if isinstance(function, functools.partial):
+        values += [function.func, *function.args, *function.keywords.values(), *modules_used_by(function.func)]
+    elif inspect.isfunction(function) or inspect.ismethod(function):
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            used = inspect.getclosurevars(inspect.unwrap(function))
+            values += [*used.nonlocals.values(), *used.globals.values()]
+    owner = values[0]
+    values += [] if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
+    return [value for value in values if isinstance(value, torch.nn.Module)]

@@ -14,6 +14,7 @@ from torch import fx
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import edge_markers
+from spmd_compiler.sharding import chunk_layouts
 
 RANDOM_NAMES = re.compile(
     "rand|normal(?!ize)|uniform|bernoulli|dropout|nomial|poisson|exponential|cauchy|geometric|gumbel|rrelu|attention"
@@ -52,7 +53,7 @@ def describe_data(module: fx.GraphModule, examples: Sequence[Any], roles: InputR
     for index, (placeholder, example) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples)):
         if isinstance(example, torch.Tensor) and example.ndim and index not in roles.weights:
             marker = edge_markers.marker_of(placeholder)
-            split = [dim for dim in marker.args[3] if dim != edge_markers.WHOLE] if marker else []  # type: ignore[union-attr]
+            split = [dim for dim in marker.args[3] if dim != chunk_layouts.WHOLE] if marker else []  # type: ignore[union-attr]
             text = f"{example.dtype} {tuple(map(int, global_shape(module, examples, index)))}".removeprefix("torch.")
             described.append(text + f" split along {split}" * bool(split) + " requiring grad" * example.requires_grad)
     return ", ".join(described)

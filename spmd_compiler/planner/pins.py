@@ -11,8 +11,8 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local.edge_markers import WHOLE
 from spmd_compiler.planner.inputs import has_dimensions
+from spmd_compiler.sharding.chunk_layouts import WHOLE
 
 _KEY = "spmd_pin"
 Axis = int | Placement | None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch import fx
 
 from spmd_compiler import ir, rules, torch_private
-from spmd_compiler.local.edge_markers import edge_layout, to_global
+from spmd_compiler.local.edge_markers import to_global
 from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
@@ -25,6 +25,7 @@ from spmd_compiler.planner.pins import find_pins, pinned_dims
 from spmd_compiler.planner.search import Search, Split
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
+from spmd_compiler.sharding.chunk_layouts import edge_layout
 
 PASSES = (
     "canonicalize",

@@ -20,9 +20,9 @@ from spmd_compiler import ir
 from spmd_compiler.cost import timing
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.ir.fallbacks import find_fallbacks
-from spmd_compiler.local.edge_markers import WHOLE, edge_dims
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import MAX_AXES
+from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
 from spmd_compiler.sharding.placements import Halo, Shard
 from spmd_compiler.sharding.routes import exchange_of
 

@@ -16,10 +16,10 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.capture import Captured, Halves, compile_joint
+from spmd_compiler.planner.capture import Captured, Halves, compile_joint, modules_used_by
 from spmd_compiler.planner.inputs import InputRoles
-from spmd_compiler.plans.plan import Plan, summarize
-from spmd_compiler.runtime.dtensors import modules_used_by
+from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.summary import summarize
 from spmd_compiler.torch_private import pytree
 
 

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
 
-from torch import fx
-
-from spmd_compiler import ir
-from spmd_compiler.cost import memory, timing
-from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
-from spmd_compiler.local.edge_markers import WHOLE, edge_dims
+from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.options.machines import Machine
-from spmd_compiler.plans.halo_formulas import HaloSize, halo_sizes
+from spmd_compiler.plans.halo_formulas import HaloSize
 
 
 @dataclass(frozen=True)
@@ -86,73 +80,3 @@ class Plan:
         from spmd_compiler.plans.report import render_nodes, render_summary
 
         return f"{render_summary(self)}\n\n{render_nodes(self)}"
-
-
-def summarize(program: ir.Program) -> Plan:
-    main, machine = program.main, program.machine
-    dims = edge_dims(program.pins.get(main) or program.arrival(main)) if main else [WHOLE] * len(program.mesh)
-    slowest, mean = timing.compute_seconds(program, machine)
-    samples: list[MemorySample] = []
-    backward = False
-    for node, live in memory.timeline(program):
-        backward |= ir.is_backward(node)
-        if not samples or live != samples[-1].bytes:
-            samples.append(MemorySample(node.name, "backward" if backward else "forward", live))
-    return Plan(
-        mesh=program.mesh,
-        input_shape=ir.type_of(main).shape if main else (),
-        shard=tuple(None if dim == WHOLE else dim for dim in dims),
-        moves=tuple(
-            Move(node.name, ir.source_line(node), tuple(map(str, layout)), not node.meta.get("movable"))
-            for node, layout in program.pins.items()
-            if node is not main
-        ),
-        machine=machine,
-        peak_bytes_per_rank=max((sample.bytes for sample in samples), default=0),
-        peak_bytes_one_device=memory.one_device_peak_bytes(program),
-        trained_bytes=memory.trained_bytes(program),
-        compute_seconds=slowest,
-        communication_seconds=timing.communication_seconds(program, machine),
-        balance=mean / slowest if slowest else 1.0,
-        cache=CacheFigures(program.cache.hits, program.cache.misses),
-        fallbacks=tuple(find_fallbacks(program)),
-        collectives=tuple(
-            Collective(each.node.name, each.kind, each.axes, each.bytes, _phase(each.node))
-            for each in timing.messages(program)
-        ),
-        sent_bytes_by_rank=tuple(timing.bytes_by_rank(program)),
-        halos=tuple(halo_sizes(program)),
-        nodes=describe_nodes(program.graph, program.input_names),
-        memory=tuple(samples),
-    )
-
-
-def _phase(node: fx.Node) -> str:
-    return "backward" if ir.is_backward(node) else "forward"
-
-
-def describe_nodes(graph: fx.Graph, input_names: dict[str, str]) -> tuple[Node, ...]:
-    """Of a graph after any pass. `input_names` has what the user calls each placeholder."""
-    return tuple(_describe(node, input_names) for node in graph.nodes if ir.is_tensor(node))
-
-
-def _describe(node: fx.Node, input_names: dict[str, str]) -> Node:
-    """One result of an op with several is shown as that op, with the result's number."""
-    maker, op, inputs = node, ir.op_name(node), ir.operands_of(node)
-    if node.target is operator.getitem:
-        maker, number = node.all_input_nodes[0], node.args[1]
-        op, inputs = f"{ir.op_name(maker)}[{number}]", ir.operands_of(maker)
-        inputs = [inputs[number]] if maker.target is ir.reduce_bucket else inputs  # type: ignore[index]
-    tensor = ir.type_of(node)
-    return Node(
-        node.name,
-        op,
-        tuple(operand.name for operand in inputs),
-        tensor.shape,
-        str(tensor.dtype).removeprefix("torch."),
-        tuple(map(str, node.meta.get("layout", ()))),
-        _phase(node),
-        input_names.get(node.name) or ir.module_path(maker),
-        ir.source_line(maker) if maker.meta.get("stack_trace") else "",
-        bool(node.meta.get("repeated")),
-    )

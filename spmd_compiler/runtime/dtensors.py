@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local.edge_markers import WHOLE
+from spmd_compiler.sharding.chunk_layouts import WHOLE
 from spmd_compiler.sharding.placements import chunk_bounds
 
 HIDDEN_DTENSOR = (
@@ -136,17 +134,3 @@ def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
                 slot.table[slot.name] = slot.tensor
             elif type(current) is torch.Tensor:  # the forward assigned a new buffer
                 slot.table[slot.name] = DTensor.from_local(current, slot.tensor.device_mesh, slot.tensor.placements)
-
-
-def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
-    """The modules that a function is bound to, finds on its object, closes over or names as globals."""
-    values = [getattr(function, "__self__", None)]
-    if isinstance(function, functools.partial):
-        values += [function.func, *function.args, *function.keywords.values(), *modules_used_by(function.func)]
-    elif inspect.isfunction(function) or inspect.ismethod(function):
-        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            used = inspect.getclosurevars(inspect.unwrap(function))
-            values += [*used.nonlocals.values(), *used.globals.values()]
-    owner = values[0]
-    values += [] if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
-    return [value for value in values if isinstance(value, torch.nn.Module)]

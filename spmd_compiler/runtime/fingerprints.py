@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 from collections.abc import Sequence
 
@@ -70,3 +71,7 @@ def _read(row: torch.Tensor, tolerance: float | None) -> Fingerprint:
 def match(one: Fingerprint, other: Fingerprint) -> bool:
     close = len(one) == len(other) > 1 and all(abs(a - b) <= one[1] for a, b in zip(one[2:], other[2:]))
     return one[0] == other[0] or close
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from spmd_compiler import torch_private
-from spmd_compiler.backend import cache_keys
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.runtime import fingerprints
 
 Header = dict[str, Any]
 Judge = Callable[[dict[int, Header]], Any]
@@ -52,7 +52,7 @@ class Channel:
         self.broken: str | None = None
         # A store outlives process groups and restarts, so each use of it gets a prefix of its own.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"spmd/{restart}/{cache_keys.digest(members)[:12]}", torch_private.default_store())
+        store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", torch_private.default_store())
         self.store: Any = dist.PrefixStore(str(store.add(f"joined/{self.rank}", 1)), store)
 
     def meet(self, header: Header, judge: Judge, timeout: float | None = None) -> Any:
@@ -163,7 +163,7 @@ class Channel:
         """An error that every rank gets, such as that of a second backward, leaves them in step."""
         if isinstance(error, torch.OutOfMemoryError | MemoryError | dist.DistError):
             return False
-        key, deadline = f"{self.meetings}/failed/{cache_keys.digest(str(error))}", time.monotonic() + FAILURE_GRACE
+        key, deadline = f"{self.meetings}/failed/{fingerprints.digest(str(error))}", time.monotonic() + FAILURE_GRACE
         self.store.add(key, 1)
         while not self._known_failure(self.members):
             if self.store.add(key, 0) == len(self.members):

@@ -19,7 +19,8 @@ from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.capture import Halves, compile_joint
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.search import Split
-from spmd_compiler.plans.plan import Plan, summarize
+from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.summary import summarize
 from spmd_compiler.testing.simulator import Simulator
 from spmd_compiler.torch_private import pytree
 

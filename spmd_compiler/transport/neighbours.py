@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
-from spmd_compiler.transport import collectives
+from spmd_compiler.local import own_ops
 
 
-@collectives.define(
-    "send_receive(Tensor x, int[] readers, int[] sent, int[] owners, int[] received, str group) -> Tensor"
-)
+@own_ops.define("send_receive(Tensor x, int[] readers, int[] sent, int[] owners, int[] received, str group) -> Tensor")
 def send_receive(
     x: torch.Tensor, readers: list[int], sent: list[int], owners: list[int], received: list[int], group: str
 ) -> torch.Tensor:
@@ -32,7 +30,7 @@ def _post(
     return result
 
 
-@collectives.define("announce(Tensor x) -> Tensor")
+@own_ops.define("announce(Tensor x) -> Tensor")
 def announce(x: torch.Tensor, *_: Any) -> torch.Tensor:
     """Stands before a program's first collective, and tells the other ranks if no CUDA graph is recording it."""
     return x.new_empty(0)
@@ -44,7 +42,7 @@ def _announce(x: torch.Tensor) -> torch.Tensor:
 
 
 for _op, _kernel in ((send_receive, _post), (announce, _announce)):
-    collectives.implement(_op, _kernel)
+    own_ops.implement(_op, _kernel)
     torch.fx.has_side_effect(_op)
 RUNTIME_OPS = (send_receive, announce)
 

@@ -14,7 +14,7 @@ from spmd_compiler import torch_private
 from spmd_compiler.kernels.cpu import cpp_ops
 from spmd_compiler.kernels.cpu.reductions import total
 from spmd_compiler.local.memory_order import as_channels_last
-from spmd_compiler.rules.builtin.windows import per_dim
+from spmd_compiler.local.own_ops import per_dim
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

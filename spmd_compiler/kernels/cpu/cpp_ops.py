@@ -1,4 +1,4 @@
-"""The C++ kernels as float32 CPU ops. Unlike those of `ops.py`, they stay in the graphs that Inductor compiles."""
+"""The C++ kernels as float32 CPU ops. Unlike most of our ops, they stay in the graphs that Inductor compiles."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.grad import conv2d_weight
 
 from spmd_compiler.kernels.cpu import library
-from spmd_compiler.transport import collectives
+from spmd_compiler.local import own_ops
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -41,7 +41,7 @@ def _dense(x: Tensor) -> Tensor:
 # Products
 
 
-@collectives.define("product(Tensor left, Tensor right, Tensor? bias, bool[] transposed, bool[] activated) -> Tensor")
+@own_ops.define("product(Tensor left, Tensor right, Tensor? bias, bool[] transposed, bool[] activated) -> Tensor")
 def _product(left: Tensor, right: Tensor, bias: Tensor | None, transposed: Sequence[bool], *_: Any) -> Tensor:
     return left.new_empty(left.shape[transposed[0]], right.shape[not transposed[1]])
 
@@ -92,7 +92,7 @@ def _gradient_shape(grad: Tensor, x: Tensor, kernel: Ints, *_: Any) -> Tensor:
     return _empty_channels_last(x, (grad.shape[1], x.shape[1], *kernel))
 
 
-weight_gradient = collectives.define(
+weight_gradient = own_ops.define(
     "weight_gradient(Tensor grad, Tensor x, int[] kernel, int[] stride, int[] padding, int[] dilation) -> Tensor"
 )(_gradient_shape)
 
@@ -124,7 +124,7 @@ def _depthwise_shape(x: Tensor, weight: Tensor, bias: Tensor | None, padding: In
     return _empty_channels_last(x, (*x.shape[:2], *positions(x, weight.shape[2:], (1, 1), padding, dilation)))
 
 
-depthwise = collectives.define(
+depthwise = own_ops.define(
     "depthwise(Tensor x, Tensor weight, Tensor? bias, int[] padding, int[] dilation, bool mirrored) -> Tensor"
 )(_depthwise_shape)
 
@@ -142,7 +142,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints, dilation: I
     return out
 
 
-@collectives.define("depthwise_sums(Tensor grad, Tensor x, int[] kernel, int[] padding, int[] dilation) -> Tensor")
+@own_ops.define("depthwise_sums(Tensor grad, Tensor x, int[] kernel, int[] padding, int[] dilation) -> Tensor")
 def _depthwise_sums(grad: Tensor, x: Tensor, kernel: Ints, *_: Any) -> Tensor:
     return x.new_empty(kernel[0] * kernel[1] + 1, x.shape[1])
 

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from spmd_compiler import torch_private
+from spmd_compiler.local import own_ops
 from spmd_compiler.local.fused_attention import KERNELS, Attention, additive
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Hint, Port, broadcast_roles
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
 ATTENTION = Family("attention", Cost.LIBRARY_CALL)
@@ -26,16 +26,14 @@ MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are m
 _stock_attention = partial(torch_private.stock_composite, aten.scaled_dot_product_attention.default)
 
 
-@collectives.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
+@own_ops.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
 def attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """The result, and the logarithm of each query's sum of weights."""
     sums = query.new_empty(*query.shape[:-1], 1, dtype=torch.promote_types(query.dtype, torch.float32))
-    return collectives.empty_resized(query, query.ndim - 1, value.shape[-1]), sums
+    return own_ops.empty_resized(query, query.ndim - 1, value.shape[-1]), sums
 
 
-@collectives.define(
-    f"attention_backward(Tensor grad, {ARGUMENTS}, Tensor result, Tensor sums) -> (Tensor, Tensor, Tensor)"
-)
+@own_ops.define(f"attention_backward(Tensor grad, {ARGUMENTS}, Tensor result, Tensor sums) -> (Tensor, Tensor, Tensor)")
 def attention_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return tuple(map(torch.empty_like, (query, key, value)))
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.builtin.windows import per_dim, sliding, with_skipped_rows, zero_where_cut
+from spmd_compiler.rules.builtin.windows import sliding, with_skipped_rows, zero_where_cut
 from spmd_compiler.rules.factors import Factor, Hint, Part, Port, Role, Scattered, Window, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
-from spmd_compiler.local import rows
+from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, Window, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.exchange import slice_rows
 from spmd_compiler.sharding.placements import Bounds, Rows, Shard, even_bounds, row_count
-from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
 MOVEMENT = Family("movement", Cost.FUSED)
@@ -33,14 +32,14 @@ def _decode(numbers: Sequence[int]) -> Rows:
     return tuple(range(*numbers[at : at + 3]) for at in range(0, len(numbers), 3))
 
 
-@collectives.define("read_rows(Tensor x, int dim, int[] spans, Scalar fill) -> Tensor")
+@own_ops.define("read_rows(Tensor x, int dim, int[] spans, Scalar fill) -> Tensor")
 def read_rows(x: torch.Tensor, dim: int, spans: list[int], fill: float) -> torch.Tensor:
-    return collectives.empty_resized(x, dim, row_count(_decode(spans)))
+    return own_ops.empty_resized(x, dim, row_count(_decode(spans)))
 
 
-@collectives.define("write_rows(Tensor x, int dim, int[] spans, int size) -> Tensor")
+@own_ops.define("write_rows(Tensor x, int dim, int[] spans, int size) -> Tensor")
 def write_rows(x: torch.Tensor, dim: int, spans: list[int], size: int) -> torch.Tensor:
-    return collectives.empty_resized(x, dim, size)
+    return own_ops.empty_resized(x, dim, size)
 
 
 def _remember_rows(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

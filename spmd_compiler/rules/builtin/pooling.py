@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site, Tile, identity_of, wide
 from spmd_compiler.rules.builtin.reductions import widen
-from spmd_compiler.rules.builtin.windows import per_dim, sliding, zero_where_cut
+from spmd_compiler.rules.builtin.windows import sliding, zero_where_cut
 from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 

@@ -13,16 +13,15 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.local.shared_ops import uniform
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import is_half
 from spmd_compiler.rules.factors import Diverges, Hint, Port, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
-from spmd_compiler.transport import collectives
 
 aten, prims = torch.ops.aten, torch.ops.prims
 RANDOMNESS = Family("randomness", Cost.FUSED)
 Tensor = torch.Tensor
-SEED_ARGUMENTS = (0, 1 << 31, [2])
 LOW_BITS = (1 << 32) - 1
 
 
@@ -31,11 +30,6 @@ def unknown_draw() -> list[Hint]:
 
 
 REGISTRY.by_tag = {torch.Tag.nondeterministic_seeded: as_rule(unknown_draw), **REGISTRY.by_tag}
-
-
-@collectives.define("uniform(Tensor seed, int start, int[] size, ScalarType dtype) -> Tensor")
-def uniform(seed: Tensor, start: int, size: list[int], dtype: torch.dtype) -> Tensor:
-    return seed.new_empty(size, dtype=dtype)
 
 
 @RANDOMNESS.rule(uniform)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
+from spmd_compiler.local.shared_ops import moments
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Port
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import Partial
-from spmd_compiler.transport import collectives
 
 aten, prims = torch.ops.aten, torch.ops.prims
 REDUCTIONS = Family("reductions", Cost.REDUCTION)
@@ -98,12 +98,6 @@ def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: tor
 
 
 # Variance: each rank centres its own part, and the parts are merged in one collective.
-
-
-@collectives.define("moments(Tensor x, int[] dims) -> Tensor")
-def moments(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
-    """Count, mean and centred sum of squares, stacked in front. The reduced dimensions stay, with size 1."""
-    return x.new_empty([3, *(1 if dim in dims else size for dim, size in enumerate(x.shape))])
 
 
 @REDUCTIONS.rule(moments)

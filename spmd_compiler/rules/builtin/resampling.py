@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
-from spmd_compiler.local import bands
+from spmd_compiler.local import bands, own_ops
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, Window, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
-from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
 RESAMPLING = Family("resampling", Cost.RESAMPLING)
@@ -26,13 +25,13 @@ UPSAMPLINGS = """
 """
 
 
-@collectives.define(
+@own_ops.define(
     "resample(Tensor x, int dim, str kind, int size, int count, bool adjoint, bool align_corners=False, "
     "float? scale=None) -> Tensor"
 )
 def resample(x: Tensor, dim: int, kind: str, size: int, count: int, adjoint: bool, *_: Any) -> Tensor:
     rows = count * bands.adaptive_taps(size, count) if kind == bands.ADAPTIVE_WINDOWS else count
-    return collectives.empty_resized(x, dim, size if adjoint else rows)
+    return own_ops.empty_resized(x, dim, size if adjoint else rows)
 
 
 def _band(

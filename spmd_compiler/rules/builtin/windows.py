@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Tile
 from spmd_compiler.rules.factors import Window
 from spmd_compiler.sharding.placements import Rows
-
-
-def per_dim(values: int | Sequence[int], count: int) -> list[int]:
-    """ATen lets one value stand for all dimensions."""
-    values = [values] if isinstance(values, int) else list(values)
-    return values * count if len(values) == 1 else values
 
 
 def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int = 1, fill: float = 0) -> Window:

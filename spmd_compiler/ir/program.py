@@ -1,0 +1,54 @@
+"""A joint forward and backward graph, with what the passes need to know of its inputs and outputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from spmd_compiler.options.machines import Machine
+from spmd_compiler.rules.strategies import StrategyCache
+from spmd_compiler.sharding.placements import Layout, replicated
+
+
+@dataclass
+class Program:
+    """A joint forward and backward graph at global shapes. It is the same on every rank."""
+
+    module: fx.GraphModule
+    mesh: tuple[int, ...]
+    cache: StrategyCache
+    tangents: list[fx.Node]
+    gradients: dict[int, fx.Node]  # by position in the output: the placeholder whose gradient stands there
+    weights: set[fx.Node]  # placeholders of parameters, buffers and module attributes
+    main: fx.Node | None
+    machine: Machine
+    input_names: dict[str, str]  # by placeholder, as the user would write them
+    pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
+    arrivals: dict[fx.Node, Layout] = field(default_factory=dict)  # placeholders that are DTensors
+    departures: dict[int, Layout] = field(default_factory=dict)  # the same for outputs, by position
+
+    def arrival(self, node: fx.Node) -> Layout:
+        return self.arrivals.get(node, replicated(len(self.mesh)))
+
+    def departure(self, position: int) -> Layout:
+        return self.departures.get(position, replicated(len(self.mesh)))
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    @property
+    def forward_outputs(self) -> int:
+        """After these come the gradients, or None, one for each placeholder that is no tangent."""
+        primals = len(self.graph.find_nodes(op="placeholder")) - len(self.tangents)
+        return len(self.outputs) - primals * bool(self.gradients)
+
+    @property
+    def outputs(self) -> list[Any]:
+        return outputs_of(self.graph)
+
+
+def outputs_of(graph: fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]

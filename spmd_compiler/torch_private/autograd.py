@@ -1,0 +1,117 @@
+"""AOTAutograd's joint graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.partitioners import default_partition, must_recompute
+
+from spmd_compiler.torch_private.schemas import Decompositions
+
+
+def is_root_graph(graph: fx.Graph) -> bool:
+    """Inductor also runs graph passes on the branches of control flow ops."""
+    return "desc" in graph.output_node().meta
+
+
+def input_index(placeholder: fx.Node) -> int | None:
+    """The position of a joint graph's placeholder among the inputs of the Dynamo graph."""
+    description = placeholder.meta.get("desc")
+    description = getattr(description, "base_of", None) or getattr(description, "base", description)
+    return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
+
+
+def is_tangent(placeholder: fx.Node) -> bool:
+    return isinstance(placeholder.meta.get("desc"), descriptors.TangentAOTInput)
+
+
+def differentiated_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
+    """For each position of the output that holds a gradient, the placeholder that it belongs to."""
+    placeholders = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    descriptions = graph.output_node().meta.get("desc") or ()
+    return {
+        position: placeholders[description.grad_of]
+        for position, description in enumerate(descriptions)
+        if isinstance(description, descriptors.GradAOTOutput)
+    }
+
+
+def output_numbers(graph: fx.Graph) -> list[int | None]:
+    """For each output, its position among the outputs of the Dynamo graph, if it is one."""
+    descriptions = graph.output_node().meta["desc"]
+    return [each.idx if isinstance(each, descriptors.PlainAOTOutput) else None for each in descriptions]
+
+
+def retracing() -> contextlib.AbstractContextManager[Any]:
+    return torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def is_tagged_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def checkpoint_of(node: fx.Node) -> int | None:
+    """The number of the user's activation checkpoint that drops this value, if any does."""
+    return node.meta.get("ac_graph_id", 0) if must_recompute(node) else None
+
+
+def phase_tag(backward: bool) -> dict[str, str]:
+    return {"partitioner_tag": "is_backward" if backward else "is_forward"}
+
+
+def with_joint_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    decompositions: Decompositions,
+    receive: Callable[[fx.GraphModule], tuple[Callable[..., Any], Callable[..., Any]]],
+) -> Callable[..., Any]:
+    """Run AOTAutograd without Inductor. `receive` turns the joint graph into a forward and a backward function.
+
+    The forward function takes the primals and gives the forward outputs. The backward one takes the tangents and
+    gives the gradients. What passes between the two is their own business.
+    """
+    halves: list[Callable[..., Any]] = []
+    saved = 0
+
+    def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any) -> Any:
+        nonlocal saved
+        halves.extend(receive(copy_module(joint)))
+        for node in joint.graph.nodes:
+            node.meta.pop("recompute", None)
+        forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs)
+        saved = len(forward.graph.output_node().args[0]) - num_fwd_outputs  # type: ignore[arg-type]
+        return forward, backward
+
+    def boxed(function: Callable[[list[Any]], Any]) -> Any:
+        function._boxed_call = True  # type: ignore[attr-defined]
+        return function
+
+    def inference(joint: fx.GraphModule, _: Any) -> Any:
+        forward = receive(copy_module(joint))[0]
+        return boxed(lambda primals: forward(*primals))
+
+    with torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False):
+        return aot_autograd(
+            fw_compiler=lambda *_: boxed(
+                lambda primals: [*halves[0](*primals), *(torch.empty(0) for _ in range(saved))]
+            ),
+            bw_compiler=lambda *_: boxed(lambda arguments: halves[1](*arguments[saved:])),
+            inference_compiler=inference,
+            partition_fn=partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )(module, examples)
+
+
+def copy_module(module: fx.GraphModule) -> fx.GraphModule:
+    """A graph that can be changed freely. Fake values and constants are shared."""
+    graph = fx.Graph()
+    output = graph.output(graph.graph_copy(module.graph, {}))
+    output.meta.update(module.graph.output_node().meta)
+    return fx.GraphModule(module, graph)

@@ -1,0 +1,156 @@
+"""Process groups, and their backends gloo and NCCL."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives
+
+from spmd_compiler.torch_private.cuda_graphs import release_captures
+from spmd_compiler.torch_private.tracing import real_tensors
+
+FUNCTIONAL = torch.ops._c10d_functional
+
+
+def group_name(group: dist.ProcessGroup) -> str:
+    return group.group_name
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def is_fake_world() -> bool:
+    """Whether this process only pretends to have peers."""
+    return dist.get_backend() == "fake"
+
+
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def backend_names(group: dist.ProcessGroup) -> dict[str, str]:
+    """By device type."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))  # type: ignore[misc]
+
+
+def _is_nccl(backend: Any) -> bool:
+    return dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL)
+
+
+def is_nccl(group: dist.ProcessGroup) -> bool:
+    return any(map(_is_nccl, _backends(group)))
+
+
+def nccl_may_have_started() -> bool:
+    """Whether torch has made a communicator. It numbers its NCCL groups, so a gap tells of one that is gone."""
+    live = {b.uid: b for group in dist.distributed_c10d._world.pg_map for b in _backends(group) if _is_nccl(b)}
+    return sorted(live) != list(range(len(live))) or any(backend._is_initialized() for backend in live.values())
+
+
+def new_nccl_group(name: str, store: dist.Store, members: Sequence[int], timeout: float) -> dist.ProcessGroup:
+    """Unlike `new_group`, this involves no other ranks, and leaves the names of the user's later groups as they are."""
+    rank, options = members.index(dist.get_rank()), dist.ProcessGroupNCCL.Options()
+    options._timeout, options.global_ranks_in_group, options.group_name = timedelta(seconds=timeout), [*members], name  # type: ignore[assignment]
+    group, kind = dist.ProcessGroup(store, rank, len(members)), dist.ProcessGroup.BackendType.NCCL
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cuda"), kind, dist.ProcessGroupNCCL(store, rank, len(members), options))
+    group._set_group_name(name)  # type: ignore[arg-type]
+    torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
+    return group
+
+
+def end_group(group: dist.ProcessGroup) -> None:
+    """For one that `new_nccl_group` made."""
+    group.shutdown()
+    torch._C._distributed_c10d._unregister_process_group(group.group_name)
+
+
+@contextlib.contextmanager
+def timing_out(groups: Sequence[dist.ProcessGroup], seconds: float) -> Iterator[None]:
+    """A collective keeps the time-out that its group had when it started."""
+    backends = [b for group in groups for b in _backends(group) if _is_nccl(b) or isinstance(b, dist.ProcessGroupGloo)]
+    saved = [backend.options._timeout for backend in backends]
+    for backend in backends:
+        _set_timeout(backend, timedelta(seconds=seconds))
+    try:
+        yield
+    finally:
+        for backend, timeout in zip(backends, saved):
+            _set_timeout(backend, timeout)
+
+
+def _set_timeout(backend: Any, timeout: timedelta) -> None:
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)  # renamed after torch 2.11
+
+
+def post_messages(
+    group_name: str,
+    sends: Iterable[tuple[torch.Tensor, int]],
+    receives: Iterable[tuple[torch.Tensor, int]],
+    result: torch.Tensor,
+) -> None:
+    """Start the messages as one kernel of the group's own communicator. `wait_tensor(result)` awaits them."""
+    group: Any = torch._C._distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    if batches := group._get_backend(result.device).supports_coalescing:
+        group._start_coalescing(result.device)
+    works = [group.send([x], peer, 0) for x, peer in sends] + [group.recv([x], peer, 0) for x, peer in receives]
+    for work in [group._end_coalescing(result.device)] if batches else works:
+        torch._C._distributed_c10d._register_work(result, work)
+
+
+def _gloo_of(group: dist.ProcessGroup) -> Any:
+    return next((backend for backend in _backends(group) if isinstance(backend, dist.ProcessGroupGloo)), None)
+
+
+def chosen_timeout() -> float | None:
+    """The default process group's time-out in seconds, unless it is one that torch chose."""
+    options = getattr(_backends(dist.distributed_c10d._get_default_group())[0], "options", None)
+    timeout = getattr(options, "_timeout", None)
+    return None if timeout in (None, dist.default_pg_timeout) else timeout.total_seconds()
+
+
+_UNUSED_TAG = 0x5D3D
+
+
+def has_hung_up(rank: int) -> bool:
+    """Gloo refuses at once to receive from a closed connection. Otherwise the request is dropped, unanswered."""
+    gloo = _gloo_of(dist.distributed_c10d._get_default_group())
+    try:
+        with real_tensors():
+            _ = gloo and gloo.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+    except RuntimeError:
+        return True
+    return False
+
+
+def hang_up(groups: Sequence[dist.ProcessGroup]) -> None:
+    """Make the collectives that other ranks wait in fail now. Gloo closes all connections when a receive times out."""
+    for gloo in filter(None, map(_gloo_of, groups)):
+        for peer in range(gloo.size()):
+            with contextlib.suppress(RuntimeError):
+                if peer != gloo.rank():
+                    gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    if not (backends := [backend for group in groups for backend in _backends(group) if _is_nccl(backend)]):
+        return
+    release_captures()
+    # One at a time, an abort could wait for a kernel of another communicator that is stuck too.
+    with contextlib.suppress(RuntimeError):
+        backends[0]._group_start()
+        try:
+            for backend in backends:
+                backend.abort()
+        finally:
+            backends[0]._group_end()
+
+
+def waited(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor, from what may be the pending result of a functional collective."""
+    if not isinstance(tensor, torch.distributed._functional_collectives.AsyncCollectiveTensor):
+        return tensor
+    return tensor.clone() if tensor.requires_grad else tensor.wait()

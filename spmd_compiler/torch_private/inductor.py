@@ -1,0 +1,206 @@
+"""Inductor's settings, lowerings and hooks for passes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import operator
+import types
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import fx
+from torch._inductor import custom_graph_pass
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._ops import OpOverload as Op
+
+from spmd_compiler.torch_private.patches import _taking_affine_indices_as_they_are
+from spmd_compiler.torch_private.schemas import Decompositions
+
+
+def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's config patches for a mode and options, checked as `torch.compile` checks them."""
+    wrapper = torch._TorchCompileInductorWrapper(mode, dict(options), None)
+    return wrapper.config
+
+
+def inductor_option_names() -> list[str]:
+    return list(torch._inductor.config.get_config_copy())
+
+
+def inductor_setting(name: str, patches: Mapping[str, Any]) -> Any:
+    return patches.get(name, operator.attrgetter(name)(torch._inductor.config))
+
+
+def force_stride_order() -> Op:
+    """An op that has Inductor store its operand in the order of the strides that it is given."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
+
+
+def materialized(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Have Inductor store `x`, instead of computing it again in each loop that reads it."""
+    return force_stride_order()(x, list(strides))
+
+
+def prefers_channels_last(forward: Sequence[fx.Node], is_inference: bool) -> bool:
+    """Whether Inductor would run the 2-D convolutions among these nodes channels-last."""
+    from torch._inductor.graph import GraphLowering
+
+    module: Any = types.SimpleNamespace(graph=types.SimpleNamespace(nodes=forward))
+    return GraphLowering.decide_layout_opt(module, is_inference=is_inference)
+
+
+@functools.cache
+def lower_as_collectives(ops: tuple[Op, ...]) -> None:
+    """Inductor then keeps these ops in order, and their operands untouched until the result is awaited."""
+    from torch._inductor import ir, lowering
+
+    def lower(op: Op, x: Any, *args: Any) -> Any:
+        x = ir.ExternKernel.require_contiguous(x)
+        result = ir._CollectiveKernel.create_out_of_place(op, x, *args)
+        return ir.TensorBox.create(result)  # type: ignore[arg-type]
+
+    for op in ops:
+        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))
+
+
+@functools.cache
+def lower_as_call(op: Op, target: Op) -> None:
+    """For `op`, Inductor then calls `target`, on operands in the memory order that the graph records."""
+    from torch._inductor import lowering
+
+    lowering.add_layout_constraint(op, lowering.constrain_to_fx_strides)
+    lowering.register_lowering(op, type_promotion_kind=None)(
+        lowering.fallback_handler(target, add_to_fallback_set=False)
+    )
+
+
+def compiled_library(source: str) -> ctypes.CDLL:
+    from torch._inductor.codecache import CppCodeCache
+
+    return CppCodeCache.load(source)
+
+
+def inductor_cache_dir() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+class _GraphPass(CustomGraphPass):
+    """Ours, then those that the user had set."""
+
+    def __init__(self, function: Callable[[fx.Graph], None], key: str, theirs: Any) -> None:
+        self.function, self.key = function, key
+        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for graph_pass in (self.function, *self.theirs):
+            graph_pass(graph)
+
+    def uuid(self) -> Any:
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.theirs]
+        return None if None in keys else (self.key, *keys)
+
+    def __reduce__(self) -> Any:
+        # Inductor pickles and copies its config for logs and cache keys; only the key matters there.
+        return type(self), (id, self.key, self.theirs)
+
+    def __deepcopy__(self, memo: Any) -> _GraphPass:
+        return self
+
+
+class _SchedulerPass(_GraphPass, getattr(custom_graph_pass, "CustomSchedulerPass", object)):  # type: ignore[misc]
+    """It changes the scheduler's nodes in place."""
+
+    def __call__(self, nodes: Any) -> Any:
+        for schedule_pass in (self.function, *self.theirs):
+            nodes = schedule_pass(nodes)
+        return nodes
+
+
+def _chain_calls(nodes: Any) -> Any:
+    from torch._inductor import dependencies, ir
+
+    calls = [each for each in nodes if isinstance(each.node, ir.ExternKernel) and type(each.node) is not ir.MultiOutput]
+    for earlier, later in itertools.pairwise(calls):
+        first, second = (next(iter(each.get_buffer_names())) for each in (earlier, later))
+        later.add_fake_dep(dependencies.WeakDep(first, mutating_buf=second, is_fake=True))
+    if calls:
+        calls[0].scheduler.compute_ancestors()
+    return nodes
+
+
+def keeping_order_of_calls(patches: Mapping[str, Any]) -> dict[str, Any]:
+    """Patches under which collectives, waits and library calls run in the graph's order.
+
+    To free memory early, the scheduler would move a wait right behind its collective.
+    """
+    name = "_pre_fusion_custom_pass"
+    return {name: _SchedulerPass(_chain_calls, "keeping the order of calls", inductor_setting(name, patches))}
+
+
+def capturing_whole_graphs(enabled: bool) -> dict[str, Any]:
+    """Patches under which a CUDA graph holds a whole forward or backward, or nothing."""
+    return {"triton.cudagraphs": enabled, "triton.cudagraph_trees": True, "graph_partition": False}
+
+
+def plain_inductor(module: fx.GraphModule, examples: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, examples, config_patches=dict(patches))  # type: ignore[return-value]
+
+
+def inductor_with_passes(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    patches: Mapping[str, Any],
+    decompositions: Decompositions,
+    on_joint_graph: Callable[[fx.Graph], None],
+    on_final_graph: Callable[[fx.Graph], None],
+    cache_key: str,
+) -> Callable[..., Any]:
+    """Compile with Inductor. `decompositions` hold up to `on_joint_graph`, which must apply Inductor's own."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+
+    def inner_compile(*args: Any, **kwargs: Any) -> Any:
+        if "get_decomp_fn" in kwargs:
+            kwargs["get_decomp_fn"] = select_decomp_table
+        return compile_fx_inner(*args, **kwargs)
+
+    hooks = {"joint_custom_pre_pass": on_joint_graph, "post_grad_custom_post_pass": on_final_graph}
+    ours: dict[str, Any] = {
+        name: _GraphPass(f, cache_key, inductor_setting(name, patches)) for name, f in hooks.items()
+    }
+    required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
+    # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), _taking_affine_indices_as_they_are():
+        return compile_fx(  # type: ignore[return-value]
+            module,
+            examples,
+            inner_compile=inner_compile,
+            config_patches={**patches, **ours, **required},
+            decompositions=dict(decompositions),
+        )
+
+
+# Our passes must run, and those of Inductor that expect the same graph on every rank must not.
+_REQUIRED_SETTINGS = {
+    "use_joint_graph_passes": True,
+    "use_post_grad_passes": True,
+    "freezing": False,
+    "reorder_for_compute_comm_overlap": False,
+    "aten_distributed_optimizations.enable_overlap_scheduling": False,
+    "aten_distributed_optimizations.spmd_check": False,
+}
+
+
+def conflicting_settings(patches: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in _REQUIRED_SETTINGS.items() if patches.get(name, value) != value]

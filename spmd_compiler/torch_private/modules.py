@@ -1,0 +1,16 @@
+"""What a module holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+def module_contents(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that another module must share to have the same parameters, buffers and children."""
+    return {name: vars(module)[name] for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")}

@@ -1,0 +1,105 @@
+"""Changes to torch itself, which the whole process sees. docs/process.md lists how long each lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch._ops import OpOverload as Op
+
+
+@contextlib.contextmanager
+def redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[None]:
+    """While tracing, replace ops' definitions above autograd. None restores the op's C++ definition."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    saved = {op: dict(op.py_kernels) for op in composites}
+
+    def install(op: Op, kernels: Mapping[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+    for op, function in composites.items():
+        others = {key: kernel for key, kernel in saved[op].items() if key not in keys}
+        install(op, others | (dict.fromkeys(keys, function) if function else {}))
+    try:
+        yield
+    finally:
+        for op, kernels in saved.items():
+            install(op, kernels)
+
+
+def allow_specializing(examples: Sequence[Any]) -> None:
+    """Let every input size have a program of its own, with no drop to eager and no complaint from `mark_dynamic`."""
+    config = torch._dynamo.config
+    config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
+    context = torch._guards.TracingContext.try_get()
+    for example in examples:
+        symbolic = context.tensor_to_context.get(example) if context and isinstance(example, torch.Tensor) else None
+        for constraints in (getattr(symbolic, "constraint_sizes", None), getattr(symbolic, "constraint_strides", None)):
+            if constraints:
+                constraints[:] = [None] * len(constraints)
+
+
+def around_backward(
+    outputs: Sequence[Any],
+    inputs: Sequence[Any],
+    context: Callable[[Sequence[Any], int], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Make every backward of the compiled graph that returned `outputs` run inside `context`.
+
+    The context gets the incoming gradients, and the position among them of the first output's.
+    """
+    upstream = {x.grad_fn for x in inputs if isinstance(x, torch.Tensor)}
+    pending = [x.grad_fn for x in (*outputs, *inputs) if isinstance(x, torch.Tensor)]
+    while pending:
+        node = pending.pop()
+        if node is None or node in upstream:
+            continue
+        function = getattr(node, "_forward_cls", None)
+        if not hasattr(function, "metadata"):  # a view that was replayed on the graph's true output
+            pending += [source for source, _ in node.next_functions]
+            continue
+        function.backward = staticmethod(_inside(context, function))  # type: ignore[union-attr]
+        return
+
+
+def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], function: Any) -> Callable[..., Any]:
+    original, offset = function.backward, function.metadata.num_mutated_inp_runtime_indices
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        with context(grads[0] if getattr(function, "boxed_grads_call", False) else grads, offset):
+            return original(ctx, *grads)
+
+    return backward
+
+
+def _taking_affine_indices_as_they_are() -> contextlib.AbstractContextManager[Any]:
+    """To find a loop's strides, the C++ backend has sympy simplify each index. That can take most of its time."""
+    from torch._inductor import sizevars
+
+    if not (original := getattr(sizevars, name := "simplify_index_in_vec_range", None)):
+        return contextlib.nullcontext()
+
+    def simplify(index: Any, *args: Any) -> Any:
+        is_affine = index.is_Add and all(term.is_Symbol or term == 1 for term in index.as_coefficients_dict())
+        return index if is_affine else original(index, *args)
+
+    return mock.patch.object(sizevars, name, simplify)
+
+
+def before_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None:
+    """From now on, `destroy_process_group` tells `callback` of each group that it is about to end."""
+    shutdown = dist.ProcessGroup.shutdown
+
+    def announced(group: dist.ProcessGroup) -> None:
+        callback(group)
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = announced  # type: ignore[method-assign, assignment]

@@ -1,0 +1,142 @@
+"""Fake tensors, and tracing with them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.attention
+import torch.utils._device
+import torch.utils._pytree as pytree
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload as Op
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from spmd_compiler.torch_private.schemas import Decompositions
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
+    values = (value for node in graph.nodes for value in pytree.tree_leaves(node.meta.get("val")))
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or new_fake_mode()
+
+
+def is_factory(function: object) -> bool:
+    """Whether it makes a tensor on the default device, as `torch.zeros` does."""
+    return function in torch.utils._device._device_constructors()
+
+
+def default_device() -> torch.device | None:
+    """That of the innermost `with torch.device(...)`. The public function would start the GPU."""
+    return torch.utils._device.CURRENT_DEVICE
+
+
+def any_fake(values: Sequence[Any]) -> bool:
+    return FakeTensor in map(type, values)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Step out of tracing, to compute a constant."""
+    with _disable_current_modes(), unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
+        yield
+
+
+def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A fake of what torch's own definition of an op returns, while `redefined` is in force."""
+
+    def fake(x: torch.Tensor) -> torch.Tensor:
+        shape, strides = tuple(map(int, x.shape)), tuple(map(int, x.stride()))
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
+
+    # A user's checkpoint must not count what these fakes save.
+    with real_tensors(), FakeTensorMode(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        args, kwargs = pytree.tree_map_only(torch.Tensor, fake, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def stock_calls(function: Callable[..., Any], *args: Any) -> set[Op]:
+    """The ops that torch's own definitions come down to."""
+    called = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.add(op)
+            return op(*args, **kwargs or {})
+
+    def recorded(*fakes: Any) -> None:
+        with Recorder():
+            function(*fakes)
+
+    stock_result(recorded, *args)
+    return called
+
+
+def attention_settings() -> object:
+    """What `sdpa_kernel` sets."""
+    return [each.name for each in torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)]
+
+
+def stock_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run the C++ definition of an op that `redefined` has replaced."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def trace(
+    function: Callable[..., Any], inputs: Sequence[Any], mode: FakeTensorMode, decompositions: Decompositions
+) -> fx.GraphModule:
+    with (
+        mode,
+        enable_python_dispatcher(),
+        without_autocast(),
+        torch.no_grad(),
+        torch._guards.tracing(None),
+        _allowing_constants(mode),
+    ):
+        return proxy_tensor.make_fx(function, dict(decompositions))(*inputs)
+
+
+@contextlib.contextmanager
+def _allowing_constants(mode: FakeTensorMode) -> Iterator[None]:
+    previous, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        yield
+    finally:
+        mode.allow_non_fake_inputs = previous
+
+
+def graph_being_traced() -> fx.Graph:
+    return proxy_tensor.get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+
+
+def node_of(tensor: torch.Tensor) -> fx.Node:
+    return proxy_tensor.get_proxy_slot(tensor, proxy_tensor.get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
+
+
+without_autocast = torch._C._DisableAutocast
+
+
+untraced = proxy_tensor.disable_proxy_modes_tracing
+
+
+def symbolic_expression(value: Any) -> Any:
+    """The sympy expression of a SymInt, SymFloat or SymBool."""
+    return value.node.expr
+
+
+def specialize(value: torch.SymInt) -> int | None:
+    """Guard on a size's current value. None if it depends on tensor data."""
+    return int(value) if value.node.has_hint() else None
