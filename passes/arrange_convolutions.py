@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 def arrange_convolutions(program: ir.Program) -> None:
     forwards, backwards = (
-        [node for node in program.graph.find_nodes(op="call_function", target=op) if "kernel" not in node.meta]
+        [node for node in program.graph.find_nodes(op="call_function", target=op) if not ir.info(node).kernel]
         for op in (aten.convolution.default, aten.convolution_backward.default)
     )
     turned = {node for node in forwards + backwards if _is_gpu_image(node.all_input_nodes[0])}
@@ -33,17 +33,18 @@ def arrange_convolutions(program: ir.Program) -> None:
         turned = set()
     for node in turned:
         for halo in [*_halos_before(node), *_halos_after(node)]:
-            halo.meta["order"] = channels_last(4)
+            ir.set_wire_order(halo, channels_last(4))
     for node in turned.intersection(forwards):
-        node.meta["kernel"] = gpu.convolve_channels_last
+        ir.note(node, ir.KernelChoice(gpu.convolve_channels_last))
     for node in backwards:
         apart = any(step.communicates for halo in _halos_after(node) if (step := ir.step_of(halo)))
         if apart or node in turned:
-            node.meta["kernel"] = functools.partial(gpu.convolve_backward, channels_last=node in turned, apart=apart)
+            form = functools.partial(gpu.convolve_backward, channels_last=node in turned, apart=apart)
+            ir.note(node, ir.KernelChoice(form))
 
 
 def _is_gpu_image(node: fx.Node) -> bool:
-    return node.meta["val"].is_cuda and node.meta["val"].ndim == 4
+    return ir.value_of(node).is_cuda and ir.value_of(node).ndim == 4
 
 
 def _halos_before(node: fx.Node) -> list[fx.Node]:

@@ -100,7 +100,7 @@ def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
     buckets: list[list[fx.Node]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[fx.Node], int]] = {}
     for gradient in gradients:
-        kind = gradient.meta["val"].dtype, gradient.meta["val"].device
+        kind = ir.value_of(gradient).dtype, ir.value_of(gradient).device
         members, size = filling.get(kind, ([], limit))
         if size >= limit:
             buckets.append(members := [])
@@ -111,7 +111,7 @@ def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
 
 
 def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:
-    graph, meta = program.graph, {"backward": True, "origin": "gradients"}
+    graph, origin = program.graph, ir.Origin(backward=True, user_op="gradients")
     following = members[-1].next
     while following.op == "placeholder":
         following = following.next
@@ -121,17 +121,18 @@ def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:
             for axis, ranks in enumerate(program.mesh):
                 if ranks > 1 and (layout := ir.layout_of(term))[axis] != SUM:
                     step = Step(axis, layout, with_placement(layout, axis, SUM))
-                    value, term = (
-                        term.meta["val"],
-                        graph.create_node("call_function", ir.redistribute, (term,), name="mask"),
-                    )
-                    term.meta = meta | {"val": value, "layout": step.target, "step": step}
+                    term = graph.create_node("call_function", ir.redistribute, (term,), name="mask")
+                    ir.set_step(term, step, ir.value_of(term.all_input_nodes[0]))
+                    ir.note(term, origin)
             terms.append(term)
         bucket = graph.call_function(ir.reduce_bucket, (terms,))
-    bucket.meta = meta | {"val": [member.meta["val"] for member in members]}
+    ir.set_value(bucket, list(map(ir.value_of, members)))
+    ir.note(bucket, origin)
     # The results are read last, so that the rest of the backward runs while the message travels.
     with graph.inserting_before(graph.output_node()):
         results = [graph.call_function(operator.getitem, (bucket, index)) for index in range(len(members))]
+    whole = replicated(len(program.mesh))
     for result, member in zip(results, members):
-        result.meta = meta | {"val": member.meta["val"], "layout": replicated(len(program.mesh))}
+        ir.set_value(result, ir.value_of(member))
+        ir.note(result, origin, ir.Placed(whole, whole))
     return results

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from spmd_compiler.sharding import chunk_layouts
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+WHOLE, OPAQUE = ir.Limits(whole=True), ir.Limits(opaque=True)
 SMALL_DRAW = 1024  # elements
 READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
 
@@ -66,7 +68,7 @@ def _fold_sizes(graph: fx.Graph) -> None:
                     "so ranks cannot agree on a split. Use a mask with torch.where, or move this line out of the "
                     "compiled function."
                 )
-        value = node.meta.get("val")
+        value = ir.value_of(node)
         if isinstance(value, SYMBOLIC):
             value = _constant(value)
         if isinstance(value, int | float):
@@ -84,18 +86,16 @@ def _erase_markers(program: ir.Program) -> None:
     for position, marker in enumerate(outputs):
         if isinstance(marker, fx.Node) and marker.target is edge_markers.to_local:
             outputs[position] = value = marker.all_input_nodes[0]
-            program.departures[position] = chunk_layouts.edge_layout(
-                ir.type_of(value).shape, marker.args[3], program.mesh
-            )  # type: ignore[arg-type]
-            graph.output_node().meta.setdefault("local_values", {})[position] = marker.meta["val"]
+            layout = chunk_layouts.edge_layout(ir.type_of(value).shape, marker.args[3], program.mesh)  # type: ignore[arg-type]
+            program.departures[position] = ir.Edge(layout, ir.value_of(marker))
     graph.output_node().args = (outputs,)
     for marker in graph.find_nodes(op="call_function", target=edge_markers.to_local):
         graph.erase_node(marker)
     for marker in graph.find_nodes(op="call_function", target=edge_markers.to_global):
         placeholder, shape, _, dims = marker.args
-        placeholder.meta.setdefault("local_value", placeholder.meta["val"])
-        placeholder.meta["val"] = marker.meta["val"]
-        program.arrivals[placeholder] = chunk_layouts.edge_layout(shape, dims, program.mesh)
+        arrival = ir.Edge(chunk_layouts.edge_layout(shape, dims, program.mesh), ir.value_of(placeholder))
+        program.arrivals.setdefault(placeholder, arrival)
+        ir.set_value(placeholder, ir.value_of(marker))
         marker.replace_all_uses_with(placeholder)
         graph.erase_node(marker)
 
@@ -111,14 +111,10 @@ def _mark_phases(program: ir.Program) -> None:
         # An inference graph has no backward, whatever its tags say.
         is_autograds = bool(program.tangents) and torch_private.is_tagged_backward(node)
         backward = node in downstream or (node not in needed and is_autograds)
-        node.meta["backward"] = backward
-        node.meta.setdefault("origin", ir.op_name(node) if "original_aten" not in node.meta else _origin(node))
+        user_op = str(torch_private.undecomposed_op(node) or ir.op_name(node)).removesuffix(".default")
+        ir.note(node, ir.Origin(backward, user_op))
         if not backward and node.op != "output":
             needed.update(node.all_input_nodes)
-
-
-def _origin(node: fx.Node) -> str:
-    return str(node.meta["original_aten"]).removesuffix(".default")
 
 
 def _replay_aliases(program: ir.Program) -> None:
@@ -131,30 +127,31 @@ def _replay_aliases(program: ir.Program) -> None:
     exposed = [node for at, node in enumerate(outputs) if at not in exempt and ir.is_tensor(node)]
     inputs = [node for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)]
     sharers = Counter(_storage(node) for node in {*exposed, *inputs})
-    replays = {node: _replay(node, "whole") for node in exposed if sharers[_storage(node)] > 1}
+    replays = {node: _replay(node, WHOLE) for node in exposed if sharers[_storage(node)] > 1}
     graph.output_node().args = ([node if at in exempt else replays.get(node, node) for at, node in enumerate(outputs)],)
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        write.meta["whole"] = True  # an updated input or buffer is whole at the edge, like an output
+        ir.note(write, WHOLE)  # an updated input or buffer is whole at the edge, like an output
     for node in [node for node in graph.nodes if node.target in READ_STORAGE]:
-        node.update_arg(0, _replay(node.args[0], "opaque"))
-        node.meta["opaque"] = True
+        node.update_arg(0, _replay(node.args[0], OPAQUE))
+        ir.note(node, replace(ir.info(node).limits, opaque=True))
 
 
 def _storage(node: fx.Node) -> int:
-    return torch_private.storage_id(node.meta["val"])
+    return torch_private.storage_id(ir.value_of(node))
 
 
-def _replay(view: fx.Node, flag: str) -> fx.Node:
-    """Copy the chain of views that leads to `view`, and set `flag` on the copies."""
+def _replay(view: fx.Node, limits: ir.Limits) -> fx.Node:
+    """Copy the chain of views that leads to `view`, and give the copies `limits`."""
     base = view.args[0] if view.op == "call_function" and view.args else None
     if not (isinstance(base, fx.Node) and ir.is_tensor(base) and _storage(base) == _storage(view)):
         return view
     if torch_private.is_mutable(view.target):
         return view
-    replayed_base = _replay(base, flag)
+    replayed_base = _replay(base, limits)
     with view.graph.inserting_before(view):
         copy = view.graph.node_copy(view, lambda node: replayed_base if node is base else node)
-    copy.meta |= {flag: True, "replays": view}
+    own = ir.info(view).limits
+    ir.note(copy, ir.Limits(own.whole or limits.whole, own.opaque or limits.opaque, replays=view))
     return copy
 
 
@@ -171,13 +168,13 @@ def _refuse_hidden_randomness(module: fx.GraphModule) -> None:
 def _draw_where_used(graph: fx.Graph) -> None:
     """A draw on the CPU that only a GPU reads is made there. Its seed would have to cross the GPUs and come back."""
     for draw in graph.find_nodes(op="call_function", target=aten.rand.default):
-        if not (draw.meta["val"].is_cpu and (found := _on_the_way_to_a_gpu(draw))):
+        if not (ir.value_of(draw).is_cpu and (found := _on_the_way_to_a_gpu(draw))):
             continue
         moved, gpu = found
         for node in moved:
-            value = node.meta["val"]
+            value = ir.value_of(node)
             with value.fake_mode:
-                node.meta["val"] = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=gpu)
+                ir.set_value(node, torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=gpu))
             if "device" in node.kwargs:
                 node.update_kwarg("device", gpu)
 
@@ -191,11 +188,11 @@ def _on_the_way_to_a_gpu(draw: fx.Node) -> tuple[set[fx.Node], torch.device] | N
             continue
         if node.op != "call_function" or not ir.is_tensor(node) or torch_private.is_mutable(node.target):
             return None
-        if node.meta["val"].is_cpu:
+        if ir.value_of(node).is_cpu:
             nodes.add(node)
             pending += [*node.users, *node.all_input_nodes]
         else:
-            gpus.add(node.meta["val"].device)
+            gpus.add(ir.value_of(node).device)
     return (nodes, gpus.pop()) if len(gpus) == 1 else None
 
 
@@ -203,28 +200,30 @@ def _seed_random_ops(graph: fx.Graph) -> None:
     """Give each draw its own stretch of one sequence. Small draws share a node, which keeps the graph small."""
     kinds: dict[tuple[torch.device, torch.dtype], list[fx.Node]] = defaultdict(list)
     for draw in graph.find_nodes(op="call_function", target=aten.rand.default):
-        kinds[draw.meta["val"].device, draw.meta["val"].dtype].append(draw)
+        kinds[ir.value_of(draw).device, ir.value_of(draw).dtype].append(draw)
     first = next((node for node in graph.nodes if node.op != "placeholder"), None)
 
-    def insert(before: Any, meta: dict[str, Any], op: torch_private.Op, *args: Any, **kwargs: Any) -> fx.Node:
-        with graph.inserting_before(before), torch_private.fake_mode_of(graph):
+    def insert(draw: fx.Node | None, op: torch_private.Op, *args: Any, **kwargs: Any) -> fx.Node:
+        """As a part of `draw`, or else of all draws."""
+        with graph.inserting_before(draw or first), torch_private.fake_mode_of(graph):
             node = graph.call_function(op, args, kwargs)
-            node.meta = meta | {"val": op(*fx.map_arg(args, lambda source: source.meta["val"]), **kwargs)}
+            ir.set_value(node, op(*fx.map_arg(args, ir.value_of), **kwargs))
+        ir.inherit(node, draw) if draw else ir.note(node, ir.Origin(user_op="seed"))
         return node
 
-    shared, seeds, start = {"backward": False, "origin": "seed"}, {}, 0
+    seeds, start = {}, 0
     for (device, dtype), draws in kinds.items():
         if device not in seeds:
-            seeds[device] = insert(first, shared, aten.randint.low, *shared_ops.SEED_ARGUMENTS, device=device)
+            seeds[device] = insert(None, aten.randint.low, *shared_ops.SEED_ARGUMENTS, device=device)
         seed, sizes = seeds[device], {draw: math.prod(ir.type_of(draw).shape) for draw in draws}
         pooled, origin = sum(size for size in sizes.values() if size <= SMALL_DRAW), start
-        pool = insert(first, shared, shared_ops.uniform, seed, origin, [pooled], dtype)
+        pool = insert(None, shared_ops.uniform, seed, origin, [pooled], dtype)
         for draw in sorted(draws, key=lambda draw: sizes[draw] > SMALL_DRAW):
-            meta, shape = ir.provenance(draw), list(ir.type_of(draw).shape)
+            shape = list(ir.type_of(draw).shape)
             if sizes[draw] <= SMALL_DRAW:
-                numbers = insert(draw, meta, aten.slice.Tensor, pool, 0, start - origin, start - origin + sizes[draw])
-                numbers.meta["whole"] = True
-                draw.replace_all_uses_with(insert(draw, meta, aten.view.default, numbers, shape))
+                numbers = insert(draw, aten.slice.Tensor, pool, 0, start - origin, start - origin + sizes[draw])
+                ir.note(numbers, WHOLE)
+                draw.replace_all_uses_with(insert(draw, aten.view.default, numbers, shape))
             else:
-                draw.replace_all_uses_with(insert(draw, meta, shared_ops.uniform, seed, start, shape, dtype))
+                draw.replace_all_uses_with(insert(draw, shared_ops.uniform, seed, start, shape, dtype))
             start += sizes[draw]

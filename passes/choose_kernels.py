@@ -7,15 +7,15 @@ A GELU that only products read is absorbed: it hands its operand on, and they ap
 
 from __future__ import annotations
 
-import functools
+from dataclasses import replace
 
 import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.cost.op_kinds import Kind, kind_of
-from spmd_compiler.kernels import activatable_operands, kernel_for, swaps_terms, workspace
-from spmd_compiler.kernels.cpu import convolution, reductions
+from spmd_compiler.kernels import kernels_for
+from spmd_compiler.kernels.kernel_set import KernelSet
 from spmd_compiler.local.memory_order import channels_last
 from spmd_compiler.sharding.placements import Cut, largest_shape
 
@@ -25,34 +25,36 @@ REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, aten.permute.def
 
 def choose_kernels(program: ir.Program) -> None:
     for node in program.graph.nodes:
-        if step := ir.step_of(node):
-            node.meta["swaps"] = swaps_terms(node.meta["val"], program.mesh[step.axis])
+        if message := ir.info(node).communication:
+            is_small = ir.type_of(node).nbytes <= _kernels(node).max_swapped_bytes
+            ir.note(node, replace(message, swaps=is_small and program.mesh[message.step.axis] == 2))
         elif ir.is_op(node) and (operands := ir.operands_of(node)):
-            values = [*(operand.meta["val"] for operand in operands), *ir.result_values(node)]
-            if kernel := kernel_for(node.target, [value for value in values if isinstance(value, torch.Tensor)]):
+            values, kernels = [*map(ir.value_of, operands), *ir.result_values(node)], _kernels(operands[0])
+            if form := kernels.form_of(node.target, [value for value in values if isinstance(value, torch.Tensor)]):
                 arguments, _ = ir.map_arguments(node, _local)
-                node.meta |= {"kernel": kernel, "workspace": workspace(node.target, arguments, _local(node))}
+                ir.note(node, ir.KernelChoice(form, kernels.workspace(node.target, arguments, _local(node))))
     _absorb_activations(program.graph)
     convolutions = program.graph.find_nodes(op="call_function", target=aten.convolution.default)
-    if any(node.meta.get("kernel") is convolution.forward_float32 for node in convolutions):
+    if any((own := ir.info(x).kernel) and own.function is _kernels(x).channels_last_convolution for x in convolutions):
         _keep_channels_last(program.graph)
+
+
+def _kernels(tensor: fx.Node) -> KernelSet:
+    return kernels_for(ir.value_of(tensor).device)
 
 
 def _keep_channels_last(graph: fx.Graph) -> None:
     """The convolutions' results are channels-last, so halos travel that way, and branches' gradients meet that way."""
     for node in graph.nodes:
-        if not (ir.is_tensor(node) and (ndim := node.meta["val"].ndim) in (4, 5)):
+        if not (ir.is_tensor(node) and (ndim := ir.value_of(node).ndim) in (4, 5)):
             continue
-        if (step := ir.step_of(node)) and step.kind == "halo" and isinstance(step.before, Cut) and step.before.dim > 1:
-            node.meta["order"] = channels_last(ndim)
-        elif node.target is aten.add.Tensor and ir.is_backward(node) and len(node.users) > 1 and _is_plain(node):
-            node.meta["kernel"] = reductions.stored_sum
-        elif node.target is aten.max_pool2d_with_indices_backward.default and ndim == 4 and _is_plain(node):
-            node.meta["kernel"] = reductions.max_pool_backward
-
-
-def _is_plain(node: fx.Node) -> bool:
-    return node.meta["val"].dtype == torch.float32 and node.meta["val"].is_cpu
+        if step := ir.step_of(node):
+            if step.kind == "halo" and isinstance(step.before, Cut) and step.before.dim > 1:
+                ir.set_wire_order(node, channels_last(ndim))
+        elif (form := _kernels(node).channels_last_forms.get(node.target)) and ir.value_of(node).dtype == torch.float32:
+            is_meeting = ir.is_backward(node) and len(node.users) > 1
+            if is_meeting if node.target is aten.add.Tensor else ndim == 4:
+                ir.note(node, ir.KernelChoice(form))
 
 
 def _absorb_activations(graph: fx.Graph) -> None:
@@ -63,11 +65,11 @@ def _absorb_activations(graph: fx.Graph) -> None:
         while kind_of(source) is Kind.VIEW:
             source = source.all_input_nodes[0]
         # The backward would find an operand that the model overwrites changed.
-        if is_exact and "kernel" in node.meta and source not in written and (readers := _absorbing_readers(node)):
-            node.meta |= {"kernel": lambda x, **_: x, "absorbed": True}
+        if is_exact and ir.info(node).kernel and source not in written and (readers := _absorbing_readers(node)):
+            ir.note(node, ir.KernelChoice(lambda x, **_: x, absorbed=True))
             for reader, position in readers:
-                activated = (*getattr(reader.meta["kernel"], "keywords", {}).get("activated", ()), position)
-                reader.meta["kernel"] = functools.partial(reader.meta["kernel"], activated=activated)
+                if kernel := ir.info(reader).kernel:
+                    ir.note(reader, replace(kernel, activated=(*kernel.activated, position)))
 
 
 def _absorbing_readers(value: fx.Node) -> list[tuple[fx.Node, int]] | None:
@@ -80,7 +82,8 @@ def _absorbing_readers(value: fx.Node) -> list[tuple[fx.Node, int]] | None:
             readers += further
             continue
         positions = [position for position, argument in enumerate(user.args) if argument is value]
-        able = activatable_operands(user.target, ir.map_arguments(user, _local)[0]) if "kernel" in user.meta else ()
+        arguments, _ = ir.map_arguments(user, _local)
+        able = _kernels(value).activatable_operands(user.target, arguments) if ir.info(user).kernel else ()
         if not positions or not set(positions) <= set(able):
             return None
         readers += [(user, position) for position in positions]

@@ -41,7 +41,8 @@ def insert_collectives(program: ir.Program) -> None:
                 with graph.inserting_before(before):
                     function = ir.halo_exchange if step.kind == "halo" else ir.redistribute
                     node = graph.create_node("call_function", function, (known[step.source],), name=step.kind)
-                node.meta = ir.provenance(reason) | {"val": value.meta["val"], "layout": step.target, "step": step}
+                ir.inherit(node, reason)
+                ir.set_step(node, step, ir.value_of(value))
                 known[step.target] = node
         return known[target]
 
@@ -53,12 +54,11 @@ def insert_collectives(program: ir.Program) -> None:
                 lambda x, node=node, wanted=wanted: convert(x, next(wanted), node, node) if ir.is_tensor(x) else x,  # type: ignore[misc]
             )
         if ir.is_tensor(node):
-            settled, node.meta["layout"] = node.meta["layout"], node.meta.pop("given")
             versions[node][ir.layout_of(node)] = node
             # What leaves the graph is converted at once, and so in the phase that made it.
             written = [whole for user in node.users if torch_private.is_mutable(user.target)]
             following = _first_free_slot(node)
-            for target in (settled, *departures[node], *written):
+            for target in (ir.settled_layout_of(node), *departures[node], *written):
                 convert(node, target, node, following)
     graph.output_node().args = (
         [versions[x][program.departure(at)] if ir.is_tensor(x) else x for at, x in enumerate(program.outputs)],

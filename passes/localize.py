@@ -11,13 +11,13 @@ the chain keeps them from dropping, moving or repeating a collective that the ot
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import PlanError
@@ -25,12 +25,10 @@ from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.site import Site, Tile, identity_of
 from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.placements import Layout, Partial
+from spmd_compiler.sharding.placements import Layout, Partial, local_shape
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.transfers import Transfer, in_sendable_type, reduce_flat
 from spmd_compiler.transport.wiring import Wiring
-
-REPEATED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def localize(
@@ -42,13 +40,21 @@ def localize(
     mode = torch_private.fake_mode_of(program.graph)
     with mode:
         placeholders = program.graph.find_nodes(op="placeholder")
-        inputs = [_static(node.meta.get("local_value", node.meta.get("val"))) for node in placeholders]
+        inputs = [_static(_arriving(program, node, coordinate)) for node in placeholders]
     table = {**(decompositions or {}), **{op: _run_whole(op) for op in REGISTRY.local if op.namespace == "spmd"}}
     module = torch_private.trace(lambda *args: _Rank(program, coordinate, wiring).run(args), inputs, mode, table)
     for new, old in zip(module.graph.find_nodes(op="placeholder"), placeholders):
-        new.meta["backward"] = ir.is_backward(old)
+        ir.note(new, ir.info(old).origin)
     module.graph.eliminate_dead_code()
     return module
+
+
+def _arriving(program: ir.Program, placeholder: fx.Node, coordinate: tuple[int, ...]) -> Any:
+    value, edge = ir.value_of(placeholder), program.arrivals.get(placeholder)
+    if edge is None or edge.local_value is not None:
+        return value if edge is None else edge.local_value
+    shape = local_shape(ir.type_of(value).shape, edge.layout, coordinate)
+    return torch.empty_permuted(shape, dim_order(value), dtype=value.dtype, device=value.device)
 
 
 def _static(value: Any) -> Any:
@@ -89,7 +95,8 @@ class _Rank:
             if node.op not in ("placeholder", "output"):
                 last = next(iter(reversed(traced.nodes)), None)
                 self.values[node] = self._evaluate(node)
-                _annotate(traced, last, _meta_for(node), "kernel" in node.meta and not ir.is_backward(node))
+                for new in _traced_after(traced, last):
+                    _describe(new, node)
         return self._outputs(traced)
 
     def _evaluate(self, node: fx.Node) -> Any:
@@ -100,11 +107,12 @@ class _Rank:
             return args[0](args[1]) if callable(args[0]) else args[0][args[1]]
         if node.target is ir.reduce_bucket:
             return self._reduce_bucket(node, args[0])
-        if step := ir.step_of(node):
-            value, collective = node.meta["val"], self._collective(node, self.wiring.groups[step.axis,])
+        if message := ir.info(node).communication:
+            step = message.step
+            value, collective = ir.value_of(node), self._collective(node, self.wiring.groups[step.axis,])
             ranks, shape = self.program.mesh[step.axis], ir.type_of(value).shape
-            order, swaps = node.meta.get("order") or dim_order(value), node.meta.get("swaps", False)
-            result = Transfer(step, self.coordinate, ranks, shape, order, collective, swaps).run(args[0])
+            order = message.wire_order or dim_order(value)
+            result = Transfer(step, self.coordinate, ranks, shape, order, collective, message.swaps).run(args[0])
             self._check(node, [result], [self._tile(value, step.target)])
             return result
         return self._run_op(node, args, kwargs)
@@ -114,18 +122,18 @@ class _Rank:
 
     def _run_op(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
-        layouts, kernel = iter(choice.layouts[choice.operands :]), node.meta.get("kernel")
+        layouts, kernel = iter(choice.layouts[choice.operands :]), _kernel_of(node)
         results = [self._tile(value, next(layouts)) if isinstance(value, torch.Tensor) else None for value in values]
         shares = [(work[rank], work[rank + 1]) for work, rank in zip(choice.work, self.coordinate) if work]
         if any(start == stop for start, stop in shares):
             nothing = [tile and _nothing(tile) for tile in results]
             return nothing[0] if ir.is_tensor(node) else nothing
-        if node.meta.get("whole") or node.meta.get("opaque") or not REGISTRY.rule_for(op):
+        if _is_never_split(node) or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
         if op in REGISTRY.local and (shares or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
             tiles = ir.map_arguments(
                 node,
-                lambda x: self._tile(x.meta["val"], ir.layout_of(x)) if ir.is_tensor(x) else None,
+                lambda x: self._tile(ir.value_of(x), ir.layout_of(x)) if ir.is_tensor(x) else None,
             )
             site = Site(op, torch_private.bind(op, args, kwargs), torch_private.bind(op, *tiles), results, kernel)
             result = REGISTRY.local[op](site)
@@ -147,9 +155,9 @@ class _Rank:
     def _as_in_one_process(self, node: fx.Node) -> Any:
         """A whole value, in the memory order that it has in the single-device program."""
         value = self.values[node]
-        if not ir.is_tensor(node) or node.meta.get("whole") or node.meta.get("opaque"):
+        if not ir.is_tensor(node) or _is_never_split(node):
             return value
-        wanted = node.meta["val"]
+        wanted = ir.value_of(node)
         if has_strides_of(value, wanted) and (
             ir.is_backward(node) or value.storage_offset() == wanted.storage_offset()
         ):
@@ -171,7 +179,7 @@ class _Rank:
         return functools.partial(in_sendable_type, run)
 
     def _reduce_bucket(self, node: fx.Node, terms: list[torch.Tensor]) -> Callable[[int], torch.Tensor]:
-        orders = [dim_order(value) for value in node.meta["val"]]
+        orders = [dim_order(value) for value in ir.value_of(node)]
         flat = rows.join(
             [rows.pack([term], order, term) for term, order in zip(terms, orders)], terms[0].new_empty(0), 0
         )
@@ -190,14 +198,16 @@ class _Rank:
             backward, last = position in self.program.gradients, next(iter(reversed(traced.nodes)), None)
             if position in self.program.departures:
                 # Autograd takes it for a tensor of its own, so it must be no view of an input or another output.
-                value, like = self.values[node], self.program.graph.output_node().meta["local_values"][position]
-                value = in_order(value, dim_order(like))
+                like = self.program.departures[position].local_value
+                value = in_order(self.values[node], dim_order(ir.value_of(node) if like is None else like))
             else:
                 value = self._as_in_one_process(node) if isinstance(node, fx.Node) else node
             if isinstance(value, torch.Tensor) and backward in self.chain_ends:
                 value = collectives.keep(value, [self.chain_ends.pop(backward)])
             outputs.append(value)
-            _annotate(traced, last, {"backward": backward} | torch_private.phase_tag(backward))
+            for new in _traced_after(traced, last):
+                ir.note(new, ir.Origin(backward))
+                torch_private.tag_phase(new, backward)
         # A graph that only updates its inputs ends its chain in the last update.
         for backward, end in self.chain_ends.items():
             _tie_to_last_write(traced, torch_private.node_of(end), backward)
@@ -210,7 +220,7 @@ def _tie_to_last_write(graph: fx.Graph, end: fx.Node, backward: bool) -> None:
         source = write.all_input_nodes[-1]
         with graph.inserting_before(write):
             kept = graph.call_function(collectives.keep, (source, [end]))
-        kept.meta = dict(source.meta)
+        torch_private.copy_meta(kept, source)
         write.update_arg(1, kept)
 
 
@@ -220,21 +230,28 @@ def _nothing(tile: Tile) -> torch.Tensor:
     return torch.full(tile.shape, identity_of(op, tile.dtype), dtype=tile.dtype, device=tile.device)
 
 
-def _meta_for(node: fx.Node) -> dict[str, Any]:
-    meta = torch_private.phase_tag(ir.is_backward(node)) | ir.provenance(node)
-    return REPEATED | meta if node.meta.get("repeated") else meta
+def _is_never_split(node: fx.Node) -> bool:
+    return ir.info(node).limits.whole or ir.info(node).limits.opaque
 
 
-def _annotate(graph: fx.Graph, last: fx.Node | None, meta: Mapping[str, Any], drops_copies: bool = False) -> None:
-    """Set `meta` on the nodes that were traced after `last`.
+def _kernel_of(node: fx.Node) -> Callable[..., Any] | None:
+    if not (kernel := ir.info(node).kernel):
+        return None
+    return functools.partial(kernel.function, activated=kernel.activated) if kernel.activated else kernel.function
 
-    A kernel's backward rearranges an operand just as its forward did. `drops_copies` has it do so again, where the
-    forward would otherwise keep the copy beside the operand.
-    """
-    for node in reversed(graph.nodes):
-        if node is last:
-            break
-        is_copy = node.target is torch.ops.aten.clone.default or getattr(node.target, "is_view", False)
-        node.meta.update((REPEATED if drops_copies and is_copy else {}) | dict(meta))
-        if node.target in collectives.COLLECTIVES:
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+def _traced_after(graph: fx.Graph, last: fx.Node | None) -> Iterator[fx.Node]:
+    return itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
+
+
+def _describe(new: fx.Node, source: fx.Node) -> None:
+    """Tell Inductor's partitioner in which phase a node of the rank belongs, and whether to keep its result."""
+    info = ir.info(source)
+    # A kernel's backward rearranges an operand just as its forward did, so the forward need not keep the copy.
+    is_copy = new.target is torch.ops.aten.clone.default or getattr(new.target, "is_view", False)
+    if info.recomputed or (is_copy and info.kernel and not info.origin.backward):
+        torch_private.tag_recomputed(new)
+    torch_private.tag_phase(new, info.origin.backward)
+    ir.inherit(new, source)
+    if new.target in collectives.COLLECTIVES:
+        torch_private.tag_saved(new)

@@ -6,7 +6,7 @@ slice, such as the `expand` in a mean's backward, is asked to be built in shards
     before:  g = expand(t)                after:  g = expand(t)       Shard(3)
              y = mul(g, x)                        y = mul(g, x)       Shard(3)
 
-A tensor node gets `given`, the layout that its op produces, and `layout`, the one that its users see.
+A tensor node gets the layout that its op produces, and the settled one that its users see.
 """
 
 from __future__ import annotations
@@ -52,14 +52,14 @@ def propagate(program: ir.Program, sharded_edges: bool = False) -> None:
 
 def _shard_edges(program: ir.Program) -> None:
     def at_edge(node: fx.Node) -> Layout:
-        return edge_layout(ir.type_of(node).shape, edge_dims(ir.layout_of(node)), program.mesh)
+        return edge_layout(ir.type_of(node).shape, edge_dims(ir.settled_layout_of(node)), program.mesh)
 
     for node in program.graph.find_nodes(op="placeholder"):
         if ir.is_tensor(node) and node not in program.weights:
-            program.arrivals[node] = at_edge(node)
+            program.arrivals[node] = ir.Edge(at_edge(node))
     for position, value in enumerate(program.outputs):
         if ir.is_tensor(value) and (primal := program.gradients.get(position)) not in program.weights:
-            program.departures[position] = program.arrivals[primal] if primal else at_edge(value)
+            program.departures[position] = program.arrivals[primal] if primal else ir.Edge(at_edge(value))
 
 
 class _Propagation:
@@ -69,11 +69,12 @@ class _Propagation:
         self.queries: dict[fx.Node, Query] = {}
         self.wishes = {node: layout for node, layout in program.pins.items() if node.op == "call_function"}
         self.pinned_gradients = _gradients_of(program, list(self.wishes))
+        self.unpinned: dict[fx.Node, Layout] = {}
         self.refused: set[fx.Node] = set()
 
     def run(self) -> None:
         self._sweep_forward()
-        unaided = {node: node.meta["layout"] for node in self.program.graph.nodes if ir.is_tensor(node)}
+        unaided = {node: ir.settled_layout_of(node) for node in self.program.graph.nodes if ir.is_tensor(node)}
         misfits = set(self._misfits())
         for _ in range(MAX_ROUNDS):
             if not self._sweep_backward():
@@ -90,7 +91,7 @@ class _Propagation:
         pending, seen, count = [source for node in misfits for source in node.all_input_nodes], set(), len(self.wishes)
         while pending:
             node = pending.pop()
-            if node not in seen and (not ir.is_tensor(node) or node.meta["layout"] != unaided.get(node)):
+            if node not in seen and (not ir.is_tensor(node) or ir.settled_layout_of(node) != unaided.get(node)):
                 seen.add(node)
                 self.wishes.pop(node, None)
                 pending += node.all_input_nodes
@@ -118,13 +119,13 @@ class _Propagation:
         # A pending sum travels on only to a single user, so that it is reduced once.
         travels = len(node.users) == 1
         layout = tuple(REPLICATE if isinstance(p, Partial) and not (travels and p == SUM) else p for p in settled)
-        node.meta["given"], node.meta["unpinned"] = given, layout
+        self.unpinned[node] = layout
         if pin := self.program.pins.get(node):
             layout = tuple(have if _is_split_alike(have, want) else want for have, want in zip(layout, pin))
         elif value := self.pinned_gradients.get(node):
             # A gradient moves back where its value moved, or the rest of the backward would follow it.
-            layout = tuple(p if isinstance(p, Shard) else REPLICATE for p in value.meta["unpinned"])
-        node.meta["layout"] = layout
+            layout = tuple(p if isinstance(p, Shard) else REPLICATE for p in self.unpinned[value])
+        ir.note(node, ir.Placed(given, layout))
 
     def _choose(self, node: fx.Node) -> Choice:
         previous = self.queries.get(node)
@@ -132,18 +133,18 @@ class _Propagation:
         wishes = [self.whole] * (len(query.ports) - query.operands)
         for number, result in ir.results_of(node):
             wishes[number] = self.wishes.get(result, self.whole)
-        layouts = (*map(ir.layout_of, ir.operands_of(node)), *wishes)
-        if node.meta.get("whole"):
+        layouts = (*map(ir.settled_layout_of, ir.operands_of(node)), *wishes)
+        if ir.info(node).limits.whole:
             layouts = (self.whole,) * len(layouts)
         if previous is None or layouts != previous.layouts:
-            self.queries[node] = node.meta["query"] = replace(query, layouts=layouts)
-            node.meta["choice"] = self.program.cache.choose(self.queries[node])
+            self.queries[node] = query = replace(query, layouts=layouts)
+            ir.note(node, ir.Decision(query, self.program.cache.choose(query)))
         return ir.choice_of(node)
 
     def _expand(self, node: fx.Node) -> list[fx.Node] | None:
         function = REGISTRY.expansions.get(node.target)
         pinned = any(result in self.program.pins for _, result in ir.results_of(node))
-        if not function or pinned or node.meta.get("opaque"):
+        if not function or pinned or ir.info(node).limits.opaque:
             return None
         return inline(node, function, REGISTRY.decompositions(eager_random=True))
 
@@ -153,30 +154,31 @@ class _Propagation:
         for position, value in enumerate(self.program.outputs):
             if ir.is_tensor(value) and value not in self.refused:
                 if position in self.program.departures:
-                    self._wish(value, self.program.departures[position])
+                    self._wish(value, self.program.departure(position))
                 elif position not in self.program.gradients and value.op == "call_function" and value not in sizes:
                     self._wish(value, self._like_the_input(value))
         for node in reversed(self.program.graph.nodes):
             if not ir.is_op(node):
                 continue
             for operand, wanted in zip(ir.operands_of(node), self._choose(node).layouts):
-                if wanted != ir.layout_of(operand) and self._is_worth_splitting(operand, node, sizes):
+                if wanted != ir.settled_layout_of(operand) and self._is_worth_splitting(operand, node, sizes):
                     self._wish(operand, wanted)
         return self.wishes != before
 
     def _like_the_input(self, output: fx.Node) -> Layout:
         """An image that is decoded from a whole bottleneck is split as the image that came in."""
         shape = ir.type_of(output).shape
-        for source, layout in (self.program.arrivals | self.program.pins).items():
+        arrivals = {node: edge.layout for node, edge in self.program.arrivals.items()}
+        for source, layout in (arrivals | self.program.pins).items():
             if source.op != "placeholder":
                 continue
             dims = [placement.dim if isinstance(placement, Shard) else WHOLE for placement in layout]
-            if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not output.meta.get("whole"):
+            if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not ir.info(output).limits.whole:
                 return edge_layout(shape, dims, self.program.mesh)
         return self.whole
 
     def _is_worth_splitting(self, operand: fx.Node, user: fx.Node, weight_sizes: dict[fx.Node, int]) -> bool:
-        if operand in self.refused or operand in self.program.pins or operand.meta.get("whole"):
+        if operand in self.refused or operand in self.program.pins or ir.info(operand).limits.whole:
             return False
         shape = ir.type_of(operand).shape
         size = math.prod(shape)
@@ -186,7 +188,7 @@ class _Propagation:
 
     def _wish(self, operand: fx.Node, wanted: Layout) -> None:
         wish, is_only_user = self.wishes.get(operand, self.whole), len(operand.users) == 1
-        for axis, (have, want) in enumerate(zip(ir.layout_of(operand), wanted)):
+        for axis, (have, want) in enumerate(zip(ir.settled_layout_of(operand), wanted)):
             if isinstance(want, Halo):
                 want = Shard(want.dim, even_bounds(ir.type_of(operand).shape[want.dim], len(want.rows)))
             if wish[axis] != REPLICATE or not isinstance(want, Shard) or not is_split(want):
@@ -203,13 +205,13 @@ def _is_split_alike(one: Placement, other: Placement) -> bool:
 
 def _gradients_of(program: ir.Program, values: list[fx.Node]) -> dict[fx.Node, fx.Node]:
     """What flows into the backward of the ops that made `values`, each with its value."""
-    makers = {value.meta.get("seq_nr"): value for value in values}
+    makers = {torch_private.sequence_number(value): value for value in values}
     return {
         operand: value
         for node in (program.graph.nodes if values else ())
-        if ir.is_backward(node) and (value := makers.get(node.meta.get("seq_nr")))
+        if ir.is_backward(node) and (value := makers.get(torch_private.sequence_number(node)))
         for operand in ir.operands_of(node)
-        if ir.is_backward(operand) and operand.meta.get("seq_nr") != node.meta.get("seq_nr")
+        if ir.is_backward(operand) and torch_private.sequence_number(operand) != torch_private.sequence_number(node)
         if ir.type_of(operand).shape == ir.type_of(value).shape
     }
 
@@ -239,10 +241,10 @@ def _query(node: fx.Node) -> Query:
         ports.append(Port(len(ports), ir.type_of(value).shape, value.dtype))
         return ports[-1]
 
-    args, kwargs = ir.map_arguments(node, lambda source: port(source.meta.get("val")))
+    args, kwargs = ir.map_arguments(node, lambda source: port(ir.value_of(source)))
     operands = tuple(ports)
     results = tuple(map(port, ir.result_values(node)))
-    op = None if node.meta.get("opaque") else node.target
+    op = None if ir.info(node).limits.opaque else node.target
     arguments: tuple[tuple[str, Hashable], ...] = ()
     if rule := REGISTRY.rule_for(op):
         bound = torch_private.bind(op, args, kwargs)  # type: ignore[arg-type]

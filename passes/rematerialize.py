@@ -72,7 +72,7 @@ class _Planner:
             self.levels[node] = max((self.levels[source] for source in node.all_input_nodes), default=0) + is_call
 
     def mark(self, ends: list[int]) -> set[fx.Node]:
-        """Set `repeated` on nodes, for segments that end at these levels. Return the values that are kept."""
+        """Mark nodes as recomputed, for segments that end at these levels. Return the values that are kept."""
         stretches = {node: self._stretch(node, ends) for node in self.forward}
         repeatable: dict[tuple[str, int], set[fx.Node]] = defaultdict(set)
         for node, stretch in stretches.items():
@@ -91,9 +91,8 @@ class _Planner:
                 repeated.add(node)
                 pending += node.all_input_nodes
         for node in self.forward:
-            node.meta["repeated"] = node in repeated and (
-                self.kinds[node] is not Kind.VIEW or self._base(node) in repeated
-            )
+            is_free_view = self.kinds[node] is Kind.VIEW and self._base(node) not in repeated
+            ir.set_recomputed(node, node in repeated and not is_free_view)
         return kept
 
     def _stretch(self, node: fx.Node, ends: list[int]) -> tuple[str, int]:
@@ -112,7 +111,7 @@ class _Planner:
         if step := ir.step_of(op):
             # A halo is joined again from the shard and the strips that arrived.
             return op.all_input_nodes[0] not in self.written and (isinstance(step.after, Halo) or not step.communicates)
-        is_known = REGISTRY.rule_for(op.target) and not op.meta.get("opaque") and not is_random(op.target)
+        is_known = REGISTRY.rule_for(op.target) and not ir.info(op).limits.opaque and not is_random(op.target)
         if not is_known or torch_private.is_mutable(op.target) or not self.written.isdisjoint(op.all_input_nodes):
             return False
         return self.kinds[op] is Kind.FUSED or (with_calls and self.kinds[op] in (Kind.KERNEL, Kind.REDUCTION))

@@ -25,9 +25,8 @@ def verify(program: ir.Program) -> None:
 
 
 def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
+    yield from _record_problems(node)
     if ir.is_tensor(node):
-        if "layout" not in node.meta:
-            yield "it has no layout"
         yield from _layout_problems(ir.type_of(node).shape, ir.layout_of(node), program.mesh)
     operands = ir.operands_of(node)
     if node.op != "output" and not ir.is_backward(node) and any(map(ir.is_backward, operands)):
@@ -48,18 +47,32 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
             operands, [tuple(SUM if ranks > 1 else REPLICATE for ranks in program.mesh)] * len(operands)
         )
     elif ir.is_op(node):
-        if "choice" not in node.meta:
-            yield "it has no strategy"
         choice = ir.choice_of(node)
         yield from _mismatches(operands, list(choice.layouts))
         for number, result in ir.results_of(node):
             yield from _mismatches([result], [choice.layouts[choice.operands + number]])
 
 
+def _record_problems(node: fx.Node) -> Iterator[str]:
+    """Each kind of node has its own records, and no others."""
+    info, is_op = ir.info(node), ir.is_op(node)
+    expected = {
+        "layout": (info.placed, ir.is_tensor(node)),
+        "strategy": (info.decision, is_op),
+        "step": (info.communication, node.target in (ir.halo_exchange, ir.redistribute)),
+        "kernel": (info.kernel, is_op and info.kernel),
+    }
+    for name, (record, is_needed) in expected.items():
+        if bool(record) != bool(is_needed):
+            yield f"it has no {name}" if is_needed else f"it has a {name}, which such a node cannot have"
+    if info.recomputed and info.origin.backward:
+        yield "it is in the backward, but marked as recomputed there"
+
+
 def _mismatches(values: list[fx.Node], expected: list[Layout]) -> Iterator[str]:
     for value, layout in zip(values, expected):
-        if value.meta.get("layout") != layout:
-            yield f"{value.name} lies as {value.meta.get('layout')}, where {layout} is needed"
+        if (placed := ir.info(value).placed) is None or placed.produced != layout:
+            yield f"{value.name} lies as {placed and placed.produced}, where {layout} is needed"
 
 
 def _layout_problems(shape: tuple[int, ...], layout: Layout, mesh: tuple[int, ...]) -> Iterator[str]:

@@ -22,6 +22,12 @@ from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
+
+
+def absorbed(node):
+    return getattr(ir.info(node).kernel, "absorbed", False)
+
+
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 
 
@@ -174,7 +180,7 @@ def test_gelu_is_absorbed_only_if_products_alone_read_it(function, is_absorbed):
     x, weight = tensor(1, 8, 50, 47, dtype=torch.float32), tensor(8, 8, 1, 1, dtype=torch.float32)
     simulate(function, x, weight, shard=2, strict=True)
     program = Planner(*traced(function, x, weight), Options(shard=(2,))).partition((3,))
-    assert any(node.meta.get("absorbed") for node in program.graph.nodes) == is_absorbed
+    assert any(map(absorbed, program.graph.nodes)) == is_absorbed
 
 
 def test_gelu_of_an_input_that_is_overwritten_is_not_absorbed():
@@ -185,7 +191,7 @@ def test_gelu_of_an_input_that_is_overwritten_is_not_absorbed():
 
     x, weight = torch.randn(1, 8, 50, 47), tensor(8, 8, 1, 1, dtype=torch.float32)
     program = Planner(*traced(overwriting, x, weight), Options(shard=(2,))).partition((3,))
-    assert [node.meta.get("absorbed") for node in program.graph.nodes if node.target is aten.gelu.default] == [None]
+    assert [absorbed(node) for node in program.graph.nodes if node.target is aten.gelu.default] == [False]
 
 
 def test_halos_of_a_convolutional_model_travel_channels_last():

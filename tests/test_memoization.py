@@ -7,7 +7,7 @@ import torch
 from harness import traced
 from torchvision.models.convnext import CNBlockConfig, ConvNeXt
 
-from spmd_compiler import explain
+from spmd_compiler import explain, ir
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.plans.explanation import joint_graph
@@ -50,6 +50,5 @@ def test_plans_are_identical_with_the_cache_off():
     cached, uncached = map(summarize, programs)
     assert uncached.cache.hits == 0 < cached.cache.hits
     assert dataclasses.replace(cached, cache=None) == dataclasses.replace(uncached, cache=None)
-    assert [[node.meta.get(key) for node in programs[0].graph.nodes] for key in ("layout", "choice")] == [
-        [node.meta.get(key) for node in programs[1].graph.nodes] for key in ("layout", "choice")
-    ]
+    cached, uncached = ([(ir.info(n).placed, ir.info(n).decision) for n in each.graph.nodes] for each in programs)
+    assert cached == uncached

@@ -56,11 +56,11 @@ def show(placement):
     return f"{placement} {list(cuts)}"
 
 
-def listing(program):
+def listing(program, which="produced"):
     for node in program.graph.nodes:
         if ir.is_tensor(node):
             maker = node.all_input_nodes[0] if ir.op_name(node) == "getitem" else node
-            layout = " ".join(map(show, node.meta.get("layout", ())))
+            layout = " ".join(map(show, getattr(ir.info(node).placed, which, ())))
             phase = "bw" if ir.is_backward(node) else "fw"
             yield f"{phase} {ir.op_name(maker)} {list(ir.type_of(node).shape)} {layout}".strip()
 
@@ -73,7 +73,7 @@ def test_canonicalize():
 
 
 def test_propagate():
-    assert_golden("propagate", listing(after(propagate)))
+    assert_golden("propagate", listing(after(propagate), "settled"))
 
 
 def test_insert_collectives():
@@ -129,11 +129,11 @@ def test_start_early_sends_a_halo_before_the_weights_gradient():
         following = next(name for name in after_gradient if name.startswith("spmd"))
         return [node for node in graph.nodes if node.target in collectives.COLLECTIVES], following
 
-    collectives, following = collectives_and_next()
+    sent, following = collectives_and_next()
     assert following == "spmd.weight_gradient"
     start_early(graph)
     graph.lint()
-    assert collectives_and_next() == (collectives, "spmd.all_to_all")
+    assert collectives_and_next() == (sent, "spmd.all_to_all")
 
 
 def test_a_ranks_program_never_involves_the_host():
@@ -159,13 +159,21 @@ def skip(node):
     node.graph.erase_node(node)
 
 
+def misplace(program, layout):
+    ir.note(first(program, "aten.sin"), ir.Placed(layout, layout))
+
+
 CORRUPTIONS = {
     "is needed": lambda program: skip(first(program, "halo_exchange")),
     r"lies as \(Partial": lambda program: skip(next(n for n in program.graph.nodes if n.name == "all_reduce")),
-    "do not tile": lambda program: first(program, "aten.sin").meta.update(layout=(Shard(2, (0, 3, 6, 8)),)),
-    "not cut for 3 ranks": lambda program: first(program, "aten.sin").meta.update(layout=(Shard(2, (0, 4, 7)),)),
-    "2 placements for 1 mesh": lambda program: first(program, "aten.sin").meta.update(layout=(SUM, REPLICATE)),
-    "reads a value of the backward": lambda program: first(program, "aten.sin").meta.update(backward=True),
+    "do not tile": lambda program: misplace(program, (Shard(2, (0, 3, 6, 8)),)),
+    "not cut for 3 ranks": lambda program: misplace(program, (Shard(2, (0, 4, 7)),)),
+    "2 placements for 1 mesh": lambda program: misplace(program, (SUM, REPLICATE)),
+    "reads a value of the backward": lambda program: ir.note(first(program, "aten.sin"), ir.Origin(backward=True)),
+    "has a step, which": lambda program: ir.note(
+        first(program, "aten.sin"), ir.info(first(program, "halo_exchange")).communication
+    ),
+    "has a kernel, which": lambda program: ir.note(first(program, "halo_exchange"), ir.KernelChoice(torch.sin)),
 }
 
 

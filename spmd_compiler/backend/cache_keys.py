@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import package
+from spmd_compiler import package, torch_private
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.fingerprints import digest
 
@@ -36,5 +36,5 @@ def graph_digest(module: fx.GraphModule, examples: Sequence[Any]) -> str:
     autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     state = torch.__version__, torch.is_grad_enabled(), torch.get_default_dtype(), autocast
     graphs = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-    code = [(each.code, [node.meta.get("stack_trace") for node in each.graph.nodes]) for each in graphs]
+    code = [(each.code, list(map(torch_private.stack_trace, each.graph.nodes))) for each in graphs]
     return digest(code, inputs, state)

@@ -18,7 +18,7 @@ from spmd_compiler.backend.rank_compiler import choose_mesh, compile_rank
 from spmd_compiler.backend.sharded_outputs import ShardedOutputs
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import report_fallbacks
-from spmd_compiler.kernels.cpu import heap
+from spmd_compiler.kernels import kernels_for
 from spmd_compiler.local import edge_markers
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import inputs
@@ -88,8 +88,8 @@ def compile_graph(
         outputs = ShardedOutputs.mark(module, examples, roles, options, position, enabled=sharded_edges)
         compiled, record = compile_rank(module, examples, roles, options, position)
         report_fallbacks(record.fallbacks, options.strict)
-    if options.kernels and device.type == "cpu":
-        heap.keep_between_steps()
+    if options.keep_freed_memory:
+        kernels_for(device).keep_freed_memory()
     graph = AgreedGraph(
         compiled, identity | {"program": record.digest}, watched, outputs.axes, options, position, channel
     )
@@ -98,7 +98,7 @@ def compile_graph(
 
 def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
     """The recompile limit is lifted, so nothing else would tell of a compile on every step."""
-    lines = frozenset(node.meta.get("stack_trace") for node in module.graph.nodes)
+    lines = frozenset(map(torch_private.stack_trace, module.graph.nodes))
     _compilations[hash((data, lines))] += 1
     if _compilations[hash((data, lines))] == MANY_COMPILATIONS:
         warnings.warn(

@@ -51,10 +51,10 @@ class ShardedOutputs:
         planned = pipeline.output_values(joint, roles, position.shape, options)
         outputs, markers = cls([[] for _ in nodes], options.mesh), {}
         for number, value in planned.items():
-            dims, shape = chunk_layouts.edge_dims(ir.layout_of(value)), ir.type_of(value).shape
+            dims, shape = chunk_layouts.edge_dims(ir.settled_layout_of(value)), ir.type_of(value).shape
             if chunk_layouts.split_axes(dims):
                 local = local_shape(shape, chunk_layouts.edge_layout(shape, dims, position.shape), position.coordinate)
-                order = dim_order(value.meta["val"])
+                order = dim_order(ir.value_of(value))
                 if nodes[number] not in markers:
                     with graph.inserting_before(graph.output_node()):
                         markers[nodes[number]] = graph.call_function(

@@ -33,7 +33,12 @@ class _Run:
 
 
 def stored_bytes(node: fx.Node) -> int:
-    return local_bytes(ir.type_of(node), ir.layout_of(node)) if ir.is_tensor(node) and "layout" in node.meta else 0
+    return local_bytes(ir.type_of(node), ir.layout_of(node)) if ir.info(node).placed else 0
+
+
+def _workspace(node: fx.Node) -> int:
+    kernel = ir.info(node).kernel
+    return kernel.workspace_bytes if kernel else 0
 
 
 def trained_bytes(program: ir.Program) -> int:
@@ -49,7 +54,7 @@ def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
             return sum(map(stored_bytes, node.all_input_nodes))
         step = ir.step_of(node)
         if not (step and step.communicates):
-            return node.meta.get("workspace", 0)
+            return _workspace(node)
         sent = step_bytes(ir.type_of(node), step, program.mesh)
         return sent if step.kind == "all_reduce" else 2 * sent
 
@@ -70,10 +75,10 @@ def one_device_peak_bytes(program: ir.Program) -> int:
         return ir.type_of(node).nbytes if ir.is_tensor(node) else 0
 
     def scratch(node: fx.Node) -> int:
-        if not node.meta.get("workspace"):
+        if not _workspace(node):
             return 0
         operand = ir.operands_of(node)[0]
-        return node.meta["workspace"] * size(operand) // max(stored_bytes(operand), 1)
+        return _workspace(node) * size(operand) // max(stored_bytes(operand), 1)
 
     return max((live for _, live in _timeline(program, _schedule(program, kind), size, scratch)), default=0)
 
@@ -84,7 +89,7 @@ def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tupl
     epoch = 0
 
     def key(node: fx.Node, backward: bool) -> tuple[fx.Node, bool]:
-        return node, ir.is_backward(node) or (backward and bool(node.meta.get("repeated")))
+        return node, ir.is_backward(node) or (backward and ir.info(node).recomputed)
 
     def run(root: fx.Node, backward: bool) -> None:
         nonlocal epoch

@@ -49,7 +49,7 @@ def kind_of(node: fx.Node) -> Kind:
         return Kind.VIEW if step.kind == "slice" and not isinstance(step.after, Halo) else Kind.FUSED
     if node.target is ir.reduce_bucket:
         return Kind.MESSAGE
-    if node.meta.get("absorbed"):  # its readers compute it from its operand
+    if (kernel := ir.info(node).kernel) and kernel.absorbed:  # its readers compute it from its operand
         return Kind.VIEW
     if getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default):
         return Kind.VIEW

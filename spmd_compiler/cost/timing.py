@@ -80,7 +80,7 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
     copying = 0.0
     for node in program.graph.nodes:
         if ir.is_op(node):
-            seconds = whole_seconds(node, machine) * (2 if node.meta.get("repeated") else 1)
+            seconds = whole_seconds(node, machine) * (2 if ir.info(node).recomputed else 1)
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
         elif _is_halo(node) and not any(map(_is_halo, node.users)):  # once for a window, whatever its axes
             copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth

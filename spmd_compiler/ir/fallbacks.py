@@ -29,7 +29,7 @@ def find_fallbacks(program: ir.Program) -> list[Fallback]:
     found = []
     for node in program.graph.nodes:
         if ir.is_op(node) and (gathered := ir.choice_of(node).gathered):
-            operands, op, origin = ir.operands_of(node), ir.op_name(node), node.meta.get("origin")
+            operands, op, origin = ir.operands_of(node), ir.op_name(node), ir.info(node).origin.user_op
             if is_random(node.target):
                 remedy = "It cannot be drawn in shards: build it from torch.rand_like or torch.randn_like."
             elif REGISTRY.rule_for(node.target):

@@ -1,33 +1,21 @@
-"""The joint FX graph as the passes see it: what a node carries, and the two collective nodes."""
+"""Reading and making nodes, and the targets of those that communicate."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
+from spmd_compiler import torch_private
+from spmd_compiler.ir.records import Communication, Decision, Placed, info, note
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import Layout, TensorType
 from spmd_compiler.sharding.routes import Step
-
-# What describes where a node came from, rather than what it computes.
-PROVENANCE = (
-    "stack_trace",
-    "nn_module_stack",
-    "fwd_nn_module_stack",
-    "source_fn_stack",
-    "fwd_source_fn_stack",
-    "seq_nr",
-    "partitioner_tag",
-    "recompute",
-    "ac_graph_id",
-    "custom",
-    "backward",
-    "origin",
-)
+from spmd_compiler.torch_private import set_value, value_of
 
 
 def halo_exchange(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,19 +34,31 @@ def reduce_bucket(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def step_of(node: fx.Node) -> Step | None:
-    return node.meta.get("step")
+    communication = info(node).communication
+    return communication.step if communication else None
+
+
+def set_step(node: fx.Node, step: Step, value: torch.Tensor) -> None:
+    set_value(node, value)
+    note(node, Communication(step), Placed(step.target, step.target))
+
+
+def set_wire_order(node: fx.Node, order: tuple[int, ...]) -> None:
+    communication = info(node).communication
+    assert communication, f"{node.name} sends nothing"
+    note(node, replace(communication, wire_order=order))
 
 
 def is_tensor(node: object) -> bool:
-    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+    return isinstance(node, fx.Node) and isinstance(value_of(node), torch.Tensor)
 
 
 def is_backward(node: fx.Node) -> bool:
-    return bool(node.meta.get("backward"))
+    return info(node).origin.backward
 
 
 def type_of(value: fx.Node | torch.Tensor) -> TensorType:
-    tensor = value.meta["val"] if isinstance(value, fx.Node) else value
+    tensor = value_of(value) if isinstance(value, fx.Node) else value
     return TensorType(tuple(map(int, tensor.shape)), tensor.dtype)
 
 
@@ -69,11 +69,27 @@ def device_of(values: Iterable[Any]) -> torch.device:
 
 
 def layout_of(node: fx.Node) -> Layout:
-    return node.meta["layout"]
+    """How the node's own result lies."""
+    placed = info(node).placed
+    assert placed, f"{node.name} has no layout"
+    return placed.produced
+
+
+def settled_layout_of(node: fx.Node) -> Layout:
+    """How its users find it, until `insert_collectives` has given them nodes of their own."""
+    placed = info(node).placed
+    assert placed, f"{node.name} has no layout"
+    return placed.settled
+
+
+def decision_of(node: fx.Node) -> Decision:
+    decision = info(node).decision
+    assert decision, f"{node.name} has no strategy"
+    return decision
 
 
 def choice_of(node: fx.Node) -> Choice:
-    return node.meta["choice"]
+    return decision_of(node).choice
 
 
 def is_op(node: fx.Node) -> bool:
@@ -99,7 +115,7 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
 
 
 def result_values(node: fx.Node) -> list[Any]:
-    value = node.meta.get("val")
+    value = value_of(node)
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -114,8 +130,10 @@ def results_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
             yield sum(isinstance(value, torch.Tensor) for value in values[: user.args[1]]), user  # type: ignore[index]
 
 
-def provenance(node: fx.Node) -> dict[str, Any]:
-    return {key: node.meta[key] for key in PROVENANCE if key in node.meta}
+def inherit(node: fx.Node, source: fx.Node) -> None:
+    """Have `node` count as part of `source`: same phase, same line of the user's, same checkpoint."""
+    torch_private.copy_provenance(node, source)
+    note(node, info(source).origin)
 
 
 def op_name(node: fx.Node) -> str:

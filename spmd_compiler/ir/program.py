@@ -5,11 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.placements import Layout, replicated
+
+
+@dataclass(frozen=True)
+class Edge:
+    """An input or output that is a DTensor."""
+
+    layout: Layout
+    local_value: torch.Tensor | None = None  # a fake of this rank's part, if the graph was traced on a rank
 
 
 @dataclass
@@ -26,14 +35,14 @@ class Program:
     machine: Machine
     input_names: dict[str, str]  # by placeholder, as the user would write them
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
-    arrivals: dict[fx.Node, Layout] = field(default_factory=dict)  # placeholders that are DTensors
-    departures: dict[int, Layout] = field(default_factory=dict)  # the same for outputs, by position
+    arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # placeholders that are DTensors
+    departures: dict[int, Edge] = field(default_factory=dict)  # the same for outputs, by position
 
     def arrival(self, node: fx.Node) -> Layout:
-        return self.arrivals.get(node, replicated(len(self.mesh)))
+        return self.arrivals[node].layout if node in self.arrivals else replicated(len(self.mesh))
 
     def departure(self, position: int) -> Layout:
-        return self.departures.get(position, replicated(len(self.mesh)))
+        return self.departures[position].layout if position in self.departures else replicated(len(self.mesh))
 
     @property
     def graph(self) -> fx.Graph:

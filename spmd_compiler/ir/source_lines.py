@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import fx
 
-from spmd_compiler import package
+from spmd_compiler import package, torch_private
 
 
 def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that made the node."""
-    line = _users_line(node.meta.get("stack_trace") or "")
+    line = _users_line(torch_private.stack_trace(node))
     return line or (f"module {module_path(node)}" if module_path(node) else "an unknown line")
 
 
@@ -26,8 +26,5 @@ def _users_line(stack_trace: str) -> str:
 
 
 def module_path(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return ""
-    path = re.sub(r"getattr\(|\._modules|\)", "", list(stack.values())[-1][0])
+    path = re.sub(r"getattr\(|\._modules|\)", "", torch_private.innermost_module(node))
     return ".".join(re.findall(r"\w+", path)[2:])

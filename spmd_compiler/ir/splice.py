@@ -23,7 +23,7 @@ def _copy_body(source: fx.GraphModule, inputs: Sequence[fx.Node], before: fx.Nod
                 name = next(name for n in itertools.count() if not hasattr(graph.owning_module, name := f"_spmd_{n}"))
                 setattr(graph.owning_module, name, operator.attrgetter(node.target)(source))
                 copies[node] = graph.create_node("get_attr", name)
-                copies[node].meta = dict(node.meta)
+                torch_private.copy_meta(copies[node], node)
             elif node.op == "call_function":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
             else:
@@ -56,14 +56,14 @@ def inline(
 
     graph = node.graph
     with (mode := torch_private.fake_mode_of(graph)):
-        values = [each.meta["val"].detach() if ir.is_tensor(each) else each.meta["val"] for each in inputs]
+        values = [ir.value_of(each).detach() if ir.is_tensor(each) else ir.value_of(each) for each in inputs]
     traced = torch_private.trace(call, values, mode, decompositions)
     if declined[0]:
         return None
     traced.graph.eliminate_dead_code()
     added, results = _copy_body(traced, inputs, node)
     for new in added:
-        new.meta.update(ir.provenance(node))
+        ir.inherit(new, node)
     for old in [node] if ir.is_tensor(node) else list(node.users):
         old.replace_all_uses_with(results[0 if old is node else old.args[1]])
         if old is not node:

@@ -29,6 +29,7 @@ OWN = (
     "machine",
     "memory_budget",
     "kernels",
+    "keep_freed_memory",
 )
 
 
@@ -44,6 +45,7 @@ class Options:
     machine: Machine | None = None
     memory_budget: int | None = None
     kernels: bool = True
+    keep_freed_memory: bool = True
     only_counts_ranks: bool = False  # whether `mesh` was a plain number, which leaves its shape open
     sharded_edges: bool = False  # for `explain`, which has no DTensors to show it
 
@@ -98,7 +100,9 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         rest.pop("timeout", None),
     )
     machine, budget, kernels = rest.pop("machine", None), rest.pop("memory_budget", None), rest.pop("kernels", True)
-    for name, flag in {"strict": strict, "broadcast_weights": broadcast, "kernels": kernels}.items():
+    keeps_memory = rest.pop("keep_freed_memory", kernels)
+    flags = {"strict": strict, "broadcast_weights": broadcast, "kernels": kernels, "keep_freed_memory": keeps_memory}
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise SpmdError(f"{name}={flag!r} must be True or False.")
     if check not in ("first", "always"):
@@ -117,6 +121,7 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         None if machine is None else parse_machine(machine),
         None if budget is None else parse_size("memory_budget", budget),
         kernels,
+        keeps_memory,
         only_counts_ranks,
     )
 

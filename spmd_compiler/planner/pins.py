@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from spmd_compiler import ir
+from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import has_dimensions
 from spmd_compiler.sharding.chunk_layouts import WHOLE
@@ -38,14 +38,15 @@ def _plain(axis: Any) -> Any:
 
 def find_pins(graph: fx.Graph) -> dict[fx.Node, tuple[Any, ...]]:
     """What the user wrote at each pinned node, of a Dynamo graph or of a joint one."""
-    return {node: node.meta["custom"][_KEY] for node in graph.nodes if _KEY in (node.meta.get("custom") or ())}
+    annotated = {node: torch_private.annotations_of(node) for node in graph.nodes}
+    return {node: annotations[_KEY] for node, annotations in annotated.items() if _KEY in annotations}
 
 
 def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:
     """For each pinned value of the forward, the dimension that each mesh axis splits, or WHOLE."""
     pinned = {}
     for node, axes in find_pins(program.graph).items():
-        if ir.is_tensor(node) and not ir.is_backward(node) and "replays" not in node.meta:
+        if ir.is_tensor(node) and not ir.is_backward(node) and not ir.info(node).limits.replays:
             shape, dims = ir.type_of(node).shape, [dim for dim in axes if dim is not None]
             is_valid = all(type(dim) is int for dim in dims) and has_dimensions(shape, dims)
             if not is_valid or len(axes) != len(program.mesh):

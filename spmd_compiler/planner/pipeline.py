@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import fx
 
@@ -55,7 +56,7 @@ class Planner:
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
         main = self._main_input(joint)
         self.shape = ir.type_of(main).shape if main else ()
-        self.machine = options.machine or machine_for(ir.device_of(node.meta.get("val") for node in joint.graph.nodes))
+        self.machine = options.machine or machine_for(ir.device_of(map(ir.value_of, joint.graph.nodes)))
         # DTensors bring their own placements, which only an explicit `shard` overrides.
         is_placed = options.shard is not None or joint.graph.find_nodes(op="call_function", target=to_global)
         self.search = None if is_placed or 0 in self.shape else Search(self._sketch, self.shape, self.machine)
@@ -123,13 +124,14 @@ class Planner:
         canonicalize(program, self.options.eager_random)
         names = {node.name: node for node in program.graph.nodes}
         for node in names.values():
-            node.meta["movable"] = node.op == "call_function"  # unlike what later passes add, whose names may change
+            # Unlike what later passes add, whose names may change.
+            ir.note(node, replace(ir.info(node).limits, movable=node.op == "call_function"))
         if program.main and split.dims:
             program.pins[program.main] = edge_layout(ir.type_of(program.main).shape, split.dims, split.mesh)
         theirs = {} if split.is_probe else pinned_dims(program)
         for node, dims in ({names[name]: dims for name, dims in split.moves if name in names} | theirs).items():
             program.pins[node] = edge_layout(ir.type_of(node).shape, dims, split.mesh)
-            node.meta["movable"] = node not in theirs
+            ir.note(node, replace(ir.info(node).limits, movable=node not in theirs))
         return program
 
 
@@ -143,7 +145,7 @@ def output_values(
     values = {
         number: node for number, node in zip(numbers, program.outputs) if number is not None and ir.is_tensor(node)
     }
-    return {number: node.meta.get("replays", node) for number, node in values.items()}
+    return {number: ir.info(node).limits.replays or node for number, node in values.items()}
 
 
 def random_nodes(program: ir.Program) -> set[str]:

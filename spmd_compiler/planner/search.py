@@ -16,7 +16,7 @@ from itertools import permutations
 import sympy
 from torch import fx
 
-from spmd_compiler import ir
+from spmd_compiler import ir, torch_private
 from spmd_compiler.cost import timing
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.ir.fallbacks import find_fallbacks
@@ -173,7 +173,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
     for node in filter(ir.is_op, program.graph.nodes):
         (bounds,) = ir.choice_of(node).work
         part = timing.whole_seconds(node, machine), max(bounds[-1], 1) if bounds else 1
-        parts.setdefault((node.meta.get("seq_nr"), node.meta.get("origin"), ir.is_backward(node)), []).append(part)
+        parts.setdefault((torch_private.sequence_number(node), ir.info(node).origin), []).append(part)
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for message in timing.messages(program):
@@ -208,6 +208,6 @@ def _thin_values(program: ir.Program, axis: int) -> list[fx.Node]:
             value = node
             while ir.step_of(value):
                 value = value.all_input_nodes[0]
-            if value.meta.get("movable") and min(step.before.sizes) <= max(exchange.rows_received()):
+            if ir.info(value).limits.movable and min(step.before.sizes) <= max(exchange.rows_received()):
                 found.setdefault(step.before.period, value)
     return list(found.values())

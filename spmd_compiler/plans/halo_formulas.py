@@ -65,7 +65,7 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, Window | None]:
         halo = reader
     if not ir.is_op(reader):
         return reader, None
-    query = reader.meta["query"]
+    query = ir.decision_of(reader).query
     port = query.ports[ir.operands_of(reader).index(halo)]
     roles = (hint.ports.get(port) for hint in hints_for(query) if isinstance(hint, Factor))
     return reader, next((role for role in roles if isinstance(role, Window) and role.dim == dim), None)

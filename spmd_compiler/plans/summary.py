@@ -6,7 +6,7 @@ import operator
 
 from torch import fx
 
-from spmd_compiler import ir
+from spmd_compiler import ir, torch_private
 from spmd_compiler.cost import memory, timing
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
@@ -29,7 +29,7 @@ def summarize(program: ir.Program) -> Plan:
         input_shape=ir.type_of(main).shape if main else (),
         shard=tuple(None if dim == WHOLE else dim for dim in dims),
         moves=tuple(
-            Move(node.name, ir.source_line(node), tuple(map(str, layout)), not node.meta.get("movable"))
+            Move(node.name, ir.source_line(node), tuple(map(str, layout)), not ir.info(node).limits.movable)
             for node, layout in program.pins.items()
             if node is not main
         ),
@@ -57,28 +57,32 @@ def _phase(node: fx.Node) -> str:
     return "backward" if ir.is_backward(node) else "forward"
 
 
-def describe_nodes(graph: fx.Graph, input_names: dict[str, str]) -> tuple[Node, ...]:
-    """Of a graph after any pass. `input_names` has what the user calls each placeholder."""
-    return tuple(_describe(node, input_names) for node in graph.nodes if ir.is_tensor(node))
+def describe_nodes(graph: fx.Graph, input_names: dict[str, str], settled: bool = False) -> tuple[Node, ...]:
+    """Of a graph after any pass. `input_names` has what the user calls each placeholder.
+
+    Until `insert_collectives` has run, the `settled` layouts are those that a node's users find.
+    """
+    return tuple(_describe(node, input_names, settled) for node in graph.nodes if ir.is_tensor(node))
 
 
-def _describe(node: fx.Node, input_names: dict[str, str]) -> Node:
+def _describe(node: fx.Node, input_names: dict[str, str], settled: bool) -> Node:
     """One result of an op with several is shown as that op, with the result's number."""
     maker, op, inputs = node, ir.op_name(node), ir.operands_of(node)
     if node.target is operator.getitem:
         maker, number = node.all_input_nodes[0], node.args[1]
         op, inputs = f"{ir.op_name(maker)}[{number}]", ir.operands_of(maker)
         inputs = [inputs[number]] if maker.target is ir.reduce_bucket else inputs  # type: ignore[index]
-    tensor = ir.type_of(node)
+    tensor, placed = ir.type_of(node), ir.info(node).placed
+    layout = () if placed is None else placed.settled if settled else placed.produced
     return Node(
         node.name,
         op,
         tuple(operand.name for operand in inputs),
         tensor.shape,
         str(tensor.dtype).removeprefix("torch."),
-        tuple(map(str, node.meta.get("layout", ()))),
+        tuple(map(str, layout)),
         _phase(node),
         input_names.get(node.name) or ir.module_path(maker),
-        ir.source_line(maker) if maker.meta.get("stack_trace") else "",
-        bool(node.meta.get("repeated")),
+        ir.source_line(maker) if torch_private.stack_trace(maker) else "",
+        ir.info(node).recomputed,
     )

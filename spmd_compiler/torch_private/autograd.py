@@ -52,17 +52,9 @@ def retracing() -> contextlib.AbstractContextManager[Any]:
     return torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
-def is_tagged_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-
-
 def checkpoint_of(node: fx.Node) -> int | None:
     """The number of the user's activation checkpoint that drops this value, if any does."""
     return node.meta.get("ac_graph_id", 0) if must_recompute(node) else None
-
-
-def phase_tag(backward: bool) -> dict[str, str]:
-    return {"partitioner_tag": "is_backward" if backward else "is_forward"}
 
 
 def with_joint_graph(

@@ -2,3 +2,69 @@
 
 It may import what `kernels` may. No other folder imports it.
 """
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler.kernels.cpu import convolution, gelu, gradient_order, heap, products, reductions
+from spmd_compiler.kernels.kernel_set import KernelSet
+from spmd_compiler.local.shared_ops import moments
+
+aten = torch.ops.aten
+
+
+def activatable_operands(op: object, arguments: Sequence[Any]) -> tuple[int, ...]:
+    """The arguments whose GELU the op's float32 kernel can take on the way, given their positions as `activated`."""
+    if op is aten.convolution.default or op is aten.convolution_backward.default:
+        position = int(op is aten.convolution_backward.default)
+        x, weight, _, *geometry = arguments[position : position + 9]
+        is_product = x.ndim > 3 and convolution.Geometry.of(geometry, x).cuts_patches(x, weight)
+        return (position,) if is_product and set(weight.shape[2:]) == {1} else ()
+    return (0, 1) if op is aten.mm.default else (1, 2) if op is aten.addmm.default else ()
+
+
+def workspace(op: object, arguments: Sequence[Any], result: torch.Tensor | None) -> int:
+    """For an op that has a kernel. The tensors are on the meta device, with a rank's shapes."""
+    if op is aten.convolution.default and result is not None:
+        x, weight, y, geometry = arguments[0], arguments[1], result, arguments[3:]
+    elif op is aten.convolution_backward.default:
+        y, x, weight, geometry = arguments[0], arguments[1], arguments[2], arguments[4:-1]
+    else:
+        return 0
+    backward = op is aten.convolution_backward.default
+    return convolution.workspace(x, weight, y, convolution.Geometry.of(geometry, x), backward)
+
+
+KERNELS = KernelSet(
+    forms={
+        torch.float32: {
+            aten.convolution.default: convolution.forward_float32,
+            aten.convolution_backward.default: convolution.backward_float32,
+            aten.mm.default: products.mm,
+            aten.addmm.default: products.addmm,
+            aten.gelu.default: gelu.forward,
+            aten.gelu_backward.default: gelu.backward,
+            aten.sum.dim_IntList: reductions.total,
+            aten.var_mean.correction: reductions.var_mean,
+            moments: reductions.var_mean,
+        },
+        torch.float64: {
+            aten.convolution.default: convolution.forward_float64,
+            aten.convolution_backward.default: convolution.backward_float64,
+        },
+    },
+    min_elements={torch.float32: 1 << 14},
+    workspace=workspace,
+    activatable_operands=activatable_operands,
+    channels_last_convolution=convolution.forward_float32,
+    channels_last_forms={
+        aten.add.Tensor: gradient_order.stored_sum,
+        aten.max_pool2d_with_indices_backward.default: gradient_order.max_pool_backward,
+    },
+    max_swapped_bytes=1 << 20,  # gloo's all-reduce is slow to start
+    keep_freed_memory=heap.keep_between_steps,
+)

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
-from spmd_compiler.local.memory_order import channels_last, dim_order, in_order, unflattened
+from spmd_compiler.local.memory_order import dim_order, unflattened
 
 aten = torch.ops.aten
 MIN_ROW, MAX_ROW = 16, 512
@@ -36,25 +35,6 @@ def total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool = False, **
     if options.get("dtype") or not (cut := _in_rows(x, dims)):
         return aten.sum.dim_IntList(x, dims, keepdim, **options)
     return cut[0].sum(cut[1]).sum(cut[2], keepdim)
-
-
-def stored_sum(x: torch.Tensor, y: Any, **options: Any) -> torch.Tensor:
-    """The gradient of a residual stream. Inductor would keep its last few terms, and add them in each reader."""
-    result, order = torch.add(x, y, **options), channels_last(x.ndim)
-    alike = [each for each in (x, y) if isinstance(each, torch.Tensor) and each.shape == result.shape]
-    if len(alike) < 2 or order not in map(dim_order, alike):
-        return result
-    return _stored_channels_last(result)
-
-
-def max_pool_backward(*arguments: Any, **options: Any) -> torch.Tensor:
-    """Inductor scatters the gradient channels-first, and a loop that reads both orders is not vectorized."""
-    return _stored_channels_last(aten.max_pool2d_with_indices_backward(*arguments, **options))
-
-
-def _stored_channels_last(x: torch.Tensor) -> torch.Tensor:
-    x = in_order(x, channels_last(x.ndim))
-    return torch_private.materialized(x, x.stride()) if x.numel() else x
 
 
 def var_mean(

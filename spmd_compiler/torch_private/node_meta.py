@@ -1,0 +1,79 @@
+"""What torch itself records on an FX node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+# What describes where a node came from, rather than what it computes.
+_PROVENANCE = (
+    "stack_trace",
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "source_fn_stack",
+    "fwd_source_fn_stack",
+    "seq_nr",
+    "partitioner_tag",
+    "recompute",
+    "ac_graph_id",
+    "custom",
+)
+
+
+def value_of(node: fx.Node) -> Any:
+    """The node's fake result, at the shape that its graph was traced with. None if it has none."""
+    return node.meta.get("val")
+
+
+def set_value(node: fx.Node, value: Any) -> None:
+    node.meta["val"] = value
+
+
+def copy_meta(node: fx.Node, source: fx.Node) -> None:
+    node.meta = dict(source.meta)
+
+
+def copy_provenance(node: fx.Node, source: fx.Node) -> None:
+    node.meta.update({key: source.meta[key] for key in _PROVENANCE if key in source.meta})
+
+
+def stack_trace(node: fx.Node) -> str:
+    return node.meta.get("stack_trace") or ""
+
+
+def innermost_module(node: fx.Node) -> str:
+    """As Dynamo spells it, such as `L['self']._modules['stem']`."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return list(stack.values())[-1][0] if stack else ""
+
+
+def sequence_number(node: fx.Node) -> int | None:
+    """An op of the forward shares it with the ops of its backward."""
+    return node.meta.get("seq_nr")
+
+
+def undecomposed_op(node: fx.Node) -> object:
+    return node.meta.get("original_aten")
+
+
+def annotations_of(node: fx.Node) -> dict[str, Any]:
+    """Those of `torch.fx.traceback.annotate`."""
+    return node.meta.get("custom") or {}
+
+
+def is_tagged_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def tag_phase(node: fx.Node, backward: bool) -> None:
+    node.meta["partitioner_tag"] = "is_backward" if backward else "is_forward"
+
+
+def tag_recomputed(node: fx.Node) -> None:
+    node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+
+def tag_saved(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
