@@ -118,7 +118,7 @@ def render(hardware: str, tests: list[Job], jobs: dict[tuple[str, int], Job], se
     sections = [
         f"# GPU report\n\n{hardware}. Python {platform.python_version()}, torch {torch.__version__}. {seconds:.0f} s.",
         "## Tests\n\n" + table(["file", "passed", "skipped", "failed", "state"], test_rows(tests)),
-        f"## The cost of partitioning\n\nForward and backward in bfloat16, with messages dropped. The goal is {GOAL}.",
+        f"## The cost of partitioning\n\nForward and backward in bfloat16, with no messages or meetings. Goal: {GOAL}.",
         table(["model", "slab", "program", "ms", "peak GiB", "speed beside plain Inductor"], costs),
         f"## ConvNeXt, one rank of 4\n\nFloat32, with messages dropped. Slab: {full.figures.get('shape', 'unknown')}.",
         table(["step", "hardware", "ms", "peak GiB"], rows),

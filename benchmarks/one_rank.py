@@ -4,6 +4,7 @@ Ranks other than this one do not exist: messages are posted to torch's fake proc
 """
 
 import argparse
+import fcntl
 import json
 import statistics
 import sys
@@ -22,12 +23,16 @@ FULL_RANKS = 4
 WARM_UP_STEPS, TIMED_STEPS = 4, 9
 
 
-def wait_for_turn(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-    print("ready", flush=True)
-    sys.stdin.readline()
+def warm_up(step: Callable[[], None], device: torch.device, count: int) -> None:
+    """Jobs compile side by side, but take turns to run: together they would fill the GPU, and disturb its autotuning."""
+    with open(__file__) as lock, torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        torch._dynamo.callback_handler.register_end_callback(lambda _: fcntl.flock(lock, fcntl.LOCK_EX))
+        for _ in range(count):
+            step()
+        torch._dynamo.callback_handler.clear()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
 
 def measure(step: Callable[[], None], device: torch.device, count: int) -> dict[str, float | None]:
@@ -64,9 +69,9 @@ def main() -> None:
     whole = Slab(preset.build, (*preset.input_shape[:-1], preset.input_shape[-1] // FULL_RANKS))
     slab = whole if is_full else (SMALL_SLABS if args.small else SLABS)[args.model]
     step, model = make_step(slab, args.device, args.ranks, half=not is_full)
-    for _ in range(1 if args.small else WARM_UP_STEPS):
-        step()
-    wait_for_turn(args.device)
+    warm_up(step, args.device, 1 if args.small else WARM_UP_STEPS)
+    print("ready", flush=True)
+    sys.stdin.readline()
     count = 1 if args.small else TIMED_STEPS
     figures: dict[str, object] = {**measure(step, args.device, count), "shape": "x".join(map(str, slab.shape))}
     if is_full:

@@ -112,11 +112,8 @@ def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
 
 def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:
     graph, origin = program.graph, ir.Origin(backward=True, user_op="gradients")
-    following = members[-1].next
-    while following.op == "placeholder":
-        following = following.next
     terms = []
-    with graph.inserting_before(following):
+    with graph.inserting_before(ir.first_slot_after(members[-1])):
         for term in members:
             for axis, ranks in enumerate(program.mesh):
                 if ranks > 1 and (layout := ir.layout_of(term))[axis] != SUM:

@@ -1,4 +1,4 @@
-"""Hand each GPU convolution its channels-last operands with the very strides that cuDNN looks for.
+"""Hand a GPU's library calls their operands with the very strides that they count on.
 
     before:  h = permute(cat(...))             after:  h = force_stride_order(permute(cat(...)))
              y = convolution(h, w)                     y = convolution(h, w)
@@ -6,16 +6,20 @@
 Inductor gives a permuted view the stride 0 in a dimension of size 1, such as the batch of one huge image. ATen then
 takes the tensor for channels-first, copies it, and runs a depthwise convolution without cuDNN. Inductor also
 copies the operands of a weight's gradient into that gradient's order, which for a depthwise weight is ambiguous.
+And it may reorder or pad a result of attention, whose strides one backward kernel does not read.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.kernels import gpu
-from spmd_compiler.local.memory_order import channels_last, dim_order
+from spmd_compiler.local.fused_attention import KERNELS, TOKENS_FIRST
+from spmd_compiler.local.memory_order import channels_last, has_strides_of, is_channels_last
 
 aten = torch.ops.aten
 ACTIVATIONS = {aten.convolution.default: 1, aten.convolution_backward.default: 2}  # how many operands, from the first
@@ -27,25 +31,44 @@ def fix_strides(graph: fx.Graph) -> None:
         for position, x in enumerate(node.args[: ACTIVATIONS[node.target]]):
             if getattr(x.target, "is_view", False) and _is_gpu_channels_last(ir.value_of(x)):
                 if x not in fixed:
-                    fixed[x] = _with_fixed_strides(x)
+                    fixed[x] = _stored(x, channels_last(ir.value_of(x).ndim))
                 node.update_arg(position, fixed[x])
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         x, weight = (ir.value_of(operand) for operand in node.args[1:3])
         if _is_gpu_channels_last(x) and weight.shape[1] == 1:
             torch_private.lower_as_call(gpu.backward_as_given, node.target)
             node.target = gpu.backward_as_given
+    for node in graph.find_nodes(op="call_function", target=KERNELS["efficient"][1]):
+        if not _arrives_in_order(result := node.args[5], TOKENS_FIRST):
+            node.update_arg(5, _stored(_after(result, aten.clone.default, ir.value_of(result)), TOKENS_FIRST))
 
 
 def _is_gpu_channels_last(x: torch.Tensor) -> bool:
-    return x.is_cuda and x.ndim in (4, 5) and dim_order(x) == channels_last(x.ndim)
+    return x.is_cuda and is_channels_last(x)
 
 
-def _with_fixed_strides(x: fx.Node) -> fx.Node:
+def _dense(x: fx.Node, order: tuple[int, ...]) -> torch.Tensor:
     value = ir.value_of(x)
     with torch_private.fake_mode_of(x.graph):
-        dense = torch.empty_permuted(value.shape, channels_last(value.ndim), dtype=value.dtype, device=value.device)
-    with x.graph.inserting_after(x):
-        node = x.graph.call_function(torch_private.force_stride_order(), (x, list(dense.stride())))
-    torch_private.copy_meta(node, x)
-    ir.set_value(node, dense)
+        return torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
+
+
+def _arrives_in_order(x: fx.Node, order: tuple[int, ...]) -> bool:
+    """Only the strides of a graph's inputs are certain."""
+    base = x
+    while getattr(base.target, "is_view", False):
+        base = base.all_input_nodes[0]
+    return base.op == "placeholder" and has_strides_of(ir.value_of(x), _dense(x, order))
+
+
+def _stored(x: fx.Node, order: tuple[int, ...]) -> fx.Node:
+    dense = _dense(x, order)
+    return _after(x, torch_private.force_stride_order(), dense, list(dense.stride()))
+
+
+def _after(x: fx.Node, op: torch_private.Op, value: torch.Tensor, *args: Any) -> fx.Node:
+    with x.graph.inserting_before(ir.first_slot_after(x)):
+        node = x.graph.call_function(op, (x, *args))
+    ir.inherit(node, x)
+    ir.set_value(node, value)
     return node

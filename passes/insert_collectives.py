@@ -57,7 +57,7 @@ def insert_collectives(program: ir.Program) -> None:
             versions[node][ir.layout_of(node)] = node
             # What leaves the graph is converted at once, and so in the phase that made it.
             written = [whole for user in node.users if torch_private.is_mutable(user.target)]
-            following = _first_free_slot(node)
+            following = ir.first_slot_after(node)
             for target in (ir.settled_layout_of(node), *departures[node], *written):
                 convert(node, target, node, following)
     graph.output_node().args = (
@@ -66,10 +66,3 @@ def insert_collectives(program: ir.Program) -> None:
     for node in reversed(graph.nodes):
         if ir.step_of(node) and not node.users:
             graph.erase_node(node)
-
-
-def _first_free_slot(node: fx.Node) -> fx.Node:
-    following = node.next
-    while following.op == "placeholder":
-        following = following.next
-    return following

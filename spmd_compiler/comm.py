@@ -107,8 +107,8 @@ class _Call:
             described = {"tensor": _describe(tensor), "out": _describe(out)}
         self.backends = torch_private.backend_names(self.group)
         self.has_nccl = self.backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available()
-        own = next((each.device for each in (out, tensor) if each is not None and each.is_cuda), None)
-        self.gpus = nccl.candidate_gpus(own) if self.has_nccl else []
+        self.own_gpu = next((each.device for each in (out, tensor) if each is not None and each.is_cuda), None)
+        self.gpus = nccl.candidate_gpus(self.own_gpu) if self.has_nccl else []
         self.device = self.wire = torch.device("cpu")  # of the result and of what is sent, once the ranks have met
         self.header = {
             "gpus": self.gpus,
@@ -134,7 +134,7 @@ class _Call:
                 with self.channel.communicating([self.group]):
                     nccl.start_communicator(self.group, self.wire)
         else:
-            self.device = torch.device(whole["device"])
+            self.device = self.own_gpu or torch.device(whole["device"])
             is_gloo = self.backends.get(self.device.type) == "gloo"  # which sends only from host memory
             self.wire = torch.device("cpu") if is_gloo else self.device
         return whole

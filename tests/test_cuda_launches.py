@@ -58,6 +58,20 @@ def test_convolutions_run_as_under_plain_inductor(name):
         assert any(event.kind == "aten" and event.details[1] == "weight" for event in following[:awaited])
 
 
+def test_a_channels_last_volume_is_not_copied():
+    from launches import convolutions, layout_copies, trace_step
+    from slabs import Slab
+
+    def stack():
+        return nn.Sequential(*(nn.Conv3d(8, 8, 3, padding=1) for _ in range(3))).to(
+            memory_format=torch.channels_last_3d
+        )
+
+    plain, ours = (trace_step(Slab(stack, (1, 8, 6, 6, 10)), ranks) for ranks in (None, 3))
+    assert convolutions(ours) == convolutions(plain)
+    assert layout_copies(ours) <= layout_copies(plain)
+
+
 def test_sends_do_not_grow_with_the_ranks():
     from launches import SMALL_SLABS, trace_step
 
@@ -142,9 +156,7 @@ def test_after_a_fault_all_communicators_are_aborted_together(monkeypatch):
     with mock_cuda.playing(0, 4), mock_cuda.tracing() as trace, pytest.raises(SpmdError, match="no room"):
         third_step(explode, torch.zeros(8, 8).cuda(), mesh=(2, 2), shard=(0, 1))
     assert len(trace.of("init")) == 4
-    assert sorted(trace.of("abort"), key=str) == [
-        mock_cuda.Event("abort", event.name, ("grouped",)) for event in sorted(trace.of("init"), key=str)
-    ]
+    assert [event.kind for event in trace.of("abort", "aborted")] == ["abort"] * 4 + ["aborted"] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

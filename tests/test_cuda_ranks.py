@@ -13,6 +13,7 @@ from ranks import Scenarios, assert_identical_on_all_ranks, launch, step
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spmd_compiler import SpmdError, comm, register_rule
 from spmd_compiler.testing.comparison import compare
@@ -51,12 +52,17 @@ def trains(**options):
 
 @nccl_alone
 def attends():
-    def attend(x):
+    """Each rank has a run of tokens in both rows of the grid."""
+
+    def attend(grid):
+        x = grid.flatten(2, 3)
         return F.scaled_dot_product_attention(x.sin(), x * 0.5, x.cos(), is_causal=True)
 
-    for dtype in (torch.float16, torch.float32):  # each has a kernel of its own
-        x, nothing = torch.randn(1, 2, 13, 8, dtype=dtype).to(GPU).requires_grad_(), nn.Identity()
-        compare(step(spmd(attend, shard=2), nothing, x), step(attend, nothing, x))
+    x, nothing = torch.randn(1, 2, 2, 7, 8, dtype=torch.float16).to(GPU).requires_grad_(), nn.Identity()
+    for kernel in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        torch.compiler.reset()
+        with sdpa_kernel(kernel):
+            compare(step(spmd(attend, shard=3), nothing, x), step(attend, nothing, x))
 
 
 @nccl_alone

@@ -247,3 +247,18 @@ def test_half_precision_gradients_share_a_bucket(pure):
 def test_a_stride_that_skips_rows_needs_no_exchange():
     plan = simulate(lambda x, weight: F.conv1d(x * 2, weight, stride=2), tensor(1, 2, 12), tensor(3, 2, 1))
     assert not any(node.op == "halo_exchange" for node in plan.nodes)
+
+
+def test_skipped_rows_of_another_rank_are_not_fetched():
+    plan = simulate(lambda x, weight: F.conv1d(x * 2, weight, stride=2), tensor(1, 2, 13), tensor(3, 2, 1))
+    assert not inner_collectives(plan, "forward")
+
+
+@pytest.mark.parametrize("shard", [1, 2])
+def test_grouped_keys_travel_before_they_are_repeated(shard):
+    def attend(x, mask):
+        return F.scaled_dot_product_attention(x * 2, x[:, :2].sin(), x[:, 2:4].cos(), mask, enable_gqa=True).sum(2)
+
+    plan = simulate(attend, tensor(1, 8, 6, 4), tensor(8, 6, 6).detach(), mesh=2, shard=shard)
+    gathers = [each.bytes for each in plan.collectives if (each.kind, each.phase) == ("all_gather", "forward")]
+    assert shard == 1 or gathers == [2 * 3 * 4 * 8] * 2

@@ -130,6 +130,14 @@ def results_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
             yield sum(isinstance(value, torch.Tensor) for value in values[: user.args[1]]), user  # type: ignore[index]
 
 
+def first_slot_after(node: fx.Node) -> fx.Node:
+    """The node before which a user of `node` can be inserted. Placeholders stay together."""
+    following = node.next
+    while following.op == "placeholder":
+        following = following.next
+    return following
+
+
 def inherit(node: fx.Node, source: fx.Node) -> None:
     """Have `node` count as part of `source`: same phase, same line of the user's, same checkpoint."""
     torch_private.copy_provenance(node, source)

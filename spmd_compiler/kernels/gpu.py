@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.local import own_ops
-from spmd_compiler.local.memory_order import as_channels_last
+from spmd_compiler.local.memory_order import as_channels_last, is_channels_last
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -20,7 +20,9 @@ def convolve_channels_last(x: Tensor, *arguments: Any) -> Tensor:
 def convolve_backward(grad: Tensor, x: Tensor, *arguments: Any, channels_last: bool, apart: bool) -> Any:
     """With `apart`, the input's gradient is a call of its own, so that its halo can leave before the rest is done."""
     if channels_last:
-        grad, x = as_channels_last(grad), as_channels_last(x)
+        x = as_channels_last(x)
+    if channels_last or is_channels_last(x):  # or each call would copy it
+        grad = as_channels_last(grad)
     *shared, (_, for_weight, for_bias) = arguments
     if not (apart and for_weight):
         return aten.convolution_backward(grad, x, *arguments)

@@ -17,9 +17,11 @@ import torch.nn.functional as F
 
 from spmd_compiler import torch_private
 from spmd_compiler.local import rows
+from spmd_compiler.local.memory_order import in_order
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
+TOKENS_FIRST = (0, 2, 1, 3)  # the efficient backward takes its forward's result to lie so, whatever its strides say
 KERNELS = {
     "cpu": (
         aten._scaled_dot_product_flash_attention_for_cpu.default,
@@ -101,6 +103,8 @@ class Attention:
         kernel, arguments = self._arguments(queries, keys, is_causal)
         if kernel != "cudnn":
             sums = rows.pad(sums.squeeze(3), 2, 0, -len(queries) % 32 * (kernel == "efficient"))
+        if kernel == "efficient":
+            result = in_order(result, TOKENS_FIRST)
         # Kernels read their generator's state only with dropout.
         state = grad.new_empty([2], dtype=torch.uint64) if kernel == "flash" else grad.new_empty([], dtype=torch.int64)
         arguments |= dict.fromkeys(("grad_out", "grad_out_"), _prepared(grad, kernel))

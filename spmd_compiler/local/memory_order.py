@@ -32,6 +32,10 @@ def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return permuted(permuted(tensor, order).clone(memory_format=torch.contiguous_format), inverse(order))
 
 
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.ndim in (4, 5) and dim_order(tensor) == channels_last(tensor.ndim)
+
+
 def as_channels_last(tensor: torch.Tensor) -> torch.Tensor:
     order = channels_last(tensor.ndim)
     return tensor if dim_order(tensor) == order else in_order(tensor, order)

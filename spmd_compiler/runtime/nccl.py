@@ -12,6 +12,7 @@ import atexit
 import functools
 import os
 import socket
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -91,6 +92,12 @@ def connect(
         store = dist.PrefixStore(f"gradients/{channel.meetings}", channel.store)
         name = f"spmd gradients {' '.join(map(torch_private.group_name, key[0]))} {device is None}"
         gradient_group = torch_private.new_nccl_group(name, store, channel.members, timeout or default_timeout())
+    elif not ordered and ORDER_VARIABLE not in os.environ and channel.rank == channel.members[0]:
+        warnings.warn(
+            f"NCCL was in use before the model's first call, so halos will queue behind gradients. To let them pass, "
+            f"export {ORDER_VARIABLE}=1 before the launch.",
+            stacklevel=2,
+        )
     _watch_teardown()
     _links[key] = Link(gpu, key[0], gradient_group)
     every_group = [*key[0], *filter(None, [gradient_group])]

@@ -20,6 +20,7 @@ from spmd_compiler.torch_private.autograd import (
 from spmd_compiler.torch_private.cuda_graphs import announce_plain_run, asking_before_captures, release_captures
 from spmd_compiler.torch_private.distributed import (
     FUNCTIONAL,
+    abort_communicators,
     backend_names,
     chosen_timeout,
     default_store,
@@ -122,6 +123,7 @@ __all__ = [
     "FUNCTIONAL",
     "Decompositions",
     "Op",
+    "abort_communicators",
     "allow_specializing",
     "annotations_of",
     "announce_plain_run",

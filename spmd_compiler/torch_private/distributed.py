@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -136,17 +137,21 @@ def hang_up(groups: Sequence[dist.ProcessGroup]) -> None:
             with contextlib.suppress(RuntimeError):
                 if peer != gloo.rank():
                     gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    if not (backends := [backend for group in groups for backend in _backends(group) if _is_nccl(backend)]):
-        return
-    release_captures()
-    # One at a time, an abort could wait for a kernel of another communicator that is stuck too.
-    with contextlib.suppress(RuntimeError):
-        backends[0]._group_start()
-        try:
-            for backend in backends:
-                backend.abort()
-        finally:
-            backends[0]._group_end()
+    abort_communicators(groups)
+
+
+def abort_communicators(groups: Sequence[dist.ProcessGroup]) -> None:
+    """All at once, since one abort can wait for a stuck kernel of another communicator.
+
+    An NCCL group around them would not do: it holds for one thread, and torch starts a new one for each abort.
+    """
+    if backends := [backend for group in groups for backend in _backends(group) if _is_nccl(backend)]:
+        release_captures()
+        threads = [threading.Thread(target=backend.abort) for backend in backends]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
 
 def waited(tensor: torch.Tensor) -> torch.Tensor:

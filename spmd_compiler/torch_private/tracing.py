@@ -62,8 +62,11 @@ def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         shape, strides = tuple(map(int, x.shape)), tuple(map(int, x.stride()))
         return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
 
-    # A user's checkpoint must not count what these fakes save.
-    with real_tensors(), FakeTensorMode(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+    # A user's checkpoint must not count what these fakes save. Under `torch.func`, no hooks are allowed.
+    hooks: Any = contextlib.nullcontext()
+    if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+    with real_tensors(), FakeTensorMode(), hooks:
         args, kwargs = pytree.tree_map_only(torch.Tensor, fake, (args, kwargs))
         return function(*args, **kwargs)
 

@@ -60,6 +60,8 @@ def attention(op, *args, **kwargs):
     given |= dict(zip(given, args)) | kwargs
     assert not given["dropout_p"] and all(given[name].stride(-1) == 1 for name in ("query", "key", "value"))
     q, k, v = (given[name].double() for name in ("query", "key", "value"))
+    repeats = q.shape[1] // k.shape[1]
+    k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
     bias, scale, rows = given.get("attn_bias"), given["scale"] or q.shape[-1] ** -0.5, q.shape[-2]
     is_efficient, is_flash = "efficient" in op.name(), "flash" in op.name()
     assert not (is_flash and q.shape[-1] % 8), "flash attention needs heads of a multiple of 8"
@@ -73,9 +75,11 @@ def attention(op, *args, **kwargs):
         result = (scores - sums[..., None]).exp() @ v
         return [result, F.pad(sums, [0, -rows % 32]) if is_efficient else sums]
     assert given["logsumexp"].is_contiguous() and given["logsumexp"].shape[2] == rows + -rows % 32 * is_efficient
+    out = given["out"]
+    assert not is_efficient or rows == 1 or out.stride(2) == out.shape[1] * out.shape[3], "the kernel assumes this"
     weights, grad = (scores - given["logsumexp"].flatten(2)[..., :rows, None]).exp(), args[0].double()
     of_scores = weights * (grad @ v.mT - (grad * given["out"]).sum(-1, keepdim=True)) * scale
-    return [of_scores @ k, of_scores.mT @ q, weights.mT @ grad]
+    return [of_scores @ k, *(x.unflatten(1, (-1, repeats)).sum(2) for x in (of_scores.mT @ q, weights.mT @ grad))]
 
 
 def widened(op, *args, **kwargs):

@@ -195,7 +195,7 @@ static ncclResult_t join(ncclComm_t* made, string folder, int size, int rank, in
 
 static ncclResult_t end(const string& how, ncclComm* comm) {
   if (comm->graphs) die(how + " of " + comm->name + " waits for ever for the CUDA graphs that captured its calls");
-  note(how + " " + comm->name + (depth ? " grouped" : ""));
+  note(how + " " + comm->name);
   return ncclSuccess;
 }
 
@@ -226,7 +226,12 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) { *rank = comm->
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { *error = ncclSuccess; return ncclSuccess; }
 ncclResult_t ncclCommFinalize(ncclComm_t comm) { drain_device(comm->device); return ncclSuccess; }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end("destroy", comm); }
-ncclResult_t ncclCommAbort(ncclComm_t comm) { comm->aborted = true; return end("abort", comm); }
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  comm->aborted = true;
+  end("abort", comm);
+  usleep(200000);  // so that a trace shows which aborts overlap
+  return end("aborted", comm);
+}
 ncclResult_t ncclGroupStart() { depth++; return ncclSuccess; }
 ncclResult_t ncclGroupEnd() { depth--; return submit(); }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -58,11 +59,17 @@ def _four_dims(x: Tensor, like: Tensor) -> Tensor:
     return x[(None,) * (4 - x.ndim)]
 
 
+def _for_kernels(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Any]:
+    """Keys and values that several heads share are repeated only here, after they have travelled."""
+    key, value = (x.expand(*query.shape[:-2], -1, -1) for x in (key, value))
+    return [x if x is None else _four_dims(x, query) for x in (query, key, value, mask)]
+
+
 def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | None:
     """The one that torch picks for the whole attention, within the user's `sdpa_kernel`."""
 
     def attend(*given: Any) -> Tensor:
-        return _stock_attention(*(x if x is None else _four_dims(x, given[0]).contiguous() for x in given), **options)
+        return _stock_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
 
     called = torch_private.stock_calls(attend, *tensors)
     return next((name for name, (forward, _) in KERNELS.items() if forward in called), None)
@@ -73,7 +80,8 @@ def _attend(
 ) -> Tensor:
     # A kernel's dropout would depend on the mesh.
     is_plain = not dropout and not (mask is not None and mask.requires_grad)
-    can_fuse = is_plain and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    is_shared = key.ndim == query.ndim and all(size in (1, full) for size, full in zip(key.shape[:-2], query.shape))
+    can_fuse = is_plain and is_shared and key.shape[:-2] == value.shape[:-2]
     if can_fuse and (kernel := _fused_kernel([query, key, value, mask], is_causal=is_causal)):
         return attention(query, key, value, mask, is_causal, scale, kernel)[0]
     mask = None if mask is None else additive(mask, query.dtype)
@@ -83,11 +91,17 @@ def _attend(
 @ATTENTION.composite(aten.scaled_dot_product_attention)
 def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
     given = torch_private.bind(aten.scaled_dot_product_attention.default, args, kwargs)
-    query, key, value, *options, grouped = given.values()
+    query, key, value, mask, *options, grouped = given.values()
     stock = torch_private.stock_result(_stock_attention, *args, **kwargs)
-    if grouped:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    return with_order_of(_attend(query, key, value, *options), stock)
+    if not grouped or query.shape[-3] == key.shape[-3] == value.shape[-3]:
+        return with_order_of(_attend(query, key, value, mask, *options), stock)
+    # Each group of query heads gets a dimension of its own, along which its keys and values are broadcast.
+    groups = math.lcm(int(key.shape[-3]), int(value.shape[-3]))
+    key, value = (x if x.shape[-3] == groups else x.repeat_interleave(groups // x.shape[-3], -3) for x in (key, value))
+    if mask is not None and mask.ndim > 2:
+        mask = mask.unflatten(-3, (min(groups, mask.shape[-3]), -1))
+    result = _attend(query.unflatten(-3, (groups, -1)), key.unsqueeze(-3), value.unsqueeze(-3), mask, *options)
+    return with_order_of(result.flatten(-4, -3), stock)
 
 
 @ATTENTION.rule(attention, attention_backward)
@@ -97,7 +111,7 @@ def attention_rule(
     by_key = out[1:] if len(out) == 3 else ()
     by_query = [port for port in (*operands, *out) if port not in (key, value, *by_key)]
     for dim in range(query.ndim - 2):
-        yield Factor(broadcast_roles(query, dim, [*operands, *out]))
+        yield Factor({**dict.fromkeys(by_key, SUM), **broadcast_roles(query, dim, [*operands, *out])})
     # Every query reads every key, so keys and values are gathered, and their gradients summed.
     yield Factor({**broadcast_roles(query, query.ndim - 2, by_query), **dict.fromkeys(by_key, SUM)})
 
@@ -110,7 +124,7 @@ def _on_this_rank(site: Site) -> Attention:
     if spans and (mask is not None or len(spans) > MAX_CAUSAL_SPANS) and site.args["kernel"] != "flash":
         seen = additive(tile.positions(dim)[:, None] >= torch.arange(key.shape[-2], device=key.device), query.dtype)
         mask, spans = seen if mask is None else mask + seen, None
-    tensors: list[Any] = [x if x is None else _four_dims(x, query) for x in (query, key, value, mask)]
+    tensors = _for_kernels(query, key, value, mask)
     return Attention(site.args["kernel"], *tensors, query.shape[-1] ** -0.5 if scale is None else scale, spans)  # type: ignore[call-arg]
 
 
@@ -122,7 +136,8 @@ def attend_locally(site: Site) -> list[Tensor]:
 @local(attention_backward)
 def attend_backward_locally(site: Site) -> list[Tensor]:
     gradients = _on_this_rank(site).backward(*(_four_dims(site.args[n], site.x) for n in ("grad", "result", "sums")))
-    return [x.reshape(site.args[name].shape) for x, name in zip(gradients, ("query", "key", "value"))]
+    shapes = [site.args[name].shape for name in ("query", "key", "value")]
+    return [x.reshape(*shapes[0][:-2], *shape[-2:]).sum_to_size(shape) for x, shape in zip(gradients, shapes)]
 
 
 # In inference, torch's attention layers call fused ops. These take them apart again.

@@ -28,7 +28,9 @@ def _spatial_roles(
     geometry = zip(weight.shape[2:], *(per_dim(values, weight.ndim - 2) for values in (stride, padding, dilation)))
     for dim, numbers in enumerate(geometry, 2):
         window = sliding(dim, *numbers)
-        yield (dim, window) if transposed else (with_skipped_rows(window, numbers[1], x.shape[dim]), dim)
+        yield (dim, window) if transposed else (window, dim)
+        if not transposed and len(window.rows(0, 1)[0]) < numbers[1]:
+            yield with_skipped_rows(window, numbers[1], x.shape[dim]), dim
 
 
 def _by_group(groups: int, dims: dict[Port | None, int]) -> Factor:

@@ -20,7 +20,7 @@ def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int 
 
 
 def with_skipped_rows(window: Window, stride: int, size: int) -> Window:
-    """A stride may skip rows after a shard's last window. Reading them too spares a copy without them."""
+    """A stride may skip rows after a shard's last window. If the rank has them, reading them spares a copy."""
 
     def rows(a: int, b: int) -> Rows:
         (span,) = window.rows(a, b)
