@@ -24,7 +24,7 @@ WARM_UP_STEPS, TIMED_STEPS = 4, 9
 
 
 def warm_up(step: Callable[[], None], device: torch.device, count: int) -> None:
-    """Jobs compile side by side, but take turns to run: together they would fill the GPU, and disturb its autotuning."""
+    """Jobs compile side by side, but take turns to run: together they would fill the GPU and upset autotuning."""
     with open(__file__) as lock, torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         torch._dynamo.callback_handler.register_end_callback(lambda _: fcntl.flock(lock, fcntl.LOCK_EX))
         for _ in range(count):

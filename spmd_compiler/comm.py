@@ -18,9 +18,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.rows import resized
-from spmd_compiler.runtime import nccl, process_groups
+from spmd_compiler.runtime import nccl
 from spmd_compiler.runtime.agreement import sharing_failure
 from spmd_compiler.runtime.meeting import Channel, Header, require_same
+from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.sharding.placements import chunk_bounds
 
 __all__ = ["broadcast", "gather", "scatter"]
@@ -90,17 +91,16 @@ def gather(
 
 class _Call:
     def __init__(self, name: str, mesh: DeviceMesh | None, tensor: Any, out: Any, **arguments: Any) -> None:
-        if not process_groups.is_distributed():
+        if not is_distributed():
             raise SpmdError(
                 f"comm.{name} needs a process group. Launch with torchrun, or call init_process_group first."
             )
         if not (mesh is None or isinstance(mesh, DeviceMesh)):
             raise SpmdError(f"mesh={mesh!r} must be a DeviceMesh, or None for all ranks.")
-        process_groups.join_world()
-        self.channel: Channel = process_groups.channel_of(mesh)
+        self.world = join_world()
+        self.channel: Channel = self.world.channel_of(mesh)
         self.others = [rank for rank in self.channel.members if rank != self.channel.rank]
-        world: Any = dist.group.WORLD
-        self.group = mesh.get_group() if mesh is not None and mesh.ndim == 1 else world
+        self.group = mesh.get_group() if mesh is not None and mesh.ndim == 1 else self.world.group
         self.spans_group = dist.get_world_size(self.group) == len(self.channel.members)
         with sharing_failure(self.channel, f"call comm.{name}", None):
             numbers = {key: _integers(key, value) for key, value in arguments.items()}
@@ -128,11 +128,11 @@ class _Call:
         if whole["gpu"] is not None:
             nccl.request_launch_order()
             self.wire = torch.device("cuda", self.gpus[whole["gpu"]][0])
-            process_groups.adopt_gpu(self.wire)
+            self.world.adopt_gpu(self.wire)
             self.device = self.wire if whole["device"] == "cuda" else torch.device(whole["device"])
             if self.spans_group:
                 with self.channel.communicating([self.group]):
-                    nccl.start_communicator(self.group, self.wire)
+                    self.world.links.start_communicator(self.group, self.wire)
         else:
             self.device = self.own_gpu or torch.device(whole["device"])
             is_gloo = self.backends.get(self.device.type) == "gloo"  # which sends only from host memory

@@ -69,7 +69,7 @@ class Scenarios(dict):
         self[function.__name__] = function
         return function
 
-    def main(self, backend="gloo"):
+    def main(self, backend="gloo", destroys=True):
         if backend:
             dist.init_process_group(backend, timeout=timedelta(seconds=240))
         outcomes = {}
@@ -84,7 +84,8 @@ class Scenarios(dict):
         if dist.is_initialized():
             with contextlib.suppress(RuntimeError):  # a scenario may have broken the group
                 dist.barrier()  # the first rank hosts the store, so it must not leave early
-            dist.destroy_process_group()
+            if destroys:
+                dist.destroy_process_group()
 
 
 def step(call, model, *inputs):

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import spmd_compiler
 from spmd_compiler import SpmdError, comm
 from spmd_compiler.backend import rank_compiler
-from spmd_compiler.runtime import process_groups
+from spmd_compiler.runtime import meeting
+from spmd_compiler.runtime.world import join_world
 
 scenario, fatal = Scenarios(), Scenarios()
 RANK = int(os.environ.get("RANK", 0))
@@ -127,7 +128,7 @@ def an_error_on_every_rank_leaves_them_in_step():
     with refused("second time"):
         loss.backward()
     checkpoint(model, data(), use_reentrant=False).sum().backward()  # this stops its recomputation by an exception
-    assert process_groups.default_timeout() == 240
+    assert meeting.default_timeout() == 240
 
 
 @scenario
@@ -280,6 +281,36 @@ def a_rank_freezes_in_mid_step():
     time.sleep(8 * (RANK == 0))  # it hosts the store
 
 
+class Failing:
+    """A store whose rank stops at its first use of a method, once all ranks have posted their headers."""
+
+    def __init__(self, store, method, stop):
+        self.store, self.method, self.stop = store, method, stop
+
+    def __getattr__(self, name):
+        return (lambda *_: self.stop()) if name == self.method else getattr(self.store, name)
+
+
+def stop_inside_a_meeting(method, stop, message):
+    channel = join_world().channel_of(None)
+    if RANK == 2:
+        time.sleep(1)  # the last to come is the one that judges
+        channel.store = Failing(channel.store, method, stop)
+    with refused(message):
+        channel.meet({"call": "a test"}, lambda _: None, timeout=6)
+    time.sleep(2)
+
+
+@fatal
+def a_rank_dies_before_it_is_counted():
+    stop_inside_a_meeting("add", lambda: os._exit(9), "rank 2 has died")
+
+
+@fatal
+def the_judge_freezes():
+    stop_inside_a_meeting("compare_set", lambda: time.sleep(12) or os._exit(9), "silent for 6 s")
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario, "a_rank_dies_in_the_backward")
@@ -309,6 +340,13 @@ def test_a_rank_exits_without_ever_calling(tmp_path):
 def test_a_rank_freezes_in_mid_step(tmp_path):
     for rank in launch(__file__, 3, tmp_path, "a_rank_freezes_in_mid_step", timeout=200):
         rank.require_success("a_rank_freezes_in_mid_step")
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("name", ["a_rank_dies_before_it_is_counted", "the_judge_freezes"])
+def test_a_rank_stops_inside_a_meeting(tmp_path, name):
+    for rank in launch(__file__, 3, tmp_path, name, timeout=100)[:2]:
+        rank.require_success(name)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -22,8 +21,7 @@ from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import capture
 from spmd_compiler.planner.capture import with_own_code
-from spmd_compiler.runtime import dtensors, process_groups
-from spmd_compiler.runtime.agreement import sharing_failure
+from spmd_compiler.runtime import dtensors
 from spmd_compiler.torch_private import pytree
 
 
@@ -126,7 +124,12 @@ class _Runner:
         state = dtensors.distributed_state(modules)
         meshes = [tensor.device_mesh for tensor in (*given.values(), *(slot.tensor for slot in state))]
         mesh = self.options.mesh if isinstance(self.options.mesh, DeviceMesh) else next(iter(meshes), None)
-        with self._sharing_failure(mesh), dtensors.unwrapped(state), dtensors.explaining_errors():
+        with (
+            entry.sharing_compile_failure(mesh, self.options.timeout),
+            dtensors.unwrapped(state),
+            dtensors.explaining_errors(),
+            torch_private.without_recompile_limits(),
+        ):
             dtensors.check_meshes(mesh, self.options.mesh, [tensor.device_mesh for tensor in given.values()])
             parts = [dtensors.take_apart(tensor) for tensor in given.values()]
             markers = tuple((tuple(x.shape), dim_order(x), dims) for x, (_, dims) in zip(given.values(), parts))
@@ -137,12 +140,6 @@ class _Runner:
             return outputs
         assert mesh is not None
         return pytree.tree_map_only(torch.Tensor, functools.partial(_as_dtensor, mesh), outputs)
-
-    def _sharing_failure(self, mesh: DeviceMesh | None) -> contextlib.AbstractContextManager[None]:
-        if not process_groups.is_distributed():
-            return contextlib.nullcontext()
-        process_groups.join_world()
-        return sharing_failure(process_groups.channel_of(mesh), "compile the model", self.options.timeout)
 
     def _compiled(self, mesh: DeviceMesh | None, sharded_edges: bool) -> Callable[..., Any]:
         if (mesh, sharded_edges) not in self.compiled:

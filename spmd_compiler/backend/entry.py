@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir, torch_private
@@ -22,9 +21,11 @@ from spmd_compiler.kernels import kernels_for
 from spmd_compiler.local import edge_markers
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import inputs
+from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph, Watched, sharing_failure
 from spmd_compiler.runtime.dtensors import HIDDEN_DTENSOR
+from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.sharding import chunk_layouts
 
 MANY_COMPILATIONS = 8
@@ -40,7 +41,7 @@ def spmd_backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    with _sharing_failure((options or {}).get("mesh"), None):
+    with sharing_compile_failure((options or {}).get("mesh"), None):
         parsed = parse_options(options, mode)
     is_fragment = torch_private.is_part_of_broken_graph(module)
     compiled = compile_graph(module, examples, parsed, is_fragment, has_compiled=id(options) in _options_in_use)
@@ -48,12 +49,10 @@ def spmd_backend(
     return compiled
 
 
-def _sharing_failure(mesh: Any, timeout: float | None) -> contextlib.AbstractContextManager[None]:
-    if not process_groups.is_distributed():
+def sharing_compile_failure(mesh: object, timeout: float | None) -> contextlib.AbstractContextManager[None]:
+    if not is_distributed():
         return contextlib.nullcontext()
-    process_groups.join_world()
-    channel = process_groups.channel_of(mesh if isinstance(mesh, DeviceMesh) else None)
-    return sharing_failure(channel, "compile the model", timeout)
+    return sharing_failure(join_world().channel_of(mesh), "compile the model", timeout)
 
 
 def compile_graph(
@@ -67,27 +66,29 @@ def compile_graph(
     """`is_fragment` says that graph breaks border on this graph, and `sharded_edges` that outputs may stay sharded."""
     roles = inputs.classify_inputs(module, examples)
     # With no data to split and no random numbers to share, as in an optimizer step, all ranks just do the same.
-    if not process_groups.is_distributed() or (roles.main is None and not sharded_edges and not inputs.draws(module)):
+    if not is_distributed() or (roles.main is None and not sharded_edges and not inputs.draws(module)):
         return torch_private.plain_inductor(module, examples, options.inductor)
     device = ir.device_of([*examples, *map(torch_private.traced_value, module.graph.nodes)])
-    with _sharing_failure(options.mesh, options.timeout):
+    with sharing_compile_failure(options.mesh, options.timeout):
         _refuse_dtensors(examples, sharded_edges)
         if roles.main is not None and not (is_fragment or has_compiled):
             inputs.check_shard(inputs.global_shape(module, examples, roles.main), options.shard)
-        channel = process_groups.channel_of(options.mesh if isinstance(options.mesh, DeviceMesh) else None)
+        channel = join_world().channel_of(options.mesh)
         inputs.specialize_sizes(module, examples)
         ranks = len(channel.members)
         identity = {"options": options.describe(ranks), "inputs": inputs.describe_data(module, examples, roles)}
         process_groups.check_rank_count(options)
         with channel.compiling():
             shape = choose_mesh(module, examples, roles, options, ranks)
-        position = process_groups.find_position(options, shape, device, identity)
-    with _sharing_failure(options.mesh, options.timeout), channel.compiling():
+        position = process_groups.find_position(join_world(), options, shape, device, identity)
+    with sharing_compile_failure(options.mesh, options.timeout), channel.compiling():
         watched = _watched_inputs(module, examples, roles, is_fragment)
         _warn_of_recompiling(module, identity["inputs"])
         outputs = ShardedOutputs.mark(module, examples, roles, options, position, enabled=sharded_edges)
-        compiled, record = compile_rank(module, examples, roles, options, position)
+        compiled, record = compile_rank(module, examples, roles, options, position, device.type == "cpu")
         report_fallbacks(record.fallbacks, options.strict)
+        if REGISTRY.user_rules:
+            torch_private.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
     if options.keep_freed_memory:
         kernels_for(device).keep_freed_memory()
     graph = AgreedGraph(

@@ -22,9 +22,11 @@ from spmd_compiler.planner.capture import joint_graph_of
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.pins import find_pins
 from spmd_compiler.planner.rank_pipeline import finish
+from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.transport import neighbours
+from spmd_compiler.transport.wiring import Wiring
 
 
 def _pins(module: fx.GraphModule) -> list[tuple[str, tuple[Any, ...]]]:
@@ -54,24 +56,29 @@ def choose_mesh(
     if not (options.leaves_mesh_open and has_choice and roles.main is not None):
         return options.mesh_shape(ranks)
     key = fingerprints.digest(_settings(module, roles, options), ranks, cache_keys.graph_digest(module, examples))
-    if not (shape := plan_records.load(key)):
+    if REGISTRY.has_halo_functions or not (shape := plan_records.load(key)):
         joint = joint_graph_of(torch_private.copy_module(module), examples, options)
         plan_records.store(key, shape := pipeline.Planner(joint, roles, options).choose_mesh(ranks))
     return tuple(shape)
 
 
 def compile_rank(
-    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, options: Options, position: MeshPosition
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    roles: InputRoles,
+    options: Options,
+    position: MeshPosition,
+    on_cpu: bool,
 ) -> tuple[Callable[..., Any], PlanRecord]:
     settings, wiring = (_settings(module, roles, options), position.shape), position.wiring
     cache_key = fingerprints.digest(settings, position.coordinate, wiring)
     record_key = fingerprints.digest(settings, cache_keys.graph_digest(module, examples))
     records: list[PlanRecord] = []
 
-    def on_joint_graph(graph: fx.Graph) -> None:
+    def on_joint_graph(end_tracing: Callable[[], None], graph: fx.Graph) -> None:
         if not torch_private.is_root_graph(graph):
             return
-        tracing.close()
+        end_tracing()
         assert graph.owning_module is not None
         program = pipeline.Planner(graph.owning_module, roles, options).partition(position.shape)
         records.append(PlanRecord.of(program))
@@ -81,24 +88,24 @@ def compile_rank(
         table = torch_private.inductor_decompositions()
         replace_body(graph, localize(program, position.coordinate, wiring, table))
 
-    def run_inductor() -> Callable[..., Any]:
-        tracing.enter_context(pipeline.tracing())
-        table = pipeline.decompositions(options)
-        patches = dict(options.inductor)
-        if wiring.point_to_point:
-            torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
-            patches |= torch_private.keeping_order_of_calls(patches)
-        if options.cuda_graphs:
-            patches |= torch_private.capturing_whole_graphs(wiring.captured)
-        return torch_private.inductor_with_passes(
-            module, examples, patches, table, on_joint_graph, functools.partial(finish, wiring=wiring), cache_key
-        )
+    def run_inductor(traces_anew: bool) -> Callable[..., Any]:
+        table, patches = pipeline.decompositions(options), _inductor_patches(options, wiring)
+        with pipeline.tracing() as end_tracing, torch_private.retracing() if traces_anew else contextlib.nullcontext():
+            passes = functools.partial(on_joint_graph, end_tracing), functools.partial(finish, wiring=wiring)
+            return torch_private.inductor_with_passes(module, examples, patches, table, *passes, cache_key, on_cpu)
 
-    with contextlib.ExitStack() as tracing:
-        compiled = run_inductor()
-        tracing.close()
-        record = records[0] if records else PlanRecord.load(record_key)
-        if record is None:  # a cache from elsewhere had the program, but not our record of its plan
-            with torch_private.retracing():
-                compiled = run_inductor()
+    compiled = run_inductor(traces_anew=REGISTRY.has_halo_functions)
+    record = records[0] if records else PlanRecord.load(record_key)
+    if record is None:  # a cache from elsewhere had the program, but not our record of its plan
+        compiled = run_inductor(traces_anew=True)
     return compiled, record or records[0]
+
+
+def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
+    patches = dict(options.inductor)
+    if wiring.point_to_point:
+        torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
+        patches |= torch_private.keeping_order_of_calls(patches)
+    if options.cuda_graphs:
+        patches |= torch_private.capturing_whole_graphs(wiring.captured)
+    return patches

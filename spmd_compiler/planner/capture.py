@@ -47,11 +47,10 @@ def replace_joint_graph(
     module: Any, examples: Sequence[Any], options: Options, receive: Callable[[fx.GraphModule], Halves]
 ) -> Callable[..., Any]:
     def on_joint_graph(joint: fx.GraphModule) -> Halves:
-        tracing.close()
+        end_tracing()
         return receive(joint)
 
-    with contextlib.ExitStack() as tracing:
-        tracing.enter_context(pipeline.tracing())
+    with pipeline.tracing() as end_tracing:
         return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
 
 

@@ -40,9 +40,9 @@ PASSES = (
 )
 
 
-def tracing() -> contextlib.AbstractContextManager[None]:
-    """The context in which AOTAutograd must trace a graph for a `Planner`."""
-    return torch_private.redefined(rules.REGISTRY.composites)
+def tracing() -> contextlib.AbstractContextManager[Callable[[], None]]:
+    """The context in which AOTAutograd must trace for a `Planner`. Call what it yields once the joint graph exists."""
+    return torch_private.redefining(rules.REGISTRY.composites)
 
 
 def decompositions(options: Options) -> torch_private.Decompositions:

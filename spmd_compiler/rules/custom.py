@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -57,6 +57,13 @@ def register_rule(
             raise SpmdError(f"The halo of {letter!r} in the rule of {overload} is {radius}. It must not be negative.")
         return before, after
 
+    checks: dict[Hashable, Callable[[], bool]] = {}
+
+    def watched(letter: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
+        answer = reach(letter, arguments)
+        checks[letter, tuple(arguments.items())] = lambda: reach(letter, arguments) == answer
+        return answer
+
     def factors(operands: tuple[Port, ...], out: Port | tuple[Port, ...], **arguments: Any) -> Iterator[Hint]:
         results = [out] if isinstance(out, Port) else [port for port in out if port]
         sizes = _letter_sizes(overload, signature, [*inputs, *outputs], [*operands, *results])
@@ -69,7 +76,7 @@ def register_rule(
                 if letter in term:
                     roles[port] = dim = term.index(letter)
                     if letter in radii and port in operands:
-                        roles[port] = _window(dim, sizes[letter], *reach(letter, arguments), letter in periodic)
+                        roles[port] = _window(dim, sizes[letter], *watched(letter, arguments), letter in periodic)
             yield Factor(roles, may_gather=False)
 
     def run_and_crop(site: Site) -> Any:
@@ -83,9 +90,12 @@ def register_rule(
         return values[0] if isinstance(result, torch.Tensor) else values
 
     REGISTRY.rules[overload] = Rule(factors, ("operands", "out", *dict.fromkeys(named)))
+    REGISTRY.halo_checks.pop(overload, None)
+    if any(map(callable, radii.values())):
+        REGISTRY.halo_checks[overload] = checks
     REGISTRY.local[overload] = run_and_crop
     REGISTRY.user_rules[str(overload)] = repr(
-        (signature, {k: _describe(v) for k, v in radii.items()}, periodic, summed, whole)
+        (signature, {k: "a function" if callable(v) else v for k, v in radii.items()}, periodic, summed, whole)
     )
 
 
@@ -126,15 +136,3 @@ def _crop(value: torch.Tensor, tile: Tile, term: str, letter: str, before: int, 
     if letter not in term or not tile.is_cut(dim := term.index(letter)):
         return value
     return value.narrow(dim, before if wraps else min(before, tile.start(dim)), tile.shape[dim])
-
-
-def _describe(radius: Radius | Callable[..., Radius]) -> object:
-    """What a radius depends on, for compile cache keys."""
-    if not inspect.isfunction(radius):
-        return radius
-    captured = inspect.getclosurevars(radius)
-    numbers = {
-        k: v for k, v in {**captured.globals, **captured.nonlocals}.items() if isinstance(v, int | float | tuple)
-    }
-    constants = [value for value in radius.__code__.co_consts if not inspect.iscode(value)]
-    return radius.__code__.co_code, constants, radius.__code__.co_varnames, numbers

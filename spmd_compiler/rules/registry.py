@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -47,6 +47,24 @@ class Registry:
     reshapes: list[Op] = field(default_factory=list)  # ops that keep every element in its place in flat order
     by_tag: dict[torch.Tag, Rule] = field(default_factory=dict)
     user_rules: dict[str, str] = field(default_factory=dict)  # descriptions, for compile cache keys
+    # By op of the user's, for each call of a halo function so far: a test that it still gives the same answer.
+    halo_checks: dict[Op, dict[Hashable, Callable[[], bool]]] = field(default_factory=dict)
+
+    @property
+    def has_halo_functions(self) -> bool:
+        """What such a function reads is in no cache key, so only running the passes can tell the plan."""
+        return bool(self.halo_checks)
+
+    def watch_user_rules(self) -> Callable[[], bool]:
+        """A test that every rule of the user's, and every answer of a halo function, is as it is now."""
+        descriptions, rules = dict(self.user_rules), {op: self.rules[op] for op in self.halo_checks}
+        # An answer that is outdated already was given for another graph.
+        checks = [check for by_call in self.halo_checks.values() for check in by_call.values() if check()]
+        return lambda: (
+            descriptions.items() <= self.user_rules.items()
+            and all(self.rules[op] is rule for op, rule in rules.items())
+            and all(check() for check in checks)
+        )
 
     def rule_for(self, op: object) -> Rule | None:
         if not isinstance(op, Op):

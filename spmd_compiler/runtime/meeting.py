@@ -91,7 +91,7 @@ class Channel:
 
     def _await_verdict(self, timeout: float) -> bytes:
         key = f"{self.meetings}/verdict"
-        start = probed = active = time.monotonic()
+        start = probed = active = incomplete = time.monotonic()
         while not self.store.check([key]):
             now = time.monotonic()
             time.sleep(min((now - start) / 16, 0.05))
@@ -101,17 +101,15 @@ class Channel:
             if self.store.check([key]):
                 break
             missing = sorted(set(self.members) - set(self._headers()))
-            if cause := self._known_failure(missing):
+            # If all have posted and there is no verdict, one has stopped half-way, and it may be any.
+            if cause := self._known_failure(missing or self.members):
                 return self._decide({"error": cause})
             if now - start < COMPILE_TIMEOUT and any(self.store.add(f"compiling/{rank}", 0) for rank in missing):
                 active = now
-            if missing and now - active > timeout:
-                message = (
-                    f"Timed out: {name_ranks(missing)} did not make this call within {timeout:g} s. Every rank of the "
-                    "mesh must make the same calls in the same order, also for validation and logging. If a rank is "
-                    "only slow, raise the `timeout` option."
-                )
-                return self._decide({"error": message})
+            if missing:
+                incomplete = now
+            if now - (active if missing else incomplete + PROBE_INTERVAL) > timeout:
+                return self._decide({"error": _timed_out(missing, timeout)})
         return self.store.get(key)
 
     def _known_failure(self, suspects: Sequence[int]) -> str | None:
@@ -172,6 +170,16 @@ class Channel:
                 break
             time.sleep(0.05)
         return False
+
+
+def _timed_out(missing: Sequence[int], timeout: float) -> str:
+    if not missing:
+        return f"Timed out: a rank began this call, and has been silent for {timeout:g} s. It has died or frozen."
+    return (
+        f"Timed out: {name_ranks(missing)} did not make this call within {timeout:g} s. Every rank of the mesh must "
+        "make the same calls in the same order, also for validation and logging. If a rank is only slow, raise the "
+        "`timeout` option."
+    )
 
 
 def _judged(judge: Judge, headers: dict[int, Header]) -> Header:

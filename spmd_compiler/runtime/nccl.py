@@ -8,12 +8,9 @@ may have been read too early, ranks finish with one communicator before they lau
 
 from __future__ import annotations
 
-import atexit
-import functools
 import os
 import socket
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -35,10 +32,6 @@ class Link:
     gpu: torch.device
     groups: tuple[dist.ProcessGroup, ...]
     gradient_group: dist.ProcessGroup | None
-
-
-_links: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device | None], Link] = {}
-_started: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def request_launch_order() -> bool:
@@ -70,60 +63,69 @@ def judge_gpus(headers: Mapping[int, Header]) -> int:
     )
 
 
-def connect(
-    channel: Channel,
-    groups: Sequence[dist.ProcessGroup],
-    device: torch.device | None,
-    identity: Header,
-    timeout: float | None,
-) -> Link:
-    """The first call for these groups is a meeting. `device` is the GPU of the rank's tensors, if any is on one."""
-    key = tuple(dict.fromkeys(groups)), device
-    if key in _links:
-        return _links[key]
-    gpus = candidate_gpus(device)
-    header = {**identity, "call": "setting up NCCL", "gpus": gpus, "ordered": request_launch_order()}
-    place, ordered = channel.meet(
-        header, lambda headers: [judge_gpus(headers), all(each["ordered"] for each in headers.values())], timeout
-    )
-    gpu = torch.device("cuda", gpus[place][0])
-    gradient_group = None
-    if ordered and len(channel.members) > 1 and torch_private.is_nccl(groups[0]):
-        store = dist.PrefixStore(f"gradients/{channel.meetings}", channel.store)
-        name = f"spmd gradients {' '.join(map(torch_private.group_name, key[0]))} {device is None}"
-        gradient_group = torch_private.new_nccl_group(name, store, channel.members, timeout or default_timeout())
-    elif not ordered and ORDER_VARIABLE not in os.environ and channel.rank == channel.members[0]:
-        warnings.warn(
-            f"NCCL was in use before the model's first call, so halos will queue behind gradients. To let them pass, "
-            f"export {ORDER_VARIABLE}=1 before the launch.",
-            stacklevel=2,
+class Links:
+    """Those of one default process group."""
+
+    def __init__(self) -> None:
+        self._links: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device | None], Link] = {}
+        self._started: dict[dist.ProcessGroup, torch.device] = {}
+
+    def connect(
+        self,
+        channel: Channel,
+        groups: Sequence[dist.ProcessGroup],
+        device: torch.device | None,
+        identity: Header,
+        timeout: float | None,
+    ) -> Link:
+        """The first call for these groups is a meeting. `device` is the GPU of the rank's tensors, if any is on one."""
+        key = tuple(dict.fromkeys(groups)), device
+        if key in self._links:
+            return self._links[key]
+        gpus = candidate_gpus(device)
+        header = {**identity, "call": "setting up NCCL", "gpus": gpus, "ordered": request_launch_order()}
+        place, ordered = channel.meet(
+            header, lambda headers: [judge_gpus(headers), all(each["ordered"] for each in headers.values())], timeout
         )
-    _watch_teardown()
-    _links[key] = Link(gpu, key[0], gradient_group)
-    every_group = [*key[0], *filter(None, [gradient_group])]
-    with channel.communicating(every_group, timeout):
-        for group in every_group:
-            start_communicator(group, gpu)
-    return _links[key]
+        gpu = torch.device("cuda", gpus[place][0])
+        gradient_group = None
+        if ordered and len(channel.members) > 1 and torch_private.is_nccl(groups[0]):
+            store = dist.PrefixStore(f"gradients/{channel.meetings}", channel.store)
+            name = f"spmd gradients {' '.join(map(torch_private.group_name, key[0]))} {device is None}"
+            gradient_group = torch_private.new_nccl_group(name, store, channel.members, timeout or default_timeout())
+        elif not ordered and ORDER_VARIABLE not in os.environ and channel.rank == channel.members[0]:
+            warnings.warn(
+                f"NCCL was in use before the model's first call, so halos will queue behind gradients. To let them pass, "
+                f"export {ORDER_VARIABLE}=1 before the launch.",
+                stacklevel=2,
+            )
+        torch_private.before_shutdown(self._disconnect)
+        self._links[key] = Link(gpu, key[0], gradient_group)
+        every_group = [*key[0], *filter(None, [gradient_group])]
+        with channel.communicating(every_group, timeout):
+            for group in every_group:
+                self.start_communicator(group, gpu)
+        return self._links[key]
 
+    def start_communicator(self, group: dist.ProcessGroup, gpu: torch.device) -> None:
+        """A group's first call makes its communicator, and all its ranks must join that. A halo involves only some."""
+        if group not in self._started:
+            with torch_private.real_tensors(), torch.cuda.device(gpu):
+                dist.all_reduce(torch.zeros(1, device=gpu), group=group)
+            self._started[group] = gpu
 
-def start_communicator(group: dist.ProcessGroup, gpu: torch.device) -> None:
-    """A group's first call makes its communicator, and all its ranks must join that. A halo involves only some."""
-    if group not in _started:
-        with torch_private.real_tensors(), torch.cuda.device(gpu):
-            dist.all_reduce(torch.zeros(1, device=gpu), group=group)
-        _started.add(group)
+    def abort(self, every_group: bool, finishing: bool) -> None:
+        """Unlike a shutdown, this needs no other rank. With `finishing`, the GPU first does what it was given."""
+        for gpu in set(self._started.values()) if finishing else ():
+            torch.cuda.synchronize(gpu)
+        ours = [link.gradient_group for link in self._links.values() if link.gradient_group]
+        torch_private.release_captures()
+        torch_private.abort_communicators(list(self._started) if every_group else ours)
 
-
-@functools.cache
-def _watch_teardown() -> None:
-    torch_private.before_shutdown(_disconnect)
-    atexit.register(torch_private.release_captures)
-
-
-def _disconnect(group: dist.ProcessGroup) -> None:
-    for key in [key for key, link in _links.items() if group in link.groups]:
-        link = _links.pop(key)
-        torch_private.release_captures()  # NCCL would wait for the graphs that hold its calls
-        if link.gradient_group is not None:
-            torch_private.end_group(link.gradient_group)
+    def _disconnect(self, group: dist.ProcessGroup) -> None:
+        self._started.pop(group, None)
+        for key in [key for key, link in self._links.items() if group in link.groups]:
+            link = self._links.pop(key)
+            torch_private.release_captures()  # NCCL would wait for the graphs that hold its calls
+            if link.gradient_group is not None:
+                torch_private.end_group(link.gradient_group)

@@ -44,6 +44,7 @@ from spmd_compiler.torch_private.dynamo import (
     is_model_state,
     is_part_of_broken_graph,
     naming_graph_breaks,
+    recompile_unless,
     traced_value,
     uncompiled,
     unwrapping_backend_errors,
@@ -83,7 +84,14 @@ from spmd_compiler.torch_private.node_meta import (
     undecomposed_op,
     value_of,
 )
-from spmd_compiler.torch_private.patches import allow_specializing, around_backward, before_shutdown, redefined
+from spmd_compiler.torch_private.patches import (
+    allow_specializing,
+    around_backward,
+    before_shutdown,
+    redefining,
+    taking_affine_indices_as_they_are,
+    without_recompile_limits,
+)
 from spmd_compiler.torch_private.schemas import (
     Decompositions,
     argument_names,
@@ -195,7 +203,8 @@ __all__ = [
     "prefers_channels_last",
     "pytree",
     "real_tensors",
-    "redefined",
+    "recompile_unless",
+    "redefining",
     "release_captures",
     "retracing",
     "sequence_number",
@@ -212,6 +221,7 @@ __all__ = [
     "tag_phase",
     "tag_recomputed",
     "tag_saved",
+    "taking_affine_indices_as_they_are",
     "tensor_tables",
     "timing_out",
     "trace",
@@ -225,5 +235,6 @@ __all__ = [
     "was_written",
     "with_joint_graph",
     "without_autocast",
+    "without_recompile_limits",
     "would_run_eagerly",
 ]

@@ -118,3 +118,13 @@ def unwrapping_backend_errors() -> Iterator[None]:
         yield
     except torch._dynamo.exc.BackendCompilerFailed as error:
         raise error.inner_exception from error.inner_exception.__cause__
+
+
+def recompile_unless(holds: Callable[[], bool], description: str) -> None:
+    """Add a guard to the graph that Dynamo is compiling."""
+    from torch._dynamo.guards import install_guard
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    install_guard(sources.GlobalStateSource().make_guard(add))

@@ -18,7 +18,7 @@ from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload as Op
 
-from spmd_compiler.torch_private.patches import _taking_affine_indices_as_they_are
+from spmd_compiler.torch_private.patches import taking_affine_indices_as_they_are
 from spmd_compiler.torch_private.schemas import Decompositions
 
 
@@ -165,6 +165,7 @@ def inductor_with_passes(
     on_joint_graph: Callable[[fx.Graph], None],
     on_final_graph: Callable[[fx.Graph], None],
     cache_key: str,
+    on_cpu: bool,
 ) -> Callable[..., Any]:
     """Compile with Inductor. `decompositions` hold up to `on_joint_graph`, which must apply Inductor's own."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -181,7 +182,10 @@ def inductor_with_passes(
     }
     required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
     # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), _taking_affine_indices_as_they_are():
+    with (
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        taking_affine_indices_as_they_are(on_cpu),
+    ):
         return compile_fx(  # type: ignore[return-value]
             module,
             examples,

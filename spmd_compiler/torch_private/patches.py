@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -13,9 +14,13 @@ import torch._dynamo
 import torch.distributed as dist
 from torch._ops import OpOverload as Op
 
+from spmd_compiler.errors import SpmdError
+
+_redefining = threading.RLock()
+
 
 @contextlib.contextmanager
-def redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[None]:
+def _redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[None]:
     """While tracing, replace ops' definitions above autograd. None restores the op's C++ definition."""
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
     saved = {op: dict(op.py_kernels) for op in composites}
@@ -35,10 +40,28 @@ def redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[No
             install(op, kernels)
 
 
+@contextlib.contextmanager
+def redefining(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[Callable[[], None]]:
+    """The same, for one thread at a time. Yields a function that ends it early, once the graph is traced."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_redefining)
+        stack.enter_context(_redefined(composites))
+        yield stack.close
+
+
+def without_recompile_limits() -> contextlib.AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+
+
 def allow_specializing(examples: Sequence[Any]) -> None:
     """Let every input size have a program of its own, with no drop to eager and no complaint from `mark_dynamic`."""
-    config = torch._dynamo.config
-    config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
+    # A bare backend is never on the stack when Dynamo checks its limits, so those can only be kept ahead of the need.
+    # The factor leaves room for frames that recompile alongside, but have no graph.
+    compile_id, config = torch._guards.CompileContext.current_compile_id(), torch._dynamo.config
+    needed = 2 * (1 + (compile_id and compile_id.frame_compile_id or 0))
+    for name in ("recompile_limit", "accumulated_recompile_limit"):
+        if getattr(config, name) < needed:
+            setattr(config, name, needed)
     context = torch._guards.TracingContext.try_get()
     for example in examples:
         symbolic = context.tensor_to_context.get(example) if context and isinstance(example, torch.Tensor) else None
@@ -63,9 +86,14 @@ def around_backward(
         if node is None or node in upstream:
             continue
         function = getattr(node, "_forward_cls", None)
-        if not hasattr(function, "metadata"):  # a view that was replayed on the graph's true output
+        if function is None:  # a view that was replayed on the graph's true output
             pending += [source for source, _ in node.next_functions]
             continue
+        if not hasattr(function, "metadata"):
+            raise SpmdError(
+                f"torch {torch.__version__} runs a compiled backward through {function.__name__}, which this release "
+                "of spmd-compiler does not know, so ranks could not check each other there. Use an older torch."
+            )
         function.backward = staticmethod(_inside(context, function))  # type: ignore[union-attr]
         return
 
@@ -80,11 +108,11 @@ def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], fun
     return backward
 
 
-def _taking_affine_indices_as_they_are() -> contextlib.AbstractContextManager[Any]:
+def taking_affine_indices_as_they_are(on_cpu: bool) -> contextlib.AbstractContextManager[Any]:
     """To find a loop's strides, the C++ backend has sympy simplify each index. That can take most of its time."""
     from torch._inductor import sizevars
 
-    if not (original := getattr(sizevars, name := "simplify_index_in_vec_range", None)):
+    if not on_cpu or not (original := getattr(sizevars, name := "simplify_index_in_vec_range", None)):
         return contextlib.nullcontext()
 
     def simplify(index: Any, *args: Any) -> Any:
@@ -94,12 +122,19 @@ def _taking_affine_indices_as_they_are() -> contextlib.AbstractContextManager[An
     return mock.patch.object(sizevars, name, simplify)
 
 
+_shutdown_callback: Callable[[dist.ProcessGroup], None] | None = None
+
+
 def before_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None:
-    """From now on, `destroy_process_group` tells `callback` of each group that it is about to end."""
+    """From now on, `destroy_process_group` tells `callback`, and no earlier one, of each group that it is to end."""
+    global _shutdown_callback
     shutdown = dist.ProcessGroup.shutdown
 
     def announced(group: dist.ProcessGroup) -> None:
-        callback(group)
+        if _shutdown_callback:
+            _shutdown_callback(group)
         shutdown(group)
 
-    dist.ProcessGroup.shutdown = announced  # type: ignore[method-assign, assignment]
+    if _shutdown_callback is None:
+        dist.ProcessGroup.shutdown = announced  # type: ignore[method-assign, assignment]
+    _shutdown_callback = callback

@@ -56,7 +56,7 @@ def real_tensors() -> Iterator[None]:
 
 
 def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A fake of what torch's own definition of an op returns, while `redefined` is in force."""
+    """A fake of what torch's own definition of an op returns, while `redefining` is in force."""
 
     def fake(x: torch.Tensor) -> torch.Tensor:
         shape, strides = tuple(map(int, x.shape)), tuple(map(int, x.stride()))
@@ -94,7 +94,7 @@ def attention_settings() -> object:
 
 
 def stock_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """Run the C++ definition of an op that `redefined` has replaced."""
+    """Run the C++ definition of an op that `redefining` has replaced."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 

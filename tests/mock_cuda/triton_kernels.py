@@ -1,6 +1,7 @@
 """Interprets the Triton kernels that Inductor writes. With MOCK_CUBIN=1, ptxas also assembles them."""
 
 import contextlib
+import copy
 import os
 import types
 
@@ -104,9 +105,18 @@ def _interpret(kernel, args, grid, config):
             function(*values, **blocks)
 
 
-def run(self, *args, stream, **kwargs):
-    config = self.configs[0]
-    args, grid = self._interpret_args_grid(args, config)
+def _with_wide_blocks(kernel, args):
+    """The interpreter's time goes by blocks. Inductor's masks are right for any XBLOCK up to 4,096."""
+    config, sizes = copy.deepcopy(kernel.configs[0]), dict(zip(kernel.fn.arg_names, args))
+    blocks = config.kwargs
+    if "XBLOCK" in blocks and "xnumel" in sizes and set(blocks) <= {"XBLOCK", "YBLOCK", "R0_BLOCK"}:
+        others = blocks.get("YBLOCK", 1) * blocks.get("R0_BLOCK", triton.next_power_of_2(sizes.get("r0_numel", 1)))
+        blocks["XBLOCK"] = max(blocks["XBLOCK"], min(4096, triton.next_power_of_2(sizes["xnumel"]), 2**18 // others))
+    return config
+
+
+def run(self, *given, stream, **kwargs):
+    args, grid = self._interpret_args_grid(given, self.configs[0])
     assert grid[0] < 2**31 and max(grid[1:]) <= 65535, f"grid {grid} is too large for CUDA"
     assert len({x.device for x in args if isinstance(x, torch.Tensor)}) <= 1, "a kernel reads two devices"
     for (at,) in self.triton_meta["configs"][0]:
@@ -118,6 +128,8 @@ def run(self, *args, stream, **kwargs):
     if not state.dry:
         with plainly():
             hosts = list(map(on_host, args))
+        config = _with_wide_blocks(self, args)
+        _, grid = self._interpret_args_grid(given, config)
         run_or_capture(lambda: _interpret(self, hosts, grid, config))
 
 
