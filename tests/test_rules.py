@@ -250,7 +250,7 @@ def test_a_stride_that_skips_rows_needs_no_exchange():
 
 
 def test_skipped_rows_of_another_rank_are_not_fetched():
-    plan = simulate(lambda x, weight: F.conv1d(x * 2, weight, stride=2), tensor(1, 2, 13), tensor(3, 2, 1))
+    plan = simulate(lambda x, weight: F.conv1d(x * 2, weight, stride=2), tensor(1, 2, 12), tensor(3, 2, 1), mesh=4)
     assert not inner_collectives(plan, "forward")
 
 

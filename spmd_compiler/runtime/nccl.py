@@ -95,7 +95,7 @@ class Links:
             gradient_group = torch_private.new_nccl_group(name, store, channel.members, timeout or default_timeout())
         elif not ordered and ORDER_VARIABLE not in os.environ and channel.rank == channel.members[0]:
             warnings.warn(
-                f"NCCL was in use before the model's first call, so halos will queue behind gradients. To let them pass, "
+                "NCCL was in use before the model's first call, so halos will queue behind gradients. Instead, "
                 f"export {ORDER_VARIABLE}=1 before the launch.",
                 stacklevel=2,
             )

@@ -58,7 +58,7 @@ def allow_specializing(examples: Sequence[Any]) -> None:
     # A bare backend is never on the stack when Dynamo checks its limits, so those can only be kept ahead of the need.
     # The factor leaves room for frames that recompile alongside, but have no graph.
     compile_id, config = torch._guards.CompileContext.current_compile_id(), torch._dynamo.config
-    needed = 2 * (1 + (compile_id and compile_id.frame_compile_id or 0))
+    needed = 2 * (1 + (getattr(compile_id, "frame_compile_id", None) or 0))
     for name in ("recompile_limit", "accumulated_recompile_limit"):
         if getattr(config, name) < needed:
             setattr(config, name, needed)
@@ -89,7 +89,7 @@ def around_backward(
         if function is None:  # a view that was replayed on the graph's true output
             pending += [source for source, _ in node.next_functions]
             continue
-        if not hasattr(function, "metadata"):
+        if not hasattr(function.metadata, "num_mutated_inp_runtime_indices"):
             raise SpmdError(
                 f"torch {torch.__version__} runs a compiled backward through {function.__name__}, which this release "
                 "of spmd-compiler does not know, so ranks could not check each other there. Use an older torch."
