@@ -1,13 +1,12 @@
 """CUDA in one process. These run on a GPU and on mock GPUs."""
 
 import contextlib
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from convnext import ConvNeXt
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -22,9 +21,6 @@ from spmd_compiler.rules.builtin import randomness
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.testing import check, simulator
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from convnext import ConvNeXt
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

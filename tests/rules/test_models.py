@@ -1,12 +1,10 @@
 """Whole models and the shapes that they come in, through Dynamo and the simulator."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from convnext import ConvNeXt
 from harness import inner_collectives, placements_of, tensor
 from torch import nn
 from torchvision.models.convnext import CNBlockConfig
@@ -14,9 +12,6 @@ from torchvision.models.convnext import ConvNeXt as TorchvisionConvNeXt
 
 from spmd_compiler import FallbackError, SpmdError, explain
 from spmd_compiler.testing import check
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from convnext import ConvNeXt
 
 
 class WithLoss(nn.Module):

@@ -18,8 +18,7 @@ from spmd_compiler import SpmdError, torch_private
 from spmd_compiler.passes import bucket_gradients
 from spmd_compiler.runtime import nccl
 
-ROOT = Path(__file__).parents[1]
-sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 
 

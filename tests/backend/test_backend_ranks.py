@@ -5,14 +5,13 @@ import ctypes
 import gc
 import itertools
 import platform
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from convnext import ConvNeXt
 from ranks import Scenarios, assert_identical_on_all_ranks, collectives_of, launch, step
 from torch import nn
 from torch._dynamo.utils import counters
@@ -23,9 +22,6 @@ from spmd_compiler import FallbackWarning
 from spmd_compiler.planner import pipeline
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.testing.comparison import compare
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from convnext import ConvNeXt
 
 scenario = Scenarios()
 DOUBLE = {"dtype": torch.float64}

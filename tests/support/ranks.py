@@ -27,6 +27,7 @@ def launch(script, count, directory, *arguments, timeout=1200, environment=lambd
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(count),
         "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     logs, outputs = ([Path(directory, f"{rank}.{kind}") for rank in range(count)] for kind in ("log", "json"))
     with contextlib.ExitStack() as stack:
