@@ -1,1 +1,4 @@
-"""The compiler's passes, a file each. `spmd_compiler.pipeline` runs them in order. Not public."""
+"""One change to the graph for each file, with an example in its docstring.
+
+It may import torch_private, options, sharding, local, transport, rules, ir, cost and kernels.
+"""

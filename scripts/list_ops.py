@@ -1,4 +1,4 @@
-"""Write docs/ops.md from the registry. A test fails when the page and the registry differ."""
+"""Write docs/ops.md from the registry. A test fails when the page lists an op that has no rule."""
 
 import textwrap
 from collections import defaultdict

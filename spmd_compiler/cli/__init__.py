@@ -1,6 +1,6 @@
 """`spmd-dump-graph`.
 
-It may import every folder up to planner, and plans and testing.
+It may import testing and all that it may.
 """
 
 from spmd_compiler.cli.command import main

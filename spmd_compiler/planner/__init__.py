@@ -1,4 +1,4 @@
 """Traces a model, orders the passes, and searches for the best split.
 
-It may import every folder up to passes, except kernels.
+It may import passes and all that it may, except kernels.
 """

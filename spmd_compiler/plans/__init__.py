@@ -1,4 +1,4 @@
 """A plan as data, text and HTML.
 
-It may import every folder up to planner.
+It may import planner and all that it may.
 """

@@ -7,10 +7,12 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spmd_compiler.options.byte_sizes import format_size
-from spmd_compiler.plans.plan import Plan
+
+if TYPE_CHECKING:
+    from spmd_compiler.plans.plan import Plan
 
 FORMAT_VERSION = 1
 Rows = list[tuple[str, ...]]

@@ -1,4 +1,7 @@
-"""Check a model's partitioning in one process, with no process group and no Inductor."""
+"""Check a model's partitioning in one process, with no process group and no Inductor.
+
+It may import plans, planner and all that those may.
+"""
 
 from spmd_compiler.testing.comparison import Report, check
 from spmd_compiler.testing.network import CollectiveMismatch

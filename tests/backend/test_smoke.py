@@ -43,6 +43,7 @@ def sends_to_neighbours_from_a_compiled_program():
     assert "all_to_all_single" not in dict(collectives_of(lambda: compiled(x, *others)))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_on_two_ranks(tmp_path):
     for rank in launch(__file__, 2, tmp_path):

@@ -1,11 +1,10 @@
 """Random geometry, sizes and meshes, against one eager process in float64.
 
-`pytest tests/test_properties.py --hypothesis-profile=thorough` draws many more cases.
+`scripts/test_long` draws many more cases.
 """
 
 import itertools
 
-import pytest
 import torch
 import torch.nn.functional as F
 from harness import inner_collectives, simulate, tensor
@@ -191,16 +190,14 @@ def test_chains_of_moves(steps, size, split):
     check_window(chained(steps), tensor(2, 2, *size), split=split)
 
 
-@pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
 @given(st.lists(MOVES | MIXES | MIXES, min_size=2, max_size=4), tuples(st.integers(2, 9), 2), splits(range(4)))
 def test_chains_of_anything(steps, size, split):
     x = tensor(2, 3, *size)
     assume(runs(chained(steps), x))
-    plan = simulate(chained([torch.sin, *steps]), x, **split, strict=False)
-    assert any("Shard" in "".join(node.placements) for node in plan.nodes if node.op.startswith(("aten", "spmd")))
+    plan = simulate(chained([torch.sin, *steps]), x, **split)
+    assert not plan.fallbacks
 
 
-@pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
 @given(st.permutations([2, 2, 3, 3, 4]), st.sets(st.integers(1, 4)), st.sets(st.integers(1, 4)), st.data())
 def test_views_that_merge_and_split(factors, old_cuts, new_cuts, data):
     def shape(cuts):
@@ -208,9 +205,7 @@ def test_views_that_merge_and_split(factors, old_cuts, new_cuts, data):
         return [torch.Size(factors[a:b]).numel() for a, b in itertools.pairwise(edges)]
 
     x = tensor(*shape(old_cuts))
-    simulate(
-        lambda x: x.sin().view(shape(new_cuts)).cos().view(x.shape) * x,
-        x,
-        **data.draw(splits(range(x.ndim))),
-        strict=False,
+    plan = simulate(
+        lambda x: x.sin().view(shape(new_cuts)).cos().view(x.shape) * x, x, **data.draw(splits(range(x.ndim)))
     )
+    assert not plan.fallbacks
