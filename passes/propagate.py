@@ -249,7 +249,7 @@ def _query(node: fx.Node) -> Query:
     if rule := REGISTRY.rule_for(op):
         bound = torch_private.bind(op, args, kwargs)  # type: ignore[arg-type]
         first = next(iter(bound.values()), None)
-        bound["x"] = first if isinstance(first, Port) else None  # a scalar in a tensor's slot stays out of the key
+        bound.setdefault("x", first if isinstance(first, Port) else None)  # a scalar there stays out of the key
         bound |= {"operands": operands, "out": results[0] if ir.is_tensor(node) else results}
         arguments = tuple((name, _frozen(bound[name])) for name in rule.reads if name in bound)
     return Query(op, arguments, tuple(ports), (), len(operands))

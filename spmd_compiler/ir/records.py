@@ -20,7 +20,7 @@ _KEY = "spmd"
 
 @dataclass(frozen=True)
 class Origin:
-    """On every node. Written by `canonicalize`; a node that a later pass adds inherits it."""
+    """On every node. Written by `canonicalize`; later passes give it to the nodes that they add."""
 
     backward: bool = False
     user_op: str | None = None  # the op that the user called, before torch decomposed it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -35,7 +36,7 @@ def register_rule(
     (before, after) pair, or a function of the op's other arguments, by name. Letters in `periodic` wrap around.
     Results that lack a letter in `summed` are sums over it. Letters in `whole` are never split.
     """
-    overload, radii = torch_private.as_overload(op), dict(halo or {})
+    overload, radii = torch_private.as_overload(op), {letter: r for key, r in (halo or {}).items() for letter in key}
     if overload is None or torch_private.is_composite(overload) or torch_private.is_mutable(overload):
         raise SpmdError(
             f"{op!r} cannot have a rule. Pass one overload of an op that has a kernel of its own and changes no "
@@ -44,6 +45,9 @@ def register_rule(
     inputs, outputs = _parse(signature, halo="".join(radii), periodic=periodic, summed=summed, whole=whole)
     if misused := set(periodic) - set(radii) or set(radii) & set(summed):
         raise SpmdError(f"{sorted(misused)}: a letter in periodic needs a halo, and one in summed cannot have one.")
+    for letter, radius in radii.items():
+        if not callable(radius):
+            _sides(radius, letter, overload)
     named = [name for radius in radii.values() if callable(radius) for name in inspect.signature(radius).parameters]
     if unknown := set(named) - set(torch_private.argument_names(overload)):
         raise SpmdError(f"A halo function asks for {sorted(unknown)}, but {overload} has no such argument.")
@@ -52,10 +56,7 @@ def register_rule(
         radius = radii[letter]
         if callable(radius):
             radius = radius(**{name: arguments[name] for name in inspect.signature(radius).parameters})
-        before, after = (radius, radius) if isinstance(radius, int) else radius
-        if min(before, after) < 0:
-            raise SpmdError(f"The halo of {letter!r} in the rule of {overload} is {radius}. It must not be negative.")
-        return before, after
+        return _sides(radius, letter, overload)
 
     checks: dict[Hashable, Callable[[], bool]] = {}
 
@@ -68,13 +69,13 @@ def register_rule(
         results = [out] if isinstance(out, Port) else [port for port in out if port]
         sizes = _letter_sizes(overload, signature, [*inputs, *outputs], [*operands, *results])
         for letter in sizes:
-            lacking = [port for port, term in zip(results, outputs) if letter not in term]
+            lacking = [port for port, word in zip(results, outputs) if letter not in word]
             if letter in whole or (lacking and letter not in summed):
                 continue
             roles: dict[Port | None, Role] = dict.fromkeys(lacking, SUM)
-            for port, term in zip([*operands, *results], [*inputs, *outputs]):
-                if letter in term:
-                    roles[port] = dim = term.index(letter)
+            for port, word in zip([*operands, *results], [*inputs, *outputs]):
+                if letter in word:
+                    roles[port] = dim = word.index(letter)
                     if letter in radii and port in operands:
                         roles[port] = _window(dim, sizes[letter], *watched(letter, arguments), letter in periodic)
             yield Factor(roles, may_gather=False)
@@ -84,8 +85,10 @@ def register_rule(
         result = site.run()
         tiles = [tile for tile in site.results if tile]
         values = [value for value in torch_private.pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
+        # A halo function must see the whole tensors' shapes, as it did when the halo was planned.
+        whole_args = {name: Port(-1, x.whole, x.dtype) for name, x in site.tiles.items() if isinstance(x, Tile)}
         for letter in radii:
-            before, _ = reach(letter, site.args)
+            before, _ = reach(letter, site.args | whole_args)
             values = [_crop(*each, letter, before, letter in periodic) for each in zip(values, tiles, outputs)]
         return values[0] if isinstance(result, torch.Tensor) else values
 
@@ -99,26 +102,36 @@ def register_rule(
     )
 
 
+def _sides(radius: Any, letter: str, op: object) -> tuple[int, int]:
+    sides = tuple(radius) if isinstance(radius, tuple | list) else (radius, radius)
+    if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and int(side) >= 0 for side in sides):
+        raise SpmdError(
+            f"The halo of {letter!r} in the rule of {op} is {radius!r}. It must be a whole number that is not "
+            "negative, or a (before, after) pair of such."
+        )
+    return int(sides[0]), int(sides[1])
+
+
 def _parse(signature: str, **options: str) -> tuple[list[str], list[str]]:
     text = signature.replace(" ", "")
-    terms = re.split(",|->", text)
-    if not re.fullmatch("[a-zA-Z,]*->[a-zA-Z,]*", text) or any(len(set(term)) < len(term) for term in terms):
+    words = re.split(",|->", text)
+    if not re.fullmatch("[a-zA-Z,]*->[a-zA-Z,]*", text) or any(len(set(word)) < len(word) for word in words):
         raise SpmdError(
             f"Cannot read {signature!r}. Give each dimension of a tensor its own letter, as in 'nchw,c->nchw'."
         )
     for name, letters in options.items():
-        if unknown := set(letters) - set("".join(terms)):
+        if unknown := set(letters) - set("".join(words)):
             raise SpmdError(f"{name} names {sorted(unknown)}, which {signature!r} does not contain.")
     inputs, outputs = text.split("->")
     return inputs.split(","), outputs.split(",")
 
 
-def _letter_sizes(op: object, signature: str, terms: list[str], ports: list[Port]) -> dict[str, int]:
-    sizes = {letter: size for term, port in zip(terms, ports) for letter, size in zip(term, port.shape)}
-    if [tuple(sizes.get(letter) for letter in term) for term in terms] != [port.shape for port in ports]:
+def _letter_sizes(op: object, signature: str, words: list[str], ports: list[Port]) -> dict[str, int]:
+    sizes = {letter: size for word, port in zip(words, ports) for letter, size in zip(word, port.shape)}
+    if [tuple(sizes.get(letter) for letter in word) for word in words] != [port.shape for port in ports]:
         raise SpmdError(
             f"The rule {signature!r} does not fit {op}, whose tensors have shapes {[port.shape for port in ports]}. "
-            "Give each tensor argument and result a term, and use one letter only for dimensions of one size."
+            "Give each tensor argument and result its letters, and use one letter only for dimensions of one size."
         )
     return sizes
 
@@ -132,7 +145,7 @@ def _window(dim: int, size: int, before: int, after: int, wraps: bool) -> Window
     return Window(dim, rows)
 
 
-def _crop(value: torch.Tensor, tile: Tile, term: str, letter: str, before: int, wraps: bool) -> torch.Tensor:
-    if letter not in term or not tile.is_cut(dim := term.index(letter)):
+def _crop(value: torch.Tensor, tile: Tile, word: str, letter: str, before: int, wraps: bool) -> torch.Tensor:
+    if letter not in word or not tile.is_cut(dim := word.index(letter)):
         return value
     return value.narrow(dim, before if wraps else min(before, tile.start(dim)), tile.shape[dim])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import torch
@@ -89,8 +89,12 @@ class Factor:
 
     def __post_init__(self) -> None:
         ports = {port: role for port, role in self.roles.items() if isinstance(port, Port)}
-        parts = {port: Part(role % port.ndim) for port, role in ports.items() if isinstance(role, int)}
-        object.__setattr__(self, "ports", ports | parts)
+        for port, role in ports.items():
+            if isinstance(role, int):
+                ports[port] = Part(role % port.ndim)
+            elif not isinstance(role, Partial) and role.dim < 0:
+                ports[port] = replace(role, dim=role.dim % port.ndim)
+        object.__setattr__(self, "ports", ports)
 
     @property
     def extent(self) -> int:

@@ -2,7 +2,7 @@
 
 A rule is a function that yields factors. It gets only the arguments that it names, from the op's schema or these:
 
-    x         the first argument, if it is a tensor
+    x         the first argument, if it is a tensor and no other has this name
     operands  every tensor argument, in order
     out       the result, or a tuple of them
 
@@ -91,6 +91,14 @@ def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
     return Rule(function, tuple(inspect.signature(function).parameters))
 
 
+def _checked_rule(function: Callable[..., Iterable[Hint]], op: Op) -> Rule:
+    known = [*torch_private.argument_names(op), "x", "operands", "out"]
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name not in known and parameter.default is parameter.empty:
+            raise TypeError(f"The rule {function.__name__} asks for {name!r}, but {op} has only {', '.join(known)}.")
+    return as_rule(function)
+
+
 def _registrar(
     table: dict[Any, Any], ops: Iterable[Any], family: Family | None = None, wrap: Any = None
 ) -> Callable[[Function], Function]:
@@ -140,7 +148,7 @@ class Family:
 
     def rule(self, *ops: Any) -> Callable[[Function], Function]:
         """Register the ops' factors."""
-        return _registrar(REGISTRY.rules, ops, self, lambda function, _: as_rule(function))
+        return _registrar(REGISTRY.rules, ops, self, _checked_rule)
 
     def rewrite(self, *ops: Any) -> Callable[[Function], Function]:
         """Register a decomposition that tracing always applies. It may return NotImplemented."""

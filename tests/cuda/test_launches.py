@@ -118,7 +118,7 @@ def test_without_launch_order_communicators_take_turns(monkeypatch):
 def test_launch_order_is_requested_only_before_nccl_starts():
     script = """if True:
         import os, mock_cuda, torch, torch.distributed as dist
-        from spmd_compiler import nccl
+        from spmd_compiler.runtime import nccl
         with mock_cuda.playing(0, 2):
             print(nccl.request_launch_order(), os.environ.pop(nccl.ORDER_VARIABLE))
             dist.all_reduce(torch.zeros(1).cuda())

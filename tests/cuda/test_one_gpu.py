@@ -71,7 +71,7 @@ def as_last_rank(ranks):
 def test_global_indices_pass_32_bits(monkeypatch, device):
     """The last of 64x64 ranks holds 4x4 pixels of each plane, out of 5e9 elements in all."""
     shape, mesh = (1, 1, 320, 4036, 4036), (64, 64)
-    monkeypatch.setattr(randomness, "SEED_ARGUMENTS", (5, 6, [2]))
+    monkeypatch.setattr(shared_ops, "SEED_ARGUMENTS", (5, 6, [2]))
 
     def indices(x):
         counted = torch.arange(320, device=x.device).view(-1, 1, 1) * 4036**2 + torch.zeros_like(x, dtype=torch.int64)

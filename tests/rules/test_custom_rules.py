@@ -56,6 +56,8 @@ def test_mistakes_are_named():
     mistakes = {
         "Cannot read": {"signature": "hw"},
         r"halo names \['z'\]": {"halo": {"z": 1}},
+        "must be a whole number": {"halo": {"w": 2.0}},
+        "pair of such": {"halo": {"w": (1, 2, 3)}},
         "needs a halo": {"periodic": "w"},
         "no such argument": {"halo": {"w": lambda radius: radius}},
         "cannot have a rule": {"op": twice},
@@ -66,3 +68,13 @@ def test_mistakes_are_named():
     register_rule(op, "nhw->nhw")
     with pytest.raises(SpmdError, match="does not fit"):
         simulate(op, tensor(3, 7).detach())
+
+
+def test_a_halo_for_several_letters_that_depends_on_the_whole_shape():
+    def spread(x: torch.Tensor) -> torch.Tensor:
+        return F.avg_pool2d(x, 5, 1, 2)
+
+    op = define("spread", spread)
+    register_rule(op, "chw->chw", halo={"hw": lambda x: x.shape[-1] // 6})
+    plan = simulate(lambda x: op(x * 2), tensor(1, 9, 12).detach(), mesh=(2, 2), shard=(1, 2))
+    assert inner_collectives(plan) == {"halo": 2}

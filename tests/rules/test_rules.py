@@ -262,3 +262,11 @@ def test_grouped_keys_travel_before_they_are_repeated(shard):
     plan = simulate(attend, tensor(1, 8, 6, 4), tensor(8, 6, 6).detach(), mesh=2, shard=shard)
     gathers = [each.bytes for each in plan.collectives if (each.kind, each.phase) == ("all_gather", "forward")]
     assert shard == 1 or gathers == [2 * 3 * 4 * 8] * 2
+
+
+@pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
+def test_the_backward_of_a_convolution_without_a_batch():
+    def convolve(x, weight, bias):
+        return torch.ops.aten.slow_conv_dilated2d(x, weight, [3, 3], bias) * x[:1, 2:, 2:]
+
+    simulate(convolve, tensor(2, 6, 9), tensor(4, 2, 3, 3), tensor(4), strict=False)

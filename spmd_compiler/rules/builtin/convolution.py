@@ -110,6 +110,9 @@ def add_bias_apart(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: An
 @CONVOLUTION.rewrite(aten.convolution_backward)
 def sum_bias_apart(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Ints | None, *geometry_and_mask: Any) -> Any:
     *geometry, (for_input, for_weight, for_bias) = geometry_and_mask
+    if x.ndim < weight.ndim:  # ATen's slow convolutions hand their backward a sample with no batch
+        grad_input, *others = aten.convolution_backward(grad[None], x[None], weight, bias_sizes, *geometry_and_mask)
+        return grad_input[0] if for_input else None, *others
     if not (for_bias and geometry[3]):
         return NotImplemented
     grad_input, grad_weight, _ = aten.convolution_backward(
