@@ -267,6 +267,6 @@ def test_grouped_keys_travel_before_they_are_repeated(shard):
 @pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
 def test_the_backward_of_a_convolution_without_a_batch():
     def convolve(x, weight, bias):
-        return torch.ops.aten.slow_conv_dilated2d(x, weight, [3, 3], bias) * x[:1, 2:, 2:]
+        return torch.ops.aten.slow_conv_dilated2d(x, weight, [3, 3], bias, dilation=[2, 2]) * x[:1, 4:, 4:]
 
     simulate(convolve, tensor(2, 6, 9), tensor(4, 2, 3, 3), tensor(4), strict=False)
