@@ -91,7 +91,7 @@ class Links:
         gradient_group = None
         if ordered and len(channel.members) > 1 and torch_private.is_nccl(groups[0]):
             store = dist.PrefixStore(f"gradients/{channel.meetings}", channel.store)
-            name = f"spmd gradients {' '.join(map(torch_private.group_name, key[0]))} {device is None}"
+            name = f"spmd gradients {' '.join(map(torch_private.group_name, key[0]))} {device}"
             gradient_group = torch_private.new_nccl_group(name, store, channel.members, timeout or default_timeout())
         elif not ordered and ORDER_VARIABLE not in os.environ and channel.rank == channel.members[0]:
             warnings.warn(
