@@ -55,6 +55,7 @@ def results(tmp_path_factory):
     return launch(__file__, 2, tmp_path_factory.mktemp("ranks"))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("name", scenario)
 def test_on_two_ranks(results, name):

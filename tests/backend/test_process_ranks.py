@@ -55,6 +55,7 @@ def results(tmp_path_factory):
     return launch(__file__, 2, tmp_path_factory.mktemp("ranks"))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("name", scenario)
 def test_on_two_ranks(results, name):
@@ -62,6 +63,7 @@ def test_on_two_ranks(results, name):
         rank.require_success(name)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_a_group_that_we_made_is_ended_at_exit(results):
     assert all("group at exit: False" in rank.log for rank in results)

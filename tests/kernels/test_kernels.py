@@ -14,14 +14,18 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from spmd_compiler import ir
-from spmd_compiler.kernels import KERNELS, kernel_for
-from spmd_compiler.kernels.cpu import cpp_ops, gelu, library, reductions
-from spmd_compiler.options.parse import Options
+from spmd_compiler.kernels import kernels_for
+from spmd_compiler.kernels.cpu import KERNELS, cpp_ops, gelu, library, reductions
+from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
+
+
+def kernel_for(op, tensors):
+    return kernels_for(tensors[0].device).form_of(op, tensors)
 
 
 def absorbed(node):
@@ -65,7 +69,7 @@ def convolutions(draw):
 @given(convolutions())
 def test_convolutions(dtype, case):
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in case[:3])
-    kernels, geometry = KERNELS["cpu", dtype], case[3]
+    kernels, geometry = KERNELS.forms[dtype], case[3]
     close = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}  # sums in another order
     y = FORWARD(x, weight, bias, *geometry)
     torch.testing.assert_close(kernels[FORWARD](x, weight, bias, *geometry), y, **close)
@@ -122,7 +126,7 @@ def test_products_across_every_edge_of_a_block(implementation):
 def test_convolutions_of_several_tiles(implementation, shape, weight_shape, stride, padding, dilation, groups):
     x, weight, bias = integers(*shape), integers(*weight_shape), integers(weight_shape[0])
     steps = [list(each) if isinstance(each, tuple) else [each] * (x.ndim - 2) for each in (stride, padding, dilation)]
-    geometry, kernels = (*steps, False, [0] * (x.ndim - 2), groups), KERNELS["cpu", torch.float32]
+    geometry, kernels = (*steps, False, [0] * (x.ndim - 2), groups), KERNELS.forms[torch.float32]
     y = FORWARD(x.double(), weight.double(), bias.double(), *geometry)
     assert torch.equal(kernels[FORWARD](x, weight, bias, *geometry).double(), y)
     operands, rest = (integers(*y.shape), x, weight), (list(bias.shape), *geometry, [True] * 3)
@@ -136,7 +140,7 @@ def test_output_padding_that_is_as_wide_as_the_stride(implementation):
     grad = integers(*FORWARD(x, weight, None, *geometry).shape)
     rest = None, *geometry, [False, True, False]
     expected = BACKWARD(grad.double(), x.double(), weight.double(), *rest)[1]
-    assert torch.equal(KERNELS["cpu", torch.float32][BACKWARD](grad, x, weight, *rest)[1].double(), expected)
+    assert torch.equal(KERNELS.forms[torch.float32][BACKWARD](grad, x, weight, *rest)[1].double(), expected)
 
 
 def test_operands_of_two_types_are_left_for_aten_to_refuse():
@@ -150,7 +154,7 @@ def test_operands_of_two_types_are_left_for_aten_to_refuse():
 def test_nan_spreads_only_where_it_does_in_aten(implementation):
     x, grad, weight = integers(1, 8, 9, 13), integers(1, 8, 7, 11), integers(8, 1, 3, 3)
     x[0, 2, 8, 12] = math.nan
-    geometry, kernels = ([1, 1], [0, 0], [1, 1], False, [0, 0], 8), KERNELS["cpu", torch.float32]
+    geometry, kernels = ([1, 1], [0, 0], [1, 1], False, [0, 0], 8), KERNELS.forms[torch.float32]
     assert kernels[FORWARD](x, weight, None, *geometry).isnan().nonzero().tolist() == [[0, 2, 6, 10]]
     for_weight = kernels[BACKWARD](grad, x, weight, None, *geometry, [False, True, False])[1]
     assert for_weight.isnan().nonzero().tolist() == [[2, 0, 2, 2]]
@@ -221,7 +225,7 @@ def test_gradients_of_max_pooling_and_of_a_strided_shortcut(ranks):
 
 FAULTS = """
 import resource
-from spmd_compiler.kernels import heap
+from spmd_compiler.kernels.cpu import heap
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     held = [bytearray(b"x") * (4 << 20) for _ in range(32)]
@@ -268,3 +272,8 @@ def test_the_pass_can_be_switched_off(enabled, op):
 def test_no_kernel_is_used_on_a_device_where_it_was_not_measured():
     assert kernel_for(FORWARD, [torch.empty(1 << 20)])
     assert not kernel_for(FORWARD, [torch.empty(1 << 20, device="meta")])
+
+
+def test_keeping_freed_memory_is_an_option_of_its_own():
+    given = [{}, {"kernels": False}, {"keep_freed_memory": False}, {"kernels": False, "keep_freed_memory": True}]
+    assert [parse_options(each).keep_freed_memory for each in given] == [True, False, False, True]

@@ -336,12 +336,14 @@ def test_a_rank_exits_without_ever_calling(tmp_path):
         rank.require_success("a_rank_exits_between_steps")
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_a_rank_freezes_in_mid_step(tmp_path):
     for rank in launch(__file__, 3, tmp_path, "a_rank_freezes_in_mid_step", timeout=200):
         rank.require_success("a_rank_freezes_in_mid_step")
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("name", ["a_rank_dies_before_it_is_counted", "the_judge_freezes"])
 def test_a_rank_stops_inside_a_meeting(tmp_path, name):
