@@ -32,15 +32,15 @@ def trains_on_dtensors():
 def sends_to_neighbours_from_a_compiled_program():
     """Gloo stands in for NCCL. Types that neither can send travel as bytes."""
 
-    def shifted(x, *others):
-        return F.avg_pool1d(x.sin(), 3, 1, 1).sum(), [torch.where(x > 0, each, each.roll(1, -1)) for each in others]
+    def shifted(x):
+        integers = [(x.abs() * 300).to(dtype).roll(1, -1) for dtype in (torch.int16, torch.uint32)]
+        return F.avg_pool1d(x.sin(), 3, 1, 1).sum(), integers
 
     wiring, x = process_groups.Wiring, torch.randn(1, 2, 11)
-    others = [torch.randint(-9, 9, x.shape).to(dtype) for dtype in (torch.int16, torch.uint32)]
     with mock.patch.object(process_groups, "Wiring", lambda names: wiring(names, point_to_point=("cpu",))):
         compiled = torch.compile(shifted, backend="spmd", options={"shard": -1, "strict": True})
-        torch.testing.assert_close(compiled(x, *others), shifted(x, *others))
-    assert "all_to_all_single" not in dict(collectives_of(lambda: compiled(x, *others)))
+        torch.testing.assert_close(compiled(x), shifted(x))
+    assert "all_to_all_single" not in dict(collectives_of(lambda: compiled(x)))
 
 
 @pytest.mark.slow
