@@ -114,7 +114,9 @@ def measure(case: Case) -> list[Any]:
         report = check(model, *inputs, mesh=3, shard=-1, strict=case.strict, tolerance=TOLERANCE[dtype])
         plan, errors = report.plan, report.errors
     heavy = [
-        node for node in plan.nodes if node.phase == "forward" and node.op.endswith(("convolution", "mm", "attention"))
+        node
+        for node in plan.nodes
+        if node.phase == "forward" and node.op.endswith(("convolution", "mm", "attention[0]"))
     ]
     split = sum(node.placements != ("Replicate",) for node in heavy)
     kinds = ", ".join(
