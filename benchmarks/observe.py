@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-FUNCTIONAL = "_c10d_functional::"
+MESSAGES = ("_c10d_functional::", "spmd::send_receive")
 ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "int": 4, "c10::BFloat16": 2, "c10::Half": 2}
 
 
@@ -30,7 +30,7 @@ def observe(step: Callable[[], object], held: Iterable[torch.Tensor]) -> dict[st
         "peak": sum(tensor.nbytes for tensor in tensors) + max(accumulate(changes), default=0),
         "collectives": len(sent),
         "bytes": sum(sent),
-        "handed_over": sum(map(_handed_over, _outermost(e for e in events if e["name"].startswith(FUNCTIONAL)))),
+        "handed_over": sum(map(_handed_over, _outermost(e for e in events if e["name"].startswith(MESSAGES)))),
     }
 
 

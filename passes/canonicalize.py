@@ -208,7 +208,10 @@ def _seed_random_ops(graph: fx.Graph) -> None:
         with graph.inserting_before(draw or first), torch_private.fake_mode_of(graph):
             node = graph.call_function(op, args, kwargs)
             ir.set_value(node, op(*fx.map_arg(args, ir.value_of), **kwargs))
-        ir.inherit(node, draw) if draw else ir.note(node, ir.Origin(user_op="seed"))
+        if draw:
+            ir.inherit(node, draw)
+        else:
+            ir.note(node, ir.Origin(user_op="seed"))
         return node
 
     seeds, start = {}, 0

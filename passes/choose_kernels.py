@@ -52,8 +52,8 @@ def _keep_channels_last(graph: fx.Graph) -> None:
             if step.kind == "halo" and isinstance(step.before, Cut) and step.before.dim > 1:
                 ir.set_wire_order(node, channels_last(ndim))
         elif (form := _kernels(node).channels_last_forms.get(node.target)) and ir.value_of(node).dtype == torch.float32:
-            is_meeting = ir.is_backward(node) and len(node.users) > 1
-            if is_meeting if node.target is aten.add.Tensor else ndim == 4:
+            joins_branches = ir.is_backward(node) and len(node.users) > 1
+            if joins_branches if node.target is aten.add.Tensor else ndim == 4:
                 ir.note(node, ir.KernelChoice(form))
 
 

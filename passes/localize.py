@@ -51,8 +51,10 @@ def localize(
 
 def _arriving(program: ir.Program, placeholder: fx.Node, coordinate: tuple[int, ...]) -> Any:
     value, edge = ir.value_of(placeholder), program.arrivals.get(placeholder)
-    if edge is None or edge.local_value is not None:
-        return value if edge is None else edge.local_value
+    if edge is None:
+        return value
+    if edge.local_value is not None:
+        return edge.local_value
     shape = local_shape(ir.type_of(value).shape, edge.layout, coordinate)
     return torch.empty_permuted(shape, dim_order(value), dtype=value.dtype, device=value.device)
 
