@@ -24,3 +24,13 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """Importing torch's test utilities loads a profile of theirs, which would hold for every later file."""
+    profile = settings.get_current_profile_name()
+    try:
+        return (yield)
+    finally:
+        settings.load_profile(profile)

@@ -3,8 +3,10 @@
 `scripts/test_long` draws many more cases.
 """
 
+import functools
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import inner_collectives, simulate, tensor
@@ -121,7 +123,17 @@ def test_interpolation(count, kind, by_scale, data):
     else:
         options["size"] = data.draw(tuples(st.integers(1, 30), count))
     x = tensor(1, 2, *data.draw(tuples(st.integers(2, 40 if count < 3 else 9), count)))
-    check_window(lambda x: F.interpolate(x, **options), x, split=data.draw(splits(range(2, x.ndim))))
+    resize = functools.partial(F.interpolate, **options)
+    # Here ATen's antialiasing is itself wrong: it repeats one value down a result that is one column wide.
+    assume(not (options.get("antialias") and runs(resize, x) and resize(x).shape[-1] == 1))
+    check_window(resize, x, split=data.draw(splits(range(2, x.ndim))))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiasing_to_one_column(mode):
+    """The oracle is the channels-last kernel, which is right."""
+    x = tensor(1, 2, 28, 40).detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    simulate(lambda x: F.interpolate(x * 2, (6, 1), mode=mode, antialias=True), x, shard=2)
 
 
 @given(st.sampled_from(["constant", "reflect", "replicate", "circular"]), small, st.data())
