@@ -20,7 +20,6 @@ from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import edge_markers, shared_ops
 from spmd_compiler.rules.registry import is_random
-from spmd_compiler.sharding import chunk_layouts
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -85,16 +84,14 @@ def _erase_markers(program: ir.Program) -> None:
     graph, outputs = program.graph, program.outputs
     for position, marker in enumerate(outputs):
         if isinstance(marker, fx.Node) and marker.target is edge_markers.to_local:
-            outputs[position] = value = marker.all_input_nodes[0]
-            layout = chunk_layouts.edge_layout(ir.type_of(value).shape, marker.args[3], program.mesh)  # type: ignore[arg-type]
-            program.departures[position] = ir.Edge(layout, ir.value_of(marker))
+            outputs[position] = marker.all_input_nodes[0]
+            program.departures[position] = ir.Edge(edge_markers.layout_of(marker), ir.value_of(marker))
     graph.output_node().args = (outputs,)
     for marker in graph.find_nodes(op="call_function", target=edge_markers.to_local):
         graph.erase_node(marker)
     for marker in graph.find_nodes(op="call_function", target=edge_markers.to_global):
-        placeholder, shape, _, dims = marker.args
-        arrival = ir.Edge(chunk_layouts.edge_layout(shape, dims, program.mesh), ir.value_of(placeholder))
-        program.arrivals.setdefault(placeholder, arrival)
+        placeholder = marker.all_input_nodes[0]
+        program.arrivals.setdefault(placeholder, ir.Edge(edge_markers.layout_of(marker), ir.value_of(placeholder)))
         ir.set_value(placeholder, ir.value_of(marker))
         marker.replace_all_uses_with(placeholder)
         graph.erase_node(marker)

@@ -198,7 +198,9 @@ class _Rank:
         outputs = []
         for position, node in enumerate(self.program.outputs):
             backward, last = position in self.program.gradients, next(iter(reversed(traced.nodes)), None)
-            if position in self.program.departures:
+            if self.program.is_one_op:
+                value = self.values[node]
+            elif position in self.program.departures:
                 # Autograd takes it for a tensor of its own, so it must be no view of an input or another output.
                 like = self.program.departures[position].local_value
                 value = in_order(self.values[node], dim_order(ir.value_of(node) if like is None else like))

@@ -38,10 +38,11 @@ class OverBudget(SpmdError):
         self.least = least
 
 
-def rematerialize(program: ir.Program, budget: int | None = None) -> None:
+def rematerialize(program: ir.Program, budget: int | None = None, frugal: bool = False) -> None:
+    """A `frugal` graph shares the budget with others, so it takes the least that it can."""
     planner = _Planner(program)
     kept = planner.mark([])
-    if budget is None or (unaided := peak_bytes(program)) <= budget:
+    if budget is None or ((unaided := peak_bytes(program)) <= budget and not frugal):
         return
 
     def peak(ends: list[int]) -> int:
@@ -50,8 +51,11 @@ def rematerialize(program: ir.Program, budget: int | None = None) -> None:
 
     choices = list(dict.fromkeys(tuple(planner.segment_ends(kept, share)) for share in SEGMENT_SIZES))
     least, ends = min((peak(list(ends)), list(ends)) for ends in choices)
-    if least > budget:
+    if min(least, unaided) > budget:
         raise OverBudget(budget, min(least, unaided))
+    if frugal:
+        planner.mark(ends if least <= unaided else [])
+        return
     # Early segments are kept longest, so repeating them saves most. Repeat no more than the budget needs.
     planner.mark(ends[: bisect.bisect_left(range(len(ends)), True, key=lambda count: peak(ends[:count]) <= budget)])
 

@@ -15,3 +15,7 @@ class FallbackWarning(UserWarning):
 
 class PlanError(SpmdError):
     """The compiler contradicted itself. This is a bug in the compiler or in a registered rule."""
+
+
+class GraphBreak(SpmdError):
+    """Code that had to be one graph is not."""

@@ -1,4 +1,4 @@
-"""`compile`: DTensors in and DTensors out, so that no rank ever holds a whole input or output."""
+"""`compile`: tensors stay split from the first line of a model to its last, and may come and go as DTensors."""
 
 from __future__ import annotations
 
@@ -6,54 +6,77 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from spmd_compiler import torch_private
-from spmd_compiler.backend import entry
+from spmd_compiler.backend.runner import Runner, Settings
+from spmd_compiler.eager.graphs import current_call
+from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local import edge_markers
-from spmd_compiler.local.memory_order import dim_order
-from spmd_compiler.options.parse import Options, parse_options
-from spmd_compiler.planner import capture
-from spmd_compiler.planner.capture import with_own_code
-from spmd_compiler.runtime import dtensors
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.options.parse import parse_options
+from spmd_compiler.planner.inputs import LARGE
+from spmd_compiler.runtime.world import is_distributed
 
 
-def compile(model: Callable[..., Any], **options: Any) -> Any:
+def compile(
+    model: Callable[..., Any],
+    *,
+    fullgraph: bool = False,
+    methods: Sequence[str] | str = (),
+    compile_after: int = 0,
+    **options: Any,
+) -> Any:
     """Compile a module or function whose inputs may be DTensors. It takes the backend's options as keywords.
 
     If any input is a DTensor, so are the outputs. A module comes back as a module with the same parameters and
-    the same `state_dict`.
+    the same `state_dict`. `fullgraph` makes a graph break an error. `methods` are split for plain inputs too.
+    The first `compile_after` calls with each input size run op by op.
     """
     if not callable(model):
         raise SpmdError(f"spmd_compiler.compile takes a module or a function, not {type(model).__name__}.")
-    parsed = parse_options(options)
+    if not isinstance(fullgraph, bool):
+        raise SpmdError(f"fullgraph={fullgraph!r} must be True or False.")
+    if type(compile_after) is not int or compile_after < 0:
+        raise SpmdError(f"compile_after={compile_after!r} must be a number of calls, 0 or more.")
+    settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after)
     if isinstance(model, torch.nn.Module):
-        return CompiledModule(model, parsed)
-    runner = _Runner(model, parsed)
+        return CompiledModule(model, settings)
+    runner = Runner(model, settings)
     return functools.wraps(model)(lambda *args, **kwargs: runner(*args, **kwargs))
+
+
+def _method_names(model: Any, methods: Any) -> tuple[str, ...]:
+    names = re.findall(r"[^,\s]+", methods) if isinstance(methods, str) else methods
+    if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
+        raise SpmdError(f"methods={methods!r} must be a list of names, such as ['decode'].")
+    if names and not isinstance(model, torch.nn.Module):
+        raise SpmdError("Only a module has methods to split. Pass the module, or leave out `methods`.")
+    for name in names:
+        if not callable(getattr(model, name, None)):
+            raise SpmdError(f"{type(model).__name__} has no method {name!r}. Check the names in `methods`.")
+    return tuple(names)
 
 
 class CompiledModule(torch.nn.Module):
     """Shares the model's parameters, buffers and children, under their own names."""
 
-    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+    def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         super().__init__()
         root = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        shared = torch_private.module_contents(model)
-        vars(self).update(
-            shared, _model=model, _root=root, _options=options, _runner=_Runner(root.forward, options, root)
-        )
-        vars(self)["_methods"] = {}
+        shared, runner = torch_private.module_contents(model), Runner(root.forward, settings, root)
+        vars(self).update(shared, _model=model, _root=root, _settings=settings, _runner=runner)
+        vars(self).update(_methods={}, _warned=set())
         del vars(self)["training"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if current_call():  # the outer call splits this one too
+            return self._model(*args, **kwargs)
         # The outermost hooks run eagerly: those of FSDP and `distribute_module` cannot be traced.
         attributes = vars(self._root)
         own = {name: attributes[name] for name in ["forward"] if name in attributes}
@@ -76,18 +99,29 @@ class CompiledModule(torch.nn.Module):
         if "_model" not in vars(self):
             return super().__getattr__(name)
         value = getattr(self._model, name)
-        return self._compiling_for_dtensors(value) if inspect.ismethod(value) else value
+        is_method = inspect.ismethod(value) or name in self._settings.methods
+        return self._splitting(name, value) if is_method else value
 
-    def _compiling_for_dtensors(self, method: Callable[..., Any]) -> Callable[..., Any]:
+    def _splitting(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         """Left eager, a method such as `encode` would convolve by DTensor's own rules, which can be wrong."""
 
-        @functools.wraps(method)
+        @functools.wraps(method, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not any(isinstance(leaf, DTensor) for leaf in pytree.tree_leaves((args, kwargs))):
+            if current_call():
                 return method(*args, **kwargs)
-            if method not in self._methods:
-                self._methods[method] = _Runner(method, self._options, self._root)
-            return self._methods[method](*args, **kwargs)
+            tensors = tensors_in((args, kwargs))
+            if name in self._settings.methods or any(isinstance(x, DTensor) for x in tensors):
+                if method not in self._methods:
+                    self._methods[method] = Runner(method, self._settings, self._root)
+                return self._methods[method](*args, **kwargs)
+            if name not in self._warned and is_distributed() and any(x.numel() >= LARGE for x in tensors):
+                self._warned.add(name)
+                warnings.warn(
+                    f"{name} gets a large plain tensor, and runs whole on this rank. To split it, pass "
+                    f"methods=[{name!r}] to spmd_compiler.compile, and call it on every rank.",
+                    stacklevel=2,
+                )
+            return method(*args, **kwargs)
 
         return call
 
@@ -96,7 +130,7 @@ class CompiledModule(torch.nn.Module):
         super().__setattr__(name, value) if is_ours else setattr(self._model, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
-        return CompiledModule(copy.deepcopy(self._model, memo), self._options)
+        return CompiledModule(copy.deepcopy(self._model, memo), dataclasses.replace(self._settings))
 
     def train(self, mode: bool = True) -> CompiledModule:
         self._model.train(mode)
@@ -107,61 +141,3 @@ class CompiledModule(torch.nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.load_state_dict(*args, **kwargs)
-
-
-class _Runner:
-    """Unwraps DTensors before Dynamo sees them, since it would run DTensor's own rules."""
-
-    def __init__(self, function: Callable[..., Any], options: Options, module: torch.nn.Module | None = None) -> None:
-        self.function, self.options = function, options
-        self.modules = [module] if module is not None else capture.modules_used_by(function)
-        self.compiled: dict[tuple[DeviceMesh | None, bool], Callable[..., Any]] = {}
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        given = {id(leaf): leaf for leaf in leaves if isinstance(leaf, DTensor)}
-        modules = [*self.modules, *(leaf for leaf in leaves if isinstance(leaf, torch.nn.Module))]
-        state = dtensors.distributed_state(modules)
-        meshes = [tensor.device_mesh for tensor in (*given.values(), *(slot.tensor for slot in state))]
-        mesh = self.options.mesh if isinstance(self.options.mesh, DeviceMesh) else next(iter(meshes), None)
-        with (
-            entry.sharing_compile_failure(mesh, self.options.timeout),
-            dtensors.unwrapped(state),
-            dtensors.explaining_errors(),
-            torch_private.without_recompile_limits(),
-        ):
-            dtensors.check_meshes(mesh, self.options.mesh, [tensor.device_mesh for tensor in given.values()])
-            parts = [dtensors.take_apart(tensor) for tensor in given.values()]
-            markers = tuple((tuple(x.shape), dim_order(x), dims) for x, (_, dims) in zip(given.values(), parts))
-            slots = tuple(list(given).index(id(leaf)) if isinstance(leaf, DTensor) else None for leaf in leaves)
-            plain = [None if isinstance(leaf, DTensor) else leaf for leaf in leaves]
-            outputs = self._compiled(mesh, bool(given))([local for local, _ in parts], markers, slots, plain, structure)
-        if not given:
-            return outputs
-        assert mesh is not None
-        return pytree.tree_map_only(torch.Tensor, functools.partial(_as_dtensor, mesh), outputs)
-
-    def _compiled(self, mesh: DeviceMesh | None, sharded_edges: bool) -> Callable[..., Any]:
-        if (mesh, sharded_edges) not in self.compiled:
-            function, options = self.function, self.options
-            if mesh is not None:
-                options = dataclasses.replace(options, mesh=mesh, only_counts_ranks=False)
-
-            def call(parts: list[torch.Tensor], markers: Any, slots: Any, plain: list[Any], structure: Any) -> Any:
-                whole = [edge_markers.to_global(part, *marker) for part, marker in zip(parts, markers)]
-                leaves = [leaf if slot is None else whole[slot] for slot, leaf in zip(slots, plain)]
-                args, kwargs = pytree.tree_unflatten(leaves, structure)
-                return function(*args, **kwargs)
-
-            def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-                torch_private.allow_specializing(examples)
-                return entry.compile_graph(module, examples, options, sharded_edges=sharded_edges)
-
-            self.compiled[mesh, sharded_edges] = torch.compile(
-                with_own_code(call), backend=spmd, fullgraph=True, dynamic=False
-            )
-        return self.compiled[mesh, sharded_edges]
-
-
-def _as_dtensor(mesh: DeviceMesh, tensor: torch.Tensor) -> DTensor:
-    return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)

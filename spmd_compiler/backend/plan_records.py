@@ -14,8 +14,10 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.backend.cache_keys import compiler_digest
+from spmd_compiler.cost.footprints import Footprint, footprint
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
 from spmd_compiler.local.memory_order import dim_order
+from spmd_compiler.options.parse import Options
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.fingerprints import digest, fingerprints
 
@@ -75,18 +77,22 @@ class PlanRecord:
 
     digest: str
     fallbacks: list[Fallback]
+    footprint: Footprint | None  # only where graphs share a budget
 
     @classmethod
-    def of(cls, program: ir.Program) -> PlanRecord:
-        return cls(_plan_digest(program), find_fallbacks(program))
+    def of(cls, program: ir.Program, options: Options) -> PlanRecord:
+        shares_budget = options.frugal and options.memory_budget is not None
+        return cls(_plan_digest(program), find_fallbacks(program), footprint(program) if shares_budget else None)
 
     def store(self, key: str) -> None:
         store(key, dataclasses.asdict(self))
 
     @classmethod
     def load(cls, key: str) -> PlanRecord | None:
-        fields = load(key)
-        return fields and cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]])
+        if not (fields := load(key)):
+            return None
+        memory = fields["footprint"] and Footprint(*fields["footprint"])
+        return cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]], memory)
 
 
 def store(key: str, value: Any) -> None:

@@ -22,6 +22,7 @@ from spmd_compiler.planner.capture import joint_graph_of
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.pins import find_pins
 from spmd_compiler.planner.rank_pipeline import finish
+from spmd_compiler.planner.search import Split
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.runtime.process_groups import MeshPosition
@@ -41,6 +42,7 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
         options.strict,
         options.machine,
         options.memory_budget,
+        options.frugal,
         options.kernels,
         options.eager_random,
         torch_private.attention_settings(),
@@ -69,8 +71,9 @@ def compile_rank(
     options: Options,
     position: MeshPosition,
     on_cpu: bool,
+    split: Split | None = None,
 ) -> tuple[Callable[..., Any], PlanRecord]:
-    settings, wiring = (_settings(module, roles, options), position.shape), position.wiring
+    settings, wiring = (_settings(module, roles, options), position.shape, split), position.wiring
     cache_key = fingerprints.digest(settings, position.coordinate, wiring)
     record_key = fingerprints.digest(settings, cache_keys.graph_digest(module, examples))
     records: list[PlanRecord] = []
@@ -80,8 +83,9 @@ def compile_rank(
             return
         end_tracing()
         assert graph.owning_module is not None
-        program = pipeline.Planner(graph.owning_module, roles, options).partition(position.shape)
-        records.append(PlanRecord.of(program))
+        planner = pipeline.Planner(graph.owning_module, roles, options)
+        program = planner.run(split) if split else planner.partition(position.shape)
+        records.append(PlanRecord.of(program, options))
         if options.strict:
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)

@@ -40,7 +40,7 @@ from spmd_compiler.ir.records import (
     note,
     set_recomputed,
 )
-from spmd_compiler.ir.source_lines import module_path, source_line
+from spmd_compiler.ir.source_lines import current_line, module_path, source_line, users_line
 from spmd_compiler.torch_private import set_value, value_of
 
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "Placed",
     "Program",
     "choice_of",
+    "current_line",
     "decision_of",
     "device_of",
     "first_slot_after",
@@ -82,5 +83,6 @@ __all__ = [
     "source_line",
     "step_of",
     "type_of",
+    "users_line",
     "value_of",
 ]

@@ -15,7 +15,7 @@ from spmd_compiler.sharding.placements import Layout, replicated
 
 @dataclass(frozen=True)
 class Edge:
-    """An input or output that is a DTensor."""
+    """An input or output that a rank holds only its part of."""
 
     layout: Layout
     local_value: torch.Tensor | None = None  # a fake of this rank's part, if the graph was traced on a rank
@@ -35,8 +35,9 @@ class Program:
     machine: Machine
     input_names: dict[str, str]  # by placeholder, as the user would write them
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
-    arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # placeholders that are DTensors
+    arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # placeholders that arrive in parts
     departures: dict[int, Edge] = field(default_factory=dict)  # the same for outputs, by position
+    is_one_op: bool = False  # whether autograd lies above it, so that a result may be a view of an operand
 
     def arrival(self, node: fx.Node) -> Layout:
         return self.arrivals[node].layout if node in self.arrivals else replicated(len(self.mesh))

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import re
+import traceback
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -20,9 +24,24 @@ def source_line(node: fx.Node) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _users_line(stack_trace: str) -> str:
-    frames = re.findall(r'File "(.+?)", line (\d+)', stack_trace)
-    theirs = (frame for frame in frames[::-1] if not Path(frame[0]).is_relative_to(Path(torch.__file__).parent))
-    return next((":".join(frame) for frame in theirs if not package.is_ours(frame[0])), "")
+    return users_line(re.findall(r'File "(.+?)", line (\d+)', stack_trace))
+
+
+def users_line(frames: Iterable[tuple[str, object]]) -> str:
+    """The innermost of these files and lines, outermost first, that is neither torch's nor ours."""
+    return next((f"{file}:{line}" for file, line in reversed(list(frames)) if _is_users(file)), "")
+
+
+def current_line() -> str:
+    """The line of the user's that is running now."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+    return users_line(reversed(frames)) or "an unknown line"
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    is_plumbing = file.startswith("<eval_with_key>") or file == contextlib.__file__
+    return not (is_plumbing or Path(file).is_relative_to(Path(torch.__file__).parent) or package.is_ours(file))
 
 
 def module_path(node: fx.Node) -> str:

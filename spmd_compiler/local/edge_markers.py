@@ -1,27 +1,29 @@
 """Sharded inputs and outputs, without a tensor subclass in the graph.
 
 Two marker ops, each the other's backward, let Dynamo and autograd see a rank's own shape at a graph's edge and
-the global shape inside. `canonicalize` erases them. Their `dims` name, for each mesh axis, the dimension that it
-splits as `torch.chunk` does, or WHOLE.
+the global shape inside. `canonicalize` erases them. Their `layout` is written by `encode`.
 """
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 from torch import fx
 
 from spmd_compiler.local import own_ops
+from spmd_compiler.local.memory_order import in_order
+from spmd_compiler.sharding.placements import REPLICATE, Layout, Shard
 
 
-@own_ops.define("to_global(Tensor x, int[] shape, int[] order, int[] dims) -> Tensor")
-def to_global(x: torch.Tensor, shape: list[int], order: list[int], dims: list[int]) -> torch.Tensor:
+@own_ops.define("to_global(Tensor x, int[] shape, int[] order, int[] layout) -> Tensor")
+def to_global(x: torch.Tensor, shape: list[int], order: list[int], layout: list[int]) -> torch.Tensor:
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-@own_ops.define("to_local(Tensor x, int[] shape, int[] order, int[] dims) -> Tensor")
-def to_local(x: torch.Tensor, shape: list[int], order: list[int], dims: list[int]) -> torch.Tensor:
+@own_ops.define("to_local(Tensor x, int[] shape, int[] order, int[] layout) -> Tensor")
+def to_local(x: torch.Tensor, shape: list[int], order: list[int], layout: list[int]) -> torch.Tensor:
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
@@ -29,11 +31,25 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.inverse = list(inputs[0].shape), *inputs[2:]
 
 
+def _of_whole(x: torch.Tensor, shape: list[int], order: list[int], layout: list[int]) -> torch.Tensor:
+    """Where one process stands for all ranks, it holds whole tensors."""
+    return in_order(x, order)
+
+
 for _marker, _inverse in ((to_global, to_local), (to_local, to_global)):
+    own_ops.implement(_marker, _of_whole)
     torch.library.register_autograd(
         _marker, lambda ctx, grad, op=_inverse: (op(grad, *ctx.inverse), None, None, None), setup_context=_remember
     )
 
 
-def marker_of(placeholder: fx.Node) -> fx.Node | None:
-    return next((user for user in placeholder.users if user.target is to_global), None)
+def encode(layout: Layout) -> list[int]:
+    """For each mesh axis: how many numbers follow, and then a shard's dimension, repeats and bounds."""
+    fields = ([p.dim, p.repeats, *p.bounds] if isinstance(p, Shard) else [] for p in layout)
+    return [number for numbers in fields for number in (len(numbers), *numbers)]
+
+
+def layout_of(marker: fx.Node) -> Layout:
+    numbers: Any = iter(marker.args[3])  # type: ignore[arg-type]
+    fields = (list(itertools.islice(numbers, count)) for count in numbers)
+    return tuple(Shard(each[0], tuple(each[2:]), each[1]) if each else REPLICATE for each in fields)

@@ -8,11 +8,14 @@ import torch
 
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    return order_of_strides(tensor.shape, list(map(int, tensor.stride())))
+
+
+def order_of_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """Dimensions from the outermost in memory to the innermost. Broadcast and size-1 ones keep their place."""
-    strides = list(map(int, tensor.stride()))
-    movable = [dim for dim in range(tensor.ndim) if strides[dim] and tensor.shape[dim] != 1]
+    movable = [dim for dim in range(len(shape)) if strides[dim] and shape[dim] != 1]
     moved = iter(sorted(movable, key=lambda dim: -strides[dim]))
-    return tuple(next(moved) if dim in movable else dim for dim in range(tensor.ndim))
+    return tuple(next(moved) if dim in movable else dim for dim in range(len(shape)))
 
 
 def channels_last(ndim: int) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ OWN = (
     "kernels",
     "keep_freed_memory",
 )
+OF_COMPILE = ("fullgraph", "methods", "compile_after")  # the keywords that only `spmd_compiler.compile` takes
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Options:
     keep_freed_memory: bool = True
     only_counts_ranks: bool = False  # whether `mesh` was a plain number, which leaves its shape open
     sharded_edges: bool = False  # for `explain`, which has no DTensors to show it
+    frugal: bool = False  # whether the graph shares `memory_budget` with others
 
     def describe(self, ranks: int) -> str:
         """Those that all ranks must share. `ranks` is the size of the default mesh."""
@@ -137,7 +139,10 @@ def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, An
     known = torch_private.inductor_option_names() if options else []
     for name in options:
         if str(name).replace("-", "_") not in known:
-            close = difflib.get_close_matches(str(name), OWN, 1) or difflib.get_close_matches(str(name), known, 1)
+            if name in OF_COMPILE:
+                raise SpmdError(f"{name!r} is no option of the backend. Pass it to spmd_compiler.compile.")
+            own = difflib.get_close_matches(str(name), OWN + OF_COMPILE, 1)
+            close = own or difflib.get_close_matches(str(name), known, 1)
             raise SpmdError(
                 f"Unknown option {name!r}.{f' Did you mean {close[0]!r}?' if close else ''} "
                 f"The options are {', '.join(OWN)}, and those of torch._inductor.list_options()."

@@ -37,7 +37,7 @@ def compile_joint(
     compiled = torch.compile(with_own_code(call), backend=backend, fullgraph=True, dynamic=False)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch_private.naming_graph_breaks(), torch_private.ignoring_prints():
+        with torch_private.naming_graph_breaks():
             return compiled(*args, **kwargs)
 
     return run

@@ -13,9 +13,8 @@ from torch import fx
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local import edge_markers
-from spmd_compiler.sharding import chunk_layouts
 
+LARGE = 1 << 20  # elements of a tensor that should not be whole unnoticed
 RANDOM_NAMES = re.compile(
     "rand|normal(?!ize)|uniform|bernoulli|dropout|nomial|poisson|exponential|cauchy|geometric|gumbel|rrelu|attention"
     "|standard_gamma|dirichlet|fractional"
@@ -38,25 +37,19 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
         index for index, example in tensors.items() if torch_private.is_model_state(placeholders[index], example)
     }
     data = [index for index, example in tensors.items() if index not in weights and example.ndim]
-    main = max(data, key=lambda index: math.prod(global_shape(module, examples, index)), default=None)
+    main = max(data, key=lambda index: math.prod(examples[index].shape), default=None)
     return InputRoles(main, frozenset(weights), {at: torch_private.input_name(placeholders[at]) for at in tensors})
 
 
-def global_shape(module: fx.GraphModule, examples: Sequence[Any], index: int) -> tuple[int, ...]:
-    marker = edge_markers.marker_of(module.graph.find_nodes(op="placeholder")[index])
-    return tuple(marker.args[1] if marker else examples[index].shape)  # type: ignore[arg-type]
-
-
-def describe_data(module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles) -> str:
+def describe_data(examples: Sequence[Any], roles: InputRoles) -> str:
     """The inputs that are no weights, as every rank must have them."""
-    described = []
-    for index, (placeholder, example) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples)):
-        if isinstance(example, torch.Tensor) and example.ndim and index not in roles.weights:
-            marker = edge_markers.marker_of(placeholder)
-            split = [dim for dim in marker.args[3] if dim != chunk_layouts.WHOLE] if marker else []  # type: ignore[union-attr]
-            text = f"{example.dtype} {tuple(map(int, global_shape(module, examples, index)))}".removeprefix("torch.")
-            described.append(text + f" split along {split}" * bool(split) + " requiring grad" * example.requires_grad)
-    return ", ".join(described)
+    data = (x for index, x in enumerate(examples) if isinstance(x, torch.Tensor) and index not in roles.weights)
+    return ", ".join(describe_tensor(x) for x in data if x.ndim)
+
+
+def describe_tensor(x: torch.Tensor, split_dims: Sequence[int] = ()) -> str:
+    text = f"{x.dtype} {tuple(map(int, x.shape))}".removeprefix("torch.")
+    return text + f" split along {list(split_dims)}" * bool(split_dims) + " requiring grad" * x.requires_grad
 
 
 def draws(module: fx.GraphModule) -> bool:

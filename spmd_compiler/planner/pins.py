@@ -21,12 +21,13 @@ Axis = int | Placement | None
 def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
     """`tensor`, split from here on as `shard` says: for each mesh axis a dimension, or None to keep it whole.
 
-    DTensor's `Shard` and `Replicate` may stand for those. In eager mode and under other backends it does nothing.
+    DTensor's `Shard` and `Replicate` may stand for those. In a model that is not split, it does nothing.
     """
+    axes = tuple(map(_plain, shard if isinstance(shard, list | tuple) else (shard,)))
     if not torch.compiler.is_compiling():
-        return tensor
-    axes = shard if isinstance(shard, list | tuple) else (shard,)
-    with torch.fx.traceback.annotate({_KEY: tuple(map(_plain, axes))}):
+        is_sharded = isinstance(tensor, torch_private.TracedAsPlain)
+        return torch.overrides.handle_torch_function(pin, (tensor,), tensor, axes) if is_sharded else tensor
+    with torch.fx.traceback.annotate({_KEY: axes}):
         return tensor.view_as(tensor)
 
 
@@ -47,13 +48,17 @@ def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:
     pinned = {}
     for node, axes in find_pins(program.graph).items():
         if ir.is_tensor(node) and not ir.is_backward(node) and not ir.info(node).limits.replays:
-            shape, dims = ir.type_of(node).shape, [dim for dim in axes if dim is not None]
-            is_valid = all(type(dim) is int for dim in dims) and has_dimensions(shape, dims)
-            if not is_valid or len(axes) != len(program.mesh):
-                raise SpmdError(
-                    f"pin(..., {axes}) at {ir.source_line(node)} does not suit the shape {shape} on the mesh "
-                    f"{program.mesh}. For each mesh axis, give another dimension of the tensor, or None."
-                )
+            dims = checked_dims(axes, shape := ir.type_of(node).shape, program.mesh, ir.source_line(node))
             if 0 not in shape:
-                pinned[node] = tuple(WHOLE if dim is None else dim % len(shape) for dim in axes)
+                pinned[node] = dims
     return pinned
+
+
+def checked_dims(axes: tuple[Any, ...], shape: tuple[int, ...], mesh: tuple[int, ...], line: str) -> tuple[int, ...]:
+    dims = [dim for dim in axes if dim is not None]
+    if not (all(type(dim) is int for dim in dims) and has_dimensions(shape, dims)) or len(axes) != len(mesh):
+        raise SpmdError(
+            f"pin(..., {axes}) at {line} does not suit the shape {shape} on the mesh {mesh}. For each mesh axis, give "
+            "another dimension of the tensor, or None."
+        )
+    return tuple(WHOLE if dim is None else dim % len(shape) for dim in axes)

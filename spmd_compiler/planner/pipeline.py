@@ -10,7 +10,6 @@ from dataclasses import replace
 from torch import fx
 
 from spmd_compiler import ir, rules, torch_private
-from spmd_compiler.local.edge_markers import to_global
 from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
@@ -27,6 +26,7 @@ from spmd_compiler.planner.search import Search, Split
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.placements import Layout, resting
 
 PASSES = (
     "canonicalize",
@@ -57,8 +57,7 @@ class Planner:
         main = self._main_input(joint)
         self.shape = ir.type_of(main).shape if main else ()
         self.machine = options.machine or machine_for(ir.device_of(map(ir.value_of, joint.graph.nodes)))
-        # DTensors bring their own placements, which only an explicit `shard` overrides.
-        is_placed = options.shard is not None or joint.graph.find_nodes(op="call_function", target=to_global)
+        is_placed = options.shard is not None
         self.search = None if is_placed or 0 in self.shape else Search(self._sketch, self.shape, self.machine)
 
     def _main_input(self, joint: fx.GraphModule) -> fx.Node | None:
@@ -92,7 +91,7 @@ class Planner:
             "bucket_gradients": bucket_gradients,
             "choose_kernels": choose_kernels if self.options.kernels else lambda _: None,
             "arrange_convolutions": arrange_convolutions,
-            "rematerialize": functools.partial(rematerialize, budget=self.options.memory_budget),
+            "rematerialize": lambda program: rematerialize(program, self.options.memory_budget, self.options.frugal),
             "verify": verify,
         }
         for name in PASSES[1 : PASSES.index(until) + 1]:
@@ -135,17 +134,11 @@ class Planner:
         return program
 
 
-def output_values(
-    joint: fx.GraphModule, roles: InputRoles, mesh: tuple[int, ...], options: Options
-) -> dict[int, fx.Node]:
-    """The tensor outputs of a forward graph, by their place among Dynamo's, with the layouts that they are made in."""
-    planner = Planner(joint, roles, options)
-    program = planner.run(planner.choose_split(mesh), "propagate")
-    numbers = torch_private.output_numbers(program.graph)
-    values = {
-        number: node for number, node in zip(numbers, program.outputs) if number is not None and ir.is_tensor(node)
-    }
-    return {number: ir.info(node).limits.replays or node for number, node in values.items()}
+def output_layouts(program: ir.Program) -> dict[int, Layout]:
+    """After `propagate`: how the tensor outputs lie as they are made, by their place among Dynamo's."""
+    outputs = zip(torch_private.output_numbers(program.graph), program.outputs)
+    values = {number: node for number, node in outputs if number is not None and ir.is_tensor(node)}
+    return {number: resting(ir.settled_layout_of(ir.info(x).limits.replays or x)) for number, x in values.items()}
 
 
 def random_nodes(program: ir.Program) -> set[str]:

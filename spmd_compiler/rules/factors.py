@@ -85,6 +85,7 @@ class Factor:
     roles: Mapping[Port | None, Role]
     suggest: Callable[[Shard], Bounds] | None = None  # the work that suits a sharded window, if not an even split
     may_gather: bool = True  # whether gathering the operands that are left out is part of the algorithm
+    leader: Port | None = None  # if given, only this port's split calls for the factor
     ports: dict[Port, Role] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -108,7 +109,7 @@ class Factor:
     def follow(self, port: Port, shard: Shard) -> Shard | None:
         """The division of the factor that suits `port` being placed as `shard`. Its `dim` means nothing."""
         role, ranks = self.ports.get(port), len(shard.bounds) - 1
-        if not isinstance(role, Part | Window) or role.dim != shard.dim:
+        if not isinstance(role, Part | Window) or role.dim != shard.dim or self.leader not in (None, port):
             return None
         even = Shard(0, even_bounds(self.extent, ranks))
         if isinstance(role, Window):

@@ -53,12 +53,11 @@ class AgreedGraph:
         if torch_private.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
             return self.compiled(*args)
         weights = [args[each.position] for each in self.inputs if each.is_weight]
-        # Dynamo uses one graph for every instance of a class, and each has weights of its own.
-        instance = hash(tuple(torch_private.storage_id(x) for x in weights if _is_parameter(x)))
+        instance = instance_of(weights)  # Dynamo uses one graph for every instance of a class
         is_new = instance not in self.known_weights
         compare, any_is_new = self._meet("the model's forward", self.forwards, is_new)
         if any_is_new and self.options.broadcast_weights:
-            self._broadcast(weights)
+            broadcast(weights, self.position, self.channel, self.options.timeout)
         if compare:
             self._compare(self.inputs, args)
         self.known_weights.add(instance)
@@ -70,12 +69,10 @@ class AgreedGraph:
             torch_private.around_backward(outputs, args, self._backward)
         return outputs
 
-    def _communicating(self) -> contextlib.AbstractContextManager[None]:
-        return self.channel.communicating(self.position.every_group, self.options.timeout)
-
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        with self._communicating(), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.channel.communicating(self.position.every_group, self.options.timeout))
             if self.position.wiring.captured:
                 stack.enter_context(torch_private.asking_before_captures(self._agree_on_capture))
             yield
@@ -92,7 +89,7 @@ class AgreedGraph:
         return self.channel.meetings if agreed else None
 
     @contextlib.contextmanager
-    def _backward(self, tangents: Sequence[Any], offset: int) -> Iterator[None]:
+    def _backward(self, _: Any, tangents: Sequence[Any], offset: int) -> Iterator[None]:
         if self._meet("the model's backward", self.backwards)[0]:
             watched = [
                 Watched(offset + number, f"the gradient of output {number}", computed=True, split_axes=axes)
@@ -106,40 +103,58 @@ class AgreedGraph:
 
     def _meet(self, call: str, earlier_calls: int, is_new: bool = False) -> tuple[bool, bool]:
         """Whether any rank wants tensors compared, and whether any has new weights or has recompiled."""
-        # Calls 1, 2, 4, 8 and so on, since a first batch of zeros is the same everywhere.
-        is_due = (earlier_calls + 1).bit_count() == 1 or self.options.check == "always"
-        header = {**self.identity, "call": call, "compare": is_due or is_new, "new": is_new}
-        return self.channel.meet(header, _judge_programs, self.options.timeout)
+        compare = is_new or is_due(earlier_calls, self.options)
+        header = {**self.identity, "call": call, "compare": compare, "new": is_new}
+        return self.channel.meet(header, judge_programs, self.options.timeout)
 
     def _compare(self, watched: Sequence[Watched], values: Sequence[Any]) -> None:
-        # Keys count tensors only, since Dynamo may add sizes to the inputs on some ranks alone.
-        tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
-        found = fingerprints.fingerprints([(values[each.position], each.computed) for each in tensors])
-        prints = {
-            f"{number} {[self.position.coordinate[axis] for axis in each.split_axes]}": found[number]
-            for number, each in enumerate(tensors)
-        }
-        header = {"call": "a comparison of tensors", "prints": prints}
-        self.channel.meet(header, lambda headers: _judge_tensors(headers, tensors), self.options.timeout)
-
-    def _broadcast(self, weights: Sequence[torch.Tensor]) -> None:
-        with self._communicating():
-            for weight in weights:
-                staging = self.position.wiring.staging if weight.is_cpu else None
-                dense = weight.data.to(staging or weight.device).contiguous()
-                for axis, size in enumerate(self.position.shape):
-                    if size > 1 and dense.numel():
-                        dist.broadcast(dense.view(-1).view(torch.uint8), group=self.position.groups[axis,], group_src=0)
-                if dense.data_ptr() != weight.data_ptr():
-                    unique = tuple(slice(None) if stride else slice(1) for stride in weight.stride())
-                    weight.data[unique].copy_(dense[unique])
+        compare(watched, values, self.position.coordinate, self.channel, self.options.timeout)
 
 
-def _is_parameter(weight: torch.Tensor) -> bool:
-    return isinstance(weight, torch.nn.Parameter) or weight.requires_grad
+def is_due(earlier_calls: int, options: Options) -> bool:
+    """Tensors are compared in calls 1, 2, 4, 8 and so on, since a first batch of zeros is the same everywhere."""
+    return (earlier_calls + 1).bit_count() == 1 or options.check == "always"
 
 
-def _judge_programs(headers: dict[int, Header]) -> list[bool]:
+def instance_of(weights: Sequence[torch.Tensor]) -> int:
+    parameters = (x for x in weights if isinstance(x, torch.nn.Parameter) or x.requires_grad)
+    return hash(tuple(map(torch_private.storage_id, parameters)))
+
+
+def compare(
+    watched: Sequence[Watched],
+    values: Sequence[Any],
+    coordinate: Sequence[int],
+    channel: Channel,
+    timeout: float | None,
+) -> None:
+    # Keys count tensors only, since Dynamo may add sizes to the inputs on some ranks alone.
+    tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
+    found = fingerprints.fingerprints([(values[each.position], each.computed) for each in tensors])
+    prints = {
+        f"{number} {[coordinate[axis] for axis in each.split_axes]}": found[number]
+        for number, each in enumerate(tensors)
+    }
+    header = {"call": "a comparison of tensors", "prints": prints}
+    point = channel.trail.point  # whether a call compares must not make its ops seem new
+    channel.meet(header, lambda headers: _judge_tensors(headers, tensors), timeout)
+    channel.trail.point = point
+
+
+def broadcast(weights: Sequence[torch.Tensor], position: MeshPosition, channel: Channel, timeout: float | None) -> None:
+    with channel.communicating(position.every_group, timeout):
+        for weight in weights:
+            staging = position.wiring.staging if weight.is_cpu else None
+            dense = weight.data.to(staging or weight.device).contiguous()
+            for axis, size in enumerate(position.shape):
+                if size > 1 and dense.numel():
+                    dist.broadcast(dense.view(-1).view(torch.uint8), group=position.groups[axis,], group_src=0)
+            if dense.data_ptr() != weight.data_ptr():
+                unique = tuple(slice(None) if stride else slice(1) for stride in weight.stride())
+                weight.data[unique].copy_(dense[unique])
+
+
+def judge_programs(headers: dict[int, Header]) -> list[bool]:
     remedy = (
         "Every rank must hold the same model, in the same train, eval, autocast and grad mode, with the same "
         "parameters frozen, and run the same versions of torch and spmd-compiler. No code may depend on the rank."
@@ -172,13 +187,16 @@ def _judge_tensors(headers: dict[int, Header], tensors: Sequence[Watched]) -> No
 @contextlib.contextmanager
 def sharing_failure(channel: Channel, action: str, timeout: float | None) -> Iterator[None]:
     """If this rank fails on its way to a meeting, it still goes there, so that the others learn why."""
-    meetings = channel.meetings
+    failures = channel.failures
     try:
         yield
     except Exception as error:
         if torch_private.is_control_flow(error):
             raise
-        if channel.meetings == meetings:
+        if channel.failures == failures and not channel.broken:
+            if channel.trail.is_on_track:  # the others may be waiting for a message, and never come
+                with channel.communicating(channel.trail.groups, timeout):
+                    raise
             with contextlib.suppress(SpmdError):
                 channel.meet(
                     {"failed": f"failed to {action}: {type(error).__name__}: {error}"[:4000]}, lambda _: None, timeout

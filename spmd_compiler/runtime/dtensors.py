@@ -9,28 +9,13 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.sharding.chunk_layouts import WHOLE
 from spmd_compiler.sharding.placements import chunk_bounds
-
-HIDDEN_DTENSOR = (
-    "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as an attribute or a dataclass's "
-    "field. Pass it as an argument, or in a list, tuple or dict. Pass a module with DTensor weights as one too."
-)
-
-
-@contextlib.contextmanager
-def explaining_errors() -> Iterator[None]:
-    try:
-        with torch_private.naming_graph_breaks():
-            yield
-    except RuntimeError as error:
-        if not isinstance(error, SpmdError) and "DTensor" in str(error):
-            raise SpmdError(HIDDEN_DTENSOR) from error
-        raise
 
 
 def _split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
@@ -80,13 +65,18 @@ def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
             f"{tuple(local.shape)}, not {expected}. Cut it with spmd_compiler.local_slices, and pass shape= and "
             "stride= to DTensor.from_local."
         )
-    return torch_private.waited(local), _split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
+    return torch_private.waited(local), split_dims_of(tensor)
 
 
-def put_together(local: torch.Tensor, mesh: DeviceMesh, dims: Sequence[int], like: torch.Tensor) -> DTensor:
-    """`like` gives the global shape and strides."""
+def split_dims_of(tensor: DTensor) -> tuple[int, ...]:
+    return _split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
+
+
+def put_together(
+    local: torch.Tensor, mesh: DeviceMesh, dims: Sequence[int], shape: Sequence[int], strides: tuple[int, ...]
+) -> DTensor:
     placements = [Replicate() if dim == WHOLE else Shard(dim) for dim in dims]
-    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
 def check_meshes(mesh: DeviceMesh | None, option: object, of_inputs: Sequence[DeviceMesh]) -> None:
@@ -108,19 +98,30 @@ class Slot:
     tensor: DTensor
 
 
-def distributed_state(roots: Sequence[torch.nn.Module]) -> list[Slot]:
-    tables = [table for root in roots for module in root.modules() for table in torch_private.tensor_tables(module)]
-    return [Slot(table, name, x) for table in tables for name, x in table.items() if isinstance(x, DTensor)]
+def distributed_state(modules: Sequence[torch.nn.Module]) -> list[Slot]:
+    """FSDP2's hooks make its parameters plain themselves. A buffer that is split is data, which a call has left."""
+    slots = []
+    of_fsdp = {id(each) for module in modules if isinstance(module, FSDPModule) for each in module.modules()}
+    for module in modules:
+        parameters, buffers = torch_private.tensor_tables(module)
+        if id(module) not in of_fsdp:
+            slots += [Slot(parameters, name, x) for name, x in parameters.items() if isinstance(x, DTensor)]
+        slots += [Slot(buffers, name, x) for name, x in buffers.items() if isinstance(x, DTensor) and _is_whole(x)]
+    return slots
+
+
+def _is_whole(x: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in x.placements)
 
 
 @contextlib.contextmanager
 def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
     """Stand each replicated DTensor's local tensor in for it. Gradients still flow to the DTensor."""
     for slot in state:
-        if not all(placement.is_replicate() for placement in slot.tensor.placements):
+        if not _is_whole(slot.tensor):
             raise SpmdError(
                 f"The model's {slot.name!r} is placed {slot.tensor.placements}, but weights must be plain or "
-                "replicated. With FSDP2, call fully_shard on the outermost module only."
+                "replicated. To divide them among the ranks, use FSDP2's fully_shard."
             )
     stand_ins = {key: x.to_local() for key, x in {id(slot.tensor): slot.tensor for slot in state}.items()}
     for slot in state:

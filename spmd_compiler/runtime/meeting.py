@@ -19,6 +19,7 @@ import torch.distributed as dist
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime import fingerprints
+from spmd_compiler.runtime.trail import Trail
 
 Header = dict[str, Any]
 Judge = Callable[[dict[int, Header]], Any]
@@ -32,8 +33,11 @@ PROBE_INTERVAL = 1.0
 STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
 SAME_DATA = (
     "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler "
-    "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile."
+    "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile. With Lightning, pass "
+    "use_distributed_sampler=False to the Trainer. With Accelerate, do not prepare the loader. See docs/recipes.md."
 )
+SAME_OPS = "No code that works on the model's tensors may depend on the rank, or on a value that differs between ranks."
+OUT_OF_STEP = "The ranks are out of step now. Restart the job from its last checkpoint."
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -49,7 +53,9 @@ class Channel:
     def __init__(self, members: tuple[int, ...]) -> None:
         self.members, self.rank = members, dist.get_rank()
         self.meetings = 0
+        self.failures = 0  # how many errors all ranks have learnt of
         self.broken: str | None = None
+        self.trail = Trail()
         # A store outlives process groups and restarts, so each use of it gets a prefix of its own.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", torch_private.default_store())
@@ -57,25 +63,41 @@ class Channel:
 
     def meet(self, header: Header, judge: Judge, timeout: float | None = None) -> Any:
         """Wait for every rank's header, and return the judgement."""
+        self.trail.point = hash((header.get("call"), header.get("inputs"), header.get("program")))
+        return self._hold(header, judge, timeout)
+
+    def before_sending(self, op: int, name: str, line: Callable[[], str], timeout: float | None) -> None:
+        """For one op, which `op` identifies."""
+        if is_unexpected := bool(self.broken) or not self.trail.expects(op, torch_private.backward_number()):
+            self._hold({"call": name, "op": op, "line": line()}, _judge_ops, timeout)
+        self.trail.follow(op, is_unexpected)
+
+    def _hold(self, header: Header, judge: Judge, timeout: float | None) -> Any:
         if self.broken:
             raise SpmdError(self.broken)
         self.meetings += 1
+        header = {**header, "trail": self.trail.hand_in(torch_private.backward_number())}
         try:
             if len(self.members) == 1 or torch_private.is_fake_world():
                 verdict = _judged(judge, {self.rank: json.loads(json.dumps(header))})
             else:
                 verdict = json.loads(self._meet(header, judge, timeout or default_timeout()))
         except dist.DistError as error:
+            self.failures += 1
             raise SpmdError(STORE_GONE) from error
-        if "error" in verdict:
-            raise SpmdError(verdict["error"])
-        return verdict["result"]
+        if "error" not in verdict:
+            return verdict["result"]
+        self.failures += 1
+        if verdict.get("has_stray_messages"):
+            self.broken = f"{verdict['error']}\n{OUT_OF_STEP}"
+            torch_private.hang_up(self.trail.groups)
+        raise SpmdError(self.broken or verdict["error"])
 
     def _meet(self, header: Header, judge: Judge, timeout: float) -> bytes:
         meeting = self.meetings
         self.store.append(f"{meeting}/headers", json.dumps([self.rank, header]) + "\n")
         if self.store.add(f"{meeting}/count", 1) < len(self.members):
-            return self._await_verdict(timeout)
+            return self._await_verdict(header, timeout)
         verdict = self._decide(_judged(judge, self._headers()))
         for key in ("headers", "count", "verdict"):  # all have arrived here, so none needs the last meeting's keys
             self.store.delete_key(f"{meeting - 1}/{key}")
@@ -89,7 +111,7 @@ class Channel:
         """The first verdict stands, so a rank that arrives too late hears the same as those that gave up on it."""
         return self.store.compare_set(f"{self.meetings}/verdict", "", json.dumps(verdict))
 
-    def _await_verdict(self, timeout: float) -> bytes:
+    def _await_verdict(self, header: Header, timeout: float) -> bytes:
         key = f"{self.meetings}/verdict"
         start = probed = active = incomplete = time.monotonic()
         while not self.store.check([key]):
@@ -109,7 +131,7 @@ class Channel:
             if missing:
                 incomplete = now
             if now - (active if missing else incomplete + PROBE_INTERVAL) > timeout:
-                return self._decide({"error": _timed_out(missing, timeout)})
+                return self._decide({"error": _timed_out(missing, header, timeout)})
         return self.store.get(key)
 
     def _known_failure(self, suspects: Sequence[int]) -> str | None:
@@ -141,6 +163,7 @@ class Channel:
         except Exception as error:
             if len(self.members) == 1 or torch_private.is_control_flow(error):
                 raise
+            self.failures += 1
             cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"
             try:
                 if "Timed out" in str(error):  # gloo has closed every connection, so all peers would seem dead
@@ -153,7 +176,7 @@ class Channel:
                 cause = self.store.compare_set("failure", "", cause).decode()
             except dist.DistError:
                 cause = STORE_GONE
-            self.broken = f"{cause}\nThe ranks are out of step now. Restart the job from its last checkpoint."
+            self.broken = f"{cause}\n{OUT_OF_STEP}"
             torch_private.hang_up(groups)
             raise SpmdError(self.broken) from error
 
@@ -164,7 +187,7 @@ class Channel:
         key, deadline = f"{self.meetings}/failed/{fingerprints.digest(str(error))}", time.monotonic() + FAILURE_GRACE
         self.store.add(key, 1)
         while not self._known_failure(self.members):
-            if self.store.add(key, 0) == len(self.members):
+            if self.store.add(key, 0) % len(self.members) == 0:
                 return True
             if time.monotonic() > deadline:
                 break
@@ -172,9 +195,11 @@ class Channel:
         return False
 
 
-def _timed_out(missing: Sequence[int], timeout: float) -> str:
+def _timed_out(missing: Sequence[int], header: Header, timeout: float) -> str:
     if not missing:
         return f"Timed out: a rank began this call, and has been silent for {timeout:g} s. It has died or frozen."
+    if "op" in header:
+        return f"Timed out: {name_ranks(missing)} did not reach {_shown(header, 'call')} in {timeout:g} s. {SAME_OPS}"
     return (
         f"Timed out: {name_ranks(missing)} did not make this call within {timeout:g} s. Every rank of the mesh must "
         "make the same calls in the same order, also for validation and logging. If a rank is only slow, raise the "
@@ -196,9 +221,21 @@ def _judged(judge: Judge, headers: dict[int, Header]) -> Header:
             "Ranks are making different calls",
             "Every rank must make the same calls in the same order.",
         )
-        return {"result": judge(headers)}
+        result = judge(headers)
+        place = _shown(next(iter(headers.values())), "call")
+        require_same(headers, "trail", f"Ranks have run different ops before {place}", SAME_OPS, show=False)
+        return {"result": result}
     except SpmdError as error:
-        return {"error": str(error)}
+        return {"error": str(error), "has_stray_messages": len({each["trail"][1] for each in headers.values()}) > 1}
+
+
+def _judge_ops(headers: dict[int, Header]) -> None:
+    place = _shown(next(iter(headers.values())), "call")
+    require_same(headers, "op", f"Ranks give different operands to {place}", SAME_OPS, show=False)
+
+
+def _shown(header: Header, field: str) -> str:
+    return str(header.get(field)) + (f" at {header['line']}" if "line" in header else "")
 
 
 def require_same(headers: dict[int, Header], field: str, problem: str, remedy: str, show: bool = True) -> None:
@@ -206,5 +243,5 @@ def require_same(headers: dict[int, Header], field: str, problem: str, remedy: s
     for rank, header in headers.items():
         by_value.setdefault(str(header.get(field)), []).append(rank)
     if len(by_value) > 1:
-        sides = [f"{value} on {name_ranks(ranks)}" if show else name_ranks(ranks) for value, ranks in by_value.items()]
+        sides = [f"{_shown(headers[ranks[0]], field)} on " * show + name_ranks(ranks) for ranks in by_value.values()]
         raise SpmdError(f"{problem}: {(', but ' if show else ' against ').join(sides[:4])}. {remedy}")

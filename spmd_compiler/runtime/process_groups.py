@@ -43,6 +43,12 @@ def check_rank_count(options: Options) -> None:
         )
 
 
+def coordinate_in(options: Options, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if isinstance(options.mesh, DeviceMesh):
+        return tuple(options.mesh.get_coordinate() or ())
+    return tuple(dist.get_rank() // math.prod(shape[at + 1 :]) % size for at, size in enumerate(shape))
+
+
 def find_position(
     world: World, options: Options, shape: tuple[int, ...], device: torch.device, identity: Header
 ) -> MeshPosition:
@@ -52,8 +58,7 @@ def find_position(
     else:
         if shape not in world.groups_by_shape:
             world.groups_by_shape[shape] = _make_groups(world, shape, options, identity)
-        coordinate = tuple(dist.get_rank() // math.prod(shape[at + 1 :]) % size for at, size in enumerate(shape))
-        position = MeshPosition(shape, coordinate, world.groups_by_shape[shape])
+        position = MeshPosition(shape, coordinate_in(options, shape), world.groups_by_shape[shape])
     names = {axes: torch_private.group_name(group) for axes, group in position.groups.items()}
     backends = torch_private.backend_names(position.groups[0,])
     stages = "cpu" not in backends and "cuda" in backends

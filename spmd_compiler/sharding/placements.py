@@ -117,6 +117,15 @@ def replicated(axes: int) -> Layout:
     return (REPLICATE,) * axes
 
 
+def resting(layout: Layout) -> Layout:
+    """With every pending reduction done."""
+    return tuple(placement if isinstance(placement, Shard) else REPLICATE for placement in layout)
+
+
+def split_dims(layout: Layout) -> list[int]:
+    return [placement.dim for placement in layout if isinstance(placement, Shard)]
+
+
 def with_placement(layout: Layout, axis: int, placement: Placement) -> Layout:
     return (*layout[:axis], placement, *layout[axis + 1 :])
 

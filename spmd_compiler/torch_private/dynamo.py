@@ -15,7 +15,7 @@ from torch import fx
 from torch._dynamo import source as sources
 
 from spmd_compiler import package
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.errors import GraphBreak, SpmdError
 
 
 def is_model_state(placeholder: fx.Node, example: torch.Tensor) -> bool:
@@ -60,10 +60,16 @@ def would_run_eagerly(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
+def allowing_graph_breaks() -> Iterator[None]:
+    with unwrapping_backend_errors(), _uncut_under_ddp():
+        yield
+
+
+@contextlib.contextmanager
 def naming_graph_breaks() -> Iterator[None]:
     """The context for a call that must be one graph."""
     try:
-        with unwrapping_backend_errors(), _one_graph_under_ddp():
+        with allowing_graph_breaks():
             yield
     except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError) as error:
         root = Path(torch.__file__).parent
@@ -76,15 +82,10 @@ def naming_graph_breaks() -> Iterator[None]:
             cause = re.sub(r"ConstantVariable\(\w+: (.*)\)\]", r"\1]", raised[1]) if raised else "an error"
             is_theirs = frames and not package.is_ours(frames[-1].filename)
             raise SpmdError(f"The model raises {cause}{place if is_theirs else ''}. Check its inputs.") from error
-        raise SpmdError(
-            f"The model has a graph break{place}: {str(error).strip().splitlines()[0]}. Tensors cannot stay sharded "
-            "across one. Move that line out of the compiled code, or rewrite it with tensor ops."
+        raise GraphBreak(
+            f"The model has a graph break{place}: {str(error).strip().splitlines()[0]}. Leave out fullgraph=True, move "
+            "that line out of the compiled code, or rewrite it with tensor ops."
         ) from error
-
-
-def ignoring_prints() -> contextlib.AbstractContextManager[Any]:
-    """Have Dynamo move `print` calls behind the graph, instead of breaking it."""
-    return torch._dynamo.config.patch(reorderable_logging_functions={print})
 
 
 def brief(error: BaseException) -> str:
@@ -94,10 +95,47 @@ def brief(error: BaseException) -> str:
     return (inner[2] if inner else f"{type(error).__name__}: {text}").splitlines()[0]
 
 
-def _one_graph_under_ddp() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo would cut the graph at DDP's buckets, and tensors are whole at every cut."""
+def _uncut_under_ddp() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo would cut the graph at DDP's buckets."""
     under_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
     return torch._dynamo.config.patch(optimize_ddp=False) if under_ddp else contextlib.nullcontext()
+
+
+def copy_dynamo_graph(module: fx.GraphModule) -> fx.GraphModule:
+    """With what tells AOTAutograd which inputs are weights, whose addresses a CUDA graph may keep."""
+    graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
+    graph.output(graph.graph_copy(module.graph, copies))
+    for old in module.graph.find_nodes(op="placeholder"):
+        copies[old]._dynamo_source = getattr(old, "_dynamo_source", None)
+        copies[old].meta.pop("grapharg", None)  # it holds the real tensor
+    copy = fx.GraphModule(module, graph)
+    copy.meta.update(module.meta)
+    copy._param_name_to_source = getattr(module, "_param_name_to_source", {})  # type: ignore[assignment]
+    return copy
+
+
+def graph_break_of(module: fx.GraphModule) -> tuple[list[tuple[str, int | None]], str]:
+    """The user's frames and the reason, if a graph break has ended this graph."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if not (reason and reason.graph_break):
+        return [], ""
+    return [(frame.filename, frame.lineno) for frame in reason.user_stack], reason.reason.strip().splitlines()[0]
+
+
+def traced_function_name() -> str:
+    """Of the frame that Dynamo is compiling."""
+    context = torch._guards.TracingContext.try_get()
+    return context.traced_code[0].co_name if context and context.traced_code else ""
+
+
+def stop_tracing_frame() -> None:
+    """From now on, Dynamo leaves eager the frame that it is compiling. It still traces what that calls."""
+    torch._dynamo.eval_frame.skip_code(torch._guards.TracingContext.get().traced_code[0])
+
+
+def has_custom_backward(module: fx.GraphModule) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return any(node.target is torch.ops.higher_order.autograd_function_apply for each in graphs for node in each.nodes)
 
 
 def traced_value(placeholder: fx.Node) -> Any:
@@ -106,9 +144,7 @@ def traced_value(placeholder: fx.Node) -> Any:
 
 def is_part_of_broken_graph(module: fx.GraphModule) -> bool:
     """Whether Dynamo ended this graph at a break, or began it after one."""
-    context = torch._guards.TracingContext.try_get()
-    resumed = bool(context and context.traced_code) and "torch_dynamo_resume_in" in context.traced_code[0].co_name  # type: ignore[union-attr]
-    return resumed or getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+    return "torch_dynamo_resume_in" in traced_function_name() or bool(graph_break_of(module)[1])
 
 
 @contextlib.contextmanager

@@ -182,8 +182,9 @@ def inductor_with_passes(
     }
     required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
     # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
+    # One that overwrites what the forward has saved could not run twice.
     with (
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
         taking_affine_indices_as_they_are(on_cpu),
     ):
         return compile_fx(  # type: ignore[return-value]

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers

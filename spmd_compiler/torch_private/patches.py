@@ -70,39 +70,52 @@ def allow_specializing(examples: Sequence[Any]) -> None:
                 constraints[:] = [None] * len(constraints)
 
 
-def around_backward(
-    outputs: Sequence[Any],
-    inputs: Sequence[Any],
-    context: Callable[[Sequence[Any], int], contextlib.AbstractContextManager[None]],
-) -> None:
-    """Make every backward of the compiled graph that returned `outputs` run inside `context`.
-
-    The context gets the incoming gradients, and the position among them of the first output's.
-    """
+def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    """Autograd's node for the run of a compiled graph that returned `outputs`, if it has one."""
     upstream = {x.grad_fn for x in inputs if isinstance(x, torch.Tensor)}
-    pending = [x.grad_fn for x in (*outputs, *inputs) if isinstance(x, torch.Tensor)]
+    pending = [x.grad_fn for x in outputs if isinstance(x, torch.Tensor)]
     while pending:
         node = pending.pop()
         if node is None or node in upstream:
             continue
-        function = getattr(node, "_forward_cls", None)
-        if function is None:  # a view that was replayed on the graph's true output
+        if (function := getattr(node, "_forward_cls", None)) is None:  # a view that was replayed on a true output
             pending += [source for source, _ in node.next_functions]
-            continue
-        if not hasattr(function.metadata, "num_mutated_inp_runtime_indices"):
+        elif hasattr(getattr(function, "metadata", None), "num_mutated_inp_runtime_indices"):
+            return node
+        else:
             raise SpmdError(
                 f"torch {torch.__version__} runs a compiled backward through {function.__name__}, which this release "
                 "of spmd-compiler does not know, so ranks could not check each other there. Use an older torch."
             )
-        function.backward = staticmethod(_inside(context, function))  # type: ignore[union-attr]
-        return
+    return None
+
+
+def around_backward(
+    outputs: Sequence[Any],
+    inputs: Sequence[Any],
+    context: Callable[[Any, Sequence[Any], int], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Make every backward of the compiled graph that returned `outputs` run inside `context`.
+
+    The context gets autograd's node, the incoming gradients, and the position among them of the first output's.
+    """
+    if node := compiled_node(outputs, inputs):
+        node._forward_cls.backward = staticmethod(_inside(context, node._forward_cls))
+
+
+def skip_backward(node: Any, skips: bool) -> None:
+    """For a graph that `around_backward` has seen."""
+    if node is not None:
+        node.is_skipped = skips
 
 
 def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], function: Any) -> Callable[..., Any]:
     original, offset = function.backward, function.metadata.num_mutated_inp_runtime_indices
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        with context(grads[0] if getattr(function, "boxed_grads_call", False) else grads, offset):
+        if getattr(ctx, "is_skipped", False):
+            return (None,) * len(ctx.needs_input_grad)
+        with context(ctx, grads[0] if getattr(function, "boxed_grads_call", False) else grads, offset):
             return original(ctx, *grads)
 
     return backward

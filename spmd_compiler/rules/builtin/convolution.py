@@ -52,6 +52,11 @@ def convolution(
     yield Factor({x: 0, out: 0})
     for of_input, of_output in _spatial_roles(x, weight, stride, padding, dilation, transposed):
         yield Factor({x: of_input, out: of_output})
+    # A second derivative convolves two activations. The taps are then the work: tap j reads the rows
+    # j*dilation - padding + stride*i, for every position i of the small result.
+    geometry = zip(*(per_dim(values, weight.ndim - 2) for values in (dilation, padding, stride)))
+    for dim, numbers in enumerate(() if transposed else geometry, 2):
+        yield Factor({weight: dim, x: sliding(dim, out.shape[dim], *numbers), bias: SUM, out: SUM}, leader=weight)
     if groups > 1:
         yield _by_group(groups, {x: 1, weight: 0, bias: 0, out: 1})
     else:

@@ -50,6 +50,9 @@ def _remember_rows(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> N
 torch.library.register_autograd(
     read_rows, lambda ctx, grad: (write_rows(grad, *ctx.adjoint), None, None, None), setup_context=_remember_rows
 )
+torch.library.register_autograd(
+    write_rows, lambda ctx, grad: (read_rows(grad, *ctx.adjoint[:2], 0), None, None, None), setup_context=_remember_rows
+)
 
 
 def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:

@@ -1,0 +1,69 @@
+"""What both ways in, the bare backend and `spmd_compiler.compile`, do for each graph that they compile."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import torch_private
+from spmd_compiler.backend.plan_records import PlanRecord
+from spmd_compiler.backend.rank_compiler import compile_rank
+from spmd_compiler.ir.fallbacks import report_fallbacks
+from spmd_compiler.kernels import kernels_for
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.inputs import InputRoles, describe_data
+from spmd_compiler.planner.search import Split
+from spmd_compiler.runtime.agreement import Watched
+from spmd_compiler.runtime.process_groups import MeshPosition
+
+MANY_COMPILATIONS = 8
+_compilations: Counter[int] = Counter()
+
+
+def compile_and_report(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    roles: InputRoles,
+    options: Options,
+    position: MeshPosition,
+    device: torch.device,
+    split: Split | None = None,
+) -> tuple[Callable[..., Any], PlanRecord]:
+    if not options.frugal:  # between graph breaks, one function may serve many layers
+        _warn_of_recompiling(module, describe_data(examples, roles))
+    compiled, record = compile_rank(module, examples, roles, options, position, device.type == "cpu", split)
+    report_fallbacks(record.fallbacks, options.strict)
+    if options.keep_freed_memory:
+        kernels_for(device).keep_freed_memory()
+    return compiled, record
+
+
+def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
+    """The recompile limit is lifted, so nothing else would tell of a compile on every step."""
+    lines = frozenset(map(torch_private.stack_trace, module.graph.nodes))
+    _compilations[hash((data, lines))] += 1
+    if _compilations[hash((data, lines))] == MANY_COMPILATIONS:
+        warnings.warn(
+            f"One graph has been compiled {MANY_COMPILATIONS} times for the same inputs ({data}). If a Python number "
+            "changes between calls, pass it as a 0-d tensor. TORCH_LOGS=recompiles shows the cause.",
+            stacklevel=2,
+        )
+
+
+def watched_inputs(examples: Sequence[Any], roles: InputRoles, is_fragment: bool) -> list[Watched]:
+    return [
+        watched(at, repr(roles.names[at]), x, at in roles.weights, is_fragment)
+        for at, x in enumerate(examples)
+        if isinstance(x, torch.Tensor)
+    ]
+
+
+def watched(position: int, name: str, x: torch.Tensor, is_weight: bool, is_fragment: bool = False) -> Watched:
+    # Buffers and activations come out of kernels that differ between ranks.
+    is_trained = x.requires_grad or isinstance(x, torch.nn.Parameter)
+    return Watched(position, name, is_weight, not is_trained if is_weight else is_fragment or not x.is_leaf)

@@ -1,0 +1,158 @@
+"""The ranks of a real job, of which this process is one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
+from spmd_compiler.backend.op_functions import op_function
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.boundary import chunked_part
+from spmd_compiler.eager.graph_plans import GraphPlan
+from spmd_compiler.eager.op_programs import OpProgram
+from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.values import Geometry, Part
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.inputs import describe_tensor
+from spmd_compiler.runtime import dtensors, process_groups
+from spmd_compiler.runtime.agreement import AgreedGraph, Watched
+from spmd_compiler.runtime.meeting import Header
+from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.world import World
+from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims
+from spmd_compiler.transport.wiring import Wiring
+
+
+class LiveTeam(Team):
+    def __init__(self, options: Options, world: World) -> None:
+        self.world, self.channel = world, world.channel_of(options.mesh)
+        process_groups.check_rank_count(options)
+        super().__init__(options, len(self.channel.members))
+        self.identity: Header = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
+        self.opening: Callable[[], None] | None = None  # what is due before the call's first op or fragment
+
+    def make_ranks(self, mesh: tuple[int, ...]) -> LiveRanks:
+        return LiveRanks(self, mesh)
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        return self.channel.compiling()
+
+    def before_fragment(self) -> None:
+        if opening := self.opening:
+            self.opening = None
+            opening()
+
+    def adopt(self, x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, DTensor):
+            return x
+        ranks, (local, dims) = self._ranks_of(x.device_mesh), dtensors.take_apart(x)
+        like = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
+        sharded = tensor.from_part(local, ranks, edge_layout(x.shape, dims, ranks.mesh), like)
+        sharded.value.base.part.agreed = x.is_leaf
+        return sharded
+
+    def _ranks_of(self, mesh: DeviceMesh) -> Ranks:
+        if mesh != self.options.mesh and self.world.channel_of(mesh) is not self.channel:
+            raise SpmdError(f"A DTensor lies on {mesh}, but the model runs on other ranks. Put all on one mesh.")
+        return self.ranks_on(tuple(mesh.shape))
+
+    def export(self, x: torch.Tensor) -> torch.Tensor:
+        mesh = self.options.mesh
+        assert isinstance(mesh, DeviceMesh)
+        if isinstance(x := tensor.on_ranks(x, self.ranks_on(tuple(mesh.shape))), DTensor):
+            return x
+        if not isinstance(x, Sharded):
+            return DTensor.from_local(x, mesh)
+        local, dims = chunked_part(x)
+        return dtensors.put_together(local, mesh, dims, x.shape, x.value.geometry.dense().strides)
+
+    def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        if not isinstance(like, DTensor):
+            return tensor.whole(x)
+        ranks, dims = self._ranks_of(like.device_mesh), dtensors.split_dims_of(like)
+        local = tensor.to_part(x, ranks, edge_layout(x.shape, dims, ranks.mesh), agree=True)
+        return dtensors.put_together(local, like.device_mesh, dims, like.shape, like.stride())
+
+
+class LiveRanks(Ranks):
+    team: LiveTeam
+
+    def __init__(self, team: LiveTeam, mesh: tuple[int, ...]) -> None:
+        super().__init__(team, mesh, team.channel)
+        self.coordinate = process_groups.coordinate_in(team.options, mesh)
+        self._positions: dict[torch.device, MeshPosition] = {}
+
+    def position_on(self, device: torch.device) -> MeshPosition:
+        """The first time, it may be a meeting."""
+        if device not in self._positions:
+            team = self.team
+            self._positions[device] = process_groups.find_position(
+                team.world, team.options, self.mesh, device, team.identity
+            )
+        return self._positions[device]
+
+    def held_shape(self, geometry: Geometry, layout: Layout) -> tuple[int, ...]:
+        return local_shape(geometry.shape, layout, self.coordinate)
+
+    def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        channel, timeout = self.team.channel, self.team.options.timeout
+        if self.team.opening and not op.is_conversion:
+            self.team.before_fragment()
+        if not (prepared := op.prepared.get(strides := tuple([x.stride() for x in tensors]))):
+            position = MeshPosition(self.mesh, self.coordinate, {}, Wiring.imagined(self.mesh, for_gpus=False))
+            if op.communicates:
+                position = self.position_on(ir.device_of(map(ir.value_of, op.program.graph.nodes)))
+            prepared = op.prepared[strides] = op_function(op, tensors, position), position.every_group
+        function, groups = prepared
+        if not op.communicates:
+            channel.trail.mark(op.digest)
+            return function(*tensors)
+        channel.before_sending(op.digest, op.name, ir.current_line, timeout)
+        channel.trail.groups = groups
+        with channel.communicating(groups, timeout):
+            return function(*tensors)
+
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
+        team, roles, is_whole_call = self.team, plan.roles, plan.place.is_whole_call
+        device = ir.device_of([*plan.examples, *map(torch_private.traced_value, plan.module.graph.nodes)])
+        position = self.position_on(device)
+        with plan.compiling():
+            compiled, record = compile_and_report(
+                plan.module, plan.examples, roles, plan.options, position, device, plan.split
+            )
+        watched = [
+            _watching_part(each, parts[each.position]) if each.position in parts else each
+            for each in watched_inputs(args, roles, not is_whole_call)
+            if is_whole_call or each.position not in parts
+        ]
+        data = [(x, parts.get(at)) for at, x in enumerate(args) if at not in roles.weights]
+        described = describe_inputs([(x, split_dims(part.layout) if part else ()) for x, part in data])
+        identity = {"options": team.identity["options"], "inputs": described, "program": record.digest}
+        output_axes = [split_axes(layout) for layout in plan.outputs if is_whole_call]
+        graph = AgreedGraph(compiled, identity, watched, output_axes, team.options, position, team.channel)
+        return CompiledGraph(graph, record.footprint)
+
+
+def describe_inputs(inputs: Sequence[tuple[Any, Sequence[int]]]) -> str:
+    """From each with the dimensions that are split."""
+    return ", ".join(describe_tensor(x, dims) for x, dims in inputs if isinstance(x, torch.Tensor) and x.ndim)
+
+
+def split_axes(layout: Layout) -> tuple[int, ...]:
+    return tuple(axis for axis, placement in enumerate(layout) if isinstance(placement, Shard))
+
+
+def _watching_part(watched: Watched, part: Part) -> Watched:
+    """To the graph, state that a call has left is a weight. But it is computed, and only data can differ."""
+    return dataclasses.replace(watched, is_weight=False, computed=not part.agreed, split_axes=split_axes(part.layout))

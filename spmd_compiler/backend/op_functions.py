@@ -1,0 +1,53 @@
+"""A rank's part of one op as a Python function. It runs ATen's kernels, so nothing is generated or compiled."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager.op_programs import OpProgram
+from spmd_compiler.passes.localize import localize
+from spmd_compiler.passes.lower_collectives import lower_collectives
+from spmd_compiler.runtime.process_groups import MeshPosition
+
+aten = torch.ops.aten
+
+
+def op_function(
+    op: OpProgram, tensors: Sequence[torch.Tensor], position: MeshPosition
+) -> Callable[..., list[torch.Tensor]]:
+    """For parts with the strides of `tensors`."""
+    program, wiring = op.program, dataclasses.replace(position.wiring, captured=False)
+    with torch_private.as_at_top_level():
+        mode = torch_private.fake_mode_of(program.graph)
+        arrivals = {
+            node: ir.Edge(edge.layout, torch_private.strided_fake(mode, x.shape, x.stride(), 0, x.dtype, x.device))
+            for (node, edge), x in zip(program.arrivals.items(), tensors)
+        }
+        module = localize(dataclasses.replace(program, arrivals=arrivals), position.coordinate, wiring)
+        if not op.request.signature.call.op.is_view:
+            _copy_aliases(module.graph)
+        lower_collectives(module.graph, wiring)
+    for view in (aten.view.default, aten._unsafe_view.default):
+        for node in module.graph.find_nodes(op="call_function", target=view):
+            node.target = aten.reshape.default  # a kernel's true strides may differ from the traced ones
+    module.recompile()
+    function = module.forward
+    if any(ir.info(node).limits.opaque for node in program.graph.nodes):  # it counts from the start of the storage
+        return lambda *parts: function(*(x.clone() if x.storage_offset() else x for x in parts))
+    return function
+
+
+def _copy_aliases(graph: fx.Graph) -> None:
+    """The user may hold an operand, and write it later."""
+    given = {torch_private.storage_id(ir.value_of(node)) for node in graph.find_nodes(op="placeholder")}
+    outputs = ir.outputs_of(graph)
+    for at, node in enumerate(outputs):
+        if torch_private.storage_id(ir.value_of(node)) in given:
+            with graph.inserting_before(graph.output_node()):
+                outputs[at] = graph.call_function(aten.clone.default, (node,))
+    graph.output_node().args = (outputs,)

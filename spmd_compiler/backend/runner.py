@@ -1,0 +1,135 @@
+"""One call of a function that `spmd_compiler.compile` has taken: on which ranks, and compiled or op by op."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from spmd_compiler import torch_private
+from spmd_compiler.backend.call_checks import CallChecks
+from spmd_compiler.backend.live_ranks import LiveTeam, describe_inputs
+from spmd_compiler.eager import graphs
+from spmd_compiler.eager.boundary import Boundary
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner import capture
+from spmd_compiler.runtime import dtensors
+from spmd_compiler.runtime.agreement import sharing_failure
+from spmd_compiler.runtime.world import is_distributed, join_world
+
+
+@dataclass
+class Settings:
+    """What a module's forward and its methods share."""
+
+    options: Options
+    fullgraph: bool = False
+    methods: tuple[str, ...] = ()
+    compile_after: int = 0
+    teams: dict[DeviceMesh | None, LiveTeam] = field(default_factory=dict, init=False)
+
+    def team_on(self, mesh: DeviceMesh | None) -> LiveTeam:
+        if mesh not in self.teams or self.teams[mesh].world is not join_world():
+            options = self.options
+            if mesh is not None:
+                options = dataclasses.replace(options, mesh=mesh, only_counts_ranks=False)
+            self.teams[mesh] = LiveTeam(options, join_world())
+        return self.teams[mesh]
+
+
+class Runner:
+    def __init__(self, function: Callable[..., Any], settings: Settings, module: torch.nn.Module | None = None) -> None:
+        self.function, self.settings = function, settings
+        self.roots = [module] if module is not None else capture.modules_used_by(function)
+        self.traced = graphs.through_dynamo(function, settings.fullgraph)
+        self.checks = functools.cache(CallChecks)
+        self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
+        self.one_graph: set[str] = set()  # the kinds whose last call was one graph
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if graphs.current_call():  # the outer call splits this one too
+            return self.function(*args, **kwargs)
+        return self._run(args, kwargs)
+
+    @torch.compiler.disable
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        boundary, options = Boundary((args, kwargs), self.roots), self.settings.options
+        inputs = describe_inputs([(x, _split_dims(x)) for x in boundary.tensors])
+        kind = f"{inputs} {torch.is_grad_enabled()}"
+        op_by_op = self._runs_op_by_op(kind)
+        if not is_distributed():
+            with self._tracing():
+                return (self.function if op_by_op else self._on_one_device)(*args, **kwargs)
+        state = dtensors.distributed_state(boundary.modules)
+        given = [x.device_mesh for x in boundary.tensors if isinstance(x, DTensor)]
+        meshes = [options.mesh, *given, *(slot.tensor.device_mesh for slot in state)]
+        mesh = next((each for each in meshes if isinstance(each, DeviceMesh)), None)
+        with (
+            sharing_failure(join_world().channel_of(mesh), "run the model", options.timeout),
+            dtensors.unwrapped(state),
+        ):
+            dtensors.check_meshes(mesh, options.mesh, given)
+            team = self.settings.team_on(mesh)
+            team.identity = team.identity | {"inputs": inputs}
+            with self._tracing():
+                return self._call(boundary, graphs.Call(team, has_dtensors=bool(given)), team, kind, op_by_op)
+
+    def _runs_op_by_op(self, kind: str) -> bool:
+        if self.settings.compile_after and torch_private.backward_number() < 0:  # a checkpoint repeats the last call
+            self.calls[kind] += 1
+        return torch_private.dynamo_is_off() or 0 < self.calls[kind] <= self.settings.compile_after
+
+    def _call(self, boundary: Boundary, call: graphs.Call, team: LiveTeam, kind: str, op_by_op: bool) -> Any:
+        """One graph holds its own meeting. If the last call of this kind was one, the opening waits until needed."""
+        checks = self.checks(team)
+        if op_by_op and team.options.memory_budget is not None and torch.is_grad_enabled():
+            warnings.warn("memory_budget does not hold op by op. Use torch.utils.checkpoint there.", stacklevel=2)
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, team, "opening", None)
+            team.opening = functools.partial(checks.open, boundary, _mode(op_by_op), stack)
+            if op_by_op or kind not in self.one_graph:
+                team.before_fragment()
+            outputs = boundary.run(call, self.function if op_by_op else self.traced, op_by_op)
+            if team.opening is None:
+                checks.close()
+        (self.one_graph.add if call.is_one_graph and call.graphs == 1 else self.one_graph.discard)(kind)
+        if not call.has_dtensors:
+            checks.watch_gradients(boundary.gathered)
+        return outputs
+
+    @functools.cached_property
+    def _on_one_device(self) -> Callable[..., Any]:
+        def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+            return torch_private.plain_inductor(module, examples, self.settings.options.inductor)
+
+        return graphs.through_dynamo(self.function, self.settings.fullgraph, spmd)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        naming = torch_private.naming_graph_breaks if self.settings.fullgraph else torch_private.allowing_graph_breaks
+        try:
+            with naming(), torch_private.without_recompile_limits():
+                yield
+        except RuntimeError as error:
+            if not isinstance(error, SpmdError) and "mixed torch.Tensor and DTensor" in str(error):
+                raise SpmdError(graphs.HIDDEN_DTENSOR) from error
+            raise
+
+
+def _split_dims(x: torch.Tensor) -> list[int]:
+    return [each.dim % x.ndim for each in x.placements if isinstance(each, Shard)] if isinstance(x, DTensor) else []
+
+
+def _mode(op_by_op: bool) -> str:
+    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    return f"{op_by_op} {torch.is_grad_enabled()} {autocast}"

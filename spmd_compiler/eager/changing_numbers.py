@@ -1,0 +1,48 @@
+"""A number from `item()` is a constant of the next graph, which would be compiled anew in every call."""
+
+from __future__ import annotations
+
+import re
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import torch_private
+
+PATIENCE = 3  # calls that bring new numbers
+NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(e[-+]?\d+)?")
+
+
+@dataclass
+class _History:
+    codes: set[str] = field(default_factory=set)
+    calls: int = 0
+    last_call: Any = None
+
+
+_histories: weakref.WeakKeyDictionary[Any, dict[object, _History]] = weakref.WeakKeyDictionary()  # by team
+
+
+def keeps_changing(module: fx.GraphModule, examples: Sequence[Any], call: Any, line: str) -> bool:
+    """If so, Dynamo is told to leave the function that it is compiling alone."""
+    types = tuple((x.shape, x.dtype, x.requires_grad) for x in examples if isinstance(x, torch.Tensor))
+    history = _histories.setdefault(call.team, {}).setdefault((line, NUMBER.sub("", module.code), types), _History())
+    if module.code in history.codes:
+        return False
+    history.codes.add(module.code)
+    if history.last_call is None or history.last_call() is not call:
+        history.calls, history.last_call = history.calls + 1, weakref.ref(call)
+    if history.calls < PATIENCE:
+        return False
+    torch_private.stop_tracing_frame()
+    warnings.warn(
+        f"The code from {line} on uses a Python number that changes in every call, so that function now runs op by op. "
+        "To have it compiled, keep the number in a 0-d tensor.",
+        stacklevel=2,
+    )
+    return True

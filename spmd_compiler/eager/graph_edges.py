@@ -1,0 +1,113 @@
+"""Takes out of a Dynamo graph what ranks cannot do with their parts alone: share memory with other tensors.
+
+before:  x.relu_()                            after:  y = convolution(x.relu_(), w)
+         y = convolution(x, w)                        return y, x
+         return y, *y.chunk(2)                then, op by op:  x.copy_(the new x);  y.chunk(2)
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.values import Geometry
+from spmd_compiler.torch_private import pytree, traced_value
+
+CHANGE_GEOMETRY = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "detach_"}
+
+
+class Edges:
+    """`module` returns the tensors that the graph makes, and then the new values of the inputs in `returned`."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.module = torch_private.copy_dynamo_graph(module)
+        graph = self.module.graph
+        self._inputs, self._outputs = graph.find_nodes(op="placeholder"), ir.outputs_of(graph)
+        values = {at: traced_value(node) for at, node in enumerate(self._inputs) if torch.is_tensor(examples[at])}
+        self.written = [at for at, value in values.items() if torch_private.was_written(value)]
+        self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or not values[at].is_leaf]
+        names = {getattr(node.target, "__name__", node.target) for node in graph.nodes if node.op.startswith("call")}
+        self.reads_memory = any("as_strided" in str(name) for name in names)
+        roots = {node: node if names & CHANGE_GEOMETRY else _root(node) for node in self._outputs if _is_tensor(node)}
+        sharers = Counter(roots.values())
+        shared = {node: root for node, root in roots.items() if root.op == "placeholder" or sharers[root] > 1}
+        made = (shared.get(node, node) for node in self._outputs if isinstance(node, fx.Node))
+        self._made = [node for node in dict.fromkeys(made) if node.op != "placeholder"]
+        results = [*self._made, *(self._inputs[at] for at in self.returned)]
+        self.geometries = [_dense_geometry(traced_value(node)) if _is_tensor(node) else None for node in results]
+        graph.output_node().args = (tuple(results),)
+        self.module.recompile()
+
+    def finish(self, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """The outputs of the original graph, from the results of `module`."""
+        for at, value in zip(self.returned, results[len(self._made) :]):
+            with torch.set_grad_enabled(not traced_value(self._inputs[at]).is_leaf):
+                args[at].copy_(value)
+        known = dict(zip(self._inputs, args)) | dict(zip(self._made, results))
+        with torch.enable_grad():
+            return list(fx.map_arg(self._outputs, lambda node: _replayed(node, known)))
+
+
+def _is_tensor(node: object) -> bool:
+    return isinstance(node, fx.Node) and isinstance(traced_value(node), torch.Tensor)
+
+
+def _dense_geometry(value: torch.Tensor) -> Geometry | None:
+    sizes = [*value.shape, *value.stride()]
+    numbers = [size if isinstance(size, int) else torch_private.specialize(size) for size in sizes]
+    if None in numbers:  # planning refuses it by name
+        return None
+    shape, strides = tuple(numbers[: value.ndim]), tuple(numbers[value.ndim :])
+    return Geometry(shape, strides, 0, value.dtype, value.device).dense()  # type: ignore[arg-type]
+
+
+def _storages(node: fx.Node) -> set[int]:
+    leaves = pytree.tree_leaves(traced_value(node))
+    return {torch_private.storage_id(x) for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+
+
+def _parent(node: fx.Node) -> fx.Node | None:
+    """The value whose memory `node` shares, if the call can be repeated on that value alone."""
+    sources = node.all_input_nodes
+    if node.target is not operator.getitem and not all(map(_is_tensor, sources)):
+        return None
+    if node.target is operator.getitem and len(sources) > 1:
+        return None
+    return next((source for source in sources if _storages(source) & _storages(node)), None)
+
+
+def _root(node: fx.Node) -> fx.Node:
+    root = node
+    while parent := _parent(node):
+        node = parent
+        root = node if _is_tensor(node) else root
+    return root
+
+
+def _replayed(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+    if node in known:
+        return known[node]
+    parent, example = _parent(node), traced_value(node)
+    assert parent is not None
+    value = _replayed(parent, known)
+    if example is not traced_value(parent):  # else an op that returns its operand, and has run in the graph
+        args, kwargs = ir.map_arguments(node, lambda source: value if source is parent else _only_shape(source))
+        function: Callable[..., Any] = getattr(args[0], node.target) if node.op == "call_method" else node.target  # type: ignore[arg-type, assignment]
+        value = function(*args[node.op == "call_method" :], **kwargs)
+    if isinstance(value, torch.Tensor) and value.requires_grad and not example.requires_grad:
+        value = value.detach()
+    known[node] = value
+    return value
+
+
+def _only_shape(node: fx.Node) -> torch.Tensor:
+    """For the second operand of `view_as` and its like."""
+    value = traced_value(node)
+    return torch.empty((), dtype=value.dtype, device=value.device).expand(tuple(map(int, value.shape)))

@@ -1,0 +1,217 @@
+"""The Dynamo backend for code whose tensors may be sharded. A graph is compiled for each way that its inputs lie."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.cost.footprints import Footprint, peak_in_turn
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.changing_numbers import keeps_changing
+from spmd_compiler.eager.graph_edges import Edges
+from spmd_compiler.eager.graph_plans import GraphPlan, Place, plan_graph
+from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
+from spmd_compiler.eager.replay import Replay
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.values import Base, Geometry, Part
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.byte_sizes import format_size
+from spmd_compiler.planner import inputs
+from spmd_compiler.planner.capture import with_own_code
+from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.placements import Layout, split_dims
+
+HIDDEN_DTENSOR = (
+    "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
+    "an argument, or keep it on the module. Pass a module with DTensor weights as an argument too."
+)
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a model, with all its graphs and the code between them."""
+
+    team: Team
+    has_dtensors: bool = False
+    main: Base | None = None  # the main input, if the split is to start from it
+    has_split: bool = False  # whether an argument or a graph has started the split
+    may_choose_mesh: bool = False
+    graphs: int = 0
+    is_one_graph: bool = False
+    footprints: list[Footprint] = field(default_factory=list)  # of the graphs whose backward is to come
+
+    def spend(self, footprint: Footprint | None, line: str) -> None:
+        """Refuses a graph that would take the call past `memory_budget`."""
+        if footprint is None or (budget := self.team.options.memory_budget) is None:
+            return
+        if (peak := peak_in_turn([*self.footprints, footprint])) > budget:
+            raise SpmdError(
+                f"memory_budget is {format_size(budget)}, but up to the graph at {line} a rank needs "
+                f"{format_size(peak)}, since what crosses a graph break is kept. Raise the budget, or use more ranks."
+            )
+        self.footprints += [footprint] * bool(footprint.kept)
+
+
+_current = threading.local()
+
+
+def current_call() -> Call | None:
+    return getattr(_current, "call", None)
+
+
+@contextlib.contextmanager
+def making(call: Call) -> Iterator[None]:
+    outer, _current.call = current_call(), call
+    try:
+        yield
+    finally:
+        _current.call = outer
+
+
+def through_dynamo(
+    function: Callable[..., Any], fullgraph: bool = False, backend: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    def spmd_call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def spmd(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        return Graph(module, examples).run
+
+    return torch.compile(with_own_code(spmd_call), backend=backend or spmd, fullgraph=fullgraph, dynamic=False)
+
+
+@dataclass
+class _Variant:
+    compiled: CompiledGraph
+    ranks: Ranks
+    outputs: list[Layout]
+    cut: Layout | None  # of the main input, if the split starts here
+    draws: bool
+    is_current: Callable[[], bool]
+
+
+class Graph:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        if any(isinstance(example, DTensor) for example in examples):
+            raise SpmdError(HIDDEN_DTENSOR)
+        inputs.specialize_sizes(module, examples)
+        self.module, self.edges = module, Edges(module, examples)
+        self.roles = inputs.classify_inputs(module, examples)
+        self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
+        calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+        stack, reason = torch_private.graph_break_of(module)
+        is_whole_call = not reason and torch_private.traced_function_name() == "spmd_call"
+        line = ir.source_line(calls[0]) if calls else ""
+        self.place = Place(is_whole_call, line, ir.users_line(stack), reason)
+        call = current_call()
+        self.is_fleeting = not is_whole_call and call is not None and keeps_changing(module, examples, call, line)
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        call = current_call() or (Call(args[self.sharded[0]].ranks.team, has_split=True) if self.sharded else None)
+        if call is None or self._must_run_op_by_op(args):
+            return self.module(*args)
+        call.graphs, call.is_one_graph = call.graphs + 1, self.place.is_whole_call
+        if not self.place.is_whole_call:
+            call.team.before_fragment()
+        given, args = args, list(args)  # type: ignore[assignment]
+        main = self._start_of_split(call, args)
+        ranks = self._ranks(call, args, main)
+        parts = {}
+        for at in self.sharded:
+            args[at] = x = tensor.on_ranks(args[at], ranks or args[at].ranks)  # type: ignore[index]
+            if isinstance(x, Sharded):
+                parts[at] = x.value.part if at == main else x.ranks.read(x.value)
+        variant = self._variant(call, args, parts, main, ranks)
+        self._adopt_split(call, variant, main)
+        call.spend(variant.compiled.footprint, self.place.line)
+        replay = Replay(self.edges, variant.draws, call.team.options, self.place)
+        with torch.enable_grad():
+            held = [tensor.holding(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(args)]
+        kept = replay.keep(args)
+        results = variant.compiled.run(*held)
+        stays_plain = self.place.is_whole_call or not (parts or variant.cut)
+        bases = [
+            _base(result, geometry, layout, variant.ranks, stays_plain)
+            for result, geometry, layout in zip(results, self.edges.geometries, variant.outputs)
+        ]
+        return self.edges.finish(given, replay.attach(kept, held, results, bases, variant.ranks))
+
+    def _must_run_op_by_op(self, args: Sequence[Any]) -> bool:
+        """If it computes nothing, reads raw memory, or writes an input that shares memory with another."""
+        if self.is_fleeting or not (self.edges.geometries or self.edges.written):
+            return True
+        if self.edges.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
+            return True
+        if not self.edges.written:
+            return False
+        memory = [_memory_of(x) for x in args]
+        return any(memory.count(memory[at]) > 1 for at in self.edges.written if args[at].numel())
+
+    def _start_of_split(self, call: Call, args: Sequence[Any]) -> int | None:
+        """The position of the input to split, unless the inputs are split already."""
+        if call.main and call.main.cut:
+            return next((at for at in self.sharded if args[at].value is call.main), None)
+        return None if call.has_split or self.sharded else self.roles.main
+
+    def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> Ranks | None:
+        """None if this graph may choose the mesh."""
+        others = [args[at].ranks for at in self.sharded if at != main]
+        if main is not None and call.may_choose_mesh and not others:
+            return None
+        return others[0] if others and main is None else call.team.ranks_on(call.team.mesh)
+
+    def _variant(
+        self, call: Call, args: Sequence[Any], parts: dict[int, Part], main: int | None, ranks: Ranks | None
+    ) -> _Variant:
+        lie = tuple(
+            (at, (split_dims(part.layout) and part.layout) or (), part.tensor.stride()) for at, part in parts.items()
+        )
+        chunked, team = call.has_dtensors and self.place.is_whole_call, call.team
+        variants, key = team.variants.setdefault(self, {}), (ranks and ranks.identity, main, chunked, lie)
+        if key not in variants or not variants[key].is_current():
+            if main is not None and not (self.sharded or call.graphs > 1):
+                inputs.check_shard(args[main].shape, team.options.shard)
+            roles = dataclasses.replace(self.roles, main=main)
+            with team.compiling():
+                plan = plan_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
+                compiled = plan.ranks.compile(plan, args, parts)
+            cut = None if main is None or not plan.split.dims else _cut_of(plan, args[main].shape)
+            variants[key] = _Variant(compiled, plan.ranks, plan.outputs, cut, plan.draws, REGISTRY.watch_user_rules())
+        return variants[key]
+
+    def _adopt_split(self, call: Call, variant: _Variant, main: int | None) -> None:
+        """What the first graph has chosen holds for the rest of the call."""
+        if main is None:
+            return
+        call.team.mesh, call.may_choose_mesh, call.has_split = variant.ranks.mesh, False, True
+        if base := call.main:
+            if base.ranks is not variant.ranks:
+                base.ranks, base.part = variant.ranks, dataclasses.replace(base.part, layout=variant.ranks.whole)
+            base.cut = variant.cut
+
+
+def _cut_of(plan: GraphPlan, shape: Sequence[int]) -> Layout:
+    return edge_layout(shape, plan.split.dims or (), plan.split.mesh)
+
+
+def _memory_of(x: Any) -> object:
+    if isinstance(x, Sharded):
+        return x.value.base
+    return torch_private.storage_id(x) if isinstance(x, torch.Tensor) else None
+
+
+def _base(result: Any, geometry: Geometry | None, layout: Layout, ranks: Ranks, stays_plain: bool) -> Base | None:
+    if geometry is None or (stays_plain and not split_dims(layout)):
+        return None
+    ranks.remember(geometry.shape, layout)
+    return Base(geometry, Part(result.detach(), layout), ranks)

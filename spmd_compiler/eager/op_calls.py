@@ -1,0 +1,110 @@
+"""A call of an ATen op, without its tensors, so that it can be a key."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from spmd_compiler import torch_private
+
+aten = torch.ops.aten
+TENSOR = ...  # stands for the next operand
+RUNNING_STATISTICS = ("running_mean", "running_var")
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+
+
+@dataclass(frozen=True)
+class _Number:
+    """Python takes 1, 1.0 and True for one key, 0.0 and -0.0 too, and no NaN for itself."""
+
+    text: str
+    value: complex = field(compare=False, repr=False)
+
+
+class OpCall(NamedTuple):
+    op: torch_private.Op
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...] = ()
+
+    def arguments(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        remaining = iter(operands)
+        return _thawed(self.args, remaining), {name: _thawed(value, remaining) for name, value in self.kwargs}
+
+    def run(self, operands: Sequence[Any]) -> Any:
+        args, kwargs = self.arguments(operands)
+        return self.op(*args, **kwargs)
+
+
+def take_apart(op: torch_private.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[OpCall, list[Any]]:
+    """The call, and its tensors in order."""
+    operands: list[Any] = []
+    return OpCall(op, _frozen(args, operands), tuple((k, _frozen(v, operands)) for k, v in kwargs.items())), operands
+
+
+def _frozen(value: Any, operands: list[Any]) -> Any:
+    if type(value) is int or value is None:
+        return value
+    if isinstance(value, list | tuple):
+        return tuple([_frozen(each, operands) for each in value])
+    if isinstance(value, torch.Tensor):
+        operands.append(value)
+        return TENSOR
+    return _Number(repr(value), value) if isinstance(value, bool | float | complex) else value
+
+
+def _thawed(value: Any, operands: Iterator[Any]) -> Any:
+    if isinstance(value, tuple):
+        return [_thawed(each, operands) for each in value]
+    return next(operands) if value is TENSOR else value.value if isinstance(value, _Number) else value
+
+
+class _Position(NamedTuple):
+    at: int
+
+
+def positions_of(call: OpCall, names: Sequence[str]) -> tuple[int, ...]:
+    """Where the tensors of these arguments stand among the operands."""
+    bound = _bound(call)
+    values = (value for name in names for value in (bound[name] if isinstance(bound[name], list) else [bound[name]]))
+    return tuple(value.at for value in values if isinstance(value, _Position))
+
+
+def _bound(call: OpCall) -> dict[str, Any]:
+    count = sum(leaf is TENSOR for leaf in torch_private.pytree.tree_leaves((call.args, call.kwargs)))
+    return torch_private.bind(call.op, *call.arguments([_Position(at) for at in range(count)]))
+
+
+@functools.cache
+def may_write(op: torch_private.Op) -> bool:
+    return torch_private.is_mutable(op) or _hides_writes(op)
+
+
+def _hides_writes(op: torch_private.Op) -> bool:
+    """The schemas of batch norm do not own up to updating its statistics."""
+    return op.overloadpacket in (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+
+
+@functools.lru_cache(maxsize=4096)
+def written_positions(call: OpCall) -> tuple[int, ...]:
+    is_updating = _hides_writes(call.op) and _bound(call)["training"]
+    return positions_of(call, [*torch_private.written_names(call.op), *RUNNING_STATISTICS * is_updating])
+
+
+def single_views(call: OpCall, shape: Sequence[int]) -> list[OpCall] | None:
+    """For an op that returns several views of a tensor of `shape`, a call for each."""
+    if call.op not in _SPLITS:
+        return None
+    given = _bound(call)
+    dim, size = given["dim"], shape[given["dim"]]
+    if call.op is aten.unbind.int:
+        return [OpCall(aten.select.int, (TENSOR, dim, index)) for index in range(size)]
+    if call.op is aten.split.Tensor:
+        spans = [(start, start + given["split_size"]) for start in range(0, size or 1, given["split_size"] or 1)]
+    else:
+        spans = list(zip(accumulate([0, *given["split_sizes"]]), accumulate(given["split_sizes"])))
+    return [OpCall(aten.slice.Tensor, (TENSOR, dim, *span)) for span in spans]

@@ -1,0 +1,207 @@
+"""One op as a program of its own, made by the passes that plan whole graphs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager import op_calls
+from spmd_compiler.eager.op_calls import OpCall
+from spmd_compiler.eager.values import Geometry
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
+from spmd_compiler.options.machines import machine_for
+from spmd_compiler.options.parse import Options
+from spmd_compiler.passes.canonicalize import canonicalize
+from spmd_compiler.passes.insert_collectives import insert_collectives
+from spmd_compiler.passes.propagate import propagate
+from spmd_compiler.passes.verify import verify
+from spmd_compiler.planner import pipeline
+from spmd_compiler.rules.registry import is_random
+from spmd_compiler.rules.strategies import StrategyCache
+from spmd_compiler.sharding.placements import REPLICATE, Layout, replicated, resting, split_dims
+from spmd_compiler.torch_private import pytree
+
+
+class Use(NamedTuple):
+    """An operand of an op that writes."""
+
+    input: int
+    chain: tuple[OpCall, ...]  # the views that lead to it from that input
+    is_written: bool
+
+
+class Signature(NamedTuple):
+    """All that an op's results depend on, apart from layouts and values."""
+
+    call: OpCall
+    inputs: tuple[Geometry, ...]
+    uses: tuple[Use, ...] = ()  # empty if the inputs are simply the operands
+    default_dtype: torch.dtype | None = None
+
+    @property
+    def written(self) -> list[int]:
+        return list(dict.fromkeys(use.input for use in self.uses if use.is_written))
+
+    def operands(self, inputs: Any) -> list[Any]:
+        replay = functools.partial(functools.reduce, lambda x, view: view.run([x]))
+        return [replay(use.chain, inputs[use.input]) for use in self.uses] if self.uses else inputs
+
+
+class Operand(NamedTuple):
+    """A result that is one of the op's operands."""
+
+    position: int
+
+
+class Results(NamedTuple):
+    leaves: tuple[Any, ...]  # a Geometry for each new tensor, an Operand, or a constant
+    structure: Any
+    are_lazy: bool  # whether any is a lazy conjugate or negation
+
+
+@functools.lru_cache(maxsize=16384)
+def results_of(signature: Signature) -> Results | None:
+    """None if only running the op can tell. An op that is wrong for these operands raises."""
+    with torch_private.as_at_top_level(), (mode := torch_private.new_static_fake_mode()):
+        operands = signature.operands([torch_private.strided_fake(mode, *each) for each in signature.inputs])
+        shapes = [x.shape for x in operands]
+        try:
+            leaves, structure = pytree.tree_flatten(signature.call.run(operands))
+        except (*torch_private.NEEDS_VALUES, *torch_private.HAS_NO_SHAPE_FUNCTION):
+            return None
+    if shapes != [x.shape for x in operands]:
+        raise SpmdError(f"{signature.call.op} at {ir.current_line()} resizes a tensor. Assign its result instead.")
+    written = {id(operands[at]): Operand(at) for at, use in enumerate(signature.uses) if use.is_written}
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if any(x.layout != torch.strided for x in tensors):
+        return None
+    found = {id(x): written.get(id(x)) or Geometry.of(x, int(x.storage_offset())) for x in tensors}
+    leaves = [found.get(id(leaf), leaf) for leaf in leaves]
+    return Results(tuple(leaves), structure, any(x.is_conj() or x.is_neg() for x in tensors))
+
+
+class Request(NamedTuple):
+    """All that a plan depends on."""
+
+    signature: Signature
+    layouts: tuple[Layout, ...]  # by input
+    targets: tuple[tuple[int, Layout], ...] = ()  # by output, where it is not left to the rules
+
+
+class Output(NamedTuple):
+    geometry: Geometry
+    layout: Layout
+    agreed: bool  # whether every copy of it comes straight out of a collective
+    view_of: int | None  # the input that it merely rearranges
+
+
+@dataclass(eq=False)
+class OpProgram:
+    """Its outputs are the op's new tensors, and then the new values of the inputs that it writes."""
+
+    request: Request
+    program: ir.Program
+    outputs: list[Output]
+    grown: list[int]  # outputs that would be whole although they are larger than any operand
+    fallbacks: list[Fallback]
+    communicates: bool
+    digest: int  # the same on every rank
+    prepared: dict[Any, Any] = field(default_factory=dict)  # for the ranks that run it
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether it only changes a layout."""
+        return self.request.signature.call.op is torch.ops.aten.alias.default
+
+    @property
+    def name(self) -> str:
+        op = self.request.signature.call.op
+        return "a redistribution" if self.is_conversion else str(op).removesuffix(".default")
+
+
+def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgram:
+    signature, whole = request.signature, replicated(len(cache.mesh))
+    results = results_of(signature)
+    assert results is not None
+    expected = [leaf for leaf in results.leaves if isinstance(leaf, Geometry)]
+    expected += [signature.inputs[at] for at in signature.written]
+    with torch_private.as_at_top_level():
+        module = _trace(request, results, options)
+        machine = options.machine or machine_for(ir.device_of(map(ir.value_of, module.graph.nodes)))
+        program = ir.Program(module, cache.mesh, cache, [], {}, set(), None, machine, {}, is_one_op=True)
+        program.arrivals.update(zip(module.graph.find_nodes(op="placeholder"), map(ir.Edge, request.layouts)))
+        program.departures.update(dict.fromkeys(range(len(expected)), ir.Edge(whole)))
+        canonicalize(program, options.eager_random)
+        _place_outputs(program, request)
+        insert_collectives(program)
+        verify(program)
+    outputs = [_output(program, at, geometry) for at, geometry in enumerate(expected)]
+    is_creation = signature.call.op.__name__.startswith("new_")
+    largest = 0 if is_creation else max((math.prod(each.shape) for each in signature.inputs), default=0)
+    grown = [at for at, each in enumerate(outputs) if each.layout == whole and math.prod(each.geometry.shape) > largest]
+    communicates = any(step.communicates for step in map(ir.step_of, module.graph.nodes) if step)
+    types = [(each.shape, each.order, each.dtype) for each in signature.inputs]
+    described = _without_devices(signature.call), types, signature.uses, request.layouts, request.targets
+    digest = zlib.crc32(repr(described).encode())
+    return OpProgram(request, program, outputs, grown, find_fallbacks(program), communicates, digest)
+
+
+def _without_devices(call: OpCall) -> object:
+    """Each rank has a GPU of its own."""
+    return str(call.op), pytree.tree_map_only(torch.device, lambda device: device.type, (call.args, call.kwargs))
+
+
+def _trace(request: Request, results: Results, options: Options) -> fx.GraphModule:
+    signature, mode = request.signature, torch_private.new_static_fake_mode()
+
+    def compute(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        leaves = pytree.tree_leaves(signature.call.run(signature.operands(inputs)))
+        made = [x for x, leaf in zip(leaves, results.leaves) if isinstance(leaf, Geometry)]
+        made = [x.resolve_conj().resolve_neg() for x in made] if results.are_lazy else made
+        return [*made, *(inputs[at] for at in signature.written)]
+
+    # With nothing to split, ATen's own kernel is faster than its parts.
+    op = signature.call.op
+    stays_whole = not (any(map(split_dims, request.layouts)) or request.targets or is_random(op) or signature.uses)
+    table = {} if stays_whole else pipeline.decompositions(options)
+    fakes = [torch_private.strided_fake(mode, *each) for each in signature.inputs]
+    with pipeline.tracing():
+        function = torch_private.functionalized(compute) if op_calls.may_write(op) else compute
+        return torch_private.trace(lambda *inputs: function(*inputs), fakes, mode, table)
+
+
+def _place_outputs(program: ir.Program, request: Request) -> None:
+    """An output lies as its op makes it. One that would be whole lies as an operand of its shape does."""
+    propagate(program)
+    made = [resting(ir.settled_layout_of(node)) for node in program.outputs]
+    inputs = zip(request.signature.inputs, request.layouts)
+    by_shape = {geometry.shape: layout for geometry, layout in inputs if split_dims(layout)}
+    wanted = [
+        layout if split_dims(layout) else by_shape.get(ir.type_of(node).shape, layout)
+        for node, layout in zip(program.outputs, made)
+    ]
+    targets = dict(enumerate(wanted)) | dict(request.targets)
+    program.departures.update({at: ir.Edge(layout) for at, layout in targets.items()})
+    if list(targets.values()) != made:
+        propagate(program)
+
+
+def _output(program: ir.Program, position: int, expected: Geometry) -> Output:
+    node, layout = program.outputs[position], program.departure(position)
+    traced = Geometry.of(ir.value_of(node))
+    geometry = expected if (expected.shape, expected.dtype) == (traced.shape, traced.dtype) else traced
+    copied = {axis for axis, ranks in enumerate(program.mesh) if ranks > 1 and layout[axis] == REPLICATE}
+    while (step := ir.step_of(node)) or (node.target is not operator.getitem and getattr(node.target, "is_view", 0)):
+        copied -= {step.axis} if step and step.communicates else set()
+        node = node.all_input_nodes[0]
+    source = program.graph.find_nodes(op="placeholder").index(node) if node.op == "placeholder" else None
+    return Output(geometry, layout, not copied, source)

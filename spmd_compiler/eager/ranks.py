@@ -1,0 +1,255 @@
+"""The ranks that sharded values lie on, and how they run one op."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.cost.footprints import Footprint
+from spmd_compiler.eager import op_calls
+from spmd_compiler.eager.op_calls import TENSOR, OpCall
+from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signature, Use, plan_op, results_of
+from spmd_compiler.eager.values import Base, Geometry, Part, Value, View
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
+from spmd_compiler.options.parse import Options
+from spmd_compiler.rules.registry import REGISTRY, is_random
+from spmd_compiler.rules.strategies import StrategyCache
+from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial, replicated, split_dims
+from spmd_compiler.torch_private import pytree
+
+if TYPE_CHECKING:
+    from spmd_compiler.eager.graph_plans import GraphPlan
+
+aten = torch.ops.aten
+MAX_PLANS = 8192
+MAX_SHAPES = 4096
+IDENTITY, COPY = OpCall(aten.alias.default, (TENSOR,)), OpCall(aten.copy_.default, (TENSOR, TENSOR))
+Input = Value | torch.Tensor
+
+
+class CompiledGraph(NamedTuple):
+    run: Callable[..., Sequence[Any]]
+    footprint: Footprint | None = None
+
+
+class Team(abc.ABC):
+    """The ranks that run one model, in whatever mesh."""
+
+    def __init__(self, options: Options, count: int) -> None:
+        self.options, self.count = options, count
+        self.mesh = options.mesh_shape(count)  # the latest, where the options leave it open
+        self.variants: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by graph
+        self.ranks_on = functools.cache(self.make_ranks)
+
+    @abc.abstractmethod
+    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks: ...
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def before_fragment(self) -> None:  # noqa: B027
+        """A graph is about to run that is not the whole call."""
+
+    def adopt(self, x: torch.Tensor) -> torch.Tensor:
+        """A DTensor becomes a sharded tensor. Others stay as they are."""
+        return x
+
+    @abc.abstractmethod
+    def export(self, x: torch.Tensor) -> torch.Tensor:
+        """As a DTensor."""
+
+    @abc.abstractmethod
+    def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """In the type and placements of one of the user's tensors."""
+
+
+class Ranks(abc.ABC):
+    """A team in one mesh."""
+
+    def __init__(self, team: Team, mesh: tuple[int, ...], members: Hashable = None) -> None:
+        self.team, self.mesh, self.whole = team, mesh, replicated(len(mesh))
+        self.identity = mesh, members  # parts mean the same to all ranks of one identity
+        self.ops_run = 0
+        # Op by op, nothing tells an `expand` in the backward how its users are split. Its shape does.
+        self.layouts_by_shape: dict[tuple[int, ...], Layout] = {}
+        self._forget_plans()
+
+    @abc.abstractmethod
+    def held_shape(self, geometry: Geometry, layout: Layout) -> tuple[int, ...]:
+        """That of this process's part."""
+
+    @abc.abstractmethod
+    def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """From this process's parts of the inputs, its parts of the outputs."""
+
+    @abc.abstractmethod
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
+        """The same for a graph, with autograd. `parts` are those of the sharded among the first call's `args`."""
+
+    def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
+        report_fallbacks(fallbacks, self.team.options.strict)
+
+    def _forget_plans(self) -> None:
+        self.cache = StrategyCache(self.mesh)
+        self._planned = functools.lru_cache(MAX_PLANS)(self._plan_anew)
+        self._rules: tuple[int, Callable[[], bool]] = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
+
+    def _plan_anew(self, request: Request) -> OpProgram:
+        op = plan_op(request, self.cache, self.team.options)
+        self._rules = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
+        return op
+
+    def plan(self, request: Request) -> OpProgram:
+        if REGISTRY.user_rules and not (len(REGISTRY.user_rules) == self._rules[0] and self._rules[1]()):
+            self._forget_plans()
+        op = self._planned(request)
+        if op.grown and not request.targets:
+            known = ((at, self.layouts_by_shape.get(op.outputs[at].geometry.shape)) for at in op.grown)
+            if targets := tuple((at, layout) for at, layout in known if layout):
+                return self._planned(request._replace(targets=targets))
+        return op
+
+    def remember(self, shape: tuple[int, ...], layout: Layout) -> None:
+        if layout != self.whole:
+            if len(self.layouts_by_shape) >= MAX_SHAPES:
+                self.layouts_by_shape.clear()
+            self.layouts_by_shape[shape] = layout
+
+    def read(self, value: Input) -> Part:
+        """It may communicate."""
+        if isinstance(value, torch.Tensor):
+            return Part(value, self.whole)
+        stale = []
+        while isinstance(value, View) and not value.is_current:
+            stale.append(value)
+            value = value.parent
+        if isinstance(value, Base) and value.cut:
+            value.part, value.cut = self.convert(value.geometry, value.part, value.cut), None
+        part = value.part
+        assert part is not None
+        if part.version != torch_private.version_of(part.tensor) and torch_private.backward_number() >= 0:
+            raise SpmdError(
+                f"A tensor of shape {value.geometry.shape} that the backward needs has been modified by an inplace "
+                "operation. Change a clone of it instead."
+            )
+        for view in reversed(stale):
+            request = Request(Signature(view.call, (view.parent.geometry,)), (part.layout,))
+            (part,) = self._run(self.plan(request), [part])
+            view.part, view.writes = part, view.base.writes
+        return part
+
+    def convert(self, geometry: Geometry, part: Part, layout: Layout, agree: bool = False) -> Part:
+        """With `agree`, every copy gets the bits of the first rank's."""
+        source = part.layout
+        if agree and not part.agreed:
+            placements = zip(source, self.mesh)
+            source = tuple(Partial("first") if each == REPLICATE and n > 1 else each for each, n in placements)
+        if source == layout:
+            return part
+        (result,) = self._run(self.plan(Request(Signature(IDENTITY, (geometry,)), (source,), ((0, layout),))), [part])
+        result.agreed |= agree
+        return result
+
+    def gather(self, value: Value) -> torch.Tensor:
+        """The whole tensor, with the same bits on every rank."""
+        part = value.part if isinstance(value, Base) else self.read(value)
+        return self.convert(value.geometry, part, self.whole, agree=True).tensor
+
+    def _run(self, op: OpProgram, parts: list[Part]) -> list[Part]:
+        if op.fallbacks:
+            self.report([dataclasses.replace(each, source=ir.current_line()) for each in op.fallbacks], op)
+        self.ops_run += 1
+        results = []
+        with torch_private.with_default_keys(), torch.no_grad(), torch_private.profiled(True):
+            tensors = self.execute(op, [part.tensor for part in parts])
+        for tensor, output in zip(tensors, op.outputs):
+            agreed = output.agreed or (output.view_of is not None and parts[output.view_of].agreed)
+            results.append(Part(tensor, output.layout, agreed))
+            self.remember(output.geometry.shape, output.layout)
+        return results
+
+    def apply(self, call: OpCall, operands: list[Input]) -> Any:
+        """Run an op that is no view. Each tensor among its results is a new `Base` or an `Operand`."""
+        inputs, uses = _inputs_of_write(call, operands) if op_calls.may_write(call.op) else (operands, ())
+        geometries = tuple([Geometry.of(x) if isinstance(x, torch.Tensor) else x.geometry for x in inputs])
+        signature = Signature(call, geometries, uses, torch.get_default_dtype())
+        has_generator = is_random(call.op) and any(isinstance(x, torch.Generator) for x in pytree.tree_leaves(call))
+        if has_generator or not (results := results_of(signature)) or not (uses or results.leaves != (None,)):
+            return self._apply_whole(call, operands)
+        leaves = list(results.leaves)
+        if uses or any(type(leaf) is Geometry for leaf in leaves):
+            parts = [self.read(x) for x in inputs]
+            count = sum(type(leaf) is Geometry for leaf in leaves)
+            written = [inputs[at] for at in signature.written] if uses else ()
+            targets = tuple((at, self.whole) for at, x in enumerate(written, count) if isinstance(x, torch.Tensor))
+            op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets))
+            made = self._run(op, parts)
+            bases = (Base(output.geometry, part, self) for output, part in zip(op.outputs, made))
+            leaves = [next(bases) if type(leaf) is Geometry else leaf for leaf in leaves]
+            for target, part in zip(written, made[count:]):
+                _write(target, part)
+        return leaves[0] if results.structure.is_leaf() else pytree.tree_unflatten(leaves, results.structure)
+
+    def _apply_whole(self, call: OpCall, operands: list[Input]) -> Any:
+        """For an op whose shapes depend on values, that has no shape function, or that runs for its effect."""
+        split = [x.geometry for x in operands if not isinstance(x, torch.Tensor) and split_dims(self.read(x).layout)]
+        if split:
+            size = sum(math.prod(each.shape) * each.dtype.itemsize for each in split)
+            self.report([Fallback("", str(call.op).removesuffix(".default"), ir.current_line(), size, _remedy(call))])
+        written = op_calls.written_positions(call)
+        tensors = [x if isinstance(x, torch.Tensor) else self.gather(x) for x in operands]
+        tensors = [x.clone() if at in written else x for at, x in enumerate(tensors)]
+        with torch_private.profiled(True):
+            result = call.run(tensors)
+
+        def held(x: torch.Tensor) -> Base:
+            geometry = Geometry.of(x)
+            return Base(geometry, self.convert(geometry, Part(x, self.whole), self.whole, is_random(call.op)), self)
+
+        for at in written:
+            self.apply(COPY, [operands[at], held(tensors[at])])
+        returned = {id(tensors[at]): Operand(at) for at in written}
+        return pytree.tree_map_only(
+            torch.Tensor, lambda x: returned.get(id(x)) or (held(x) if x.layout == torch.strided else x), result
+        )
+
+
+def _remedy(call: OpCall) -> str:
+    if is_random(call.op):
+        return "A generator's numbers cannot be drawn in shards: leave it out."
+    if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(call.op.tags):
+        return "The shape of its result depends on tensor values: use a mask with torch.where."
+    return "Its results cannot be planned ahead: give it a shape function and a rule, or replace it."
+
+
+def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], tuple[Use, ...]]:
+    """A view that is written stands for its base, which gets the new value."""
+    written, inputs, uses = op_calls.written_positions(call), [], []
+    places: dict[int, int] = {}
+    for at, x in enumerate(operands):
+        if at in written:
+            source, chain = (x, ()) if isinstance(x, torch.Tensor) else (x.base, x.chain)
+            uses.append(Use(places.setdefault(id(source), len(inputs)), chain, True))
+        else:
+            source = x
+            uses.append(Use(len(inputs), (), False))
+        inputs += [source] * (uses[-1].input == len(inputs))
+    return inputs, tuple(uses) if written else ()
+
+
+def _write(target: Input, part: Part) -> None:
+    if isinstance(target, torch.Tensor):
+        target.data.copy_(part.tensor)  # autograd has counted the write already, if it counts
+    else:
+        target.base.part = part
+        target.base.writes += 1

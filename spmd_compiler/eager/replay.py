@@ -1,0 +1,147 @@
+"""Joins a compiled graph's results to autograd, with a way round the compiled backward.
+
+That backward cannot be differentiated. Under `create_graph=True`, the graph's forward is run again op by op, and
+autograd differentiates that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.graph_edges import Edges
+from spmd_compiler.eager.graph_plans import Place
+from spmd_compiler.eager.ranks import Ranks
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.values import Base
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.parse import Options
+
+_has_warned = False
+
+
+class Replay:
+    """For one run of a graph."""
+
+    def __init__(self, edges: Edges, draws: bool, options: Options, place: Place) -> None:
+        self.edges, self.place = edges, place
+        self.has_own_draws = draws and not options.eager_random
+        self.generators = torch_private.generator_states() if draws and options.eager_random else None
+        self.tracks = torch.is_grad_enabled()
+        self.autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
+        ]
+
+    def keep(self, args: Sequence[Any]) -> list[Any]:
+        """The inputs, with copies of those that the graph is about to write."""
+        kept, buffers = list(args), defaultdict(list)
+        for at in self.edges.written if self.tracks else ():
+            if isinstance(x := args[at], Sharded):
+                part = x.ranks.read(x.value)
+                kept[at] = tensor.from_part(
+                    tensor.holding(x, part, part.layout), x.ranks, part.layout, x.value.geometry
+                )
+            elif x.requires_grad:
+                kept[at] = x.clone()
+            else:
+                buffers[x.dtype, x.device].append(at)
+        for positions in buffers.values():
+            for at, copy in zip(positions, torch_private.copies([args[at] for at in positions])):
+                kept[at] = copy
+        return kept
+
+    def attach(
+        self, kept: list[Any], held: list[Any], results: Sequence[Any], bases: list[Base | None], ranks: Ranks
+    ) -> list[Any]:
+        """The results at their global shapes. Those without a base stay plain."""
+        outputs = [result if base is None else Sharded(base) for result, base in zip(results, bases)]
+        tracked = [at for at, x in enumerate(results) if isinstance(x, torch.Tensor) and x.requires_grad]
+        if not tracked:
+            return outputs
+        self.tracked, self.ranks = tracked, ranks
+        self.layouts = [base.part.layout if (base := bases[at]) else ranks.whole for at in tracked]
+        self.numbers = {at: x for at, x in enumerate(kept) if not isinstance(x, torch.Tensor)}
+        self.compiled = torch_private.compiled_node(results, held)
+        inputs = [x if isinstance(x, torch.Tensor) else None for x in kept]
+        with torch.enable_grad():
+            joined = _Join.apply(self, [outputs[at] for at in tracked], *inputs, *(results[at] for at in tracked))
+        for at, output in zip(tracked, joined):
+            outputs[at] = output
+        return outputs
+
+    def differentiate(self, saved: Sequence[Any], grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        self._say_so()
+        # Aliases, so that a path from one input to another is not counted here.
+        inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
+        args = [x.clone() if at in self.edges.written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
+        with self._as_in_forward():
+            results = self.edges.module(*args)
+        ends = [(results[at], grad) for at, grad in zip(self.tracked, grads) if grad is not None]
+        sources = {at: x for at, x in enumerate(inputs) if x is not None and x.requires_grad}
+        if not (ends and sources):
+            return [None] * len(saved)
+        outputs = [end for end, _ in ends]
+        tangents = [grad if isinstance(end, Sharded) else tensor.whole(grad) for end, grad in ends]
+        found = torch.autograd.grad(outputs, list(sources.values()), tangents, create_graph=True, allow_unused=True)
+        return list(map(dict(zip(sources, found)).get, range(len(saved))))
+
+    def _say_so(self) -> None:
+        global _has_warned
+        remedy = 'Make this call under torch.compiler.set_stance("force_eager"), which runs it op by op.'
+        if self.has_own_draws:
+            raise SpmdError(
+                f"create_graph=True must run the graph at {self.place.line} again, but cannot repeat its random "
+                f"numbers. {remedy} Or pass fallback_random=True."
+            )
+        if torch_private.has_custom_backward(self.edges.module):
+            raise SpmdError(
+                f"create_graph=True meets a torch.autograd.Function in the graph at {self.place.line}, whose backward "
+                f"Dynamo has traced for one derivative only. {remedy}"
+            )
+        if not _has_warned:
+            _has_warned = True
+            warnings.warn(
+                f"A compiled backward cannot be differentiated, so create_graph=True runs the graph at "
+                f"{self.place.line} again, op by op. Its tensors stay sharded.",
+                stacklevel=2,
+            )
+
+    @contextlib.contextmanager
+    def _as_in_forward(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.tracks))
+            for kind, dtype, enabled in self.autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled))
+            if self.generators:
+                stack.enter_context(torch_private.using_generator_states(self.generators))
+            yield
+
+
+class _Join(tensor.Entrance):
+    """Takes the graph's inputs, and then its results. Gradients flow to the one or to the other."""
+
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, outputs: list[torch.Tensor], *tensors: Any) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.replay = replay
+        ctx.save_for_backward(*tensors[: -len(outputs)])
+        ctx.count = len(tensors) - len(outputs)
+        return tuple(x if isinstance(x, Sharded) else x.detach() for x in outputs)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        replay, differentiates = ctx.replay, torch.is_grad_enabled()
+        torch_private.skip_backward(replay.compiled, differentiates or all(grad is None for grad in grads))
+        if differentiates:
+            return None, None, *replay.differentiate(ctx.saved_tensors, grads), *[None] * len(grads)
+        pairs = zip(grads, replay.layouts)
+        parts = [None if grad is None else tensor.to_part(grad, replay.ranks, layout) for grad, layout in pairs]
+        return None, None, *[None] * ctx.count, *parts

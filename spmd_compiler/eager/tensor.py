@@ -1,0 +1,430 @@
+"""The tensor type that carries shards between graphs.
+
+It has the shape and strides that one process would see, and no memory of its own. Autograd lies above it, so every
+rank records the graph of one process, and any derivative of it is again ops on sharded tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager import op_calls
+from spmd_compiler.eager.op_calls import OpCall
+from spmd_compiler.eager.op_programs import Operand, Signature, results_of
+from spmd_compiler.eager.ranks import Input, Ranks
+from spmd_compiler.eager.values import Base, Geometry, Part, Value, View
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.memory_order import in_order, permuted
+from spmd_compiler.planner import pins, pipeline
+from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.placements import Layout, describe, split_dims
+from spmd_compiler.torch_private import Op, pytree
+
+aten = torch.ops.aten
+untraced = torch.compiler.disable
+# The functions that lead to an op of `REGISTRY.composites`, which must be caught above autograd.
+COMPOSITES = (
+    F.scaled_dot_product_attention,
+    F.multi_head_attention_forward,
+    F.adaptive_avg_pool2d,
+    F.adaptive_avg_pool3d,
+)
+_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+
+
+class Sharded(torch_private.TracedAsPlain):
+    __module__ = "torch"  # opt_einsum and its like choose their backend by it
+    value: Value
+
+    @staticmethod
+    def __new__(cls, value: Value) -> Sharded:
+        shape, strides, offset, dtype, device = value.geometry
+        tensor = torch_private.new_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
+        tensor.value = value
+        return tensor
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.value.base.ranks
+
+    @classmethod
+    @untraced
+    def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _handler_of(op)(op, args, kwargs or {})
+
+    @classmethod
+    @untraced
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if special := SPECIAL_FUNCTIONS.get(function):
+            return special(*args, **kwargs or {})
+        with torch_private.without_subclass_functions():
+            if getattr(function, "__name__", "") == "__get__":
+                return function(*args)
+            with torch_private.profiled(False):
+                return _call(function, args, kwargs or {})
+
+    @untraced
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """It never communicates, so one rank alone may print."""
+        if (tensor := self._if_whole_here()) is not None:
+            return repr(tensor)
+        part, (shape, _, _, dtype, _) = self.value.part, self.value.geometry
+        placed = f", placements=[{describe(part.layout)}]" if part else ""
+        return f"tensor(<on {self.ranks.team.count} ranks>, size={shape}, dtype={dtype}{placed})"
+
+    @untraced
+    def __format__(self, spec: str) -> str:
+        tensor = self._if_whole_here()
+        return format(tensor, spec) if tensor is not None else format(self.item(), spec) if spec else repr(self)
+
+    def _if_whole_here(self) -> torch.Tensor | None:
+        base = self.value.base
+        if split_dims(base.part.layout):
+            return None
+        with torch_private.with_default_keys():
+            return functools.reduce(lambda x, view: view.run([x]), self.value.chain, base.part.tensor)
+
+    @untraced
+    def tolist(self) -> Any:
+        return self.ranks.gather(self.value).tolist()
+
+    @untraced
+    def numpy(self, *, force: bool = False) -> Any:
+        array = whole(self).numpy(force=force)
+        array.flags.writeable = False  # it shares no memory with this tensor, so a write would be lost
+        return array
+
+    @untraced
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(self._exported(), memo)
+
+    @untraced
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._exported().__reduce_ex__(protocol)
+
+    def _exported(self) -> torch.Tensor:
+        return self.ranks.gather(self.value).detach().requires_grad_(self.requires_grad)
+
+
+# Between plain tensors and sharded ones. Each way is the other's backward.
+
+
+class Entrance(torch.autograd.Function):
+    """It makes sharded tensors of plain ones."""
+
+
+class _FromPart(Entrance):
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, base: Base) -> Sharded:
+        ctx.set_materialize_grads(False)
+        ctx.ranks, ctx.layout = base.ranks, base.part.layout
+        return Sharded(base)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        if grad is not None and not split_dims(ctx.layout):
+            return whole(grad), None
+        return None if grad is None else to_part(grad, ctx.ranks, ctx.layout, agree=True), None
+
+
+class _ToPart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Sharded, part: Part, home: Layout) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.place = x.value.geometry, x.ranks, part.layout, home
+        return part.tensor.detach()
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[Sharded | None, None, None]:
+        torch_private.unprofile_nodes((node for node, _ in ctx.next_functions), Entrance)
+        if grad is None or isinstance(grad, Sharded):
+            return grad, None, None
+        like, ranks, layout, home = ctx.place
+        result = from_part(torch_private.waited(grad), ranks, layout, like)
+        result.value.base.cut = home if home != layout else None
+        return result, None, None
+
+
+def from_part(tensor: torch.Tensor, ranks: Ranks, layout: Layout, like: Geometry | None = None) -> Sharded:
+    """The tensor of which this process holds `tensor`. Unless that is all of it, `like` gives its shape."""
+    geometry = like.dense()._replace(dtype=tensor.dtype) if like else Geometry.of(tensor)
+    ranks.remember(geometry.shape, layout)
+    base = Base(geometry, Part(tensor.detach(), layout), ranks)
+    return _FromPart.apply(tensor, base) if tensor.requires_grad and torch.is_grad_enabled() else Sharded(base)
+
+
+def to_part(x: torch.Tensor, ranks: Ranks, layout: Layout, agree: bool = False) -> torch.Tensor:
+    """What this process holds of `x`, once that lies as `layout` says."""
+    x = on_ranks(x, ranks)
+    if not isinstance(x, Sharded):
+        if not split_dims(layout):
+            return x
+        x = from_part(x, ranks, ranks.whole)
+    source = x.value.part if isinstance(x.value, Base) else ranks.read(x.value)
+    part, order = ranks.convert(x.value.geometry, source, layout, agree), x.value.geometry.order
+    if not permuted(part.tensor, order).is_contiguous():
+        part = Part(in_order(part.tensor, order), layout, part.agreed)
+    return holding(x, part, source.layout)
+
+
+def holding(x: Sharded, part: Part, home: Layout) -> torch.Tensor:
+    """The tensor of a part of `x`, from which gradients flow to `x` in the layout `home`."""
+    return _ToPart.apply(x, part, home) if x.requires_grad and torch.is_grad_enabled() else part.tensor.detach()
+
+
+def whole(x: torch.Tensor) -> torch.Tensor:
+    return to_part(x, x.ranks, x.ranks.whole, agree=True) if isinstance(x, Sharded) else x
+
+
+def on_ranks(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """A tensor that another model has left on another mesh becomes whole."""
+    is_foreign = isinstance(x, Sharded) and x.ranks is not ranks and x.ranks.identity != ranks.identity
+    return whole(x) if is_foreign else x
+
+
+# Above autograd
+
+
+def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensors = [x for value in (*args, *kwargs.values()) for x in _listed(value) if isinstance(x, torch.Tensor)]
+    plain = [x for x in tensors if not isinstance(x, Sharded)]
+    if plain and _writes_plain(function, args, kwargs):
+        args, kwargs = pytree.tree_map_only(Sharded, whole, (args, kwargs))
+        return function(*args, **kwargs)
+    sharded = next((x for x in tensors if isinstance(x, Sharded)), None)
+    if sharded is None or function.__name__ == "__set__":
+        return function(*args, **kwargs)
+    entered = {id(x): new for x in plain if (new := _entered(x, sharded.ranks)) is not x}
+
+    def swapped(x: Any) -> Any:
+        return type(x)(map(swapped, x)) if type(x) in (list, tuple) else entered.get(id(x), x)
+
+    if entered:
+        args, kwargs = swapped(tuple(args)), {name: swapped(value) for name, value in kwargs.items()}
+    if function in COMPOSITES or (function is F.pad and "circular" in (*args[2:3], kwargs.get("mode"))):
+        with pipeline.tracing(), torch_private.python_dispatcher():
+            return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    for x in plain if entered else ():
+        if isinstance(new := entered.get(id(x)), Sharded) and new.value.base.writes:  # as by `max_norm`
+            x.data.copy_(sharded.ranks.team.export_like(new.detach(), x))
+    return result
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if type(value) in (list, tuple) else (value,)
+
+
+def _writes_plain(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    name = function.__name__.partition(".")[0]
+    writes_first = name in WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
+    targets = _listed(kwargs.get("out", args[0] if writes_first and args else None))
+    return any(isinstance(x, torch.Tensor) and not isinstance(x, Sharded) for x in targets)
+
+
+def _entered(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """Autograd must see where a plain tensor meets sharded ones, so that its gradient can be plain too."""
+    x = ranks.team.adopt(x)
+    is_tracked = x.requires_grad and torch.is_grad_enabled()
+    return from_part(x, ranks, ranks.whole) if is_tracked and not isinstance(x, Sharded) else x
+
+
+def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, inputs: Any, **options: Any) -> Any:
+    """Calls autograd with edges in place of tensors. Python that the backward runs must still find its way here."""
+    outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    grads = list(grads) if isinstance(grads, list | tuple) else [grads] * len(outputs)
+    for at, (output, grad) in enumerate(zip(outputs, grads)):
+        if not isinstance(output, Sharded):
+            grads[at] = grad if grad is None else whole(grad)
+            continue
+        if not output.requires_grad:
+            raise RuntimeError(f"element {at} of tensors does not require grad and does not have a grad_fn")
+        if grad is None and (output.numel() != 1 or not output.is_floating_point()):
+            raise RuntimeError("grad can be implicitly created only for real scalar outputs")
+        grad = torch.ones_like(output) if grad is None else output.ranks.team.adopt(grad)
+        grads[at] = grad if isinstance(grad, Sharded) else from_part(grad, output.ranks, output.ranks.whole)
+    torch_private.unprofile_nodes((output.grad_fn for output in outputs if isinstance(output, Sharded)), Entrance)
+    inputs = None if inputs is None else list(map(_edge, _listed(inputs)))
+    return function(list(map(_edge, outputs)), grads, inputs, **options)
+
+
+def _edge(x: Any) -> Any:
+    return torch.autograd.graph.get_gradient_edge(x) if isinstance(x, Sharded) else x
+
+
+def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any) -> Any:
+    def run(edges: Any, grads: Any, sources: Any, **options: Any) -> Any:
+        return torch.autograd.grad(edges, sources, grads, **options)
+
+    options |= {"allow_unused": True} if materialize_grads else {}
+    found = _differentiate(run, outputs, grad_outputs, inputs, **options)
+    pairs = zip(found, _listed(inputs))
+    return tuple(torch.zeros_like(x) if grad is None and materialize_grads else grad for grad, x in pairs)
+
+
+def _backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
+    def run(edges: Any, grads: Any, sources: Any, **options: Any) -> None:
+        torch.autograd.backward(edges, grads, *flags, inputs=sources, **options)
+
+    _differentiate(run, tensors, options.pop("gradient", grad_tensors), inputs, **options)
+
+
+def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
+    if not isinstance(x, Sharded):
+        x.data = whole(data.detach())
+        return
+    if data.dtype != x.dtype or data.device != x.device:
+        raise SpmdError(f"`.data` is given another type at {ir.current_line()}. Assign a new tensor instead.")
+    data = data if isinstance(data, Sharded) else from_part(data.detach(), x.ranks, x.ranks.whole)
+    _become(x, data.value)
+
+
+def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
+    layout = edge_layout(
+        x.shape, pins.checked_dims(axes, tuple(x.shape), x.ranks.mesh, ir.current_line()), x.ranks.mesh
+    )
+    return from_part(to_part(x, x.ranks, layout), x.ranks, layout, x.value.geometry)
+
+
+SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.autograd.grad: _grad,
+    torch.autograd.backward: _backward,
+    torch.Tensor.backward: _backward,
+    torch.Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    torch.Tensor.record_stream: lambda *_: None,
+    pins.pin: _pin,
+}
+
+
+# Below autograd
+
+
+@functools.cache
+def _handler_of(op: Op) -> Callable[[Op, Any, Any], Any]:
+    if op in _READS:
+        return _READS[op]
+    if REGISTRY.composites.get(op) or torch_private.is_only_composite(op):
+        return _decompose  # only under inference mode do these come this far
+    if torch.Tag.inplace_view in op.tags:
+        return _change_geometry
+    return _refuse_collective if op.namespace == "c10d" else _view if op.is_view else _compute
+
+
+def _decompose(op: Op, args: Any, kwargs: Any) -> Any:
+    function = REGISTRY.composites.get(op) or functools.partial(torch_private.stock_composite, op)
+    return function(*args, **kwargs)
+
+
+def _compute(op: Op, args: Any, kwargs: Any) -> Any:
+    call, tensors = op_calls.take_apart(op, args, kwargs)
+    ranks = next(x for x in tensors if isinstance(x, Sharded)).ranks
+    with torch_private.with_default_keys():
+        if _writes_plain_gradient():
+            return call.run([x.ranks.gather(x.value) if isinstance(x, Sharded) else x for x in tensors])
+        return _wrapped(ranks.apply(call, [_input(x, ranks) for x in tensors]), tensors)
+
+
+def _input(x: torch.Tensor, ranks: Ranks) -> Input:
+    if not isinstance(x, Sharded):
+        return x
+    own = x.value.base.ranks
+    return x.value if own is ranks or own.identity == ranks.identity else own.gather(x.value)
+
+
+def _wrapped(result: Any, operands: list[torch.Tensor]) -> Any:
+    if isinstance(result, Base):
+        return Sharded(result)
+    if isinstance(result, Operand):
+        return operands[result.position]
+    return type(result)(_wrapped(each, operands) for each in result) if type(result) in (list, tuple) else result
+
+
+def _writes_plain_gradient() -> bool:
+    """A custom autograd function may hand a plain weight a sharded gradient."""
+    leaf = torch_private.leaf_being_accumulated()
+    return leaf is not None and not isinstance(leaf, Sharded)
+
+
+def _view(op: Op, args: Any, kwargs: Any) -> Any:
+    call, (x, *others) = op_calls.take_apart(op, args, kwargs)
+    if others or _writes_plain_gradient():
+        return _compute(op, args, kwargs)
+    value = x.value
+    # A view of a normal tensor is normal, also under inference mode.
+    with torch.inference_mode(x.is_inference()) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        if op is aten.detach.default or op is aten.alias.default:
+            return Sharded(value)
+        if calls := op_calls.single_views(call, value.geometry.shape):
+            _geometry_of(call, value)  # refuses wrong sizes
+        return Sharded(_viewed(value, call)) if calls is None else [Sharded(_viewed(value, each)) for each in calls]
+
+
+def _geometry_of(call: OpCall, value: Value) -> Geometry:
+    results = results_of(Signature(call, (value.geometry,)))
+    assert results is not None
+    return results.leaves[0]
+
+
+def _viewed(value: Value, call: OpCall) -> Value:
+    geometry = _geometry_of(call, value)
+    if call.op is aten.as_strided.default:  # it reads the base's memory, whatever view it is called on
+        value, call = value.base, OpCall(call.op, (op_calls.TENSOR, *geometry[:3]))
+    return View(geometry, value.base, value, call)
+
+
+def _change_geometry(op: Op, args: Any, kwargs: Any) -> Any:
+    x, name = args[0], op.overloadpacket.__name__.removesuffix("_")
+    view = getattr(getattr(aten, name, None), op.__name__.partition(".")[2], None)
+    if op is aten.resize_.default and tuple(args[1]) == x.value.geometry.shape:
+        return x
+    if not isinstance(x, Sharded) or not getattr(view, "is_view", False):
+        raise SpmdError(f"{op} at {ir.current_line()} replaces the memory of a tensor. Assign a new tensor instead.")
+    _become(x, _view(view, args, kwargs).value)
+    return x
+
+
+def _become(x: Sharded, value: Value) -> None:
+    x.value = value
+    torch_private.set_geometry(x, *value.geometry[:3])
+
+
+def _refuse_collective(op: Op, args: Any, kwargs: Any) -> Any:
+    def held(x: Sharded) -> torch.Tensor:
+        if not isinstance(x.value, Base) or split_dims(x.value.part.layout):
+            raise SpmdError(
+                f"{op} at {ir.current_line()} sends a tensor that is split over ranks. Reduce it first, or make that "
+                "call outside the compiled model."
+            )
+        x.value.part, x.value.writes = Part(x.value.part.tensor.clone(), x.value.part.layout), x.value.writes + 1
+        return x.value.part.tensor
+
+    args, kwargs = pytree.tree_map_only(Sharded, held, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _item(op: Op, args: Any, kwargs: Any) -> Any:
+    with torch_private.with_default_keys():
+        return args[0].ranks.gather(args[0].value).item()
+
+
+def _equal(op: Op, args: Any, kwargs: Any) -> bool:
+    return args[0].shape == args[1].shape and bool(aten.eq(*args).all())
+
+
+def _allclose(op: Op, args: Any, kwargs: Any) -> bool:
+    return bool(torch.isclose(*args, **kwargs).all())
+
+
+_READS = {aten._local_scalar_dense.default: _item, aten.equal.default: _equal, aten.allclose.default: _allclose}

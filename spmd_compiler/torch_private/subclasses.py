@@ -1,0 +1,192 @@
+"""What a tensor subclass without memory of its own needs of the dispatcher and of autograd."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload as Op
+from torch._subclasses import fake_tensor, functional_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+Ints = Sequence[int]
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+HAS_NO_SHAPE_FUNCTION = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+
+_INCLUDED = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.ADInplaceOrView)
+_EXCLUDED = functools.reduce(
+    torch._C.DispatchKeySet.add,
+    [key for name, key in torch._C.DispatchKey.__members__.items() if name.startswith("Autocast")],
+    torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU),
+)
+
+new_wrapper = torch.Tensor._make_wrapper_subclass
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+python_dispatcher = enable_python_dispatcher
+backward_number = torch._C._current_graph_task_id  # -1 outside a backward
+
+
+class TracedAsPlain(torch.Tensor):
+    """Dynamo takes an instance for a plain tensor of its shape, and hands the backend the instance itself."""
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return [], (self.dtype, self.device, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(_: Any, context: Any, shape: Ints, strides: Ints) -> torch.Tensor:
+        dtype, device, offset = context
+        mode: Any = torch._guards.detect_fake_mode()
+        return mode.fake_tensor_converter.from_meta_and_device(mode, _meta(shape, strides, offset, dtype), device)
+
+    def _is_view(self) -> bool:
+        """Dynamo would replay the view, and expect a subclass of it."""
+        return False
+
+
+def _meta(shape: Ints, strides: Ints, offset: int, dtype: torch.dtype) -> torch.Tensor:
+    extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides) if size)
+    storage = torch.empty(extent, dtype=dtype, device="meta").untyped_storage()
+    return torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides)
+
+
+def strided_fake(mode: Any, shape: Ints, strides: Ints, offset: int, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    return mode.fake_tensor_converter.from_meta_and_device(mode, _meta(shape, strides, offset, dtype), device)
+
+
+def set_geometry(wrapper: torch.Tensor, shape: Ints, strides: Ints, offset: int) -> None:
+    """As `unsqueeze_` and its like change it."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        was_included = torch._C._meta_in_tls_dispatch_include()
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            wrapper.as_strided_(shape, strides, offset)
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(was_included)
+
+
+def with_default_keys() -> contextlib.AbstractContextManager[Any]:
+    """As at the top of a program. Inside `__torch_dispatch__`, a lazy conjugate or negation would be ignored."""
+    return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+
+
+@contextlib.contextmanager
+def as_at_top_level() -> Iterator[None]:
+    """The context in which to trace, from wherever the user's code has called an op."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.utils._python_dispatch._disable_current_modes(),
+            with_default_keys(),
+            torch._C._EnableTorchFunction(),
+            _without_hooks(),
+        ):
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It leaves its operands as they are. An operand that it returns has the value that it wrote there."""
+    return functional_tensor.dispatch_functionalize(function, functional_tensor.FunctionalTensorMode())
+
+
+def fakes_of(values: Sequence[Any], require_grad: Sequence[bool]) -> list[Any]:
+    """Leaves with fixed sizes, in a new mode."""
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+    def fake(x: torch.Tensor, flag: bool) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return strided_fake(mode, x.shape, x.stride(), int(x.storage_offset()), x.dtype, x.device).requires_grad_(
+                flag
+            )
+
+    return [fake(x, flag) if isinstance(x, torch.Tensor) else x for x, flag in zip(values, require_grad)]
+
+
+@contextlib.contextmanager
+def tracing_context_of(fakes: Sequence[Any]) -> Iterator[None]:
+    """What Dynamo provides for a backend, for one that compiles later. Inductor's caches need it."""
+    modes = [x.fake_mode for x in fakes if isinstance(x, fake_tensor.FakeTensor)]
+    mode = modes[0] if modes else fakes_of([torch.empty(0)], [False])[0].fake_mode
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    with (
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        _without_hooks() if hooks else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def _without_hooks() -> contextlib.AbstractContextManager[Any]:
+    """A user's checkpoint must not count what fakes save. Under `torch.func`, no hooks are allowed."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+
+
+def new_static_fake_mode() -> Any:
+    """An op whose shape depends on values raises one of NEEDS_VALUES in it."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def leaf_being_accumulated() -> torch.Tensor | None:
+    """The tensor whose `grad` autograd is writing just now."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+@functools.cache
+def written_names(op: Op) -> tuple[str, ...]:
+    return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
+
+
+def is_only_composite(op: Op) -> bool:
+    """Whether autograd would have replaced it by other ops."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Of tensors of one type and device, in one launch."""
+    return torch._foreach_mul(tensors, True)
+
+
+def generator_states() -> list[torch.Tensor]:
+    """Of the CPU, and of this rank's GPU if it uses one."""
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+@contextlib.contextmanager
+def using_generator_states(states: Sequence[torch.Tensor]) -> Iterator[None]:
+    def install(chosen: Sequence[torch.Tensor]) -> None:
+        for state, setter in zip(chosen, (torch.set_rng_state, torch.cuda.set_rng_state)):
+            setter(state)
+
+    own = generator_states()
+    install(states[: len(own)])
+    try:
+        yield
+    finally:
+        install(own)
+
+
+def dynamo_is_off() -> bool:
+    stance = torch._dynamo.eval_frame._stance.stance
+    return stance == "force_eager" or bool(torch._dynamo.config.disable)
