@@ -42,6 +42,10 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
         "copies": Contender("spmd, 1 rank", "spmd", copies=ranks, options=ours),
         "stock": Contender(f"spmd, {several}, kernels=False", "spmd", ranks, options=ours | {"kernels": False}),
         "spmd": Contender(f"spmd, {several}", "spmd", ranks, options=ours),
+        "breaks": Contender(
+            f"spmd, {several}, a break after each stage", "spmd", ranks, options=ours | {"breaks": True}
+        ),
+        "op-by-op": Contender(f"spmd, {several}, op by op", "spmd", ranks, options={"compile_after": sys.maxsize}),
         "weak": Contender(f"spmd, {several}, {ranks}x the width", "spmd", ranks, widen=ranks, options=ours),
     }
     if args.memory_budget:
@@ -50,7 +54,7 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
     if unknown := set(args.only or ()) - set(everyone):
         sys.exit(f"Unknown contenders: {', '.join(unknown)}. Choose from {', '.join(everyone)}.")
     if workload not in ("convnext", "convnext_wide"):
-        del everyone["jax"]
+        del everyone["jax"], everyone["breaks"]
     if args.device == "cuda":
         del everyone["threads"], everyone["copies"]
     return {key: each for key, each in everyone.items() if key == "eager" or key in (args.only or everyone)}

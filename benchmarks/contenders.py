@@ -51,7 +51,10 @@ class TorchTrainer:
         if self.tool == "spmd":
             import spmd_compiler
 
-            return spmd_compiler.compile(self.model, strict=True, **self.options)
+            options = dict(self.options)
+            for stage in self.model.stages if options.pop("breaks", False) else ():
+                stage.register_forward_hook(lambda *_: print(end=""))
+            return spmd_compiler.compile(self.model, strict=True, **options)
         if self.tool == "spmd-whole":
             return torch.compile(self.model, backend="spmd", fullgraph=True, options={"strict": True, **self.options})
         return self.model if self.tool.endswith("eager") else torch.compile(self.model, options=self.options)
@@ -106,26 +109,29 @@ class TorchTrainer:
 
 def time_our_passes() -> list[float]:
     """A cell that adds up the seconds spent in this project's passes, with the traces that only they need."""
-    from spmd_compiler.backend import entry, rank_compiler, sharded_outputs
+    from spmd_compiler.backend import entry, rank_compiler
+    from spmd_compiler.eager import graphs
     from spmd_compiler.planner import pipeline
 
-    total = [0.0]
+    total, depth = [0.0], [0]
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             before = time.perf_counter()
+            depth[0] += 1
             result = function(*args, **kwargs)
-            total[0] += time.perf_counter() - before
+            depth[0] -= 1
+            total[0] += 0 if depth[0] else time.perf_counter() - before
             return result
 
         return run
 
     for owner, names in (
-        (pipeline.Planner, ["partition"]),
+        (pipeline.Planner, ["partition", "run"]),
         (rank_compiler, ["localize", "replace_body", "finish"]),
         (rank_compiler.PlanRecord, ["of"]),
         (entry, ["choose_mesh"]),
-        (sharded_outputs.ShardedOutputs, ["mark"]),
+        (graphs, ["plan_graph"]),
     ):
         for name in names:
             setattr(owner, name, timed(getattr(owner, name)))

@@ -1,6 +1,6 @@
 """Compare library models with one eager process, in train mode and float64, at small odd sizes.
 
-    python benchmarks/model_table.py [NAME ...]                 three simulated ranks
+    python benchmarks/model_table.py [NAME ...] [--op-by-op]    three simulated ranks
     torchrun --standalone --nproc-per-node 3 benchmarks/model_table.py [NAME ...]     real ranks and Inductor
 
 It needs the `models` extra. `pretrained_resnet18` downloads its weights, and runs only when it is named.
@@ -104,11 +104,9 @@ def measure(case: Case) -> list[Any]:
     model = case.build().to(dtype).train(case.training).requires_grad_(case.training)
     inputs = torch.randn(case.shape, dtype=dtype, requires_grad=case.training), *case.extra_inputs
     if "RANK" in os.environ:
-        options = {"shard": -1, "fallback_random": True}
+        options = {"shard": -1, "fallback_random": True, "fullgraph": True}
         plan = spmd_compiler.explain(model, *inputs, mesh=int(os.environ["WORLD_SIZE"]), shard=-1, strict=case.strict)
-        got = run_step(
-            model, inputs, lambda module: torch.compile(module, backend="spmd", fullgraph=True, options=options)
-        )
+        got = run_step(model, inputs, lambda module: spmd_compiler.compile(module, **options))
         errors = compare(got, run_step(model, inputs, lambda module: module), TOLERANCE[dtype])
     else:
         report = check(model, *inputs, mesh=3, shard=-1, strict=case.strict, tolerance=TOLERANCE[dtype])
@@ -130,7 +128,10 @@ def measure(case: Case) -> list[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help=", ".join(CASES))
-    names = parser.parse_args().names or [name for name, case in CASES.items() if case.training]
+    parser.add_argument("--op-by-op", action="store_true", help="with Dynamo switched off")
+    args = parser.parse_args()
+    torch.compiler.set_stance("force_eager" if args.op_by_op else "default")
+    names = args.names or [name for name, case in CASES.items() if case.training]
     if unknown := set(names) - set(CASES):
         parser.error(f"unknown: {', '.join(unknown)}")
     warnings.simplefilter("ignore", spmd_compiler.FallbackWarning)

@@ -19,3 +19,7 @@ class PlanError(SpmdError):
 
 class GraphBreak(SpmdError):
     """Code that had to be one graph is not."""
+
+
+class NeedsValues(SpmdError):
+    """A model cannot be planned without real tensors."""

@@ -118,7 +118,7 @@ class Runner:
     def _tracing(self) -> Iterator[None]:
         naming = torch_private.naming_graph_breaks if self.settings.fullgraph else torch_private.allowing_graph_breaks
         try:
-            with naming(), torch_private.without_recompile_limits():
+            with naming(), torch_private.with_own_recompile_limits():
                 yield
         except RuntimeError as error:
             if not isinstance(error, SpmdError) and "mixed torch.Tensor and DTensor" in str(error):

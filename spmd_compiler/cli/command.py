@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -16,19 +17,17 @@ from typing import Any
 
 from spmd_compiler import torch_private
 from spmd_compiler.cli import model_file
-from spmd_compiler.cli.deviceless import with_gpu_calls_ignored
-from spmd_compiler.cli.inspection import RANK_PASSES, check_model, nodes_after
+from spmd_compiler.cli.inspection import RANK_PASSES
+from spmd_compiler.cli.subjects import examine
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import format_size, parse_size
 from spmd_compiler.options.machines import FIGURES, PRESETS
 from spmd_compiler.options.parse import Options
-from spmd_compiler.planner.fit_ranks import fit
-from spmd_compiler.planner.pipeline import PASSES, Planner
+from spmd_compiler.planner.pipeline import PASSES
 from spmd_compiler.plans import report
-from spmd_compiler.plans.explanation import joint_graph, planning_options
+from spmd_compiler.plans.explanation import planning_options
 from spmd_compiler.plans.page import render_page
 from spmd_compiler.plans.plan import Plan
-from spmd_compiler.plans.summary import summarize
 
 OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}
 
@@ -96,11 +95,9 @@ def _dump(args: argparse.Namespace) -> None:
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}
     with _printing_to_stderr():
-        model, inputs = model_file.load(args.file, args.model, args.input)
-        planner = Planner(*with_gpu_calls_ignored(lambda: joint_graph(model, inputs, options)), options)
-        mesh = fit(planner, limit, OPTIMIZER_STATES[args.optimizer]) if limit else planner.choose_mesh(2)
-        split = planner.choose_split(mesh)
-        plan = summarize(planner.run(split))
+        subject = examine(functools.partial(model_file.load, args.file, args.model, args.input), options)
+        plan = subject.fit(limit, OPTIMIZER_STATES[args.optimizer]) if limit else subject.plan()
+        mesh = plan.mesh
         if limit:
             extra["fit"] = {"limit_bytes": limit, "ranks": math.prod(mesh), "optimizer": args.optimizer}
             notes["fit"] = (
@@ -108,16 +105,12 @@ def _dump(args: argparse.Namespace) -> None:
                 f"with --optimizer {args.optimizer}"
             )
         if args.check:
-            errors = check_model(
-                lambda: model_file.load(args.file, args.model, args.input, real=True), plan, split, options
-            )
+            errors = subject.check(plan)
             extra["check"] = {"errors": errors}
             notes["check"] = f"{len(errors)} results equal one process; the largest error is {max(errors.values()):.0e}"
         shown = plan
         if args.after or args.rank is not None:
-            shown = dataclasses.replace(
-                plan, nodes=nodes_after(planner, split, args.after or "localize", args.rank or 0)
-            )
+            shown = dataclasses.replace(plan, nodes=subject.nodes_after(args.after or "localize", args.rank or 0))
     shown = report.filtered(shown, args.filter) if args.filter else shown
     if args.format == "html":
         print(render_page(plan, shown.nodes, " ".join(filter(None, [args.file.name, args.model])), notes), flush=True)

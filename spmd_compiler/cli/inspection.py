@@ -24,7 +24,7 @@ from spmd_compiler.planner.rank_pipeline import RANK_PASSES, rank_program
 from spmd_compiler.planner.search import Split
 from spmd_compiler.plans.plan import Node, Plan
 from spmd_compiler.plans.summary import describe_nodes
-from spmd_compiler.testing.comparison import compare, run_step, simulate_and_compare
+from spmd_compiler.testing.comparison import compare, run_step, simulate_and_compare, simulate_calls
 from spmd_compiler.testing.network import CollectiveMismatch
 from spmd_compiler.torch_private import pytree
 
@@ -45,27 +45,33 @@ def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[N
     return describe_nodes(graph, dict(zip(names, program.input_names.values())))
 
 
-def check_model(load: Callable[[], Model], plan: Plan, split: Split, options: Options) -> dict[str, float]:
-    """The relative error of each result."""
+def check_model(load: Callable[[], Model], plan: Plan, split: Split | None, options: Options) -> dict[str, float]:
+    """The relative error of each result. A model that is not one graph has no `split`."""
     ranks, needed = math.prod(plan.mesh), SIMULATION_FACTOR * plan.peak_bytes_one_device
     if ranks > MAX_SIMULATED_RANKS:
         raise SpmdError(f"--check simulates at most {MAX_SIMULATED_RANKS} ranks, not {ranks:,}. Use a smaller mesh.")
-    if needed > _physical_memory():
+    if needed > physical_memory():
         raise SpmdError(f"--check would need about {format_size(needed)} of memory. Pass a smaller --input.")
-    options = dataclasses.replace(options, sharded_edges=False, memory_budget=None, inductor={"fallback_random": True})
+    options = dataclasses.replace(options, memory_budget=None, inductor={"fallback_random": True})
     model, inputs = load()
     inputs = _with_floats(inputs, lambda x: x.detach().requires_grad_())
 
+    def simulate(model: Callable[..., Any], inputs: Any, tolerance: float | None = None) -> dict[str, float]:
+        if split is None:
+            return simulate_calls(model, inputs, options, tolerance).errors
+        whole_edges = dataclasses.replace(options, sharded_edges=False)
+        return simulate_and_compare(model, inputs, whole_edges, tolerance, split=split).errors
+
     def check() -> dict[str, float]:
         try:
-            return simulate_and_compare(model, inputs, options, split=split).errors
+            return simulate(model, inputs)
         except CollectiveMismatch:
             raise
         except AssertionError:
             if not (wide := _in_float64_if_that_differs(model, inputs)):
                 raise
         print("The model amplifies rounding, so it is checked in float64.", file=sys.stderr)
-        return simulate_and_compare(*wide, options, DOUBLE_TOLERANCE, split=split).errors
+        return simulate(*wide, DOUBLE_TOLERANCE)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # the summary lists them
@@ -94,5 +100,5 @@ def _in_float64_if_that_differs(model: Callable[..., Any], inputs: tuple[Any, ..
     return None
 
 
-def _physical_memory() -> float:
+def physical_memory() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf

@@ -18,13 +18,15 @@ class Footprint(NamedTuple):
     gradients: int
 
 
-def footprint(program: ir.Program) -> Footprint:
-    points, weights = memory.timeline(program), sum(map(memory.stored_bytes, program.weights))
+def footprint(program: ir.Program, on_one_device: bool = False) -> Footprint:
+    size = memory.whole_bytes if on_one_device else memory.stored_bytes
+    points = memory.one_device_timeline(program) if on_one_device else memory.timeline(program)
+    weights = sum(map(size, program.weights))
     turn = next((at for at, (node, _) in enumerate(points) if ir.is_backward(node)), None)
     kept = 0
     if turn:
         outputs = {node for node in program.outputs[: program.forward_outputs] if ir.is_tensor(node)}
-        kept = max(points[turn - 1][1] - weights - sum(map(memory.stored_bytes, outputs)), 1)
+        kept = max(points[turn - 1][1] - weights - sum(map(size, outputs)), 1)
     return Footprint(max((live for _, live in points), default=0), weights, kept, memory.trained_bytes(program))
 
 

@@ -66,21 +66,26 @@ def peak_bytes(program: ir.Program) -> int:
 
 
 def one_device_peak_bytes(program: ir.Program) -> int:
+    return max((live for _, live in one_device_timeline(program)), default=0)
+
+
+def whole_bytes(node: fx.Node) -> int:
+    return ir.type_of(node).nbytes if ir.is_tensor(node) else 0
+
+
+def one_device_timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
     """For the same program, whole."""
 
     def kind(node: fx.Node) -> Kind:
         return Kind.VIEW if ir.step_of(node) else kind_of(node)
 
-    def size(node: fx.Node) -> int:
-        return ir.type_of(node).nbytes if ir.is_tensor(node) else 0
-
     def scratch(node: fx.Node) -> int:
         if not _workspace(node):
             return 0
         operand = ir.operands_of(node)[0]
-        return _workspace(node) * size(operand) // max(stored_bytes(operand), 1)
+        return _workspace(node) * whole_bytes(operand) // max(stored_bytes(operand), 1)
 
-    return max((live for _, live in _timeline(program, _schedule(program, kind), size, scratch)), default=0)
+    return _timeline(program, _schedule(program, kind), whole_bytes, scratch)
 
 
 def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:

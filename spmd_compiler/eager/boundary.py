@@ -109,7 +109,7 @@ class Boundary:
             walk.attributes_of(module)
             buffers = torch_private.tensor_tables(module)[1]
             for name, buffer in buffers.items():
-                if buffer is not None and type(buffer) is not torch.Tensor:
+                if buffer is not None:
                     buffers[name] = change_buffer(buffer)
 
     def _kept(self, x: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import re
 import warnings
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,13 +14,12 @@ from torch import fx
 
 from spmd_compiler import torch_private
 
-PATIENCE = 3  # calls that bring new numbers
+PATIENCE = 3  # calls in which Dynamo traces the same code again
 NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(e[-+]?\d+)?")
 
 
 @dataclass
 class _History:
-    codes: set[str] = field(default_factory=set)
     calls: int = 0
     last_call: Any = None
 
@@ -30,11 +29,9 @@ _histories: weakref.WeakKeyDictionary[Any, dict[object, _History]] = weakref.Wea
 
 def keeps_changing(module: fx.GraphModule, examples: Sequence[Any], call: Any, line: str) -> bool:
     """If so, Dynamo is told to leave the function that it is compiling alone."""
-    types = tuple((x.shape, x.dtype, x.requires_grad) for x in examples if isinstance(x, torch.Tensor))
+    types: Any = tuple((x.shape, x.dtype, x.requires_grad) for x in examples if isinstance(x, torch.Tensor))
+    types += (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
     history = _histories.setdefault(call.team, {}).setdefault((line, NUMBER.sub("", module.code), types), _History())
-    if module.code in history.codes:
-        return False
-    history.codes.add(module.code)
     if history.last_call is None or history.last_call() is not call:
         history.calls, history.last_call = history.calls + 1, weakref.ref(call)
     if history.calls < PATIENCE:

@@ -85,9 +85,10 @@ def through_dynamo(
         return function(*args, **kwargs)
 
     def spmd(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        return Graph(module, examples).run
+        torch_private.allow_specializing(examples)
+        return backend(module, examples) if backend else Graph(module, examples).run
 
-    return torch.compile(with_own_code(spmd_call), backend=backend or spmd, fullgraph=fullgraph, dynamic=False)
+    return torch.compile(with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)
 
 
 @dataclass
@@ -144,7 +145,8 @@ class Graph:
             _base(result, geometry, layout, variant.ranks, stays_plain)
             for result, geometry, layout in zip(results, self.edges.geometries, variant.outputs)
         ]
-        return self.edges.finish(given, replay.attach(kept, held, results, bases, variant.ranks))
+        node = variant.compiled.node_of(results, held)
+        return self.edges.finish(given, replay.attach(kept, node, results, bases, variant.ranks))
 
     def _must_run_op_by_op(self, args: Sequence[Any]) -> bool:
         """If it computes nothing, reads raw memory, or writes an input that shares memory with another."""

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -135,7 +136,7 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
     expected = [leaf for leaf in results.leaves if isinstance(leaf, Geometry)]
     expected += [signature.inputs[at] for at in signature.written]
     with torch_private.as_at_top_level():
-        module = _trace(request, results, options)
+        module = _trace(request, options)
         machine = options.machine or machine_for(ir.device_of(map(ir.value_of, module.graph.nodes)))
         program = ir.Program(module, cache.mesh, cache, [], {}, set(), None, machine, {}, is_one_op=True)
         program.arrivals.update(zip(module.graph.find_nodes(op="placeholder"), map(ir.Edge, request.layouts)))
@@ -160,14 +161,20 @@ def _without_devices(call: OpCall) -> object:
     return str(call.op), pytree.tree_map_only(torch.device, lambda device: device.type, (call.args, call.kwargs))
 
 
-def _trace(request: Request, results: Results, options: Options) -> fx.GraphModule:
+def outputs_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Those of its `OpProgram`, in one process. It writes the inputs that the op writes."""
+    results, leaves = results_of(signature), pytree.tree_leaves(signature.call.run(signature.operands(inputs)))
+    assert results is not None
+    made = [x for x, leaf in zip(leaves, results.leaves) if isinstance(leaf, Geometry)]
+    made = [x.resolve_conj().resolve_neg() for x in made] if results.are_lazy else made
+    return [*made, *(inputs[at] for at in signature.written)]
+
+
+def _trace(request: Request, options: Options) -> fx.GraphModule:
     signature, mode = request.signature, torch_private.new_static_fake_mode()
 
     def compute(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        leaves = pytree.tree_leaves(signature.call.run(signature.operands(inputs)))
-        made = [x for x, leaf in zip(leaves, results.leaves) if isinstance(leaf, Geometry)]
-        made = [x.resolve_conj().resolve_neg() for x in made] if results.are_lazy else made
-        return [*made, *(inputs[at] for at in signature.written)]
+        return outputs_of(signature, inputs)
 
     # With nothing to split, ATen's own kernel is faster than its parts.
     op = signature.call.op

@@ -40,6 +40,7 @@ Input = Value | torch.Tensor
 class CompiledGraph(NamedTuple):
     run: Callable[..., Sequence[Any]]
     footprint: Footprint | None = None
+    node_of: Callable[..., Any] = torch_private.compiled_node  # autograd's, from a run's results and inputs
 
 
 class Team(abc.ABC):

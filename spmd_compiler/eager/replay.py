@@ -58,9 +58,9 @@ class Replay:
         return kept
 
     def attach(
-        self, kept: list[Any], held: list[Any], results: Sequence[Any], bases: list[Base | None], ranks: Ranks
+        self, kept: list[Any], node: Any, results: Sequence[Any], bases: list[Base | None], ranks: Ranks
     ) -> list[Any]:
-        """The results at their global shapes. Those without a base stay plain."""
+        """The results at their global shapes. Those without a base stay plain. `node` is the compiled backward."""
         outputs = [result if base is None else Sharded(base) for result, base in zip(results, bases)]
         tracked = [at for at, x in enumerate(results) if isinstance(x, torch.Tensor) and x.requires_grad]
         if not tracked:
@@ -68,7 +68,7 @@ class Replay:
         self.tracked, self.ranks = tracked, ranks
         self.layouts = [base.part.layout if (base := bases[at]) else ranks.whole for at in tracked]
         self.numbers = {at: x for at, x in enumerate(kept) if not isinstance(x, torch.Tensor)}
-        self.compiled = torch_private.compiled_node(results, held)
+        self.compiled = node
         inputs = [x if isinstance(x, torch.Tensor) else None for x in kept]
         with torch.enable_grad():
             joined = _Join.apply(self, [outputs[at] for at in tracked], *inputs, *(results[at] for at in tracked))

@@ -43,7 +43,6 @@ WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split(
 
 
 class Sharded(torch_private.TracedAsPlain):
-    __module__ = "torch"  # opt_einsum and its like choose their backend by it
     value: Value
 
     @staticmethod
@@ -114,6 +113,10 @@ class Sharded(torch_private.TracedAsPlain):
 
     def _exported(self) -> torch.Tensor:
         return self.ranks.gather(self.value).detach().requires_grad_(self.requires_grad)
+
+
+# opt_einsum and its like choose a backend by the type's module, and FX looks the type up there by its name.
+Sharded.__module__, Sharded.__name__, Sharded.__qualname__ = "torch", "Tensor", "Tensor"
 
 
 # Between plain tensors and sharded ones. Each way is the other's backward.

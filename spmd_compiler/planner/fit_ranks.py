@@ -7,7 +7,7 @@ import math
 from spmd_compiler.cost import memory
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import format_size
-from spmd_compiler.options.parse import MAX_RANKS
+from spmd_compiler.options.parse import MAX_RANKS, Options
 from spmd_compiler.passes.rematerialize import OverBudget, rematerialize
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import factorizations
@@ -38,21 +38,26 @@ def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
         is_level = ranks > 8 and peaks[ranks] > WORTHWHILE * peaks.get(ranks // 2, math.inf)
         if is_level or (floor > limit and ranks > 1 and not planner.options.sharded_edges):
             break
-    ranks, budget = min(peaks, key=peaks.__getitem__), planner.options.memory_budget
+    raise no_fit(peaks, limit, planner.options)
+
+
+def no_fit(peaks: dict[int, int], limit: int, options: Options) -> SpmdError:
+    ranks, budget = min(peaks, key=peaks.__getitem__), options.memory_budget
     remedy = (
         "Every rank holds the weights and their gradients."
-        if planner.options.sharded_edges
+        if options.sharded_edges
         else "Every rank holds the weights, gradients, inputs and outputs. Try --dtensors."
     ) + " --memory-budget recomputes." * (not budget)
-    raise SpmdError(
+    return SpmdError(
         f"No mesh fits {format_size(min(limit, budget or limit))}. On {ranks:,} ranks, each needs "
         f"{format_size(peaks[ranks])}, and more ranks do not help enough. {remedy}"
     )
 
 
 def _mesh_of(planner: Planner, ranks: int) -> tuple[int, ...]:
-    shard, shape = planner.options.shard, planner.shape
-    if shard is None:
-        return planner.choose_mesh(ranks)
-    # The tiles with the least surface.
+    shard = planner.options.shard
+    return planner.choose_mesh(ranks) if shard is None else least_surface(ranks, planner.shape, shard)
+
+
+def least_surface(ranks: int, shape: tuple[int, ...], shard: tuple[int, ...]) -> tuple[int, ...]:
     return min(factorizations(ranks, len(shard)), key=lambda mesh: sum(n / shape[dim] for n, dim in zip(mesh, shard)))

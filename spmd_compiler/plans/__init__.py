@@ -1,4 +1,4 @@
 """A plan as data, text and HTML.
 
-It may import planner and all that it may.
+It may import eager, planner and all that those may.
 """

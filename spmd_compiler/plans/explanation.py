@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler import torch_private
-from spmd_compiler.errors import SpmdError
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager.structures import tensors_in
+from spmd_compiler.errors import GraphBreak, NeedsValues, SpmdError
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.capture import Captured, Halves, compile_joint, modules_used_by
+from spmd_compiler.planner.capture import Captured, Halves, compile_joint
 from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.plans import stand_ins
 from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.recording import RecordingTeam
+from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.plans.summary import summarize
-from spmd_compiler.torch_private import pytree
+
+NO_OPS = "The model ran no tensor op, so there is nothing to plan."
 
 
 def explain(
@@ -33,15 +39,19 @@ def explain(
     memory_budget: int | str | None = None,
     dtensors: bool = False,
 ) -> Plan:
-    """The plan that the backend would run for `model(*inputs)`. The model and inputs may be on the meta device.
+    """The plan that the backend would run for `model(*inputs)`. The model and inputs may be on the meta device,
+    unless its control flow reads their values.
 
     With `dtensors`, inputs and outputs stay sharded, as under `spmd_compiler.compile`.
     """
     given = {"mesh": mesh, "shard": shard, "strict": strict, "machine": machine, "memory_budget": memory_budget}
     options = planning_options(given, dtensors)
     options.mesh_shape(2)  # refuses an absurd mesh before any tracing
-    planner = pipeline.Planner(*joint_graph(model, inputs, options), options)
-    plan = summarize(planner.partition(planner.choose_mesh(2)))
+    planned = trace(model, inputs, options)
+    if isinstance(planned, RecordingTeam):
+        plan = summarize_runs(planned)
+    else:
+        plan = summarize(planned.partition(planned.choose_mesh(2)))
     if strict:
         report_fallbacks(plan.fallbacks, strict=True)
     return plan
@@ -54,6 +64,22 @@ def planning_options(given: Mapping[str, Any], dtensors: bool) -> Options:
     return dataclasses.replace(options, sharded_edges=dtensors, kernels=not is_for_gpus)
 
 
+def trace(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> pipeline.Planner | RecordingTeam:
+    """A planner if the model is one graph, and otherwise what its ranks would run."""
+    joint = None
+    if not torch_private.dynamo_is_off():
+        with contextlib.suppress(GraphBreak):
+            joint = joint_graph(model, inputs, options)
+    if joint and is_one_graph(joint[0]):
+        return pipeline.Planner(*joint, options)
+    try:
+        return record(model, inputs, options)
+    except NeedsValues:
+        if not joint:
+            raise
+        return pipeline.Planner(*joint, options)  # as `fullgraph=True` would run it
+
+
 def joint_graph(
     model: Callable[..., Any], inputs: Sequence[Any], options: Options
 ) -> tuple[fx.GraphModule, InputRoles]:
@@ -61,46 +87,44 @@ def joint_graph(
         raise Captured(joint, roles)
 
     try:
-        with _meta_as_fake(model, inputs) as faked:
+        with stand_ins.meta_as_fake(model, inputs) as faked:
             compile_joint(model, options, stop)(*faked)
     except Captured as captured:
         return captured.args[0], captured.args[1]
-    raise SpmdError("The model ran no tensor op, so there is nothing to plan.")
+    raise SpmdError(NO_OPS)
 
 
-@contextlib.contextmanager
-def _meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """For a while, each tensor on the meta device is a fake one on the device of the others. Yields the inputs."""
-    leaves = pytree.tree_leaves(inputs)
-    roots = [each for each in (model, *leaves) if isinstance(each, torch.nn.Module)] + modules_used_by(model)
-    modules = [module for root in roots for module in root.modules()]
-    functions = [model, *{type(module).forward for module in modules}]
-    tables = [*map(vars, modules), *(getattr(function, "__globals__", {}) for function in functions)]
-    slots = [(table, name, value) for table in tables for name, value in table.items() if _tensors_in(value)]
-    tensors = {id(x): x for value in (leaves, *(value for _, _, value in slots)) for x in _tensors_in(value)}
-    device = next((x.device for x in tensors.values() if not x.is_meta), torch.device("cpu"))
-    with torch_private.new_fake_mode():
-        fakes = {key: _fake(x, device) for key, x in tensors.items() if x.is_meta}
+def is_one_graph(joint: fx.GraphModule) -> bool:
+    """Dynamo keeps `item` and `nonzero` in a graph only if it must make one."""
+    values = (value for node in joint.graph.nodes for value in ir.result_values(node))
+    return not any(map(torch_private.depends_on_data, values))
 
-    def faked(value: Any) -> Any:
-        has_meta = any(id(leaf) in fakes for leaf in pytree.tree_leaves(value))
-        return pytree.tree_map(lambda leaf: fakes.get(id(leaf), leaf), value) if has_meta else value
 
+def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> RecordingTeam:
+    """One forward and backward of a model that is not one graph. It runs on real tensors only if it reads values."""
     try:
-        for table, name, value in slots:
-            table[name] = faked(value)
-        yield faked(inputs)
-    finally:
-        for table, name, value in slots:
-            table[name] = value
+        return _record(model, inputs, options, fakes=True)
+    except Exception as error:
+        if not torch_private.lacks_values(error):
+            raise
+        frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        if stand_ins.has_meta(model, inputs):
+            raise NeedsValues(
+                f"The model reads tensor values at {ir.users_line(frames)}, so its plan depends on them. Pass real "
+                "inputs and a model with real weights."
+            ) from error
+    return _record(model, inputs, options, fakes=False)
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    is_searched = isinstance(value, torch.Tensor | list | tuple | dict)
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)] if is_searched else []
-
-
-def _fake(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake.requires_grad_(tensor.requires_grad)
+def _record(model: Callable[..., Any], inputs: Sequence[Any], options: Options, fakes: bool) -> RecordingTeam:
+    if options.mesh is None and options.shard:  # the search for the fewest ranks is still to give one
+        options = dataclasses.replace(options, mesh=(2, *[1] * (len(options.shard) - 1)))
+    team = RecordingTeam(dataclasses.replace(options, sharded_edges=False))
+    with stand_ins.disposable(model, inputs, fakes) as (given, leaves), torch.random.fork_rng(devices=[]):
+        outputs = [x for x in tensors_in(team.wrap(model, options.sharded_edges)(*given)) if x.requires_grad]
+        team.end_forward()
+        if outputs and leaves:
+            torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
+    if not team.runs:
+        raise SpmdError(NO_OPS)
+    return team

@@ -56,6 +56,17 @@ class CacheFigures:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A part of a call that is not one graph. The names of its nodes start with its number and a colon."""
+
+    kind: str  # "graph", or "eager" for ops that run one at a time
+    source: str  # where it starts
+    ops: int
+    break_source: str  # of the graph break at which a graph ends, if any
+    break_reason: str
+
+
+@dataclass(frozen=True)
 class Plan:
     mesh: tuple[int, ...]
     input_shape: tuple[int, ...]  # of the main input
@@ -75,6 +86,7 @@ class Plan:
     halos: tuple[HaloSize, ...]
     nodes: tuple[Node, ...]
     memory: tuple[MemorySample, ...]
+    segments: tuple[Segment, ...] = ()  # in the order of the forward; empty for a model that is one graph
 
     def __str__(self) -> str:
         from spmd_compiler.plans.report import render_nodes, render_summary

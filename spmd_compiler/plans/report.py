@@ -77,6 +77,7 @@ def summary_rows(plan: Plan) -> Rows:
             ("", f"{'pinned' if move.pinned else 'moved'} to {', '.join(move.placements)} at {move.source}")
             for move in plan.moves
         ),
+        *_segment_rows(plan),
         (
             "peak memory",
             f"{format_size(plan.peak_bytes_per_rank)} per rank, {format_size(plan.peak_bytes_one_device)} on one "
@@ -97,6 +98,15 @@ def summary_rows(plan: Plan) -> Rows:
         ("fallbacks", str(len(plan.fallbacks))),
         *(("", str(each)) for each in fallbacks.values()),
     ]
+
+
+def _segment_rows(plan: Plan) -> Rows:
+    graphs = sum(each.kind == "graph" for each in plan.segments)
+    rows: Rows = [("segments", f"{graphs} compiled, {len(plan.segments) - graphs} op by op")] * bool(plan.segments)
+    for number, each in enumerate(plan.segments, 1):
+        ending = f"; breaks at {each.break_source}: {each.break_reason}" * bool(each.break_reason)
+        rows.append(("", f"{number:>5} {each.kind:<6}{each.ops:>5} op(s) from {each.source}{ending}"))
+    return rows
 
 
 def halo_rows(plan: Plan) -> Rows:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Generator, Iterator, Sequence
 from itertools import product
@@ -12,21 +13,27 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
+from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.rules.registry import is_random
+from spmd_compiler.sharding.placements import Layout, Shard, split_dims
 from spmd_compiler.testing.network import KINDS, Coordinate, Message, Network
 from spmd_compiler.torch_private import FUNCTIONAL
 
 
 class Simulator:
+    """It takes and returns whole tensors, and cuts those that ranks hold parts of."""
+
     def __init__(self, program: ir.Program) -> None:
-        self.program = program
+        arrivals = {node: ir.Edge(edge.layout) for node, edge in program.arrivals.items()}
+        departures = {position: ir.Edge(edge.layout) for position, edge in program.departures.items()}
+        self.program = program = dataclasses.replace(program, arrivals=arrivals, departures=departures)
         self.graphs = {at: rank_program(program, at) for at in product(*map(range, program.mesh))}
-        self._values: dict[Coordinate, dict[fx.Node, Any]] = {}
+        self.values: dict[Coordinate, dict[fx.Node, Any]] = {}  # of the forward that the next backward belongs to
 
     def forward(self, *primals: Any) -> list[Any]:
         """The first rank works on `primals` themselves, and the others on copies."""
-        self._values = {at: {} for at in self.graphs}
+        self.values = {at: {} for at in self.graphs}
         inputs = {at: [_copy(primal) for primal in primals] if any(at) else primals for at in self.graphs}
         outputs = self._run(inputs, backward=False)
         _assert_ranks_agree("input or buffer", inputs)
@@ -36,13 +43,24 @@ class Simulator:
         return self._run(dict.fromkeys(self.graphs, tangents), backward=True)
 
     def _run(self, inputs: dict[Coordinate, Any], backward: bool) -> list[Any]:
-        ranks = {at: self._interpret(at, inputs[at], backward) for at in self.graphs}
-        outputs = Network(self.program.mesh).run(ranks)
+        program = self.program
+        sources = [node for node in program.graph.find_nodes(op="placeholder") if ir.is_backward(node) == backward]
+        ranks = {
+            at: self._interpret(at, [_cut(x, program.arrival(node), at) for node, x in zip(sources, given)], backward)
+            for at, given in inputs.items()
+        }
+        outputs, first = Network(program.mesh).run(ranks), program.forward_outputs * backward
+        for position, edge in program.departures.items():
+            if 0 <= (number := position - first) < len(next(iter(outputs.values()))):
+                parts = {at: results[number] for at, results in outputs.items()}
+                joined = _joined(parts, edge.layout, ir.value_of(program.outputs[position]))
+                for results in outputs.values():
+                    results[number] = joined
         _assert_ranks_agree("gradient" if backward else "output", outputs)
         return next(iter(outputs.values()))
 
     def _interpret(self, at: Coordinate, inputs: Sequence[Any], backward: bool) -> Generator[Message, Any, list[Any]]:
-        module, values = self.graphs[at], self._values[at]
+        module, values = self.graphs[at], self.values[at]
         nodes = [node for node in module.graph.nodes if node.op != "output" and ir.is_backward(node) == backward]
         values.update(zip((node for node in nodes if node.op == "placeholder"), inputs, strict=True))
 
@@ -78,6 +96,37 @@ def _call(target: Any, args: Any, kwargs: Any) -> Any:
     # Inductor also reads `view` as `reshape`, since a kernel's true strides may differ from the traced ones.
     is_view = target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
     return torch.reshape(*args) if is_view else target(*args, **kwargs)
+
+
+def _held_rows(shape: Sequence[int], layout: Layout, at: Coordinate) -> dict[int, torch.Tensor]:
+    held: dict[int, torch.Tensor] = {}
+    for shard, rank in zip(layout, at):
+        if isinstance(shard, Shard):
+            rows, span = held.get(shard.dim, torch.arange(shape[shard.dim])), shard.span(rank)
+            places = rows % max(shard.period, 1)
+            held[shard.dim] = rows[(span.start <= places) & (places < span.stop)]
+    return held
+
+
+def _cut(whole: Any, layout: Layout, at: Coordinate) -> Any:
+    if not split_dims(layout):
+        return whole
+    part = whole
+    for dim, rows in _held_rows(whole.shape, layout, at).items():
+        part = part.index_select(dim, rows.to(whole.device))
+    return in_order(part, dim_order(whole))
+
+
+def _joined(parts: dict[Coordinate, torch.Tensor], layout: Layout, like: torch.Tensor) -> torch.Tensor:
+    shape, first = ir.type_of(like).shape, next(iter(parts.values()))
+    whole = torch.empty_permuted(shape, dim_order(like), dtype=first.dtype, device=first.device)
+    for at, part in parts.items():
+        held = _held_rows(shape, layout, at)
+        rows = [held.get(dim, torch.arange(size)) for dim, size in enumerate(shape)]
+        whole[torch.meshgrid(*rows, indexing="ij") if held else ...] = part
+    for at, part in parts.items():
+        _assert_ranks_agree("copy of a result", {(): [_cut(whole, layout, at)], at: [part]})
+    return whole
 
 
 def _copy(value: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -49,8 +48,17 @@ def redefining(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[C
         yield stack.close
 
 
-def without_recompile_limits() -> contextlib.AbstractContextManager[Any]:
-    return torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
+_own_limits = {"recompile_limit": 32, "accumulated_recompile_limit": 256}
+
+
+@contextlib.contextmanager
+def with_own_recompile_limits() -> Iterator[None]:
+    """They rise with `allow_specializing`. Only a frame with no graph, such as one that logs a loss, reaches them."""
+    with torch._dynamo.config.patch(_own_limits):
+        try:
+            yield
+        finally:
+            _own_limits.update({name: getattr(torch._dynamo.config, name) for name in _own_limits})
 
 
 def allow_specializing(examples: Sequence[Any]) -> None:
@@ -100,6 +108,8 @@ def around_backward(
     The context gets autograd's node, the incoming gradients, and the position among them of the first output's.
     """
     if node := compiled_node(outputs, inputs):
+        if node._forward_cls.metadata.bw_donated_idxs is None:  # a second backward would take that for "some"
+            node._forward_cls.metadata.bw_donated_idxs = []
         node._forward_cls.backward = staticmethod(_inside(context, node._forward_cls))
 
 

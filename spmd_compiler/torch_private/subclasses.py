@@ -11,7 +11,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload as Op
 from torch._subclasses import fake_tensor, functional_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 
 Ints = Sequence[int]
 NEEDS_VALUES = (
@@ -132,6 +132,17 @@ def _without_hooks() -> contextlib.AbstractContextManager[Any]:
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+
+
+def lacks_values(error: BaseException) -> bool:
+    """Whether code has failed because its tensors are fakes."""
+    return isinstance(error, NEEDS_VALUES) or ".numpy() is not supported for tensor subclasses" in str(error)
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether a traced number, or the shape of a traced tensor, does."""
+    is_traced = isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_traced and bool(free_unbacked_symbols(value))
 
 
 def new_static_fake_mode() -> Any:

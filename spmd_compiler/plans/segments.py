@@ -1,0 +1,126 @@
+"""One `Plan` for a call that is several graphs, with ops that run one at a time between them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from spmd_compiler import ir
+from spmd_compiler.cost import memory
+from spmd_compiler.cost.footprints import Footprint, floors, footprint, peak_in_turn
+from spmd_compiler.plans.plan import CacheFigures, MemorySample, Node, Plan, Segment
+from spmd_compiler.plans.recording import GraphRun, OpRun, RecordingTeam
+from spmd_compiler.plans.summary import summarize
+from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
+
+Stretch = Sequence[OpRun]
+
+
+def segments_of(team: RecordingTeam) -> list[GraphRun | Stretch]:
+    """Those of the forward."""
+    forward = (run for run in team.runs if isinstance(run, GraphRun) or not run.backward)
+    segments: list[GraphRun | Stretch] = []
+    for kind, group in itertools.groupby(forward, type):
+        runs: list[Any] = list(group)
+        segments += runs if kind is GraphRun else [runs]
+    return segments
+
+
+def summarize_runs(team: RecordingTeam) -> Plan:
+    segments, summary_of = segments_of(team), functools.cache(lambda holder: summarize(holder.program))
+    parts: list[Plan] = []
+    for number, segment in enumerate(segments, 1):
+        if isinstance(segment, GraphRun):
+            parts.append(_renamed(summary_of(segment), f"{number}:"))
+        else:
+            parts += [_of_op(summary_of(run.op), run, f"{number}:{at}:") for at, run in enumerate(segment, 1)]
+    backward = (run for run in team.runs if isinstance(run, OpRun) and run.backward)
+    parts += [_of_op(summary_of(run.op), run, f"backward:{at}:") for at, run in enumerate(backward, 1)]
+    footprints = [_footprint(segment, on_one_device=False) for segment in segments]
+    programs = [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
+    caches, seconds = {id(each.cache): each.cache for each in programs}, sum(part.compute_seconds for part in parts)
+    dims = edge_dims(team.input_layout) if team.input_layout else [WHOLE] * len(team.mesh)
+    return Plan(
+        mesh=team.mesh,
+        input_shape=team.input_shape,
+        shard=tuple(None if dim == WHOLE else dim for dim in dims),
+        moves=tuple(move for part in parts for move in part.moves),
+        machine=parts[0].machine,
+        peak_bytes_per_rank=peak_in_turn(footprints),
+        peak_bytes_one_device=peak_in_turn([_footprint(segment, on_one_device=True) for segment in segments]),
+        trained_bytes=team.trained_bytes,
+        compute_seconds=seconds,
+        communication_seconds=sum(part.communication_seconds for part in parts),
+        balance=sum(part.balance * part.compute_seconds for part in parts) / seconds if seconds else 1.0,
+        cache=CacheFigures(sum(each.hits for each in caches.values()), sum(each.misses for each in caches.values())),
+        fallbacks=(*(each for part in parts for each in part.fallbacks), *team.fallbacks),
+        collectives=tuple(each for part in parts for each in part.collectives),
+        sent_bytes_by_rank=tuple(map(sum, zip(*(part.sent_bytes_by_rank for part in parts)))),
+        halos=tuple(each for part in parts for each in part.halos),
+        nodes=tuple(node for part in parts for node in part.nodes),
+        memory=_memory(segments, footprints, summary_of),
+        segments=tuple(map(_described, segments)),
+    )
+
+
+def _described(segment: GraphRun | Stretch) -> Segment:
+    if not isinstance(segment, GraphRun):
+        return Segment("eager", segment[0].line, len(segment), "", "")
+    ops = sum(ir.is_op(node) and not ir.is_backward(node) for node in segment.program.graph.nodes)
+    return Segment("graph", segment.place.line, ops, segment.place.break_line, segment.place.break_reason)
+
+
+def renamed_nodes(nodes: Sequence[Node], prefix: str) -> tuple[Node, ...]:
+    return tuple(replace(x, name=prefix + x.name, inputs=tuple(prefix + name for name in x.inputs)) for x in nodes)
+
+
+def _renamed(plan: Plan, prefix: str) -> Plan:
+    named = {
+        kind: tuple(replace(each, node=prefix + each.node) for each in getattr(plan, kind))
+        for kind in ("moves", "fallbacks", "collectives", "halos")
+    }
+    return replace(plan, nodes=renamed_nodes(plan.nodes, prefix), **named)  # type: ignore[arg-type]
+
+
+def _of_op(plan: Plan, run: OpRun, prefix: str) -> Plan:
+    phase, operands = "backward" if run.backward else "forward", len(run.op.request.layouts)
+    plan = replace(
+        plan,
+        nodes=tuple(replace(node, phase=phase, source=run.line) for node in plan.nodes[operands:]),
+        collectives=tuple(replace(each, phase=phase) for each in plan.collectives),
+        fallbacks=tuple(replace(each, source=run.line) for each in plan.fallbacks),
+    )
+    return _renamed(plan, prefix)
+
+
+def _footprint(segment: GraphRun | Stretch, on_one_device: bool) -> Footprint:
+    """An op's backward is taken to need what its forward needs."""
+    if isinstance(segment, GraphRun):
+        return footprint(segment.program, on_one_device)
+    size = memory.whole_bytes if on_one_device else memory.stored_bytes
+    weights = sum({key: size for run in segment for key, size in run.weights.items()}.values())
+    kept = peak = 0
+    for run in segment:
+        program = run.op.program
+        made = [size(node) * (each.view_of is None) for node, each in zip(program.outputs, run.op.outputs)]
+        points = memory.one_device_timeline(program) if on_one_device else memory.timeline(program)
+        peak = max(peak, kept + max((live for _, live in points), default=0))
+        kept += sum(itertools.compress(made, run.kept))
+    return Footprint(peak + 2 * weights, weights, kept, weights)
+
+
+def _memory(
+    segments: Sequence[GraphRun | Stretch], footprints: Sequence[Footprint], summary_of: Callable[[GraphRun], Plan]
+) -> tuple[MemorySample, ...]:
+    forward: list[MemorySample] = []
+    backward: list[MemorySample] = []
+    for number, (segment, own, floor) in enumerate(zip(segments, footprints, floors(footprints)), 1):
+        stretch = (MemorySample("", phase, own.peak) for phase in ("forward", "backward"))
+        samples = summary_of(segment).memory if isinstance(segment, GraphRun) else stretch
+        moved = [MemorySample(f"{number}:{each.node}", each.phase, floor + each.bytes) for each in samples]
+        forward += [each for each in moved if each.phase == "forward"]
+        backward[:0] = [each for each in moved if each.phase == "backward"]
+    return (*forward, *backward)

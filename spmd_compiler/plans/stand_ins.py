@@ -1,0 +1,104 @@
+"""For a while, other tensors stand in for those of a model and its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.eager.structures import Walk, tensors_in
+from spmd_compiler.planner.capture import modules_used_by
+from spmd_compiler.torch_private import pytree
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+def copied(inputs: Sequence[Any], change: Change) -> Sequence[Any]:
+    """Containers and objects are new, and hold what `change` makes of their tensors. Modules are shared."""
+    tensors, walk = tensors_in(inputs), Walk(lambda x: x)
+    walk(inputs)
+    memo: dict[int, Any] = {id(x): change(x) for x in tensors} | {id(module): module for module in walk.modules}
+
+    def leaf_copy(leaf: Any) -> Any:
+        return copy.deepcopy(leaf, memo) if isinstance(leaf, torch.Tensor) or tensors_in(leaf) else leaf
+
+    return pytree.tree_map(leaf_copy, inputs)
+
+
+class _Holdings:
+    """Where a model keeps tensors: on its modules, and in the globals of their code."""
+
+    def __init__(self, model: Any, inputs: Sequence[Any]) -> None:
+        leaves = pytree.tree_leaves(inputs)
+        roots = [each for each in (model, *leaves) if isinstance(each, torch.nn.Module)] + modules_used_by(model)
+        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        functions = [model, *{type(module).forward for module in self.modules}]
+        tables = [*map(vars, self.modules), *(getattr(function, "__globals__", {}) for function in functions)]
+        self.slots = [(table, name, value) for table in tables for name, value in table.items() if _tensors_in(value)]
+        self.state = {id(x): x for _, _, value in self.slots for x in _tensors_in(value)}
+        self.tensors = {id(x): x for x in tensors_in(inputs)} | self.state
+        self.device = next((x.device for x in self.tensors.values() if not x.is_meta), torch.device("cpu"))
+
+    @contextlib.contextmanager
+    def replaced(self, stand_ins: dict[int, torch.Tensor]) -> Iterator[None]:
+        try:
+            for table, name, value in self.slots:
+                if any(id(x) in stand_ins for x in _tensors_in(value)):
+                    table[name] = pytree.tree_map(lambda leaf: stand_ins.get(id(leaf), leaf), value)
+            yield
+        finally:
+            for table, name, value in self.slots:
+                table[name] = value
+
+
+def has_meta(model: Any, inputs: Sequence[Any]) -> bool:
+    return any(x.is_meta for x in _Holdings(model, inputs).tensors.values())
+
+
+@contextlib.contextmanager
+def meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Each tensor on the meta device is a fake one on the device of the others. Yields the inputs."""
+    holdings = _Holdings(model, inputs)
+    with torch_private.new_fake_mode():
+        fakes = {key: _fake(x, holdings.device) for key, x in holdings.tensors.items() if x.is_meta}
+    with holdings.replaced(fakes):
+        yield copied(inputs, lambda x: fakes.get(id(x), x))
+
+
+@contextlib.contextmanager
+def disposable(model: Any, inputs: Sequence[Any], fakes: bool) -> Iterator[tuple[Sequence[Any], list[torch.Tensor]]]:
+    """What a run does to the model and the inputs is undone. Yields the inputs, and all that requires grad."""
+    holdings, mode = _Holdings(model, inputs), torch_private.new_static_fake_mode()
+
+    def stand_in(x: torch.Tensor) -> torch.Tensor:
+        if fakes:
+            with mode:
+                return _fake(x, holdings.device if x.is_meta else x.device)
+        return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
+
+    stand_ins = {key: stand_in(x) for key, x in holdings.tensors.items()}
+    saved = [(vars(module), dict(vars(module))) for module in holdings.modules]
+    try:
+        for attributes, old in saved:
+            attributes.update({name: copy.copy(value) for name, value in old.items() if type(value) in (list, dict)})
+        with holdings.replaced(stand_ins):
+            yield copied(inputs, lambda x: stand_ins[id(x)]), [x for x in stand_ins.values() if x.requires_grad]
+    finally:
+        for attributes, old in saved:
+            attributes.clear()
+            attributes.update(old)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    is_searched = isinstance(value, torch.Tensor | list | tuple | dict)
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)] if is_searched else []
+
+
+def _fake(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake.requires_grad_(tensor.requires_grad)

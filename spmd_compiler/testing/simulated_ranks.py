@@ -1,0 +1,76 @@
+"""Every rank's part of each op and graph of a call, run in one process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager.graph_plans import GraphPlan
+from spmd_compiler.eager.op_programs import OpProgram
+from spmd_compiler.eager.ranks import CompiledGraph, Ranks
+from spmd_compiler.eager.values import Part
+from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks, report_fallbacks
+from spmd_compiler.planner import pipeline
+from spmd_compiler.planner.capture import Halves, replace_joint_graph
+from spmd_compiler.plans.recording import GraphRun, RecordingRanks, RecordingTeam
+from spmd_compiler.testing.simulator import Simulator
+
+
+class SimulatedTeam(RecordingTeam):
+    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
+        return _SimulatedRanks(self, mesh)
+
+
+def report_unless_drawn(fallbacks: Sequence[Fallback], program: ir.Program | None, strict: bool) -> None:
+    """Here random ops run whole. In a real run most of them do not, so they are not worth a warning."""
+    drawn = pipeline.random_nodes(program) if program else ()
+    report_fallbacks([each for each in fallbacks if each.node not in drawn], strict)
+
+
+class _SimulatedRanks(RecordingRanks):
+    def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
+        super().report(fallbacks, op)
+        report_unless_drawn(fallbacks, op and op.program, self.team.options.strict)
+
+    def compute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if not op.prepared:
+            with torch_private.as_at_top_level():
+                op.prepared[()] = Simulator(op.program)
+        outputs = op.prepared[()].forward(*tensors)
+        op.prepared[()].values = {}
+        return outputs
+
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
+        made: list[tuple[GraphRun, Simulator]] = []
+
+        def simulate(joint: fx.GraphModule) -> Halves:
+            run = self.planned(plan, joint)
+            report_unless_drawn(find_fallbacks(run.program), run.program, self.team.options.strict)
+            made.append((run, simulator := Simulator(run.program)))
+            return simulator.forward, simulator.backward
+
+        with plan.compiling():
+            function = replace_joint_graph(plan.module, plan.examples, plan.options, simulate)
+        ((run, simulator),), is_guarded = made, False
+
+        @contextlib.contextmanager
+        def resuming(node: Any, *_: Any) -> Iterator[None]:
+            simulator.values = node.simulated_values
+            yield
+
+        def call(*args: Any) -> Any:
+            nonlocal is_guarded
+            results = function(*args)
+            if node := torch_private.compiled_node(results, args):
+                node.simulated_values = simulator.values
+                if not is_guarded:
+                    is_guarded = True
+                    torch_private.around_backward(results, args, resuming)
+            return results
+
+        return self.recorded(run, call)
