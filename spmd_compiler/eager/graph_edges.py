@@ -8,6 +8,7 @@ before:  x.relu_()                            after:  y = convolution(x.relu_(),
 from __future__ import annotations
 
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry
 from spmd_compiler.torch_private import pytree, traced_value
 
+NORMS = re.compile("batch_norm|instance_norm")
 CHANGE_GEOMETRY = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "detach_"}
 
 
@@ -34,6 +36,13 @@ class Edges:
         self.written = [at for at, value in values.items() if torch_private.was_written(value)]
         self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or not values[at].is_leaf]
         names = {getattr(node.target, "__name__", node.target) for node in graph.nodes if node.op.startswith("call")}
+        norms = [node for node in graph.nodes if NORMS.search(str(node.target)) and node.op == "call_function"]
+        operands = {source for node in norms for source in node.all_input_nodes[1:]}
+        # Running statistics are written, but no version counter says so.
+        self.statistics = [at for at, x in values.items() if self._inputs[at] in operands and not x.requires_grad]
+        self.has_open_shapes = any(
+            _is_tensor(x) and torch_private.depends_on_data(traced_value(x)) for x in graph.nodes
+        )
         self.reads_memory = any("as_strided" in str(name) for name in names)
         roots = {node: node if names & CHANGE_GEOMETRY else _root(node) for node in self._outputs if _is_tensor(node)}
         sharers = Counter(roots.values())

@@ -131,7 +131,7 @@ class Graph:
         for at in self.sharded:
             args[at] = x = tensor.on_ranks(args[at], ranks or args[at].ranks)  # type: ignore[index]
             if isinstance(x, Sharded):
-                parts[at] = x.value.part if at == main else x.ranks.read(x.value)
+                parts[at] = x.value.part if at == main and x.value is call.main else x.ranks.read(x.value)
         variant = self._variant(call, args, parts, main, ranks)
         self._adopt_split(call, variant, main)
         call.spend(variant.compiled.footprint, self.place.line)
@@ -149,8 +149,8 @@ class Graph:
         return self.edges.finish(given, replay.attach(kept, node, results, bases, variant.ranks))
 
     def _must_run_op_by_op(self, args: Sequence[Any]) -> bool:
-        """If it computes nothing, reads raw memory, or writes an input that shares memory with another."""
-        if self.is_fleeting or not (self.edges.geometries or self.edges.written):
+        """Also if it computes nothing, reads raw memory, or writes an input that shares memory with another."""
+        if self.is_fleeting or self.edges.has_open_shapes or not (self.edges.geometries or self.edges.written):
             return True
         if self.edges.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
             return True
@@ -163,7 +163,14 @@ class Graph:
         """The position of the input to split, unless the inputs are split already."""
         if call.main and call.main.cut:
             return next((at for at in self.sharded if args[at].value is call.main), None)
-        return None if call.has_split or self.sharded else self.roles.main
+        bases, main = (args[at].value.base for at in self.sharded), self.roles.main
+        if main is None or any(base.cut or split_dims(base.part.layout) for base in bases):
+            return None
+        if not (call.has_split or self.sharded):
+            return main
+        # What has become whole, by a fallback or a trip through NumPy, is split again.
+        was_split = call.team.ranks_on(call.team.mesh).layout_by_shape(args[main].shape)
+        return main if was_split or args[main].numel() >= inputs.LARGE else None
 
     def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> Ranks | None:
         """None if this graph may choose the mesh."""
@@ -181,7 +188,7 @@ class Graph:
         chunked, team = call.has_dtensors and self.place.is_whole_call, call.team
         variants, key = team.variants.setdefault(self, {}), (ranks and ranks.identity, main, chunked, lie)
         if key not in variants or not variants[key].is_current():
-            if main is not None and not (self.sharded or call.graphs > 1):
+            if main is not None and not (self.sharded or call.has_split):
                 inputs.check_shard(args[main].shape, team.options.shard)
             roles = dataclasses.replace(self.roles, main=main)
             with team.compiling():
@@ -196,7 +203,7 @@ class Graph:
         if main is None:
             return
         call.team.mesh, call.may_choose_mesh, call.has_split = variant.ranks.mesh, False, True
-        if base := call.main:
+        if (base := call.main) and base.cut:
             if base.ranks is not variant.ranks:
                 base.ranks, base.part = variant.ranks, dataclasses.replace(base.part, layout=variant.ranks.whole)
             base.cut = variant.cut

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -207,7 +206,7 @@ def _output(program: ir.Program, position: int, expected: Geometry) -> Output:
     traced = Geometry.of(ir.value_of(node))
     geometry = expected if (expected.shape, expected.dtype) == (traced.shape, traced.dtype) else traced
     copied = {axis for axis, ranks in enumerate(program.mesh) if ranks > 1 and layout[axis] == REPLICATE}
-    while (step := ir.step_of(node)) or (node.target is not operator.getitem and getattr(node.target, "is_view", 0)):
+    while (step := ir.step_of(node)) or getattr(node.target, "is_view", False):
         copied -= {step.axis} if step and step.communicates else set()
         node = node.all_input_nodes[0]
     source = program.graph.find_nodes(op="placeholder").index(node) if node.op == "placeholder" else None

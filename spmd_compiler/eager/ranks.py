@@ -126,6 +126,10 @@ class Ranks(abc.ABC):
                 self.layouts_by_shape.clear()
             self.layouts_by_shape[shape] = layout
 
+    def layout_by_shape(self, shape: Sequence[int]) -> Layout | None:
+        """How the last image or volume of this shape was split. Vectors and matrices share shapes by chance."""
+        return self.layouts_by_shape.get(tuple(shape)) if len(shape) > 2 else None
+
     def read(self, value: Input) -> Part:
         """It may communicate."""
         if isinstance(value, torch.Tensor):
@@ -235,7 +239,9 @@ def _remedy(call: OpCall) -> str:
 
 def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], tuple[Use, ...]]:
     """A view that is written stands for its base, which gets the new value."""
-    written, inputs, uses = op_calls.written_positions(call), [], []
+    written, uses = op_calls.written_positions(call), []
+    inputs: list[Input] = []
+    source: Input
     places: dict[int, int] = {}
     for at, x in enumerate(operands):
         if at in written:

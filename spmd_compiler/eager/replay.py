@@ -42,6 +42,8 @@ class Replay:
     def keep(self, args: Sequence[Any]) -> list[Any]:
         """The inputs, with copies of those that the graph is about to write."""
         kept, buffers = list(args), defaultdict(list)
+        for at in self.edges.statistics:
+            kept[at] = args[at].data  # the next call may update them before this one's backward
         for at in self.edges.written if self.tracks else ():
             if isinstance(x := args[at], Sharded):
                 part = x.ranks.read(x.value)
@@ -80,7 +82,8 @@ class Replay:
         self._say_so()
         # Aliases, so that a path from one input to another is not counted here.
         inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
-        args = [x.clone() if at in self.edges.written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
+        written = {*self.edges.written, *self.edges.statistics}
+        args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
         with self._as_in_forward():
             results = self.edges.module(*args)
         ends = [(results[at], grad) for at, grad in zip(self.tracked, grads) if grad is not None]

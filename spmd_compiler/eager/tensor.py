@@ -221,8 +221,8 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return function(*args, **kwargs)
     result = function(*args, **kwargs)
     for x in plain if entered else ():
-        if isinstance(new := entered.get(id(x)), Sharded) and new.value.base.writes:  # as by `max_norm`
-            x.data.copy_(sharded.ranks.team.export_like(new.detach(), x))
+        if isinstance(twin := entered.get(id(x)), Sharded) and twin.value.base.writes:  # as by `max_norm`
+            x.data.copy_(sharded.ranks.team.export_like(twin.detach(), x))
     return result
 
 
@@ -279,7 +279,7 @@ def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads
 
 def _backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
     def run(edges: Any, grads: Any, sources: Any, **options: Any) -> None:
-        torch.autograd.backward(edges, grads, *flags, inputs=sources, **options)
+        torch.autograd.backward(edges, grads, *flags, **options, **{"inputs": sources})
 
     _differentiate(run, tensors, options.pop("gradient", grad_tensors), inputs, **options)
 
@@ -389,7 +389,9 @@ def _viewed(value: Value, call: OpCall) -> Value:
 
 def _change_geometry(op: Op, args: Any, kwargs: Any) -> Any:
     x, name = args[0], op.overloadpacket.__name__.removesuffix("_")
-    view = getattr(getattr(aten, name, None), op.__name__.partition(".")[2], None)
+    view: Any = getattr(
+        getattr(aten, name, None), "int" if name == "transpose" else op.__name__.partition(".")[2], None
+    )
     if op is aten.resize_.default and tuple(args[1]) == x.value.geometry.shape:
         return x
     if not isinstance(x, Sharded) or not getattr(view, "is_view", False):

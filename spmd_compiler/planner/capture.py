@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import torch_private
+from spmd_compiler.errors import GraphBreak
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import InputRoles, check_shard, classify_inputs
@@ -21,11 +22,20 @@ Halves = tuple[Callable[..., Any], Callable[..., Any]]
 
 
 def compile_joint(
-    model: Callable[..., Any], options: Options, receive: Callable[[fx.GraphModule, InputRoles], Halves]
+    model: Callable[..., Any],
+    options: Options,
+    receive: Callable[[fx.GraphModule, InputRoles], Halves],
+    captures_values: bool = False,
 ) -> Callable[..., Any]:
-    """`model`, with its joint graph replaced by the forward and backward function that `receive` makes of it."""
+    """`model`, with its joint graph replaced by the forward and backward function that `receive` makes of it.
+
+    Dynamo keeps `item` and `nonzero` in a graph only if it must make one. `captures_values` asks for that.
+    """
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        values = map(torch_private.traced_value, module.graph.nodes)
+        if not captures_values and any(map(torch_private.depends_on_data, values)):
+            raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
         roles = classify_inputs(module, examples)
         if roles.main is not None:
             check_shard(examples[roles.main].shape, options.shard)

@@ -66,38 +66,29 @@ def planning_options(given: Mapping[str, Any], dtensors: bool) -> Options:
 
 def trace(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> pipeline.Planner | RecordingTeam:
     """A planner if the model is one graph, and otherwise what its ranks would run."""
-    joint = None
     if not torch_private.dynamo_is_off():
         with contextlib.suppress(GraphBreak):
-            joint = joint_graph(model, inputs, options)
-    if joint and is_one_graph(joint[0]):
-        return pipeline.Planner(*joint, options)
+            return pipeline.Planner(*joint_graph(model, inputs, options), options)
     try:
         return record(model, inputs, options)
     except NeedsValues:
-        if not joint:
-            raise
-        return pipeline.Planner(*joint, options)  # as `fullgraph=True` would run it
+        with contextlib.suppress(SpmdError, *torch_private.NEEDS_VALUES):  # as `fullgraph=True` would run it
+            return pipeline.Planner(*joint_graph(model, inputs, options, captures_values=True), options)
+        raise
 
 
 def joint_graph(
-    model: Callable[..., Any], inputs: Sequence[Any], options: Options
+    model: Callable[..., Any], inputs: Sequence[Any], options: Options, captures_values: bool = False
 ) -> tuple[fx.GraphModule, InputRoles]:
     def stop(joint: fx.GraphModule, roles: InputRoles) -> Halves:
         raise Captured(joint, roles)
 
     try:
         with stand_ins.meta_as_fake(model, inputs) as faked:
-            compile_joint(model, options, stop)(*faked)
+            compile_joint(model, options, stop, captures_values)(*faked)
     except Captured as captured:
         return captured.args[0], captured.args[1]
     raise SpmdError(NO_OPS)
-
-
-def is_one_graph(joint: fx.GraphModule) -> bool:
-    """Dynamo keeps `item` and `nonzero` in a graph only if it must make one."""
-    values = (value for node in joint.graph.nodes for value in ir.result_values(node))
-    return not any(map(torch_private.depends_on_data, values))
 
 
 def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> RecordingTeam:

@@ -24,7 +24,6 @@ from spmd_compiler.planner.capture import Halves, compile_joint
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.search import Split
 from spmd_compiler.plans import stand_ins
-from spmd_compiler.plans.explanation import is_one_graph
 from spmd_compiler.plans.plan import Plan
 from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.plans.summary import summarize
@@ -95,8 +94,6 @@ def simulate_and_compare(
     plans = []
 
     def simulate(joint: fx.GraphModule, roles: InputRoles) -> Halves:
-        if not is_one_graph(joint):
-            raise GraphBreak("The model reads tensor values, where Dynamo would break the graph.")
         planner = pipeline.Planner(joint, roles, options)
         program = planner.run(split) if split else planner.partition(planner.choose_mesh(2))
         plans.append(summarize(program))
@@ -125,7 +122,8 @@ def run_step(
     state = module if isinstance(module, torch.nn.Module) else torch.nn.Module()
     inputs = stand_ins.copied(inputs, lambda x: x.detach().clone().requires_grad_(x.requires_grad))
     named = _named("input", inputs) | dict(state.named_parameters())
-    leaves, outputs, call = {name: x for name, x in named.items() if x.requires_grad}, {}, wrap(model)
+    leaves, call = {name: x for name, x in named.items() if x.requires_grad}, wrap(model)
+    outputs: Results = {}
     with torch.random.fork_rng():
         for number in range(1, calls + 1):
             outputs |= _named("output" if calls == 1 else f"output of call {number}", call(*inputs))

@@ -35,7 +35,7 @@ def report_unless_drawn(fallbacks: Sequence[Fallback], program: ir.Program | Non
 class _SimulatedRanks(RecordingRanks):
     def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
         super().report(fallbacks, op)
-        report_unless_drawn(fallbacks, op and op.program, self.team.options.strict)
+        report_unless_drawn(fallbacks, op.program if op else None, self.team.options.strict)
 
     def compute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         if not op.prepared:

@@ -25,7 +25,8 @@ def _switched(is_shown: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        _thread.is_shown, node = was_shown, torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
+        _thread.is_shown = was_shown
         _set_recording(was_shown and not (node and node.metadata.get("unprofiled")))
 
 
