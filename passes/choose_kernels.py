@@ -24,11 +24,9 @@ REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, aten.permute.def
 
 
 def choose_kernels(program: ir.Program) -> None:
+    choose_swaps(program)
     for node in program.graph.nodes:
-        if message := ir.info(node).communication:
-            is_small = ir.type_of(node).nbytes <= _kernels(node).max_swapped_bytes
-            ir.note(node, replace(message, swaps=is_small and program.mesh[message.step.axis] == 2))
-        elif ir.is_op(node) and (operands := ir.operands_of(node)):
+        if ir.is_op(node) and (operands := ir.operands_of(node)):
             values, kernels = [*map(ir.value_of, operands), *ir.result_values(node)], _kernels(operands[0])
             if form := kernels.form_of(node.target, [value for value in values if isinstance(value, torch.Tensor)]):
                 arguments, _ = ir.map_arguments(node, _local)
@@ -37,6 +35,13 @@ def choose_kernels(program: ir.Program) -> None:
     convolutions = program.graph.find_nodes(op="call_function", target=aten.convolution.default)
     if any((own := ir.info(x).kernel) and own.function is _kernels(x).channels_last_convolution for x in convolutions):
         _keep_channels_last(program.graph)
+
+
+def choose_swaps(program: ir.Program) -> None:
+    for node in program.graph.nodes:
+        if message := ir.info(node).communication:
+            is_small = ir.type_of(node).nbytes <= _kernels(node).max_swapped_bytes
+            ir.note(node, replace(message, swaps=is_small and program.mesh[message.step.axis] == 2))
 
 
 def _kernels(tensor: fx.Node) -> KernelSet:

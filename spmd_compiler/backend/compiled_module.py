@@ -126,7 +126,7 @@ class CompiledModule(torch.nn.Module):
         return call
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_ours = "_model" not in vars(self) or name in vars(self) or name == "__class__"
+        is_ours = "_model" not in vars(self) or name in vars(self) or name in ("__class__", "forward")
         super().__setattr__(name, value) if is_ours else setattr(self._model, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:

@@ -22,6 +22,7 @@ from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.inputs import describe_tensor
 from spmd_compiler.runtime import dtensors, process_groups
@@ -111,8 +112,11 @@ class LiveRanks(Ranks):
             self.team.before_fragment()
         if not (prepared := op.prepared.get(strides := tuple([x.stride() for x in tensors]))):
             position = MeshPosition(self.mesh, self.coordinate, {}, Wiring.imagined(self.mesh, for_gpus=False))
+            device = ir.device_of(map(ir.value_of, op.program.graph.nodes))
             if op.communicates:
-                position = self.position_on(ir.device_of(map(ir.value_of, op.program.graph.nodes)))
+                position = self.position_on(device)
+            if self.team.options.keep_freed_memory:
+                kernels_for(device).keep_freed_memory()
             prepared = op.prepared[strides] = op_function(op, tensors, position), position.every_group
         function, groups = prepared
         if not op.communicates:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
-from spmd_compiler.eager import graphs, op_calls, tensor
+from spmd_compiler.eager import graphs, op_calls, sequences, tensor
 from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
@@ -43,7 +43,7 @@ class Boundary:
         self.call, self.team = call, call.team
         arguments = self._enter()
         try:
-            with graphs.making(call), _op_by_op(call.team) if op_by_op else contextlib.nullcontext():
+            with graphs.making(call), _op_by_op(call.team) if op_by_op else sequences.written_out(self.modules):
                 outputs = function(*arguments[0], **arguments[1])
         except BaseException:
             self._sweep(self._original, self._original)

@@ -32,8 +32,6 @@ class Place:
 
     is_whole_call: bool
     line: str  # of its first op
-    break_line: str = ""  # where it ends, if at a graph break
-    break_reason: str = ""
 
 
 @dataclass

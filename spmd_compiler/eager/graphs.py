@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.cost.footprints import Footprint, peak_in_turn
-from spmd_compiler.eager import tensor
+from spmd_compiler.eager import sequences, tensor
 from spmd_compiler.eager.changing_numbers import keeps_changing
 from spmd_compiler.eager.graph_edges import Edges
 from spmd_compiler.eager.graph_plans import GraphPlan, Place, plan_graph
@@ -81,6 +81,8 @@ def making(call: Call) -> Iterator[None]:
 def through_dynamo(
     function: Callable[..., Any], fullgraph: bool = False, backend: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
+    function = sequences.resumable(function)
+
     def spmd_call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
@@ -110,10 +112,12 @@ class Graph:
         self.roles = inputs.classify_inputs(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
-        stack, reason = torch_private.graph_break_of(module)
-        is_whole_call = not reason and torch_private.traced_function_name() == "spmd_call"
-        line = ir.source_line(calls[0]) if calls else ""
-        self.place = Place(is_whole_call, line, ir.users_line(stack), reason)
+        is_whole_call = (
+            not torch_private.graph_break_of(module)[1] and torch_private.traced_function_name() == "spmd_call"
+        )
+        lines = list(map(ir.source_line, calls))
+        line = next((each for each in lines if ":" in each), "".join(lines[:1]))
+        self.place = Place(is_whole_call, line)
         call = current_call()
         self.is_fleeting = not is_whole_call and call is not None and keeps_changing(module, examples, call, line)
 
@@ -133,7 +137,8 @@ class Graph:
             if isinstance(x, Sharded):
                 parts[at] = x.value.part if at == main and x.value is call.main else x.ranks.read(x.value)
         variant = self._variant(call, args, parts, main, ranks)
-        self._adopt_split(call, variant, main)
+        if self._is_first(call, args, main):
+            self._adopt_split(call, variant)
         call.spend(variant.compiled.footprint, self.place.line)
         replay = Replay(self.edges, variant.draws, call.team.options, self.place)
         with torch.enable_grad():
@@ -161,8 +166,9 @@ class Graph:
 
     def _start_of_split(self, call: Call, args: Sequence[Any]) -> int | None:
         """The position of the input to split, unless the inputs are split already."""
-        if call.main and call.main.cut:
-            return next((at for at in self.sharded if args[at].value is call.main), None)
+        uncut = (at for at in self.sharded if args[at].value is call.main and args[at].value.cut)
+        if (main := next(uncut, None)) is not None:
+            return main
         bases, main = (args[at].value.base for at in self.sharded), self.roles.main
         if main is None or any(base.cut or split_dims(base.part.layout) for base in bases):
             return None
@@ -172,10 +178,16 @@ class Graph:
         was_split = call.team.ranks_on(call.team.mesh).layout_by_shape(args[main].shape)
         return main if was_split or args[main].numel() >= inputs.LARGE else None
 
+    def _is_first(self, call: Call, args: Sequence[Any], main: int | None) -> bool:
+        """Whether the call's split starts from `main`."""
+        if main is None or not call.has_split:
+            return main is not None
+        return main in self.sharded and args[main].value is call.main
+
     def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> Ranks | None:
         """None if this graph may choose the mesh."""
         others = [args[at].ranks for at in self.sharded if at != main]
-        if main is not None and call.may_choose_mesh and not others:
+        if self._is_first(call, args, main) and call.may_choose_mesh and not others:
             return None
         return others[0] if others and main is None else call.team.ranks_on(call.team.mesh)
 
@@ -198,12 +210,10 @@ class Graph:
             variants[key] = _Variant(compiled, plan.ranks, plan.outputs, cut, plan.draws, REGISTRY.watch_user_rules())
         return variants[key]
 
-    def _adopt_split(self, call: Call, variant: _Variant, main: int | None) -> None:
+    def _adopt_split(self, call: Call, variant: _Variant) -> None:
         """What the first graph has chosen holds for the rest of the call."""
-        if main is None:
-            return
         call.team.mesh, call.may_choose_mesh, call.has_split = variant.ranks.mesh, False, True
-        if (base := call.main) and base.cut:
+        if base := call.main:
             if base.ranks is not variant.ranks:
                 base.ranks, base.part = variant.ranks, dataclasses.replace(base.part, layout=variant.ranks.whole)
             base.cut = variant.cut

@@ -21,6 +21,7 @@ from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
 from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.canonicalize import canonicalize
+from spmd_compiler.passes.choose_kernels import choose_swaps
 from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.verify import verify
@@ -143,6 +144,8 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
         canonicalize(program, options.eager_random)
         _place_outputs(program, request)
         insert_collectives(program)
+        if options.kernels:
+            choose_swaps(program)
         verify(program)
     outputs = [_output(program, at, geometry) for at, geometry in enumerate(expected)]
     is_creation = signature.call.op.__name__.startswith("new_")

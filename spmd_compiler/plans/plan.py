@@ -62,8 +62,12 @@ class Segment:
     kind: str  # "graph", or "eager" for ops that run one at a time
     source: str  # where it starts
     ops: int
-    break_source: str  # of the graph break at which a graph ends, if any
-    break_reason: str
+
+
+@dataclass(frozen=True)
+class Break:
+    source: str
+    reason: str  # in Dynamo's words
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ class Plan:
     nodes: tuple[Node, ...]
     memory: tuple[MemorySample, ...]
     segments: tuple[Segment, ...] = ()  # in the order of the forward; empty for a model that is one graph
+    breaks: tuple[Break, ...] = ()
 
     def __str__(self) -> str:
         from spmd_compiler.plans.report import render_nodes, render_summary

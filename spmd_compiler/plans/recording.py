@@ -57,6 +57,7 @@ class RecordingTeam(Team):
         self.fallbacks: list[Fallback] = []  # of the ops that have no program
         self.placed = WeakTensorKeyDictionary()
         self.weight_storages: set[int] = set()
+        self.breaks: list[Any] = []  # the user's frames, and the cause
         self.trained_bytes = 0
         self.input_shape: tuple[int, ...] = ()
         self.input_layout: Layout | None = None
@@ -91,7 +92,11 @@ class RecordingTeam(Team):
             call = graphs.Call(self, has_dtensors=dtensors)
             if dtensors and boundary.main is not None:
                 self._place(boundary.main, boundary.tensors)
-            with torch_private.allowing_graph_breaks(), torch_private.with_own_recompile_limits():
+            with (
+                torch_private.allowing_graph_breaks(),
+                torch_private.with_own_recompile_limits(),
+                torch_private.noting_graph_breaks(self.breaks),
+            ):
                 outputs = boundary.run(call, model if op_by_op else traced, op_by_op)
             if self.input_layout is None and (main := boundary.main) is not None:
                 base = call.main

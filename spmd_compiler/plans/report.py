@@ -104,9 +104,9 @@ def _segment_rows(plan: Plan) -> Rows:
     graphs = sum(each.kind == "graph" for each in plan.segments)
     rows: Rows = [("segments", f"{graphs} compiled, {len(plan.segments) - graphs} op by op")] * bool(plan.segments)
     for number, each in enumerate(plan.segments, 1):
-        ending = f"; breaks at {each.break_source}: {each.break_reason}" * bool(each.break_reason)
-        rows.append(("", f"{number:>5} {each.kind:<6}{each.ops:>5} op(s) from {each.source}{ending}"))
-    return rows
+        rows.append(("", f"{number:>5} {each.kind:<6}{each.ops:>5} op(s) from {each.source}"))
+    rows += [("graph breaks", str(len(plan.breaks)))] * bool(plan.segments)
+    return rows + [("", f"{each.source}: {each.reason}") for each in plan.breaks]
 
 
 def halo_rows(plan: Plan) -> Rows:

@@ -11,7 +11,7 @@ from typing import Any
 from spmd_compiler import ir
 from spmd_compiler.cost import memory
 from spmd_compiler.cost.footprints import Footprint, floors, footprint, peak_in_turn
-from spmd_compiler.plans.plan import CacheFigures, MemorySample, Node, Plan, Segment
+from spmd_compiler.plans.plan import Break, CacheFigures, MemorySample, Node, Plan, Segment
 from spmd_compiler.plans.recording import GraphRun, OpRun, RecordingTeam
 from spmd_compiler.plans.summary import summarize
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
@@ -63,14 +63,15 @@ def summarize_runs(team: RecordingTeam) -> Plan:
         nodes=tuple(node for part in parts for node in part.nodes),
         memory=_memory(segments, footprints, summary_of),
         segments=tuple(map(_described, segments)),
+        breaks=tuple(Break(*pair) for pair in {ir.users_line(frames): cause for frames, cause in team.breaks}.items()),
     )
 
 
 def _described(segment: GraphRun | Stretch) -> Segment:
     if not isinstance(segment, GraphRun):
-        return Segment("eager", segment[0].line, len(segment), "", "")
+        return Segment("eager", segment[0].line, len(segment))
     ops = sum(ir.is_op(node) and not ir.is_backward(node) for node in segment.program.graph.nodes)
-    return Segment("graph", segment.place.line, ops, segment.place.break_line, segment.place.break_reason)
+    return Segment("graph", segment.place.line, ops)
 
 
 def renamed_nodes(nodes: Sequence[Node], prefix: str) -> tuple[Node, ...]:

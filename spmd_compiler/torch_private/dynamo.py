@@ -116,7 +116,19 @@ def copy_dynamo_graph(module: fx.GraphModule) -> fx.GraphModule:
 
 def graph_break_of(module: fx.GraphModule) -> tuple[list[tuple[str, int | None]], str]:
     """The user's frames and the reason, if a graph break has ended this graph."""
-    reason = getattr(module, "compile_subgraph_reason", None)
+    return _frames_and_cause(getattr(module, "compile_subgraph_reason", None))
+
+
+@contextlib.contextmanager
+def noting_graph_breaks(found: list[tuple[list[tuple[str, int | None]], str]]) -> Iterator[None]:
+    """Also those before which a frame has no graph, and which no backend hears of."""
+    reasons = torch._dynamo.utils.graph_break_reasons
+    known = len(reasons)
+    yield
+    found += map(_frames_and_cause, reasons[known:])
+
+
+def _frames_and_cause(reason: Any) -> tuple[list[tuple[str, int | None]], str]:
     if not (reason and reason.graph_break):
         return [], ""
     return [(frame.filename, frame.lineno) for frame in reason.user_stack], reason.reason.strip().splitlines()[0]

@@ -54,7 +54,7 @@ class TracedAsPlain(torch.Tensor):
 def _meta(shape: Ints, strides: Ints, offset: int, dtype: torch.dtype) -> torch.Tensor:
     extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides) if size)
     storage = torch.empty(extent, dtype=dtype, device="meta").untyped_storage()
-    return torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides)
+    return torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides).data  # version 0
 
 
 def strided_fake(mode: Any, shape: Ints, strides: Ints, offset: int, dtype: torch.dtype, device: Any) -> torch.Tensor:

@@ -192,13 +192,13 @@ def bare_compile_names_the_function_for_dtensors():
 
 
 @scenario
-def a_graph_break_is_refused_by_line():
+def fullgraph_refuses_a_break_by_line():
     def broken(x):
         print("here")
         return x + 1
 
     with pytest.raises(SpmdError, match=rf"graph break at .*:{broken.__code__.co_firstlineno + 1} \(print"):
-        spmd_compiler.compile(broken)(torch.ones(2, 8))
+        spmd_compiler.compile(broken, fullgraph=True)(torch.ones(2, 8))
 
 
 @scenario
@@ -209,9 +209,10 @@ def a_dtensor_that_is_no_argument_is_refused():
 
 
 @scenario
-def changing_a_dtensor_input_is_refused():
-    with pytest.raises(SpmdError, match="in place"):
-        spmd_compiler.compile(lambda x: x.add_(1) * 2)(distribute_tensor(torch.ones(2, 8), line(), [Shard(1)]))
+def a_dtensor_input_is_changed_in_place():
+    x = distribute_tensor(torch.ones(2, 8), line(), [Shard(1)])
+    y = spmd_compiler.compile(lambda x: x.add_(1) * 2)(x)
+    assert whole(x).eq(2).all() and whole(y).eq(4).all()
 
 
 @pytest.fixture(scope="module")

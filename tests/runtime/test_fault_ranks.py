@@ -147,8 +147,8 @@ def compilation_fails_on_one_rank():
 
 @scenario
 def tracing_fails_on_one_rank():
-    with refused("channels" if RANK == 2 else "(?s)Rank 2 failed to compile.*channels"):
-        spmd_compiler.compile(layer())(torch.ones(1, 2 if RANK == 2 else 1, 6))
+    with refused("invalid for input" if RANK == 2 else "(?s)Rank 2 failed to run.*invalid for input"):
+        spmd_compiler.compile(lambda x: x.view(5 if RANK == 2 else 6) * 2)(data())
 
 
 @scenario
@@ -156,7 +156,7 @@ def a_dtensor_is_cut_wrongly():
     mesh, model = init_device_mesh("cpu", (3,)), spmd_compiler.compile(layer())
     with refused(r"local shape of \(1, 1, 1\), not \(1, 1, 2\)"):
         model(DTensor.from_local(data(1 if RANK == 2 else 2), mesh, [Shard(2)], shape=(1, 1, 6), stride=(6, 6, 1)))
-    with refused("different data: a DTensor input"):
+    with refused("different data: input 0"):
         model(DTensor.from_local(data() + RANK, mesh, [Replicate()]))
 
 

@@ -1,0 +1,259 @@
+"""Op by op on three real ranks: what the simulator cannot show. Nothing here is compiled, so it is quick."""
+
+import copy
+import dataclasses
+import io
+import os
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import Scenarios, assert_identical_on_all_ranks, collectives_of, launch, step, whole
+from small_models import Program, around, convolutions
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
+
+import spmd_compiler
+from spmd_compiler import SpmdError
+from spmd_compiler.runtime.world import join_world
+from spmd_compiler.testing.comparison import compare
+
+scenario, fatal = Scenarios(), Scenarios()
+RANK = int(os.environ.get("RANK", 0))
+
+
+def image(width=13):
+    return torch.randn(1, 2, 6, width, dtype=torch.float64)
+
+
+def split(x):
+    x = x.detach().requires_grad_(x.requires_grad)
+    return distribute_tensor(x, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(3)], src_data_rank=None)
+
+
+def meetings_of(function):
+    channel = join_world().channel_of(None)
+    before = channel.meetings
+    function()
+    return channel.meetings - before
+
+
+@scenario
+def a_network_stays_split():
+    model = nn.Sequential(
+        convolutions(2, 4), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(3, 2, 1), convolutions(4, 2)
+    )
+    model, x = model.double(), image(31).requires_grad_()
+    for given in (x, split(x), split(x.contiguous(memory_format=torch.channels_last)), split(x[..., :2].clone())):
+        own, reference = copy.deepcopy(model), copy.deepcopy(model)
+        compiled = spmd_compiler.compile(own, strict=True)
+        compare(step(compiled, own, given), step(reference, reference, whole(given)))
+        assert_identical_on_all_ranks(each.grad for each in own.parameters())
+    ran = collectives_of(lambda: compiled(split(x)).to_local().sum().backward())
+    assert ran and max(count for _, count in ran) < 100
+
+
+@scenario
+def a_profile_shows_only_local_shapes():
+    compiled, x = spmd_compiler.compile(convolutions(2, 2)), split(image(30))
+    compiled(x).to_local().sum().backward()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        compiled(x).to_local().sum().backward()
+    shapes = [
+        e.input_shapes[0] for e in profile.events() if e.name in ("aten::convolution", "aten::convolution_backward")
+    ]
+    assert len(shapes) == 2 and all(shape[3] <= 12 for shape in shapes)
+
+
+@scenario
+def meetings_do_not_grow_with_the_ops():
+    compiled, x = spmd_compiler.compile(convolutions(*[2] * 9)), split(image())
+    counts = [meetings_of(lambda: compiled(x).to_local().sum().backward()) for _ in range(3)]
+    assert counts[0] > 16 and counts[2] == 3  # the start, the end, and the backward
+
+
+@scenario
+def ranks_draw_and_branch_alike():
+    def noisy(x):
+        return F.dropout(x, 0.5) + torch.randn(x.shape) if torch.rand(()) < 2 else x
+
+    compiled, x = spmd_compiler.compile(noisy, strict=True), image().abs() + 100
+    torch.manual_seed(RANK)
+    first, second = compiled(x), compiled(x)
+    assert_identical_on_all_ranks([first, second])
+    assert 0.3 < (first > 50).double().mean() < 0.7 and not torch.equal(first > 50, second > 50)
+    assert not torch.equal(first[..., :4] > 50, first[..., 5:9] > 50)
+
+
+@dataclasses.dataclass
+class Result:
+    image: torch.Tensor
+    extras: dict
+
+
+@scenario
+def only_public_types_leave():
+    def forward(self, x):
+        self.past, self.buffer = x.tanh(), x.cos()
+        return Result(self.conv(x), {"mean": x.mean()})
+
+    for x, kind in ((image(), torch.Tensor), (split(image()), DTensor)):
+        model, seen = Program(forward, conv=convolutions(2, 2), buffer=torch.zeros(1)), []
+        model.register_forward_hook(lambda _, args, out, seen=seen: seen.extend([args[0], out.image]))
+        compiled = spmd_compiler.compile(model)
+        out = compiled(x)
+        assert {type(each) for each in (*seen, out.image, out.extras["mean"], model.state_dict()["buffer"])} == {kind}
+        torch.save(model.past, file := io.BytesIO())
+        for kept in (copy.deepcopy(model.past), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+            assert type(kept) is kind and torch.equal(whole(kept), whole(x).tanh())
+        assert RANK or repr(model.past)
+
+
+@scenario
+def an_input_is_changed_in_place():
+    for x in (image(), split(image())):
+        expected = whole(x).clone()
+        expected[..., 3:9] += 1
+        spmd_compiler.compile(lambda x: x[..., 3:9].add_(1).sum())(x)
+        assert torch.equal(whole(x), expected)
+
+
+@scenario
+def methods_are_split_when_named():
+    model = Program(None, conv=convolutions(2, 2))
+    type(model).decode = lambda self, x: self.conv(x)
+    named, unnamed = spmd_compiler.compile(model, methods="decode"), spmd_compiler.compile(model)
+    x, large = image(), torch.zeros(1, 2, 512, 1024, dtype=torch.float64)
+    assert collectives_of(lambda: compare({"output": named.decode(x)}, {"output": model.conv(x)}))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for given in (x, large, large) if RANK == 0 else ():
+            unnamed.decode(given)
+    assert ["methods=['decode']" in str(each.message) for each in caught] == [True] * (RANK == 0)
+    with pytest.raises(SpmdError, match="no method 'Decode'"):
+        spmd_compiler.compile(model, methods=["Decode"])
+
+
+@scenario
+def checkpoints_autocast_and_a_scaler():
+    def forward(self, x):
+        return checkpoint(self.last, checkpoint(self.first, x, use_reentrant=True), use_reentrant=False)
+
+    model, x = Program(forward, first=convolutions(2, 4, 4), last=convolutions(4, 4, 2)).float(), image().float()
+    results = []
+    for each in (reference := copy.deepcopy(model), model):
+        call = each if each is reference else spmd_compiler.compile(each, strict=True)
+        scaler, optimizer = torch.amp.GradScaler("cpu", 2.0**18), torch.optim.SGD(each.parameters(), 0.1)
+        for _ in range(3):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = call(x.clone().requires_grad_()).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        results.append({name: value.detach() for name, value in each.named_parameters()})
+    compare(*results, 0.02)
+
+
+@scenario
+def fsdp_on_each_block():
+    model, x = nn.Sequential(convolutions(2, 4, 4), convolutions(4, 2)), image()
+    reference, part = copy.deepcopy(model), split(x)
+    for module in (*model, model):
+        fully_shard(module, mesh=part.device_mesh)
+    compare(step(spmd_compiler.compile(model), model, part), step(reference, reference, x))
+
+
+@scenario
+def a_compiled_part_of_a_compiled_model():
+    model, x = around(torch.tanh), image()
+    expected = step(model, model, x)
+    model.last = spmd_compiler.compile(model.last)
+    compare(step(spmd_compiler.compile(model, strict=True), model, split(x)), expected)
+
+
+@scenario
+def mismatched_ranks_get_an_error_and_go_on():
+    def refused(pattern, function, x=None):
+        with pytest.raises(SpmdError, match=pattern):
+            spmd_compiler.compile(function)(torch.ones(2, 9) if x is None else x)
+
+    refused("different data: input 0 on rank 1", torch.sin, torch.ones(2, 9) * (RANK == 1))
+    refused("different shapes", torch.sin, torch.ones(2, 9 + RANK))
+    refused("different ops before the end of a call|different ops before a redistribution", lambda x: x * (RANK > 0))
+    refused(r"aten.sum at .*test_eager_ranks.py:\d+ on rank 0, but", lambda x: x.max() if RANK else x.sum())
+    refused("different operands to aten.roll", lambda x: x.roll(1 + RANK, -1))
+    torch.manual_seed(RANK)
+    refused("different weights: Conv2d's 'weight'", model := convolutions(2, 2), torch.ones(1, 2, 3, 9).double())
+    spmd_compiler.compile(model, broadcast_weights=True)(torch.ones(1, 2, 3, 9).double())
+    assert_identical_on_all_ranks(model.parameters())
+    with pytest.raises(SpmdError, match="different data: the gradient of output 0"):
+        (spmd_compiler.compile(model)(torch.ones(1, 2, 3, 9).double()) * RANK).sum().backward()
+
+
+@scenario
+def an_exception_reaches_every_rank():
+    def forward(x, culprits):
+        y = x.sin()
+        if RANK in culprits:
+            raise ValueError("bad scan")
+        return y.sum()
+
+    compiled = spmd_compiler.compile(forward)
+    with pytest.raises(ValueError if RANK == 1 else SpmdError, match="bad scan"):
+        compiled(torch.ones(2, 9), [1])
+    compiled(torch.ones(2, 9), [])
+    with pytest.raises(ValueError, match="bad scan"):
+        compiled(torch.ones(2, 9), [0, 1, 2])
+    compiled(torch.ones(2, 9), [])
+
+
+def settled(forward):
+    """Called often enough for its ops to run with no meeting."""
+    compiled = spmd_compiler.compile(forward, timeout=5)
+    for _ in range(3):
+        compiled(torch.ones(2, 9), False)
+    return compiled
+
+
+@fatal
+def a_rank_strays_later():
+    compiled = settled(lambda x, strays: x.max() if strays else x.sum())
+    with pytest.raises(SpmdError, match=r"did not reach aten.max at|sent nothing for 5 s|out of step"):
+        compiled(torch.ones(2, 9), RANK == 1)
+
+
+@fatal
+def a_rank_raises_later():
+    compiled = settled(lambda x, fails: (x * (1 / (not fails))).sum())
+    with pytest.raises(SpmdError, match=r"rank 1.*ZeroDivisionError"):
+        compiled(torch.ones(2, 9), RANK == 1)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario, timeout=400)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("name", scenario)
+def test_on_three_ranks(results, name):
+    for rank in results:
+        rank.require_success(name)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+@pytest.mark.parametrize("name", fatal)
+def test_a_fault_between_meetings(tmp_path, name):
+    for rank in launch(__file__, 3, tmp_path, name, timeout=120):
+        rank.require_success(name)
+
+
+if __name__ == "__main__":
+    torch.compiler.set_stance("force_eager")
+    Scenarios(scenario | fatal).main()

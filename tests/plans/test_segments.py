@@ -1,0 +1,118 @@
+"""Plans of models that are not one graph."""
+
+import copy
+import json
+
+import pytest
+import torch
+from small_models import Program, around, convolutions, stop
+from torch import nn
+
+from spmd_compiler import SpmdError, explain
+from spmd_compiler.cli import main
+
+SHAPE = (1, 2, 64, 256)
+
+
+def image(device="cpu"):
+    return torch.randn(SHAPE, dtype=torch.float64, device=device)
+
+
+def printing(x):
+    print(end="")
+    return x
+
+
+def branching(x):
+    return x.tanh() if x.max() > 0 else x
+
+
+def test_a_plan_shows_graphs_eager_stretches_and_breaks():
+    untraced = torch.compiler.disable(lambda x: x.tanh())
+    model = around(lambda x: untraced(printing(x))).to("meta")
+    plan = explain(model, image("meta"), mesh=4, shard=-1, dtensors=True, strict=True)
+    assert [each.kind for each in plan.segments] == ["graph", "eager", "graph"]
+    assert plan.breaks[0].source == f"{__file__}:{printing.__code__.co_firstlineno + 1}"
+    assert plan.breaks[0].source in str(plan) and (plan.input_shape, plan.shard) == (SHAPE, (3,))
+    assert {(each.kind, each.phase) for each in plan.collectives} >= {("halo", "forward"), ("halo", "backward")}
+    assert {node.phase for node in plan.nodes if "tanh" in node.op} == {"forward", "backward"}
+    assert len({node.name for node in plan.nodes}) == len(plan.nodes)
+
+
+def test_a_break_in_a_sequential_leaves_the_rest_compiled():
+    model, stock = nn.Sequential(*convolutions(2, 4, 4, 4, 2)), nn.Sequential.forward
+    model[3].register_forward_hook(lambda *_: print(end=""))
+    plan = explain(model, image(), shard=-1)
+    numbers = {int(node.name.split(":")[0]) for node in plan.nodes if node.op == "aten.convolution"}
+    assert [plan.segments[number - 1].kind for number in numbers] == ["graph", "graph"]
+    assert __file__ in plan.breaks[0].source and nn.Sequential.forward is stock
+
+
+def test_a_break_changes_little_of_the_prediction():
+    def plan_of(middle):
+        model = Program(lambda self, x: self.b(middle(self.a(x))), a=convolutions(2, 8, 8), b=convolutions(8, 8, 2))
+        return explain(model, image(), mesh=(4,), shard=-1, dtensors=True)
+
+    whole, broken = plan_of(lambda x: x), plan_of(stop)
+    assert not whole.segments and broken.sent_bytes_by_rank == whole.sent_bytes_by_rank
+    for figure in ("peak_bytes_per_rank", "peak_bytes_one_device", "compute_seconds", "trained_bytes"):
+        assert getattr(broken, figure) == pytest.approx(getattr(whole, figure), rel=0.25)
+
+
+def test_control_flow_takes_real_values_and_leaves_no_trace():
+    def forward(self, x, log):
+        self.past = self.norm(x)
+        log.append(x)
+        return branching(self.past)
+
+    model, log = Program(forward, norm=nn.BatchNorm2d(2)), []
+    before, generator = copy.deepcopy(model.state_dict()), (x := image(), torch.get_rng_state())[1]
+    assert any("tanh" in node.op for node in explain(model, x, log).nodes)
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert not (log or hasattr(model, "past")) and model.norm.weight.grad is None
+    assert torch.equal(generator, torch.get_rng_state())
+    with pytest.raises(
+        SpmdError, match=f"reads tensor values at .*:{branching.__code__.co_firstlineno + 1}.*Pass real"
+    ):
+        explain(model, image("meta"), log)
+
+
+def test_graphs_share_a_memory_budget():
+    model = Program(lambda self, x: self.b(stop(self.a(x))), a=convolutions(2, *[8] * 7), b=convolutions(*[8] * 7, 2))
+    unaided = explain(model, image(), shard=-1, dtensors=True).peak_bytes_per_rank
+    least = explain(model, image(), shard=-1, dtensors=True, memory_budget=unaided - 1).peak_bytes_per_rank
+    assert least < 0.9 * unaided
+    with pytest.raises(SpmdError, match=r"memory_budget is .* up to the graph at"):
+        explain(model, image(), shard=-1, dtensors=True, memory_budget=least - 1000)
+
+
+@pytest.fixture
+def dump(tmp_path, capfd):
+    (file := tmp_path / "model.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Conv2d):\n"
+        "    def forward(self, x):\n"
+        "        y = super().forward(x)\n"
+        "        return y.relu() if y.max() > 0 else y\n"
+        "model, example_inputs = Net(2, 8, 3), (torch.randn(1, 2, 32, 128),)\n"
+    )
+
+    def run(*flags):
+        code = main([str(file), *flags])
+        return code, *capfd.readouterr()
+
+    return run
+
+
+def test_the_command_takes_a_model_that_reads_values(dump):
+    code, out, err = dump("--format=json", "--check", "--strict", "--shard=-1", "--after=propagate")
+    plan = json.loads(out)
+    assert code == 0 and "model.py:5" in err and "real tensors" in err and plan["version"] == 1
+    assert plan["breaks"][0]["source"].endswith("model.py:5") and plan["check"]["errors"]
+    assert "model.py:5" in dump("--format=html", "--shard=-1")[1]
+    assert "smaller --input" in dump("--input=1x2x100000x100000")[2]
+
+
+def test_the_command_finds_the_ranks_that_fit(dump):
+    peak = json.loads(dump("--format=json", "--dtensors", "--mesh=3", "--shard=-1")[1])["peak_bytes_per_rank"]
+    assert json.loads(dump("--format=json", "--dtensors", f"--fit={peak}", "--shard=-1")[1])["fit"]["ranks"] == 3
