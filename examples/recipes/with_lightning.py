@@ -8,7 +8,7 @@ import os
 import lightning
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import spmd_compiler
 
@@ -19,8 +19,8 @@ class Denoiser(lightning.LightningModule):
         net = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 1, 3, padding=1))
         self.net = spmd_compiler.compile(net, shard=-1, strict=True)
 
-    def training_step(self, image: torch.Tensor) -> torch.Tensor:
-        loss = nn.functional.mse_loss(self.net(image + 0.1 * torch.randn_like(image)), image)
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
         print(f"loss {loss.item():.6f}")
         return loss
 
@@ -29,14 +29,16 @@ class Denoiser(lightning.LightningModule):
 
 
 def main() -> None:
-    lightning.seed_everything(0)  # the same weights, order and noise on every rank
+    lightning.seed_everything(0)  # the same weights and data on every rank
     trainer = lightning.Trainer(
         devices=int(os.environ.get("WORLD_SIZE", 1)),
         use_distributed_sampler=False,  # by default, each rank would get other samples
         max_epochs=1,
         barebones=True,
     )
-    trainer.fit(Denoiser(), DataLoader(torch.randn(4, 1, 8, 22), shuffle=True))
+    images = torch.randn(4, 1, 8, 22)
+    pairs = TensorDataset(images + 0.1 * torch.randn_like(images), images)
+    trainer.fit(Denoiser(), DataLoader(pairs, shuffle=True, generator=torch.Generator().manual_seed(0)))
 
 
 if __name__ == "__main__":

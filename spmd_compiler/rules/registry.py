@@ -41,6 +41,7 @@ class Registry:
     rules: dict[Op, Rule] = field(default_factory=dict)
     local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
+    eager_draws: dict[Op, Callable[..., Any]] = field(default_factory=dict)  # the rewrites under `fallback_random`
     expansions: dict[object, Callable[..., Any]] = field(default_factory=dict)
     composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
     families: dict[object, Family] = field(default_factory=dict)
@@ -75,9 +76,10 @@ class Registry:
         """What tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
         stock = torch_private.stock_decompositions()
         table = {op: function for op, function in stock.items() if is_random(op) or not self.rule_for(op)}
-        return {
-            op: function for op, function in (table | self.rewrites).items() if not (eager_random and is_random(op))
-        }
+        table |= self.rewrites
+        if eager_random:
+            return {op: function for op, function in table.items() if not is_random(op)} | self.eager_draws
+        return table
 
 
 REGISTRY = Registry()

@@ -42,6 +42,9 @@ class TracedAsPlain(torch.Tensor):
 
     @staticmethod
     def __tensor_unflatten__(_: Any, context: Any, shape: Ints, strides: Ints) -> torch.Tensor:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL):
+            # AOTAutograd is at work for another backend. Dynamo answers this error by running the function eagerly.
+            raise fake_tensor.UnsupportedFakeTensorException("only the backend spmd compiles for sharded tensors")
         dtype, device, offset = context
         mode: Any = torch._guards.detect_fake_mode()
         return mode.fake_tensor_converter.from_meta_and_device(mode, _meta(shape, strides, offset, dtype), device)

@@ -176,7 +176,7 @@ def resamples(x):
 
 @case
 def draws(x):
-    return F.dropout(stop(x), 0.3) + torch.randn_like(x)
+    return F.dropout(stop(x), 0.3) + torch.randn_like(x) + F.dropout(x.permute(0, 2, 3, 1), 0.3).permute(0, 3, 1, 2)
 
 
 @case

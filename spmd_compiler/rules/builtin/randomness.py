@@ -8,11 +8,12 @@ rank's result is broadcast.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.shared_ops import uniform
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import is_half
@@ -142,3 +143,18 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = _rand(x.shape, torch.float32, x.device) >= p
     return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _in_memory_order(op: Any) -> Callable[..., Any]:
+    """Eager mode fills a mask in the order of memory. On a CPU, the op that tracing puts in its place does not."""
+
+    def draw(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not x.is_cpu or (order := dim_order(x)) == tuple(range(x.ndim)):
+            return NotImplemented
+        result, back = op(permuted(x, order), *args, **kwargs), inverse(order)
+        return permuted(result, back) if isinstance(result, Tensor) else tuple(permuted(each, back) for each in result)
+
+    return draw
+
+
+REGISTRY.eager_draws |= {op: _in_memory_order(op) for op in (aten.bernoulli.p, aten.native_dropout.default)}
