@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -92,6 +93,8 @@ def as_at_top_level() -> Iterator[None]:
             with_default_keys(),
             torch._C._EnableTorchFunction(),
             _without_hooks(),
+            # FX would patch nn.Module for each trace, which takes longer than the trace of one op.
+            mock.patch.object(torch.fx._symbolic_trace._Patcher, "patch_method", lambda *_, **__: None),
         ):
             yield
     finally:
