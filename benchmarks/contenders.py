@@ -25,6 +25,8 @@ class TorchTrainer:
         self.device = torch.device("cuda", int(os.environ["RANK"])) if device == "cuda" else torch.device("cpu")
         model, x = (WORKLOADS | CHOICES)[workload].build(widen)
         self.model, self.x = model.to(self.device), x.to(self.device)
+        for stage in self.model.stages if options.pop("breaks", False) else ():
+            stage.register_forward_hook(lambda *_: print(end=""))
         self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
         if tool.startswith(("spmd", "shardtensor")):
             if device == "cuda":
@@ -51,10 +53,7 @@ class TorchTrainer:
         if self.tool == "spmd":
             import spmd_compiler
 
-            options = dict(self.options)
-            for stage in self.model.stages if options.pop("breaks", False) else ():
-                stage.register_forward_hook(lambda *_: print(end=""))
-            return spmd_compiler.compile(self.model, strict=True, **options)
+            return spmd_compiler.compile(self.model, strict=True, **self.options)
         if self.tool == "spmd-whole":
             return torch.compile(self.model, backend="spmd", fullgraph=True, options={"strict": True, **self.options})
         return self.model if self.tool.endswith("eager") else torch.compile(self.model, options=self.options)

@@ -49,7 +49,7 @@ def wan(mesh: DeviceMesh) -> Iterator[Contender]:
     from wan_decode import small_vae
 
     whole = small_vae(width=32, stages=3).requires_grad_(False)
-    tiled, split, latents = copy.deepcopy(whole), copy.deepcopy(whole), torch.randn(1, 4, 4, 48, 128)
+    tiled, split, latents = copy.deepcopy(whole), copy.deepcopy(whole), torch.randn(1, 4, 3, 24, 96)
     tiled.enable_tiling()
     split.decoder = spmd_compiler.compile(split.decoder, shard=-1, strict=True)
     for name, vae in (("eager", whole), ("eager, enable_tiling()", tiled), ("spmd", split)):

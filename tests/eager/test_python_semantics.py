@@ -25,7 +25,7 @@ def case(function):
     return function
 
 
-@pytest.fixture(params=["force_eager", "default"])
+@pytest.fixture(params=["force_eager", pytest.param("default", marks=pytest.mark.slow)])
 def stance(request):
     torch.compiler.reset()
     with torch.compiler.set_stance(request.param):
@@ -202,6 +202,14 @@ def test_equal_to_one_process_and_split(stance, name):
 @pytest.mark.parametrize("mesh", [(1,), (2, 2), (7,)])
 def test_other_meshes(stance, mesh):
     checked(around(writes_a_view), mesh=mesh, shard=(-2, -1)[-len(mesh) :])
+
+
+@pytest.mark.parametrize("middle", [item_decides, writes_a_view, flattens])
+def test_across_breaks(middle):
+    """A few of the slow cases above."""
+    plan = checked(around(middle), dtensors=True)
+    assert_convolutions_are_split(plan)
+    assert sum(each.kind == "graph" for each in plan.segments) >= 2
 
 
 def test_a_layout_crosses_a_break_as_it_is():
