@@ -29,6 +29,20 @@ def trains_on_dtensors():
 
 
 @scenario
+def crosses_a_break_and_differentiates_twice():
+    model, x = nn.Conv1d(2, 2, 3, padding=1).double(), torch.randn(1, 2, 11, dtype=torch.float64, requires_grad=True)
+
+    def slope(x):
+        y = model(x)
+        return torch.autograd.grad((y.tanh() if y.max() > 0 else y).sum(), x, create_graph=True)[0]
+
+    compiled = spmd_compiler.compile(slope, shard=-1, strict=True, compile_after=1)
+    for _ in range(2):
+        compare(step(compiled, model, x), step(slope, model, x))
+    assert collectives_of(lambda: compiled(x))
+
+
+@scenario
 def sends_to_neighbours_from_a_compiled_program():
     """Gloo stands in for NCCL. Types that neither can send travel as bytes."""
 
@@ -56,6 +70,12 @@ def test_causal_attention_and_norms_in_the_simulator():
         return F.scaled_dot_product_attention(F.group_norm(x, 2), x, x.sin(), is_causal=True)
 
     check(attend, torch.randn(1, 2, 7, 4, dtype=torch.float64, requires_grad=True), mesh=3, shard=2, strict=True)
+
+
+def test_a_break_in_the_simulator():
+    x = torch.randn(1, 2, 11, dtype=torch.float64, requires_grad=True)
+    plan = check(lambda x: F.avg_pool1d(x.sin() if x.max() > 0 else x, 3), x, shard=-1, dtensors=True).plan
+    assert plan.breaks and plan.segments
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import spmd_compiler
 from spmd_compiler import SpmdError, comm, register_rule
 from spmd_compiler.testing.comparison import compare
 
@@ -48,6 +49,21 @@ def trains(**options):
     model = copy.deepcopy(reference).to(GPU)
     compare_with_a_cpu(spmd(model, **options), model, reference, image().requires_grad_())
     assert_identical_on_all_ranks([parameter.grad for parameter in model.parameters()])
+
+
+@nccl_alone
+def trains_op_by_op_and_across_a_break():
+    reference = network()
+    reference[1].register_forward_hook(lambda _, args, y: y * 2 if y.max() > 0 else y)
+    model = copy.deepcopy(reference).to(GPU)
+    compiled = spmd_compiler.compile(model, shard=-1, strict=True, compile_after=2)
+    for _ in range(3):
+        compare_with_a_cpu(compiled, model, reference, image().requires_grad_())
+        assert_identical_on_all_ranks([parameter.grad for parameter in model.parameters()])
+    torch.manual_seed(RANK)
+    noisy = spmd_compiler.compile(lambda x: F.dropout(x) + torch.rand(()), strict=True, compile_after=1)
+    assert_identical_on_all_ranks([noisy(torch.ones(2, 18).to(GPU))])
+    torch.manual_seed(0)
 
 
 @nccl_alone
