@@ -132,6 +132,9 @@ class CompiledModule(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
         return CompiledModule(copy.deepcopy(self._model, memo), dataclasses.replace(self._settings))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModule, (self._model, dataclasses.replace(self._settings))
+
     def train(self, mode: bool = True) -> CompiledModule:
         self._model.train(mode)
         return self

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from spmd_compiler import torch_private
-from spmd_compiler.eager import graphs, op_calls, sequences, tensor
-from spmd_compiler.eager.ranks import Ranks, Team
+from spmd_compiler.eager import graphs, sequences, special_functions, tensor
+from spmd_compiler.eager.factories import SplitFactories
+from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.values import Value
+from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
 from spmd_compiler.sharding.placements import split_dims
 
-aten = torch.ops.aten
-FILLS = {torch.zeros: 0, torch.ones: 1, torch.empty: 0, torch.full: None}
+special_functions.install()
+
+
+class _Entry(NamedTuple):
+    theirs: torch.Tensor
+    ours: Sharded
+    value: Value  # of `ours`, at the start
+    version: int  # of `theirs`
 
 
 class Boundary:
@@ -32,16 +43,16 @@ class Boundary:
         self.tensors = list(found.values())
         self.roots = [*roots, *walk.modules]
         self.modules = list({id(module): module for root in self.roots for module in root.modules()}.values())
-        data = (x for x in self.tensors if x.ndim and not isinstance(x, torch.nn.Parameter))
-        self.main = max(data, key=torch.Tensor.numel, default=None)
-        self._entered: dict[int, tuple[torch.Tensor, Sharded]] = {}  # by the id of the user's tensor
+        data = (x for x in self.tensors if x.ndim)
+        self.main = max(data, key=lambda x: (not isinstance(x, torch.nn.Parameter), x.numel()), default=None)
+        self._entered: dict[int, _Entry] = {}  # by the id of the user's tensor
         self.gathered: list[torch.Tensor] = []  # the results that have become plain
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
     def run(self, call: graphs.Call, function: Callable[..., Any], op_by_op: bool) -> Any:
         """`function` takes the arguments, and ends with whatever the ranks must do before they part."""
         self.call, self.team = call, call.team
-        arguments = self._enter()
+        arguments = self._enter(op_by_op)
         try:
             with graphs.making(call), _op_by_op(call.team) if op_by_op else sequences.written_out(self.modules):
                 outputs = function(*arguments[0], **arguments[1])
@@ -51,50 +62,96 @@ class Boundary:
         self._write_back()
         return self._leave(outputs)
 
-    def _enter(self) -> Any:
+    def _enter(self, op_by_op: bool) -> Any:
         call, team, main = self.call, self.team, self.main
         call.has_split = call.has_dtensors or any(isinstance(x, Sharded) for x in self.tensors)
         if main is not None and not isinstance(main, Sharded) and (team.options.shard or not call.has_dtensors):
             check_shard(main.shape, team.options.shard)
             self._cut(main)
+        if op_by_op and main is not None:
+            self._cut_peers(self._adopted(main))
         call.may_choose_mesh = team.options.leaves_mesh_open and not call.has_dtensors
         self._sweep_modules(Walk(self._adopted), self._adopted)
         return Walk(self._adopted)(self.arguments)
 
     def _cut(self, main: torch.Tensor) -> None:
         """It is split once an op reads it. A graph may choose otherwise."""
-        ranks = self.team.ranks_on(self.team.mesh)
-        x = self.team.adopt(main)
-        x = x if isinstance(x, Sharded) else tensor.from_part(x, ranks, ranks.whole)
-        base = x.value.base
-        base.part.agreed = main.is_leaf
-        shard = self.team.options.shard
+        ranks, shard, base = self.team.ranks_on(self.team.mesh), self.team.options.shard, self._wrapped(main).value.base
         dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(ranks.mesh))
         layout = edge_layout(main.shape, dims, ranks.mesh)
         if main.numel() and layout != base.part.layout:
             base.cut, self.call.main = layout, base
         self.call.has_split = True
-        self._entered[id(main)] = main, x
+
+    def _cut_peers(self, main: torch.Tensor) -> None:
+        """A second image may go a long way before it meets the first. A graph sees that, and an op does not."""
+        if not isinstance(main, Sharded) or main.ndim < 3:
+            return
+        layout = main.value.base.cut or main.ranks.read(main.value).layout
+        dims = split_dims(layout)
+        for x in self.tensors:
+            is_alike = x.ndim == main.ndim and all(x.shape[dim] == main.shape[dim] for dim in dims)
+            if dims and is_alike and x.numel() and type(self._adopted(x)) is torch.Tensor:
+                self._wrapped(x).value.base.cut = layout
+
+    def _wrapped(self, x: torch.Tensor) -> Sharded:
+        if not isinstance(ours := self._adopted(x), Sharded):
+            ranks = self.team.ranks_on(self.team.mesh)
+            self._note(x, ours := tensor.from_part(x, ranks, ranks.whole))
+            ours.value.base.part.agreed = x.is_leaf
+        return ours
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
-        if id(x) not in self._entered and (sharded := self.team.adopt(x)) is not x and isinstance(sharded, Sharded):
-            self._entered[id(x)] = x, sharded
-        return self._entered[id(x)][1] if id(x) in self._entered else x
+        if id(x) not in self._entered and (ours := self.team.adopt(x)) is not x and isinstance(ours, Sharded):
+            self._note(x, ours)
+        return self._entered[id(x)].ours if id(x) in self._entered else x
+
+    def _note(self, theirs: torch.Tensor, ours: Sharded) -> None:
+        if torch.autograd.forward_ad.unpack_dual(theirs).tangent is not None:
+            raise SpmdError("An input is a dual tensor, whose tangent would be lost. Use torch.func.jvp in the model.")
+        ours.origin = theirs
+        self._entered[id(theirs)] = _Entry(theirs, ours, ours.value, torch_private.version_of(theirs))
 
     def _original(self, x: torch.Tensor) -> torch.Tensor:
-        return next((theirs for theirs, ours in self._entered.values() if ours is x), x)
+        origin = x.origin if isinstance(x, Sharded) else None
+        return origin if origin is not None and id(origin) in self._entered else x
 
     def _write_back(self) -> None:
-        for theirs, ours in self._entered.values():
-            if ours.value.base.writes:
+        for theirs, ours, value, version in self._entered.values():
+            is_plain = type(theirs) in (torch.Tensor, torch.nn.Parameter)
+            is_shared = is_plain and value.base.writes and self._has_alias(theirs)
+            if is_shared or torch_private.version_of(theirs) != version:
+                raise SpmdError(
+                    f"The model writes an input of shape {tuple(theirs.shape)} that it also gets under another name, "
+                    "such as a view of it. The two would not stay equal. Pass a clone for one of them."
+                )
+            if value.base.writes:
+                written = ours if ours.value is value else Sharded(value)
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
-                    theirs.copy_(self.team.export_like(ours, theirs))
+                    theirs.copy_(self.team.export_like(written, theirs))
+            if ours.value is not value:
+                if not (is_plain and theirs.is_leaf):
+                    raise SpmdError("The model changes an input's shape or `.data` in place. Pass it a plain leaf.")
+                theirs.data = tensor.whole(ours.detach())
+
+    def _has_alias(self, x: torch.Tensor) -> bool:
+        others = (each for each in self.tensors if each is not x and type(each) in (torch.Tensor, torch.nn.Parameter))
+        return torch_private.storage_id(x) in map(torch_private.storage_id, others)
 
     def _leave(self, outputs: Any) -> Any:
-        state = self._sweep(self._kept, self._buffer)
+        state: dict[int, Sharded] = {}
+
+        def note(x: torch.Tensor) -> torch.Tensor:
+            return state.setdefault(id(x), x) if isinstance(x, Sharded) else x
+
+        seen = self._sweep(note, note).seen
         walk = Walk(self._output)
-        walk.seen = state.seen
-        return walk(outputs)
+        walk.seen = seen
+        outputs = walk(outputs)
+        if state:
+            sharers = Counter(x.value.base for x in state.values())
+            self._sweep(functools.partial(self._kept, sharers), self._buffer)
+        return outputs
 
     def _sweep(self, change: Callable[[torch.Tensor], Any], change_buffer: Callable[[torch.Tensor], Any]) -> Walk:
         walk = Walk(change)
@@ -112,11 +169,18 @@ class Boundary:
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)
 
-    def _kept(self, x: torch.Tensor) -> torch.Tensor:
-        """State stays split. With no DTensors to hold it, it keeps our type."""
-        if isinstance(x, Sharded) and not self.call.has_dtensors and self._original(x) is x:
-            return x if split_dims(x.value.base.part.layout) or x.value.base.cut else self._public(x, False)
-        return self._buffer(x)
+    def _kept(self, sharers: Counter[Value], x: torch.Tensor) -> torch.Tensor:
+        """State stays split. It keeps our type if no DTensor can hold it, or if a copy would not be the same."""
+        if not isinstance(x, Sharded) or self._original(x) is not x:
+            return self._original(x)
+        base, as_dtensor = x.value.base, self.call.has_dtensors
+        if not as_dtensor and (view := self._view_of_input(x)) is not None:
+            return view
+        if sharers[base] > 1 or x.retains_grad or (x.is_leaf and x.requires_grad):
+            return x
+        if (id(x), as_dtensor) in self._left:  # it is an output too
+            return self._public(x, as_dtensor)
+        return x if not as_dtensor and (split_dims(base.part.layout) or base.cut) else self._buffer(x)
 
     def _buffer(self, x: torch.Tensor) -> torch.Tensor:
         is_split = isinstance(x, Sharded) and bool(split_dims(x.value.base.part.layout))
@@ -129,10 +193,21 @@ class Boundary:
     def _public(self, x: torch.Tensor, as_dtensor: bool) -> torch.Tensor:
         if not isinstance(x := self._original(x), Sharded):
             return x
+        if not as_dtensor and (view := self._view_of_input(x)) is not None:
+            return view
         if (id(x), as_dtensor) not in self._left:
             self._left[id(x), as_dtensor] = x, self.team.export(x) if as_dtensor else tensor.whole(x)
             self.gathered += [] if as_dtensor else [self._left[id(x), as_dtensor][1]]
         return self._left[id(x), as_dtensor][1]
+
+    def _view_of_input(self, x: Sharded) -> torch.Tensor | None:
+        for theirs, ours, value, _ in self._entered.values():
+            is_view = x.value.base is value is ours.value and type(theirs) is torch.Tensor
+            if is_view and not any(view.op is torch.ops.aten.as_strided.default for view in x.value.chain):
+                start = theirs if x.requires_grad or not theirs.requires_grad else theirs.detach()
+                if start.requires_grad == x.requires_grad:
+                    return functools.reduce(lambda tensor, view: view.run([tensor]), x.value.chain, start)
+        return None
 
 
 def longest_dims(shape: Sequence[int], count: int) -> list[int]:
@@ -149,24 +224,5 @@ def chunked_part(x: Sharded) -> tuple[torch.Tensor, list[int]]:
 
 @contextlib.contextmanager
 def _op_by_op(team: Team) -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), _SplitFactories(team.ranks_on(team.mesh)):
+    with torch.compiler.set_stance("force_eager"), SplitFactories(team.ranks_on(team.mesh)):
         yield
-
-
-class _SplitFactories(torch.overrides.TorchFunctionMode):
-    """`torch.zeros(x.shape)` and its like are made in parts, as a graph would make them."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        super().__init__()
-        self.ranks = ranks
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function not in FILLS or not kwargs.keys() <= {"size", "fill_value", "dtype", "device"}:
-            return function(*args, **kwargs)
-        like = function(*args, **{**kwargs, "device": "meta"})
-        fill = FILLS[function] if function is not torch.full else kwargs.get("fill_value", args and args[-1])
-        if tuple(like.shape) not in self.ranks.layouts_by_shape or isinstance(fill, torch.Tensor):
-            return function(*args, **kwargs)
-        options = {"dtype": like.dtype, "device": torch.empty(0, device=kwargs.get("device")).device}
-        return Sharded(self.ranks.apply(*op_calls.take_apart(aten.full.default, (like.shape, fill), options)))

@@ -28,7 +28,7 @@ CHANGE_GEOMETRY = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "s
 class Edges:
     """`module` returns the tensors that the graph makes, and then the new values of the inputs in `returned`."""
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool) -> None:
         self.module = torch_private.copy_dynamo_graph(module)
         graph = self.module.graph
         self._inputs, self._outputs = graph.find_nodes(op="placeholder"), ir.outputs_of(graph)
@@ -46,7 +46,11 @@ class Edges:
         self.reads_memory = any("as_strided" in str(name) for name in names)
         roots = {node: node if names & CHANGE_GEOMETRY else _root(node) for node in self._outputs if _is_tensor(node)}
         sharers = Counter(roots.values())
-        shared = {node: root for node, root in roots.items() if root.op == "placeholder" or sharers[root] > 1}
+        shared = {
+            node: root
+            for node, root in roots.items()
+            if root.op == "placeholder" or sharers[root] > 1 or not (is_whole_call or _is_dense(traced_value(node)))
+        }
         made = (shared.get(node, node) for node in self._outputs if isinstance(node, fx.Node))
         self._made = [node for node in dict.fromkeys(made) if node.op != "placeholder"]
         results = [*self._made, *(self._inputs[at] for at in self.returned)]
@@ -75,6 +79,12 @@ def _dense_geometry(value: torch.Tensor) -> Geometry | None:
         return None
     shape, strides = tuple(numbers[: value.ndim]), tuple(numbers[value.ndim :])
     return Geometry(shape, strides, 0, value.dtype, value.device).dense()  # type: ignore[arg-type]
+
+
+def _is_dense(value: torch.Tensor) -> bool:
+    """Only a dense result can leave a graph with the strides that later code must see."""
+    geometry = _dense_geometry(value)
+    return geometry is None or geometry.strides == value.stride()
 
 
 def _storages(node: fx.Node) -> set[int]:

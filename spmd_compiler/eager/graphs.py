@@ -108,7 +108,6 @@ class Graph:
         if any(isinstance(example, DTensor) for example in examples):
             raise SpmdError(HIDDEN_DTENSOR)
         inputs.specialize_sizes(module, examples)
-        self.module, self.edges = module, Edges(module, examples)
         self.roles = inputs.classify_inputs(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
@@ -117,6 +116,7 @@ class Graph:
         )
         lines = list(map(ir.source_line, calls))
         line = next((each for each in lines if ":" in each), "".join(lines[:1]))
+        self.module, self.edges = module, Edges(module, examples, is_whole_call)
         self.place = Place(is_whole_call, line)
         call = current_call()
         self.is_fleeting = not is_whole_call and call is not None and keeps_changing(module, examples, call, line)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,9 +24,9 @@ from spmd_compiler.eager.ranks import Input, Ranks
 from spmd_compiler.eager.values import Base, Geometry, Part, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import in_order, permuted
-from spmd_compiler.planner import pins, pipeline
+from spmd_compiler.planner import pipeline
+from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, describe, split_dims
 from spmd_compiler.torch_private import Op, pytree
 
@@ -39,11 +40,13 @@ COMPOSITES = (
     F.adaptive_avg_pool3d,
 )
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # those of special_functions.py
 WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
 class Sharded(torch_private.TracedAsPlain):
     value: Value
+    origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
 
     @staticmethod
     def __new__(cls, value: Value) -> Sharded:
@@ -201,10 +204,10 @@ def on_ranks(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
 
 
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors = [x for value in (*args, *kwargs.values()) for x in _listed(value) if isinstance(x, torch.Tensor)]
+    tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
     plain = [x for x in tensors if not isinstance(x, Sharded)]
     if plain and _writes_plain(function, args, kwargs):
-        args, kwargs = pytree.tree_map_only(Sharded, whole, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Sharded, _whole_for_a_write, (args, kwargs))
         return function(*args, **kwargs)
     sharded = next((x for x in tensors if isinstance(x, Sharded)), None)
     if sharded is None or function.__name__ == "__set__":
@@ -223,17 +226,29 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for x in plain if entered else ():
         if isinstance(twin := entered.get(id(x)), Sharded) and twin.value.base.writes:  # as by `max_norm`
             x.data.copy_(sharded.ranks.team.export_like(twin.detach(), x))
+        if result is twin and type(x) in (torch.Tensor, torch.nn.Parameter):  # as by `type_as`
+            return x
     return result
 
 
-def _listed(value: Any) -> Sequence[Any]:
+def _whole_for_a_write(x: Sharded) -> torch.Tensor:
+    if x.numel() >= LARGE and split_dims(x.value.base.part.layout):
+        warnings.warn(
+            f"At {ir.current_line()}, a split tensor of shape {tuple(x.shape)} is written into a plain one, and so "
+            "becomes whole. Make the target with new_zeros of a split tensor.",
+            stacklevel=2,
+        )
+    return whole(x)
+
+
+def listed(value: Any) -> Sequence[Any]:
     return value if type(value) in (list, tuple) else (value,)
 
 
 def _writes_plain(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     name = function.__name__.partition(".")[0]
     writes_first = name in WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
-    targets = _listed(kwargs.get("out", args[0] if writes_first and args else None))
+    targets = listed(kwargs.get("out", args[0] if writes_first and args else None))
     return any(isinstance(x, torch.Tensor) and not isinstance(x, Sharded) for x in targets)
 
 
@@ -242,73 +257,6 @@ def _entered(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     x = ranks.team.adopt(x)
     is_tracked = x.requires_grad and torch.is_grad_enabled()
     return from_part(x, ranks, ranks.whole) if is_tracked and not isinstance(x, Sharded) else x
-
-
-def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, inputs: Any, **options: Any) -> Any:
-    """Calls autograd with edges in place of tensors. Python that the backward runs must still find its way here."""
-    outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-    grads = list(grads) if isinstance(grads, list | tuple) else [grads] * len(outputs)
-    for at, (output, grad) in enumerate(zip(outputs, grads)):
-        if not isinstance(output, Sharded):
-            grads[at] = grad if grad is None else whole(grad)
-            continue
-        if not output.requires_grad:
-            raise RuntimeError(f"element {at} of tensors does not require grad and does not have a grad_fn")
-        if grad is None and (output.numel() != 1 or not output.is_floating_point()):
-            raise RuntimeError("grad can be implicitly created only for real scalar outputs")
-        grad = torch.ones_like(output) if grad is None else output.ranks.team.adopt(grad)
-        grads[at] = grad if isinstance(grad, Sharded) else from_part(grad, output.ranks, output.ranks.whole)
-    torch_private.unprofile_nodes((output.grad_fn for output in outputs if isinstance(output, Sharded)), Entrance)
-    inputs = None if inputs is None else list(map(_edge, _listed(inputs)))
-    return function(list(map(_edge, outputs)), grads, inputs, **options)
-
-
-def _edge(x: Any) -> Any:
-    return torch.autograd.graph.get_gradient_edge(x) if isinstance(x, Sharded) else x
-
-
-def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any) -> Any:
-    def run(edges: Any, grads: Any, sources: Any, **options: Any) -> Any:
-        return torch.autograd.grad(edges, sources, grads, **options)
-
-    options |= {"allow_unused": True} if materialize_grads else {}
-    found = _differentiate(run, outputs, grad_outputs, inputs, **options)
-    pairs = zip(found, _listed(inputs))
-    return tuple(torch.zeros_like(x) if grad is None and materialize_grads else grad for grad, x in pairs)
-
-
-def _backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
-    def run(edges: Any, grads: Any, sources: Any, **options: Any) -> None:
-        torch.autograd.backward(edges, grads, *flags, **options, **{"inputs": sources})
-
-    _differentiate(run, tensors, options.pop("gradient", grad_tensors), inputs, **options)
-
-
-def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
-    if not isinstance(x, Sharded):
-        x.data = whole(data.detach())
-        return
-    if data.dtype != x.dtype or data.device != x.device:
-        raise SpmdError(f"`.data` is given another type at {ir.current_line()}. Assign a new tensor instead.")
-    data = data if isinstance(data, Sharded) else from_part(data.detach(), x.ranks, x.ranks.whole)
-    _become(x, data.value)
-
-
-def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
-    layout = edge_layout(
-        x.shape, pins.checked_dims(axes, tuple(x.shape), x.ranks.mesh, ir.current_line()), x.ranks.mesh
-    )
-    return from_part(to_part(x, x.ranks, layout), x.ranks, layout, x.value.geometry)
-
-
-SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    torch.autograd.grad: _grad,
-    torch.autograd.backward: _backward,
-    torch.Tensor.backward: _backward,
-    torch.Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    torch.Tensor.record_stream: lambda *_: None,
-    pins.pin: _pin,
-}
 
 
 # Below autograd
@@ -396,11 +344,11 @@ def _change_geometry(op: Op, args: Any, kwargs: Any) -> Any:
         return x
     if not isinstance(x, Sharded) or not getattr(view, "is_view", False):
         raise SpmdError(f"{op} at {ir.current_line()} replaces the memory of a tensor. Assign a new tensor instead.")
-    _become(x, _view(view, args, kwargs).value)
+    become(x, _view(view, args, kwargs).value)
     return x
 
 
-def _become(x: Sharded, value: Value) -> None:
+def become(x: Sharded, value: Value) -> None:
     x.value = value
     torch_private.set_geometry(x, *value.geometry[:3])
 

@@ -54,18 +54,33 @@ def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Pl
     return tuple(slices)
 
 
+class _ToLocal(torch.autograd.Function):
+    """In torch 2.11, the backward of `to_local` drops a second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.place = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
+        return torch_private.waited(tensor.to_local().detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> DTensor | None:
+        mesh, placements, shape, strides = ctx.place
+        return None if grad is None else DTensor.from_local(grad, mesh, placements, shape=shape, stride=strides)
+
+
 def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
     """The local tensor, and the dimension that each mesh axis splits."""
     if any(placement.is_partial() for placement in tensor.placements):
         tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
-    local, slices = tensor.to_local(), local_slices(tensor.shape, tensor.device_mesh, tensor.placements)
+    local, slices = _ToLocal.apply(tensor), local_slices(tensor.shape, tensor.device_mesh, tensor.placements)
     if tuple(local.shape) != (expected := tuple(each.stop - each.start for each in slices)):
         raise SpmdError(
             f"A DTensor of shape {tuple(tensor.shape)}, placed {tensor.placements}, has a local shape of "
             f"{tuple(local.shape)}, not {expected}. Cut it with spmd_compiler.local_slices, and pass shape= and "
             "stride= to DTensor.from_local."
         )
-    return torch_private.waited(local), split_dims_of(tensor)
+    return local, split_dims_of(tensor)
 
 
 def split_dims_of(tensor: DTensor) -> tuple[int, ...]:

@@ -123,6 +123,78 @@ def an_input_is_changed_in_place():
         assert torch.equal(whole(x), expected)
 
 
+def alike(drive, forward, kinds=(torch.clone, split), **parts):
+    """`drive(call, model, x)` gives the same tensors for the compiled model as for the model."""
+    x = image()
+    for kind in kinds:
+        reference = Program(forward, conv=convolutions(2, 2), **parts)
+        model = copy.deepcopy(reference)
+        results = drive(spmd_compiler.compile(model), model, kind(x)), drive(reference, reference, x.clone())
+        compare(*({f"output {at}": whole(y).detach() + 0 for at, y in enumerate(each)} for each in results))
+
+
+@scenario
+def an_input_is_the_users_own_tensor_to_autograd():
+    def slope(self, x, earlier):
+        return torch.autograd.grad((self.conv(x) * earlier).sum(), x, create_graph=True)[0]
+
+    def through_an_earlier_op(call, model, x):
+        whole(y := call(x.requires_grad_(), x.sin())).square().sum().backward()
+        return y, x.grad, model.conv[0].weight.grad
+
+    def asks(self, x):
+        self.conv(x.requires_grad_()).square().sum().backward()
+        return x.grad * 2
+
+    alike(through_an_earlier_op, slope)
+    alike(lambda call, _, x: (call(x), x.grad), asks)
+
+
+@scenario
+def state_keeps_its_aliases_and_gradients():
+    def aliased(self, x):
+        if self.whole is None:
+            self.whole = x * 1
+            self.part = self.whole[..., 3:]
+        self.whole.add_(1)
+        return self.part * 1
+
+    def returned(self, x):
+        self.past = x * 2 if self.past is None else self.past + x
+        return self.past
+
+    def retained(self, x):
+        self.past = self.conv(x)
+        self.past.retain_grad()
+        return self.past.tanh().sum()
+
+    alike(lambda call, _, x: [call(x), call(x)], aliased, whole=None)
+    alike(lambda call, _, x: [call(x).clamp_(min=0), call(x)], returned, past=None)
+    alike(lambda call, model, x: [call(x).backward() or model.past.grad.sum().detach().clone()], retained)
+    alike(lambda call, _, x: [call(x).zero_(), x], lambda self, x: x[:, :1], [torch.clone])
+
+
+@scenario
+def arguments_that_share_written_memory_are_refused():
+    x = image()
+    for function in (lambda x, view: x.mul_(2) + view, lambda x, view: x.sin() + view.zero_()):
+        with pytest.raises(SpmdError, match="Pass a clone"):
+            spmd_compiler.compile(function)(x, x[:, :1])
+
+
+@scenario
+def every_image_is_split_and_scalars_make_tensors():
+    seen = []
+
+    def forward(self, first, second):
+        canvas = torch.zeros(1, 2, 512, 1026, dtype=torch.float64)
+        seen.extend(map(repr, (self.conv(second), canvas + 1)))
+        return torch.tensor([first.mean(), second.max()]) + first.new_tensor([first.sum()])
+
+    alike(lambda call, _, x: [call(x, whole(x).flip(-1))], forward)
+    assert all("Shard(3)" in text for text in seen[:2])
+
+
 @scenario
 def methods_are_split_when_named():
     model = Program(None, conv=convolutions(2, 2))

@@ -95,6 +95,12 @@ def writes_chunks(x):
 
 
 @case
+def keeps_strides(x):
+    rows = stop(x.sin()[:, :, ::2])
+    return x + rows.contiguous().zero_().sum() + rows.sum()
+
+
+@case
 def changes_geometry(x):
     x = stop(x * 1)
     x.unsqueeze_(0).transpose_(-1, -2)

@@ -1,0 +1,40 @@
+"""While a whole call runs op by op, `torch.zeros(x.shape)` and its like are made in parts, as a graph makes them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from spmd_compiler.eager import op_calls
+from spmd_compiler.eager.ranks import Ranks
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.planner.inputs import LARGE
+from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
+
+FILLS = {torch.zeros: 0, torch.ones: 1, torch.empty: 0, torch.full: None}
+
+
+class SplitFactories(torch.overrides.TorchFunctionMode):
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function not in FILLS or not kwargs.keys() <= {"size", "fill_value", "dtype", "device"}:
+            return function(*args, **kwargs)
+        like = function(*args, **{**kwargs, "device": "meta"})
+        fill = FILLS[function] if function is not torch.full else kwargs.get("fill_value", args and args[-1])
+        if isinstance(fill, torch.Tensor) or not self._is_split(like):
+            return function(*args, **kwargs)
+        options = {"dtype": like.dtype, "device": torch.empty(0, device=kwargs.get("device")).device}
+        return Sharded(self.ranks.apply(*op_calls.take_apart(torch.ops.aten.full.default, (like.shape, fill), options)))
+
+    def _is_split(self, like: torch.Tensor) -> bool:
+        """A large canvas of a new shape is split as the last tensor with as many dimensions."""
+        known, shape = self.ranks.layouts_by_shape, tuple(like.shape)
+        if shape not in known and like.numel() >= LARGE:
+            for other in [each for each in known if len(each) == like.ndim][-1:]:
+                self.ranks.remember(shape, edge_layout(shape, edge_dims(known[other]), self.ranks.mesh))
+        return shape in known

@@ -1,0 +1,187 @@
+"""What a sharded tensor does for the functions that are not made of ops: autograd's, and those that leave torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.tensor import Sharded, from_part, listed, whole
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.planner import pins
+from spmd_compiler.sharding.chunk_layouts import edge_layout
+
+Tensor: Any = torch.Tensor
+
+
+def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, inputs: Any) -> Any:
+    """Calls autograd with edges in place of tensors. Python that the backward runs must still find its way here."""
+    outputs = list(listed(outputs))
+    grads = list(grads) if isinstance(grads, list | tuple) else [grads] * len(outputs)
+    for at, (output, grad) in enumerate(zip(outputs, grads)):
+        if not isinstance(output, Sharded):
+            grads[at] = grad if grad is None else whole(grad)
+            continue
+        if not output.requires_grad:
+            raise RuntimeError(f"element {at} of tensors does not require grad and does not have a grad_fn")
+        if grad is None and (output.numel() != 1 or not output.is_floating_point()):
+            raise RuntimeError("grad can be implicitly created only for real scalar outputs")
+        grads[at] = _sharded(torch.ones_like(output) if grad is None else grad, output)
+    torch_private.unprofile_nodes((x.grad_fn for x in outputs if isinstance(x, Sharded)), tensor.Entrance)
+    return function(list(map(_edge, outputs)), grads, None if inputs is None else list(map(_edge, inputs)))
+
+
+def _sharded(x: torch.Tensor, like: Sharded) -> torch.Tensor:
+    x = like.ranks.team.adopt(x)
+    return x if isinstance(x, Sharded) else from_part(x, like.ranks, like.ranks.whole)
+
+
+def _edge(x: Any) -> Any:
+    return get_gradient_edge(x) if isinstance(x, Sharded) else x
+
+
+def _origin(x: Any) -> torch.Tensor | None:
+    """The user's tensor, if `x` stands for it and is unchanged."""
+    return x.origin if isinstance(x, Sharded) and not x.value.base.writes else None
+
+
+def _is_bypassed(x: Any, outputs: Sequence[Any]) -> bool:
+    """Whether the user's tensor also leads to the outputs by ops from before the call."""
+    if (origin := _origin(x)) is None or not (origin.requires_grad and x.requires_grad):
+        return False
+    goal, seen = get_gradient_edge(origin), {x.grad_fn, None}
+    pending = [get_gradient_edge(output)[:2] for output in outputs if torch.is_tensor(output) and output.requires_grad]
+    while pending:
+        node, number = pending.pop()
+        if node is goal.node and number == goal.output_nr:
+            return True
+        if node not in seen:
+            seen.add(node)
+            pending += node.next_functions
+    return False
+
+
+def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any) -> Any:
+    def run(edges: Any, grads: Any, sources: Any) -> Any:
+        return torch.autograd.grad(edges, sources, grads, **options)
+
+    options |= {"allow_unused": True} if materialize_grads else {}
+    sources = [x.origin if _is_bypassed(x, listed(outputs)) else x for x in listed(inputs)]
+    found = []
+    for x, grad in zip(listed(inputs), _differentiate(run, outputs, grad_outputs, sources)):
+        if grad is None:
+            found.append(torch.zeros_like(x) if materialize_grads else None)
+        else:
+            found.append(_sharded(grad, x) if isinstance(x, Sharded) else whole(grad))
+    return tuple(found)
+
+
+def _backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
+    def run(edges: Any, grads: Any, sources: Any) -> None:
+        torch.autograd.backward(edges, grads, *flags, **options, **{"inputs": sources})
+
+    if inputs is not None:
+        inputs = [x if _origin(x) is None else x.origin for x in listed(inputs)]
+        for x in inputs:
+            if isinstance(x, Sharded) and not x.is_leaf:
+                x.retain_grad()
+    _differentiate(run, tensors, options.pop("gradient", grad_tensors), inputs)
+
+
+class _Follow(torch.autograd.Function):
+    """From now on, the gradient of `x` flows to `source`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Sharded, source: Sharded) -> Sharded:
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, grad
+
+
+def _require_grad(x: Sharded, requires_grad: bool = True) -> Sharded:
+    with torch_private.without_subclass_functions():
+        if (origin := _origin(x)) is None:
+            return Tensor.requires_grad_(x, requires_grad)
+        origin.requires_grad_(requires_grad)
+        if requires_grad == x.requires_grad:
+            return x
+        with torch.enable_grad():
+            return _Follow.apply(x, _sharded(origin, x)) if requires_grad else x.detach_()
+
+
+def _get_grad(x: Sharded) -> torch.Tensor | None:
+    with torch_private.without_subclass_functions():
+        if x.origin is None or not x.origin.is_leaf:
+            return x.grad
+    return None if x.origin.grad is None else x.ranks.team.adopt(x.origin.grad)
+
+
+def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:
+    if isinstance(x, Sharded) and x.origin is not None:
+        x.origin.grad = None if grad is None else x.ranks.team.export_like(grad, x.origin)
+        return
+    if grad is not None:
+        grad = _sharded(grad, x) if isinstance(x, Sharded) else whole(grad)
+    with torch_private.without_subclass_functions():
+        x.grad = grad
+
+
+def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
+    if not isinstance(x, Sharded):
+        x.data = whole(data.detach())
+        return
+    if data.dtype != x.dtype or data.device != x.device:
+        raise SpmdError(f"`.data` is given another type at {ir.current_line()}. Assign a new tensor instead.")
+    tensor.become(x, _sharded(data.detach(), x).value)  # type: ignore[attr-defined]
+
+
+def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
+    dims = pins.checked_dims(axes, tuple(x.shape), x.ranks.mesh, ir.current_line())
+    layout = edge_layout(x.shape, dims, x.ranks.mesh)
+    return from_part(tensor.to_part(x, x.ranks, layout), x.ranks, layout, x.value.geometry)
+
+
+def _as_number(convert: Callable[[torch.Tensor], Any]) -> Callable[[Sharded], Any]:
+    """`torch.tensor([x.mean()])` reads its elements with subclasses' ops switched off."""
+
+    def read(x: Sharded) -> Any:
+        with torch_private.with_default_keys():
+            return convert(x.ranks.gather(x.value) if x.numel() == 1 else torch.empty(x.shape, device="meta"))
+
+    return read
+
+
+def _new_tensor(x: Sharded, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
+    return torch.tensor(data, dtype=dtype or x.dtype, device=device or x.device, **options)
+
+
+def _refuse_memory(x: Sharded, *_: Any, **__: Any) -> None:
+    raise SpmdError(f"{ir.current_line()} asks for the memory of a tensor that lies on several ranks. Use numpy().")
+
+
+def install() -> None:
+    numbers = (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.item)
+    tensor.SPECIAL_FUNCTIONS.update({each: _as_number(each) for each in numbers})
+    tensor.SPECIAL_FUNCTIONS.update(
+        {
+            torch.autograd.grad: _grad,
+            torch.autograd.backward: _backward,
+            Tensor.backward: _backward,
+            Tensor.requires_grad_: _require_grad,
+            Tensor.requires_grad.__set__: _require_grad,
+            Tensor.grad.__get__: _get_grad,
+            Tensor.grad.__set__: _set_grad,
+            Tensor.data.__set__: _set_data,
+            Tensor.new_tensor: _new_tensor,
+            Tensor.record_stream: lambda *_: None,
+            Tensor.__dlpack__: _refuse_memory,
+            pins.pin: _pin,
+        }
+    )
