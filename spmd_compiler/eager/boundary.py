@@ -16,7 +16,7 @@ from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Value
+from spmd_compiler.eager.values import Base, Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
@@ -169,7 +169,7 @@ class Boundary:
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)
 
-    def _kept(self, sharers: Counter[Value], x: torch.Tensor) -> torch.Tensor:
+    def _kept(self, sharers: Counter[Base], x: torch.Tensor) -> torch.Tensor:
         """State stays split. It keeps our type if no DTensor can hold it, or if a copy would not be the same."""
         if not isinstance(x, Sharded) or self._original(x) is not x:
             return self._original(x)

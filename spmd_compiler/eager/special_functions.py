@@ -54,7 +54,7 @@ def _is_bypassed(x: Any, outputs: Sequence[Any]) -> bool:
     if (origin := _origin(x)) is None or not (origin.requires_grad and x.requires_grad):
         return False
     goal, seen = get_gradient_edge(origin), {x.grad_fn, None}
-    pending = [get_gradient_edge(output)[:2] for output in outputs if torch.is_tensor(output) and output.requires_grad]
+    pending: list[Any] = [get_gradient_edge(y)[:2] for y in outputs if torch.is_tensor(y) and y.requires_grad]
     while pending:
         node, number = pending.pop()
         if node is goal.node and number == goal.output_nr:
@@ -82,7 +82,7 @@ def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads
 
 def _backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
     def run(edges: Any, grads: Any, sources: Any) -> None:
-        torch.autograd.backward(edges, grads, *flags, **options, **{"inputs": sources})
+        torch.autograd.backward(edges, grads, *flags, **options | {"inputs": sources})
 
     if inputs is not None:
         inputs = [x if _origin(x) is None else x.origin for x in listed(inputs)]
@@ -105,7 +105,7 @@ class _Follow(torch.autograd.Function):
         return None, grad
 
 
-def _require_grad(x: Sharded, requires_grad: bool = True) -> Sharded:
+def _require_grad(x: Sharded, requires_grad: bool = True) -> torch.Tensor:
     with torch_private.without_subclass_functions():
         if (origin := _origin(x)) is None:
             return Tensor.requires_grad_(x, requires_grad)
