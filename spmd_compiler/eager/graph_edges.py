@@ -57,6 +57,7 @@ class Edges:
         self.geometries = [_dense_geometry(traced_value(node)) if _is_tensor(node) else None for node in results]
         graph.output_node().args = (tuple(results),)
         self.module.recompile()
+        self.as_python = torch_private.twice_differentiable(self.module)
 
     def finish(self, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         """The outputs of the original graph, from the results of `module`."""

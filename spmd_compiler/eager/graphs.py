@@ -116,7 +116,7 @@ class Graph:
         )
         lines = list(map(ir.source_line, calls))
         line = next((each for each in lines if ":" in each), "".join(lines[:1]))
-        self.module, self.edges = module, Edges(module, examples, is_whole_call)
+        self.module, self.edges = torch_private.twice_differentiable(module), Edges(module, examples, is_whole_call)
         self.place = Place(is_whole_call, line)
         call = current_call()
         self.is_fleeting = not is_whole_call and call is not None and keeps_changing(module, examples, call, line)

@@ -85,7 +85,7 @@ class Replay:
         written = {*self.edges.written, *self.edges.statistics}
         args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
         with self._as_in_forward():
-            results = self.edges.module(*args)
+            results = self.edges.as_python(*args)
         ends = [(results[at], grad) for at, grad in zip(self.tracked, grads) if grad is not None]
         sources = {at: x for at, x in enumerate(inputs) if x is not None and x.requires_grad}
         if not (ends and sources):
@@ -97,16 +97,11 @@ class Replay:
 
     def _say_so(self) -> None:
         global _has_warned
-        remedy = 'Make this call under torch.compiler.set_stance("force_eager"), which runs it op by op.'
         if self.has_own_draws:
             raise SpmdError(
                 f"create_graph=True must run the graph at {self.place.line} again, but cannot repeat its random "
-                f"numbers. {remedy} Or pass fallback_random=True."
-            )
-        if torch_private.has_custom_backward(self.edges.module):
-            raise SpmdError(
-                f"create_graph=True meets a torch.autograd.Function in the graph at {self.place.line}, whose backward "
-                f"Dynamo has traced for one derivative only. {remedy}"
+                'numbers. Make this call under torch.compiler.set_stance("force_eager"), which runs it op by op. Or '
+                "pass fallback_random=True."
             )
         if not _has_warned:
             _has_warned = True

@@ -41,7 +41,6 @@ from spmd_compiler.torch_private.dynamo import (
     brief,
     copy_dynamo_graph,
     graph_break_of,
-    has_custom_backward,
     input_name,
     is_control_flow,
     is_model_state,
@@ -141,6 +140,7 @@ from spmd_compiler.torch_private.subclasses import (
     without_subclass_functions,
     written_names,
 )
+from spmd_compiler.torch_private.traced_functions import twice_differentiable
 from spmd_compiler.torch_private.tracing import (
     any_fake,
     attention_settings,
@@ -215,7 +215,6 @@ __all__ = [
     "graph_break_of",
     "group_name",
     "hang_up",
-    "has_custom_backward",
     "has_effects",
     "has_hung_up",
     "inductor_cache_dir",
@@ -291,6 +290,7 @@ __all__ = [
     "traced_function_name",
     "traced_value",
     "tracing_context_of",
+    "twice_differentiable",
     "uncompiled",
     "undecomposed_op",
     "unprofile_nodes",

@@ -145,11 +145,6 @@ def stop_tracing_frame() -> None:
     torch._dynamo.eval_frame.skip_code(torch._guards.TracingContext.get().traced_code[0])
 
 
-def has_custom_backward(module: fx.GraphModule) -> bool:
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return any(node.target is torch.ops.higher_order.autograd_function_apply for each in graphs for node in each.nodes)
-
-
 def traced_value(placeholder: fx.Node) -> Any:
     return placeholder.meta.get("example_value")
 

@@ -320,6 +320,60 @@ def test_a_gradient_penalty(stance, norm):
     assert all(each.kind != "all_gather" or each.bytes < 400 for each in plan.collectives)
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        y = x * (x * gain).sigmoid()
+        ctx.save_for_backward(x, y)
+        ctx.gain = gain
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        gate = (x * ctx.gain).sigmoid()
+        return grad * (gate + ctx.gain * y * (1 - gate)), (grad * x * y * (1 - gate)).sum((0, 2, 3), True)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Reversed.apply(grad).neg()
+
+
+class Frozen(Reversed):
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.no_grad():
+            return grad * 2
+
+
+def penalty_through(activation):
+    def penalty(self, x):
+        y = activation(self.first(x), self.first[0].bias.view(1, -1, 1, 1))
+        (slope,) = torch.autograd.grad(stop(self.last(y)).square().sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    return Program(penalty, first=convolutions(2, 4), last=convolutions(4, 1))
+
+
+@pytest.mark.filterwarnings("ignore:A compiled backward")
+def test_a_second_derivative_through_an_autograd_function(stance):
+    plan = checked(penalty_through(Swish.apply), tensor(2, 2, 6, 30), dtensors=True)
+    assert all(each.kind != "all_gather" or each.bytes < 400 for each in plan.collectives)
+
+
+@pytest.mark.filterwarnings("ignore:A compiled backward")
+@pytest.mark.parametrize("function", [Reversed, Frozen])
+def test_a_backward_that_dynamo_records_in_part_is_not_differentiated(function):
+    with pytest.raises(SpmdError, match=r"Function at .*test_python_semantics.py:\d+.*force_eager"):
+        checked(penalty_through(lambda x, _: function.apply(x)), tensor(2, 2, 6, 30))
+
+
 def test_autocast_holds_across_a_break(stance):
     def forward(self, x):
         with torch.autocast("cpu", torch.bfloat16):
