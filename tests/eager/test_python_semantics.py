@@ -374,6 +374,13 @@ def test_a_backward_that_dynamo_records_in_part_is_not_differentiated(function):
         checked(penalty_through(lambda x, _: function.apply(x)), tensor(2, 2, 6, 30))
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_shards_of_one_strided_column_in_channels_last(stance, kind):
+    model = kind(1, 1, 3, stride=(1, 2)).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 9, 7 if kind is nn.Conv2d else 3, 1).permute(0, 3, 1, 2)
+    assert_convolutions_are_split(checked(nn.Sequential(nn.Tanh(), model), x.requires_grad_()))
+
+
 def test_autocast_holds_across_a_break(stance):
     def forward(self, x):
         with torch.autocast("cpu", torch.bfloat16):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import WIRING, inner_collectives, simulate, tensor, traced
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from spmd_compiler import ir
@@ -67,6 +67,8 @@ def convolutions(draw):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @settings(max_examples=300)
 @given(convolutions())
+@example(((2, 1, 5, 3), (4, 1, 3, 3), 4, ([1, 2], [1, 0], [2, 1], False, [0, 0], 1)))
+@example(((2, 3, 9, 1), (3, 1, 3, 3), 1, ([1, 2], [1, 0], [1, 1], True, [0, 0], 1)))
 def test_convolutions(dtype, case):
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in case[:3])
     kernels, geometry = KERNELS.forms[dtype], case[3]

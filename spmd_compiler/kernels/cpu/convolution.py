@@ -174,13 +174,25 @@ def _takes_slow_path(x: Tensor, geometry: Geometry) -> bool:
     return is_plain and len(x) == 1 and math.prod(x.shape[:4]) <= 20480 and torch.backends.mkldnn.is_available()
 
 
+def _is_miscomputed(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """oneDNN 3.12 reads past a channels-last image of one channel, if a strided window fits its width only once."""
+    if geometry.transposed or weight.shape[1] > 1 or geometry.stride[-1] == 1:
+        return False
+    return cpp_ops.positions(x, weight.shape[2:], *geometry[:3])[-1] == 1
+
+
 def _convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    if _is_miscomputed(x, weight, geometry):
+        return _convolve(x, weight, geometry._replace(stride=[*geometry.stride[:-1], 1]))[..., :1]
     if _takes_slow_path(x, geometry):
         return _onednn_convolution(as_channels_last(x), as_channels_last(weight), *geometry[:3])
     return aten.convolution(as_channels_last(x), as_channels_last(weight), None, *geometry)
 
 
 def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+    plain = geometry._replace(transposed=False, output_padding=[0] * (x.ndim - 2))
+    if geometry.transposed and _is_miscomputed(grad, weight, plain):
+        return _padded_to(_convolve(grad, weight, plain), x.shape)
     adjoint = geometry._replace(padding=geometry.adjoint_padding(weight.shape[2:]))
     if _takes_slow_path(x, geometry) and set(geometry.stride) == {1} and min(adjoint.padding) >= 0:
         return _convolve(grad, weight.transpose(0, 1).flip(_space(x)), adjoint)

@@ -95,11 +95,20 @@ def convolve_shard(site: Site) -> Any:
     changes: dict[str, Any] = {
         name: zero_where_cut(site.args[name], x, len(x.whole) - 2) for name in ("padding", "output_padding")
     }
+    if x.is_cut(-1) and not site.kernel and _is_one_window_wide(site):
+        # The stride is idle, and oneDNN 3.12 can get such a thin shard wrong with it.
+        changes["stride"] = [*per_dim(site.args["stride"], len(x.whole) - 2)[:-1], 1]
     if groups > 1:
         changes["groups"] = groups * weight.shape[0] // weight.whole[0]
     if site.args.get("bias_sizes"):
         changes["bias_sizes"] = [site.x.shape[1]]
     return site.run(**changes)
+
+
+def _is_one_window_wide(site: Site) -> bool:
+    x, weight = site.args["input"], site.args["weight"]
+    reach = site.args["dilation"][-1] * (weight.shape[-1] - 1) + 1
+    return x.is_cpu and x.shape[-1] == (1 if site.args["transposed"] else reach)
 
 
 # The outputs of a transposed convolution overlap between ranks, so its bias is an op of its own.
