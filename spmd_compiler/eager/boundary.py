@@ -88,6 +88,7 @@ class Boundary:
         if not isinstance(main, Sharded) or main.ndim < 3:
             return
         layout = main.value.base.cut or main.ranks.read(main.value).layout
+        main.ranks.remember(tuple(main.shape), layout)  # for a canvas that is made before the first op
         dims = split_dims(layout)
         for x in self.tensors:
             is_alike = x.ndim == main.ndim and all(x.shape[dim] == main.shape[dim] for dim in dims)
