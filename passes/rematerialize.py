@@ -21,21 +21,12 @@ from torch import fx
 from spmd_compiler import ir, torch_private
 from spmd_compiler.cost.memory import peak_bytes, stored_bytes
 from spmd_compiler.cost.op_kinds import Kind, kind_of
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.errors import OverBudget
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import Halo
 
 SEGMENT_SIZES = [2 ** (-step / 2) for step in range(2, 13)]  # as shares of what the forward would keep
-
-
-class OverBudget(SpmdError):
-    def __init__(self, budget: int, least: int) -> None:
-        super().__init__(
-            f"memory_budget is {format_size(budget)}, but a rank needs about {format_size(least)} even with "
-            "recomputation. Raise the budget, use more ranks, or pass DTensors to spmd_compiler.compile."
-        )
-        self.least = least
 
 
 def rematerialize(program: ir.Program, budget: int | None = None, frugal: bool = False) -> None:
@@ -52,7 +43,12 @@ def rematerialize(program: ir.Program, budget: int | None = None, frugal: bool =
     choices = list(dict.fromkeys(tuple(planner.segment_ends(kept, share)) for share in SEGMENT_SIZES))
     least, ends = min((peak(list(ends)), list(ends)) for ends in choices)
     if min(least, unaided) > budget:
-        raise OverBudget(budget, min(least, unaided))
+        least = min(least, unaided)
+        raise OverBudget(
+            f"memory_budget is {format_size(budget)}, but a rank needs about {format_size(least)} even with "
+            "recomputation. Raise the budget, use more ranks, or pass DTensors to spmd_compiler.compile.",
+            least,
+        )
     if frugal:
         planner.mark(ends if least <= unaided else [])
         return

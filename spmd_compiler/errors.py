@@ -23,3 +23,11 @@ class GraphBreak(SpmdError):
 
 class NeedsValues(SpmdError):
     """A model cannot be planned without real tensors."""
+
+
+class OverBudget(SpmdError):
+    """A rank needs `least` bytes, which is more than `memory_budget`."""
+
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least

@@ -95,7 +95,7 @@ def _dump(args: argparse.Namespace) -> None:
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}
     with _printing_to_stderr():
-        subject = examine(functools.partial(model_file.load, args.file, args.model, args.input), options)
+        subject = examine(functools.partial(model_file.load, args.file, args.model, args.input), options, bool(limit))
         plan = subject.fit(limit, OPTIMIZER_STATES[args.optimizer]) if limit else subject.plan()
         mesh = plan.mesh
         if limit:

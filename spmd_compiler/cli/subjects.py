@@ -11,7 +11,7 @@ from spmd_compiler.cli import inspection
 from spmd_compiler.cli.deviceless import with_gpu_calls_ignored
 from spmd_compiler.cli.model_file import Model
 from spmd_compiler.eager.structures import tensors_in
-from spmd_compiler.errors import NeedsValues, SpmdError
+from spmd_compiler.errors import NeedsValues, OverBudget, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import fit_ranks
@@ -58,11 +58,15 @@ class SeveralGraphs:
             shard = self.options.shard
             mesh = fit_ranks.least_surface(ranks, self.team.input_shape, shard) if shard else (ranks,)
             self.options = dataclasses.replace(self.options, mesh=mesh, only_counts_ranks=not shard)
-            self.team = with_gpu_calls_ignored(lambda: explanation.record(*self.model, self.options))
-            plan = self.plan()
-            peaks[ranks] = plan.peak_bytes_per_rank + optimizer_states * plan.trained_bytes
-            if peaks[ranks] <= limit:
-                return plan
+            state = optimizer_states * self.team.trained_bytes
+            try:
+                self.team = with_gpu_calls_ignored(lambda: explanation.record(*self.model, self.options))
+                plan = self.plan()
+                peaks[ranks] = plan.peak_bytes_per_rank + state
+                if peaks[ranks] <= limit:
+                    return plan
+            except OverBudget as error:
+                peaks[ranks] = error.least + state
             if ranks > 8 and peaks[ranks] > fit_ranks.WORTHWHILE * peaks.get(ranks // 2, math.inf):
                 break
         raise fit_ranks.no_fit(peaks, limit, self.options)
@@ -80,10 +84,20 @@ class SeveralGraphs:
         )
 
 
-def examine(load: Load, options: Options) -> OneGraph | SeveralGraphs:
+def examine(load: Load, options: Options, for_fit: bool) -> OneGraph | SeveralGraphs:
+    try:
+        model, planned = _planned(load, options)
+    except OverBudget:  # several graphs cannot be traced without a mesh, and this one was only a guess
+        if not for_fit:
+            raise
+        model, planned = _planned(load, dataclasses.replace(options, memory_budget=None))
+    return OneGraph(load, planned) if isinstance(planned, Planner) else SeveralGraphs(load, model, options, planned)
+
+
+def _planned(load: Load, options: Options) -> tuple[Model, Planner | RecordingTeam]:
     model = load()
     try:
-        planned = with_gpu_calls_ignored(lambda: explanation.trace(*model, options))
+        return model, with_gpu_calls_ignored(lambda: explanation.trace(*model, options))
     except NeedsValues as error:
         cause, size = str(error).partition(". ")[0], sum(x.nbytes for x in tensors_in(model[1]))
         if STEP_FACTOR * size > inspection.physical_memory():
@@ -92,5 +106,4 @@ def examine(load: Load, options: Options) -> OneGraph | SeveralGraphs:
             ) from error
         print(f"{cause}. It runs once on real tensors.", file=sys.stderr)
         model = load(real=True)
-        planned = with_gpu_calls_ignored(lambda: explanation.record(*model, options))
-    return OneGraph(load, planned) if isinstance(planned, Planner) else SeveralGraphs(load, model, options, planned)
+        return model, with_gpu_calls_ignored(lambda: explanation.record(*model, options))

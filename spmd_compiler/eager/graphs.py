@@ -23,7 +23,7 @@ from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
 from spmd_compiler.eager.replay import Replay
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.errors import OverBudget, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.planner import inputs
 from spmd_compiler.planner.capture import with_own_code
@@ -55,9 +55,10 @@ class Call:
         if footprint is None or (budget := self.team.options.memory_budget) is None:
             return
         if (peak := peak_in_turn([*self.footprints, footprint])) > budget:
-            raise SpmdError(
+            raise OverBudget(
                 f"memory_budget is {format_size(budget)}, but up to the graph at {line} a rank needs "
-                f"{format_size(peak)}, since what crosses a graph break is kept. Raise the budget, or use more ranks."
+                f"{format_size(peak)}, since what crosses a graph break is kept. Raise the budget, or use more ranks.",
+                peak,
             )
         self.footprints += [footprint] * bool(footprint.kept)
 

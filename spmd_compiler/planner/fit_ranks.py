@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from spmd_compiler.cost import memory
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.errors import OverBudget, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.options.parse import MAX_RANKS, Options
-from spmd_compiler.passes.rematerialize import OverBudget, rematerialize
+from spmd_compiler.passes.rematerialize import rematerialize
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import factorizations
 

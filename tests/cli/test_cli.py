@@ -28,7 +28,6 @@ class Net(torch.nn.Module):
         self.conv = torch.nn.Conv2d(3, width, KERNEL, padding=1)
 
     def forward(self, x):
-        print("chatter")
         return self.conv(x.sin())
 
 
@@ -118,6 +117,27 @@ def test_fit_finds_the_fewest_ranks(dump):
     assert as_json(dump, *common, "--fit", "40GiB")["mesh"] == [1]
     assert peaks[5] > peaks[6]
     assert as_json(dump, *common, "--fit", "40GiB", "--memory-budget", str(peaks[6] // 4))["fit"]["ranks"] > 16
+
+
+PRINTING = """
+class Printing(Net):
+    def forward(self, x):
+        y = super().forward(x)
+        print("chatter")
+        return y.tanh().square()
+
+
+model = Printing()
+"""
+
+
+def test_fit_keeps_a_budget_across_breaks(dump):
+    common = "--input", "1x3x512x512", "--dtensors"
+    budget = as_json(dump, *common, "--ranks", "3", extra=PRINTING)["peak_bytes_per_rank"]
+    plan = as_json(dump, *common, "--fit", "40GiB", "--memory-budget", str(budget), extra=PRINTING)
+    assert plan["breaks"] and plan["fit"]["ranks"] == 3
+    status, _, err = dump(PRINTING, *common, "--ranks", "2", "--memory-budget", str(budget))
+    assert status == 1 and "memory_budget is" in err
 
 
 def test_check_passes_and_fails(dump, monkeypatch):

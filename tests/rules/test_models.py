@@ -123,9 +123,10 @@ def test_strict_names_the_op_and_its_line():
         explain(median, torch.ones(4, 4), strict=True)
 
 
-def test_shapes_that_depend_on_data_are_refused():
-    with pytest.raises(SpmdError, match="depends on tensor values"):
-        explain(lambda x: x[x > 0].sum(), torch.ones(4, 4))
+def test_shapes_that_depend_on_data_need_values_and_fall_back():
+    assert explain(lambda x: x[x > 0].sum(), torch.ones(4, 4)).fallbacks
+    with pytest.raises(SpmdError, match="tensor values"):
+        explain(lambda x: x[x > 0].sum(), torch.ones(4, 4, device="meta"))
 
 
 def test_without_a_process_group_the_backend_is_inductor():
