@@ -68,7 +68,7 @@ def convnext_with_its_loss():
     assert dist.get_backend() == "gloo"
 
 
-@scenario
+@scenario.slow
 def checkpointing_repeats_no_collective():
     model = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2, track_running_stats=False)).double()
     x = torch.randn(1, 2, 4, 9, **DOUBLE)
@@ -77,7 +77,7 @@ def checkpointing_repeats_no_collective():
     assert [name for name, _ in collectives_of(lambda: y.sum().backward())] == ["all_to_all_single", "all_reduce"]
 
 
-@scenario
+@scenario.slow
 def train_and_eval_in_channels_last():
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4)).double().to(memory_format=torch.channels_last)
     x = torch.randn(2, 2, 5, 9, **DOUBLE).to(memory_format=torch.channels_last)
@@ -89,7 +89,7 @@ def train_and_eval_in_channels_last():
     assert y.is_contiguous(memory_format=torch.channels_last)
 
 
-@scenario
+@scenario.slow
 def float32_kernels_under_a_memory_budget():
     blocks = [(nn.Conv2d(8, 8, 3, padding=1, groups=groups), nn.GELU(), nn.Conv2d(8, 8, 1)) for groups in (8, 1, 8, 1)]
     model, x = nn.Sequential(*itertools.chain(*blocks), nn.AdaptiveAvgPool2d(1)), torch.randn(1, 8, 48, 64)
@@ -103,7 +103,7 @@ def float32_kernels_under_a_memory_budget():
     assert sum(4 * count for _, count in sent) == free.sent_bytes_by_rank[dist.get_rank()]
 
 
-@scenario
+@scenario.slow
 def autocast():
     model, x = nn.Conv2d(2, 4, 3), torch.randn(2, 2, 5, 9)
     with torch.autocast("cpu", torch.bfloat16):
@@ -136,7 +136,7 @@ def graph_breaks_and_aliases():
     check(broken, nn.Identity(), torch.randn(2, 3, 7, **DOUBLE).requires_grad_(), shard=2)
 
 
-@scenario
+@scenario.slow
 def random_numbers_follow_the_first_rank():
     def draw(x):
         return F.dropout(x, 0.5), F.dropout1d(x[..., None], 0.5), torch.randperm(9)
@@ -148,7 +148,7 @@ def random_numbers_follow_the_first_rank():
     assert 0.45 < (mask[:, :32] == mask[:, 32:]).double().mean() < 0.55
 
 
-@scenario
+@scenario.slow
 def attention_and_control_flow():
     def attend(model, x):
         y = F.scaled_dot_product_attention(x, x * 2, x, is_causal=True)
@@ -165,7 +165,7 @@ def attention_and_control_flow():
         compare({"output": spmd(branch, strict=False)(x)}, {"output": branch(x)})
 
 
-@scenario
+@scenario.slow
 def a_compiled_optimizer_is_never_planned():
     model, plans = nn.Linear(3, 2, bias=False).double(), count_plans()
     results = []
@@ -182,7 +182,7 @@ def a_compiled_optimizer_is_never_planned():
     assert not plans
 
 
-@scenario
+@scenario.slow
 def a_thousand_steps_leave_memory_flat_and_weights_identical():
     def usage():
         gc.collect()
@@ -209,7 +209,7 @@ def a_thousand_steps_leave_memory_flat_and_weights_identical():
     return marks
 
 
-@scenario
+@scenario.slow
 def fallbacks_warn_whatever_the_cache_holds():
     def median(model, x):
         return model(x * 2).median()
@@ -224,20 +224,21 @@ def fallbacks_warn_whatever_the_cache_holds():
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"))
+def results(request, tmp_path_factory):
+    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", scenario)
+@pytest.mark.parametrize("name", scenario.cases())
 def test_on_two_ranks(results, name):
     for rank in results:
         rank.require_success(name)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
-def test_a_cache_that_is_warm_on_one_rank_only(results, tmp_path):
-    name = "fallbacks_warn_whatever_the_cache_holds"
+@pytest.mark.parametrize("name", ["fallbacks_warn_whatever_the_cache_holds"])
+def test_a_cache_that_is_warm_on_one_rank_only(results, tmp_path, name):
     cold = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"}
     again = launch(__file__, 2, tmp_path, name, environment=lambda rank: cold if rank else {})
     assert [rank[name] for rank in again] == [1, 0]

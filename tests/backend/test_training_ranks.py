@@ -61,7 +61,7 @@ def dtensors_stay_sharded_with_uneven_and_empty_shards():
     return list(y.to_local().shape)
 
 
-@scenario
+@scenario.slow
 def a_dtensor_script_needs_only_the_wrapper():
     mesh = line()
     reference = nn.Sequential(Convolution(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -87,7 +87,7 @@ def a_dtensor_script_needs_only_the_wrapper():
     compare(*results)
 
 
-@scenario
+@scenario.slow
 def a_loss_over_tiles_with_a_data_axis():
     mesh, model = grid(), Convolution()
     x, target = torch.randn(3, 2, 4, 7, **DOUBLE), torch.randint(2, (3, 4, 7))
@@ -101,7 +101,7 @@ def a_loss_over_tiles_with_a_data_axis():
     assert "all_gather_into_tensor" not in dict(collectives_of(lambda: step(compiled, model, *sharded)))
 
 
-@scenario
+@scenario.slow
 def the_mesh_is_chosen_with_no_options():
     def function(x):
         return F.avg_pool2d(x.sin(), 3, 1, 1).sum()
@@ -128,7 +128,7 @@ def check_data_parallel(wrap):
     assert "all_reduce" in dict(collectives_of(lambda: wrapped(own).sum().backward()))
 
 
-@scenario
+@scenario.slow
 def under_ddp():
     def wrap(model, mesh):
         ddp = nn.parallel.DistributedDataParallel(model, process_group=mesh["data"].get_group())
@@ -142,7 +142,7 @@ def under_ddp():
     )
 
 
-@scenario
+@scenario.slow
 def under_fsdp():
     check_data_parallel(
         lambda model, mesh: spmd_compiler.compile(fully_shard(model, mesh=mesh["data"]), mesh=mesh["space"])
@@ -157,7 +157,7 @@ def under_fsdp():
     )
 
 
-@scenario
+@scenario.slow
 def resuming_on_another_rank_count():
     mesh, reference, x = grid(), Convolution(), torch.randn(1, 2, 4, 8, **DOUBLE)
 
@@ -184,10 +184,7 @@ def resuming_on_another_rank_count():
 
 @scenario
 def bare_compile_names_the_function_for_dtensors():
-    with (
-        pytest.raises(SpmdError, match=r"spmd_compiler\.compile"),
-        spmd_compiler.torch_private.unwrapping_backend_errors(),
-    ):
+    with pytest.raises(RuntimeError, match=r"SpmdError.*spmd_compiler\.compile"):
         torch.compile(torch.sin, backend="spmd")(distribute_tensor(torch.ones(2, 8), line(), [Shard(1)]))
 
 
@@ -208,7 +205,7 @@ def a_dtensor_that_is_no_argument_is_refused():
         spmd_compiler.compile(lambda x: x + hidden)(x)
 
 
-@scenario
+@scenario.slow
 def a_dtensor_input_is_changed_in_place():
     x = distribute_tensor(torch.ones(2, 8), line(), [Shard(1)])
     y = spmd_compiler.compile(lambda x: x.add_(1) * 2)(x)
@@ -216,12 +213,12 @@ def a_dtensor_input_is_changed_in_place():
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 4, tmp_path_factory.mktemp("ranks"))
+def results(request, tmp_path_factory):
+    return launch(__file__, 4, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", scenario)
+@pytest.mark.parametrize("name", scenario.cases())
 def test_on_four_ranks(results, name):
     values = [rank[name] for rank in results]
     if name == "dtensors_stay_sharded_with_uneven_and_empty_shards":

@@ -10,6 +10,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -69,6 +70,20 @@ class Scenarios(dict):
     def __call__(self, function):
         self[function.__name__] = function
         return function
+
+    def slow(self, function):
+        """The decorator for one that only the slow suite runs."""
+        function.marks = [pytest.mark.slow]
+        return self(function)
+
+    def cases(self):
+        return [pytest.param(name, marks=getattr(function, "marks", ())) for name, function in self.items()]
+
+    def selected(self, request):
+        """The names of those that this run of pytest asks for."""
+        own = (item for item in request.session.items if item.module is request.module and hasattr(item, "callspec"))
+        names = {item.callspec.params.get("name") for item in own}
+        return [name for name in self if name in names]
 
     def main(self, backend="gloo", destroys=True):
         if backend:
