@@ -30,6 +30,9 @@ class Edges:
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool) -> None:
         self.module = torch_private.copy_dynamo_graph(module)
+        for each in self.module.modules():
+            if isinstance(each, fx.GraphModule):
+                _keep_copies(each)
         graph = self.module.graph
         self._inputs, self._outputs = graph.find_nodes(op="placeholder"), ir.outputs_of(graph)
         values = {at: traced_value(node) for at, node in enumerate(self._inputs) if torch.is_tensor(examples[at])}
@@ -91,6 +94,24 @@ def _is_dense(value: torch.Tensor) -> bool:
 def _storages(node: fx.Node) -> set[int]:
     leaves = pytree.tree_leaves(traced_value(node))
     return {torch_private.storage_id(x) for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+
+
+def _keep_copies(module: fx.GraphModule) -> None:
+    """An input with gaps arrives without them, so `contiguous` and its like would return the input's own memory."""
+    graph = module.graph
+    inputs = filter(_is_tensor, graph.find_nodes(op="placeholder"))
+    gapped = {storage for node in inputs if not _is_dense(traced_value(node)) for storage in _storages(node)}
+    for node in list(filter(_is_tensor, graph.nodes)) if gapped else ():
+        source = next(iter(node.all_input_nodes), None)
+        if not (source and _is_tensor(source) and _storages(source) & gapped and not _storages(node) & gapped):
+            continue
+        is_new = not any(_storages(node) & _storages(each) for each in node.all_input_nodes)
+        if is_new and any(torch_private.was_written(traced_value(each)) for each in (node, source)):
+            with graph.inserting_before(node):
+                copy = graph.call_method("clone", (source,))
+            ir.inherit(copy, node)
+            node.replace_input_with(source, copy)
+            module.recompile()
 
 
 def _parent(node: fx.Node) -> fx.Node | None:

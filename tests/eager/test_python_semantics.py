@@ -101,6 +101,20 @@ def keeps_strides(x):
 
 
 @case
+def copies_rows_with_gaps(x):
+    rows = stop(x.sin()[:, :, :4])
+    before = rows.flatten(1, 2)
+    rows.zero_()
+    return x + before.sum() + rows.sum()
+
+
+@case
+def checkpoints_a_copy_of_rows_with_gaps(x):
+    rows = stop(x.sin()[:, :, ::2])
+    return x + checkpoint(lambda y: y.contiguous().add_(1).square(), rows, use_reentrant=False).sum() + rows.sum()
+
+
+@case
 def changes_geometry(x):
     x = stop(x * 1)
     x.unsqueeze_(0).transpose_(-1, -2)
