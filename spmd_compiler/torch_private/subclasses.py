@@ -28,6 +28,8 @@ _EXCLUDED = functools.reduce(
     [key for name, key in torch._C.DispatchKey.__members__.items() if name.startswith("Autocast")],
     torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU),
 )
+# In torch 2.11, `is_fake` raises for a subclass with no tensor inside. Where it does not, Dynamo is spared the guards.
+_INNER_TENSORS = ("_nothing",) if torch.__version__ < "2.14" else ()
 
 new_wrapper = torch.Tensor._make_wrapper_subclass
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
@@ -38,8 +40,10 @@ backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 class TracedAsPlain(torch.Tensor):
     """Dynamo takes an instance for a plain tensor of its shape, and hands the backend the instance itself."""
 
+    _nothing = torch.empty(0, device="cpu")
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return [], (self.dtype, self.device, self.storage_offset())
+        return list(_INNER_TENSORS), (self.dtype, self.device, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(_: Any, context: Any, shape: Ints, strides: Ints) -> torch.Tensor:
