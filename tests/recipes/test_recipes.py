@@ -35,15 +35,15 @@ def figures(log):
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_two_ranks_equal_one_process(name, tmp_path):
+@pytest.mark.parametrize("mode", [WITHOUT_DYNAMO, {}], ids=["op_by_op", "compiled_recipe"])
+def test_two_ranks_equal_one_process(name, mode, tmp_path):
     script, environment = script_of(name), os.environ | WITHOUT_DYNAMO | {"CUDA_VISIBLE_DEVICES": ""}
     alone = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, timeout=300)
     expected = figures(alone.stdout)
     assert len(set(expected)) >= 4, alone.stderr[-3000:]
-    for mode in (WITHOUT_DYNAMO, {}):
-        for rank in launch(script, 2, tmp_path, environment=lambda _, mode=mode: ON_CPUS | mode):
-            assert rank.exit_code == 0, rank.log[-3000:]
-            assert figures(rank.log) == pytest.approx(expected, rel=1e-4)
+    for rank in launch(script, 2, tmp_path, environment=lambda _: ON_CPUS | mode):
+        assert rank.exit_code == 0, rank.log[-3000:]
+        assert figures(rank.log) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
