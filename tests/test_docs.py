@@ -71,4 +71,5 @@ def test_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
             text = (page.parent / (path or page.name)).read_text(errors="ignore")
             headings = re.findall("^#+ (.*)", text, re.MULTILINE)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (page, anchor)
