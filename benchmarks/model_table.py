@@ -121,7 +121,7 @@ def measure(case: Case) -> list[Any]:
         f"{count} {kind}" for kind, count in Counter(each.kind for each in plan.collectives).most_common()
     )
     # Dropout is drawn whole here, only so that it can be compared with eager mode's.
-    fallbacks = [each for each in plan.fallbacks if "dropout" not in each.op]
+    fallbacks = [each for each in plan.fallbacks if "dropout" not in each.op and "bernoulli" not in each.op]
     return [f"{max(errors.values()):.0e}", len(fallbacks), f"{split} of {len(heavy)}", kinds]
 
 
