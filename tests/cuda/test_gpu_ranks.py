@@ -218,7 +218,9 @@ def test_two_nccl_ranks_on_one_gpu_are_refused(tmp_path):
 
 @needs_gpus
 def test_nccls_watchdog_goes_by_our_timeout(tmp_path):
-    waiting, _ = run(tmp_path, 2, "nccl", "a_rank_freezes", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100")
+    # With an empty cache: on a hit, Inductor lengthens NCCL's next time-out by the compile time that it saved.
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
+    waiting, _ = run(tmp_path, 2, "nccl", "a_rank_freezes", **environment)
     assert "Timeout(ms)=10000" in waiting.log and waiting.exit_code
 
 
