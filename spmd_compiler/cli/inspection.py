@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,13 +22,11 @@ from spmd_compiler.planner.rank_pipeline import RANK_PASSES, rank_program
 from spmd_compiler.planner.search import Split
 from spmd_compiler.plans.plan import Node, Plan
 from spmd_compiler.plans.summary import describe_nodes
-from spmd_compiler.testing.comparison import compare, run_step, simulate_and_compare, simulate_calls
-from spmd_compiler.testing.network import CollectiveMismatch
+from spmd_compiler.testing.comparison import Report, simulate_and_compare, simulate_calls
 from spmd_compiler.torch_private import pytree
 
 MAX_SIMULATED_RANKS = 64
 SIMULATION_FACTOR = 20  # times one device's peak: the simulator keeps every value, in float64
-DOUBLE_TOLERANCE = 1e-6  # deep networks amplify rounding
 
 
 def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[Node, ...]:
@@ -54,50 +50,25 @@ def check_model(load: Callable[[], Model], plan: Plan, split: Split | None, opti
         raise SpmdError(f"--check would need about {format_size(needed)} of memory. Pass a smaller --input.")
     options = dataclasses.replace(options, memory_budget=None, inductor={"fallback_random": True})
     model, inputs = load()
-    inputs = _with_floats(inputs, lambda x: x.detach().requires_grad_())
+    inputs = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.detach().requires_grad_() if x.is_floating_point() else x, inputs
+    )
 
-    def simulate(model: Callable[..., Any], inputs: Any, tolerance: float | None = None) -> dict[str, float]:
+    def check() -> Report:
         if split is None:
-            return simulate_calls(model, inputs, options, tolerance).errors
+            return simulate_calls(model, inputs, options, weigh_rounding=True)
         whole_edges = dataclasses.replace(options, sharded_edges=False)
-        return simulate_and_compare(model, inputs, whole_edges, tolerance, split=split).errors
-
-    def check() -> dict[str, float]:
-        try:
-            return simulate(model, inputs)
-        except CollectiveMismatch:
-            raise
-        except AssertionError:
-            if not (wide := _in_float64_if_that_differs(model, inputs)):
-                raise
-        print("The model amplifies rounding, so it is checked in float64.", file=sys.stderr)
-        return simulate(*wide, DOUBLE_TOLERANCE)
+        return simulate_and_compare(model, inputs, whole_edges, split=split, weigh_rounding=True)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # the summary lists them
         try:
-            return with_gpu_calls_ignored(check)
+            report = with_gpu_calls_ignored(check)
         except AssertionError as error:
             raise SpmdError(f"--check failed: {error}") from error
-
-
-def _with_floats(inputs: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, inputs)
-
-
-def _in_float64_if_that_differs(model: Callable[..., Any], inputs: tuple[Any, ...]) -> Model | None:
-    """If one eager process is itself beyond the tolerance, its own type can prove nothing."""
-    wide = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
-    wide_inputs = _with_floats(inputs, lambda x: x.detach().double().requires_grad_())
-    own = run_step(model, inputs, lambda function: function)
-    try:
-        exact = run_step(wide, wide_inputs, lambda function: function)
-        compare(own, {name: value.to(own[name].dtype) for name, value in exact.items()})
-    except RuntimeError:  # the model insists on its own types
-        return None
-    except AssertionError:
-        return wide, wide_inputs
-    return None
+    if report.in_float64:
+        print("The model amplifies rounding, so it is checked in float64.", file=sys.stderr)
+    return report.errors
 
 
 def physical_memory() -> float:

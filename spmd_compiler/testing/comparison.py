@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
-import math
+import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +15,6 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler import torch_private
-from spmd_compiler.eager.structures import tensors_in
-from spmd_compiler.eager.tensor import whole
 from spmd_compiler.errors import GraphBreak, SpmdError
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import pipeline
@@ -27,13 +25,16 @@ from spmd_compiler.plans import stand_ins
 from spmd_compiler.plans.plan import Plan
 from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.plans.summary import summarize
+from spmd_compiler.testing.distances import NOTHING, compare
+from spmd_compiler.testing.results import Results
+from spmd_compiler.testing.rounding import judge
 from spmd_compiler.testing.simulated_ranks import SimulatedTeam, report_unless_drawn
 from spmd_compiler.testing.simulator import Simulator
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.testing.steps import Outcome, Step
 
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+DOUBLE_TOLERANCE = 1e-6  # for a model that is known to amplify rounding
 NO_OPS = "The model ran no tensor op, so there is nothing to check."
-Results = dict[str, torch.Tensor]
+OnRanks = Callable[[Step, bool], tuple[Results, Plan]]  # it takes whether to run in float64
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Report:
 
     plan: Plan
     errors: dict[str, float]  # for each output, gradient and buffer, relative to its largest element
+    in_float64: bool = False  # whether the errors are those of a second check, as the model amplifies rounding
 
 
 def check(
@@ -57,30 +59,43 @@ def check(
     """Run `model(*inputs)` forward and backward on simulated ranks, and raise AssertionError unless outputs,
     gradients and buffers equal those of one eager process. Neither the model nor the inputs are changed.
 
+    Without a `tolerance`, an error may be a small multiple of eager's own, against a run in float64.
     Random ops draw eager mode's numbers here, as under Inductor's `fallback_random`, so that they can be compared.
     With `dtensors`, inputs and outputs are split as DTensors are. With several `calls`, each finds the state that the
     last has left, and one backward runs through all.
     """
     if type(calls) is not int or calls < 1:
         raise SpmdError(f"calls={calls!r} must be a number, 1 or more.")
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+        raise SpmdError(f"tolerance={tolerance!r} must be a relative error of 0 or more, such as 1e-4.")
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": True})
     if not (dtensors or calls > 1 or torch_private.dynamo_is_off()):
         with contextlib.suppress(GraphBreak):
-            return simulate_and_compare(model, inputs, options, tolerance)
-    return simulate_calls(model, inputs, dataclasses.replace(options, sharded_edges=dtensors), tolerance, calls)
+            return simulate_and_compare(model, inputs, options, tolerance, weigh_rounding=True)
+    options = dataclasses.replace(options, sharded_edges=dtensors)
+    return simulate_calls(model, inputs, options, tolerance, calls, weigh_rounding=True)
 
 
 def simulate_calls(
-    model: Callable[..., Any], inputs: Sequence[Any], options: Options, tolerance: float | None = None, calls: int = 1
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    options: Options,
+    tolerance: float | None = None,
+    calls: int = 1,
+    weigh_rounding: bool = False,
 ) -> Report:
     """As `spmd_compiler.compile` runs a model: in any number of graphs, and op by op between them."""
-    team = SimulatedTeam(dataclasses.replace(options, sharded_edges=False))
-    expected = run_step(model, inputs, lambda function: function, calls)
-    got = run_step(model, inputs, lambda function: team.wrap(function, options.sharded_edges), calls, team.end_forward)
-    if not team.runs:
-        raise SpmdError(NO_OPS)
-    errors = compare(got, expected, tolerance)
-    return Report(summarize_runs(team), errors)
+
+    def on_ranks(step: Step, wide: bool) -> tuple[Results, Plan]:
+        team = SimulatedTeam(dataclasses.replace(options, sharded_edges=False))
+        outcome = step.run(lambda function: team.wrap(function, options.sharded_edges), team.end_forward, wide)
+        if not team.runs:
+            raise SpmdError(NO_OPS)
+        return outcome.results, summarize_runs(team)
+
+    if options.sharded_edges:  # the parts of a DTensor are not expanded
+        inputs = stand_ins.copied(inputs, lambda x: x.contiguous() if _is_expanded(x) else x)
+    return _verify(Step(model, inputs, calls), on_ranks, tolerance, weigh_rounding)
 
 
 def simulate_and_compare(
@@ -90,22 +105,27 @@ def simulate_and_compare(
     tolerance: float | None = None,
     tracer: Callable[..., Callable[..., Any]] = compile_joint,
     split: Split | None = None,
+    weigh_rounding: bool = False,
 ) -> Report:
-    plans = []
+    """As one graph. With `weigh_rounding` and no `tolerance`, a float64 run sets the limits, and else the types do."""
 
-    def simulate(joint: fx.GraphModule, roles: InputRoles) -> Halves:
-        planner = pipeline.Planner(joint, roles, options)
-        program = planner.run(split) if split else planner.partition(planner.choose_mesh(2))
-        plans.append(summarize(program))
-        report_unless_drawn(plans[-1].fallbacks, program, options.strict)
-        simulator = Simulator(program)
-        return simulator.forward, simulator.backward
+    def on_ranks(step: Step, wide: bool) -> tuple[Results, Plan]:
+        plans = []
 
-    expected = run_step(model, inputs, lambda function: function)
-    got = run_step(model, inputs, lambda function: tracer(function, options, simulate))
-    if not plans:
-        raise SpmdError(NO_OPS)
-    return Report(plans[0], compare(got, expected, tolerance))
+        def simulate(joint: fx.GraphModule, roles: InputRoles) -> Halves:
+            planner = pipeline.Planner(joint, roles, options)
+            program = planner.run(split) if split else planner.partition(planner.choose_mesh(2))
+            plans.append(summarize(program))
+            report_unless_drawn(plans[-1].fallbacks, program, options.strict)
+            simulator = Simulator(program)
+            return simulator.forward, simulator.backward
+
+        outcome = step.run(lambda function: tracer(function, options, simulate), wide=wide)
+        if not plans:
+            raise SpmdError(NO_OPS)
+        return outcome.results, plans[0]
+
+    return _verify(Step(model, inputs), on_ranks, tolerance, weigh_rounding)
 
 
 def run_step(
@@ -116,73 +136,40 @@ def run_step(
     before_backward: Callable[[], None] = lambda: None,
 ) -> Results:
     """The forwards and one backward on copies, with every result by name."""
-    if isinstance(getattr(model, "__self__", model), torch.nn.Module):
-        model = copy.deepcopy(model)
-    module = getattr(model, "__self__", model)
-    state = module if isinstance(module, torch.nn.Module) else torch.nn.Module()
-    inputs = stand_ins.copied(inputs, lambda x: x.detach().clone().requires_grad_(x.requires_grad))
-    named = _named("input", inputs) | dict(state.named_parameters())
-    leaves, call = {name: x for name, x in named.items() if x.requires_grad}, wrap(model)
-    outputs: Results = {}
-    with torch.random.fork_rng():
-        for number in range(1, calls + 1):
-            outputs |= _named("output" if calls == 1 else f"output of call {number}", call(*inputs))
-    before_backward()
-    results = outputs | _named("input", inputs) | dict(state.named_buffers())
-    ends = [output for output in outputs.values() if output.requires_grad]
-    if ends and leaves:
-        generator = torch.Generator().manual_seed(0)
-        tangents = [
-            torch.randn(end.shape, dtype=torch.promote_types(end.dtype, torch.float64), generator=generator).to(end)
-            for end in ends
-        ]
-        gradients = torch.autograd.grad(ends, list(leaves.values()), tangents, materialize_grads=True)
-        results |= {f"{name}.grad": gradient for name, gradient in zip(leaves, gradients)}
-    return {name: whole(value.detach()) for name, value in results.items()}
+    return Step(model, inputs, calls).run(wrap, before_backward).results
 
 
-def _named(prefix: str, tree: Any) -> Results:
-    try:
-        leaves = [(pytree.keystr(path), leaf) for path, leaf in pytree.tree_flatten_with_path(tree)[0]]
-    except ValueError:  # a container that does not name its parts, such as the outputs of diffusers
-        leaves = [(f"[{number}]", leaf) for number, leaf in enumerate(pytree.tree_leaves(tree))]
-    found = {prefix + name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
-    for name, leaf in leaves:
-        if not isinstance(leaf, torch.Tensor):  # a dataclass, or any other object
-            found |= {f"{prefix}{name}.{number}": x for number, x in enumerate(tensors_in(leaf))}
-    return found
+def _is_expanded(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and 0 in x.stride()
 
 
-def compare(got: Results, expected: Results, tolerance: float | None = None) -> dict[str, float]:
-    """The relative error of each result. Raises AssertionError for the worst, if any is beyond the tolerance."""
-    # A gradient that cancels to zero is all rounding, so it is judged against the largest one.
-    floor = 1e-3 * max((_largest(value) for name, value in expected.items() if name.endswith(".grad")), default=0)
-    errors, failures = {}, []
-    for name, want in expected.items():
-        if (have := got.get(name)) is None:
-            raise AssertionError(f"{name} is missing.")
-        if (have.shape, have.dtype) != (want.shape, want.dtype):
-            raise AssertionError(f"{name} is {have.dtype} {tuple(have.shape)}, not {want.dtype} {tuple(want.shape)}.")
-        same = (have == want) | (have.isnan() & want.isnan())
-        wide = torch.promote_types(want.dtype, torch.float64)
-        distance = (have.to(wide) - want.to(wide)).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
-        scale = max(_largest(want), floor if name.endswith(".grad") else 0, 1e-3 * _is_state(name), 1e-30)
-        errors[name] = distance.max().item() / scale if distance.numel() else 0.0
-        exact = not (want.is_floating_point() or want.is_complex())
-        limit = 0 if exact else TOLERANCES[want.dtype.to_real()] if tolerance is None else tolerance
-        if errors[name] > limit:
-            failures.append(
-                (errors[name], f"{name} differs from one process by {errors[name]:.1e} (tolerance {limit:.0e})")
-            )
-    if failures:
-        raise AssertionError(f"{max(failures)[1]}; {len(failures)} of {len(expected)} results differ.")
-    return errors
+def _verify(step: Step, on_ranks: OnRanks, tolerance: float | None, weigh_rounding: bool) -> Report:
+    eager = step.run()
+    got, plan = on_ranks(step, False)
+    if weigh_rounding and tolerance is None:
+        errors, is_doubtful = judge(got, eager, step)
+    else:
+        errors, is_doubtful = compare(got, eager.results, tolerance), False
+    if eager.is_empty:
+        raise SpmdError(NOTHING)
+    if is_doubtful and (wide := _both_in_float64(step, on_ranks)):
+        try:
+            errors = judge(*wide, step, DOUBLE_TOLERANCE, wide=True)[0]
+        except AssertionError as error:
+            raise AssertionError(f"In float64, {error}") from None
+        return Report(plan, errors, in_float64=True)
+    return Report(plan, errors)
 
 
-def _is_state(name: str) -> bool:
-    return not name.startswith(("output", "input")) and not name.endswith(".grad")
-
-
-def _largest(x: torch.Tensor) -> float:
-    magnitudes = x.to(torch.promote_types(x.dtype, torch.float64)).abs().nan_to_num(0, 0)
-    return magnitudes.max().item() if x.numel() else 0.0
+def _both_in_float64(step: Step, on_ranks: OnRanks) -> tuple[Results, Outcome] | None:
+    """A fault can hide in much rounding, and float64 has less. None if the model insists on its types."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they have been given once
+        try:
+            eager = step.run(wide=True)
+        except Exception:
+            return None
+        try:
+            return on_ranks(step, True)[0], eager
+        except SpmdError:  # such as a fallback that only float64 needs
+            return None

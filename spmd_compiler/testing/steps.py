@@ -1,0 +1,178 @@
+"""One training step that leaves no trace, with every result by name."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.planner.capture import modules_used_by
+from spmd_compiler.testing.distances import are_equal
+from spmd_compiler.testing.input_copies import copy_inputs, widened
+from spmd_compiler.testing.results import Results, named, plain
+from spmd_compiler.torch_private import pytree
+
+Wrap = Callable[[Any], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Results
+    is_empty: bool  # the model returned no number and changed no tensor
+    draws: torch.Tensor  # the generator's state after the forward
+
+
+@dataclass
+class Step:
+    """The forwards and one backward of a model, which can be run any number of times from the same state."""
+
+    model: Callable[..., Any]
+    inputs: Sequence[Any]
+    calls: int = 1
+    writes_to_leaves: bool = False  # found out by the first run
+
+    def run(
+        self,
+        wrap: Wrap = lambda function: function,
+        before_backward: Callable[[], None] = lambda: None,
+        wide: bool = False,
+        mode: AbstractContextManager[Any] | None = None,
+    ) -> Outcome:
+        """With `wide`, the inputs and the model's tensors are float64. `mode` is around the forward and backward."""
+        run = functools.partial(self._run, wrap, before_backward, wide, mode or contextlib.nullcontext())
+        try:
+            return run()
+        except RuntimeError as error:
+            if self.writes_to_leaves or "leaf Variable that requires grad" not in str(error):
+                raise
+        self.writes_to_leaves = True
+        return run()
+
+    def _run(
+        self, wrap: Wrap, before_backward: Callable[[], None], wide: bool, mode: AbstractContextManager[Any]
+    ) -> Outcome:
+        model = self.model
+        if isinstance(getattr(model, "__self__", model), torch.nn.Module):
+            model = copy.deepcopy(model)
+        inputs, input_leaves = copy_inputs(self.inputs, wide, self.writes_to_leaves)
+        holders = _holders(model, inputs)
+        with _undone(holders, wide):
+            given, state = named("input", inputs, only_tensors=True), _tensors_of(holders)
+            before = {name: plain(name, x) for name, x in (given | state).items() if not x.is_meta}
+            leaves = {name: input_leaves[id(x)] for name, x in given.items() if id(x) in input_leaves}
+            leaves |= {name: x for name, x in state.items() if x.requires_grad and x.is_leaf}
+            outputs: Results = {}
+            call = wrap(model)
+            with mode:
+                for number in range(1, self.calls + 1):
+                    outputs |= named("output" if self.calls == 1 else f"output of call {number}", call(*inputs))
+            draws = torch.get_rng_state()
+            before_backward()
+            given = named("input", inputs, only_tensors=True)
+            after = {name: plain(name, x) for name, x in (given | _tensors_of(holders)).items() if not x.is_meta}
+            changed = {name for name, x in after.items() if name not in before or not are_equal(x, before[name])}
+            listed = changed | given.keys() | _buffer_names(holders)
+            results = {name: plain(name, x) for name, x in outputs.items()}
+            results |= {name: x for name, x in after.items() if name in listed}
+            # A caller may go on with an input that the model has written to.
+            ends = outputs | {name: x for name, x in given.items() if self.writes_to_leaves and name in changed}
+            results |= _gradients([ends[name] for name in sorted(ends)], leaves, mode)
+        return Outcome(results, not outputs and not changed, draws)
+
+
+def _gradients(outputs: list[torch.Tensor], leaves: Results, mode: AbstractContextManager[Any]) -> Results:
+    ends = [output for output in outputs if output.requires_grad]
+    if not (ends and leaves):
+        return {}
+    generator = torch.Generator().manual_seed(0)
+    tangents = [
+        torch.randn(end.shape, dtype=torch.complex128 if end.is_complex() else torch.float64, generator=generator)
+        for end in ends
+    ]
+    with mode:  # which rounds them its own way
+        tangents = [tangent.to(end) for tangent, end in zip(tangents, ends)]
+        gradients = torch.autograd.grad(ends, list(leaves.values()), tangents, materialize_grads=True)
+    return {f"{name}.grad": plain(name, gradient) for name, gradient in zip(leaves, gradients)}
+
+
+def _holders(model: Any, inputs: Sequence[Any]) -> dict[str, Any]:
+    """The modules, tensors and generators that the model can reach, by the start of their results' names."""
+    owner = getattr(model, "__self__", model)
+    found: dict[str, Any] = {"": owner} if isinstance(owner, torch.nn.Module) else {}
+    if inspect.isfunction(model):
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            used = inspect.getclosurevars(model)
+            kinds = torch.Tensor | torch.nn.Module | torch.Generator
+            found |= {name: x for name, x in {**used.globals, **used.nonlocals}.items() if isinstance(x, kinds)}
+    for number, module in enumerate([*modules_used_by(model), *pytree.tree_leaves(inputs)]):
+        if isinstance(module, torch.nn.Module) and all(module is not each for each in found.values()):
+            found[f"{type(module).__name__}{number}"] = module
+    return found
+
+
+def _modules_of(holders: dict[str, Any]) -> Iterator[tuple[str, torch.nn.Module]]:
+    for name, holder in holders.items():
+        yield from holder.named_modules(prefix=name) if isinstance(holder, torch.nn.Module) else ()
+
+
+def _tensors_of(holders: dict[str, Any]) -> Results:
+    """Each under its first name."""
+    found = {name: x for name, x in holders.items() if isinstance(x, torch.Tensor)}
+    for name, holder in holders.items():
+        if isinstance(holder, torch.nn.Module):
+            found |= dict(holder.named_parameters(name)) | dict(holder.named_buffers(name))
+    known = set(map(id, found.values()))
+    for path, module in _modules_of(holders):
+        for name, value in vars(module).items():
+            if name not in torch_private.MODULE_INTERNALS and isinstance(value, torch.Tensor | list | tuple | dict):
+                held = named(f"{path}.{name}".lstrip("."), value, only_tensors=True)
+                found |= {key: x for key, x in held.items() if id(x) not in known}
+    return found
+
+
+def _buffer_names(holders: dict[str, Any]) -> set[str]:
+    modules = {name: holder for name, holder in holders.items() if isinstance(holder, torch.nn.Module)}
+    return {name for prefix, module in modules.items() for name, _ in module.named_buffers(prefix)}
+
+
+@contextlib.contextmanager
+def _undone(holders: dict[str, Any], wide: bool) -> Iterator[None]:
+    """What a function closes over cannot be copied, so it is put back afterwards. So are the generators."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng())
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.clear_autocast_cache)
+        torch.clear_autocast_cache()
+        for generator in (each for each in holders.values() if isinstance(each, torch.Generator)):
+            undo.callback(generator.set_state, generator.get_state())
+        for _, module in _modules_of(holders):
+            for table in (vars(module), *(each for each in vars(module).values() if type(each) in (list, dict))):
+                undo.callback(_refill, table, copy.copy(table))
+        for x in _tensors_of(holders).values():
+            if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_meta:
+                undo.callback(_restore, x.data, x.detach().clone())
+                if wide and x.is_leaf:
+                    undo.callback(setattr, x, "data", x.data)
+                    x.data = widened(x.data)
+        yield
+
+
+def _refill(table: Any, old: Any) -> None:
+    table.clear()
+    (table.update if isinstance(table, dict) else table.extend)(old)
+
+
+def _restore(x: torch.Tensor, old: torch.Tensor) -> None:
+    if not are_equal(x, old):
+        x.copy_(old)
