@@ -9,14 +9,13 @@ import functools
 import logging
 import math
 import os
-import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from spmd_compiler import torch_private
-from spmd_compiler.cli import model_file
+from spmd_compiler.cli import model_file, spelling
 from spmd_compiler.cli.inspection import RANK_PASSES
 from spmd_compiler.cli.subjects import examine
 from spmd_compiler.errors import SpmdError
@@ -30,41 +29,50 @@ from spmd_compiler.plans.page import render_page
 from spmd_compiler.plans.plan import Plan
 
 OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}
+FORMATS = ("table", "json", "html")
 
 
-def _integers(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"-?\d+([x,]-?\d+)*", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of integers, such as 2x4 or -2,-1")
-    return tuple(map(int, re.split("[x,]", text)))
+def _reading(parse: Callable[..., Any], *choices: Sequence[str]) -> Callable[[str], Any]:
+    """argparse shows the message of its own type of error alone."""
 
+    def read(text: str) -> Any:
+        try:
+            return parse(text, *choices)
+        except SpmdError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-def _machine(text: str) -> dict[str, str]:
-    parts = (part.strip().rpartition("=") for part in text.split(","))
-    return {name or "preset": value for name, _, value in parts}
+    return read
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="spmd-dump-graph", description=__doc__)
+    integers, machine = _reading(spelling.integers), _reading(spelling.machine)
     add = parser.add_argument_group("the model").add_argument
     add("file", type=Path, help="a Python file that defines `model` and `example_inputs`")
     add("--model", metavar="EXPR", help="builds the model from the file's names, in place of `model`")
     add("--input", action="append", default=[], metavar="SHAPE[:DTYPE]", help="such as 7x3x512x1024; one for each")
     add = parser.add_argument_group("the plan").add_argument
     add("--ranks", type=int, metavar="N", help="the number of ranks, in a mesh that is chosen by cost (default: 2)")
-    add("--mesh", type=_integers, metavar="2x2", help="the mesh's shape")
-    add("--shard", type=_integers, metavar="DIMS", help="the dimension for each axis, as in --shard=-2,-1")
-    add("--machine", type=_machine, help=f"{', '.join(PRESETS)}, and own figures: nvlink,{'=N,'.join(FIGURES)}=N")
+    add("--mesh", type=integers, metavar="2x2", help="the mesh's shape")
+    add("--shard", type=integers, metavar="DIMS", help="the dimension for each axis, as in --shard=-2,-1")
+    add("--machine", type=machine, help=f"{', '.join(PRESETS)}, and own figures: nvlink,{'=N,'.join(FIGURES)}=N")
     add("--memory-budget", metavar="SIZE", help="recompute in the backward until a rank needs no more")
     add("--dtensors", action="store_true", help="keep inputs and outputs sharded, as spmd_compiler.compile does")
     add("--fit", metavar="SIZE", help="find the fewest ranks that need at most this each, such as 40GiB")
-    add("--optimizer", choices=OPTIMIZER_STATES, default="none", help="whose state --fit counts (default: none)")
+    add(
+        "--optimizer",
+        type=_reading(spelling.optimizer, list(OPTIMIZER_STATES)),
+        choices=OPTIMIZER_STATES,
+        default="none",
+        help="whose state --fit counts (default: none)",
+    )
     add = parser.add_argument_group("the output").add_argument
-    add("--format", choices=("table", "json", "html"), default="table")
+    add("--format", type=_reading(spelling.choice, FORMATS), choices=FORMATS, default="table")
     add("--summary", action="store_true", help="leave out the nodes")
     add("--filter", metavar="TEXT", help="only nodes with this in their name, op, module, source or placements")
     add(
         "--after",
-        choices=PASSES + RANK_PASSES,
+        type=_reading(spelling.choice, PASSES + RANK_PASSES),
         metavar="PASS",
         help=f"the nodes after {', '.join(PASSES + RANK_PASSES)}",
     )
@@ -83,7 +91,7 @@ def _options(args: argparse.Namespace) -> Options:
         raise SpmdError("--fit chooses the mesh. Leave out --ranks and --mesh.")
     if args.rank is not None and args.after in PASSES:
         raise SpmdError(f"After {args.after}, the graph is the same on every rank. Leave out --rank or --after.")
-    given = {"mesh": args.mesh or args.ranks, "shard": args.shard, "machine": args.machine}
+    given = {"mesh": args.ranks if args.mesh is None else args.mesh, "shard": args.shard, "machine": args.machine}
     options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors)
     if not args.fit:
         options.mesh_shape(2)  # refuses an absurd mesh before any tracing
@@ -145,7 +153,7 @@ def _printing_to_stderr() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = _parser().parse_args(spelling.tidy_arguments(sys.argv[1:] if argv is None else argv))
     try:
         logging.disable(logging.NOTSET if args.traceback else logging.ERROR)  # torch logs a traceback for a wrong shape
         _dump(args)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
+from spmd_compiler.cli import spelling
 from spmd_compiler.cli.deviceless import WithoutMemory, without_gpu
 from spmd_compiler.errors import SpmdError
 
@@ -26,15 +27,17 @@ _runs = itertools.count()
 def parse_input(text: str) -> torch.Tensor:
     """A tensor from `7x3x512x1024[:dtype]`: noise if it holds floats, and otherwise zeros."""
     sizes, _, name = text.partition(":")
-    dtype = getattr(torch, name.removeprefix("torch.") or "float32", None)
-    if not re.fullmatch(r"\d{1,12}([x,]\d{1,12})*", sizes := sizes.replace(" ", "")) or not isinstance(
-        dtype, torch.dtype
-    ):
+    try:
+        shape, dtype = spelling.integers(sizes), spelling.dtype(name.strip() or "float32")
+        if min(shape, default=0) < 0:
+            raise SpmdError("A size cannot be negative or left open.")
+    except SpmdError as error:
         raise SpmdError(
-            f"Cannot read the input {text!r}. Write it as 7x3x512x1024, or with a type as 7x512x1024:int64."
-        )
-    make = torch.randn if dtype.is_floating_point or dtype.is_complex else torch.zeros
-    return make([int(size) for size in re.split("[x,]", sizes)], dtype=dtype)
+            f"Cannot read the input {text!r}. {error} Write it as 7x3x512x1024, or with a type as 7x512x1024:int64."
+        ) from None
+    if dtype.is_floating_point and dtype.itemsize == 1:  # torch draws no float8
+        return torch.randn(shape).to(dtype)
+    return (torch.randn if dtype.is_floating_point or dtype.is_complex else torch.zeros)(shape, dtype=dtype)
 
 
 def load(path: Path, expression: str | None, input_texts: Sequence[str], real: bool = False) -> Model:

@@ -12,7 +12,13 @@ PREFIXES = "KMGTP"
 
 def parse_size(name: str, value: object) -> int:
     """Bytes, from a number or from text such as "40GiB" or "512 MB"."""
-    match = re.fullmatch(rf"\s*(\d+\.?\d*(?:E\+?\d\d?)?)\s*(?:([{PREFIXES}])(I?))?B?\s*", str(value).upper())
+    text = re.sub(r"(?<=\d)_(?=\d)", "", str(value).upper())
+    if re.search(r"\d,\d", text):
+        raise SpmdError(
+            f"{name}={value!r} is ambiguous: a comma may mark thousands or decimals. Write 1500MB or 1.5GB."
+        )
+    number = r"(?:\d+\.?\d*|\.\d+)(?:E[-+]?\d\d?)?"
+    match = re.fullmatch(rf"\s*({number})\s*(?:([{PREFIXES}])(I?))?(?:B|BYTES?)?\s*", text)
     if match:
         power = PREFIXES.index(match[2]) + 1 if match[2] else 0
         size = float(match[1]) * (1024 if match[3] else 1000) ** power

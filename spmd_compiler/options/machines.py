@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,18 +40,31 @@ PRESETS = {
     )
 }
 FIGURES = [field.name for field in dataclasses.fields(Machine)][1:]
+MAX_SECONDS = 1e30  # for one byte, operation or collective, so that no predicted time overflows
 
 
 def machine_for(device: torch.device) -> Machine:
     return PRESETS["cpu" if device.type in ("cpu", "meta") else "nvlink"]
 
 
+def bare(name: object) -> str:
+    """A name without its case and separators, in which its spellings differ."""
+    return re.sub(r"[\s_+'\"-]", "", str(name)).lower()
+
+
 def parse_machine(value: Any) -> Machine:
     """A preset's name, or a mapping of figures that replace those of its `preset`."""
-    figures = dict(value) if isinstance(value, Mapping) else {"preset": value}
-    name = figures.pop("preset", "nvlink")
-    if not isinstance(name, str) or name not in PRESETS:
-        raise SpmdError(f"There is no machine {name!r}. Choose from {', '.join(PRESETS)}, or give your own figures.")
+    known = {bare(each): each for each in ("preset", *FIGURES)}
+    figures: dict[str, Any] = {}
+    for given, figure in value.items() if isinstance(value, Mapping) else [("preset", value)]:
+        if (key := known.get(bare(given))) is None:
+            raise SpmdError(f"A machine has no figure {given!r}. It has preset, {', '.join(FIGURES)}.")
+        if key in figures:
+            raise SpmdError(f"The machine's {key} is given twice, as {figures[key]!r} and {figure!r}. Give one.")
+        figures[key] = figure
+    preset = figures.pop("preset", "nvlink")
+    if not isinstance(preset, str) or (name := bare(preset)) not in PRESETS:
+        raise SpmdError(f"There is no machine {preset!r}. Choose from {', '.join(PRESETS)}, or give your own figures.")
     if not figures:
         return PRESETS[name]
     checked: dict[str, Any] = {key: _figure(key, figure) for key, figure in figures.items()}
@@ -58,14 +72,15 @@ def parse_machine(value: Any) -> Machine:
 
 
 def _figure(name: str, value: Any) -> float:
-    if name not in FIGURES:
-        raise SpmdError(f"A machine has no figure {name!r}. It has preset, {', '.join(FIGURES)}.")
     if name == "memory":
         return parse_size(name, value)
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not (0 < number < math.inf or (name == "latency" and number == 0)):
         raise SpmdError(f"The machine's {name}={value!r} must be a positive number, in seconds, bytes and operations.")
+    if (number if name == "latency" else 1 / number) > MAX_SECONDS:
+        bound = f"at most {MAX_SECONDS:g} seconds" if name == "latency" else f"at least {1 / MAX_SECONDS:g} a second"
+        raise SpmdError(f"The machine's {name}={value!r} could overflow the predicted time. It must be {bound}.")
     return number

@@ -20,7 +20,17 @@ HALO_COLUMNS = "read by", "first in", "count", "axis", "dim", "outputs [a, b) re
 
 
 def render_json(plan: Plan, extra: Mapping[str, Any] | None = None) -> str:
-    return json.dumps({"version": FORMAT_VERSION, **(extra or {}), **dataclasses.asdict(plan)}, indent=1)
+    fields = {"version": FORMAT_VERSION, **(extra or {}), **dataclasses.asdict(plan)}
+    return json.dumps(_finite(fields), indent=1, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no Infinity and no NaN, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def render_nodes(plan: Plan, only_listed: bool = False) -> str:
@@ -129,6 +139,8 @@ def shape_text(shape: Iterable[int]) -> str:
 
 
 def _milliseconds(seconds: float) -> str:
+    if seconds >= 1e9:
+        return f"{seconds:.2g} s"
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.2f} ms"
 
 

@@ -147,6 +147,12 @@ def test_check_passes_and_fails(dump, monkeypatch):
     assert status == 1 and "--check failed" in err
 
 
+def test_check_with_a_first_layer_that_works_in_place(dump):
+    extra = "model = torch.nn.Sequential(torch.nn.ReLU(inplace=True), Net())"
+    plan = as_json(dump, "--input", "(1, 3, 8, 12):FP32", "--check", "--shard", "-1,", extra=extra)
+    assert "input[0].grad" in plan["check"]["errors"]
+
+
 GPU = """
 import os
 
