@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -21,7 +22,7 @@ from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.inputs import LARGE
-from spmd_compiler.runtime.world import is_distributed
+from spmd_compiler.runtime.world import is_distributed, join_world
 
 
 def compile(
@@ -44,6 +45,7 @@ def compile(
         raise SpmdError(f"fullgraph={fullgraph!r} must be True or False.")
     if type(compile_after) is not int or compile_after < 0:
         raise SpmdError(f"compile_after={compile_after!r} must be a number of calls, 0 or more.")
+    torch_private.replace_unwritable_cache()
     settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after)
     if isinstance(model, torch.nn.Module):
         return CompiledModule(model, settings)
@@ -77,6 +79,15 @@ class CompiledModule(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if current_call():  # the outer call splits this one too
             return self._model(*args, **kwargs)
+        return self._call_model(args, kwargs)
+
+    @torch.compiler.disable
+    def _call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A second thread would find the stand-in for `forward`, or run the model whole.
+        with join_world().turns.taking(lends=True) if is_distributed() else contextlib.nullcontext():
+            return self._call_with_hooks(args, kwargs)
+
+    def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The outermost hooks run eagerly: those of FSDP and `distribute_module` cannot be traced.
         attributes = vars(self._root)
         own = {name: attributes[name] for name in ["forward"] if name in attributes}

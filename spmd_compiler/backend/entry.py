@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import fx
 from torch.distributed.tensor import DTensor
 
@@ -35,6 +36,41 @@ def spmd_backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
+    torch_private.replace_unwritable_cache()
+    if not is_distributed():
+        return _compile(module, examples, options, mode)
+    world = join_world()
+    try:
+        with world.turns.taking():
+            return _compile(module, examples, options, mode)
+    except SpmdError as error:
+        if not (world.turns.is_refused or world.is_remade):
+            raise
+        return _refusing_once(error, examples)
+
+
+def _refusing_once(error: SpmdError, examples: Sequence[Any]) -> Callable[..., Any]:
+    """These errors come in the middle of a job, whose handler expects them without Dynamo's wrapper."""
+    has_run = False
+
+    def refuse(*_: Any) -> None:
+        nonlocal has_run
+        has_run = True
+        raise error
+
+    torch_private.allow_specializing(examples)
+    torch_private.recompile_unless(lambda: not has_run, "the refusal is yet to be raised")
+    return refuse
+
+
+def _recompile_for_a_new_group() -> None:
+    group = dist.group.WORLD
+    torch_private.recompile_unless(lambda: dist.group.WORLD is group, "the default process group is unchanged")
+
+
+def _compile(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None, mode: str | None
+) -> Callable[..., Any]:
     with sharing_compile_failure((options or {}).get("mesh"), None):
         parsed = parse_options(options, mode)
     if any(isinstance(example, Sharded) for example in examples):  # state that spmd_compiler.compile has left
@@ -60,8 +96,13 @@ def _compile_graph(
 ) -> Callable[..., Any]:
     """`is_fragment` says that graph breaks border on this graph."""
     roles = inputs.classify_inputs(module, examples)
+    if not is_distributed():
+        process_groups.warn_of_lone_process(options)
     # With no data to split and no random numbers to share, as in an optimizer step, all ranks just do the same.
-    if not is_distributed() or (roles.main is None and not inputs.draws(module)):
+    if roles.main is None and not inputs.draws(module):
+        return torch_private.plain_inductor(module, examples, options.inductor)
+    _recompile_for_a_new_group()
+    if not is_distributed():
         return torch_private.plain_inductor(module, examples, options.inductor)
     device = ir.device_of([*examples, *map(torch_private.traced_value, module.graph.nodes)])
     with sharing_compile_failure(options.mesh, options.timeout):

@@ -18,8 +18,8 @@ from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.inputs import InputRoles, describe_data
 from spmd_compiler.planner.search import Split
-from spmd_compiler.runtime.agreement import Watched
 from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.watched import Watched
 
 MANY_COMPILATIONS = 8
 _compilations: Counter[int] = Counter()

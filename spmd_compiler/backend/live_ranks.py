@@ -26,9 +26,10 @@ from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.inputs import describe_tensor
 from spmd_compiler.runtime import dtensors, process_groups
-from spmd_compiler.runtime.agreement import AgreedGraph, Watched
+from spmd_compiler.runtime.agreement import AgreedGraph
 from spmd_compiler.runtime.meeting import Header
 from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.watched import Watched
 from spmd_compiler.runtime.world import World
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims
@@ -64,6 +65,8 @@ class LiveTeam(Team):
         return sharded
 
     def _ranks_of(self, mesh: DeviceMesh) -> Ranks:
+        self.channel.require_own_group()
+        self.world.require_current(mesh)
         if mesh != self.options.mesh and self.world.channel_of(mesh) is not self.channel:
             raise SpmdError(f"A DTensor lies on {mesh}, but the model runs on other ranks. Put all on one mesh.")
         return self.ranks_on(tuple(mesh.shape))
@@ -96,6 +99,7 @@ class LiveRanks(Ranks):
 
     def position_on(self, device: torch.device) -> MeshPosition:
         """The first time, it may be a meeting."""
+        self.team.channel.require_own_group()
         if device not in self._positions:
             team = self.team
             self._positions[device] = process_groups.find_position(
@@ -108,6 +112,8 @@ class LiveRanks(Ranks):
 
     def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         channel, timeout = self.team.channel, self.team.options.timeout
+        channel.require_own_group()
+        channel.turns.keep_for_backward()
         if self.team.opening and not op.is_conversion:
             self.team.before_fragment()
         if not (prepared := op.prepared.get(strides := tuple([x.stride() for x in tensors]))):
@@ -145,6 +151,7 @@ class LiveRanks(Ranks):
         identity = {"options": team.identity["options"], "inputs": described, "program": record.digest}
         output_axes = [split_axes(layout) for layout in plan.outputs if is_whole_call]
         graph = AgreedGraph(compiled, identity, watched, output_axes, team.options, position, team.channel)
+        graph.opens_call = lambda: team.opening is not None
         return CompiledGraph(graph, record.footprint)
 
 

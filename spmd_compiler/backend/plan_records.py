@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import operator
@@ -96,11 +97,12 @@ class PlanRecord:
 
 
 def store(key: str, value: Any) -> None:
-    file = _record_file(key)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(f".{uuid.uuid4().hex}")
-    draft.write_text(json.dumps(value))
-    draft.replace(file)
+    with contextlib.suppress(OSError):  # without the record, the next run plans again
+        file = _record_file(key)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_suffix(f".{uuid.uuid4().hex}")
+        draft.write_text(json.dumps(value))
+        draft.replace(file)
 
 
 def load(key: str) -> Any:

@@ -20,12 +20,13 @@ from spmd_compiler.backend.call_checks import CallChecks
 from spmd_compiler.backend.live_ranks import LiveTeam, describe_inputs
 from spmd_compiler.eager import graphs
 from spmd_compiler.eager.boundary import Boundary
+from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import capture
-from spmd_compiler.runtime import dtensors
+from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.agreement import sharing_failure
-from spmd_compiler.runtime.world import is_distributed, join_world
+from spmd_compiler.runtime.world import World, is_distributed, join_world
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Runner:
         self.checks = functools.cache(CallChecks)
         self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
         self.one_graph: set[str] = set()  # the kinds whose last call was one graph
+        self.world: World | None = None  # that of the last call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if graphs.current_call():  # the outer call splits this one too
@@ -63,11 +65,20 @@ class Runner:
 
     @torch.compiler.disable
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        world = join_world() if is_distributed() else None
+        with world.turns.taking(lends=True) if world else contextlib.nullcontext():
+            if world is not self.world:  # start as a rank does that has just joined
+                self.world, self.calls, self.one_graph = world, Counter(), set()
+                self.checks.cache_clear()
+            return self._run_in_turn(args, kwargs)
+
+    def _run_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         boundary, options = Boundary((args, kwargs), self.roots), self.settings.options
         inputs = describe_inputs([(x, _split_dims(x)) for x in boundary.tensors])
         kind = f"{inputs} {torch.is_grad_enabled()}"
         op_by_op = self._runs_op_by_op(kind)
         if not is_distributed():
+            process_groups.warn_of_lone_process(options)
             with self._tracing():
                 return (self.function if op_by_op else self._on_one_device)(*args, **kwargs)
         state = dtensors.distributed_state(boundary.modules)
@@ -78,6 +89,9 @@ class Runner:
             sharing_failure(join_world().channel_of(mesh), "run the model", options.timeout),
             dtensors.unwrapped(state),
         ):
+            for each in meshes:
+                if isinstance(each, DeviceMesh):
+                    join_world().require_current(each)
             dtensors.check_meshes(mesh, options.mesh, given)
             team = self.settings.team_on(mesh)
             team.identity = team.identity | {"inputs": inputs}
@@ -102,9 +116,11 @@ class Runner:
             outputs = boundary.run(call, self.function if op_by_op else self.traced, op_by_op)
             if team.opening is None:
                 checks.close()
-        (self.one_graph.add if call.is_one_graph and call.graphs == 1 else self.one_graph.discard)(kind)
-        if not call.has_dtensors:
-            checks.watch_gradients(boundary.gathered)
+        is_one_graph = call.is_one_graph and call.graphs == 1
+        (self.one_graph.add if is_one_graph else self.one_graph.discard)(kind)
+        # One graph watches the gradients that it gets, but of a gathered output those are only its own part.
+        gathered = [] if call.has_dtensors else boundary.gathered
+        checks.watch_gradients(gathered, gathered if is_one_graph else tensors_in(outputs))
         return outputs
 
     @functools.cached_property

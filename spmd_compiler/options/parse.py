@@ -31,6 +31,7 @@ OWN = (
     "kernels",
     "keep_freed_memory",
 )
+CHECKS = ("first", "late", "always")  # ever stricter
 OF_COMPILE = ("fullgraph", "methods", "compile_after")  # the keywords that only `spmd_compiler.compile` takes
 
 
@@ -40,7 +41,7 @@ class Options:
     shard: tuple[int, ...] | None = None
     strict: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)
-    check: str = "first"
+    check: str = "late"
     broadcast_weights: bool = False
     timeout: float | None = None
     machine: Machine | None = None
@@ -97,7 +98,7 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
     if shard is not None:
         shard = _integers("shard", shard, "a dimension for each mesh axis, such as -1 or (0, -1)")
     check, broadcast, timeout = (
-        rest.pop("check", "first"),
+        rest.pop("check", "late"),
         rest.pop("broadcast_weights", False),
         rest.pop("timeout", None),
     )
@@ -107,8 +108,8 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise SpmdError(f"{name}={flag!r} must be True or False.")
-    if check not in ("first", "always"):
-        raise SpmdError(f"check={check!r} must be 'first' or 'always'.")
+    if not isinstance(check, str) or check.lower() not in CHECKS:
+        raise SpmdError(f"check={check!r} must be 'late', 'first' or 'always'.")
     timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise SpmdError(f"timeout={timeout!r} must be a positive number of seconds, or a timedelta.")
@@ -117,7 +118,7 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         shard,
         strict,
         _inductor_patches(rest.pop("mode", mode), rest),
-        check,
+        check.lower(),
         broadcast,
         timeout,
         None if machine is None else parse_machine(machine),

@@ -13,24 +13,10 @@ import torch.distributed as dist
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime import fingerprints
-from spmd_compiler.runtime.meeting import SAME_DATA, Channel, Header, name_ranks, require_same
+from spmd_compiler.runtime.comparisons import compare, meet_with_notes
+from spmd_compiler.runtime.meeting import Channel, Header, require_same
 from spmd_compiler.runtime.process_groups import MeshPosition
-
-SAME_WEIGHTS = (
-    "Seed every rank alike before building the model, load one checkpoint on all, or set broadcast_weights=True."
-)
-
-
-@dataclass(frozen=True)
-class Watched:
-    """A tensor at a graph's edge that ranks must agree on."""
-
-    position: int
-    name: str
-    is_weight: bool = False
-    computed: bool = False  # whether ranks may differ by rounding
-    split_axes: tuple[int, ...] = ()  # ranks along these axes hold different parts
+from spmd_compiler.runtime.watched import Watched
 
 
 @dataclass
@@ -44,6 +30,7 @@ class AgreedGraph:
     options: Options
     position: MeshPosition
     channel: Channel
+    opens_call: Callable[[], bool] = lambda: True  # or has the call held a meeting already?
     forwards: int = 0
     backwards: int = 0
     known_weights: set[int] = field(default_factory=set)
@@ -52,21 +39,28 @@ class AgreedGraph:
     def __call__(self, *args: Any) -> Any:
         if torch_private.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
             return self.compiled(*args)
+        self.channel.turns.keep_for_backward()
+        with self.channel.turns.taking():
+            return self._forward(args)
+
+    def _forward(self, args: Sequence[Any]) -> Any:
         weights = [args[each.position] for each in self.inputs if each.is_weight]
         instance = instance_of(weights)  # Dynamo uses one graph for every instance of a class
         is_new = instance not in self.known_weights
-        compare, any_is_new = self._meet("the model's forward", self.forwards, is_new)
+        compare, any_is_new = self._meet("the model's forward", self.forwards, is_new, self.opens_call())
+        origin = self.channel.meetings
         if any_is_new and self.options.broadcast_weights:
             broadcast(weights, self.position, self.channel, self.options.timeout)
-        if compare:
-            self._compare(self.inputs, args)
+        self._check(self.inputs, args, at_once=compare)
         self.known_weights.add(instance)
         self.forwards += 1
         with self._running():
             outputs = self.compiled(*args)
-        if not self.backward_guarded:
-            self.backward_guarded = True
-            torch_private.around_backward(outputs, args, self._backward)
+        if node := torch_private.compiled_node(outputs, args):
+            node.origin = origin
+            if not self.backward_guarded:
+                self.backward_guarded = True
+                torch_private.around_backward(outputs, args, self._backward)
         return outputs
 
     @contextlib.contextmanager
@@ -89,56 +83,43 @@ class AgreedGraph:
         return self.channel.meetings if agreed else None
 
     @contextlib.contextmanager
-    def _backward(self, _: Any, tangents: Sequence[Any], offset: int) -> Iterator[None]:
-        if self._meet("the model's backward", self.backwards)[0]:
+    def _backward(self, node: Any, tangents: Sequence[Any], offset: int) -> Iterator[None]:
+        self.channel.turns.keep_for_backward()
+        with self.channel.turns.taking():
+            self.channel.history.note_origin(getattr(node, "origin", 0))
             watched = [
                 Watched(offset + number, f"the gradient of output {number}", computed=True, split_axes=axes)
                 for number, axes in enumerate(self.output_axes)
             ]
-            self._compare(watched, tangents)
-        self.backwards += 1
-        del tangents  # the backward frees them as it goes
-        with self._running():
-            yield
+            self._check(watched, tangents, at_once=self._meet("the model's backward", self.backwards)[0])
+            self.backwards += 1
+            del tangents  # the backward frees them as it goes
+            with self._running():
+                yield
 
-    def _meet(self, call: str, earlier_calls: int, is_new: bool = False) -> tuple[bool, bool]:
+    def _meet(self, call: str, earlier_calls: int, is_new: bool = False, opens_call: bool = False) -> tuple[bool, bool]:
         """Whether any rank wants tensors compared, and whether any has new weights or has recompiled."""
-        compare = is_new or is_due(earlier_calls, self.options)
+        compare = is_new or is_due(earlier_calls, self.options.check)
         header = {**self.identity, "call": call, "compare": compare, "new": is_new}
-        return self.channel.meet(header, judge_programs, self.options.timeout)
+        return meet_with_notes(self.channel, header, judge_programs, self.options, opens_call)
 
-    def _compare(self, watched: Sequence[Watched], values: Sequence[Any]) -> None:
-        compare(watched, values, self.position.coordinate, self.channel, self.options.timeout)
+    def _check(self, watched: Sequence[Watched], values: Sequence[Any], at_once: bool) -> None:
+        channel, position = self.channel, self.position
+        if at_once:
+            compare(watched, values, position.coordinate, channel, self.options.timeout)
+        elif channel.history.check == "late":
+            tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
+            channel.history.note(str(channel.meetings), tensors, values, position.shape, position.coordinate)
 
 
-def is_due(earlier_calls: int, options: Options) -> bool:
+def is_due(earlier_calls: int, check: str) -> bool:
     """Tensors are compared in calls 1, 2, 4, 8 and so on, since a first batch of zeros is the same everywhere."""
-    return (earlier_calls + 1).bit_count() == 1 or options.check == "always"
+    return (earlier_calls + 1).bit_count() == 1 or check == "always"
 
 
 def instance_of(weights: Sequence[torch.Tensor]) -> int:
     parameters = (x for x in weights if isinstance(x, torch.nn.Parameter) or x.requires_grad)
     return hash(tuple(map(torch_private.storage_id, parameters)))
-
-
-def compare(
-    watched: Sequence[Watched],
-    values: Sequence[Any],
-    coordinate: Sequence[int],
-    channel: Channel,
-    timeout: float | None,
-) -> None:
-    # Keys count tensors only, since Dynamo may add sizes to the inputs on some ranks alone.
-    tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
-    found = fingerprints.fingerprints([(values[each.position], each.computed) for each in tensors])
-    prints = {
-        f"{number} {[coordinate[axis] for axis in each.split_axes]}": found[number]
-        for number, each in enumerate(tensors)
-    }
-    header = {"call": "a comparison of tensors", "prints": prints}
-    point = channel.trail.point  # whether a call compares must not make its ops seem new
-    channel.meet(header, lambda headers: _judge_tensors(headers, tensors), timeout)
-    channel.trail.point = point
 
 
 def broadcast(weights: Sequence[torch.Tensor], position: MeshPosition, channel: Channel, timeout: float | None) -> None:
@@ -161,27 +142,6 @@ def judge_programs(headers: dict[int, Header]) -> list[bool]:
     )
     require_same(headers, "program", "Ranks are about to run different programs", remedy, show=False)
     return [any(header[wish] for header in headers.values()) for wish in ("compare", "new")]
-
-
-def _judge_tensors(headers: dict[int, Header], tensors: Sequence[Watched]) -> None:
-    first: dict[str, tuple[int, fingerprints.Fingerprint]] = {}
-    differing: dict[str, list[int]] = {}
-    for rank, header in headers.items():
-        for key, own in header["prints"].items():
-            if not fingerprints.match(first.setdefault(key, (rank, own))[1], own):
-                differing.setdefault(key, []).append(rank)
-    problems = {}
-    for key, ranks in differing.items():
-        tensor = tensors[int(key.split()[0])]
-        kind, remedy = (
-            ("hold different weights", SAME_WEIGHTS) if tensor.is_weight else ("pass different data", SAME_DATA)
-        )
-        if kind not in problems:
-            problems[kind] = (
-                f"Ranks {kind}: {tensor.name} on {name_ranks(ranks)} differs from rank {first[key][0]}'s. {remedy}"
-            )
-    if problems:
-        raise SpmdError("\n".join(problems.values()))
 
 
 @contextlib.contextmanager

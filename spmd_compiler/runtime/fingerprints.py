@@ -25,15 +25,20 @@ def _chunks(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [piece for half in tensor.chunk(2, dim) for piece in _chunks(half)]
 
 
-def _odd_weights(count: int, device: torch.device) -> torch.Tensor:
+def odd_weights(count: int, device: torch.device) -> torch.Tensor:
     """Being odd, each carries any change of its word into a sum modulo 2^64."""
     bits = torch.arange(1, count + 1, device=device) * GOLDEN
     return (bits ^ (bits >> 29)) * GOLDEN | 1
 
 
+def tolerance_of(dtype: torch.dtype) -> float:
+    """Relative to a tensor's norm."""
+    return min(ROUNDING * torch.finfo(dtype).eps, 0.02)
+
+
 def _summary(tensor: torch.Tensor, computed: bool) -> torch.Tensor:
     """Four int64s: the checksum, and the bits of the sum of squares and of both projections."""
-    weights = functools.cache(functools.partial(_odd_weights, device=tensor.device))
+    weights = functools.cache(functools.partial(odd_weights, device=tensor.device))
     checksum = torch.zeros(1, dtype=torch.int64, device=tensor.device)
     sums, start = torch.zeros(3, dtype=torch.float64, device=tensor.device), 0
     for chunk in _chunks(tensor) if tensor.numel() else ():
@@ -54,7 +59,7 @@ def fingerprints(tensors: Sequence[tuple[torch.Tensor, bool]]) -> list[Fingerpri
         tensor = tensor.detach().resolve_conj().resolve_neg()
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         rounds = computed and tensor.is_floating_point()
-        tolerances.append(min(ROUNDING * torch.finfo(tensor.dtype).eps, 0.02) if rounds else None)
+        tolerances.append(tolerance_of(tensor.dtype) if rounds else None)
         summaries.append(_summary(tensor, rounds))
     rows: dict[int, torch.Tensor] = {}
     for device in {summary.device for summary in summaries}:

@@ -19,7 +19,9 @@ import torch.distributed as dist
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime import fingerprints
+from spmd_compiler.runtime.history import History
 from spmd_compiler.runtime.trail import Trail
+from spmd_compiler.runtime.turns import OVERLAP, Turns
 
 Header = dict[str, Any]
 Judge = Callable[[dict[int, Header]], Any]
@@ -36,7 +38,12 @@ SAME_DATA = (
     "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile. With Lightning, pass "
     "use_distributed_sampler=False to the Trainer. With Accelerate, do not prepare the loader. See docs/recipes.md."
 )
+SAME_CALLS = "Every rank must make the same calls in the same order."
 SAME_OPS = "No code that works on the model's tensors may depend on the rank, or on a value that differs between ranks."
+OLD_GROUP = (
+    "This backward or split tensor comes from a process group that has been destroyed. Run the forward again, and "
+    "reset any state that the model keeps between calls."
+)
 OUT_OF_STEP = "The ranks are out of step now. Restart the job from its last checkpoint."
 
 
@@ -50,16 +57,26 @@ def default_timeout() -> float:
 
 
 class Channel:
-    def __init__(self, members: tuple[int, ...]) -> None:
-        self.members, self.rank = members, dist.get_rank()
+    def __init__(self, members: tuple[int, ...], turns: Turns) -> None:
+        self.members, self.rank, self.group, self.turns = members, dist.get_rank(), dist.group.WORLD, turns
         self.meetings = 0
         self.failures = 0  # how many errors all ranks have learnt of
         self.broken: str | None = None
-        self.trail = Trail()
+        self.trail, self.history = Trail(), History()
         # A store outlives process groups and restarts, so each use of it gets a prefix of its own.
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", torch_private.default_store())
         self.store: Any = dist.PrefixStore(str(store.add(f"joined/{self.rank}", 1)), store)
+        turns.listeners.append(self._tell_of_overlap)
+
+    def _tell_of_overlap(self) -> None:
+        with contextlib.suppress(dist.DistError):
+            self.store.compare_set("failure", "", OVERLAP)
+
+    def require_own_group(self) -> None:
+        """Ranks may have other numbers in a new one, and its groups take the names of the old."""
+        if self.group is not dist.group.WORLD:
+            raise SpmdError(OLD_GROUP)
 
     def meet(self, header: Header, judge: Judge, timeout: float | None = None) -> Any:
         """Wait for every rank's header, and return the judgement."""
@@ -73,10 +90,19 @@ class Channel:
         self.trail.follow(op, is_unexpected)
 
     def _hold(self, header: Header, judge: Judge, timeout: float | None) -> Any:
-        if self.broken:
-            raise SpmdError(self.broken)
+        self.require_own_group()
+        with self.turns.taking(is_op="op" in header):
+            if self.turns.is_refused and not self.broken:
+                self.broken = OVERLAP
+                self._tell_of_overlap()
+            if self.broken:
+                raise SpmdError(self.broken)
+            return self._attend(header, judge, timeout)
+
+    def _attend(self, header: Header, judge: Judge, timeout: float | None) -> Any:
         self.meetings += 1
-        header = {**header, "trail": self.trail.hand_in(torch_private.backward_number())}
+        origins = self.history.hand_in_origins()
+        header = {**header, "trail": self.trail.hand_in(torch_private.backward_number()), "origins": origins}
         try:
             if len(self.members) == 1 or torch_private.is_fake_world():
                 verdict = _judged(judge, {self.rank: json.loads(json.dumps(header))})
@@ -88,6 +114,8 @@ class Channel:
         if "error" not in verdict:
             return verdict["result"]
         self.failures += 1
+        if verdict["error"] == OVERLAP:
+            self.turns.refuse()
         if verdict.get("has_stray_messages"):
             self.broken = f"{verdict['error']}\n{OUT_OF_STEP}"
             torch_private.hang_up(self.trail.groups)
@@ -144,6 +172,8 @@ class Channel:
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Tell waiting ranks that this one is slow for a reason."""
+        self.require_own_group()
+        torch_private.replace_unwritable_cache()
         self.store.add(f"compiling/{self.rank}", 1)
         try:
             yield
@@ -158,7 +188,7 @@ class Channel:
         """
         timeout = timeout or default_timeout()
         try:
-            with torch_private.timing_out(groups, timeout):
+            with self.turns.taking(is_op=True), torch_private.timing_out(groups, timeout):
                 yield
         except Exception as error:
             if len(self.members) == 1 or torch_private.is_control_flow(error):
@@ -215,13 +245,9 @@ def _judged(judge: Judge, headers: dict[int, Header]) -> Header:
         if all("inputs" in header for header in headers.values()):
             require_same(headers, "options", "Ranks pass different options", "Give every rank the same ones.")
             require_same(headers, "inputs", "Ranks pass inputs of different shapes, types or layouts", SAME_DATA)
-        require_same(
-            headers,
-            "call",
-            "Ranks are making different calls",
-            "Every rank must make the same calls in the same order.",
-        )
+        require_same(headers, "call", "Ranks are making different calls", SAME_CALLS)
         result = judge(headers)
+        require_same(headers, "origins", "Ranks run the backwards of different calls", SAME_CALLS, show=False)
         place = _shown(next(iter(headers.values())), "call")
         require_same(headers, "trail", f"Ranks have run different ops before {place}", SAME_OPS, show=False)
         return {"result": result}

@@ -43,6 +43,17 @@ def check_rank_count(options: Options) -> None:
         )
 
 
+def warn_of_lone_process(options: Options) -> None:
+    """For a process that has no process group, and no launcher to make one from."""
+    shape = tuple(options.mesh.shape) if isinstance(options.mesh, DeviceMesh) else options.mesh or ()
+    if math.prod(shape) > 1:
+        warnings.warn(
+            f"mesh={shape} asks for {math.prod(shape)} ranks, but this is a lone process, so the model runs whole. "
+            f"Start it with torchrun --nproc-per-node {math.prod(shape)}, or leave out `mesh`.",
+            stacklevel=2,
+        )
+
+
 def coordinate_in(options: Options, shape: tuple[int, ...]) -> tuple[int, ...]:
     if isinstance(options.mesh, DeviceMesh):
         return tuple(options.mesh.get_coordinate() or ())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
+import weakref
 from dataclasses import dataclass, field
 
 import torch
@@ -15,31 +17,59 @@ from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime.meeting import Channel
 from spmd_compiler.runtime.nccl import Links
+from spmd_compiler.runtime.turns import Turns
 
 Groups = dict[tuple[int, ...], dist.ProcessGroup]
 """By the mesh axes that they span."""
+
+OLD_MESH = (
+    "uses a DeviceMesh from a process group that has been destroyed. Make the mesh anew, and with it the DTensors "
+    "and any compiled model that has it as an option."
+)
+_joining = threading.RLock()  # two threads must not both make a group or a channel
 
 
 @dataclass
 class World:
     group: dist.ProcessGroup
     is_ours: bool  # whether this package made the group
+    turns: Turns
+    is_remade: bool  # whether this package has used another before
     # Making a group is itself a collective, so each is made once.
     groups_by_shape: dict[tuple[int, ...], Groups] = field(default_factory=dict)
     channels: dict[tuple[int, ...], Channel] = field(default_factory=dict)
     links: Links = field(default_factory=Links)
+    meshes: weakref.WeakValueDictionary[int, DeviceMesh] = field(default_factory=weakref.WeakValueDictionary)  # by id
 
     def channel_of(self, mesh: object) -> Channel:
         """For the ranks of a DeviceMesh, or else for all."""
         with torch_private.real_tensors():
             members = tuple(mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else range(self.group.size()))
+        if isinstance(mesh, DeviceMesh) and self._is_outdated(mesh):
+            if dist.get_rank() in members and max(members) < self.group.size():  # it may still fit some of them
+                self._channel(members).meet({"failed": OLD_MESH}, lambda _: None)
+            raise SpmdError(f"Rank {dist.get_rank()} {OLD_MESH}")
         if dist.get_rank() not in members:
             raise SpmdError(
                 f"Rank {dist.get_rank()} is not in the mesh {members}. Make this call only on the mesh's ranks."
             )
-        if members not in self.channels:
-            self.channels[members] = Channel(members)
-        return self.channels[members]
+        return self._channel(members)
+
+    def _channel(self, members: tuple[int, ...]) -> Channel:
+        with _joining:
+            if members not in self.channels:
+                self.channels[members] = Channel(members, self.turns)
+            return self.channels[members]
+
+    def require_current(self, mesh: DeviceMesh) -> None:
+        """A mesh equals one of an earlier process group, though this rank's place in it may differ."""
+        if self._is_outdated(mesh):
+            raise SpmdError(f"Rank {dist.get_rank()} {OLD_MESH}")
+
+    def _is_outdated(self, mesh: DeviceMesh) -> bool:
+        if id(mesh) not in self.meshes and _fits_this_rank(mesh):
+            self.meshes[id(mesh)] = mesh
+        return id(mesh) not in self.meshes
 
     def adopt_gpu(self, gpu: torch.device) -> None:
         """Whoever makes a group of GPUs also sets each rank's device, which torch's own collectives go by."""
@@ -57,6 +87,20 @@ class World:
             dist.destroy_process_group()
 
 
+def _fits_this_rank(mesh: DeviceMesh) -> bool:
+    """Whether its coordinate and its groups are right in today's process group."""
+    with torch_private.real_tensors():
+        grid, place = mesh.mesh, tuple(mesh.get_coordinate() or ())
+        if not place:
+            return dist.get_rank() not in grid.flatten().tolist()
+        lines = [sorted(grid.movedim(at, -1)[place[:at] + place[at + 1 :]].tolist()) for at in range(mesh.ndim)]
+        try:
+            groups = [sorted(dist.get_process_group_ranks(group)) for group in mesh.get_all_groups()]
+        except (KeyError, RuntimeError, ValueError):
+            return False
+        return grid[place].item() == dist.get_rank() and groups == lines
+
+
 _world: World | None = None
 
 
@@ -67,13 +111,16 @@ def is_distributed() -> bool:
 def join_world() -> World:
     """Makes the default process group if the user has not. NCCL costs nothing until a GPU's tensor is sent."""
     global _world
-    if is_new := not dist.is_initialized():
-        has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
-        dist.init_process_group("cuda:nccl,cpu:gloo" if has_nccl else "gloo")
-    if _world is None or _world.group is not dist.group.WORLD:
-        assert dist.group.WORLD is not None
-        _world = World(dist.group.WORLD, is_new)
-    return _world
+    with _joining:
+        if is_new := not dist.is_initialized():
+            has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+            dist.init_process_group("cuda:nccl,cpu:gloo" if has_nccl else "gloo")
+        if _world is None or _world.group is not dist.group.WORLD:
+            assert dist.group.WORLD is not None
+            if is_remade := _world is not None:
+                torch_private.forget_dtensor_layouts()
+            _world = World(dist.group.WORLD, is_new, Turns(dist.get_world_size() > 1), is_remade)
+        return _world
 
 
 @atexit.register

@@ -3,6 +3,9 @@
 It may import no other folder.
 """
 
+from spmd_compiler.torch_private.cache_folder import replace_unwritable_cache  # before Dynamo is imported
+
+# isort: split
 import torch.utils._pytree as pytree
 from torch._ops import OpOverload as Op
 
@@ -25,6 +28,7 @@ from spmd_compiler.torch_private.distributed import (
     chosen_timeout,
     default_store,
     end_group,
+    forget_dtensor_layouts,
     group_name,
     hang_up,
     has_hung_up,
@@ -117,6 +121,7 @@ from spmd_compiler.torch_private.subclasses import (
     HAS_NO_SHAPE_FUNCTION,
     NEEDS_VALUES,
     TracedAsPlain,
+    after_backward,
     as_at_top_level,
     backward_number,
     copies,
@@ -125,6 +130,7 @@ from spmd_compiler.torch_private.subclasses import (
     fakes_of,
     functionalized,
     generator_states,
+    is_autograds_thread,
     is_only_composite,
     lacks_values,
     leaf_being_accumulated,
@@ -171,6 +177,7 @@ __all__ = [
     "Op",
     "TracedAsPlain",
     "abort_communicators",
+    "after_backward",
     "allow_specializing",
     "allowing_graph_breaks",
     "annotations_of",
@@ -208,6 +215,7 @@ __all__ = [
     "fake_mode_of",
     "fakes_of",
     "force_stride_order",
+    "forget_dtensor_layouts",
     "functional_overloads",
     "functionalized",
     "generator_states",
@@ -226,6 +234,7 @@ __all__ = [
     "innermost_module",
     "input_index",
     "input_name",
+    "is_autograds_thread",
     "is_composite",
     "is_control_flow",
     "is_factory",
@@ -264,6 +273,7 @@ __all__ = [
     "recompile_unless",
     "redefining",
     "release_captures",
+    "replace_unwritable_cache",
     "retracing",
     "sequence_number",
     "set_geometry",

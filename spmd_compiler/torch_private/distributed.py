@@ -26,6 +26,13 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def forget_dtensor_layouts() -> None:
+    """DTensor caches the layouts of results with their mesh, and a new process group's mesh equals the old one."""
+    from torch.distributed.tensor import debug
+
+    debug._clear_sharding_prop_cache()
+
+
 def is_fake_world() -> bool:
     """Whether this process only pretends to have peers."""
     return dist.get_backend() == "fake"

@@ -167,6 +167,9 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
     """Add a guard to the graph that Dynamo is compiling."""
     from torch._dynamo.guards import install_guard
 
+    if not torch._guards.TracingContext.try_get():
+        return
+
     def add(builder: Any, guard: Any) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
 

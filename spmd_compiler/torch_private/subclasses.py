@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -162,6 +163,11 @@ def new_static_fake_mode() -> Any:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_autograds_thread() -> bool:
+    """Whether this is a backward on a thread that Python did not start, as that of a GPU is."""
+    return backward_number() >= 0 and isinstance(threading.current_thread(), threading._DummyThread)
 
 
 def leaf_being_accumulated() -> torch.Tensor | None:

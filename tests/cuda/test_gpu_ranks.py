@@ -1,5 +1,6 @@
 """CUDA on real processes, with GPUs or mock GPUs. Ranks can share one GPU over gloo; NCCL needs one for each."""
 
+import contextlib
 import copy
 import os
 import time
@@ -64,6 +65,33 @@ def trains_op_by_op_and_across_a_break():
     noisy = spmd_compiler.compile(lambda x: F.dropout(x) + torch.rand(()), strict=True, compile_after=1)
     assert_identical_on_all_ranks([noisy(torch.ones(2, 18).to(GPU))])
     torch.manual_seed(0)
+
+
+@nccl_alone
+def data_drifts():
+    model, x = spmd_compiler.compile(torch.sin, compile_after=100), torch.ones(2, 8).to(GPU).requires_grad_()
+    for call in range(6):
+        with mock_cuda.tracing() if mock_cuda.ACTIVE else contextlib.nullcontext() as trace:
+            model(x).backward(torch.full((2, 8), 1.0 + RANK * (call == 5)).to(GPU))
+    assert not (trace and trace.of("synchronize"))
+    torch.cuda.synchronize()
+    with pytest.raises(SpmdError, match=r"previous step was wrong.*gradient of output 0"):
+        model(x)
+
+
+@nccl_alone
+def autograds_thread_works_for_its_caller():
+    def slope(x):
+        return torch.autograd.grad(x.roll(1, 1).square().sum(), x)[0]
+
+    x = torch.arange(16.0).view(2, 8).to(GPU).requires_grad_()
+    assert torch.equal(spmd_compiler.compile(slope, compile_after=1)(x), 2 * x)
+    model = spmd_compiler.compile(torch.sin, compile_after=100)
+    x.register_hook(lambda _: 1 / 0)
+    for _ in range(3):
+        y = model(x)
+        with pytest.raises(ZeroDivisionError):
+            y.sum().backward()
 
 
 @nccl_alone

@@ -1,7 +1,10 @@
 """Mistakes and faults on three real ranks. Every live rank must get an error that names the cause."""
 
 import os
+import threading
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import torch.nn.functional as F
 from ranks import Scenarios, assert_identical_on_all_ranks, launch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
@@ -48,7 +51,9 @@ def different_data():
     with refused("different data"):
         model(x + RANK)  # a first batch that is the same everywhere hides nothing
     model(x)
-    model(x + RANK)  # by default, the third call is not compared
+    first = spmd(layer(), check="First")
+    for differs in (0, 0, 1, 0):  # the third call is not compared
+        first(x + RANK * differs)
     always = spmd(layer(), check="always")
     always(x)
     always(x)
@@ -60,6 +65,107 @@ def different_data():
 def different_targets():
     with refused("different data: the gradient of output 0 on rank 1"):
         F.mse_loss(spmd(layer())(data()), data() * (RANK == 1)).backward()
+
+
+def op_by_op(model, **options):
+    return spmd_compiler.compile(model, compile_after=1000, **options)
+
+
+def split(x):
+    return distribute_tensor(x, init_device_mesh("cpu", (3,)), [Shard(2)], src_data_rank=None)
+
+
+def drifts(model, follower=None):
+    """The wrong steps are not among those that are compared at once."""
+    x = data()
+    for _ in range(4):
+        model(x)
+    model(x + 1e-6 * (RANK == 2))
+    with pytest.raises(SpmdError, match=r"previous step was wrong.* on rank 2 differed from rank 0's"):
+        (follower or model)(x)
+    for _ in range(4):
+        F.mse_loss(model(x), x).backward()
+    F.mse_loss(model(x), x * (RANK != 1)).backward()
+    with pytest.raises(SpmdError, match=r"previous step was wrong.* gradient of output 0 on rank 1"):
+        model(x)
+    model(x)
+
+
+@scenario
+def data_drifts():
+    drifts(spmd(layer()))
+    drifts(op_by_op(layer(), check="LATE" if RANK else "first"), follower=op_by_op(torch.sin, check="first"))
+
+
+@scenario
+def data_drifts_in_one_graph():
+    drifts(spmd_compiler.compile(layer()))
+
+
+@scenario
+def rounding_and_parts_are_no_drift():
+    model, weight = op_by_op(layer()), torch.ones((), requires_grad=True)
+    x = data().index_fill(2, torch.tensor(1), torch.nan)
+    for _ in range(7):
+        model(x * weight * (1 + 2e-7 * RANK)).backward(data() * (1 + 2e-7 * RANK))
+        model(split(data())).to_local().sum().mul(RANK).backward()
+
+
+@scenario
+def backwards_come_in_different_orders():
+    for model, x in ((spmd(layer()), data()), (op_by_op(layer()), split(data()))):
+        outputs = [model(x), model(x)]
+        with refused("backwards of different calls"):
+            outputs[RANK == 1].backward(x)
+
+
+def in_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+@scenario
+def threads_take_turns():
+    model = op_by_op(plain := layer())
+    for _ in range(4):
+        y = in_thread(model, data())
+        assert torch.equal(y, plain(data()))
+        in_thread(y.sum().backward)
+    with refused("Ranks pass different data"):  # at once, though it is the fifth call
+        in_thread(model, data() + RANK)
+    x = data().requires_grad_()
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(x).sum().backward()
+    in_thread(model, data())
+
+
+@scenario
+def threads_come_in_different_orders():
+    model, x, gates = op_by_op(layer()), split(data()), [threading.Event(), threading.Event()]
+
+    def job(number):
+        gates[number].wait()
+        model(x + number)
+
+    with ThreadPoolExecutor(2, "job") as pool:
+        futures, first = [pool.submit(job, number) for number in range(2)], int(RANK == 1)
+        gates[first].set()
+        error = futures[first].exception()
+        model = torch.sin
+        gates[1 - first].set()
+    assert "different threads: 'job_0' on rank 0, but 'job_1' on rank 1" in str(error)
+
+
+@scenario
+def a_cache_folder_cannot_be_written():
+    for compile in (spmd, spmd_compiler.compile):
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if RANK == 1:
+                patch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{__file__}/cache")
+            assert torch.equal(compile(torch.t)(data()[0]), data()[0].t())
+        assert any("cache folder cannot be written" in str(each.message) for each in caught) == (RANK == 1)
 
 
 @scenario
