@@ -84,7 +84,8 @@ def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:
     """For each row a sum with random weights, and then each row's norm. What is not finite counts as zero."""
     matrix, rest = _folded(flat)
     weights, sums, norms = _signed_weights(matrix.size(1), flat.device), [], []
-    for block in (*matrix.split((CPU_CHUNK if flat.is_cpu else GPU_CHUNK) // len(weights) + 1), rest):
+    blocks = matrix.split((CPU_CHUNK if flat.is_cpu else GPU_CHUNK) // len(weights) + 1) if len(matrix) else ()
+    for block in (*blocks, rest):
         values = block.to(torch.float64, copy=True).nan_to_num_(0, 0, 0)
         norms.append(torch.linalg.vector_norm(values, dim=1))
         sums.append(values.mul_(weights[: values.size(1)]).sum(1))
