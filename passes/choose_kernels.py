@@ -13,7 +13,6 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.kernels.kernel_set import KernelSet
 from spmd_compiler.local.memory_order import channels_last
@@ -63,14 +62,9 @@ def _keep_channels_last(graph: fx.Graph) -> None:
 
 
 def _absorb_activations(graph: fx.Graph) -> None:
-    written = {node.all_input_nodes[0] for node in graph.nodes if torch_private.is_mutable(node.target)}
     for node in graph.find_nodes(op="call_function", target=aten.gelu.default):
         is_exact = node.kwargs.get("approximate", "none") == "none"
-        source = node.all_input_nodes[0]
-        while kind_of(source) is Kind.VIEW:
-            source = source.all_input_nodes[0]
-        # The backward would find an operand that the model overwrites changed.
-        if is_exact and ir.info(node).kernel and source not in written and (readers := _absorbing_readers(node)):
+        if is_exact and ir.info(node).kernel and (readers := _absorbing_readers(node)):
             ir.note(node, ir.KernelChoice(lambda x, **_: x, absorbed=True))
             for reader, position in readers:
                 if kernel := ir.info(reader).kernel:

@@ -21,11 +21,12 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import PlanError
-from spmd_compiler.local import rows
+from spmd_compiler.local import rows, terms
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.site import Site, Tile, identity_of
-from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.placements import Layout, Partial, local_shape
+from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
+from spmd_compiler.rules.registry import REGISTRY, is_random
+from spmd_compiler.sharding.placements import Layout, Partial, holds_terms, local_shape
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.transfers import Transfer, in_sendable_type, reduce_flat
 from spmd_compiler.transport.wiring import Wiring
@@ -43,9 +44,12 @@ def localize(
         inputs = [_static(_arriving(program, node, coordinate)) for node in placeholders]
     table = {**(decompositions or {}), **{op: _run_whole(op) for op in REGISTRY.local if op.namespace == "spmd"}}
     module = torch_private.trace(lambda *args: _Rank(program, coordinate, wiring).run(args), inputs, mode, table)
-    for new, old in zip(module.graph.find_nodes(op="placeholder"), placeholders):
+    own = dict(zip(placeholders, module.graph.find_nodes(op="placeholder")))
+    for old, new in own.items():
         ir.note(new, ir.info(old).origin)
     module.graph.eliminate_dead_code()
+    if program.tangents:
+        snapshot_inputs(module.graph, [own[x] for x in torch_private.inputs_written_afterwards(program.graph)])
     return module
 
 
@@ -116,11 +120,12 @@ class _Rank:
             order = message.wire_order or dim_order(value)
             result = Transfer(step, self.coordinate, ranks, shape, order, collective, message.swaps).run(args[0])
             self._check(node, [result], [self._tile(value, step.target)])
-            return result
+            return _in_type_of(self._tile(value, step.target), result)
         return self._run_op(node, args, kwargs)
 
     def _tile(self, value: Any, layout: Layout) -> Tile:
-        return Tile(ir.type_of(value).shape, value.dtype, value.device, layout, self.coordinate)
+        dtype = terms.widened(value.dtype) if holds_terms(layout) else value.dtype
+        return Tile(ir.type_of(value).shape, dtype, value.device, layout, self.coordinate)
 
     def _run_op(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
@@ -130,7 +135,11 @@ class _Rank:
         if any(start == stop for start, stop in shares):
             nothing = [tile and _nothing(tile) for tile in results]
             return nothing[0] if ir.is_tensor(node) else nothing
-        if _is_never_split(node) or not REGISTRY.rule_for(op):
+        widened = [value for value, tile in zip(values, results) if tile and tile.dtype != value.dtype]
+        # A GPU's fused attention and a user's op may have no float32 kernel.
+        if widened and (op.namespace == "aten" or (op.namespace == "spmd" and widened[0].is_cpu)):
+            kernel = terms.in_float32(op, kernel)
+        if _is_never_split(node) or is_random(op) or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
         if op in REGISTRY.local and (shares or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
             tiles = ir.map_arguments(
@@ -144,6 +153,8 @@ class _Rank:
         else:
             result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
         self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
+        if widened:
+            return _in_type_of(results[0], result) if ir.is_tensor(node) else list(map(_in_type_of, results, result))
         return result
 
     def _check(self, node: fx.Node, results: list[Any], tiles: list[Any]) -> None:
@@ -180,22 +191,25 @@ class _Rank:
 
         return functools.partial(in_sendable_type, run)
 
-    def _reduce_bucket(self, node: fx.Node, terms: list[torch.Tensor]) -> Callable[[int], torch.Tensor]:
+    def _reduce_bucket(self, node: fx.Node, parts: list[torch.Tensor]) -> Callable[[int], torch.Tensor]:
         orders = [dim_order(value) for value in ir.value_of(node)]
         flat = rows.join(
-            [rows.pack([term], order, term) for term, order in zip(terms, orders)], terms[0].new_empty(0), 0
+            [rows.pack([term], order, term) for term, order in zip(parts, orders)], parts[0].new_empty(0), 0
         )
         for group in self.wiring.gradient_groups(self.program.mesh, flat.device):
             flat = reduce_flat(self._collective(node, group), collectives.all_reduce, flat, "sum")
 
         def unpack(index: int) -> torch.Tensor:
-            start = sum(term.numel() for term in terms[:index])
-            return rows.unpack(flat.narrow(0, start, terms[index].numel()), [terms[index].shape], orders[index])[0]
+            start = sum(term.numel() for term in parts[:index])
+            (total,) = rows.unpack(flat.narrow(0, start, parts[index].numel()), [parts[index].shape], orders[index])
+            return total.to(ir.value_of(node)[index].dtype)
 
         return unpack
 
     def _outputs(self, traced: fx.Graph) -> list[Any]:
-        outputs = []
+        outputs, inputs = [], filter(ir.is_tensor, self.program.graph.find_nodes(op="placeholder"))
+        # For each storage on this rank, that of one process.
+        owners = {torch_private.storage_id(self.values[x]): torch_private.storage_id(ir.value_of(x)) for x in inputs}
         for position, node in enumerate(self.program.outputs):
             backward, last = position in self.program.gradients, next(iter(reversed(traced.nodes)), None)
             if self.program.is_one_op:
@@ -206,6 +220,11 @@ class _Rank:
                 value = in_order(self.values[node], dim_order(ir.value_of(node) if like is None else like))
             else:
                 value = self._as_in_one_process(node) if isinstance(node, fx.Node) else node
+            if isinstance(value, torch.Tensor) and not (backward or self.program.is_one_op):
+                # A rank's part of a copy can be a view. Whoever wrote the one later would change the other.
+                shared = torch_private.storage_id(ir.value_of(node))
+                if owners.setdefault(torch_private.storage_id(value), shared) != shared:
+                    value = in_order(value, dim_order(value))
             if isinstance(value, torch.Tensor) and backward in self.chain_ends:
                 value = collectives.keep(value, [self.chain_ends.pop(backward)])
             outputs.append(value)
@@ -226,6 +245,10 @@ def _tie_to_last_write(graph: fx.Graph, end: fx.Node, backward: bool) -> None:
             kept = graph.call_function(collectives.keep, (source, [end]))
         torch_private.copy_meta(kept, source)
         write.update_arg(1, kept)
+
+
+def _in_type_of(tile: Tile | None, x: Any) -> Any:
+    return x.to(tile.dtype) if tile and x is not None else x
 
 
 def _nothing(tile: Tile) -> torch.Tensor:

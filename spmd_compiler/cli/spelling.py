@@ -54,7 +54,7 @@ def integers(text: str) -> tuple[int, ...]:
     words, separators = re.split(r"\s*[x,]\s*|\s+", inner), re.findall(r"\s*([x,])\s*|\s+", inner)
     if not all(re.fullmatch(r"[-+]?\d{1,12}", word) for word in words):
         raise SpmdError(f"{text!r} is not a list of integers, such as 2x4 or -2,-1.")
-    if len(set(separators)) > 1 or re.search(r"\d[, ]0\d\d\b", inner):
+    if re.search(r"\d[, ]\d\d\d\b" if len(set(separators)) > 1 else r"\d[, ]0\d\d\b", inner):
         raise SpmdError(
             f"{text!r} is ambiguous: a comma or a space may part two numbers, or the thousands of one. "
             "Use one kind of separator, and none within a number, as in 3x1024."

@@ -34,7 +34,7 @@ def messages(program: ir.Program) -> Iterator[Message]:
     for node in program.graph.nodes:
         if node.target is ir.reduce_bucket:
             terms = map(ir.type_of, ir.operands_of(node))
-            size = sum(math.prod(term.shape) * wire_itemsize(term, SUM) for term in terms)
+            size = sum(math.prod(term.shape) * wire_itemsize(term, (SUM,), 0) for term in terms)
             yield Message(node, "all_reduce", tuple(range(len(program.mesh))), size)
         elif (step := ir.step_of(node)) and step.kind and step.communicates:
             yield Message(node, step.kind, (step.axis,), step_bytes(ir.type_of(node), step, program.mesh))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from spmd_compiler import torch_private
+from spmd_compiler.local import nearest
 from spmd_compiler.sharding.placements import Rows
 
 ADAPTIVE_MEAN = "adaptive_mean"
@@ -55,10 +56,16 @@ def adaptive_taps(size: int, count: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def band(kind: str, size: int, count: int, align_corners: bool, scale: float | None, double: bool) -> Band:
+def band(
+    kind: str, size: int, count: int, align_corners: bool, scale: float | None, double: bool, around: tuple[int, ...]
+) -> Band:
     """The matrix that resamples `size` rows to `count`. `kind` is a constant above, or an upsampling op's name."""
+    dtype = torch.float64 if double else torch.float32
+    if "nearest" in kind:
+        picked = nearest.picked_rows(kind, size, count, scale, dtype, nearest.Surroundings(*around))
+        return Band(np.arange(len(picked)), picked, np.ones(len(picked)))
     if kind not in (ADAPTIVE_MEAN, ADAPTIVE_WINDOWS):
-        return _measure(kind, size, count, align_corners, scale, torch.float64 if double else torch.float32)
+        return _measure(kind, size, count, align_corners, scale, dtype)
     start, stop = (bound[:, None] for bound in adaptive_window(np.arange(count), size, count))
     columns = start + np.arange(adaptive_taps(size, count))
     if kind == ADAPTIVE_WINDOWS:  # the windows laid end to end, short ones repeating their last row

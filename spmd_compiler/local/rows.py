@@ -22,6 +22,8 @@ def take(x: torch.Tensor, dim: int, span: range) -> torch.Tensor:
     if span == range(x.shape[dim]):
         return x
     if span.step < 0 and len(span) > 1:
+        if x.dtype == torch.complex32 or (x.is_floating_point() and x.itemsize == 1):  # `flip` lacks these types
+            return x.index_select(dim, torch.arange(span.start, span.stop, span.step, device=x.device))
         return take(x, dim, span[::-1]).flip(dim)
     return torch.ops.aten.slice(x, dim, span[0], span[-1] + 1, abs(span.step)) if span else x.narrow(dim, 0, 0)
 

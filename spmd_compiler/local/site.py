@@ -128,7 +128,7 @@ def wide(index: torch.Tensor) -> torch.Tensor:
 def identity_of(reduction: str, dtype: torch.dtype) -> float:
     """The value that leaves a reduction unchanged."""
     if reduction not in ("max", "min"):
-        return int(reduction == "prod")
+        return int(reduction.endswith("prod"))
     if dtype == torch.bool:
         return reduction == "min"
     if dtype.is_floating_point:

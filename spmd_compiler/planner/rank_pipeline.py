@@ -11,6 +11,7 @@ from spmd_compiler import ir
 from spmd_compiler.passes.fix_strides import fix_strides
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
+from spmd_compiler.passes.snapshot_inputs import take_snapshots
 from spmd_compiler.passes.start_early import start_early
 from spmd_compiler.transport.wiring import Wiring
 
@@ -24,6 +25,7 @@ def finish(graph: fx.Graph, wiring: Wiring, until: str = RANK_PASSES[-1]) -> Non
         "fix_strides": fix_strides,
         "lower_collectives": functools.partial(lower_collectives, wiring=wiring),
     }
+    take_snapshots(graph)
     for name in RANK_PASSES[1 : RANK_PASSES.index(until) + 1]:
         passes[name](graph)
 

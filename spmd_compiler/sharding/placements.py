@@ -35,8 +35,8 @@ class Replicate:
 class Partial:
     """The tensor is the reduction of what the ranks hold.
 
-    `op` is "sum", "max", "min", "prod", "first" (the first rank is right) or "moments"
-    (stacked counts, means and centred sums of squares).
+    `op` is "sum", "max", "min", "prod", "complex_prod" (which no backend can reduce), "first" (the first rank is
+    right) or "moments" (stacked counts, means and variances).
     """
 
     op: str = "sum"
@@ -120,6 +120,11 @@ def replicated(axes: int) -> Layout:
 def resting(layout: Layout) -> Layout:
     """With every pending reduction done."""
     return tuple(placement if isinstance(placement, Shard) else REPLICATE for placement in layout)
+
+
+def holds_terms(layout: Layout) -> bool:
+    """Whether ranks hold terms that are still to be added or multiplied."""
+    return any(isinstance(placement, Overlap) or placement in (SUM, Partial("prod")) for placement in layout)
 
 
 def split_dims(layout: Layout) -> list[int]:

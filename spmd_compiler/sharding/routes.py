@@ -27,6 +27,7 @@ from spmd_compiler.sharding.placements import (
     TensorType,
     describe,
     even_bounds,
+    holds_terms,
     is_coherent,
     largest_shape,
     row_count,
@@ -74,7 +75,7 @@ def step_kind(before: Placement, after: Placement) -> str | None:
         case (Replicate(), Partial()) | (Shard() | Overlap(), Partial("sum")):
             return "mask"
         case Partial(op), Replicate():
-            return {"first": "broadcast", "moments": "all_gather"}.get(op, "all_reduce")
+            return "broadcast" if op == "first" else "all_gather" if op in ("moments", "complex_prod") else "all_reduce"
         case Partial("sum"), Shard():
             return "reduce_scatter"
         case Shard(), Replicate():
@@ -136,7 +137,9 @@ def step_bytes(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> int:
     if not step.communicates:
         return 0
     together = math.prod(largest_shape(tensor.shape, with_placement(step.source, step.axis, REPLICATE)))
-    return round(together * max(_sent_shares(tensor, step, mesh[step.axis]))) * wire_itemsize(tensor, step.before)
+    return round(together * max(_sent_shares(tensor, step, mesh[step.axis]))) * wire_itemsize(
+        tensor, step.source, step.axis
+    )
 
 
 def sent_bytes_by_rank(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> np.ndarray:
@@ -152,12 +155,14 @@ def sent_bytes_by_rank(tensor: TensorType, step: Step, mesh: tuple[int, ...]) ->
         return [1] * mesh[axis]
 
     share = reduce(np.multiply.outer, [np.array(shares(axis, each), float) for axis, each in enumerate(step.source)])
-    return np.rint(share * math.prod(tensor.shape)).astype(np.int64) * wire_itemsize(tensor, step.before)
+    return np.rint(share * math.prod(tensor.shape)).astype(np.int64) * wire_itemsize(tensor, step.source, step.axis)
 
 
-def wire_itemsize(tensor: TensorType, before: Placement) -> int:
+def wire_itemsize(tensor: TensorType, source: Layout, axis: int) -> int:
     """Narrow floats are reduced as float32, and integers that some backend lacks as int64."""
-    dtype = tensor.dtype
+    dtype, before = tensor.dtype, source[axis]
+    if dtype == torch.float16 and holds_terms(source):
+        return 4
     if not isinstance(before, Partial) or before.op == "first" or dtype.is_complex or dtype == torch.bool:
         return dtype.itemsize
     return max(dtype.itemsize, 4 if dtype.is_floating_point else 0 if dtype in SENDABLE else 8)

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from spmd_compiler import torch_private
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.testing.distances import is_inexact
 from spmd_compiler.testing.input_copies import wide_type, widened
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private import TorchDispatchMode, pytree
 
 
 class RandomRounding(TorchDispatchMode):

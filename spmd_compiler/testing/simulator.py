@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import operator
 from collections.abc import Generator, Iterator, Sequence
 from itertools import product
@@ -19,6 +20,8 @@ from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.placements import Layout, Shard, split_dims
 from spmd_compiler.testing.network import KINDS, Coordinate, Message, Network
 from spmd_compiler.torch_private import FUNCTIONAL
+
+UNINITIALIZED = ("aten.empty", "aten.new_empty")  # the ranks' copies of these would differ
 
 
 class Simulator:
@@ -63,6 +66,7 @@ class Simulator:
         module, values = self.graphs[at], self.values[at]
         nodes = [node for node in module.graph.nodes if node.op != "output" and ir.is_backward(node) == backward]
         values.update(zip((node for node in nodes if node.op == "placeholder"), inputs, strict=True))
+        nodes = _recomputed(module.graph) + nodes if backward else nodes
 
         def value_of(node: fx.Node) -> Any:
             return operator.attrgetter(str(node.target))(module) if node.op == "get_attr" else values[node]
@@ -82,6 +86,12 @@ class Simulator:
         return list(fx.map_arg(outputs[count:] if backward else outputs[:count], value_of))
 
 
+def _recomputed(graph: fx.Graph) -> list[fx.Node]:
+    """What a real rank computes again for the backward, from inputs that may have changed."""
+    forward = (node for node in graph.nodes if not ir.is_backward(node) and not is_random(node.target))
+    return [node for node in forward if torch_private.checkpoint_of(node) is not None]
+
+
 @contextlib.contextmanager
 def _own_generator(op: object, at: Coordinate) -> Iterator[None]:
     """The first rank draws from the caller's generator. The others act as if they had been seeded differently."""
@@ -95,7 +105,8 @@ def _own_generator(op: object, at: Coordinate) -> Iterator[None]:
 def _call(target: Any, args: Any, kwargs: Any) -> Any:
     # Inductor also reads `view` as `reshape`, since a kernel's true strides may differ from the traced ones.
     is_view = target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-    return torch.reshape(*args) if is_view else target(*args, **kwargs)
+    result = torch.reshape(*args) if is_view else target(*args, **kwargs)
+    return result.zero_() if str(target).startswith(UNINITIALIZED) else result
 
 
 def _held_rows(shape: Sequence[int], layout: Layout, at: Coordinate) -> dict[int, torch.Tensor]:
@@ -119,11 +130,11 @@ def _cut(whole: Any, layout: Layout, at: Coordinate) -> Any:
 
 def _joined(parts: dict[Coordinate, torch.Tensor], layout: Layout, like: torch.Tensor) -> torch.Tensor:
     shape, first = ir.type_of(like).shape, next(iter(parts.values()))
-    whole = torch.empty_permuted(shape, dim_order(like), dtype=first.dtype, device=first.device)
-    for at, part in parts.items():
-        held = _held_rows(shape, layout, at)
-        rows = [held.get(dim, torch.arange(size)) for dim, size in enumerate(shape)]
-        whole[torch.meshgrid(*rows, indexing="ij") if held else ...] = part
+    places = torch.arange(math.prod(shape), device=first.device).view(shape)
+    held = torch.cat([_cut(places, layout, at).flatten() for at in parts])
+    sources = torch.empty_like(places).view(-1).index_put_((held,), torch.arange(len(held), device=first.device))
+    # By reading, since not every type can be written by index.
+    whole = in_order(torch.cat([part.flatten() for part in parts.values()])[sources].view(shape), dim_order(like))
     for at, part in parts.items():
         _assert_ranks_agree("copy of a result", {(): [_cut(whole, layout, at)], at: [part]})
     return whole

@@ -14,6 +14,7 @@ from spmd_compiler.torch_private.autograd import (
     copy_module,
     differentiated_inputs,
     input_index,
+    inputs_written_afterwards,
     is_root_graph,
     is_tangent,
     output_numbers,
@@ -148,6 +149,7 @@ from spmd_compiler.torch_private.subclasses import (
 )
 from spmd_compiler.torch_private.traced_functions import twice_differentiable
 from spmd_compiler.torch_private.tracing import (
+    TorchDispatchMode,
     any_fake,
     attention_settings,
     default_device,
@@ -175,6 +177,7 @@ __all__ = [
     "NEEDS_VALUES",
     "Decompositions",
     "Op",
+    "TorchDispatchMode",
     "TracedAsPlain",
     "abort_communicators",
     "after_backward",
@@ -234,6 +237,7 @@ __all__ = [
     "innermost_module",
     "input_index",
     "input_name",
+    "inputs_written_afterwards",
     "is_autograds_thread",
     "is_composite",
     "is_control_flow",

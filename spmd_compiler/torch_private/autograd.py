@@ -42,6 +42,13 @@ def differentiated_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
     }
 
 
+def inputs_written_afterwards(graph: fx.Graph) -> list[fx.Node]:
+    """The placeholders whose new values the graph returns, for AOTAutograd to copy into them."""
+    descriptions = graph.output_node().meta.get("desc") or ()
+    written = {each.mutated_input for each in descriptions if isinstance(each, descriptors.InputMutationAOTOutput)}
+    return [node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in written]
+
+
 def output_numbers(graph: fx.Graph) -> list[int | None]:
     """For each output, its position among the outputs of the Dynamo graph, if it is one."""
     descriptions = graph.output_node().meta["desc"]

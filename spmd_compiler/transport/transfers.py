@@ -67,11 +67,13 @@ def in_sendable_type(
 
 
 def merge_moments(parts: torch.Tensor) -> torch.Tensor:
-    """Chan's merge of [ranks, (count, mean, centred sum of squares), ...]."""
-    counts, means, squares = parts.unbind(1)
+    """Chan's merge of [ranks, (count, mean, variance), ...]. Weights come first, so only a result can overflow."""
+    counts, means, variances = parts.unbind(1)
     count = counts.sum(0)
-    mean = (counts / count.clamp_min(1) * means).sum(0)
-    return torch.stack([count, mean, (squares + counts * (means - mean).square()).sum(0)])
+    shares = counts / count.clamp_min(1)
+    mean = (shares * means).sum(0)
+    mean = mean + (shares * (means - mean)).sum(0).nan_to_num(0, 0, 0)  # equal means must differ from it by nothing
+    return torch.stack([count, mean, (shares * variances + (shares.sqrt() * (means - mean)).square()).sum(0)])
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Transfer:
             case Replicate(), Halo(dim, reads, fill):
                 return rows.read_rows(x, dim, reads[self.rank], fill)
             case Replicate(), Partial(op):
-                return x if self.rank == 0 or op not in ("sum", "prod") else torch.full_like(x, op == "prod")
+                return x if self.rank == 0 or op in ("max", "min", "first") else torch.full_like(x, op != "sum")
             case Overlap(dim, writes), Partial():
                 return rows.write_rows(x, dim, writes[self.rank], self.size[dim])
             case Shard(), Partial():
@@ -255,10 +257,11 @@ class Transfer:
         if self.swaps and op in ("sum", "moments") and x.is_floating_point():
             terms = self._swap(x.to(torch.promote_types(x.dtype, torch.float32)))
             return (terms[0] + terms[1] if op == "sum" else merge_moments(torch.stack(terms))).to(x.dtype)
-        if op == "moments":
-            return merge_moments(
-                self.collective(collectives.all_gather, x.reshape(-1), self.ranks).view(self.ranks, *x.shape)
+        if op in ("moments", "complex_prod"):
+            terms_by_rank = self.collective(collectives.all_gather, x.reshape(-1), self.ranks).view(
+                self.ranks, *x.shape
             )
+            return merge_moments(terms_by_rank) if op == "moments" else terms_by_rank.prod(0)
         flat = rows.pack([x], self.order, x)
         if op == "first":
             flat = self.collective(collectives.broadcast, flat, 0)

@@ -47,7 +47,7 @@ def gather_from_shard(site: Site) -> Tensor:
     if not site.x_tile.is_cut(dim):
         return site.run()
     index, held = site.x_tile.locate(dim, site.args["index"])
-    return site.run(index=index * held).masked_fill(~held, 0)
+    return torch.where(held, site.run(index=index * held), 0)
 
 
 @INDEXING.rule(*SCATTERS)

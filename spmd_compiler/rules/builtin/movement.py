@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
+from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, Window, untouched
@@ -249,7 +250,9 @@ def _replicated(size: int, before: int, after: int) -> Rows:
 
 def _wrapped(size: int, before: int, after: int) -> Rows:
     kept = range(max(-before, 0), size - max(-after, 0))
-    return slice_rows((kept,) * 3, len(kept) - max(before, 0), 2 * len(kept) + max(after, 0))
+    laps = -(-max(before, after, 0) // max(len(kept), 1))  # several, if it crops more than it leaves to wrap
+    start = laps * len(kept)
+    return slice_rows((kept,) * (2 * laps + 1), start - max(before, 0), start + len(kept) + max(after, 0))
 
 
 def _padded_dims(padding: Padding, x: torch.Tensor, pads: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
@@ -278,7 +281,11 @@ for _name, _padding in (("reflection", _reflected), ("replication", _replicated)
 
 @MOVEMENT.composite(aten._pad_circular)
 def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
-    return _pad(_wrapped, x, pads).contiguous()
+    stock = partial(torch_private.stock_composite, aten._pad_circular.default)
+    expected = torch_private.stock_result(stock, x, [*map(int, pads)])  # it refuses what eager mode refuses
+    if (padded := _pad(_wrapped, x, pads)).shape != expected.shape:
+        raise SpmdError(f"A circular padding of {pads} crops all rows of {tuple(x.shape)} that it should wrap.")
+    return padded.contiguous()
 
 
 @MOVEMENT.rewrite(aten.roll)

@@ -36,6 +36,8 @@ REGISTRY.by_tag[torch.Tag.pointwise] = as_rule(pointwise)
 
 def _keeps_sums_exact(port: Port, out: Port) -> bool:
     """Whether terms can be converted one by one: nothing is broadcast, and nothing is rounded."""
+    if any(each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in (port, out)):
+        return False
     is_float = port.dtype.is_floating_point and torch.promote_types(port.dtype, out.dtype) == out.dtype
     return port.shape == out.shape and (is_float or port.dtype == out.dtype != torch.bool)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -60,6 +61,19 @@ def _convert_indices(indices: torch.Tensor, x: Tile, count: int, to_global: bool
     return converted
 
 
+def _counted(site: Site, pooled: Tile, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
+    """How many rows of each window along `dim` count towards its divisor."""
+    size, margin = site.tiles["self"].whole[dim], padding * site.args["count_include_pad"]
+    start = pooled.positions(dim) * stride - padding
+    return pooled.along(dim, (start + kernel).clamp_max(size + margin) - start.clamp_min(-margin))
+
+
+def _divisors(site: Site, count: int) -> torch.Tensor:
+    geometry = _geometry(count, site.args["kernel_size"], site.args["stride"], site.args["padding"])
+    dims = enumerate(geometry, len(site.out.whole) - count)
+    return functools.reduce(torch.mul, (_counted(site, site.out, dim, *numbers[:3]) for dim, numbers in dims))
+
+
 def _divisor_fix(site: Site, pooled: Tile, count: int) -> torch.Tensor | None:
     """A window's padding looks like data, so the local op divides by the full kernel. This is true / local."""
     args, fix = site.args, None
@@ -68,9 +82,8 @@ def _divisor_fix(site: Site, pooled: Tile, count: int) -> torch.Tensor | None:
         size, margin = site.tiles["self"].whole[dim], padding * args["count_include_pad"]
         window = site.tiles["self"].rows(dim)[0]
         if pooled.is_cut(dim) and not args["divisor_override"] and (window[0] < -margin or window[-1] >= size + margin):
-            start = pooled.positions(dim) * stride - padding
-            counted = (start + kernel).clamp_max(size + margin) - start.clamp_min(-margin)
-            ratio = pooled.along(dim, kernel / counted.to(torch.promote_types(pooled.dtype, torch.float32)))
+            counted = _counted(site, pooled, dim, kernel, stride, padding)
+            ratio = kernel / counted.to(torch.promote_types(pooled.dtype, torch.float32))
             fix = ratio if fix is None else fix * ratio
     return fix
 
@@ -103,6 +116,8 @@ def _register(count: int) -> None:
     @local(average)
     def average_shard(site: Site) -> torch.Tensor:
         fix = _divisor_fix(site, site.out, count)
+        if fix is not None and not site.out.dtype.is_floating_point:  # a quotient that is rounded cannot be mended
+            return run(site, divisor_override=1).div(_divisors(site, count), rounding_mode="trunc")
         return run(site) if fix is None else (run(site, self=widen(site.x)) * fix).to(site.out.dtype)
 
     @local(average_backward)

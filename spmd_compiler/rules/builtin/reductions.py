@@ -63,7 +63,11 @@ def _combinable(reduction: str) -> Any:
 
 REDUCTIONS.rule(aten.amax, aten.max.default, aten.any.default, aten.any.dim, prims.amax)(_combinable("max"))
 REDUCTIONS.rule(aten.amin, aten.min.default, aten.all.default, aten.all.dim, prims.amin)(_combinable("min"))
-REDUCTIONS.rule(aten.prod.default, aten.prod.dim_int, prims.prod)(_combinable("prod"))
+
+
+@REDUCTIONS.rule(aten.prod.default, aten.prod.dim_int, prims.prod)
+def product(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[Hint]:
+    return _factors(x, out, dims if dim is None else dim, "complex_prod" if out.dtype.is_complex else "prod")
 
 
 @REDUCTIONS.rewrite(aten.any.dims)
@@ -110,32 +114,42 @@ def local_moments(site: Site) -> torch.Tensor:
     x, dims = site.args.values()
     count = math.prod(x.shape[dim] for dim in dims)
     variance, centre = (site.kernel or torch.var_mean)(x, dims, correction=0, keepdim=True)
-    return torch.stack([torch.full_like(centre, count), centre, variance * count])
+    return torch.stack([torch.full_like(centre, count), centre, variance])
 
 
 @REDUCTIONS.expansion(aten.var_mean.correction)
 def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
-    if x.is_complex():
-        return NotImplemented
     dims = reduced_dims(dim, x.ndim)
-    _, centre, squares = moments(widen(x), dims).unbind()
-    freedom = max(math.prod(int(x.shape[each]) for each in dims) - (1 if correction is None else correction), 0)
-    return tuple((value if keepdim else value.squeeze(dims)).to(x.dtype) for value in (squares / freedom, centre))
+    if x.is_complex():
+        variances, centres = var_mean(
+            torch.view_as_real(x.resolve_conj()), dims, correction=correction, keepdim=keepdim
+        )
+        return variances.sum(-1), torch.complex(*centres.unbind(-1))
+    _, centre, variance = moments(widen(x), dims).unbind()
+    count = math.prod(int(x.shape[each]) for each in dims)
+    if (freedom := count - (1 if correction is None else correction)) != count:
+        variance = variance * (count / freedom if freedom > 0 else math.inf)
+    return tuple((value if keepdim else value.squeeze(dims)).to(x.dtype) for value in (variance, centre))
 
 
 @REDUCTIONS.expansion(aten.var.correction)
 def var(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
-    return NotImplemented if x.is_complex() else var_mean(x, dim, **options)[0]
+    return var_mean(x, dim, **options)[0]
+
+
+def _for_squares(x: torch.Tensor) -> torch.Tensor:
+    """On a CPU, eager mode finds a deviation whose square is beyond float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float64)) if x.is_cpu else widen(x)
 
 
 @REDUCTIONS.rewrite(aten.std.correction)
 def std(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
-    return aten.var.correction(widen(x), dim, **options).sqrt().to(x.dtype.to_real())
+    return aten.var.correction(_for_squares(x), dim, **options).sqrt().to(x.dtype.to_real())
 
 
 @REDUCTIONS.rewrite(aten.std_mean.correction)
 def std_mean(x: torch.Tensor, dim: Dims = None, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    variance, centre = aten.var_mean.correction(widen(x), dim, **options)
+    variance, centre = aten.var_mean.correction(_for_squares(x), dim, **options)
     return variance.sqrt().to(x.dtype.to_real()), centre.to(x.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
-from spmd_compiler.local import bands, own_ops
+from spmd_compiler.local import bands, nearest, own_ops
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, Window, untouched
@@ -27,7 +27,7 @@ UPSAMPLINGS = """
 
 @own_ops.define(
     "resample(Tensor x, int dim, str kind, int size, int count, bool adjoint, bool align_corners=False, "
-    "float? scale=None) -> Tensor"
+    "float? scale=None, int[] around=[]) -> Tensor"
 )
 def resample(x: Tensor, dim: int, kind: str, size: int, count: int, adjoint: bool, *_: Any) -> Tensor:
     rows = count * bands.adaptive_taps(size, count) if kind == bands.ADAPTIVE_WINDOWS else count
@@ -35,9 +35,16 @@ def resample(x: Tensor, dim: int, kind: str, size: int, count: int, adjoint: boo
 
 
 def _band(
-    dtype: torch.dtype, kind: str, size: int, count: int, adjoint: bool, align_corners: bool, scale: float | None
+    dtype: torch.dtype,
+    kind: str,
+    size: int,
+    count: int,
+    adjoint: bool,
+    align_corners: bool,
+    scale: float | None,
+    around: Sequence[int],
 ) -> bands.Band:
-    band = bands.band(kind, size, count, align_corners, scale, dtype == torch.float64)
+    band = bands.band(kind, size, count, align_corners, scale, dtype == torch.float64, tuple(around))
     return band.transposed() if adjoint else band
 
 
@@ -52,8 +59,9 @@ def resample_rule(
     adjoint: bool,
     align_corners: bool,
     scale: float | None,
+    around: Sequence[int],
 ) -> Iterator[Hint]:
-    band = _band(x.dtype, kind, size, count, adjoint, align_corners, scale)
+    band = _band(x.dtype, kind, size, count, adjoint, align_corners, scale, around)
     # Either fetch the rows that a rank's outputs read, or send what its inputs add. The cheaper one wins.
     yield Factor({x: Window(dim, band.reach), out: dim})
     yield Factor({x: dim, out: Window(dim, band.transposed().reach)})
@@ -81,7 +89,7 @@ def _separably(
 ) -> Tensor:
     result = widen(x)
     for dim, size, count, *rest in zip(range(x.ndim - len(counts), x.ndim), sizes[-len(counts) :], counts, *options):
-        if size != count or any(rest[1:]):
+        if size != count or any(rest[1:2]):
             result = resample(result, dim, kind, int(size), int(count), adjoint, *rest)
     return x.clone() if result is x else result.to(x.dtype)
 
@@ -93,7 +101,11 @@ def _upsample(op: torch_private.Op, kind: str, *args: Any, **kwargs: Any) -> Ten
         return NotImplemented
     scales = [value for name, value in given.items() if name.startswith("scale")]
     corners = [given.get("align_corners", False)] * len(counts)
-    return _separably(x, kind, given.get("input_size", x.shape), counts, "input_size" in given, corners, scales)
+    sizes, adjoint = [int(size) for size in given.get("input_size", x.shape)[2:]], "input_size" in given
+    if "nearest" not in kind:
+        return _separably(x, kind, sizes, counts, adjoint, corners, scales)
+    around = [nearest.surroundings(x, sizes, [*map(int, counts)], at) for at in range(len(counts))]
+    return _separably(x, op.overloadpacket.__name__, sizes, counts, adjoint, corners, scales, [*map(list, around)])
 
 
 for _kind in filter(partial(hasattr, aten), UPSAMPLINGS.split()):

@@ -87,8 +87,13 @@ def widened(op, *args, **kwargs):
     return pytree.tree_leaves([op(*args, **kwargs)])
 
 
+def wide_product(op, left, right, dtype, out=None):
+    return [torch.matmul(left.to(dtype), right.to(dtype), out=out)]
+
+
 # The CPU has no kernel for these, or one whose results lie otherwise in memory.
 SPECIAL = {aten.convolution.default: widened, aten.convolution_backward.default: widened}
+SPECIAL |= dict.fromkeys((aten.mm.dtype, aten.mm.dtype_out, aten.bmm.dtype, aten.bmm.dtype_out), wide_product)
 for _kind in ("flash", "efficient", "cudnn"):
     for _suffix in ("", "_backward"):
         SPECIAL[getattr(aten, f"_scaled_dot_product_{_kind}_attention{_suffix}").default] = attention

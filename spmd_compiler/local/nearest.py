@@ -1,0 +1,67 @@
+"""Which rows nearest interpolation picks, read off eager mode's own kernels.
+
+They round in several ways: by device, by type, by the size of the whole result, by memory order, and in the backward
+otherwise than in the forward. So each dimension is measured in a small call that takes the same way as the real one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from spmd_compiler import torch_private
+
+SMALL_RESULT = 128  # up to this sum of a result's sizes, a CPU takes the kernel of channels-last tensors
+MANY_CHANNELS = 4  # and from so many channels on, if they are last
+
+
+class Surroundings(NamedTuple):
+    """Of one dimension in a call. One other dimension stands for all."""
+
+    other_size: int
+    other_count: int
+    channels: int
+    on_gpu: int
+
+
+def surroundings(x: torch.Tensor, sizes: Sequence[int], counts: Sequence[int], at: int) -> Surroundings:
+    """`x` is the op's operand. Of the dimensions that go from `sizes` to `counts`, number `at` is meant."""
+    others = sum(counts) - counts[at] - (len(counts) - 2)
+    other_count = max(min(others, SMALL_RESULT + 1 - counts[at]), 1)
+    # A call that changes no size may be a plain copy.
+    other_size = other_count + (list(sizes) != list(counts)) if sizes[at] == counts[at] else 1
+    last = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+    is_last = x.ndim > 3 and x.shape[1] >= MANY_CHANNELS and x.is_contiguous(memory_format=last)
+    return Surroundings(other_size, other_count, MANY_CHANNELS if is_last else 1, int(x.is_cuda))
+
+
+def picked_rows(
+    kind: str, size: int, count: int, scale: float | None, dtype: torch.dtype, around: Surroundings
+) -> np.ndarray:
+    """For each row of the result, its row of the operand. `kind` names the op, or its backward."""
+    op = getattr(torch.ops.aten, kind).default
+    scales = [name for name in torch_private.argument_names(op) if name.startswith("scale")]
+    others, ones = int(len(scales) > 1), [1] * (len(scales) - 2)
+    sizes = [1, around.channels, *ones, *[around.other_size] * others, size]
+    counts = [1, around.channels, *ones, *[around.other_count] * others, count]
+    device = "cuda" if around.on_gpu and torch.cuda.is_available() else "cpu"
+
+    def probe(values: torch.Tensor, shape: Sequence[int], *arguments: Sequence[int]) -> torch.Tensor:
+        x = values.to(device, dtype).expand(shape).movedim(1, -1).contiguous().movedim(-1, 1)
+        x = x if around.channels > 1 else x.flatten().view(shape)
+        return op(x, *arguments, **{scales[-1]: scale})[0, 0].reshape(-1, arguments[-1][-1]).cpu().double()
+
+    with torch_private.real_tensors(), torch_private.without_autocast():
+        if kind.endswith("backward"):  # each row sums a run of rows
+            lengths = probe(torch.ones(()), counts, counts[2:], sizes).sum(0) / around.other_count**others
+            return np.repeat(np.arange(size), lengths.round().long().numpy())[:count]
+        # Two digits, since float32 counts only to 2^24.
+        high, low = (probe(digit, sizes, counts[2:])[0].long() for digit in _digits(torch.arange(size, device="cpu")))
+        return (high << 16 | low).numpy()
+
+
+def _digits(index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return index >> 16, index & 0xFFFF

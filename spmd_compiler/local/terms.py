@@ -1,0 +1,49 @@
+"""A rank's term of a float16 sum or product is held in float32. It may be beyond 65504 where the result is not."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.torch_private import pytree
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+
+
+def in_float32(op: torch_private.Op, kernel: Callable[..., Any] | None) -> Callable[..., Any]:
+    """`op`, or the kernel that stands for it, with results that are not rounded to float16."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
+        is_product = op in (aten.mm.default, aten.bmm.default) and not kernel
+        if is_product and all(x.dtype == torch.float16 for x in tensors) and _has_wide_products(tensors[0].device):
+            return op.overloadpacket.dtype(*args, torch.float32)  # it keeps the tensor cores
+        args, kwargs = pytree.tree_map(widened, (args, kwargs))
+        return (kernel or op)(*args, **kwargs)
+
+    return run
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype == torch.float16 else value
+    return torch.float32 if value is torch.float16 else value
+
+
+@functools.cache
+def _has_wide_products(device: torch.device) -> bool:
+    """Not every backend that calls itself CUDA has them, and a plan may be made with no GPU."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return False
+    with torch_private.real_tensors():
+        one = torch.ones(1, 1, dtype=torch.float16, device=device)
+        try:
+            aten.mm.dtype(one, one, torch.float32)
+        except RuntimeError:
+            return False
+    return True

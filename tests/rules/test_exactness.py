@@ -1,0 +1,99 @@
+"""Results that are easy to get almost right: picked pixels, rounded integers, and numbers near overflow."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import inner_collectives, simulate, tensor
+
+from spmd_compiler import SpmdError
+
+
+def numbered(*shape, dtype):
+    return torch.randperm(torch.Size(shape).numel()).view(shape).to(dtype).requires_grad_(dtype.is_floating_point)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "resizing"),
+    [
+        ((1, 1, 80, 90), torch.float32, {"scale_factor": 1.01}),
+        ((1, 1, 30, 40), torch.float32, {"scale_factor": 1.01}),
+        ((1, 1, 2, 2), torch.float32, {"size": (130, 41)}),
+        ((1, 1, 2, 8), torch.float64, {"size": (130, 110)}),
+        ((1, 1, 2, 8), torch.float64, {"size": (18, 110)}),
+        ((1, 4, 2, 8), torch.float64, {"size": (130, 110)}),
+        ((1, 1, 2, 3, 14), torch.float32, {"scale_factor": (30, 9, 2.03)}),
+        ((1, 2, 14), torch.uint8, {"size": 46}),
+    ],
+)
+def test_nearest_picks_the_pixels_of_eager_mode(shape, dtype, resizing, mode):
+    x = numbered(*shape, dtype=dtype)
+    if shape[1] == 4:  # such a tensor takes another kernel
+        x = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    plan = simulate(lambda x: F.interpolate(x * 1, mode=mode, **resizing), x, mesh=(2,))
+    assert set(inner_collectives(plan)) <= {"halo"}
+
+
+@pytest.mark.parametrize(("mesh", "shard"), [((3,), -1), ((4, 2), (0, 1))])
+def test_product_of_complex_numbers(mesh, shard):
+    x = tensor(3, 7, dtype=torch.complex128).detach()
+    plan = simulate(lambda x: (x.prod(-1), x.prod()), x, mesh=mesh, shard=shard)
+    assert all(each.bytes <= 2 * 3 * x.itemsize for each in plan.collectives)
+
+
+def test_variance_of_complex_numbers_stays_split():
+    plan = simulate(lambda x: torch.std_mean(x.conj(), (0, 1)), tensor(3, 7, dtype=torch.complex128))
+    assert inner_collectives(plan, "forward").keys() <= {"all_gather"}
+
+
+@pytest.mark.parametrize("count_include_pad", [False, True])
+@pytest.mark.parametrize("count", [2, 3])
+def test_average_of_integers(count, count_include_pad):
+    pool, x = getattr(F, f"avg_pool{count}d"), torch.randint(-(2**58), 2**58, (1, 2, *(4, 9, 14)[-count:]))
+    simulate(lambda x: pool(x, 3, 2, 1, True, count_include_pad), x)
+
+
+CANCELLING = torch.tensor([30000.0] * 4 + [-30000.0] * 3 + [-29984.0]).half().repeat(3, 1)
+
+
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x @ ones(8, 2),
+        lambda x: F.linear(x, ones(2, 8), ones(2)).t() * 2,
+        lambda x: torch.bmm(x[None], ones(1, 8, 2)),
+        lambda x: x[0] @ ones(8),
+        lambda x: F.conv1d(x[..., None], ones(2, 8, 1), ones(2)),
+        lambda x: torch.nn.grad.conv1d_weight(x[None], (2, 3, 1), ones(1, 2, 8)),
+        lambda x: x.sum(-1),
+    ],
+)
+def test_half_terms_may_exceed_their_sum(function):
+    assert function(CANCELLING).abs().max() <= 34
+    simulate(function, CANCELLING, mesh=(2,))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.var(-1),
+        lambda x: (x * 1e3).std(-1),
+        lambda x: (x * 0 + 1e30).var(-1),
+        lambda x: F.instance_norm(x[None]),
+    ],
+)
+def test_large_values_beside_an_empty_shard(function):
+    x = 1e20 * (1 + 1e-2 * torch.randn(4, 3))
+    assert function(x).isfinite().all()
+    simulate(function, x, mesh=(4,))
+
+
+def test_circular_padding_that_wraps_more_than_it_keeps():
+    """Eager mode leaves the first column undefined."""
+    simulate(lambda x: F.pad(x, (5, -1, -1, 0), "circular")[..., 1:], tensor(1, 2, 3, 5).detach())
+    with pytest.raises(SpmdError, match="crops all rows"):
+        simulate(lambda x: F.pad(x, (1, -5), "circular"), tensor(1, 2, 5))
