@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 import torch
-from harness import simulate, tensor
+from generator.builder import DTYPES
+from generator.case import noise
+from harness import simulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,6 +26,10 @@ PLACEMENTS = {
 }
 
 
+def values(dtype):
+    return noise(*SHAPE, dtype=dtype, scale=1 if dtype.is_floating_point or dtype.is_complex else 2**62)
+
+
 def expected_kinds(source, target):
     if source in (target, REPLICATE) or target == SUM:
         return []
@@ -34,20 +40,20 @@ def expected_kinds(source, target):
     return ["halo" if (source.dim, source.repeats) == (target.dim, target.repeats) else "all_to_all"]
 
 
-def move(monkeypatch, source, target, mesh):
-    """The collectives between a tensor placed as `source` and its negative placed as `target`."""
+def move(monkeypatch, source, target, mesh, dtype=torch.float64):
+    """The collectives between a tensor placed as `source` and its copy placed as `target`."""
 
     def pinned(program, **kwargs):
-        x, negative, *_ = program.graph.nodes
-        program.pins = {x: source, negative: target}
+        x, copy, *_ = program.graph.nodes
+        program.pins = {x: source, copy: target}
         propagate(program, **kwargs)
 
     monkeypatch.setattr(pipeline, "propagate", pinned)
     monkeypatch.setattr("spmd_compiler.passes.propagate._is_split_alike", lambda *_: False)  # pin the bounds too
-    plan = simulate(lambda x: -(-x), tensor(*SHAPE).detach(), mesh=mesh, shard=(0, 1)[: len(mesh)])  # noqa: B002
+    plan = simulate(lambda x: x.clone().clone(), values(dtype), mesh=mesh, shard=(0, 1)[: len(mesh)], tolerance=0)
     names = [node.name for node in plan.nodes]
     return [
-        each.kind for each in plan.collectives if names.index("neg") < names.index(each.node) < names.index("neg_1")
+        each.kind for each in plan.collectives if names.index("clone") < names.index(each.node) < names.index("clone_1")
     ]
 
 
@@ -55,6 +61,16 @@ def move(monkeypatch, source, target, mesh):
 def test_every_pair_on_one_axis(monkeypatch, source, target):
     source, target = PLACEMENTS[source], PLACEMENTS[target]
     assert move(monkeypatch, (source,), (target,), (3,)) == expected_kinds(source, target)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_type_through_every_exchange(monkeypatch, dtype):
+    for pair in ("rows lopsided_rows", "rows columns", "columns stripes", "columns whole", "sum whole", "sum rows"):
+        source, target = map(PLACEMENTS.get, pair.split())
+        with monkeypatch.context() as patch:
+            kinds = move(patch, (source,), (target,), (3,), dtype)
+        # A sum of booleans or of float8 is reduced at once, before the copy.
+        assert kinds == expected_kinds(source, target) or (source == SUM and dtype.itemsize == 1)
 
 
 HALVES = [

@@ -1,0 +1,46 @@
+"""A fixed slice of the drawn programs, and the generator's own parts. `scripts/soak` draws fresh ones."""
+
+import pytest
+import torch
+from generator import Case, draw, real_ranks, soak, verify
+from generator.case import run_step
+from generator.oracle import assert_equal
+
+from spmd_compiler.rules import REGISTRY
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_simulated(seed):
+    verify(draw(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_through_inductor_on_real_ranks():
+    cases = {seed: real_ranks.compiled_case(seed, max_ranks=2) for seed in range(3)}
+    assert real_ranks.failures_on_ranks(cases) == dict.fromkeys(cases)
+
+
+def test_a_seed_always_draws_the_same_program():
+    assert draw(7) == draw(7) != draw(8)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-9), ("float32", 1e-3), ("bfloat16", 0.25)])
+def test_the_oracle_tells_an_error_from_rounding(dtype, error):
+    case = Case({"x0": f"noise(4, 50, dtype=torch.{dtype})"}, ["v0 = x0.tanh().softmax(-1)"], ["v0"])
+    expected = run_step(case)
+    assert_equal(case, expected | {"v0": expected["v0"].nextafter(expected["v0"] * 2)}, expected)
+    with pytest.raises(AssertionError, match="v0 differs"):
+        assert_equal(case, expected | {"v0": expected["v0"] * (1 + error)}, expected)
+
+
+def test_a_fault_is_shrunk_and_printed_as_a_test(monkeypatch):
+    lines = ["v0 = x0.sin()", "v1 = v0 * self.w1", "v2 = v1.sum(0)", "v3 = v1.cos()", "v4 = v3 + v2"]
+    case = Case({"x0": "noise(4, 6)", "w1": "noise(6)"}, lines, ["v4"], mesh=(3,), kernels=False)
+    monkeypatch.setattr(soak, "draw", lambda _: case)
+    monkeypatch.setitem(REGISTRY.local, torch.ops.aten.cos.default, lambda site: site.x.sin())
+    names = {"Case": Case, "verify": verify}
+    exec(report := soak.examine(5, seconds=600).report, names)
+    assert "x0.cos()" in report and report.count("'v") == 2 and "w1" not in report and "mesh" not in report
+    with pytest.raises(AssertionError, match="v3 differs"):
+        names["test_seed_5"]()

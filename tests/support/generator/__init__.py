@@ -1,0 +1,10 @@
+"""Draws whole programs from a seed, and compares what ranks make of them with one eager process.
+
+`scripts/soak` is its command. A `Case` is Python source, so a failure can be pasted into a test.
+"""
+
+from generator.case import Case
+from generator.drawing import draw
+from generator.verdicts import verify
+
+__all__ = ["Case", "draw", "verify"]

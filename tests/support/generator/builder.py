@@ -1,0 +1,154 @@
+"""What a step of a program is drawn with: the values so far, random choices, and new tensors."""
+
+import math
+import random
+
+import torch
+
+from generator.case import NAMES
+
+STEPS = []
+
+
+def step(weight=1.0):
+    """Register a function that takes a `Builder` and a `Value`, and returns an expression or a `Statement`.
+
+    It need not be valid: what eager mode refuses is drawn again.
+    """
+
+    def register(function):
+        STEPS.append((function, weight))
+        return function
+
+    return register
+
+
+class Statement(str):
+    """A line that writes a tensor, and names nothing new."""
+
+
+class Value(str):
+    """An expression, with its tensor in one eager process."""
+
+    def __new__(cls, text, tensor):
+        value = super().__new__(cls, text)
+        value.tensor, value.shape, value.ndim, value.dtype = tensor, tuple(tensor.shape), tensor.ndim, tensor.dtype
+        return value
+
+    def then(self, suffix):
+        return Value(f"{self}{suffix}", eval(f"x{suffix}", NAMES | {"x": self.tensor}))
+
+    def with_dims(self, count):
+        """Dimensions are added or merged at the front, since the split is mostly at the back."""
+        if self.ndim < count:
+            return self.then(f"[{', '.join(['None'] * (count - self.ndim))}]")
+        return self.then(f".flatten(0, {self.ndim - count})") if self.ndim > count else self
+
+    def floating(self):
+        if self.dtype.is_complex:
+            return self.then(".real")
+        return self if self.dtype.is_floating_point and self.dtype.itemsize > 1 else self.then(".double()")
+
+
+def is_inexact(dtype):
+    return dtype.is_floating_point or dtype.is_complex
+
+
+class Builder(random.Random):
+    def start(self, shard, mode):
+        self.shard, self.mode, self.tensors, self.values = shard, mode, {}, []
+
+    def chance(self, share):
+        return self.random() < share
+
+    def one(self, *options):
+        return self.choice(options)
+
+    def word(self, words):
+        return self.choice(words.split())
+
+    def flag(self):
+        return self.chance(0.5)
+
+    def several(self, count, low, high):
+        return tuple(self.randint(low, high) for _ in range(count))
+
+    def value(self):
+        """Mostly a recent one, so that programs are deep as well as branched."""
+        return self.values[-1 - min(int(self.expovariate(0.6)), len(self.values) - 1)]
+
+    def dim(self, x):
+        """Counted from the back, and often one that the main input is split along."""
+        split = [dim for dim in self.shard if dim >= -x.ndim]
+        return self.choice(split) if split and self.chance(0.55) else -self.randint(1, max(x.ndim, 1))
+
+    def dims(self, x):
+        return tuple({self.dim(x) for _ in range(self.randint(1, 3))})
+
+    def span(self, size):
+        start = self.one("", self.randrange(size), self.randint(0, 2))
+        return f"{start}:{self.one('', '', -1, -2, self.randint(1, size))}:{self.one('', '', '', 2, 3)}"
+
+    def at(self, dim, index):
+        return f"[..., {index}{', :' * (-dim - 1)}]"
+
+    def constant(self, expression):
+        """A buffer, or a parameter if it requires grad."""
+        self.tensors[name := f"w{len(self.tensors)}"] = expression
+        return f"self.{name}"
+
+    def weight(self, shape, dtype, scale=None):
+        return self.constant(self.noise(shape, dtype, scale) + ".requires_grad_()" * self.is_trained(dtype))
+
+    def is_trained(self, dtype):
+        return is_inexact(dtype) and dtype.itemsize > 1 and self.chance(0.75)
+
+    def indices(self, size, shape):
+        return self.constant(f"torch.randint({size}, {tuple(shape)})")
+
+    def noise(self, shape, dtype, scale=None, mean=0):
+        scale = scale or (1 if is_inexact(dtype) else 9)
+        options = [f"dtype={dtype}", *[f"scale={scale:g}"] * (scale != 1), *[f"mean={mean:g}"] * bool(mean)]
+        return f"noise({', '.join([*map(str, shape), *options])})"
+
+    def partner(self, x, broadcasts=True):
+        """A second operand: an earlier value, a rearrangement of `x`, or a new tensor."""
+        fitting = [each for each in self.values if each.shape == x.shape and each is not x]
+        if fitting and self.chance(0.6):
+            return self.choice(fitting)
+        if x.ndim and self.chance(0.3):
+            return self.one(f"{x}.flip({self.dim(x)})", f"{x}.roll(1, {self.dim(x)})")
+        shape = x.shape
+        if broadcasts and self.flag():
+            shape = [self.one(size, 1) for size in shape[self.randint(0, x.ndim) :]]
+        if self.flag() or math.prod(shape) > self.values[0].tensor.numel():  # the first argument stays the main one
+            return self.weight(shape, x.dtype)
+        self.tensors[name := f"x{len(self.tensors)}"] = self.laid_out(shape, x.dtype)
+        return name
+
+    def laid_out(self, shape, dtype, scale=None, mean=0):
+        """An argument, in any order in memory, with gaps, or broadcast."""
+        shape, suffix = list(shape), ""
+        kind, dim = self.word("plain plain plain last permuted gaps broadcast"), self.randrange(max(len(shape), 1))
+        if kind == "last" and len(shape) in (4, 5):
+            suffix = f".contiguous(memory_format=torch.channels_last{'_3d' * (len(shape) == 5)})"
+        elif kind == "permuted" and shape:
+            order = self.sample(range(len(shape)), len(shape))
+            shape, suffix = [shape[order.index(dim)] for dim in range(len(shape))], f".permute({order})"
+        elif kind == "gaps" and shape:
+            shape[dim], suffix = 2 * shape[dim] + 1, self.at(dim - len(shape), "1::2")
+        elif kind == "broadcast" and shape and self.chance(0.4):
+            suffix, shape[dim] = f".expand({shape})", 1
+        return self.noise(shape, dtype, scale, mean) + suffix + ".requires_grad_()" * self.is_trained(dtype)
+
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
+STORAGE_TYPES = [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex32]
+DTYPES = {
+    **dict(zip(FLOATS, (22, 20, 10, 5))),
+    torch.complex128: 8,
+    torch.complex64: 4,
+    **dict(zip(INTEGERS, (9, 2, 2, 1, 3, 2))),
+    **dict(zip(STORAGE_TYPES, (4, 1, 2, 1, 1, 1))),
+}

@@ -1,0 +1,115 @@
+"""A program with its inputs and the way to split it, and one training step of it."""
+
+import contextlib
+import dataclasses
+import linecache
+import math
+import re
+import zlib
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+
+NAME = re.compile(r"\b[xwv]\d+\b")
+SHARING = "shared memory"  # the result that says which of the others have one storage
+BREAK = "torch._dynamo.graph_break()"
+
+
+def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0):
+    """Integers are uniform within `scale` of zero, as far as their type goes."""
+    if dtype == torch.bool:
+        return torch.rand(shape) < 0.5
+    if dtype.is_floating_point or dtype.is_complex:
+        return (torch.randn(shape, dtype=torch.cdouble if dtype.is_complex else torch.double) * scale + mean).to(dtype)
+    low, high = max(torch.iinfo(dtype).min, -int(scale)), min(torch.iinfo(dtype).max, int(scale))
+    if dtype == torch.uint64 and high >= 1 << 62:  # so that the top bit is drawn too
+        low = -high
+    return torch.randint(low, high + 1, shape).to(dtype)
+
+
+NAMES = {"torch": torch, "F": F, "aten": torch.ops.aten, "prims": torch.ops.prims, "inf": math.inf, "noise": noise}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    tensors: dict  # an expression for each name: x0, x1... are arguments, and w0, w1... parameters or buffers
+    lines: list
+    outputs: list
+    mesh: tuple = (2,)
+    shard: tuple | None = (-1,)
+    mode: str = "graph"  # one graph; "compile", which allows breaks; or "ops", which runs op by op
+    dtensors: bool = False
+    kernels: bool = True
+    machine: str = "cpu"
+    budget: float | None = None  # as a multiple of the least that the program can do with
+    autocast: str | None = None
+    own_draws: bool = False  # random numbers are ours, so the oracle is our program on one rank
+    leaves: bool = True  # if not, arguments that require grad are computed, and may be written
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def source(self):
+        arguments = "".join(f", {name}" for name in self.tensors if name[0] == "x")
+        body = [*self.lines, f"return ({''.join(f'{name}, ' for name in self.outputs)})"]
+        return f"def forward(self{arguments}):\n" + "".join(f"    {line}\n" for line in body)
+
+    def as_test(self, name):
+        fields = [(each.name, getattr(self, each.name), each.default) for each in dataclasses.fields(self)]
+        options = "".join(f"        {name}={value!r},\n" for name, value, default in fields[2:] if value != default)
+        tensors = "".join(f"            {name!r}: {text!r},\n" for name, text in self.tensors.items())
+        lines = "".join(f"            {line!r},\n" for line in self.lines)
+        case = f"        {{\n{tensors}        }},\n        [\n{lines}        ],\n{options}"
+        return f"def test_{name}():\n    case = Case(\n{case}    )\n    verify(case)\n"
+
+    def build(self, device="cpu"):
+        """A new module, and its tensors by name."""
+        file = f"<program {zlib.crc32(self.source.encode()):x}>"
+        linecache.cache[file] = len(self.source), None, self.source.splitlines(True), file
+        names = {**NAMES, "__name__": "program"}
+        exec(compile(self.source, file, "exec"), names)
+        module, tensors = type("Program", (torch.nn.Module,), {"forward": names["forward"]})(), {}
+        for name, text in self.tensors.items():
+            torch.manual_seed(zlib.crc32(name.encode()))
+            tensors[name] = x = _moved(eval(text, dict(NAMES)), device)
+            if name[0] == "w" and x.requires_grad:
+                module.register_parameter(name, torch.nn.Parameter(x))
+                tensors[name] = getattr(module, name)
+            elif name[0] == "w":
+                module.register_buffer(name, x)
+        return module, tensors
+
+
+def _moved(x, device):
+    """With its strides and offset."""
+    moved = torch.empty(0, dtype=x.dtype, device=device)
+    moved.set_(x.untyped_storage().to(device=torch.device(device)), x.storage_offset(), x.shape, x.stride())
+    return moved.requires_grad_(x.requires_grad)
+
+
+def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, whole=lambda x: x, within=None):
+    """A forward and a backward, with every result by name. `place` and `whole` convert arguments and results."""
+    module, tensors = case.build(device)
+    with within or contextlib.nullcontext():
+        return _step(case, wrap(module), tensors, device, place, whole)
+
+
+def _step(case, model, tensors, device, place, whole):
+    leaves = {name: x for name, x in tensors.items() if x.requires_grad}
+    tensors |= {name: place(x) for name, x in tensors.items() if name[0] == "x"}
+    tensors |= {name: tensors[name].clone() for name in leaves if name[0] == "x" and not case.leaves}
+    torch.manual_seed(0)
+    with torch.autocast(torch.device(device).type, getattr(torch, case.autocast or "bfloat16"), bool(case.autocast)):
+        outputs = model(*(x for name, x in tensors.items() if name[0] == "x"))
+    results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
+    storages = [x.untyped_storage() for x in results.values()]
+    results[SHARING] = torch.tensor([[one is other and one.size() > 0 for one in storages] for other in storages])
+    if ends := [results[name] for name in case.outputs if results[name].requires_grad]:
+        torch.manual_seed(1)
+        tangents = [noise(*end.shape, dtype=end.dtype).to(end.device) for end in ends]
+        gradients = torch.autograd.grad(ends, list(leaves.values()), tangents, allow_unused=True)
+        for (name, leaf), gradient in zip(leaves.items(), gradients):
+            results[f"{name}.grad"] = torch.zeros_like(leaf) if gradient is None else whole(gradient)
+    return {name: x.detach().resolve_conj().resolve_neg().cpu() for name, x in results.items()}

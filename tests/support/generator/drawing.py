@@ -1,0 +1,111 @@
+"""From a seed to a program. Each line is tried in one eager process before it is kept."""
+
+import contextlib
+import math
+import warnings
+
+import torch
+
+from generator.builder import DTYPES, Builder, Statement, Value, is_inexact
+from generator.case import BREAK, NAME, Case, run_step
+from generator.oracle import widened
+from generator.steps import STEPS
+
+MESHES = [(2,)] * 6 + [(3,)] * 6 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), (3, 2), (2, 3), (1, 3), (2, 2, 2)]
+MAX_ELEMENTS = 200_000
+KERNEL_ELEMENTS = 1 << 14  # from which on the CPU kernels run
+ATTEMPTS = 12  # for each line
+
+
+def draw(seed, max_ranks=8, device="cpu"):
+    builder = Builder(seed)
+    case = _empty_case(builder, max_ranks)
+    # A program that draws from a few kinds of step meets their combinations more often.
+    kinds = builder.sample(STEPS, builder.one(len(STEPS), len(STEPS), 12, 6))
+    functions, weights = zip(*kinds)
+    case = _tried(builder, case, device) or case
+    length = builder.randint(3, 14)
+    for _ in range(length * ATTEMPTS if builder.values else 0):
+        if len(case.lines) >= length:
+            break
+        with contextlib.suppress(IndexError, ValueError, ZeroDivisionError, RuntimeError, TypeError):
+            line = builder.choices(functions, weights)[0](builder, builder.value())
+            line = str(line) if isinstance(line, Statement) else f"v{len(case.lines)} = {line}"
+            used = {*case.tensors, *NAME.findall(line)}
+            tensors = {name: text for name, text in builder.tensors.items() if name in used}
+            case = _tried(builder, case.but(tensors=tensors, lines=[*case.lines, line]), device) or case
+    if not any(name[0] == "v" for name in case.outputs):
+        return draw(f"{seed}'", max_ranks, device)
+    read = {name for line in case.lines for name in NAME.findall(line.partition("=")[2])}
+    lines = [
+        each for line in case.lines for each in (line, *[BREAK] * (case.mode == "compile" and builder.chance(0.2)))
+    ]
+    return case.but(lines=lines, outputs=[name for name in case.outputs if name not in read or builder.chance(0.25)])
+
+
+def _empty_case(builder, max_ranks):
+    mesh = builder.choice([mesh for mesh in MESHES if math.prod(mesh) <= max_ranks])
+    is_large = builder.chance(0.12)
+    ndim = max(builder.one(1, 2, 2, 3, 3, 4, 4, 4, 4, 4, 5), len(mesh), 2 * is_large)
+    shard = []
+    while len(shard) < len(mesh):
+        shard += {-builder.one(1, min(2, ndim), builder.randint(1, ndim))} - {*shard}
+    shape = [builder.one(1, 2, 2, 3, 4) if dim < ndim - 2 else builder.randint(1, 14) for dim in range(ndim)]
+    if builder.chance(0.25):
+        shape[builder.choice(shard)] = builder.randint(15, 300)
+    elif builder.chance(0.3):
+        shape[shard[0]] = builder.randint(1, mesh[0] + 1)  # some shards are empty
+    while is_large and math.prod(shape) < 1.5 * KERNEL_ELEMENTS:
+        dim = builder.randrange(ndim > 2, ndim)
+        shape[dim] += builder.randint(1, shape[dim]) * (shape[dim] < 300)
+    dtype = torch.float32 if is_large else builder.choices(list(DTYPES), list(DTYPES.values()))[0]
+    mode = builder.word("graph graph graph compile compile ops")
+    builder.start(shard, mode)
+    builder.tensors["x0"] = builder.laid_out(shape, dtype, *(() if is_large else _magnitude(builder, dtype)))
+    return Case(
+        dict(builder.tensors),
+        [],
+        [],
+        mesh,
+        None if builder.chance(0.08) else tuple(shard),
+        mode,
+        dtensors=mode != "graph" and builder.flag(),
+        kernels=builder.chance(0.8),
+        machine=builder.word("cpu cpu nvlink"),
+        budget=builder.one(1.0, 1.2) if mode == "graph" and builder.chance(0.25) else None,
+        autocast=builder.word("bfloat16 float16") if dtype == torch.float32 and builder.chance(0.1) else None,
+        own_draws=mode == "graph" and builder.chance(0.15),
+        leaves=builder.chance(0.7),
+    )
+
+
+def _magnitude(builder, dtype):
+    """A scale and a mean."""
+    if not is_inexact(dtype):
+        return builder.one(3, 99, 99, 2**62), 0
+    if dtype.itemsize == 1 or builder.flag():
+        return 1, 0
+    largest = torch.finfo(dtype).max
+    root = 10.0 ** round(math.log10(largest) / 2)
+    if root < 1e3:  # sums overflow
+        return builder.one((largest / 4, 0), (largest / 5, 0), (1e-3, 0), (8, 1000))
+    return builder.one((root / 1e3, 0), (1e3 / root, 0), (root / 100, root * 10), (root / 100, root * 10), (1, 1000))
+
+
+def _tried(builder, case, device):
+    """The case with all its values as outputs, if eager mode runs it and gets only finite numbers."""
+    made = [line.partition(" = ")[0] for line in case.lines if NAME.fullmatch(line.partition(" = ")[0])]
+    case = case.but(outputs=[name for name in made if name[0] == "v"])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            results = run_step(case, device=device)
+    except Exception:
+        return None
+    for x in results.values():
+        if x.numel() > MAX_ELEMENTS or x.ndim > 6 or not (x.numel() or builder.chance(0.1)):
+            return None
+        if not widened(x).isfinite().all():
+            return None
+    builder.values = [Value(name, results[name]) for name in ["x0", *case.outputs]]
+    return case

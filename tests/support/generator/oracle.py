@@ -1,0 +1,115 @@
+"""Whether results equal eager mode's, up to rounding.
+
+A drawn program may amplify rounding without limit, or branch on it. So before a difference counts, the eager run is
+repeated with a few units of noise in the last place of every operand and result that an op rounds. We may be as far
+from eager mode as a small multiple of what that noise does.
+"""
+
+import math
+import re
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from generator.case import SHARING, run_step
+
+UNITS = {8: 1e4, 4: 100, 2: 2, 1: 0}  # in the last place, by a float's bytes, that need no second look
+NOISE_UNITS = 2
+NOISY_RUNS = 12
+FACTOR = 4
+
+# Ops that only move or select values.
+EXACT = re.compile(
+    r"(clone|copy|_to_copy|cat|stack|flip|roll|repeat|_unsafe_view|index|_unsafe_index|index_select|gather|scatter"
+    r"|embedding|where|masked_fill|relu|abs|neg|clamp\w*|a?max|a?min|m..imum|sort|topk|kthvalue|\w*median|mode|cumm.."
+    r"|\w*_pad(_nd|\dd)|(adaptive_)?max_(un)?pool\dd(_with_indices)?|_?upsample_nearest(_exact)?\dd|im2col|pixel_\w+"
+    r"|(slice|select)_(backward|scatter)|(new_)?(zeros|ones|full|empty)\w*|fill|zero|complex|_?conj\w*|tri[lu]"
+    r"|eq|ne|[lg][te]|argm..|any|all|bucketize|floor|ceil|round|trunc|sign|rand\w*|bernoulli|uniform|normal"
+    r"|lift_fresh\w*|set|scalar_tensor)_?"
+)
+
+
+def widened(x):
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+def _is_inexact(x):
+    return x.is_floating_point() or x.is_complex()
+
+
+class _Noisy(TorchDispatchMode):
+    def __init__(self, seed):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def _shaken(self, x):
+        if not _is_inexact(x) or x.itemsize == 1:
+            return x
+        info = torch.finfo(x.dtype)
+        units = NOISE_UNITS * (2 * torch.rand(x.shape, dtype=torch.float64, generator=self.generator) - 1)
+        error = (widened(x).abs() + info.tiny).nan_to_num(0, 0) * units.to(x.device) * info.eps
+        return torch.empty_like(x).copy_(widened(x) + error * (1 + 1j if x.is_complex() else 1))
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.is_view or torch.Tag.inplace_view in op.tags or EXACT.fullmatch(op.overloadpacket.__name__):
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:
+            result = op(*args, **kwargs)
+            return result.copy_(self._shaken(result)) if result is args[0] else result
+        return tree_map_only(torch.Tensor, self._shaken, op(*tree_map_only(torch.Tensor, self._shaken, args), **kwargs))
+
+
+def _distance(got, want):
+    if not _is_inexact(want):
+        return 0.0 if torch.equal(got, want) else max((widened(got) - widened(want)).abs().max().item(), 1.0)
+    got, want = widened(got), widened(want)
+    same = (got == want) | (got.isnan() & want.isnan())
+    return (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf).max().item() if got.numel() else 0.0
+
+
+def _largest(x):
+    return widened(x).abs().nan_to_num(0, 0).max().item() if x.numel() else 0.0
+
+
+def _allowance(want):
+    if not _is_inexact(want):
+        return 0
+    info = torch.finfo(want.dtype)
+    return UNITS[info.bits // 8] * info.eps * (_largest(want) + info.tiny)
+
+
+def _spread(case, names, device):
+    """How far noise moves each result."""
+    calm, spread = run_step(case, device=device), dict.fromkeys(names, 0.0)
+    for seed in range(NOISY_RUNS):
+        try:
+            noisy = run_step(case, device=device, within=_Noisy(seed))
+        except (RuntimeError, IndexError):  # such as a probability that has left [0, 1]
+            continue
+        spread = {name: max(spread[name], _distance(noisy[name], calm[name])) for name in names}
+    return spread
+
+
+def assert_equal(case, got, expected, device="cpu"):
+    """Returns whether rounding alone could move some result by more than its size, so that it proves little."""
+    assert got.keys() == expected.keys(), f"the results are {sorted(got)}, not {sorted(expected)}"
+    names, expected = list(got), dict(expected)
+    for one, other in (got[SHARING] & ~expected.pop(SHARING)).nonzero().tolist():
+        raise AssertionError(f"{names[one]} and {names[other]} share memory, but do not in one process")
+    for name, want in expected.items():
+        have = got[name]
+        assert (have.dtype, have.shape) == (want.dtype, want.shape), (
+            f"{name} is {have.dtype} {tuple(have.shape)}, not {want.dtype} {tuple(want.shape)}"
+        )
+    distances = {name: _distance(got[name], want) for name, want in expected.items()}
+    if not (doubtful := [name for name, want in expected.items() if distances[name] > _allowance(want)]):
+        return False
+    spread = _spread(case, doubtful, device)
+    for name in doubtful:
+        assert distances[name] <= FACTOR * spread[name] + _allowance(expected[name]), (
+            f"{name} differs by {distances[name]:.1e}; it reaches {_largest(expected[name]):.1e}, "
+            f"and rounding moves it by {spread[name]:.1e}"
+        )
+    return any(FACTOR * spread[name] >= _largest(expected[name]) for name in doubtful)

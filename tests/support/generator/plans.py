@@ -1,0 +1,79 @@
+"""What the plans of a case show: which rules and exchanges ran sharded, and what was gathered."""
+
+import re
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.rules import REGISTRY
+from spmd_compiler.rules.registry import is_random
+from spmd_compiler.sharding.placements import Partial, split_dims
+
+EXCHANGES = {
+    "slice from Replicate to Shard",
+    "slice from Replicate to Halo",
+    "mask from Replicate to Partial(sum)",
+    "mask from Shard to Partial(sum)",
+    "mask from Overlap to Partial(sum)",
+    "halo from Shard to Halo",
+    "halo from Shard to Shard",
+    "halo from Overlap to Shard",
+    "all_to_all from Shard to Shard",
+    "all_gather from Shard to Replicate",
+    "all_gather from Partial(moments) to Replicate",
+    "all_gather from Partial(complex_prod) to Replicate",
+    "broadcast from Partial(first) to Replicate",
+    "reduce_scatter from Partial(sum) to Shard",
+    *(f"all_reduce from Partial({op}) to Replicate" for op in ("sum", "max", "min", "prod")),
+    "reduce_bucket",
+}
+
+# These need some dimension whole. They move the split to another, and may find none that is free.
+NEEDS_A_FREE_DIMENSION = re.compile(
+    r"_fft_\w+|cum\w+|logcumsumexp|sort|topk|kthvalue|\w*median|mode|max_unpool\dd|grid_sampler\w+|diagonal"
+    r"|gather|scatter\w*|(_unsafe_)?index(_put)?|embedding|bucketize|attention\w*|view_as_complex"
+)
+
+
+def _name(op):
+    return str(getattr(op, "overloadpacket", op))
+
+
+def required():
+    """Every op that has a rule of its own, and every kind of exchange."""
+    built_in = (op for op in REGISTRY.rules if op.namespace in ("aten", "prims", "spmd"))
+    return {_name(op) for op in built_in if not torch_private.is_composite(op)} | EXCHANGES
+
+
+def _nodes(programs):
+    return (node for program in {id(each): each for each in programs}.values() for node in program.graph.nodes)
+
+
+def coverage(programs):
+    covered = set()
+    for node in _nodes(programs):
+        if step := ir.step_of(node):
+            before, after = (p if isinstance(p, Partial) else type(p).__name__ for p in (step.before, step.after))
+            covered.add(f"{step.kind} from {before} to {after}")
+        elif node.target is ir.reduce_bucket:
+            covered.add("reduce_bucket")
+        elif ir.is_op(node) and any(work and work[-1] > 1 for work in ir.choice_of(node).work):
+            covered.add(_name(node.target))
+    return covered
+
+
+def count_ops(programs):
+    return sum(map(ir.is_op, _nodes(programs)))
+
+
+def assert_no_needless_fallback(programs):
+    for node in _nodes(programs):
+        if ir.is_op(node) and ir.choice_of(node).gathered and not _may_gather(node):
+            layouts = [tuple(map(str, layout)) for layout in ir.decision_of(node).query.layouts]
+            raise AssertionError(f"{node.target} falls back, although it has a rule: {layouts}")
+
+
+def _may_gather(node):
+    if not REGISTRY.rule_for(node.target) or is_random(node.target):
+        return True
+    if any(len(set(dims)) < len(dims) for dims in map(split_dims, ir.decision_of(node).query.layouts)):
+        return True  # a view has merged two split dimensions, and a window can follow only one
+    return bool(NEEDS_A_FREE_DIMENSION.fullmatch(node.target.overloadpacket.__name__))

@@ -1,0 +1,70 @@
+"""Makes a failing case smaller. A try takes a second, so it works on whole lines, not on the draws behind them."""
+
+import dataclasses
+import math
+import re
+
+from generator.case import NAME, Case, run_step
+
+
+def shrink(case, still_fails):
+    """`still_fails` takes a case that one eager process can run."""
+    is_smaller = True
+    while is_smaller:
+        is_smaller = False
+        for simplify in (_one_output, _fewer_lines, _plainer_options, _plainer_tensors):
+            while smaller := next((each for each in _valid(simplify(case), case) if still_fails(each)), None):
+                case, is_smaller = smaller, simplify is not _one_output
+    return case
+
+
+def _valid(candidates, case):
+    for each in candidates:
+        used = {name for line in (*each.lines, *each.outputs) for name in NAME.findall(line)} | {"x0"}
+        each = each.but(tensors={name: text for name, text in each.tensors.items() if name in used})
+        try:
+            run_step(each)
+        except Exception:
+            continue
+        if each != case and each.outputs:
+            yield each
+
+
+def _without_dead_lines(case):
+    needed, lines = set(case.outputs), []
+    for line in reversed(case.lines):
+        made, names = line.partition(" = ")[0], NAME.findall(line)
+        if made in needed or (not NAME.fullmatch(made) and (not names or needed & {"x0", *names})):
+            needed |= set(names)
+            lines.append(line)
+    return case.but(lines=lines[::-1])
+
+
+def _one_output(case):
+    for line in case.lines:
+        if NAME.fullmatch(made := line.partition(" = ")[0]) and case.outputs != [made]:
+            yield _without_dead_lines(case.but(outputs=[made]))
+
+
+def _fewer_lines(case):
+    """Whoever read the result of a line reads its first operand instead."""
+    for at, line in reversed(list(enumerate(case.lines))):
+        rest, (made, _, expression) = [*case.lines[:at], *case.lines[at + 1 :]], line.partition(" = ")
+        if len(case.outputs) > 1 or made not in case.outputs:
+            yield case.but(lines=rest, outputs=[name for name in case.outputs if name != made])
+        if NAME.fullmatch(made) and (source := re.search(r"\b[xv]\d+\b", expression)) and made not in case.outputs:
+            yield case.but(lines=[re.sub(rf"\b{made}\b", source[0], each) for each in rest])
+
+
+def _plainer_options(case):
+    if math.prod(case.mesh) > 2 and case.shard:
+        yield from (case.but(mesh=(min(ranks, 2),), shard=(dim,)) for ranks, dim in zip(case.mesh, case.shard))
+    for field in dataclasses.fields(Case)[5:]:
+        if not (field.name == "mode" and case.dtensors):
+            yield case.but(**{field.name: field.default})
+
+
+def _plainer_tensors(case):
+    for name, text in case.tensors.items():
+        for pattern in (r", scale=[^,)]+(, mean=[^,)]+)?", r"\.requires_grad_\(\)", r"\.contiguous\(.*?\)"):
+            yield case.but(tensors=case.tensors | {name: re.sub(pattern, "", text)})

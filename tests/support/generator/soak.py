@@ -1,0 +1,159 @@
+"""Run drawn programs until the time is up, and print each failure as a test to paste."""
+
+import argparse
+import collections
+import dataclasses
+import faulthandler
+import gc
+import itertools
+import logging
+import multiprocessing
+import os
+import re
+import secrets
+import statistics
+import sys
+import textwrap
+import time
+import traceback
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import torch
+
+from generator import draw, plans, real_ranks, verify
+from generator.case import BREAK
+from generator.shrinking import shrink
+
+HANG = 300  # seconds for one program
+SHRINKING = 60  # seconds for one failure
+
+
+@dataclasses.dataclass
+class Outcome:
+    seed: int
+    lines: int = 0
+    verdict: object = None
+    failure: str | None = None  # the kind of it
+    report: str = ""
+
+
+def kind_of(error):
+    """What stays the same while a case shrinks."""
+    text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return re.sub(r"\b[xwv]\d+(\.grad)?|[-+\d.e]*\d|\binf\b|\[.*", "", text)[:90]
+
+
+def _error_of(case):
+    faulthandler.dump_traceback_later(HANG, exit=True)
+    try:
+        return None, verify(case)
+    except Exception as error:
+        return error, None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def examine(seed, seconds):
+    """`seconds` are for shrinking."""
+    case = draw(seed)
+    error, verdict = _error_of(case)
+    if error is None:
+        return Outcome(seed, sum(line != BREAK for line in case.lines), verdict)
+    kind, deadline = kind_of(error), time.monotonic() + seconds
+
+    def still_fails(smaller):
+        nonlocal error
+        if time.monotonic() > deadline or (other := _error_of(smaller)[0]) is None or kind_of(other) != kind:
+            return False
+        error = other
+        return True
+
+    test = shrink(case, still_fails).as_test(f"seed_{seed}")
+    places = "".join(traceback.format_tb(error.__traceback__)[-3:]) * (type(error) is not AssertionError)
+    comment = "".join(f"# {line}\n" for line in f"{places}{type(error).__name__}: {str(error)[:400]}".splitlines())
+    return Outcome(seed, failure=kind, report=comment + test)
+
+
+def _prepare():
+    torch.set_num_threads(1)
+    logging.disable(logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    faulthandler.enable()
+    gc.freeze()  # tracing makes many objects, and each collection would walk all of torch
+    gc.set_threshold(50_000)
+
+
+def _work(seeds, deadline, args, outcomes):
+    """Programs run in another process, which a crash or a hang may end."""
+    while time.monotonic() < deadline:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare) as worker:
+            for _ in range(500):  # torch's caches only grow
+                has_enough = args.first and any(each.failure for each in outcomes)
+                if time.monotonic() > deadline or has_enough or (seed := next(seeds, None)) is None:
+                    return
+                try:
+                    outcomes.append(outcome := worker.submit(examine, seed, args.shrink).result())
+                except BrokenProcessPool:
+                    outcomes.append(Outcome(seed, failure="crash or hang"))
+                    print(f"# Seed {seed} crashed or hung. To see it: scripts/soak --show {seed}\n", flush=True)
+                    break
+                if outcome.failure:
+                    print(outcome.report, flush=True)
+
+
+def summary(outcomes, seconds):
+    passed = [each for each in outcomes if each.verdict]
+    failures = collections.Counter(each.failure for each in outcomes if each.failure)
+    lines = [f"{len(outcomes)} programs in {seconds:.0f} s, of which {failures.total()} failed."]
+    lines += [f"  {count} x {kind}" for kind, count in failures.most_common()]
+    lines += [
+        f"{len(outcomes) - len(passed) - failures.total()} raised an error, as they do under plain torch.compile."
+    ]
+    if passed:
+        needed, weak = plans.required(), sum(each.verdict.is_weak for each in passed)
+        missed = needed.difference(*(each.verdict.covered for each in passed))
+        lines += [
+            f"The median program has {statistics.median(each.lines for each in passed):g} lines, which become "
+            f"{statistics.median(each.verdict.ops for each in passed):g} ops with their backward.",
+            f"In {weak}, a result differed, but rounding alone moves it as much as its size.",
+            f"{len(needed) - len(missed)} of {len(needed)} rules and exchanges ran sharded.",
+            *[textwrap.shorten(f"Missed: {'; '.join(sorted(missed))}", 1500)] * bool(missed),
+        ]
+    return "\n".join(lines)
+
+
+def _on_ranks(seeds, device):
+    cases, start = {seed: real_ranks.compiled_case(seed) for seed in seeds}, time.monotonic()
+    failures = {seed: error for seed, error in real_ranks.failures_on_ranks(cases, device).items() if error}
+    for seed, error in failures.items():
+        print(textwrap.indent(error[-1500:], "# ") + cases[seed].as_test(f"seed_{seed}"))
+    print(f"{len(cases)} programs on real ranks in {time.monotonic() - start:.0f} s, of which {len(failures)} failed.")
+    return not failures
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    add = parser.add_argument
+    add("--minutes", type=float, default=5, help="how long to run (default: 5)")
+    add("--seed", type=int, default=secrets.randbelow(10**9), help="of the first program (default: a fresh one)")
+    add("--only", type=int, nargs="+", metavar="SEED", help="run just these programs")
+    add("--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
+    add("--first", action="store_true", help="stop at the first failure")
+    add("--shrink", type=float, default=SHRINKING, metavar="SECONDS", help=f"for each failure (default: {SHRINKING})")
+    add("--show", type=int, metavar="SEED", help="print this program as a test, and run nothing")
+    add("--compiled", type=int, metavar="N", help="instead, run N programs through Inductor on real ranks")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="for --compiled (default: cpu)")
+    args = parser.parse_args()
+    if args.show is not None:
+        return print(draw(args.show).as_test(f"seed_{args.show}"))
+    print(f"# Seeds from {min(args.only or [args.seed])}.\n", flush=True)
+    if args.compiled:
+        sys.exit(not _on_ranks(args.only or range(args.seed, args.seed + args.compiled), args.device))
+    seeds, start, outcomes = iter(args.only or itertools.count(args.seed)), time.monotonic(), []
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for job in [pool.submit(_work, seeds, start + 60 * args.minutes, args, outcomes) for _ in range(args.jobs)]:
+            job.result()
+    print(summary(outcomes, time.monotonic() - start))
+    sys.exit(not outcomes or any(each.failure for each in outcomes))

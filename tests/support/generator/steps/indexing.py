@@ -1,0 +1,52 @@
+"""Ops whose indices are data."""
+
+from generator.builder import step
+
+
+def _resized(x, dim, size):
+    return tuple(size if at == dim % x.ndim else old for at, old in enumerate(x.shape))
+
+
+@step(2.5)
+def read(b, x):
+    dim, count = b.dim(x), b.randint(1, 9)
+    size = x.shape[dim]
+    rows, everywhere = b.indices(size, [count]), b.indices(size, _resized(x, dim, count))
+    return b.one(
+        f"{x}.gather({dim}, {everywhere})",
+        f"{x}.gather({dim}, {everywhere})",
+        f"{x}.index_select({dim}, {rows})",
+        f"{x}{b.at(dim, f'{rows} - {b.one(0, size)}')}",
+        f"{x}[..., {b.indices(x.shape[-2], [count, 1])}, {b.indices(x.shape[-1], [3])}]",
+        f"aten._unsafe_index({x}, [{'None, ' * (dim % x.ndim)}{rows}])",
+        f"F.embedding({x}.gt(0).long(), {b.weight([2, 3], x.floating().dtype)}, {b.one(None, 0)})",
+        f"torch.bucketize({x}.contiguous(), {b.constant('torch.tensor([-1, 0, 1])')})",
+    )
+
+
+@step(2)
+def write(b, x):
+    dim, other = b.dim(x), b.partner(x, False)
+    size, reduce = x.shape[dim], b.word("sum amax amin prod mean")
+    # Where an index is repeated, which value stays is undefined.
+    shuffled, order = b.constant(f"torch.rand({x.shape}).argsort({dim})"), b.constant(f"torch.randperm({size})")
+    anywhere, rows, skipped = b.indices(size, x.shape), b.indices(size, [size]), "None, " * (dim % x.ndim)
+    return b.one(
+        f"{x}.scatter({dim}, {shuffled}, {other})",
+        f"{x}.scatter({dim}, {anywhere}, 2)",
+        f"{x}.scatter_add({dim}, {anywhere}, {other})",
+        f"{other}{b.at(dim, ':1')}.scatter_add({dim}, {anywhere} * 0, {x})",
+        f"{x}.scatter_reduce({dim}, {anywhere}, {other}, '{reduce}', include_self={b.flag()})",
+        f"{x}.index_add({dim}, {rows}, {other})",
+        f"{x}.index_copy({dim}, {order}, {other})",
+        f"{x}.index_fill({dim}, {rows}[:2], 1)",
+        f"aten.{b.word('index_put _unsafe_index_put')}({x}, [{skipped}{rows}], {other}, True)",
+    )
+
+
+@step()
+def grid_sample(b, x):
+    x = x.with_dims(b.one(4, 4, 5))
+    grid = b.weight([x.shape[0], *b.several(x.ndim - 2, 1, 7), x.ndim - 2], x.dtype, 0.6)
+    modes = f"'{b.word('bilinear nearest bicubic')}', '{b.word('zeros border reflection')}'"
+    return f"F.grid_sample({x}, {grid}, {modes}, {b.flag()})"

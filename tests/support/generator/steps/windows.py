@@ -1,0 +1,86 @@
+"""Convolution, pooling and resampling."""
+
+from generator.builder import step
+
+
+def _spatial(b, x, most=3):
+    """`x` with a batch and channels, and the number of its other dimensions."""
+    count = min(max(x.ndim - 2, 1), most) if b.chance(0.7) else b.randint(1, most)
+    return x.with_dims(count + 2), count
+
+
+@step(4)
+def convolution(b, x):
+    x, count = _spatial(b, x)
+    channels, transposed = x.shape[1], b.chance(0.25)
+    groups = b.one(1, 1, channels, 2 - channels % 2)
+    outputs, kernel = (
+        groups * b.one(1, 1, 2, 3),
+        b.one(b.several(count, 1, 4), (3,) * count, (1,) * count, (2,) * count),
+    )
+    stride, dilation = (b.one((1,) * count, b.several(count, 1, 3)) for _ in range(2))
+    stride, padding = b.one(stride, stride, kernel), b.one((0,) * count, b.several(count, 0, 3))
+    shape = (channels, outputs // groups) if transposed else (outputs, channels // groups)
+    weight, bias = b.weight((*shape, *kernel), x.dtype), b.weight([outputs], x.dtype) if b.flag() else None
+    options = f"{stride}, {padding}, dilation={dilation}, groups={groups}"
+    if transposed:
+        options += f", output_padding={tuple(b.randrange(max(pair)) for pair in zip(stride, dilation))}"
+    return f"F.conv{'_transpose' * transposed}{count}d({x}, {weight}, {bias}, {options})"
+
+
+def _pooling(b, count):
+    kernel = b.several(count, 1, 4)
+    return f"{kernel}, {b.several(count, 1, 3)}, {tuple(b.randint(0, k // 2) for k in kernel)}, ceil_mode={b.flag()}"
+
+
+@step(2.5)
+def average_pool(b, x):
+    x, count = _spatial(b, x)
+    divisor = ", divisor_override=3" * (count > 1 and b.chance(0.2))
+    return f"F.avg_pool{count}d({x}, {_pooling(b, count)}, count_include_pad={b.flag()}{divisor})"
+
+
+@step(2)
+def max_pool(b, x):
+    x, count = _spatial(b, x)
+    if b.chance(0.2):
+        return f"F.max_unpool{count}d(*F.max_pool{count}d({x}, {b.one(1, 2)}, 2, return_indices=True), 2)"
+    pooled = f"F.max_pool{count}d({x}, {_pooling(b, count)}, dilation={b.one(1, 1, 2)}"
+    return pooled + b.one(")", ")", ", return_indices=True)[1]")
+
+
+@step(1.2)
+def adaptive_pool(b, x):
+    x, count = _spatial(b, x)
+    size = tuple(b.one(1, b.randint(1, size + 2)) for size in x.shape[2:])
+    return b.one(
+        f"F.adaptive_avg_pool{count}d({x}, {size})",
+        f"F.adaptive_max_pool{count}d({x}, {size}, return_indices=True)[{b.one(0, 0, 1)}]",
+    )
+
+
+@step(3.5)
+def interpolation(b, x):
+    x, count = _spatial(b, x)
+    mode = b.one("nearest", "nearest", "nearest-exact", "nearest-exact", "area", *["linear", "cubic"] * 2)
+    options = ""
+    if mode in ("linear", "cubic"):
+        mode, options = ("", "bi", "tri")[count - 1] + mode, f", align_corners={b.flag()}"
+        options += ", antialias=True" * (count == 2 and b.chance(0.3))
+    if b.flag():
+        size = tuple(b.one(size, 2 * size, b.randint(2, 2 * size + 2), b.randint(2, 140)) for size in x.shape[2:])
+        return f"F.interpolate({x}, {size}, mode='{mode}'{options})"
+    scales = tuple(b.one(2, 0.5, 1.5, 1.01, round(b.uniform(0.3, 3), 2)) for _ in range(count))
+    if "antialias" in options and x.shape[-1] * scales[-1] < 2:
+        raise ValueError("ATen's antialiasing is itself wrong for a result of one column")
+    return f"F.interpolate({x}, scale_factor={scales}, mode='{mode}'{options})"
+
+
+@step()
+def sliding_view(b, x):
+    image, geometry = x.with_dims(4), f"{b.several(2, 1, 3)}, {b.one(1, 2)}, {b.one(0, 1)}, {b.several(2, 1, 2)}"
+    return b.one(
+        f"{x}.unfold({b.dim(x)}, {b.randint(1, 4)}, {b.randint(1, 3)}) * 1",
+        f"F.unfold({image}, {geometry})",
+        f"F.fold(F.unfold({image}, {geometry}), {image.shape[2:]}, {geometry})",
+    )

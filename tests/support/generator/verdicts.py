@@ -1,0 +1,93 @@
+"""Runs a case on simulated ranks, and judges its results and its plan."""
+
+import contextlib
+import dataclasses
+import warnings
+
+import torch
+
+from generator import plans
+from generator.case import run_step
+from generator.oracle import assert_equal
+from spmd_compiler.eager.tensor import whole
+from spmd_compiler.errors import GraphBreak, OverBudget
+from spmd_compiler.options.parse import parse_options
+from spmd_compiler.planner.capture import compile_joint
+from spmd_compiler.planner.pipeline import Planner
+from spmd_compiler.plans.recording import GraphRun
+from spmd_compiler.testing.simulated_ranks import SimulatedTeam
+from spmd_compiler.testing.simulator import Simulator
+
+
+@dataclasses.dataclass
+class Verdict:
+    """Of a case that did not fail."""
+
+    covered: set  # the rules and exchanges that ran sharded
+    ops: int  # ATen's, in the forward and the backward
+    is_weak: bool  # whether rounding alone could explain any value of some result
+
+
+def keywords_of(case):
+    return {"mesh": case.mesh, "shard": case.shard, "kernels": case.kernels, "fallback_random": not case.own_draws}
+
+
+def stance_of(case):
+    return torch.compiler.set_stance("force_eager") if case.mode == "ops" else contextlib.nullcontext()
+
+
+def verify(case):
+    """Raises unless the ranks compute what one eager process does, and gather only what they must.
+
+    None if they raise, and so does `torch.compile` in one process.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            got, programs = _simulate(case)
+        except RuntimeError:
+            if torch_can_compile(case):
+                raise
+            return None
+        expected = _simulate(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_draws else run_step(case)
+        is_weak = assert_equal(case, got, expected)
+    plans.assert_no_needless_fallback(programs)
+    return Verdict(plans.coverage(programs), plans.count_ops(programs), is_weak)
+
+
+def torch_can_compile(case, backend="aot_eager", device="cpu"):
+    torch.compiler.reset()
+    try:
+        run_step(case, lambda module: torch.compile(module, backend=backend), device)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _simulate(case):
+    torch.compiler.reset()
+    options = parse_options(keywords_of(case) | {"machine": case.machine})
+    if case.mode == "graph":
+        with contextlib.suppress(GraphBreak):
+            return _as_one_graph(case, options)
+    team = SimulatedTeam(options)
+    with stance_of(case):
+        results = run_step(case, lambda module: team.wrap(module, case.dtensors), whole=whole)
+    return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
+
+
+def _as_one_graph(case, options):
+    programs = []
+
+    def simulate(joint, roles):
+        def plan(budget):
+            return Planner(joint, roles, dataclasses.replace(options, memory_budget=budget)).partition(case.mesh)
+
+        try:
+            programs.append(plan(case.budget and 1))
+        except OverBudget as error:
+            programs.append(plan(int(error.least * case.budget)))
+        simulator = Simulator(programs[-1])
+        return simulator.forward, simulator.backward
+
+    return run_step(case, lambda module: compile_joint(module, options, simulate)), programs
