@@ -49,7 +49,7 @@ def localize(
         ir.note(new, ir.info(old).origin)
     module.graph.eliminate_dead_code()
     if program.tangents:
-        snapshot_inputs(module.graph, [own[x] for x in torch_private.inputs_written_afterwards(program.graph)])
+        snapshot_inputs(module.graph, [own[x] for x in program.written_afterwards])
     return module
 
 

@@ -122,7 +122,7 @@ class _Propagation:
         self.unpinned[node] = layout
         if pin := self.program.pins.get(node):
             layout = tuple(have if _is_split_alike(have, want) else want for have, want in zip(layout, pin))
-        elif value := self.pinned_gradients.get(node):
+        elif (value := self.pinned_gradients.get(node)) and value in self.unpinned:
             # A gradient moves back where its value moved, or the rest of the backward would follow it.
             layout = tuple(p if isinstance(p, Shard) else REPLICATE for p in self.unpinned[value])
         ir.note(node, ir.Placed(given, layout))

@@ -8,6 +8,8 @@
 One process keeps a copy wherever its backward needs one. A rank may not: its part of a copy can be a view, a kernel
 can absorb an op, and Inductor drops clones and repeats cheap ops. A snapshot is a clone that nothing drops or
 repeats until the forward and the backward are apart. It takes memory only if the backward reads it.
+
+Of any other input, the backward keeps the tensor itself and never a view, so that autograd notices a later write.
 """
 
 from __future__ import annotations
@@ -32,10 +34,14 @@ def snapshot_inputs(graph: fx.Graph, written_afterwards: list[fx.Node]) -> None:
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {_storage(node.all_input_nodes[0]) for node in writes if not ir.is_backward(node)}
     written |= set(map(_storage, written_afterwards))
-    forward = (node for node in graph.nodes if ir.is_tensor(node) and not ir.is_backward(node))
+    forward = [node for node in graph.nodes if ir.is_tensor(node) and not ir.is_backward(node)]
     aliases = [node for node in forward if node not in writes and _storage(node) in written]
     for alias in aliases:
         _read_through_snapshot(alias, {*aliases, *writes, graph.output_node()})
+    others = {_storage(node) for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)} - written
+    for node in forward:
+        if getattr(node.target, "is_view", False) and _storage(node) in others:
+            torch_private.tag_recomputed(node)
 
 
 def take_snapshots(graph: fx.Graph) -> None:

@@ -47,7 +47,7 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
         options.eager_random,
         torch_private.attention_settings(),
     )
-    return cache_keys.compiler_digest(), chosen, _pins(module), roles.main, sorted(roles.weights)
+    return cache_keys.compiler_digest(), chosen, _pins(module), roles.main, sorted(roles.weights), sorted(roles.written)
 
 
 def choose_mesh(

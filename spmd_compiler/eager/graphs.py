@@ -203,7 +203,7 @@ class Graph:
         if key not in variants or not variants[key].is_current():
             if main is not None and not (self.sharded or call.has_split):
                 inputs.check_shard(args[main].shape, team.options.shard)
-            roles = dataclasses.replace(self.roles, main=main)
+            roles = dataclasses.replace(self.roles, main=main, written=frozenset(self.edges.returned))
             with team.compiling():
                 plan = plan_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
                 compiled = plan.ranks.compile(plan, args, parts)

@@ -37,6 +37,7 @@ class Program:
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
     arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # placeholders that arrive in parts
     departures: dict[int, Edge] = field(default_factory=dict)  # the same for outputs, by position
+    written_afterwards: list[fx.Node] = field(default_factory=list)  # placeholders, between forward and backward
     is_one_op: bool = False  # whether autograd lies above it, so that a result may be a view of an operand
 
     def arrival(self, node: fx.Node) -> Layout:

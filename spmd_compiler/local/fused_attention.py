@@ -51,7 +51,9 @@ class Attention:
         for queries, blocks in self._blocks():
             parts = [self._forward(queries, *block) for block in blocks]
             total = functools.reduce(torch.logaddexp, [part for _, part in parts])
-            terms = [result * (part - total).exp() if len(parts) > 1 else result for result, part in parts]
+            terms = [result for result, _ in parts]
+            if len(parts) > 1:  # `total` is rounded, so shares of it would not add up to 1 where scores are large
+                terms = list(map(torch.mul, terms, torch.stack([part for _, part in parts]).softmax(0).unbind()))
             results.append(functools.reduce(torch.add, terms).to(self.query.dtype))
             sums.append(total)
         return rows.join(results, results[0], 2), rows.join(sums, sums[0], 2)

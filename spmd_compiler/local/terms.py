@@ -1,4 +1,4 @@
-"""A rank's term of a float16 sum or product is held in float32. It may be beyond 65504 where the result is not."""
+"""A rank's term of a float16 or float8 sum or product is held in float32. It may overflow where the result does not."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
+from spmd_compiler.sharding.placements import overflows_early
 from spmd_compiler.torch_private import pytree
 
 aten = torch.ops.aten
@@ -16,7 +17,7 @@ Tensor = torch.Tensor
 
 
 def in_float32(op: torch_private.Op, kernel: Callable[..., Any] | None) -> Callable[..., Any]:
-    """`op`, or the kernel that stands for it, with results that are not rounded to float16."""
+    """`op`, or the kernel that stands for it, with results that are not rounded."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
@@ -31,8 +32,8 @@ def in_float32(op: torch_private.Op, kernel: Callable[..., Any] | None) -> Calla
 
 def widened(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.float() if value.dtype == torch.float16 else value
-    return torch.float32 if value is torch.float16 else value
+        return value.float() if overflows_early(value.dtype) else value
+    return torch.float32 if isinstance(value, torch.dtype) and overflows_early(value) else value
 
 
 @functools.cache

@@ -28,6 +28,7 @@ class InputRoles:
     main: int | None
     weights: frozenset[int]  # parameters, buffers, module attributes and optimizer state
     names: dict[int | None, str] = field(default_factory=dict)
+    written: frozenset[int] = frozenset()  # that get new values from the graph's results, once it has run
 
 
 def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRoles:

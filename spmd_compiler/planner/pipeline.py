@@ -120,6 +120,8 @@ class Planner:
             machine=self.machine,
             input_names={node.name: self.roles.names.get(torch_private.input_index(node), "") for node in placeholders},
         )
+        program.written_afterwards = torch_private.inputs_written_afterwards(joint.graph)
+        program.written_afterwards += [x for x in placeholders if torch_private.input_index(x) in self.roles.written]
         canonicalize(program, self.options.eager_random)
         names = {node.name: node for node in program.graph.nodes}
         for node in names.values():

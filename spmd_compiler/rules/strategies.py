@@ -170,11 +170,10 @@ def _detours(
     source = max((query.ports[index] for index in split), key=numel)
     home = placements[source.index]
     assert isinstance(home, Shard)
-    usable = [
-        factor
-        for factor in factors
-        if isinstance(role := factor.ports.get(source), Part) and role.dim != home.dim and factor.extent > 1
-    ]
+    usable = [factor for factor in factors if isinstance(factor.ports.get(source), Part) and factor.extent > 1]
+    elsewhere = [factor for factor in usable if factor.ports[source].dim != home.dim]  # type: ignore[union-attr]
+    # Failing that, the same dimension may do if it is cut otherwise.
+    usable = elsewhere or [factor for factor in usable if not factor.follow(source, home)]
     candidates = []
     for factor in sorted(usable, key=lambda each: (math.ceil(each.extent / ranks) / each.extent, each.reduces)):
         strategy = factor.divide(Shard(0, even_bounds(factor.extent, ranks)), query.ports, query.operands)

@@ -127,6 +127,11 @@ def holds_terms(layout: Layout) -> bool:
     return any(isinstance(placement, Overlap) or placement in (SUM, Partial("prod")) for placement in layout)
 
 
+def overflows_early(dtype: torch.dtype) -> bool:
+    """Whether it is a float without the range of float32, which bfloat16 has."""
+    return dtype == torch.float16 or (dtype.is_floating_point and dtype.itemsize == 1)
+
+
 def split_dims(layout: Layout) -> list[int]:
     return [placement.dim for placement in layout if isinstance(placement, Shard)]
 

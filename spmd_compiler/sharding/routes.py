@@ -30,6 +30,7 @@ from spmd_compiler.sharding.placements import (
     holds_terms,
     is_coherent,
     largest_shape,
+    overflows_early,
     row_count,
     with_placement,
 )
@@ -161,7 +162,7 @@ def sent_bytes_by_rank(tensor: TensorType, step: Step, mesh: tuple[int, ...]) ->
 def wire_itemsize(tensor: TensorType, source: Layout, axis: int) -> int:
     """Narrow floats are reduced as float32, and integers that some backend lacks as int64."""
     dtype, before = tensor.dtype, source[axis]
-    if dtype == torch.float16 and holds_terms(source):
+    if overflows_early(dtype) and holds_terms(source):
         return 4
     if not isinstance(before, Partial) or before.op == "first" or dtype.is_complex or dtype == torch.bool:
         return dtype.itemsize

@@ -60,14 +60,14 @@ class _SimulatedRanks(RecordingRanks):
 
         @contextlib.contextmanager
         def resuming(node: Any, *_: Any) -> Iterator[None]:
-            simulator.values = node.simulated_values
+            simulator.values, simulator.versions = node.simulated
             yield
 
         def call(*args: Any) -> Any:
             nonlocal is_guarded
             results = function(*args)
             if node := torch_private.compiled_node(results, args):
-                node.simulated_values = simulator.values
+                node.simulated = simulator.values, simulator.versions
                 if not is_guarded:
                     is_guarded = True
                     torch_private.around_backward(results, args, resuming)

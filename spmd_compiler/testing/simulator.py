@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
+from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.rules.registry import is_random
@@ -22,6 +23,10 @@ from spmd_compiler.testing.network import KINDS, Coordinate, Message, Network
 from spmd_compiler.torch_private import FUNCTIONAL
 
 UNINITIALIZED = ("aten.empty", "aten.new_empty")  # the ranks' copies of these would differ
+CHANGED_INPUT = (
+    "A graph's backward reads an input that has been modified by an inplace operation since. Real ranks would raise "
+    "too. Change a clone of the input instead."
+)
 
 
 class Simulator:
@@ -33,6 +38,8 @@ class Simulator:
         self.program = program = dataclasses.replace(program, arrivals=arrivals, departures=departures)
         self.graphs = {at: rank_program(program, at) for at in product(*map(range, program.mesh))}
         self.values: dict[Coordinate, dict[fx.Node, Any]] = {}  # of the forward that the next backward belongs to
+        self.versions: list[tuple[torch.Tensor, int]] = []  # the same, of the inputs that the backward reads
+        self.kept = {at for module in self.graphs.values() for at in _inputs_of_backward(module.graph)}
 
     def forward(self, *primals: Any) -> list[Any]:
         """The first rank works on `primals` themselves, and the others on copies."""
@@ -40,9 +47,12 @@ class Simulator:
         inputs = {at: [_copy(primal) for primal in primals] if any(at) else primals for at in self.graphs}
         outputs = self._run(inputs, backward=False)
         _assert_ranks_agree("input or buffer", inputs)
+        self.versions = [(primals[at], torch_private.version_of(primals[at])) for at in self.kept]
         return outputs
 
     def backward(self, *tangents: Any) -> list[Any]:
+        if any(torch_private.version_of(x) != version for x, version in self.versions):
+            raise SpmdError(CHANGED_INPUT)
         return self._run(dict.fromkeys(self.graphs, tangents), backward=True)
 
     def _run(self, inputs: dict[Coordinate, Any], backward: bool) -> list[Any]:
@@ -90,6 +100,19 @@ def _recomputed(graph: fx.Graph) -> list[fx.Node]:
     """What a real rank computes again for the backward, from inputs that may have changed."""
     forward = (node for node in graph.nodes if not ir.is_backward(node) and not is_random(node.target))
     return [node for node in forward if torch_private.checkpoint_of(node) is not None]
+
+
+def _inputs_of_backward(graph: fx.Graph) -> list[int]:
+    repeated = set(_recomputed(graph))
+    return [
+        at
+        for at, node in enumerate(graph.find_nodes(op="placeholder"))
+        if not ir.is_backward(node) and any(_is_read_later(user, repeated) for user in node.users)
+    ]
+
+
+def _is_read_later(node: fx.Node, repeated: set[fx.Node]) -> bool:
+    return ir.is_backward(node) or (node in repeated and any(_is_read_later(user, repeated) for user in node.users))
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ ATEN = """
 PRIMS = """
     abs acos add asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil clone conj_physical cos cosh
     div eq erf erfc exp exp2 expm1 fill floor fmod ge gt imag isfinite le log log1p log2 lt maximum minimum mul ne
-    neg pow real reciprocal remainder round rsqrt sign signbit sin sinh sqrt sub tan tanh trunc where
+    neg pow real reciprocal remainder round rsqrt sign sin sinh sqrt sub tan tanh trunc where
 """
 
 

@@ -106,9 +106,10 @@ class Builder(random.Random):
     def indices(self, size, shape):
         return self.constant(f"torch.randint({size}, {tuple(shape)})")
 
-    def noise(self, shape, dtype, scale=None, mean=0):
+    def noise(self, shape, dtype, scale=None, mean=0, holes=None):
         scale = scale or (1 if is_inexact(dtype) else 9)
         options = [f"dtype={dtype}", *[f"scale={scale:g}"] * (scale != 1), *[f"mean={mean:g}"] * bool(mean)]
+        options += [f"holes={holes}"] * bool(holes)
         return f"noise({', '.join([*map(str, shape), *options])})"
 
     def partner(self, x, broadcasts=True):
@@ -126,7 +127,7 @@ class Builder(random.Random):
         self.tensors[name := f"x{len(self.tensors)}"] = self.laid_out(shape, x.dtype)
         return name
 
-    def laid_out(self, shape, dtype, scale=None, mean=0):
+    def laid_out(self, shape, dtype, *magnitude):
         """An argument, in any order in memory, with gaps, or broadcast."""
         shape, suffix = list(shape), ""
         kind, dim = self.word("plain plain plain last permuted gaps broadcast"), self.randrange(max(len(shape), 1))
@@ -139,7 +140,7 @@ class Builder(random.Random):
             shape[dim], suffix = 2 * shape[dim] + 1, self.at(dim - len(shape), "1::2")
         elif kind == "broadcast" and shape and self.chance(0.4):
             suffix, shape[dim] = f".expand({shape})", 1
-        return self.noise(shape, dtype, scale, mean) + suffix + ".requires_grad_()" * self.is_trained(dtype)
+        return self.noise(shape, dtype, *magnitude) + suffix + ".requires_grad_()" * self.is_trained(dtype)
 
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]

@@ -16,8 +16,10 @@ SHARING = "shared memory"  # the result that says which of the others have one s
 BREAK = "torch._dynamo.graph_break()"
 
 
-def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0):
-    """Integers are uniform within `scale` of zero, as far as their type goes."""
+def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0, holes=None):
+    """Integers are uniform within `scale` of zero, as far as their type goes. `holes` replaces a few numbers."""
+    if holes is not None:
+        return noise(*shape, dtype=dtype, scale=scale, mean=mean).masked_fill(torch.rand(shape) < 0.04, holes)
     if dtype == torch.bool:
         return torch.rand(shape) < 0.5
     if dtype.is_floating_point or dtype.is_complex:
@@ -28,7 +30,15 @@ def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0):
     return torch.randint(low, high + 1, shape).to(dtype)
 
 
-NAMES = {"torch": torch, "F": F, "aten": torch.ops.aten, "prims": torch.ops.prims, "inf": math.inf, "noise": noise}
+NAMES = {
+    "torch": torch,
+    "F": F,
+    "aten": torch.ops.aten,
+    "prims": torch.ops.prims,
+    "inf": math.inf,
+    "nan": math.nan,
+    "noise": noise,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +55,8 @@ class Case:
     budget: float | None = None  # as a multiple of the least that the program can do with
     autocast: str | None = None
     own_draws: bool = False  # random numbers are ours, so the oracle is our program on one rank
+    calls: int = 1  # each finds the arguments and buffers that the last has left
+    order: int = 1  # of the derivative; 0 runs under no_grad
     leaves: bool = True  # if not, arguments that require grad are computed, and may be written
 
     def but(self, **changes):
@@ -102,14 +114,19 @@ def _step(case, model, tensors, device, place, whole):
     tensors |= {name: tensors[name].clone() for name in leaves if name[0] == "x" and not case.leaves}
     torch.manual_seed(0)
     with torch.autocast(torch.device(device).type, getattr(torch, case.autocast or "bfloat16"), bool(case.autocast)):
-        outputs = model(*(x for name, x in tensors.items() if name[0] == "x"))
+        for _ in range(case.calls):
+            with torch.set_grad_enabled(case.order > 0):
+                outputs = model(*(x for name, x in tensors.items() if name[0] == "x"))
     results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
     storages = [x.untyped_storage() for x in results.values()]
     results[SHARING] = torch.tensor([[one is other and one.size() > 0 for one in storages] for other in storages])
     if ends := [results[name] for name in case.outputs if results[name].requires_grad]:
         torch.manual_seed(1)
         tangents = [noise(*end.shape, dtype=end.dtype).to(end.device) for end in ends]
-        gradients = torch.autograd.grad(ends, list(leaves.values()), tangents, allow_unused=True)
+        sources = list(leaves.values())
+        gradients = torch.autograd.grad(ends, sources, tangents, create_graph=case.order > 1, allow_unused=True)
+        if slopes := [x for x in gradients if x is not None and x.requires_grad]:
+            gradients = torch.autograd.grad(sum(x.abs().square().sum() for x in slopes), sources, allow_unused=True)
         for (name, leaf), gradient in zip(leaves.items(), gradients):
             results[f"{name}.grad"] = torch.zeros_like(leaf) if gradient is None else whole(gradient)
     return {name: x.detach().resolve_conj().resolve_neg().cpu() for name, x in results.items()}

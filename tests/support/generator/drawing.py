@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from generator.builder import DTYPES, Builder, Statement, Value, is_inexact
+from generator.builder import DTYPES, FLOATS, Builder, Statement, Value, is_inexact
 from generator.case import BREAK, NAME, Case, run_step
 from generator.oracle import widened
 from generator.steps import STEPS
@@ -61,7 +61,10 @@ def _empty_case(builder, max_ranks):
     dtype = torch.float32 if is_large else builder.choices(list(DTYPES), list(DTYPES.values()))[0]
     mode = builder.word("graph graph graph compile compile ops")
     builder.start(shard, mode)
-    builder.tensors["x0"] = builder.laid_out(shape, dtype, *(() if is_large else _magnitude(builder, dtype)))
+    magnitude, order = (1, 0) if is_large else _magnitude(builder, dtype), builder.one(*[1] * 8, 0, 2)
+    if dtype in FLOATS and builder.chance(0.1):  # such as the land in a map of the sea
+        magnitude, order = (1, 0, builder.word("nan nan inf -inf")), 0
+    builder.tensors["x0"] = builder.laid_out(shape, dtype, *magnitude)
     return Case(
         dict(builder.tensors),
         [],
@@ -75,6 +78,8 @@ def _empty_case(builder, max_ranks):
         budget=builder.one(1.0, 1.2) if mode == "graph" and builder.chance(0.25) else None,
         autocast=builder.word("bfloat16 float16") if dtype == torch.float32 and builder.chance(0.1) else None,
         own_draws=mode == "graph" and builder.chance(0.15),
+        calls=2 if builder.chance(0.1) else 1,
+        order=min(order, 1) if mode == "graph" else order,  # one graph has no second derivative
         leaves=builder.chance(0.7),
     )
 
@@ -93,7 +98,7 @@ def _magnitude(builder, dtype):
 
 
 def _tried(builder, case, device):
-    """The case with all its values as outputs, if eager mode runs it and gets only finite numbers."""
+    """The case with all its values as outputs, if eager mode runs it and gets no overflow."""
     made = [line.partition(" = ")[0] for line in case.lines if NAME.fullmatch(line.partition(" = ")[0])]
     case = case.but(outputs=[name for name in made if name[0] == "v"])
     try:
@@ -105,7 +110,7 @@ def _tried(builder, case, device):
     for x in results.values():
         if x.numel() > MAX_ELEMENTS or x.ndim > 6 or not (x.numel() or builder.chance(0.1)):
             return None
-        if not widened(x).isfinite().all():
+        if not (widened(x).isfinite().all() or "holes" in case.tensors["x0"]):
             return None
     builder.values = [Value(name, results[name]) for name in ["x0", *case.outputs]]
     return case

@@ -14,10 +14,11 @@ import spmd_compiler
 from generator import Case, draw
 from generator.case import run_step
 from generator.oracle import assert_equal
-from generator.verdicts import keywords_of, stance_of
+from generator.verdicts import is_excused, keywords_of, stance_of
 from spmd_compiler.errors import OverBudget
 
 SECONDS = 400  # for each program
+EXCUSED = "It raises an error, as it does under plain torch.compile."
 
 
 def compiled_case(seed, max_ranks=4):
@@ -31,10 +32,19 @@ def verify_here(case, device="cpu"):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            got = _run(case, device, case.budget and 1)
-        except OverBudget as error:
-            got = _run(case, device, int(error.least * case.budget))
+            got = _within_budget(case, device)
+        except RuntimeError as error:
+            if is_excused(case, error, "inductor", device):
+                return EXCUSED
+            raise
         assert_equal(case, got, run_step(case, device=device), device)
+
+
+def _within_budget(case, device):
+    try:
+        return _run(case, device, case.budget and 1)
+    except OverBudget as error:
+        return _run(case, device, int(error.least * case.budget))
 
 
 def _run(case, device, budget):
@@ -61,7 +71,7 @@ def _run(case, device, budget):
 
 
 def failures_on_ranks(cases, device="cpu"):
-    """For each of `cases`, by name, its error or None. Those with as many ranks share a launch."""
+    """For each of `cases`, by name, its error, `EXCUSED` or None. Those with as many ranks share a launch."""
     found, pending = {}, dict(cases)
     while pending:
         count = math.prod(next(iter(pending.values())).mesh)
@@ -73,7 +83,7 @@ def failures_on_ranks(cases, device="cpu"):
             outcomes = [
                 rank.outcomes.get(str(number), {"error": f"It died or hung:\n{rank.log[-2000:]}"}) for rank in ranks
             ]
-            found[name] = next((each["error"] for each in outcomes if "error" in each), None)
+            found[name] = next((each["error"] for each in outcomes if "error" in each), outcomes[0].get("value"))
             del pending[name]
             if found[name] and any(sign in found[name] for sign in ("died or hung", "out of step")):
                 break  # the others get a new launch

@@ -126,10 +126,12 @@ def summary(outcomes, seconds):
 
 def _on_ranks(seeds, device):
     cases, start = {seed: real_ranks.compiled_case(seed) for seed in seeds}, time.monotonic()
-    failures = {seed: error for seed, error in real_ranks.failures_on_ranks(cases, device).items() if error}
+    errors = {seed: error for seed, error in real_ranks.failures_on_ranks(cases, device).items() if error}
+    failures = {seed: error for seed, error in errors.items() if error != real_ranks.EXCUSED}
     for seed, error in failures.items():
         print(textwrap.indent(error[-1500:], "# ") + cases[seed].as_test(f"seed_{seed}"))
     print(f"{len(cases)} programs on real ranks in {time.monotonic() - start:.0f} s, of which {len(failures)} failed.")
+    print(f"{len(errors) - len(failures)} raised an error, as they do under plain torch.compile.")
     return not failures
 
 

@@ -45,23 +45,26 @@ def verify(case):
         warnings.simplefilter("ignore")
         try:
             got, programs = _simulate(case)
-        except RuntimeError:
-            if torch_can_compile(case):
-                raise
-            return None
+        except RuntimeError as error:
+            if is_excused(case, error):
+                return None
+            raise
         expected = _simulate(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_draws else run_step(case)
         is_weak = assert_equal(case, got, expected)
     plans.assert_no_needless_fallback(programs)
     return Verdict(plans.coverage(programs), plans.count_ops(programs), is_weak)
 
 
-def torch_can_compile(case, backend="aot_eager", device="cpu"):
+def is_excused(case, error, backend="aot_eager", device="cpu"):
+    """Whether plain `torch.compile` raises too, or may: a graph's backward can read any input of that graph."""
+    if "modified by an inplace operation" in str(error) and (case.mode != "graph" or case.calls > 1):
+        return case.mode != "ops"
     torch.compiler.reset()
     try:
         run_step(case, lambda module: torch.compile(module, backend=backend), device)
     except RuntimeError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _simulate(case):

@@ -44,9 +44,9 @@ def write(b, x):
     )
 
 
-@step()
+@step(1.5)
 def grid_sample(b, x):
-    x = x.with_dims(b.one(4, 4, 5))
+    x = x.with_dims(b.one(4, 5))
     grid = b.weight([x.shape[0], *b.several(x.ndim - 2, 1, 7), x.ndim - 2], x.dtype, 0.6)
-    modes = f"'{b.word('bilinear nearest bicubic')}', '{b.word('zeros border reflection')}'"
+    modes = f"'{b.word('bilinear nearest' + ' bicubic' * (x.ndim == 4))}', '{b.word('zeros border reflection')}'"
     return f"F.grid_sample({x}, {grid}, {modes}, {b.flag()})"

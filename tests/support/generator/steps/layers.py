@@ -23,6 +23,31 @@ def product(b, x):
     )
 
 
+@step(2)
+def composite(b, x):
+    """Ops that reach the rules only through torch's decompositions."""
+    dim, other, image = b.dim(x), b.partner(x, False), x.with_dims(4)
+    return b.one(
+        f"torch.einsum('...ij,...kj->...ik', {x}, {other})",
+        f"torch.tensordot({x}, {other}, dims=([{dim}], [{dim}]))",
+        f"F.cosine_similarity({x}, {other}, {dim})",
+        f"F.pairwise_distance({x}, {other})",
+        f"torch.{b.word('trapezoid cumulative_trapezoid')}({x}, dim={dim})",
+        f"torch.gradient({x}, dim={dim})[0]",
+        f"{x}.nanmean({dim})",
+        f"{x}.renorm(2, {dim}, 1)",
+        f"{x}.tile({b.several(2, 1, 2)})",
+        f"torch.outer({x}.flatten()[:9], {x}.flatten()[-7:])",
+        f"F.local_response_norm({image}, {b.randint(1, 3)})",
+        f"F.lp_pool2d({image}, 2, {b.randint(1, 3)})",
+        f"F.prelu({image}, {b.weight([image.shape[1]], x.dtype)})",
+        f"F.channel_shuffle({image}, {b.choice(sympy.divisors(image.shape[1]))})",
+        f"F.one_hot({x}.gt(0).long(), 3)",
+        f"F.kl_div({x}.log_softmax({dim}), {other}.softmax({dim}), reduction='sum')",
+        f"torch.take_along_dim({x}, {x}.argmax({dim}, keepdim=True), {dim})",
+    )
+
+
 @step(3)
 def norm(b, x):
     normalized = x.shape[-b.randint(1, min(x.ndim, 3)) :]

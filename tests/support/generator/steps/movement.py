@@ -53,6 +53,8 @@ def reinterpret(b, x):
         f"torch.view_as_complex(torch.stack([{x}, {b.partner(x, False)}], -1))",
         f"x0.detach().view({b.one(torch.uint8, torch.int16, *same_size)})",
         f"{x}.diagonal({b.randint(-1, 1)}, {b.dim(x)}, {b.dim(x)})",
+        f"{x}.contiguous().as_strided({x.shape[::-1]}, {x.tensor.contiguous().stride()[::-1]}) * 1",
+        f"{x}.diagonal(0, 0, 1) * 1",
         f"{x}.{b.word('tril triu')}({b.randint(-1, 1)})",
     )
 

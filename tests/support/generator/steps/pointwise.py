@@ -80,7 +80,7 @@ def cast(b, x):
     return f"{x}.to({dtype})"
 
 
-@step(2)
+@step(4)
 def primitive(b, x):
     """Torch's decompositions call these. They take no gradients and do not broadcast."""
     (name, count), x = b.choice(PRIMS), x.floating().then(".detach()")
@@ -99,7 +99,7 @@ def primitive(b, x):
     return f"prims.{name}({x}{f', {x}.flip(-1)' * (count - 1)})"
 
 
-@step(1.5)
+@step(2.5)
 def internal(b, x):
     """Ops that the usual spellings do not reach."""
     plain, dim = f"{x}.detach()", b.dim(x) % x.ndim
@@ -107,6 +107,7 @@ def internal(b, x):
         f"prims.collapse_view({plain}.contiguous(), 0, {dim})",
         f"prims.split_dim({plain}, {dim}, 1)",
         f"prims.squeeze({plain}[None], [0])",
+        f"prims.{b.word('real imag view_of')}({plain} * 1j)",
     ]
     return b.one(
         f"prims.{b.word('sum prod amax amin')}({plain}, [{dim}])",
@@ -114,11 +115,13 @@ def internal(b, x):
         f"prims.clone({plain})",
         f"prims.fill({plain}, 2)",
         f"prims.reshape({plain}, [{x.tensor.numel()}])",
-        *views * (b.mode == "ops") * 2,
-        f"aten.{b.word('alias _neg_view _conj lift_fresh lift_fresh_copy')}({x}) + 1",
+        *views * (b.mode == "ops") * 4,
+        f"aten.{b.word('alias _neg_view _conj')}({x}) + 1",
+        f"aten.{b.word('lift_fresh lift_fresh_copy')}({plain}) + 1",
+        f"aten.{b.word('__lshift__ __rshift__')}({x}.gt(0).int(), {x}.lt(1).int())",
         f"aten._conj_physical({x} * 1j)",
         f"aten._reshape_alias({x}.contiguous(), [{x.tensor.numel()}], [1])",
-        f"aten._unsafe_view({x}.contiguous(), [{x.tensor.numel()}])",
+        f"aten._unsafe_view({x}.contiguous(), [{x.tensor.numel()}]).clone()",
         f"aten.fill({x}, 2) + {x}",
         f"aten.copy({plain}, {plain}.flip(-1))",
         f"aten.hardsigmoid_backward({plain}, {plain})",

@@ -29,7 +29,8 @@ def extreme(b, x):
     return x + b.one(
         f".{b.word('amax amin any all')}({_over(b, x)})",
         f".{b.word('max min any all argmax argmin')}()",
-        f".{b.word('any all argmax argmin')}({_over(b, x, b.dim(x))})",
+        f".{b.word('argmax argmin')}({_over(b, x, b.dim(x))})",
+        f".{b.word('any all')}({_over(b, x, b.dim(x))})",
         f".{b.word('max min')}({_over(b, x, b.dim(x))})[{b.one(0, 1)}]",
         f".aminmax(dim={b.dim(x)})[{b.one(0, 1)}]",
     )

@@ -43,7 +43,7 @@ def average_pool(b, x):
 @step(2)
 def max_pool(b, x):
     x, count = _spatial(b, x)
-    if b.chance(0.2):
+    if b.chance(0.3):
         return f"F.max_unpool{count}d(*F.max_pool{count}d({x}, {b.one(1, 2)}, 2, return_indices=True), 2)"
     pooled = f"F.max_pool{count}d({x}, {_pooling(b, count)}, dilation={b.one(1, 1, 2)}"
     return pooled + b.one(")", ")", ", return_indices=True)[1]")

@@ -1,10 +1,18 @@
 """Writes to inputs, to intermediate values, and through views of both."""
 
+import torch
+
 from generator.builder import Statement, step
+
+
+def _refuse_overlap(x):
+    if any(size > 1 and not stride for size, stride in zip(x.shape, x.tensor.stride())):
+        raise ValueError("torch.compile itself gets a write to an expanded tensor wrong")
 
 
 def _target(b, x):
     x = b.values[0] if b.chance(0.4) else b.choice(b.values) if b.flag() else x
+    _refuse_overlap(x)
     if not x.ndim or b.flag():
         return x
     dim = b.dim(x)
@@ -32,7 +40,7 @@ def in_place(b, x):
 
 @step(1.5)
 def assignment(b, x):
-    x = b.one(x, b.values[0])
+    _refuse_overlap(x := b.one(x, b.values[0]))
     dim = b.dim(x)
     index, rows = b.at(dim, b.span(x.shape[dim])), b.at(dim, b.constant(f"torch.randperm({x.shape[dim]})[:2]"))
     return Statement(
@@ -42,6 +50,31 @@ def assignment(b, x):
             f"{x}[{x} > 0] = 1",
             f"{x}{rows} = {x}{rows} * 2",
         )
+    )
+
+
+@step(0.7)
+def into_a_buffer(b, x):
+    buffer = b.constant(b.noise(x.shape, x.dtype))
+    return Statement(
+        b.one(
+            f"{buffer}.{b.word('add_ copy_')}({x}.detach())",
+            f"torch.{b.word('add mul')}({x}.detach(), {buffer}, out={buffer})",
+            f"{buffer}{b.at(b.dim(x), 0)} = {x}.detach().flatten()[-1]",
+        )
+    )
+
+
+@step(0.7)
+def on_the_host(b, x):
+    """Where graphs may break. The tests are exact, so that rounding picks no branch."""
+    if b.mode == "graph":
+        raise ValueError("one graph cannot read values")
+    first = f"x0.flatten()[{b.one(0, -1)}]"
+    return b.one(
+        f"{x}.flip({b.dim(x)}) if {first}.item() == 0 else {x} * 2",
+        f"{x} * 2 if (x0 == x0).all() else {x} + 1",
+        f"{x}[{b.weight(x.shape, torch.bool)}]",
     )
 
 

@@ -1,0 +1,173 @@
+"""Programs that `scripts/soak` has found wrong, as it printed them."""
+
+from generator import Case, verify
+
+
+def test_variance_of_complex_numbers():
+    case = Case(
+        {
+            "x0": "noise(1, dtype=torch.complex64).expand([3])",
+        },
+        [
+            "v1 = x0.var((-1,), keepdim=False, correction=0)",
+        ],
+        outputs=["v1"],
+        mesh=(3,),
+        shard=None,
+    )
+    verify(case)
+
+
+def test_uninitialized_copies_may_differ():
+    case = Case(
+        {
+            "x0": "noise(2, 63, 13, 40, dtype=torch.float32)[..., 1::2, :, :]",
+            "w2": "torch.randint(13, (2, 31, 3, 40))",
+        },
+        [
+            "v0 = x0.gather(-2, self.w2)",
+            "v3 = v0 + torch.empty_like(v0).copy_(v0)",
+        ],
+        outputs=["v3"],
+        shard=(-2,),
+        mode="ops",
+    )
+    verify(case)
+
+
+def test_input_that_requires_grad_is_written_after_a_cast():
+    case = Case(
+        {
+            "x0": "noise(1, 4, 189, 12, dtype=torch.float64, mean=1000).requires_grad_()",
+            "x1": "noise(1, 1, 189, 1, dtype=torch.float64).requires_grad_()",
+            "w3": "noise(4, dtype=torch.float32).requires_grad_()",
+            "w4": "noise(4, dtype=torch.float32).requires_grad_()",
+            "w5": "noise(12, 1, 3, 3, dtype=torch.float32).requires_grad_()",
+        },
+        [
+            "v0 = x0 + torch.randn((1, 4, 189, 12), dtype=torch.float64, device=x0.device)",
+            "v1 = v0 > x1",
+            "v2 = x0.to(torch.float32)",
+            "x0[..., 1::, :] += 1",
+            "x0.transpose(0, -4).neg_()",
+            "v5 = F.group_norm(v2, 2, self.w3, self.w4)",
+            "v6 = F.gelu(v5)",
+            "v7 = F.conv2d(v5, self.w5, None, (3, 3), (0, 0), dilation=(1, 3), groups=4)",
+            "v8 = v6.var((-4, -2), keepdim=False, correction=0)",
+            "v9 = v8.prod()",
+        ],
+        outputs=["v1", "v2", "v7", "v9"],
+        mesh=(4,),
+        shard=(-2,),
+        budget=1.2,
+        own_draws=True,
+        leaves=False,
+    )
+    verify(case)
+
+
+def test_cast_to_float8():
+    case = Case(
+        {
+            "x0": "noise(3, 7, dtype=torch.float64)[..., 1::2, :]",
+        },
+        [
+            "v8 = x0.to(torch.float8_e5m2)",
+        ],
+        outputs=["v8"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_causal_attention_with_large_scores():
+    case = Case(
+        {
+            "x0": "noise(248, 3, 6, 2, dtype=torch.float64, mean=1000)",
+        },
+        [
+            "v1 = F.scaled_dot_product_attention(x0, x0, x0, is_causal=True)",
+        ],
+        outputs=["v1"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_grouped_convolution_of_a_merged_split():
+    case = Case(
+        {
+            "x0": "noise(2, 3, 12, 3, dtype=torch.int32)",
+            "w6": "noise(6, 108, 2, dtype=torch.int64)",
+        },
+        [
+            "v2 = prims.reshape(x0.detach(), [216])",
+            "v6 = F.one_hot(v2.gt(0).long(), 3)",
+            "v7 = F.conv1d(v6[None], self.w6, None, (1,), (0,), dilation=(1,), groups=2)",
+        ],
+        outputs=["v7"],
+    )
+    verify(case)
+
+
+def test_product_of_float8():
+    case = Case(
+        {
+            "x0": "noise(4, 2, 116, 14, dtype=torch.float8_e4m3fn)",
+            "w50": "noise(2, 928, dtype=torch.float8_e4m3fn)",
+        },
+        [
+            "v5 = self.w50 @ x0.flatten(0, 2)",
+        ],
+        outputs=["v5"],
+        shard=(-2,),
+        kernels=False,
+    )
+    verify(case)
+
+
+def test_moved_split_beside_a_written_input():
+    case = Case(
+        {
+            "x0": "noise(4, 1, 7, 29, dtype=torch.float16, scale=0.001)[..., 1::2]",
+            "w1": "noise(1, dtype=torch.float16).requires_grad_()",
+            "x3": "noise(13, 7, 4, 1, dtype=torch.float16).permute([2, 3, 1, 0]).requires_grad_()",
+            "w9": "noise(2, 27, 7, dtype=torch.bool, scale=9)",
+        },
+        [
+            "v0 = torch.addcmul(x0, self.w1, x0.roll(1, -3), value=2)",
+            "v1 = x0.detach().view(torch.int16)",
+            "x0[..., :-1:].mul_(x3.clone())",
+            "v3 = torch.fft.fftshift(v1, dim=(-4, -3))",
+            "v4 = 3 - v1",
+            "v5 = v4.view([2, 28, 7])",
+            "v6 = v5.split([1, 27], -2)[1]",
+            "v7 = torch.where(self.w9, v6, v6.flip(-2))",
+            "v8 = prims.gt(v7.double().detach(), v7.double().detach().flip(-1))",
+            "v9 = prims.mul(v4.double().detach(), v4.double().detach().flip(-1))",
+            "v10 = v9.mean((-3, -1), keepdim=False)",
+            "v11 = v10.any(-2, keepdim=False)",
+        ],
+        outputs=["v0", "v3", "v4", "v8", "v10", "v11"],
+        mesh=(2, 2, 2),
+        shard=None,
+        machine="nvlink",
+        own_draws=True,
+    )
+    verify(case)
+
+
+def test_written_input_is_read_again_in_the_backward():
+    case = Case(
+        {
+            "x0": "noise(11, 217, dtype=torch.float64)[..., 1::2, :]",
+            "w7": "noise(217, dtype=torch.float64).requires_grad_()",
+        },
+        [
+            "x0[..., 2::3, :].mul_(2)",
+            "v4 = torch.mv(x0, self.w7)",
+        ],
+        outputs=["v4"],
+        mode="compile",
+    )
+    verify(case)
