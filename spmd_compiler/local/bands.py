@@ -35,12 +35,13 @@ class Band:
         return (range(int(columns.min()), int(columns.max()) + 1),) if len(columns) else ()
 
     def table(self, rows: range, columns: range) -> tuple[np.ndarray, np.ndarray]:
-        """A block of the matrix as [row, tap] columns and weights. Short rows are filled up with zero weights."""
+        """A block of the matrix as [row, tap] columns and weights. Short rows are filled up with NaN weights."""
         row, column = self.rows - rows.start, self.columns - columns.start
         inside = (row >= 0) & (row < len(rows)) & (column >= 0) & (column < len(columns))
         row = row[inside]
         tap = np.arange(len(row)) - np.searchsorted(row, row)
-        index, weight = (np.zeros((len(rows), tap.max(initial=0) + 1), kind) for kind in (np.int64, np.float64))
+        shape = len(rows), tap.max(initial=0) + 1
+        index, weight = np.zeros(shape, np.int64), np.full(shape, np.nan)
         index[row, tap], weight[row, tap] = column[inside], self.weights[inside]
         return index, weight
 
@@ -78,7 +79,7 @@ def _measure(kind: str, size: int, count: int, align_corners: bool, scale: float
     """Read the matrix off eager mode's own kernel, so that it rounds coordinates just as one process does.
 
     The response to a comb gives one weight for each row, if its teeth are further apart than a row is wide.
-    The response to a ramp tells which tooth that was.
+    The response to a ramp tells which tooth that was. A comb of NaN also shows the rows that are read with weight 0.
     """
     op = getattr(torch.ops.aten, kind).default
     names = torch_private.argument_names(op)
@@ -87,10 +88,11 @@ def _measure(kind: str, size: int, count: int, align_corners: bool, scale: float
     teeth = min(12 * stretch + 3, size)
     with torch_private.real_tensors(), torch.autocast("cpu", enabled=False):
         ramp = torch.arange(size, device="cpu")
-        probes = torch.cat([ramp[None], ramp % teeth == ramp[:teeth, None]]).to(dtype)
+        combs = ramp % teeth == ramp[:teeth, None]
+        probes = torch.cat([ramp[None].to(dtype), combs.to(dtype), torch.where(combs, math.nan, 0.0).to(dtype)])
         options = {scales[-1]: scale} | ({"align_corners": align_corners} if "align_corners" in names else {})
         ones = [1] * (len(scales) - 1)
         response = op(probes.view(-1, 1, *ones, size), [*ones, count], **options).view(-1, count).double().numpy()
-    rows, tooth = np.nonzero(response[1:].T)
+    rows, tooth = np.nonzero(np.isnan(response[1 + teeth :].T))
     columns = tooth if teeth == size else tooth + teeth * np.rint((response[0][rows] - tooth) / teeth).astype(np.int64)
     return Band(rows, columns, response[1:].T[rows, tooth])

@@ -171,3 +171,46 @@ def test_written_input_is_read_again_in_the_backward():
         mode="compile",
     )
     verify(case)
+
+
+def test_all_of_float8():
+    case = Case(
+        {
+            "x0": "noise(12, 11, dtype=torch.float8_e4m3fn).permute([1, 0])",
+        },
+        [
+            "v7 = x0.all((-1,), keepdim=False)",
+        ],
+        outputs=["v7"],
+    )
+    verify(case)
+
+
+def test_index_add_of_uint16():
+    case = Case(
+        {
+            "x0": "noise(11, 1, dtype=torch.uint16).expand([11, 4])",
+            "w14": "torch.randint(4, (4,))",
+        },
+        [
+            "v3 = x0.index_add(-1, self.w14, x0)",
+        ],
+        outputs=["v3"],
+        mesh=(5,),
+        shard=None,
+    )
+    verify(case)
+
+
+def test_bilinear_resize_of_uint8():
+    case = Case(
+        {
+            "x0": "noise(4, 194, 2, 8, dtype=torch.uint8, scale=4.61169e+18).permute([0, 2, 1, 3])",
+        },
+        [
+            "v0 = F.interpolate(x0, (194, 16), mode='bilinear', align_corners=False)",
+        ],
+        outputs=["v0"],
+        shard=(-2,),
+    )
+    verify(case)

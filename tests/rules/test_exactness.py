@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from harness import inner_collectives, simulate, tensor
 
 from spmd_compiler import SpmdError
+from spmd_compiler.testing import check
 
 
 def numbered(*shape, dtype):
@@ -97,3 +98,17 @@ def test_circular_padding_that_wraps_more_than_it_keeps():
     simulate(lambda x: F.pad(x, (5, -1, -1, 0), "circular")[..., 1:], tensor(1, 2, 3, 5).detach())
     with pytest.raises(SpmdError, match="crops all rows"):
         simulate(lambda x: F.pad(x, (1, -5), "circular"), tensor(1, 2, 5))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("options", [{"size": (9, 7)}, {"size": (17, 41), "align_corners": True}, {"size": (3, 21)}])
+def test_nan_spreads_through_a_weight_of_zero(mode, options):
+    x = torch.randn(1, 2, 9, 21, dtype=torch.float64).masked_fill(torch.rand(9, 21) < 0.05, torch.nan)
+    check(lambda x: F.interpolate(x * 2, mode=mode, **options), x, mesh=(3,), shard=-1, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64])
+@pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
+def test_labels_among_unsigned_integers(dtype):
+    labels, wanted = torch.randint(-99, 99, (3, 31)).to(dtype), torch.arange(-40, 40).to(dtype)
+    check(torch.isin, labels, wanted, mesh=(3,), shard=-1)

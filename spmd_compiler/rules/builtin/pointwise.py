@@ -15,7 +15,7 @@ POINTWISE = Family("pointwise", Cost.FUSED)
 # Those that torch does not tag as pointwise.
 ATEN = """
     _conj _conj_physical _neg_view complex copy empty_like fill floor_divide full_like hardsigmoid_backward
-    lift_fresh lift_fresh_copy ones_like polar rsub zeros_like __and__ __or__ __xor__ __lshift__ __rshift__
+    lift_fresh_copy ones_like polar rsub zeros_like __and__ __or__ __xor__ __lshift__ __rshift__
 """
 PRIMS = """
     abs acos add asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil clone conj_physical cos cosh

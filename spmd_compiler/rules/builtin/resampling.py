@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from spmd_compiler import torch_private
@@ -80,8 +81,28 @@ def resample_shard(site: Site) -> Tensor:
             *weight.shape, *[1] * (x.ndim - dim - 1)
         )
         # A filler tap must add nothing, even where x is infinite.
-        taps = taps * weights if weight.all() else torch.where(weights != 0, taps * weights, 0)
+        taps = torch.where(weights.isnan(), 0, taps * weights) if np.isnan(weight).any() else taps * weights
     return taps.squeeze(dim + 1) if index.shape[1] == 1 else taps.sum(dim + 1, dtype=x.dtype)
+
+
+@own_ops.define("resample_bytes(Tensor x, int dim, str kind, int count, bool align_corners, float? scale) -> Tensor")
+def resample_bytes(x: Tensor, dim: int, kind: str, count: int, *_: Any) -> Tensor:
+    return own_ops.empty_resized(x, dim, count)
+
+
+def _resample_bytes(x: Tensor, dim: int, kind: str, count: int, align_corners: bool, scale: float | None) -> Tensor:
+    """ATen resizes a uint8 image in fixed point, the width first. Torch's decomposition rounds otherwise."""
+    result = own_ops.empty_resized(x, dim, count)
+    scales = (scale, None) if dim == 2 else (None, scale)
+    return result.copy_(getattr(aten, kind).default(x, result.shape[2:], align_corners, *scales))
+
+
+own_ops.implement(resample_bytes, _resample_bytes)
+
+
+@RESAMPLING.rule(resample_bytes)
+def resample_bytes_rule(x: Port, out: Port, dim: int) -> list[Hint]:
+    return untouched([x, out], x.ndim, [dim])
 
 
 def _separably(
@@ -89,7 +110,8 @@ def _separably(
 ) -> Tensor:
     result = widen(x)
     for dim, size, count, *rest in zip(range(x.ndim - len(counts), x.ndim), sizes[-len(counts) :], counts, *options):
-        if size != count or any(rest[1:2]):
+        # At the same size, the cubic kernel still reads a row's neighbours, so NaN spreads.
+        if size != count or any(rest[1:2]) or kind == "upsample_bicubic2d":
             result = resample(result, dim, kind, int(size), int(count), adjoint, *rest)
     return x.clone() if result is x else result.to(x.dtype)
 
@@ -97,13 +119,16 @@ def _separably(
 def _upsample(op: torch_private.Op, kind: str, *args: Any, **kwargs: Any) -> Tensor:
     given = torch_private.bind(op, args, kwargs)
     x, counts = args[0], given["output_size"]
-    if not x.is_floating_point() and "nearest" not in kind:
-        return NotImplemented
     scales = [value for name, value in given.items() if name.startswith("scale")]
     corners = [given.get("align_corners", False)] * len(counts)
     sizes, adjoint = [int(size) for size in given.get("input_size", x.shape)[2:]], "input_size" in given
     if "nearest" not in kind:
-        return _separably(x, kind, sizes, counts, adjoint, corners, scales)
+        if x.is_floating_point():
+            return _separably(x, kind, sizes, counts, adjoint, corners, scales)
+        if x.dtype != torch.uint8 or len(counts) != 2:
+            return NotImplemented
+        x = resample_bytes(x, 3, kind, int(counts[1]), corners[1], scales[1])
+        return resample_bytes(x, 2, kind, int(counts[0]), corners[0], scales[0])
     around = [nearest.surroundings(x, sizes, [*map(int, counts)], at) for at in range(len(counts))]
     return _separably(x, op.overloadpacket.__name__, sizes, counts, adjoint, corners, scales, [*map(list, around)])
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
+from spmd_compiler import pin
+
 NAME = re.compile(r"\b[xwv]\d+\b")
 SHARING = "shared memory"  # the result that says which of the others have one storage
 BREAK = "torch._dynamo.graph_break()"
@@ -38,6 +40,7 @@ NAMES = {
     "inf": math.inf,
     "nan": math.nan,
     "noise": noise,
+    "pin": pin,
 }
 
 

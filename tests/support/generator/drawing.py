@@ -9,7 +9,7 @@ import torch
 from generator.builder import DTYPES, FLOATS, Builder, Statement, Value, is_inexact
 from generator.case import BREAK, NAME, Case, run_step
 from generator.oracle import widened
-from generator.steps import STEPS
+from generator.steps import STEPS, pointwise
 
 MESHES = [(2,)] * 6 + [(3,)] * 6 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), (3, 2), (2, 3), (1, 3), (2, 2, 2)]
 MAX_ELEMENTS = 200_000
@@ -22,7 +22,7 @@ def draw(seed, max_ranks=8, device="cpu"):
     case = _empty_case(builder, max_ranks)
     # A program that draws from a few kinds of step meets their combinations more often.
     kinds = builder.sample(STEPS, builder.one(len(STEPS), len(STEPS), 12, 6))
-    functions, weights = zip(*kinds)
+    functions, weights = zip(*kinds, *[(pointwise.random, len(kinds) / 2)] * case.own_draws)
     case = _tried(builder, case, device) or case
     length = builder.randint(3, 14)
     for _ in range(length * ATTEMPTS if builder.values else 0):

@@ -29,7 +29,7 @@ EXCHANGES = {
 # These need some dimension whole. They move the split to another, and may find none that is free.
 NEEDS_A_FREE_DIMENSION = re.compile(
     r"_fft_\w+|cum\w+|logcumsumexp|sort|topk|kthvalue|\w*median|mode|max_unpool\dd|grid_sampler\w+|diagonal"
-    r"|gather|scatter\w*|(_unsafe_)?index(_put)?|embedding|bucketize|attention\w*|view_as_complex"
+    r"|gather|scatter\w*|(_unsafe_)?index(_put)?|embedding|bucketize|attention\w*|view_as_complex|resample_bytes"
 )
 
 

@@ -3,7 +3,7 @@
 import sympy
 import torch
 
-from generator.builder import DTYPES, step
+from generator.builder import DTYPES, Value, step
 
 
 @step(2)
@@ -97,6 +97,15 @@ def shift(b, x):
         f"{x}.diff(dim={dims[0]})",
         f"F.pixel_{b.word('shuffle unshuffle')}({x}, 2)",
     )
+
+
+@step(1.2)
+def pinned(b, x):
+    """Also right after an op whose results overlap between ranks."""
+    x = b.one(
+        x, x, Value(f"F.conv_transpose1d({(y := x.with_dims(3))}, {b.weight((y.shape[1], 1, 3), x.dtype)})", y.tensor)
+    )
+    return f"pin({x}, {tuple(b.sample([*range(-x.ndim, 0), *[None] * len(b.shard)], len(b.shard)))})"
 
 
 @step(2.5)

@@ -103,11 +103,12 @@ def primitive(b, x):
 def internal(b, x):
     """Ops that the usual spellings do not reach."""
     plain, dim = f"{x}.detach()", b.dim(x) % x.ndim
-    views = [
+    only_op_by_op = [
         f"prims.collapse_view({plain}.contiguous(), 0, {dim})",
         f"prims.split_dim({plain}, {dim}, 1)",
         f"prims.squeeze({plain}[None], [0])",
         f"prims.{b.word('real imag view_of')}({plain} * 1j)",
+        f"aten.{b.word('lift_fresh lift_fresh_copy')}({plain}) + 1",
     ]
     return b.one(
         f"prims.{b.word('sum prod amax amin')}({plain}, [{dim}])",
@@ -115,9 +116,8 @@ def internal(b, x):
         f"prims.clone({plain})",
         f"prims.fill({plain}, 2)",
         f"prims.reshape({plain}, [{x.tensor.numel()}])",
-        *views * (b.mode == "ops") * 4,
+        *only_op_by_op * (b.mode == "ops") * 4,
         f"aten.{b.word('alias _neg_view _conj')}({x}) + 1",
-        f"aten.{b.word('lift_fresh lift_fresh_copy')}({plain}) + 1",
         f"aten.{b.word('__lshift__ __rshift__')}({x}.gt(0).int(), {x}.lt(1).int())",
         f"aten._conj_physical({x} * 1j)",
         f"aten._reshape_alias({x}.contiguous(), [{x.tensor.numel()}], [1])",

@@ -65,6 +65,8 @@ def interpolation(b, x):
     mode = b.one("nearest", "nearest", "nearest-exact", "nearest-exact", "area", *["linear", "cubic"] * 2)
     options = ""
     if mode in ("linear", "cubic"):
+        if x.tensor.isinf().any():
+            raise ValueError("whether this gives inf or NaN depends on the order of the sums")
         mode, options = ("", "bi", "tri")[count - 1] + mode, f", align_corners={b.flag()}"
         options += ", antialias=True" * (count == 2 and b.chance(0.3))
     if b.flag():
@@ -74,6 +76,12 @@ def interpolation(b, x):
     if "antialias" in options and x.shape[-1] * scales[-1] < 2:
         raise ValueError("ATen's antialiasing is itself wrong for a result of one column")
     return f"F.interpolate({x}, scale_factor={scales}, mode='{mode}'{options})"
+
+
+@step(0.5)
+def resized_picture(b, x):
+    picture, size = f"{x.floating().with_dims(4)}.gt(0).mul(255).byte()", b.several(2, 2, 40)
+    return f"F.interpolate({picture}, {size}, mode='{b.word('bilinear bicubic')}', antialias={b.flag()})"
 
 
 @step()

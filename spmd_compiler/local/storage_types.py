@@ -1,0 +1,46 @@
+"""Types such as uint16 and float8 have few kernels. An op that has one may decompose into ops that have none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.torch_private import pytree
+
+aten = torch.ops.aten
+WIDER = {
+    **dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), torch.int64),
+    **dict.fromkeys(
+        (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz), torch.float
+    ),
+    torch.complex32: torch.complex64,
+}
+ORDERING = (aten.amin, aten.amax, aten.searchsorted)
+LACKING = (*ORDERING, aten.logical_not, aten.sum, aten.index_put, aten._unsafe_index_put)
+TOP_BIT = torch.iinfo(torch.int64).min
+
+
+def lacks_kernel(op: torch_private.Op, args: Any) -> bool:
+    return op.overloadpacket in LACKING and args[0].dtype in WIDER
+
+
+def in_wider_type(op: torch_private.Op, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    """`op` for operands of such a type. Its result has `dtype`."""
+
+    def reordered(x: torch.Tensor, own: torch.dtype) -> torch.Tensor:
+        """Flipping the top bit makes signed integers compare as the unsigned ones do."""
+        return x ^ TOP_BIT if own == torch.uint64 and op.overloadpacket in ORDERING else x
+
+    def widened(x: Any) -> Any:
+        if isinstance(x, torch.Tensor) and x.dtype in WIDER:
+            return reordered(x.to(WIDER[x.dtype]), x.dtype)
+        return WIDER.get(x, x) if isinstance(x, torch.dtype) else x
+
+    def run(*args: Any, **kwargs: Any) -> torch.Tensor:
+        args, kwargs = pytree.tree_map(widened, (args, kwargs))
+        return reordered(op(*args, **kwargs), dtype).to(dtype)
+
+    return run
