@@ -18,6 +18,7 @@ from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload as Op
 
+from spmd_compiler.torch_private.node_meta import remember_tags
 from spmd_compiler.torch_private.patches import taking_affine_indices_as_they_are
 from spmd_compiler.torch_private.schemas import Decompositions
 
@@ -176,7 +177,18 @@ def inductor_with_passes(
             kwargs["get_decomp_fn"] = select_decomp_table
         return compile_fx_inner(*args, **kwargs)
 
-    hooks = {"joint_custom_pre_pass": on_joint_graph, "post_grad_custom_post_pass": on_final_graph}
+    # Where Inductor drops a no-op such as `x * 1`, x gets its tags. An input or a collective would be recomputed.
+    restorers: dict[fx.Graph, Callable[[], None]] = {}
+
+    def before_joint_passes(graph: fx.Graph) -> None:
+        on_joint_graph(graph)
+        restorers[graph] = remember_tags(graph)
+
+    hooks: dict[str, Callable[[fx.Graph], None]] = {
+        "joint_custom_pre_pass": before_joint_passes,
+        "joint_custom_post_pass": lambda graph: restorers.pop(graph, lambda: None)(),
+        "post_grad_custom_post_pass": on_final_graph,
+    }
     ours: dict[str, Any] = {
         name: _GraphPass(f, cache_key, inductor_setting(name, patches)) for name, f in hooks.items()
     }

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
+
+_TAGS = ("partitioner_tag", "recompute", "ac_graph_id")  # that the partitioner obeys
 
 # What describes where a node came from, rather than what it computes.
 _PROVENANCE = (
@@ -15,9 +18,7 @@ _PROVENANCE = (
     "source_fn_stack",
     "fwd_source_fn_stack",
     "seq_nr",
-    "partitioner_tag",
-    "recompute",
-    "ac_graph_id",
+    *_TAGS,
     "custom",
 )
 
@@ -73,6 +74,17 @@ def tag_phase(node: fx.Node, backward: bool) -> None:
 
 def tag_recomputed(node: fx.Node) -> None:
     node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+
+def remember_tags(graph: fx.Graph) -> Callable[[], None]:
+    """A function that gives the nodes back the tags that they have now."""
+    tags = {node: {key: node.meta[key] for key in _TAGS if key in node.meta} for node in graph.nodes}
+
+    def restore() -> None:
+        for node, own in tags.items():
+            node.meta = {key: value for key, value in node.meta.items() if key not in _TAGS} | own
+
+    return restore
 
 
 def tag_saved(node: fx.Node) -> None:

@@ -61,7 +61,8 @@ def in_sendable_type(
         return collective(op, x.to(torch.uint8), *args).to(x.dtype)
     if x.dtype in SENDABLE:
         return collective(op, x, *args)
-    data = x.contiguous().view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+    # A lone element counts as contiguous with any stride, but a new last dimension has stride 1.
+    data = x.contiguous()[:, None].view(torch.uint8).flatten() if x.numel() else x.new_empty(0, dtype=torch.uint8)
     data = collective(op, data, *counts(x.itemsize))
     return data.view(x.dtype) if data.numel() else x.new_empty(0)
 

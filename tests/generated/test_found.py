@@ -214,3 +214,52 @@ def test_bilinear_resize_of_uint8():
         shard=(-2,),
     )
     verify(case)
+
+
+def test_second_derivative_of_a_complex_product():
+    case = Case(
+        {
+            "x0": "noise(14, 197, dtype=torch.complex128).requires_grad_()",
+            "x6": "noise(14, 197, dtype=torch.complex128)",
+        },
+        [
+            "v1 = torch.tensordot(x0, x6, dims=([-1], [-1]))",
+        ],
+        outputs=["v1"],
+        mode="compile",
+        order=2,
+    )
+    verify(case)
+
+
+def test_lone_strided_uint32_is_sent():
+    case = Case(
+        {
+            "x0": "noise(3, 8, dtype=torch.uint32)",
+        },
+        [
+            "v0 = prims.clone(x0.detach())",
+            "x0[..., 0].copy_(x0[..., 0].roll(1, -1).clone())",
+        ],
+        outputs=["v0"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_bias_gradient_beside_split_channels():
+    case = Case(
+        {
+            "x0": "noise(227, 115, dtype=torch.float32)",
+            "w11": "noise(2, 226, 1, dtype=torch.float64)",
+            "w12": "noise(2, dtype=torch.float64).requires_grad_()",
+        },
+        [
+            "v0 = x0.diff(dim=-2)",
+            "v5 = prims.convert_element_type(v0.detach(), torch.float64)",
+            "v8 = F.conv1d(v5[None], self.w11, self.w12, (1,), (0,), dilation=(1,), groups=1)",
+        ],
+        outputs=["v8"],
+        shard=(-2,),
+    )
+    verify(case)

@@ -85,8 +85,7 @@ def convolution_backward(
         return
     outer, inner = int(transposed), int(not transposed)
     yield Factor({grad_output: 1, weight: outer, grad_input: Scattered(1), grad_weight: outer, grad_bias: 0})
-    if not grad_bias:
-        yield Factor({input: 1, weight: inner, grad_input: 1, grad_weight: inner})
+    yield Factor({input: 1, weight: inner, grad_input: 1, grad_weight: inner, grad_bias: SUM})
 
 
 @local(aten.convolution, aten.convolution_backward)
@@ -102,7 +101,11 @@ def convolve_shard(site: Site) -> Any:
         changes["groups"] = groups * weight.shape[0] // weight.whole[0]
     if site.args.get("bias_sizes"):
         changes["bias_sizes"] = [site.x.shape[1]]
-    return site.run(**changes)
+    results = site.run(**changes)
+    if site.args.get("output_mask", [False])[-1] and groups == 1 and x.is_cut(1) and 0 not in x.spans(1)[0]:
+        # Ranks that split the input's channels all find the whole gradient of the bias. One of them counts.
+        return *results[:2], torch.zeros_like(results[2])
+    return results
 
 
 def _is_one_window_wide(site: Site) -> bool:
