@@ -12,6 +12,7 @@ Tensors arrive as `Port`s. The other arguments that a rule names make up its mem
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -75,7 +76,9 @@ class Registry:
     def decompositions(self, eager_random: bool = False) -> dict[Op, Callable[..., Any]]:
         """What tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
         stock = torch_private.stock_decompositions()
-        table = {op: function for op, function in stock.items() if is_random(op) or not self.rule_for(op)}
+        table = {
+            op: _unaliased(function, op) for op, function in stock.items() if is_random(op) or not self.rule_for(op)
+        }
         table |= self.rewrites
         if eager_random:
             return {op: function for op, function in table.items() if not is_random(op)} | self.eager_draws
@@ -126,6 +129,20 @@ def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]
         if isinstance(result, torch.Tensor):
             return with_order_of(result, expected)
         return tuple(None if got is None else with_order_of(got, like) for got, like in zip(result, expected))
+
+    return run
+
+
+@functools.cache
+def _unaliased(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
+    """At some shapes torch's decomposition returns a view, although the op makes a new tensor."""
+    if not isinstance(op, Op) or op.is_view or torch_private.is_mutable(op):
+        return function
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        pair = [x for x in (result, *args[:1]) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+        return result.clone() if len({*map(torch_private.storage_id, pair)}) < len(pair) else result
 
     return run
 

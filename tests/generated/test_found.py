@@ -1,6 +1,7 @@
 """Programs that `scripts/soak` has found wrong, as it printed them."""
 
 from generator import Case, verify
+from generator.case import BREAK
 
 
 def test_variance_of_complex_numbers():
@@ -263,3 +264,23 @@ def test_bias_gradient_beside_split_channels():
         shard=(-2,),
     )
     verify(case)
+
+
+def test_second_derivative_of_a_circular_pad_op_by_op():
+    case = Case(
+        {
+            "x0": "noise(152, 4, 5, 10, dtype=torch.float32).permute([1, 3, 0, 2]).requires_grad_()",
+        },
+        [
+            "v1 = F.pad(x0.flatten(0, 1), [1, 0, 0, 1], 'circular')",
+            "v3 = F.avg_pool1d(v1, (2,), (1,), (0,), ceil_mode=False, count_include_pad=True)",
+        ],
+        outputs=["v3"],
+        mode="ops",
+        order=2,
+    )
+    verify(case)
+
+
+def test_shuffle_that_moves_nothing_still_copies():
+    verify(Case({"x0": "noise(2, 3, 10, 13)"}, ["v2 = F.channel_shuffle(x0, 3)", BREAK], ["v2"], mode="compile"))

@@ -9,6 +9,16 @@ CASES = {
         ["v0 = x0[:, self.w1 - 0]"],
         ["v0"],
     ),
+    "polar of a shard with one column": Case(
+        {"x0": "noise(2, 2, 2, 8).contiguous(memory_format=torch.channels_last)"},
+        [
+            "v0 = F.adaptive_max_pool2d(x0, (1, 4), return_indices=True)[1].mT",
+            "v1 = torch.polar(v0.double().abs(), v0.double())",
+        ],
+        ["v1"],
+        mesh=(2, 2),
+        shard=(-2, -1),
+    ),
 }
 
 

@@ -43,6 +43,16 @@ def write_rows(x: torch.Tensor, dim: int, spans: list[int], size: int) -> torch.
     return own_ops.empty_resized(x, dim, size)
 
 
+def _on_plain_tensors(function: Callable[..., Any], x: torch.Tensor, dim: int, spans: list[int], last: Any) -> Any:
+    """Op by op, autograd may hand these two a gradient that is not split."""
+    result = function(x, dim, _decode(spans), last)
+    return own_ops.empty_resized(x, dim, result.shape[dim]).copy_(result)
+
+
+own_ops.implement(read_rows, partial(_on_plain_tensors, rows.read_rows))
+own_ops.implement(write_rows, partial(_on_plain_tensors, rows.write_rows))
+
+
 def _remember_rows(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, dim, spans, _ = inputs
     ctx.adjoint = dim, spans, int(x.shape[dim])

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, broadcast_roles
-from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule
+from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 
 aten, prims = torch.ops.aten, torch.ops.prims
 POINTWISE = Family("pointwise", Cost.FUSED)
@@ -32,6 +33,13 @@ def pointwise(operands: tuple[Port, ...], out: Port | tuple[Port, ...]) -> Itera
 
 
 REGISTRY.by_tag[torch.Tag.pointwise] = as_rule(pointwise)
+
+
+@local(aten.polar)
+def polar(site: Site) -> torch.Tensor:
+    """Where a shard has one row, torch predicts other strides for the op than it makes, and Inductor stops."""
+    radius, angle = site.args.values()
+    return torch.view_as_complex(torch.stack([radius * angle.cos(), radius * angle.sin()], -1))
 
 
 def _keeps_sums_exact(port: Port, out: Port) -> bool:

@@ -39,7 +39,7 @@ def precompile(self, *args, **kwargs):
         state.cubins += 1
 
 
-RENAMED = {"llrint": lambda x: x.round().long(), "nearbyint": torch.round}
+RENAMED = {"mul_rn": torch.mul, "llrint": lambda x: x.round().long(), "nearbyint": torch.round}
 
 
 class _Libdevice:

@@ -1,11 +1,14 @@
 """Runs drawn programs through Inductor on real ranks, or on mock GPUs under `tests/mock_cuda/run`."""
 
+import functools
 import math
 import os
 import tempfile
+import time
 import warnings
 
 import torch
+import torch.distributed as dist
 from ranks import Scenarios, launch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -14,11 +17,13 @@ import spmd_compiler
 from generator import Case, draw
 from generator.case import run_step
 from generator.oracle import assert_equal
+from generator.shrinking import as_comment, kind_of, shrink
 from generator.verdicts import is_excused, keywords_of, stance_of
 from spmd_compiler.errors import OverBudget
+from spmd_compiler.local import storage_types
 
 SECONDS = 400  # for each program
-EXCUSED = "It raises an error, as it does under plain torch.compile."
+EXCUSED = "It fails under plain torch.compile too"
 
 
 def compiled_case(seed, max_ranks=4):
@@ -32,12 +37,40 @@ def verify_here(case, device="cpu"):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            got = _within_budget(case, device)
-        except RuntimeError as error:
+            assert_equal(case, _within_budget(case, device), run_step(case, device=device), device)
+        except Exception as error:
             if is_excused(case, error, "inductor", device):
-                return EXCUSED
+                return f"{EXCUSED}: {kind_of(error)}"
             raise
-        assert_equal(case, got, run_step(case, device=device), device)
+
+
+def _report(case, device, seconds):
+    """None, an excuse, or the failure as a test, which all ranks shrink together for up to `seconds`."""
+    deadline = time.monotonic() + seconds
+
+    def attempt(case):
+        try:
+            outcome = None, verify_here(case, device)
+        except Exception as error:
+            outcome = kind_of(error), as_comment(error)
+        outcomes = [None] * dist.get_world_size()
+        dist.all_gather_object(outcomes, (*outcome, time.monotonic() > deadline))
+        return next((each for each in outcomes if each[0]), outcomes[0])
+
+    kind, text, is_late = attempt(case)
+
+    def still_fails(smaller):
+        nonlocal text, is_late
+        if is_late or smaller.mesh != case.mesh:
+            return False
+        other, said, is_late = attempt(smaller)
+        text = said if other == kind else text
+        return other == kind
+
+    if kind is None:
+        return text
+    test = shrink(case, still_fails).as_test("on_real_ranks")
+    return text + test
 
 
 def _within_budget(case, device):
@@ -65,20 +98,28 @@ def _run(case, device, budget):
 
     try:
         with stance_of(case):
-            return run_step(case, wrap, device, place, lambda x: x.full_tensor() if isinstance(x, DTensor) else x)
+            return run_step(case, wrap, device, place, _whole)
     except RuntimeError as error:
         raise getattr(error, "inner_exception", error) from error
 
 
-def failures_on_ranks(cases, device="cpu"):
-    """For each of `cases`, by name, its error, `EXCUSED` or None. Those with as many ranks share a launch."""
+def _whole(x):
+    if not isinstance(x, DTensor):
+        return x
+    wide = storage_types.WIDER.get(x.dtype, torch.int64 if x.dtype == torch.int16 else x.dtype)  # for the backends
+    return x.to(wide).full_tensor().to(x.dtype)
+
+
+def failures_on_ranks(cases, device="cpu", shrinking=0):
+    """For each of `cases`, by name, what `_report` says. Those with as many ranks share a launch."""
     found, pending = {}, dict(cases)
     while pending:
         count = math.prod(next(iter(pending.values())).mesh)
         batch = {name: repr(case) for name, case in pending.items() if math.prod(case.mesh) == count}
         with tempfile.TemporaryDirectory() as folder:
-            settings = {"CASES": repr(list(batch.values())), "DEVICE": device}
-            ranks = launch(__file__, count, folder, timeout=SECONDS * len(batch), environment=lambda _: settings)  # noqa: B023
+            settings = {"CASES": repr(list(batch.values())), "DEVICE": device, "SHRINKING": str(shrinking)}
+            limit = (SECONDS + shrinking) * len(batch)
+            ranks = launch(__file__, count, folder, timeout=limit, environment=lambda _: settings)  # noqa: B023
         for number, name in enumerate(batch):
             outcomes = [
                 rank.outcomes.get(str(number), {"error": f"It died or hung:\n{rank.log[-2000:]}"}) for rank in ranks
@@ -95,5 +136,6 @@ if __name__ == "__main__":
     if device != "cpu":
         torch.cuda.set_device(device)
     cases = [eval(text, {"Case": Case}) for text in eval(os.environ["CASES"])]
-    scenarios = {str(number): lambda case=case: verify_here(case, device) for number, case in enumerate(cases)}
+    seconds = float(os.environ["SHRINKING"])
+    scenarios = {str(number): functools.partial(_report, case, device, seconds) for number, case in enumerate(cases)}
     Scenarios(scenarios).main("gloo" if device == "cpu" else "cuda:nccl,cpu:gloo")

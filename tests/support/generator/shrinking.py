@@ -3,8 +3,21 @@
 import dataclasses
 import math
 import re
+import traceback
 
 from generator.case import NAME, Case, run_step
+
+
+def kind_of(error):
+    """What stays the same while a case shrinks."""
+    error = getattr(error, "inner_exception", error)
+    text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return re.sub(r"\b[xwv]\d+(\.grad)?|[-+\d.e]*\d|\binf\b|\[.*", "", text)[:90]
+
+
+def as_comment(error):
+    places = "".join(traceback.format_tb(error.__traceback__)[-3:]) * (" differs by " not in str(error))
+    return "".join(f"# {line}\n" for line in f"{places}{type(error).__name__}: {str(error)[:400]}".splitlines())
 
 
 def shrink(case, still_fails):

@@ -9,13 +9,11 @@ import itertools
 import logging
 import multiprocessing
 import os
-import re
 import secrets
 import statistics
 import sys
 import textwrap
 import time
-import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -24,7 +22,7 @@ import torch
 
 from generator import draw, plans, real_ranks, verify
 from generator.case import BREAK
-from generator.shrinking import shrink
+from generator.shrinking import as_comment, kind_of, shrink
 
 HANG = 300  # seconds for one program
 SHRINKING = 60  # seconds for one failure
@@ -37,12 +35,6 @@ class Outcome:
     verdict: object = None
     failure: str | None = None  # the kind of it
     report: str = ""
-
-
-def kind_of(error):
-    """What stays the same while a case shrinks."""
-    text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return re.sub(r"\b[xwv]\d+(\.grad)?|[-+\d.e]*\d|\binf\b|\[.*", "", text)[:90]
 
 
 def _error_of(case):
@@ -71,9 +63,7 @@ def examine(seed, seconds):
         return True
 
     test = shrink(case, still_fails).as_test(f"seed_{seed}")
-    places = "".join(traceback.format_tb(error.__traceback__)[-3:]) * (type(error) is not AssertionError)
-    comment = "".join(f"# {line}\n" for line in f"{places}{type(error).__name__}: {str(error)[:400]}".splitlines())
-    return Outcome(seed, failure=kind, report=comment + test)
+    return Outcome(seed, failure=kind, report=as_comment(error) + test)
 
 
 def _prepare():
@@ -124,14 +114,15 @@ def summary(outcomes, seconds):
     return "\n".join(lines)
 
 
-def _on_ranks(seeds, device):
+def _on_ranks(seeds, args):
     cases, start = {seed: real_ranks.compiled_case(seed) for seed in seeds}, time.monotonic()
-    errors = {seed: error for seed, error in real_ranks.failures_on_ranks(cases, device).items() if error}
-    failures = {seed: error for seed, error in errors.items() if error != real_ranks.EXCUSED}
-    for seed, error in failures.items():
-        print(textwrap.indent(error[-1500:], "# ") + cases[seed].as_test(f"seed_{seed}"))
+    found = real_ranks.failures_on_ranks(cases, args.device, args.shrink)
+    excused = [seed for seed, report in found.items() if report and report.startswith(real_ranks.EXCUSED)]
+    failures = {seed: report for seed, report in found.items() if report and seed not in excused}
+    for seed in [*excused, *failures]:
+        print(f"# Seed {seed}. {found[seed]}" if seed in excused else f"# Seed {seed}.\n{found[seed]}")
     print(f"{len(cases)} programs on real ranks in {time.monotonic() - start:.0f} s, of which {len(failures)} failed.")
-    print(f"{len(errors) - len(failures)} raised an error, as they do under plain torch.compile.")
+    print(f"{len(excused)} fail under plain torch.compile too.")
     return not failures
 
 
@@ -152,7 +143,7 @@ def main():
         return print(draw(args.show).as_test(f"seed_{args.show}"))
     print(f"# Seeds from {min(args.only or [args.seed])}.\n", flush=True)
     if args.compiled:
-        sys.exit(not _on_ranks(args.only or range(args.seed, args.seed + args.compiled), args.device))
+        sys.exit(not _on_ranks(args.only or range(args.seed, args.seed + args.compiled), args))
     seeds, start, outcomes = iter(args.only or itertools.count(args.seed)), time.monotonic(), []
     with ThreadPoolExecutor(args.jobs) as pool:
         for job in [pool.submit(_work, seeds, start + 60 * args.minutes, args, outcomes) for _ in range(args.jobs)]:

@@ -9,8 +9,9 @@ import torch
 from generator import plans
 from generator.case import run_step
 from generator.oracle import assert_equal
+from generator.shrinking import kind_of
 from spmd_compiler.eager.tensor import whole
-from spmd_compiler.errors import GraphBreak, OverBudget
+from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.capture import compile_joint
 from spmd_compiler.planner.pipeline import Planner
@@ -56,14 +57,20 @@ def verify(case):
 
 
 def is_excused(case, error, backend="aot_eager", device="cpu"):
-    """Whether plain `torch.compile` raises too, or may: a graph's backward can read any input of that graph."""
-    if "modified by an inplace operation" in str(error) and (case.mode != "graph" or case.calls > 1):
-        return case.mode != "ops"
+    """Whether plain `torch.compile` fails in the same way, or fails where we refuse."""
+    is_written_later = case.mode == "compile" or (case.mode == "graph" and case.calls > 1)
+    if is_written_later and "modified by an inplace operation" in str(error):
+        return True  # a graph's backward may read any of its inputs, where eager mode has kept a result
     torch.compiler.reset()
+    case = case.but(order=min(case.order, 1))  # it has no second derivatives at all
+    options = {"fallback_random": True} if backend == "inductor" else None
     try:
-        run_step(case, lambda module: torch.compile(module, backend=backend), device)
-    except RuntimeError:
-        return True
+        got = run_step(case, lambda module: torch.compile(module, backend=backend, options=options), device)
+        assert_equal(case, got, run_step(case, device=device), device)
+    except Exception as theirs:
+        return kind_of(theirs) == kind_of(error) or (
+            type(error) is SpmdError and not isinstance(theirs, AssertionError)
+        )
     return False
 
 

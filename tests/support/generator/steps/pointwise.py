@@ -143,7 +143,7 @@ def creation(b, x):
         f"+ {x}.{b.word('new_zeros new_ones')}({x.shape})",
         f"* torch.arange({x.shape[dim]}, {options}).view({(-1,) + (1,) * (-dim - 1)})",
         f"+ torch.arange(5, {5 + 2 * x.tensor.numel()}, 2, device={x}.device).view({x.shape})",
-        f"+ torch.linspace(-1, 2, {x.shape[-1]}, {options})",
+        f"+ torch.linspace(1, 8, {x.shape[-1]}, {options})",
     )
 
 
