@@ -284,3 +284,7 @@ def test_second_derivative_of_a_circular_pad_op_by_op():
 
 def test_shuffle_that_moves_nothing_still_copies():
     verify(Case({"x0": "noise(2, 3, 10, 13)"}, ["v2 = F.channel_shuffle(x0, 3)", BREAK], ["v2"], mode="compile"))
+
+
+def test_reshape_with_no_common_factor():
+    verify(Case({"x0": "noise(9, 4).requires_grad_()"}, ["v0 = (x0 * 2).reshape(4, 9).sin()"], ["v0"]))

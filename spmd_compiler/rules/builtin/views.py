@@ -61,6 +61,16 @@ def reshape(x: Port, out: Port) -> Iterator[Hint]:
         yield from (Factor({x: dim, out: new_dim}) for dim, new_dim in zip(*ones))
 
 
+@VIEWS.expansion(aten.view.default, aten._unsafe_view)
+def through_one_dimension(x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """Shapes such as [9, 4] and [4, 9] have no factor in common, but each has some with [36]."""
+    flat = x.reshape(-1)
+    result = flat.view(size)
+    ports = [Port(at, tuple(map(int, each.shape)), x.dtype) for at, each in enumerate((x, result))]
+    has_factor = any(isinstance(hint, Factor) and hint.extent > 1 for hint in reshape(*ports))
+    return NotImplemented if has_factor or x.numel() < 2 else result
+
+
 @local(*RESHAPES)
 def reshape_shard(site: Site) -> torch.Tensor:
     return site.x.reshape(site.out.shape)

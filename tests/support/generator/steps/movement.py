@@ -3,13 +3,13 @@
 import sympy
 import torch
 
-from generator.builder import DTYPES, Value, step
+from generator.builder import DTYPES, step
 
 
 @step(2)
 def reshape(b, x):
     factors = [prime for size in x.shape for prime in sympy.factorint(size, multiple=True)]
-    shape = [1]
+    shape, factors = [1], b.one(factors, factors, b.sample(factors, len(factors)))
     for factor in factors:
         shape = [*shape, int(factor)] if b.chance(0.4) else [*shape[:-1], shape[-1] * int(factor)]
     dim = b.dim(x)
@@ -101,10 +101,6 @@ def shift(b, x):
 
 @step(1.2)
 def pinned(b, x):
-    """Also right after an op whose results overlap between ranks."""
-    x = b.one(
-        x, x, Value(f"F.conv_transpose1d({(y := x.with_dims(3))}, {b.weight((y.shape[1], 1, 3), x.dtype)})", y.tensor)
-    )
     return f"pin({x}, {tuple(b.sample([*range(-x.ndim, 0), *[None] * len(b.shard)], len(b.shard)))})"
 
 

@@ -28,6 +28,14 @@ def convolution(b, x):
     return f"F.conv{'_transpose' * transposed}{count}d({x}, {weight}, {bias}, {options})"
 
 
+@step(0.4)
+def convolution_of_interleaved_channels(b, x):
+    """Their split fits no group, so it moves to the windows and back."""
+    x, axes = x.with_dims(2), (0, *[None] * (len(b.shard) - 1))
+    weight = b.weight((2 * x.shape[0], 2, 3), x.dtype)
+    return f"F.conv_transpose1d(torch.stack([pin({x}, {axes})] * 2).flatten(0, 1)[None], {weight}, groups=2)"
+
+
 def _pooling(b, count):
     kernel = b.several(count, 1, 4)
     return f"{kernel}, {b.several(count, 1, 3)}, {tuple(b.randint(0, k // 2) for k in kernel)}, ceil_mode={b.flag()}"
