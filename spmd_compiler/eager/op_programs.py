@@ -181,6 +181,8 @@ def _trace(request: Request, options: Options) -> fx.GraphModule:
     # With nothing to split, ATen's own kernel is faster than its parts.
     op = signature.call.op
     stays_whole = not (any(map(split_dims, request.layouts)) or request.targets or is_random(op) or signature.uses)
+    # Our forward of a norm keeps float32 statistics, which ATen's backward may not take.
+    stays_whole &= not ("norm_backward" in op.__name__ and len({each.dtype for each in signature.inputs}) > 1)
     table = {} if stays_whole else pipeline.decompositions(options)
     fakes = [torch_private.strided_fake(mode, *each) for each in signature.inputs]
     with pipeline.tracing():

@@ -123,6 +123,9 @@ class Planner:
         program.written_afterwards = torch_private.inputs_written_afterwards(joint.graph)
         program.written_afterwards += [x for x in placeholders if torch_private.input_index(x) in self.roles.written]
         canonicalize(program, self.options.eager_random)
+        if split.is_probe:  # these lie on the real mesh
+            program.arrivals.clear()
+            program.departures.clear()
         names = {node.name: node for node in program.graph.nodes}
         for node in names.values():
             # Unlike what later passes add, whose names may change.

@@ -23,6 +23,7 @@ from spmd_compiler.testing.network import KINDS, Coordinate, Message, Network
 from spmd_compiler.torch_private import FUNCTIONAL
 
 UNINITIALIZED = ("aten.empty", "aten.new_empty")  # the ranks' copies of these would differ
+ROUNDING = 8  # units in the last place of a tensor's largest element
 CHANGED_INPUT = (
     "A graph's backward reads an input that has been modified by an inplace operation since. Real ranks would raise "
     "too. Change a clone of the input instead."
@@ -69,7 +70,7 @@ class Simulator:
                 joined = _joined(parts, edge.layout, ir.value_of(program.outputs[position]))
                 for results in outputs.values():
                     results[number] = joined
-        _assert_ranks_agree("gradient" if backward else "output", outputs)
+        _assert_ranks_agree("gradient" if backward else "output", outputs, exactly=backward)
         return next(iter(outputs.values()))
 
     def _interpret(self, at: Coordinate, inputs: Sequence[Any], backward: bool) -> Generator[Message, Any, list[Any]]:
@@ -171,9 +172,18 @@ def _copy(value: Any) -> Any:
     return value.new_empty(0).set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
 
 
-def _assert_ranks_agree(what: str, values: dict[Coordinate, Any]) -> None:
+def _agree(one: torch.Tensor, other: torch.Tensor, exactly: bool) -> bool:
+    """Ranks may hold one value with different strides, for which a kernel may round differently."""
+    same = (one == other) | ((one != one) & (other != other))
+    if same.all() or exactly or not (one.is_floating_point() or one.is_complex()):
+        return bool(same.all())
+    eps, one, other = torch.finfo(one.dtype).eps, one.to(torch.complex128), other.to(torch.complex128)
+    return bool((same | ((one - other).abs() <= ROUNDING * eps * other.abs().nan_to_num(0, 0).max())).all())
+
+
+def _assert_ranks_agree(what: str, values: dict[Coordinate, Any], exactly: bool = False) -> None:
     (first, expected), *others = values.items()
     for at, got in others:
         for number, (one, other) in enumerate(zip(got, expected)):
-            if isinstance(one, torch.Tensor) and not ((one == other) | ((one != one) & (other != other))).all():
+            if isinstance(one, torch.Tensor) and not _agree(one, other, exactly):
                 raise AssertionError(f"The graph's {what} {number} differs between the ranks at {first} and {at}.")

@@ -191,7 +191,9 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Of tensors of one type and device, in one launch."""
+    """Of tensors of one type and device, in one launch if it is a usual type."""
+    if tensors[0].dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64):
+        return [x.clone() for x in tensors]
     return torch._foreach_mul(tensors, True)
 
 

@@ -288,3 +288,86 @@ def test_shuffle_that_moves_nothing_still_copies():
 
 def test_reshape_with_no_common_factor():
     verify(Case({"x0": "noise(9, 4).requires_grad_()"}, ["v0 = (x0 * 2).reshape(4, 9).sin()"], ["v0"]))
+
+
+def test_split_is_searched_beside_split_inputs():
+    case = Case(
+        {
+            "x0": "noise(2, 12, 1, dtype=torch.complex64, scale=1e+17, mean=1e+20).requires_grad_()",
+            "w3": "torch.randint(2, (7,))",
+            "w12": "noise(1, 12, 1, dtype=torch.complex64).requires_grad_()",
+            "w13": "noise(7, 12, 1, dtype=torch.bool, scale=9)",
+            "w14": "torch.randint(2, (6,))",
+            "w21": "torch.randint(6, (2, 12, 1))",
+        },
+        [
+            "v0 = aten._unsafe_index(x0, [self.w3])",
+            "v1 = F.interpolate(v0.real[None].gt(0).mul(255).byte(), (30, 29), mode='bilinear', antialias=True)",
+            "torch._dynamo.graph_break()",
+            "v2 = torch.where(self.w13, v0, self.w12)",
+            "v3 = x0.to(torch.float32)",
+            "torch._dynamo.graph_break()",
+            "v4 = F.interpolate(v1.double().gt(0).mul(255).byte(), (9, 19), mode='bilinear', antialias=False)",
+            "v5 = v3[..., self.w14 - 0, :, :]",
+            "v6 = v2[..., :3:, :, :]",
+            "v7 = aten.__xor__(v5.gt(0).int(), 1)",
+            "v8 = v7.gather(-3, self.w21)",
+        ],
+        outputs=["v2", "v3", "v4", "v5", "v6", "v8"],
+        mesh=(2, 2, 2),
+        shard=None,
+        mode="compile",
+        kernels=False,
+        machine="nvlink",
+    )
+    verify(case)
+
+
+def test_float8_buffer_is_written():
+    case = Case(
+        {
+            "x0": "noise(2, 203, 3, 11, dtype=torch.float8_e5m2).permute([2, 0, 3, 1])",
+            "w1": "noise(3, 2, 11, 203, dtype=torch.float8_e5m2)",
+        },
+        [
+            "self.w1[..., 0] = x0.detach().flatten()[-1]",
+            "v1 = F.pad(x0, [-2, -2], 'constant', 0)",
+        ],
+        outputs=["v1"],
+        mode="compile",
+    )
+    verify(case)
+
+
+def test_half_norm_whose_backward_is_whole():
+    case = Case(
+        {
+            "x0": "noise(3, 1, 111, 10, dtype=torch.float64).requires_grad_()",
+            "x1": "noise(3, 1, 10, dtype=torch.float16).requires_grad_()",
+            "w5": "noise(1, dtype=torch.float16).requires_grad_()",
+            "w6": "torch.zeros(1, dtype=torch.float16)",
+            "w7": "torch.ones(1, dtype=torch.float16)",
+        },
+        [
+            "v1 = x0.sum(-2, dtype=torch.float16)",
+            "v2 = torch.einsum('...ij,...kj->...ik', v1, x1)",
+            "v2[..., ::, :].mul_(v2.clone())",
+            "v5 = v2.var((-2,), keepdim=True, correction=0)",
+            "v6 = F.batch_norm(v5, self.w6, self.w7, self.w5, None, True)",
+        ],
+        outputs=["v6"],
+        mesh=(3,),
+        shard=(-2,),
+        mode="ops",
+        calls=2,
+        leaves=False,
+    )
+    verify(case)
+
+
+def test_copies_of_an_output_may_differ_by_rounding():
+    tensors = {
+        "x0": "noise(2, 1, 4, 15, 5, dtype=torch.cdouble)[..., 1::2, :]",
+        "x14": "noise(1, 1, 4, 7, dtype=torch.cdouble)",
+    }
+    verify(Case(tensors, ["v0 = x14 * x0[..., 3]"], ["v0"]))

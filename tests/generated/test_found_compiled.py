@@ -9,6 +9,7 @@ CASES = {
         ["v0 = x0[:, self.w1 - 0]"],
         ["v0"],
     ),
+    "deviation of half precision": Case({"x0": "noise(4, 90, dtype=torch.float16)"}, ["v0 = x0.std(-1)"], ["v0"]),
     "polar of a shard with one column": Case(
         {"x0": "noise(2, 2, 2, 8).contiguous(memory_format=torch.channels_last)"},
         [

@@ -34,6 +34,13 @@ def test_the_oracle_tells_an_error_from_rounding(dtype, error):
         assert_equal(case, expected | {"v0": expected["v0"] * (1 + error)}, expected)
 
 
+def test_the_oracle_excuses_nan_only_where_rounding_can_cause_it():
+    case = Case({"x0": "noise(4, 9)"}, ["v0 = x0.relu().sqrt()"], ["v0"])
+    expected = run_step(case)
+    with pytest.raises(AssertionError, match="v0 differs"):
+        assert_equal(case, expected | {"v0": expected["v0"] * torch.nan}, expected)
+
+
 def test_a_fault_is_shrunk_and_printed_as_a_test(monkeypatch):
     lines = ["v0 = x0.sin()", "v1 = v0 * self.w1", "v2 = v1.sum(0)", "v3 = v1.cos()", "v4 = v3 + v2"]
     case = Case({"x0": "noise(4, 6)", "w1": "noise(6)"}, lines, ["v4"], mesh=(3,), kernels=False)

@@ -112,3 +112,25 @@ def test_nan_spreads_through_a_weight_of_zero(mode, options):
 def test_labels_among_unsigned_integers(dtype):
     labels, wanted = torch.randint(-99, 99, (3, 31)).to(dtype), torch.arange(-40, 40).to(dtype)
     check(torch.isin, labels, wanted, mesh=(3,), shard=-1)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (8, 30), (30, 8)])
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_scale_that_leaves_a_size_unchanged(mode, antialias, shape):
+    x = tensor(1, 2, *shape)
+    simulate(lambda x: F.interpolate(x, scale_factor=1.1, mode=mode, antialias=antialias), x, shard=-1)
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x: x.mean(dtype=torch.half), [1e5, 0, 0, 0, 0, 0]),
+        (lambda x: x.sum(dtype=torch.half), [2049, -2048, 0, 0, 0, 0]),
+        (lambda x: x.sum() * 1e30, [1e10, 0, -1e10, 0, 0, 0]),
+        (lambda x: x.sum() / 0, [1, 1, -1, 0, 0, 0]),
+        (lambda x: torch.add(x.sum(), (x * 1).sum(), alpha=1e30), [1e10, 0, -1e10, 0, 0, 0]),
+    ],
+)
+def test_terms_are_scaled_and_rounded_where_eager_mode_does_it(function, values):
+    check(function, torch.tensor(values, dtype=torch.float32), mesh=(3,), shard=-1, strict=True, tolerance=0)

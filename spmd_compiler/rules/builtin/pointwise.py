@@ -51,15 +51,27 @@ def _keeps_sums_exact(port: Port, out: Port) -> bool:
 
 
 @POINTWISE.rule(aten.add.Tensor, aten.sub.Tensor)
-def addition(operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
+def addition(operands: tuple[Port, ...], out: Port, alpha: complex) -> Iterator[Hint]:
     yield from pointwise(operands, out)
-    if len(operands) == 2 and all(_keeps_sums_exact(port, out) for port in operands):
+    if len(operands) == 2 and abs(alpha) <= 1 and all(_keeps_sums_exact(port, out) for port in operands):
         yield Linear(operands)
 
 
 @POINTWISE.rule(aten.neg, aten.clone, aten.alias, aten.detach, aten._to_copy, prims.convert_element_type)
-@POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
     yield from pointwise(operands, out)
     if operands == (x,) and _keeps_sums_exact(operands[0], out):
         yield Linear(operands)
+
+
+# A term that grows could overflow where the sum does not.
+
+
+@POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar)
+def product(x: Port | None, other: Port | complex, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
+    return scaling(x, operands, out) if not isinstance(other, Port) and abs(other) <= 1 else pointwise(operands, out)
+
+
+@POINTWISE.rule(aten.div.Tensor, aten.div.Scalar)
+def quotient(x: Port | None, other: Port | complex, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
+    return scaling(x, operands, out) if not isinstance(other, Port) and abs(other) >= 1 else pointwise(operands, out)

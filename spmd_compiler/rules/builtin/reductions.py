@@ -90,15 +90,16 @@ def along_whole_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[Hint]:
 @REDUCTIONS.expansion(aten.sum.default, aten.sum.dim_IntList, prims.sum)
 def wide_sum(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> torch.Tensor:
     dtype = options.get("dtype") or x.dtype
-    return (
-        x.sum(reduced_dims(dim, x.ndim), keepdim, dtype=torch.float32).to(dtype) if is_half(dtype) else NotImplemented
-    )
+    if not is_half(dtype):
+        return NotImplemented
+    return x.to(dtype).sum(reduced_dims(dim, x.ndim), keepdim, dtype=torch.float32).to(dtype)
 
 
 @REDUCTIONS.expansion(aten.mean.default, aten.mean.dim)
 def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> torch.Tensor:
     dims, dtype = reduced_dims(dim, x.ndim), dtype or x.dtype
-    return (widen(x.to(dtype)).sum(dims, keepdim) / math.prod(int(x.shape[each]) for each in dims)).to(dtype)
+    terms = x.float() if is_half(dtype) and x.is_cpu else widen(x.to(dtype))  # only a GPU rounds them first
+    return (terms.sum(dims, keepdim) / math.prod(int(x.shape[each]) for each in dims)).to(dtype)
 
 
 # Variance: each rank centres its own part, and the parts are merged in one collective.

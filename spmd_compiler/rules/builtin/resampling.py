@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -123,6 +124,12 @@ def _upsample(op: torch_private.Op, kind: str, *args: Any, **kwargs: Any) -> Ten
     corners = [given.get("align_corners", False)] * len(counts)
     sizes, adjoint = [int(size) for size in given.get("input_size", x.shape)[2:]], "input_size" in given
     if "nearest" not in kind:
+        if adjoint and not kind.endswith("_aa") and sizes == [*map(int, counts)]:
+            return x.clone()  # as ATen's backward does, whatever the scales have done in its forward
+        if adjoint and kind.endswith("_aa") and not corners[0]:
+            # ATen's forward skips a dimension that keeps its size, but its backward follows the scale there.
+            spare = [int(size == count and bool(scale)) for size, count, scale in zip(sizes, counts, scales)]
+            x, counts = torch.constant_pad_nd(x, [0, spare[1], 0, spare[0]]), [*map(operator.add, counts, spare)]
         if x.is_floating_point():
             return _separably(x, kind, sizes, counts, adjoint, corners, scales)
         if x.dtype != torch.uint8 or len(counts) != 2:

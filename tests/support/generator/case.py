@@ -123,7 +123,7 @@ def _step(case, model, tensors, device, place, whole):
     results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
     storages = [x.untyped_storage() for x in results.values()]
     results[SHARING] = torch.tensor([[one is other and one.size() > 0 for one in storages] for other in storages])
-    if ends := [results[name] for name in case.outputs if results[name].requires_grad]:
+    if ends := [results[name] for name in case.outputs if results[name].requires_grad and case.order]:
         torch.manual_seed(1)
         tangents = [noise(*end.shape, dtype=end.dtype).to(end.device) for end in ends]
         sources = list(leaves.values())

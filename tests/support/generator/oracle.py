@@ -61,16 +61,21 @@ class _Noisy(TorchDispatchMode):
         return tree_map_only(torch.Tensor, self._shaken, op(*tree_map_only(torch.Tensor, self._shaken, args), **kwargs))
 
 
-def _distance(got, want):
+def _distances(got, want):
+    """By element. Infinite where only one of the two is finite."""
     if not _is_inexact(want):
-        return 0.0 if torch.equal(got, want) else max((widened(got) - widened(want)).abs().max().item(), 1.0)
+        return (widened(got) - widened(want)).abs().clamp_min(1) * (got != want)
     got, want = widened(got), widened(want)
     same = (got == want) | (got.isnan() & want.isnan())
-    return (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf).max().item() if got.numel() else 0.0
+    return (got - want).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf)
+
+
+def _peak(x):
+    return x.max().item() if x.numel() else 0.0
 
 
 def _largest(x):
-    return widened(x).abs().nan_to_num(0, 0).max().item() if x.numel() else 0.0
+    return _peak(widened(x).abs().nan_to_num(0, 0))
 
 
 def _allowance(want):
@@ -81,14 +86,14 @@ def _allowance(want):
 
 
 def _spread(case, names, device):
-    """How far noise moves each result."""
-    calm, spread = run_step(case, device=device), dict.fromkeys(names, 0.0)
+    """How far noise moves each element of each result."""
+    calm, spread = run_step(case, device=device), dict.fromkeys(names, torch.tensor(0.0))
     for seed in range(NOISY_RUNS):
         try:
             noisy = run_step(case, device=device, within=_Noisy(seed))
         except (RuntimeError, IndexError):  # such as a probability that has left [0, 1]
             continue
-        spread = {name: max(spread[name], _distance(noisy[name], calm[name])) for name in names}
+        spread = {name: spread[name].maximum(_distances(noisy[name], calm[name])) for name in names}
     return spread
 
 
@@ -103,13 +108,16 @@ def assert_equal(case, got, expected, device="cpu"):
         assert (have.dtype, have.shape) == (want.dtype, want.shape), (
             f"{name} is {have.dtype} {tuple(have.shape)}, not {want.dtype} {tuple(want.shape)}"
         )
-    distances = {name: _distance(got[name], want) for name, want in expected.items()}
-    if not (doubtful := [name for name, want in expected.items() if distances[name] > _allowance(want)]):
+    distances = {name: _distances(got[name], want) for name, want in expected.items()}
+    if not (doubtful := [name for name, want in expected.items() if _peak(distances[name]) > _allowance(want)]):
         return False
-    spread = _spread(case, doubtful, device)
-    for name in doubtful:
-        assert distances[name] <= FACTOR * spread[name] + _allowance(expected[name]), (
-            f"{name} differs by {distances[name]:.1e}; it reaches {_largest(expected[name]):.1e}, "
-            f"and rounding moves it by {spread[name]:.1e}"
+    is_weak = False
+    for name, spread in _spread(case, doubtful, device).items():
+        # An element that noise can turn into NaN excuses only itself.
+        distance, moved = (_peak(x.masked_fill(spread.isinf(), 0)) for x in (distances[name], spread))
+        size = _largest(expected[name])
+        assert distance <= FACTOR * moved + _allowance(expected[name]), (
+            f"{name} differs by {distance:.1e}; it reaches {size:.1e}, and rounding moves it by {moved:.1e}"
         )
-    return any(FACTOR * spread[name] >= _largest(expected[name]) for name in doubtful)
+        is_weak |= FACTOR * moved >= size or bool(spread.isinf().any())
+    return is_weak

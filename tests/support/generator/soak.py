@@ -87,7 +87,7 @@ def _work(seeds, deadline, args, outcomes):
                     outcomes.append(outcome := worker.submit(examine, seed, args.shrink).result())
                 except BrokenProcessPool:
                     outcomes.append(Outcome(seed, failure="crash or hang"))
-                    print(f"# Seed {seed} crashed or hung. To see it: scripts/soak --show {seed}\n", flush=True)
+                    print(f"# Seed {seed} crashed or hung. To see it: scripts/soak --only {seed}\n", flush=True)
                     break
                 if outcome.failure:
                     print(outcome.report, flush=True)
@@ -98,9 +98,8 @@ def summary(outcomes, seconds):
     failures = collections.Counter(each.failure for each in outcomes if each.failure)
     lines = [f"{len(outcomes)} programs in {seconds:.0f} s, of which {failures.total()} failed."]
     lines += [f"  {count} x {kind}" for kind, count in failures.most_common()]
-    lines += [
-        f"{len(outcomes) - len(passed) - failures.total()} raised an error, as they do under plain torch.compile."
-    ]
+    excused = len(outcomes) - len(passed) - failures.total()
+    lines += [f"{excused} raised as plain torch.compile does, or for a write to an earlier graph's input."]
     if passed:
         needed, weak = plans.required(), sum(each.verdict.is_weak for each in passed)
         missed = needed.difference(*(each.verdict.covered for each in passed))
@@ -142,7 +141,7 @@ def main():
     if args.show is not None:
         return print(draw(args.show).as_test(f"seed_{args.show}"))
     print(f"# Seeds from {min(args.only or [args.seed])}.\n", flush=True)
-    if args.compiled:
+    if args.compiled is not None:
         sys.exit(not _on_ranks(args.only or range(args.seed, args.seed + args.compiled), args))
     seeds, start, outcomes = iter(args.only or itertools.count(args.seed)), time.monotonic(), []
     with ThreadPoolExecutor(args.jobs) as pool:

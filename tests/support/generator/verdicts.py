@@ -46,7 +46,7 @@ def verify(case):
         warnings.simplefilter("ignore")
         try:
             got, programs = _simulate(case)
-        except RuntimeError as error:
+        except Exception as error:
             if is_excused(case, error):
                 return None
             raise
@@ -68,6 +68,8 @@ def is_excused(case, error, backend="aot_eager", device="cpu"):
         got = run_step(case, lambda module: torch.compile(module, backend=backend, options=options), device)
         assert_equal(case, got, run_step(case, device=device), device)
     except Exception as theirs:
+        if " differs by " in str(error):
+            return str(theirs).split()[:3] == str(error).split()[:3]  # in the same result
         return kind_of(theirs) == kind_of(error) or (
             type(error) is SpmdError and not isinstance(theirs, AssertionError)
         )
