@@ -251,6 +251,8 @@ def _query(node: fx.Node) -> Query:
         first = next(iter(bound.values()), None)
         bound.setdefault("x", first if isinstance(first, Port) else None)  # a scalar there stays out of the key
         bound |= {"operands": operands, "out": results[0] if ir.is_tensor(node) else results}
+        if isinstance(other := bound.get("other"), int | float | complex):  # all that rules need of a scalar factor
+            bound |= {"is_at_most_one": abs(other) <= 1, "is_at_least_one": abs(other) >= 1}
         arguments = tuple((name, _frozen(bound[name])) for name in rule.reads if name in bound)
     return Query(op, arguments, tuple(ports), (), len(operands))
 

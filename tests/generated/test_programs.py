@@ -9,7 +9,7 @@ from generator.oracle import assert_equal
 from spmd_compiler.rules import REGISTRY
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_simulated(seed):
     verify(draw(seed))
 

@@ -189,7 +189,7 @@ def test_gelu_is_absorbed_only_if_products_alone_read_it(function, is_absorbed):
     assert any(map(absorbed, program.graph.nodes)) == is_absorbed
 
 
-def test_gelu_of_an_input_that_is_overwritten_is_not_absorbed():
+def test_gelu_of_an_input_that_is_overwritten_may_be_absorbed():
     def overwriting(x, weight):
         y = F.conv2d(F.gelu(x), weight)
         x.zero_()
@@ -197,7 +197,8 @@ def test_gelu_of_an_input_that_is_overwritten_is_not_absorbed():
 
     x, weight = torch.randn(1, 8, 50, 47), tensor(8, 8, 1, 1, dtype=torch.float32)
     program = Planner(*traced(overwriting, x, weight), Options(shard=(2,))).partition((3,))
-    assert [absorbed(node) for node in program.graph.nodes if node.target is aten.gelu.default] == [False]
+    assert [absorbed(node) for node in program.graph.nodes if node.target is aten.gelu.default] == [True]
+    simulate(overwriting, x, weight, shard=2)
 
 
 def test_halos_of_a_convolutional_model_travel_channels_last():

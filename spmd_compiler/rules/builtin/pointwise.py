@@ -68,10 +68,10 @@ def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[H
 
 
 @POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar)
-def product(x: Port | None, other: Port | complex, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
-    return scaling(x, operands, out) if not isinstance(other, Port) and abs(other) <= 1 else pointwise(operands, out)
+def product(x: Port | None, operands: tuple[Port, ...], out: Port, is_at_most_one: bool = False) -> Iterator[Hint]:
+    return scaling(x, operands, out) if is_at_most_one else pointwise(operands, out)
 
 
 @POINTWISE.rule(aten.div.Tensor, aten.div.Scalar)
-def quotient(x: Port | None, other: Port | complex, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
-    return scaling(x, operands, out) if not isinstance(other, Port) and abs(other) >= 1 else pointwise(operands, out)
+def quotient(x: Port | None, operands: tuple[Port, ...], out: Port, is_at_least_one: bool = False) -> Iterator[Hint]:
+    return scaling(x, operands, out) if is_at_least_one else pointwise(operands, out)

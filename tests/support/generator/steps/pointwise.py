@@ -111,7 +111,7 @@ def internal(b, x):
         f"aten.{b.word('lift_fresh lift_fresh_copy')}({plain}) + 1",
     ]
     return b.one(
-        f"prims.{b.word('sum prod amax amin')}({plain}, [{dim}])",
+        f"prims.{b.word('sum prod amax amin')}({x.floating()}.detach(), [{dim}])",  # they mistype integers
         f"prims.convert_element_type({plain}, torch.float64)",
         f"prims.clone({plain})",
         f"prims.fill({plain}, 2)",
