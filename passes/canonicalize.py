@@ -28,13 +28,13 @@ SMALL_DRAW = 1024  # elements
 READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
 
 
-def canonicalize(program: ir.Program, eager_random: bool = False) -> None:
+def canonicalize(program: ir.Program, eager_random: bool = False, aliases: bool = True) -> None:
     _fold_sizes(program.graph)
     has_effect = functools.partial(_has_effect, eager_random=eager_random)
     program.graph.eliminate_dead_code(has_effect)
     _erase_markers(program)
     _mark_phases(program)
-    _replay_aliases(program)
+    _replay_aliases(program, aliases)
     _refuse_hidden_randomness(program.module)
     if not eager_random:
         _draw_where_used(program.graph)
@@ -114,14 +114,14 @@ def _mark_phases(program: ir.Program) -> None:
             needed.update(node.all_input_nodes)
 
 
-def _replay_aliases(program: ir.Program) -> None:
+def _replay_aliases(program: ir.Program, of_outputs: bool) -> None:
     """Give whoever depends on memory layout a view of the whole base, as one process would have it.
 
     AOTAutograd rebuilds an output that aliases an input or another output from its strides and offset alone.
     """
     graph, outputs = program.graph, program.outputs
     exempt = {*program.gradients, *program.departures}
-    exposed = [node for at, node in enumerate(outputs) if at not in exempt and ir.is_tensor(node)]
+    exposed = [node for at, node in enumerate(outputs) if of_outputs and at not in exempt and ir.is_tensor(node)]
     inputs = [node for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)]
     sharers = Counter(_storage(node) for node in {*exposed, *inputs})
     replays = {node: _replay(node, WHOLE) for node in exposed if sharers[_storage(node)] > 1}

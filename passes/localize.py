@@ -156,7 +156,7 @@ class _Rank:
         else:
             result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
         self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
-        if widened:
+        if widened or op in REGISTRY.local:  # a Python number in a rank's own form may have promoted the type
             return _in_type_of(results[0], result) if ir.is_tensor(node) else list(map(_in_type_of, results, result))
         return result
 

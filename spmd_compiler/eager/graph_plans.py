@@ -75,7 +75,7 @@ def plan_graph(
     searches = roles.main is not None and options.shard is None
     with torch_private.tracing_context_of(examples), torch.set_grad_enabled(searches and torch.is_grad_enabled()):
         joint = joint_graph_of(torch_private.copy_module(module), examples, options)
-    planner = pipeline.Planner(joint, roles, options)
+    planner = pipeline.Planner(joint, roles, options, aliases=False)
     ranks = ranks or team.ranks_on(planner.choose_mesh(team.count))
     split = planner.choose_split(ranks.mesh)
     found = pipeline.output_layouts(planner.run(split, "propagate"))

@@ -52,7 +52,11 @@ def decompositions(options: Options) -> torch_private.Decompositions:
 class Planner:
     """Makes programs from one joint graph, which it leaves as it is."""
 
-    def __init__(self, joint: fx.GraphModule, roles: InputRoles, options: Options, *, memoize: bool = True) -> None:
+    def __init__(
+        self, joint: fx.GraphModule, roles: InputRoles, options: Options, *, memoize: bool = True, aliases: bool = True
+    ) -> None:
+        """Without `aliases`, outputs are planned as copies, whatever memory they share in the graph."""
+        self.aliases = aliases
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
         main = self._main_input(joint)
         self.shape = ir.type_of(main).shape if main else ()
@@ -122,7 +126,7 @@ class Planner:
         )
         program.written_afterwards = torch_private.inputs_written_afterwards(joint.graph)
         program.written_afterwards += [x for x in placeholders if torch_private.input_index(x) in self.roles.written]
-        canonicalize(program, self.options.eager_random)
+        canonicalize(program, self.options.eager_random, self.aliases)
         if split.is_probe:  # these lie on the real mesh
             program.arrivals.clear()
             program.departures.clear()
@@ -143,7 +147,7 @@ def output_layouts(program: ir.Program) -> dict[int, Layout]:
     """After `propagate`: how the tensor outputs lie as they are made, by their place among Dynamo's."""
     outputs = zip(torch_private.output_numbers(program.graph), program.outputs)
     values = {number: node for number, node in outputs if number is not None and ir.is_tensor(node)}
-    return {number: resting(ir.settled_layout_of(ir.info(x).limits.replays or x)) for number, x in values.items()}
+    return {number: resting(ir.settled_layout_of(x)) for number, x in values.items()}
 
 
 def random_nodes(program: ir.Program) -> set[str]:

@@ -371,3 +371,50 @@ def test_copies_of_an_output_may_differ_by_rounding():
         "x14": "noise(1, 1, 4, 7, dtype=torch.cdouble)",
     }
     verify(Case(tensors, ["v0 = x14 * x0[..., 3]"], ["v0"]))
+
+
+def test_output_that_is_a_view_only_inside_the_graph():
+    case = Case(
+        {
+            "x0": "noise(4, 3, 15, 3, dtype=torch.float32, scale=1e-16)[..., 1::2, :].requires_grad_()",
+        },
+        [
+            "v1 = x0.movedim(-1, 0)",
+            "torch._dynamo.graph_break()",
+            "torch._dynamo.graph_break()",
+            "torch._dynamo.graph_break()",
+            "v6 = v1.repeat_interleave(2, -1)",
+            "torch._dynamo.graph_break()",
+            "v11 = v6.flip(-3) if x0.flatten()[-1].item() == 0 else v6 * 2",
+        ],
+        outputs=["v11"],
+        shard=None,
+        mode="compile",
+        dtensors=True,
+        kernels=False,
+        order=2,
+    )
+    verify(case)
+
+
+def test_gather_of_booleans_on_two_axes():
+    case = Case(
+        {
+            "x0": "noise(2, 1, 5, 10, dtype=torch.float64).requires_grad_()",
+            "w1": "noise(1, 1, 1, 1, dtype=torch.float64)",
+            "w2": "noise(1, dtype=torch.float64).requires_grad_()",
+            "w4": "noise(3, 1, 1, 1, dtype=torch.float64).requires_grad_()",
+            "w7": "torch.randint(2, (2, 3, 5, 10))",
+        },
+        [
+            "v0 = F.conv2d(x0, self.w1, self.w2, (1, 1), (0, 0), dilation=(3, 1), groups=1)",
+            "v1 = v0.contiguous(memory_format=torch.channels_last)",
+            "v5 = F.conv2d(v1, self.w4, None, (3, 1), (0, 0), dilation=(2, 2), groups=1)",
+            "v6 = v5.to(torch.bool)",
+            "v9 = v6.gather(-2, self.w7)",
+        ],
+        outputs=["v9"],
+        mesh=(2, 3),
+        shard=(-1, -2),
+    )
+    verify(case)

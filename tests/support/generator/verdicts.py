@@ -70,6 +70,8 @@ def is_excused(case, error, backend="aot_eager", device="cpu"):
     except Exception as theirs:
         if " differs by " in str(error):
             return str(theirs).split()[:3] == str(error).split()[:3]  # in the same result
+        if str(error) and str(error) in str(theirs):  # Dynamo wraps the errors of shape functions
+            return True
         return kind_of(theirs) == kind_of(error) or (
             type(error) is SpmdError and not isinstance(theirs, AssertionError)
         )

@@ -66,6 +66,8 @@ def norm(b, x):
 
 @step(1.2)
 def attention(b, x):
+    if "holes" in b.tensors["x0"]:
+        raise ValueError("ATen's own kernels disagree on NaN")
     x = x.with_dims(b.one(3, 4, 4))
     tokens, key, value = x.shape[-2], b.one(x, b.partner(x, False)), b.one(x, b.partner(x, False))
     mask = b.constant(f"(torch.rand({tokens}, {tokens}) < 0.6) | torch.eye({tokens}).bool()")
