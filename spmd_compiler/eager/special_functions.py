@@ -144,8 +144,20 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
 
 def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
     dims = pins.checked_dims(axes, tuple(x.shape), x.ranks.mesh, ir.current_line())
-    layout = edge_layout(x.shape, dims, x.ranks.mesh)
-    return from_part(tensor.to_part(x, x.ranks, layout), x.ranks, layout, x.value.geometry)
+    layout, ranks = edge_layout(x.shape, dims, x.ranks.mesh), x.ranks
+    view: Any = x.view_as(x)  # a write to either must reach the other
+    source = ranks.read(view.value)
+    view.value.part, home = ranks.convert(view.value.geometry, source, layout), source.layout
+    ranks.remember(tuple(x.shape), layout)
+
+    def moved_back(grad: torch.Tensor | None) -> torch.Tensor | None:
+        if not isinstance(grad, Sharded):
+            return grad
+        return from_part(tensor.to_part(grad, ranks, home), ranks, home, grad.value.geometry)
+
+    if view.grad_fn is not None:
+        view.register_hook(moved_back)
+    return view
 
 
 def _as_number(convert: Callable[[torch.Tensor], Any]) -> Callable[[Sharded], Any]:

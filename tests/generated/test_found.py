@@ -418,3 +418,24 @@ def test_gather_of_booleans_on_two_axes():
         shard=(-1, -2),
     )
     verify(case)
+
+
+def test_write_reaches_a_pinned_tensor_op_by_op():
+    case = Case(
+        {
+            'x0': 'noise(3, 2, 7, 10, dtype=torch.complex128, scale=1e+152, mean=1e+155).requires_grad_()',
+            'w1': 'torch.randperm(3)[:2]',
+        },
+        [
+            'v0 = pin(x0, (None,))',
+            'x0[..., self.w1, :, :, :] = x0[..., self.w1, :, :, :] * 2',
+        ],
+        outputs=['v0'],
+        shard=(-4,),
+        mode='ops',
+        dtensors=True,
+        kernels=False,
+        machine='nvlink',
+        order=0,
+    )
+    verify(case)

@@ -134,3 +134,8 @@ def test_a_scale_that_leaves_a_size_unchanged(mode, antialias, shape):
 )
 def test_terms_are_scaled_and_rounded_where_eager_mode_does_it(function, values):
     check(function, torch.tensor(values, dtype=torch.float32), mesh=(3,), shard=-1, strict=True, tolerance=0)
+
+
+def test_resized_bytes_where_a_shard_has_one_column():
+    picture = torch.randint(256, (1, 4, 3, 11), dtype=torch.uint8).mT
+    check(lambda x: F.interpolate(x, (24, 3), mode="bilinear"), picture, mesh=(3,), shard=-1, strict=True)

@@ -94,6 +94,7 @@ def resample_bytes(x: Tensor, dim: int, kind: str, count: int, *_: Any) -> Tenso
 def _resample_bytes(x: Tensor, dim: int, kind: str, count: int, align_corners: bool, scale: float | None) -> Tensor:
     """ATen resizes a uint8 image in fixed point, the width first. Torch's decomposition rounds otherwise."""
     result = own_ops.empty_resized(x, dim, count)
+    x = x.flatten().view(x.shape)  # the kernel misreads some strides of dimensions with one row
     scales = (scale, None) if dim == 2 else (None, scale)
     return result.copy_(getattr(aten, kind).default(x, result.shape[2:], align_corners, *scales))
 
