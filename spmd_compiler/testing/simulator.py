@@ -185,5 +185,5 @@ def _assert_ranks_agree(what: str, values: dict[Coordinate, Any], exactly: bool 
     (first, expected), *others = values.items()
     for at, got in others:
         for number, (one, other) in enumerate(zip(got, expected)):
-            if isinstance(one, torch.Tensor) and not _agree(one, other, exactly):
+            if isinstance(one, torch.Tensor) and not one.is_meta and not _agree(one, other, exactly):
                 raise AssertionError(f"The graph's {what} {number} differs between the ranks at {first} and {at}.")

@@ -423,19 +423,54 @@ def test_gather_of_booleans_on_two_axes():
 def test_write_reaches_a_pinned_tensor_op_by_op():
     case = Case(
         {
-            'x0': 'noise(3, 2, 7, 10, dtype=torch.complex128, scale=1e+152, mean=1e+155).requires_grad_()',
-            'w1': 'torch.randperm(3)[:2]',
+            "x0": "noise(3, 2, 7, 10, dtype=torch.complex128, scale=1e+152, mean=1e+155).requires_grad_()",
+            "w1": "torch.randperm(3)[:2]",
         },
         [
-            'v0 = pin(x0, (None,))',
-            'x0[..., self.w1, :, :, :] = x0[..., self.w1, :, :, :] * 2',
+            "v0 = pin(x0, (None,))",
+            "x0[..., self.w1, :, :, :] = x0[..., self.w1, :, :, :] * 2",
         ],
-        outputs=['v0'],
+        outputs=["v0"],
         shard=(-4,),
-        mode='ops',
+        mode="ops",
         dtensors=True,
         kernels=False,
-        machine='nvlink',
+        machine="nvlink",
+        order=0,
+    )
+    verify(case)
+
+
+def test_second_derivative_through_a_zero_tensor():
+    case = Case(
+        {
+            "x0": "noise(7, 87, dtype=torch.float32, scale=1e+16).requires_grad_()",
+        },
+        [
+            "v0 = torch.polar(x0.abs(), x0)",
+            "torch._dynamo.graph_break()",
+        ],
+        outputs=["v0"],
+        mode="compile",
+        order=2,
+    )
+    verify(case)
+
+
+def test_exact_zero_is_within_rounding():
+    case = Case(
+        {
+            "x0": "noise(1, dtype=torch.float32, holes=inf).expand([5]).requires_grad_()",
+            "w1": "noise(1, dtype=torch.float32)",
+        },
+        [
+            "v0 = F.instance_norm(x0[None, None], None, None, self.w1, None, True)",
+            "v1 = v0.flatten(-3)",
+            "v2 = v1.unfold(-1, 1, 2) * 1",
+            "v3 = torch.logical_not(v2)",
+        ],
+        outputs=["v3"],
+        shard=None,
         order=0,
     )
     verify(case)

@@ -5,6 +5,7 @@ repeated with a few units of noise in the last place of every operand and result
 from eager mode as a small multiple of what that noise does.
 """
 
+import functools
 import math
 import re
 
@@ -41,7 +42,7 @@ def _is_inexact(x):
 class _Noisy(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
-        self.generator = torch.Generator().manual_seed(seed)
+        self.generator, self.cancels = torch.Generator().manual_seed(seed), seed == 0
 
     def _shaken(self, x):
         if not _is_inexact(x) or x.itemsize == 1:
@@ -58,7 +59,17 @@ class _Noisy(TorchDispatchMode):
         if op._schema.is_mutable:
             result = op(*args, **kwargs)
             return result.copy_(self._shaken(result)) if result is args[0] else result
+        if self.cancels:
+            return tree_map_only(torch.Tensor, functools.partial(_cancelled, args[:1]), op(*args, **kwargs))
         return tree_map_only(torch.Tensor, self._shaken, op(*tree_map_only(torch.Tensor, self._shaken, args), **kwargs))
+
+
+def _cancelled(operands, x):
+    """Noise never gives an exact zero, but another order of the same sums can."""
+    sizes = [_largest(each) for each in operands if isinstance(each, torch.Tensor) and _is_inexact(each)]
+    if not (sizes and _is_inexact(x) and x.itemsize > 2):
+        return x
+    return x.masked_fill(x.abs() < UNITS[4] * torch.finfo(x.dtype).eps * sizes[0], 0)
 
 
 def _distances(got, want):

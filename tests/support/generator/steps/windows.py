@@ -88,7 +88,10 @@ def interpolation(b, x):
 
 @step(0.5)
 def resized_picture(b, x):
-    picture, size = f"{x.floating().with_dims(4)}.gt(0).mul(255).byte().clone(memory_format=torch.contiguous_format)", b.several(2, 2, 40)
+    picture, size = (
+        f"{x.floating().with_dims(4)}.gt(0).mul(255).byte().clone(memory_format=torch.contiguous_format)",
+        b.several(2, 2, 40),
+    )
     return f"F.interpolate({picture}, {size}, mode='{b.word('bilinear bicubic')}', antialias={b.flag()})"
 
 
