@@ -61,8 +61,10 @@ def in_sendable_type(
         return collective(op, x.to(torch.uint8), *args).to(x.dtype)
     if x.dtype in SENDABLE:
         return collective(op, x, *args)
-    # A lone element counts as contiguous with any stride, but a new last dimension has stride 1.
-    data = x.contiguous()[:, None].view(torch.uint8).flatten() if x.numel() else x.new_empty(0, dtype=torch.uint8)
+    if x.numel() == 1:  # it counts as contiguous with any stride, but `view` needs 1
+        data = torch.cat([x, x]).view(torch.uint8)[: x.itemsize]
+    else:
+        data = x.contiguous().view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
     data = collective(op, data, *counts(x.itemsize))
     return data.view(x.dtype) if data.numel() else x.new_empty(0)
 

@@ -74,7 +74,7 @@ class Builder(random.Random):
         return tuple(self.randint(low, high) for _ in range(count))
 
     def value(self):
-        """Mostly a recent one, so that programs are deep. Only the first is sure to have the drawn type and magnitude."""
+        """Mostly a recent one, for depth. Only the first is sure to have the drawn type and magnitude."""
         if self.chance(0.35):
             return self.values[0]
         return self.values[-1 - min(int(self.expovariate(0.6)), len(self.values) - 1)]
