@@ -176,16 +176,19 @@ def _windows(x: Tensor, dim: int, count: int) -> Tensor:
 
 @RESAMPLING.rewrite(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Any:
-    """Innermost dimension first, so that a tie goes to the first element in row-major order."""
+    """Innermost dimension first, so that a tie goes to the first element in row-major order, or to the last NaN."""
     if not all(counts):
         return NotImplemented
     index, stride = None, 1
     for dim, count in zip(reversed(range(x.ndim)), map(int, reversed(counts))):
         size = int(x.shape[dim])
         x, index = _windows(x, dim, count), None if index is None else _windows(index, dim, count)
+        inner = [1] * (x.ndim - dim - 2)
+        start, stop = bands.adaptive_window(torch.arange(count, device=x.device).view(-1, *inner), size, count)
+        last_nan = (x.isnan() * torch.arange(x.shape[dim + 1], device=x.device).view(-1, *inner)).amax(dim + 1)
         x, tap = x.max(dim + 1)
-        start, _ = bands.adaptive_window(torch.arange(count, device=x.device), size, count)
-        row = (tap + start.reshape([-1] + [1] * (x.ndim - dim - 1))) * stride
+        tap = torch.where(x.isnan(), last_nan.minimum(stop - start - 1), tap)
+        row = (tap + start) * stride
         index = row if index is None else row + index.gather(dim + 1, tap.unsqueeze(dim + 1)).squeeze(dim + 1)
         stride *= size
     return x, index

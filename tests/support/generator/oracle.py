@@ -45,7 +45,7 @@ class _Noisy(TorchDispatchMode):
         self.generator, self.cancels = torch.Generator().manual_seed(seed), seed == 0
 
     def _shaken(self, x):
-        if not _is_inexact(x) or x.itemsize == 1:
+        if not _is_inexact(x):
             return x
         info = torch.finfo(x.dtype)
         units = NOISE_UNITS * (2 * torch.rand(x.shape, dtype=torch.float64, generator=self.generator) - 1)

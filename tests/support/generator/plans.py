@@ -5,7 +5,7 @@ import re
 from spmd_compiler import ir, torch_private
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.rules.registry import is_random
-from spmd_compiler.sharding.placements import Partial, split_dims
+from spmd_compiler.sharding.placements import Partial, Shard, split_dims
 
 EXCHANGES = {
     "slice from Replicate to Shard",
@@ -71,9 +71,15 @@ def assert_no_needless_fallback(programs):
             raise AssertionError(f"{node.target} falls back, although it has a rule: {layouts}")
 
 
+def _is_interleaved(layout):
+    return any(isinstance(placement, Shard) and placement.repeats > 1 for placement in layout)
+
+
 def _may_gather(node):
     if not REGISTRY.rule_for(node.target) or is_random(node.target):
         return True
     if any(len(set(dims)) < len(dims) for dims in map(split_dims, ir.decision_of(node).query.layouts)):
         return True  # a view has merged two split dimensions, and a window can follow only one
+    if any(len(layout) > 1 and _is_interleaved(layout) for layout in ir.decision_of(node).query.layouts):
+        return True  # such a split has to move, and another axis may hold the only free dimension
     return bool(NEEDS_A_FREE_DIMENSION.fullmatch(node.target.overloadpacket.__name__))
