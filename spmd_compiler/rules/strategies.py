@@ -141,9 +141,9 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
             if isinstance(hint, Linear) and any(placements[port.index] == SUM for port in hint.operands)
         ] or list(_following(query, factors, placements, query.ports[query.operands :]))
     candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
-    if split:
-        candidates += _detours(query, factors, placements, split, ranks)
-    candidates = [*candidates[:MAX_CANDIDATES], whole]
+    there_and_back, one_way = _detours(query, factors, placements, split, ranks) if split else ([], [])
+    # The way back may be barred, if another axis splits that dimension of another operand.
+    candidates = [*[*candidates, *there_and_back][:MAX_CANDIDATES], *one_way[: len(query.layouts[0])], whole]
     return [replace(each, strategy=_grant_wishes(each.strategy, query, placements)) for each in candidates]
 
 
@@ -165,8 +165,8 @@ def _following(
 
 def _detours(
     query: Query, factors: list[Factor], placements: list[Placement], split: tuple[int, ...], ranks: int
-) -> list[_Candidate]:
-    """Transpose to a dimension that the op leaves alone, run it there, and transpose back."""
+) -> tuple[list[_Candidate], list[_Candidate]]:
+    """Transpose to a dimension that the op leaves alone, and run it there: with a transpose back, and without."""
     source = max((query.ports[index] for index in split), key=numel)
     home = placements[source.index]
     assert isinstance(home, Shard)
@@ -174,7 +174,7 @@ def _detours(
     elsewhere = [factor for factor in usable if factor.ports[source].dim != home.dim]  # type: ignore[union-attr]
     # Failing that, the same dimension may do if it is cut otherwise.
     usable = elsewhere or [factor for factor in usable if not factor.follow(source, home)]
-    candidates = []
+    there_and_back, one_way = [], []
     for factor in sorted(usable, key=lambda each: (math.ceil(each.extent / ranks) / each.extent, each.reduces)):
         strategy = factor.divide(Shard(0, even_bounds(factor.extent, ranks)), query.ports, query.operands)
         settled = list(strategy.settled)
@@ -182,8 +182,9 @@ def _detours(
             if port.ndim == source.ndim and isinstance(settled[port.index], Cut) and port.shape[home.dim] > 1:
                 same = port.shape[home.dim] == source.shape[home.dim]
                 settled[port.index] = home if same else Shard(home.dim, even_bounds(port.shape[home.dim], ranks))
-        candidates.append(_Candidate(replace(strategy, settled=tuple(settled)), detour=True))
-    return candidates
+        there_and_back.append(_Candidate(replace(strategy, settled=tuple(settled)), detour=True))
+        one_way.append(_Candidate(strategy, detour=True))
+    return there_and_back, one_way
 
 
 def _grant_wishes(strategy: Strategy, query: Query, placements: list[Placement]) -> Strategy:

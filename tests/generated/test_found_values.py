@@ -29,3 +29,31 @@ def test_float8_may_accumulate_more_exactly():
         shard=(-3,),
     )
     verify(case)
+
+
+def test_operands_split_one_dimension_on_two_axes():
+    case = Case(
+        {
+            "x0": "noise(101, 317, dtype=torch.float32).requires_grad_()",
+            "x1": "noise(1, 1, 203, 317, dtype=torch.float32)[..., 1::2, :]",
+            "x4": "noise(101, 317, dtype=torch.float32).requires_grad_()",
+            "w8": "torch.randint(317, (317,))",
+        },
+        [
+            "v0 = F.scaled_dot_product_attention(x0[None, None], x1, x0[None, None])",
+            "v1 = aten.index_put(x0, [None, self.w8], x4, True)",
+        ],
+        outputs=["v0", "v1"],
+        mesh=(2, 2),
+        shard=(-1, -2),
+        mode="compile",
+        dtensors=True,
+        kernels=False,
+        leaves=False,
+    )
+    verify(case)
+
+
+def test_dilated_window_of_minus_infinity_reports_its_first_true_row():
+    line = "v0 = F.max_pool2d(x0, 2, 1, 1, dilation=2, return_indices=True)[1]"
+    verify(Case({"x0": "torch.full((1, 5, 6), -inf)"}, [line], ["v0"], mesh=(2, 2), shard=(-2, -1)))

@@ -46,17 +46,18 @@ def _pool_rule(count: int, is_max: bool) -> Any:
     return factors
 
 
-def _convert_indices(indices: torch.Tensor, x: Tile, count: int, to_global: bool) -> torch.Tensor:
-    """Flat indices into the last `count` dimensions, between this rank's window and the whole input."""
-    dims = range(len(x.whole) - count, len(x.whole))
+def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: bool) -> torch.Tensor:
+    """Flat indices into the pooled dimensions, between this rank's window and the whole input."""
+    dims = range(len(x.whole) - len(dilation), len(x.whole))
     if not any(map(x.is_cut, dims)):
         return indices
     old, new = (x.shape, x.whole) if to_global else (x.whole, x.shape)
     converted, indices, stride = torch.zeros_like(indices), wide(indices), 1
-    for dim in reversed(dims):
-        row, indices = indices % old[dim], indices // old[dim]
-        # Padding wins only a window that is all -inf. One process then reports the window's first true row.
-        row = (row + x.start(dim)).clamp(0, x.whole[dim] - 1) if to_global else row - x.start(dim)
+    for dim, step in zip(reversed(dims), reversed(dilation)):
+        row, indices = indices % old[dim] + (x.start(dim) if to_global else -x.start(dim)), indices // old[dim]
+        if to_global and x.start(dim) < 0:
+            # Padding wins only a window that is all -inf. One process then reports the window's first true row.
+            row = torch.where(row < 0, row % step, row)
         converted, stride = converted + row * stride, stride * new[dim]
     return converted
 
@@ -107,11 +108,12 @@ def _register(count: int) -> None:
     @local(max_pool)
     def max_pool_shard(site: Site) -> tuple[torch.Tensor, torch.Tensor]:
         values, indices = run(site)
-        return values, _convert_indices(indices, site.x_tile, count, to_global=True)
+        return values, _convert_indices(indices, site.x_tile, per_dim(site.args["dilation"], count), to_global=True)
 
     @local(max_backward)
     def max_pool_backward_shard(site: Site) -> torch.Tensor:
-        return run(site, indices=_convert_indices(site.args["indices"], site.tiles["self"], count, to_global=False))
+        dilation = per_dim(site.args["dilation"], count)
+        return run(site, indices=_convert_indices(site.args["indices"], site.tiles["self"], dilation, to_global=False))
 
     @local(average)
     def average_shard(site: Site) -> torch.Tensor:

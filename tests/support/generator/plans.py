@@ -1,5 +1,7 @@
 """What the plans of a case show: which rules and exchanges ran sharded, and what was gathered."""
 
+import itertools
+import math
 import re
 
 from spmd_compiler import ir, torch_private
@@ -75,6 +77,12 @@ def _is_interleaved(layout):
     return any(isinstance(placement, Shard) and placement.repeats > 1 for placement in layout)
 
 
+def _has_too_few_factors(query):
+    """A reshape from [405, 62] to [31, 810] cuts across both dimensions, so only one can stay split."""
+    steps = sorted(math.prod(port.shape[dim:]) for port in query.ports for dim in range(port.ndim))
+    return len(split_dims(query.layouts[0])) > 1 and any(larger % step for step, larger in itertools.pairwise(steps))
+
+
 def _may_gather(node):
     if not REGISTRY.rule_for(node.target) or is_random(node.target):
         return True
@@ -82,4 +90,6 @@ def _may_gather(node):
         return True  # a view has merged two split dimensions, and a window can follow only one
     if any(len(layout) > 1 and _is_interleaved(layout) for layout in ir.decision_of(node).query.layouts):
         return True  # such a split has to move, and another axis may hold the only free dimension
+    if node.target in REGISTRY.reshapes and _has_too_few_factors(ir.decision_of(node).query):
+        return True
     return bool(NEEDS_A_FREE_DIMENSION.fullmatch(node.target.overloadpacket.__name__))

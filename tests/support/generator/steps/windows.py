@@ -1,6 +1,7 @@
 """Convolution, pooling and resampling."""
 
 from generator.builder import step
+from generator.case import NAMES
 
 
 def _spatial(b, x, most=3):
@@ -53,8 +54,10 @@ def max_pool(b, x):
     x, count = _spatial(b, x)
     if b.chance(0.3):
         return f"F.max_unpool{count}d(*F.max_pool{count}d({x}, {b.one(1, 2)}, 2, return_indices=True), 2)"
-    pooled = f"F.max_pool{count}d({x}, {_pooling(b, count)}, dilation={b.one(1, 1, 2)}"
-    return pooled + b.one(")", ")", ", return_indices=True)[1]")
+    options = f"{_pooling(b, count)}, dilation={b.one(1, 1, 2)}"
+    if eval(f"F.max_pool{count}d(torch.ones({x.shape}), {options})", NAMES).isinf().any():
+        raise ValueError("for a window of nothing but padding, eager mode gives an index outside the tensor")
+    return f"F.max_pool{count}d({x}, {options}" + b.one(")", ")", ", return_indices=True)[1]")
 
 
 @step(1.2)
