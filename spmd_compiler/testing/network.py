@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.passes.lower_collectives import LOWERED
+from spmd_compiler.sharding.routes import SENDABLE
 from spmd_compiler.transport.neighbours import send_receive
 
 Coordinate = tuple[int, ...]
@@ -31,6 +32,11 @@ class Message:
     axes: tuple[int, ...]
     tensor: torch.Tensor
     arguments: tuple[Any, ...]
+
+    def __post_init__(self) -> None:
+        # Both backends view complex numbers as reals where they add them.
+        if self.tensor.dtype.to_real() not in SENDABLE:
+            raise AssertionError(f"A rank passes {self.tensor.dtype} to {self.kind}, which gloo or NCCL refuses.")
 
 
 class Network:

@@ -1,5 +1,6 @@
 """Programs that `scripts/soak` has found wrong at special values, or in narrow types."""
 
+import pytest
 from generator import Case, verify
 
 
@@ -57,3 +58,37 @@ def test_operands_split_one_dimension_on_two_axes():
 def test_dilated_window_of_minus_infinity_reports_its_first_true_row():
     line = "v0 = F.max_pool2d(x0, 2, 1, 1, dilation=2, return_indices=True)[1]"
     verify(Case({"x0": "torch.full((1, 5, 6), -inf)"}, [line], ["v0"], mesh=(2, 2), shard=(-2, -1)))
+
+
+def test_running_mean_that_cancels_is_within_rounding():
+    case = Case(
+        {
+            "x0": "noise(1, 2, dtype=torch.float32, scale=1e+16).permute([0, 1]).requires_grad_()",
+            "w2": "noise(2, dtype=torch.float32).requires_grad_()",
+            "w3": "torch.zeros(2, dtype=torch.float32)",
+            "w4": "torch.ones(2, dtype=torch.float32)",
+        },
+        [
+            "v2 = F.pad(x0, [2, 2, 0, 1], 'constant', 1)",
+            "v3 = torch.fft.irfftn(v2, dim=(-1,))",
+            "v5 = F.instance_norm(v3[None], self.w3, self.w4, self.w2, None, True)",
+            "torch._dynamo.graph_break()",
+        ],
+        outputs=["v5"],
+        mesh=(3,),
+        mode="compile",
+        order=2,
+    )
+    verify(case)
+
+
+@pytest.mark.parametrize("mode", ["compile", "ops"])
+@pytest.mark.parametrize("options", ["", "self.w2", "is_causal=True, scale=0.3"])
+def test_second_derivative_of_attention(mode, options):
+    tensors = {
+        "x0": "noise(2, 4, 5).mT.requires_grad_()",  # for such strides eager mode takes its plain form
+        "w1": "noise(2, 5, 4)",
+        "w2": "(torch.rand(5, 5) < 0.6) | torch.eye(5).bool()",
+    }
+    line = f"v0 = F.scaled_dot_product_attention(x0, x0, self.w1, {options})"
+    verify(Case(tensors, [line], ["v0"], shard=(-2,), mode=mode, order=2))

@@ -46,7 +46,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    return *attention_backward(grad, *saved[:4], *ctx.options, *saved[4:]), None, None, None, None
+    if not torch.is_grad_enabled():
+        return *attention_backward(grad, *saved[:4], *ctx.options, *saved[4:]), None, None, None, None
+    # Under create_graph=True. The fused backward has no derivative, so the plain form stands in.
+    operands = [x.view_as(x) for x in saved[:3]]  # one tensor may be query, key and value
+    result = _attend_plainly(*operands, saved[3], 0.0, *ctx.options[:2])
+    found = iter(torch.autograd.grad(result, [x for x in operands if x.requires_grad], grad, create_graph=True))
+    return *(next(found) if x.requires_grad else None for x in operands), None, None, None, None
 
 
 torch.library.register_autograd(attention, _differentiate, setup_context=_remember)
@@ -84,6 +90,12 @@ def _attend(
     can_fuse = is_plain and is_shared and key.shape[:-2] == value.shape[:-2]
     if can_fuse and (kernel := _fused_kernel([query, key, value, mask], is_causal=is_causal)):
         return attention(query, key, value, mask, is_causal, scale, kernel)[0]
+    return _attend_plainly(query, key, value, mask, dropout, is_causal, scale)
+
+
+def _attend_plainly(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
+) -> Tensor:
     mask = None if mask is None else additive(mask, query.dtype)
     return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, is_causal, scale=scale)[0]
 

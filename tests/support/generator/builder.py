@@ -75,9 +75,10 @@ class Builder(random.Random):
 
     def value(self):
         """Mostly a recent one, for depth. Only the first is sure to have the drawn type and magnitude."""
-        if self.chance(0.35):
+        if self.chance(0.45):
             return self.values[0]
-        return self.values[-1 - min(int(self.expovariate(0.6)), len(self.values) - 1)]
+        values = [x for x in self.values if x.tensor.numel() > 1 or x is self.values[0] or self.chance(0.3)]
+        return values[-1 - min(int(self.expovariate(0.6)), len(values) - 1)]
 
     def dim(self, x):
         """Counted from the back, and often one that the main input is split along."""
@@ -108,10 +109,10 @@ class Builder(random.Random):
     def indices(self, size, shape):
         return self.constant(f"torch.randint({size}, {tuple(shape)})")
 
-    def noise(self, shape, dtype, scale=None, mean=0, holes=None):
+    def noise(self, shape, dtype, scale=None, mean=0, holes=None, slope=None):
         scale = scale or (1 if is_inexact(dtype) else 9)
         options = [f"dtype={dtype}", *[f"scale={scale:g}"] * (scale != 1), *[f"mean={mean:g}"] * bool(mean)]
-        options += [f"holes={holes}"] * bool(holes)
+        options += [f"holes={holes}"] * bool(holes) + [f"slope={slope}"] * bool(slope)
         return f"noise({', '.join([*map(str, shape), *options])})"
 
     def partner(self, x, broadcasts=True):
@@ -149,9 +150,9 @@ FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 STORAGE_TYPES = [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex32]
 DTYPES = {
-    **dict(zip(FLOATS, (22, 20, 10, 5))),
+    **dict(zip(FLOATS, (15, 18, 15, 4))),
     torch.complex128: 8,
-    torch.complex64: 4,
-    **dict(zip(INTEGERS, (9, 2, 2, 1, 3, 2))),
+    torch.complex64: 6,
+    **dict(zip(INTEGERS, (15, 2, 2, 1, 3, 2))),
     **dict(zip(STORAGE_TYPES, (4, 1, 2, 1, 1, 1))),
 }

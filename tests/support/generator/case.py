@@ -18,8 +18,14 @@ SHARING = "shared memory"  # the result that says which of the others have one s
 BREAK = "torch._dynamo.graph_break()"
 
 
-def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0, holes=None):
-    """Integers are uniform within `scale` of zero, as far as their type goes. `holes` replaces a few numbers."""
+def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0, holes=None, slope=None):
+    """Integers are uniform within `scale` of zero, as far as their type goes.
+
+    `holes` replaces a few numbers. Along the dimension `slope`, the mean falls from `mean` to `-mean`.
+    """
+    if slope is not None:
+        fall = torch.linspace(1, -1, shape[slope], dtype=torch.double).view(-1, *[1] * (-slope - 1))
+        return noise(*shape, dtype=dtype, scale=scale, mean=mean * fall)
     if holes is not None:
         return noise(*shape, dtype=dtype, scale=scale, mean=mean).masked_fill(torch.rand(shape) < 0.04, holes)
     if dtype == torch.bool:

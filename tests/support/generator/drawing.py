@@ -11,7 +11,7 @@ from generator.case import BREAK, NAME, Case, run_step
 from generator.oracle import widened
 from generator.steps import STEPS, pointwise
 
-MESHES = [(2,)] * 6 + [(3,)] * 6 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), (3, 2), (2, 3), (1, 3), (2, 2, 2)]
+MESHES = [(2,)] * 10 + [(3,)] * 9 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), (3, 2), (2, 3), (1, 3), (2, 2, 2)]
 MAX_ELEMENTS = 200_000
 KERNEL_ELEMENTS = 1 << 14  # from which on the CPU kernels run
 ATTEMPTS = 12  # for each line
@@ -53,15 +53,15 @@ def _empty_case(builder, max_ranks):
     shape = [builder.one(1, 2, 2, 3, 4) if dim < ndim - 2 else builder.randint(1, 14) for dim in range(ndim)]
     if builder.chance(0.25):
         shape[builder.choice(shard)] = builder.randint(15, 300)
-    elif builder.chance(0.3):
-        shape[shard[0]] = builder.randint(1, mesh[0] + 1)  # some shards are empty
+    elif builder.chance(0.35):
+        shape[shard[0]] = builder.randint(1, max(mesh[0] - 1, 1) + 2 * builder.chance(0.3))  # some shards are empty
     while is_large and math.prod(shape) < 1.5 * KERNEL_ELEMENTS:
         dim = builder.randrange(ndim > 2, ndim)
         shape[dim] += builder.randint(1, shape[dim]) * (shape[dim] < 300)
     dtype = torch.float32 if is_large else builder.choices(list(DTYPES), list(DTYPES.values()))[0]
     mode = builder.word("graph graph graph compile compile ops")
     builder.start(shard, mode)
-    magnitude, order = (1, 0) if is_large else _magnitude(builder, dtype), builder.one(*[1] * 8, 0, 2)
+    magnitude, order = (1, 0) if is_large else _magnitude(builder, dtype, shard[0]), builder.one(*[1] * 6, 0, 0, 0, 2)
     if dtype in FLOATS and builder.chance(0.1):  # such as the land in a map of the sea
         magnitude, order = (1, 0, builder.word("nan nan inf -inf")), 0
     builder.tensors["x0"] = builder.laid_out(shape, dtype, *magnitude)
@@ -84,17 +84,18 @@ def _empty_case(builder, max_ranks):
     )
 
 
-def _magnitude(builder, dtype):
-    """A scale and a mean."""
+def _magnitude(builder, dtype, split):
+    """The last arguments of `noise`. Plain values are the rarer, since the other tests have enough of them."""
     if not is_inexact(dtype):
         return builder.one(3, 99, 99, 2**62), 0
-    if dtype.itemsize == 1 or builder.flag():
+    if dtype.itemsize == 1 or builder.chance(0.3):
         return 1, 0
     largest = torch.finfo(dtype).max
     root = 10.0 ** round(math.log10(largest) / 2)
     if root < 1e3:  # sums overflow
-        return builder.one((largest / 4, 0), (largest / 5, 0), (1e-3, 0), (8, 1000))
-    return builder.one((root / 1e3, 0), (1e3 / root, 0), (root / 100, root * 10), (root / 100, root * 10), (1, 1000))
+        return builder.one((largest / 4, 0), (1e-3, 0), (8, 1000), *[(largest / 50, largest * 0.8, None, split)] * 3)
+    offset = root / 100, root * 10  # its square overflows, and its variance does not
+    return builder.one((root / 1e3, 0), (1e3 / root, 0), (1, 1000), (1, 100, None, split), offset, offset, offset)
 
 
 def _tried(builder, case, device):
