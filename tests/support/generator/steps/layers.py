@@ -60,7 +60,8 @@ def norm(b, x):
     if kind == "group":
         return f"F.group_norm({x}, {b.choice(sympy.divisors(channels))}, {weight}, {bias})"
     mean, variance = (b.constant(f"torch.{name}({channels}, dtype={x.dtype})") for name in ("zeros", "ones"))
-    statistics = b.one(f"{mean}, {variance}", "None, None")
+    # With an infinity, a running mean is inf if it comes from a sum, and NaN if from Welford's method.
+    statistics = f"{mean}, {variance}" if b.flag() and not x.tensor.isinf().any() else "None, None"
     return f"F.{kind}_norm({x}, {statistics}, {weight}, {bias}, {b.chance(0.8)})"
 
 
