@@ -141,7 +141,8 @@ class Builder(random.Random):
             shape, suffix = [shape[order.index(dim)] for dim in range(len(shape))], f".permute({order})"
         elif kind == "gaps" and shape:
             shape[dim], suffix = 2 * shape[dim] + 1, self.at(dim - len(shape), "1::2")
-        elif kind == "broadcast" and shape and self.chance(0.4):
+        elif kind == "broadcast" and shape and self.chance(0.4) and dtype not in STORAGE_TYPES:
+            # With such strides, eager mode may skip a kernel that it lacks for those types.
             suffix, shape[dim] = f".expand({shape})", 1
         return self.noise(shape, dtype, *magnitude) + suffix + ".requires_grad_()" * self.is_trained(dtype)
 

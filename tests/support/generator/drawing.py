@@ -24,7 +24,10 @@ def draw(seed, max_ranks=8, device="cpu"):
     kinds = builder.sample(STEPS, builder.one(len(STEPS), len(STEPS), 12, 6))
     functions, weights = zip(*kinds, *[(pointwise.random, len(kinds) / 2)] * case.own_draws)
     case = _tried(builder, case, device) or case
-    length = builder.randint(3, 14)
+    # A write to the input is valid after few programs, so it is drawn first, and the other lines have to allow it.
+    if builder.values and builder.chance(0.2) and 0 not in builder.values[0].tensor.stride():
+        case = _tried(builder, case.but(lines=["x0.neg_()"], leaves=False), device) or case
+    ending, length = len(case.lines), builder.randint(3, 14)
     for _ in range(length * ATTEMPTS if builder.values else 0):
         if len(case.lines) >= length:
             break
@@ -33,7 +36,9 @@ def draw(seed, max_ranks=8, device="cpu"):
             line = str(line) if isinstance(line, Statement) else f"v{len(case.lines)} = {line}"
             used = {*case.tensors, *NAME.findall(line)}
             tensors = {name: text for name, text in builder.tensors.items() if name in used}
-            case = _tried(builder, case.but(tensors=tensors, lines=[*case.lines, line]), device) or case
+            lines = list(case.lines)
+            lines.insert(len(lines) - ending, line)
+            case = _tried(builder, case.but(tensors=tensors, lines=lines), device) or case
     if not any(name[0] == "v" for name in case.outputs):
         return draw(f"{seed}'", max_ranks, device)
     read = {name for line in case.lines for name in NAME.findall(line.partition("=")[2])}

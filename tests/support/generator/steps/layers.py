@@ -3,6 +3,7 @@
 import sympy
 
 from generator.builder import step
+from generator.oracle import widened
 
 ACTIVATED = ("{}", "{}", "F.gelu({})")  # a product's kernel may take the GELU on the way
 
@@ -73,4 +74,6 @@ def attention(b, x):
     tokens, key, value = x.shape[-2], b.one(x, b.partner(x, False)), b.one(x, b.partner(x, False))
     mask = b.constant(f"(torch.rand({tokens}, {tokens}) < 0.6) | torch.eye({tokens}).bool()")
     options = b.one("", ", is_causal=True", f", {mask}", ", scale=0.3", f", {b.weight([tokens, tokens], x.dtype)}")
-    return f"F.scaled_dot_product_attention({x}, {key}, {value}{options})"
+    # A fused backward computes the scores again, so their rounding is an error in the exponent. A plain one does not.
+    is_large = any(widened(each.tensor).abs().gt(30).any() for each in b.values)
+    return f"F.scaled_dot_product_attention({x}, {key}, {value}{options}){'.detach()' * is_large}"

@@ -21,6 +21,8 @@ def total(b, x):
 
 @step(1.5)
 def product(b, x):
+    if x.tensor.isinf().any():
+        raise ValueError("whether an infinity meets a product that has underflowed depends on the order")
     return x + b.one(f".prod({_over(b, x, b.dim(x))})", f".prod({_over(b, x, b.dim(x))})", ".prod()")
 
 
