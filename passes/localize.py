@@ -97,13 +97,23 @@ class _Rank:
     def run(self, inputs: tuple[Any, ...]) -> list[Any]:
         graph, traced = self.program.graph, torch_private.graph_being_traced()
         self.values = dict(zip(graph.find_nodes(op="placeholder"), inputs))
+        writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        written = dict(self._storages(x) for write in writes if (x := write.all_input_nodes[0]).op == "placeholder")
         for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
                 last = next(iter(reversed(traced.nodes)), None)
-                self.values[node] = self._evaluate(node)
+                self.values[node] = value = self._evaluate(node)
+                if written and ir.is_tensor(node) and isinstance(value, torch.Tensor):
+                    here, in_one_process = self._storages(node)
+                    if written.get(here, in_one_process) != in_one_process:
+                        self.values[node] = value.clone()  # a copy that is a view here would follow the write
                 for new in _traced_after(traced, last):
                     _describe(new, node)
         return self._outputs(traced)
+
+    def _storages(self, node: fx.Node) -> tuple[int, int]:
+        """That of its value on this rank, and that in one process."""
+        return torch_private.storage_id(self.values[node]), torch_private.storage_id(ir.value_of(node))
 
     def _evaluate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
@@ -211,8 +221,7 @@ class _Rank:
 
     def _outputs(self, traced: fx.Graph) -> list[Any]:
         outputs, inputs = [], filter(ir.is_tensor, self.program.graph.find_nodes(op="placeholder"))
-        # For each storage on this rank, that of one process.
-        owners = {torch_private.storage_id(self.values[x]): torch_private.storage_id(ir.value_of(x)) for x in inputs}
+        owners = dict(map(self._storages, inputs))
         for position, node in enumerate(self.program.outputs):
             backward, last = position in self.program.gradients, next(iter(reversed(traced.nodes)), None)
             if self.program.is_one_op:

@@ -24,6 +24,8 @@ TOP_BIT = torch.iinfo(torch.int64).min
 
 
 def lacks_kernel(op: torch_private.Op, args: Any) -> bool:
+    if op.overloadpacket in (aten.add, aten.mul):
+        return getattr(args[0], "dtype", None) in WIDER and args[0].is_floating_point()
     return op.overloadpacket in LACKING and args[0].dtype in WIDER
 
 

@@ -92,3 +92,27 @@ def test_second_derivative_of_attention(mode, options):
     }
     line = f"v0 = F.scaled_dot_product_attention(x0, x0, self.w1, {options})"
     verify(Case(tensors, [line], ["v0"], shard=(-2,), mode=mode, order=2))
+
+
+def test_baddbmm_of_float8():
+    case = Case(
+        {
+            "x0": "noise(1, 4, 10, 196, dtype=torch.float8_e5m2).contiguous(memory_format=torch.channels_last)",
+            "w41": "noise(7, dtype=torch.float8_e5m2)",
+            "w42": "noise(4, 196, 7, dtype=torch.float8_e5m2)",
+        },
+        [
+            "v5 = torch.baddbmm(self.w41, x0.flatten(0, 1), self.w42)",
+        ],
+        outputs=["v5"],
+    )
+    verify(case)
+
+
+@pytest.mark.parametrize("dtensors", [False, True])
+@pytest.mark.parametrize("copy", ["x0.flip(0)", "x0.roll(2, 1)", "F.gelu(x0)"])
+@pytest.mark.parametrize("use", ["v1 = v0", "v1 = v0 @ self.w1", "v1 = x2.copy_(v0) + 1"])
+def test_copy_that_moves_nothing_keeps_its_values_when_the_input_is_written(use, copy, dtensors):
+    tensors = {"x0": "noise(1, 2, 8)", "w1": "noise(8, 3).requires_grad_()", "x2": "noise(1, 2, 8)"}
+    lines = [f"v0 = {copy}", "x0.neg_()", use]
+    verify(Case(tensors, lines, ["v1"], shard=(-3,), mode="compile" if dtensors else "graph", dtensors=dtensors))
