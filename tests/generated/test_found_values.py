@@ -116,3 +116,19 @@ def test_copy_that_moves_nothing_keeps_its_values_when_the_input_is_written(use,
     tensors = {"x0": "noise(1, 2, 8)", "w1": "noise(8, 3).requires_grad_()", "x2": "noise(1, 2, 8)"}
     lines = [f"v0 = {copy}", "x0.neg_()", use]
     verify(Case(tensors, lines, ["v1"], shard=(-3,), mode="compile" if dtensors else "graph", dtensors=dtensors))
+
+
+def test_complex_draw_after_another():
+    case = Case(
+        {
+            "x0": "noise(1, 3, 3, 9, dtype=torch.complex128, mean=1000).permute([0, 1, 3, 2]).requires_grad_()",
+        },
+        [
+            "v3 = x0 + torch.randint(9, (1, 3, 9, 3), device=x0.device)",
+            "v5 = x0 * torch.rand_like(x0)",
+        ],
+        outputs=["v3", "v5"],
+        own_draws=True,
+        order=0,
+    )
+    verify(case)

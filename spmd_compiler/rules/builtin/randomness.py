@@ -77,7 +77,8 @@ def rand(size: list[int], **options: Any) -> Tensor:
     dtype = options.get("dtype")
     if not (dtype and dtype.is_complex):
         return NotImplemented
-    return torch.view_as_complex(_rand([*size, 2], dtype.to_real(), options.get("device")))
+    parts = _rand([*size, 2], dtype.to_real(), options.get("device"))
+    return torch.complex(parts[..., 0], parts[..., 1])  # no view: a small draw may start at an odd offset
 
 
 @RANDOMNESS.rewrite(aten.rand_like.default)
