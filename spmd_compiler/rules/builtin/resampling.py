@@ -185,9 +185,10 @@ def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Any:
         x, index = _windows(x, dim, count), None if index is None else _windows(index, dim, count)
         inner = [1] * (x.ndim - dim - 2)
         start, stop = bands.adaptive_window(torch.arange(count, device=x.device).view(-1, *inner), size, count)
-        last_nan = (x.isnan() * torch.arange(x.shape[dim + 1], device=x.device).view(-1, *inner)).amax(dim + 1)
-        x, tap = x.max(dim + 1)
-        tap = torch.where(x.isnan(), last_nan.minimum(stop - start - 1), tap)
+        taps, best = torch.arange(x.shape[dim + 1], device=x.device).view(-1, *inner), x.amax(dim + 1, keepdim=True)
+        # NaNs count down from -1, so that one reduction finds either.
+        first = torch.where(x.isnan(), -1 - taps, torch.where(x == best, taps, size)).amin(dim + 1)
+        x, tap = best.squeeze(dim + 1), torch.where(first < 0, (-1 - first).minimum(stop - start - 1), first)
         row = (tap + start) * stride
         index = row if index is None else row + index.gather(dim + 1, tap.unsqueeze(dim + 1)).squeeze(dim + 1)
         stride *= size

@@ -59,10 +59,10 @@ class _Noisy(TorchDispatchMode):
         if op._schema.is_mutable:
             result = op(*args, **kwargs)
             return result.copy_(self._shaken(result)) if result is args[0] else result
-        if "batch_norm" in op.name() and "backward" not in op.name():  # it writes its statistics, and does not say so
-            return tree_map_only(torch.Tensor, self._shaken, op(self._shaken(args[0]), *args[1:], **kwargs))
         if self.cancels:
             return tree_map_only(torch.Tensor, functools.partial(_cancelled, args[:1]), op(*args, **kwargs))
+        if "batch_norm" in op.name() and "backward" not in op.name():  # it writes its statistics, and does not say so
+            return tree_map_only(torch.Tensor, self._shaken, op(self._shaken(args[0]), *args[1:], **kwargs))
         return tree_map_only(torch.Tensor, self._shaken, op(*tree_map_only(torch.Tensor, self._shaken, args), **kwargs))
 
 
