@@ -55,18 +55,35 @@ def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Pl
 
 
 class _ToLocal(torch.autograd.Function):
-    """In torch 2.11, the backward of `to_local` drops a second derivative."""
+    """`to_local` hides a later write to the DTensor from autograd, and in torch 2.11 drops a second derivative."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
+        # For a missing gradient, DTensor's own functions would get plain zeros, and fail on them.
+        ctx.set_materialize_grads(isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction))
         ctx.place = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
-        return torch_private.waited(tensor.to_local().detach())
+        return torch_private.with_version_of(tensor, torch_private.waited(tensor.to_local().detach()))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> DTensor | None:
         mesh, placements, shape, strides = ctx.place
-        return None if grad is None else DTensor.from_local(grad, mesh, placements, shape=shape, stride=strides)
+        if grad is None:
+            return None
+        if all(placement.is_replicate() for placement in placements):
+            strides = grad.stride()  # autograd must see them, to give a weight's gradient the weight's strides
+        return DTensor.from_local(grad, mesh, placements, shape=shape, stride=strides)
+
+
+class _CountsWrites(torch.autograd.Function):
+    """So that autograd notices if the user writes a result that the backward needs."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, local: torch.Tensor) -> torch.Tensor:
+        return torch_private.wrapper_with_version_of(local, tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
+        return grad, None
 
 
 def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
@@ -91,7 +108,8 @@ def put_together(
     local: torch.Tensor, mesh: DeviceMesh, dims: Sequence[int], shape: Sequence[int], strides: tuple[int, ...]
 ) -> DTensor:
     placements = [Replicate() if dim == WHOLE else Shard(dim) for dim in dims]
-    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+    tensor = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+    return _CountsWrites.apply(tensor, local.detach()) if tensor.requires_grad else tensor
 
 
 def check_meshes(mesh: DeviceMesh | None, option: object, of_inputs: Sequence[DeviceMesh]) -> None:
@@ -138,7 +156,7 @@ def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
                 f"The model's {slot.name!r} is placed {slot.tensor.placements}, but weights must be plain or "
                 "replicated. To divide them among the ranks, use FSDP2's fully_shard."
             )
-    stand_ins = {key: x.to_local() for key, x in {id(slot.tensor): slot.tensor for slot in state}.items()}
+    stand_ins = {key: _ToLocal.apply(x) for key, x in {id(slot.tensor): slot.tensor for slot in state}.items()}
     for slot in state:
         slot.table[slot.name] = stand_ins[id(slot.tensor)]
     try:

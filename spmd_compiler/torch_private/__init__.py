@@ -144,7 +144,9 @@ from spmd_compiler.torch_private.subclasses import (
     using_generator_states,
     version_of,
     with_default_keys,
+    with_version_of,
     without_subclass_functions,
+    wrapper_with_version_of,
     written_names,
 )
 from spmd_compiler.torch_private.traced_functions import twice_differentiable
@@ -317,8 +319,10 @@ __all__ = [
     "with_default_keys",
     "with_joint_graph",
     "with_own_recompile_limits",
+    "with_version_of",
     "without_autocast",
     "without_subclass_functions",
     "would_run_eagerly",
+    "wrapper_with_version_of",
     "written_names",
 ]

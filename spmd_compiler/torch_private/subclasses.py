@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload as Op
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Ints = Sequence[int]
 NEEDS_VALUES = (
@@ -188,6 +189,31 @@ def is_only_composite(op: Op) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def with_version_of(wrapper: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
+    """`inner`, detached. Autograd counts a write to the wrapper subclass as a write to it, which torch does not."""
+    if wrapper.is_inference() or inner.is_inference():
+        return inner.detach()
+    with torch._C._DisableTorchDispatch():
+        result = wrapper.detach()  # a plain tensor with no memory
+    result.data = inner
+    return result
+
+
+def wrapper_with_version_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
+    """The same, the other way round: `wrapper`, detached."""
+    with _AnswersWith(wrapper):
+        return inner.detach()  # whatever this returns gets its operand's counter
+
+
+class _AnswersWith(TorchDispatchMode):
+    def __init__(self, answer: torch.Tensor) -> None:
+        super().__init__()
+        self.answer = answer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:
+        return self.answer.detach()
 
 
 def copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from ranks import Scenarios, collectives_of, launch, step
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 
 import spmd_compiler
 from spmd_compiler.runtime import process_groups
@@ -26,6 +26,20 @@ def trains_on_dtensors():
     reference, x = copy.deepcopy(model), torch.randn(1, 8, 48, 49)
     parts = distribute_tensor(x, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(3)])
     compare(step(spmd_compiler.compile(model, strict=True), model, parts), step(reference, reference, x))
+
+
+@scenario
+def notices_a_write_to_a_dtensor_that_the_backward_needs():
+    mesh, model = init_device_mesh("cpu", (dist.get_world_size(),)), nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    compiled = spmd_compiler.compile(distribute_module(model, mesh))
+    for at in range(3):
+        with torch.compiler.set_stance("force_eager"):
+            y = compiled(x := distribute_tensor(torch.randn(6, 4), mesh, [Shard(0)]).requires_grad_())
+        loss = y.sum()
+        with torch.no_grad():
+            (x, model[0].weight, y)[at].mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 @scenario

@@ -20,6 +20,13 @@ CASES = {
         mesh=(2, 2),
         shard=(-2, -1),
     ),
+    "redistributed input that gets no gradient": Case(
+        {"x0": "noise(2, 8).requires_grad_()", "x1": "noise(2, 8).requires_grad_()"},
+        ["v0 = x0 * (x0 > x1)"],
+        ["v0"],
+        mode="compile",
+        dtensors=True,
+    ),
 }
 
 
