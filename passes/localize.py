@@ -21,7 +21,7 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import PlanError
-from spmd_compiler.local import rows, storage_types, terms
+from spmd_compiler.local import complex_scatters, rows, storage_types, terms
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.site import Site, Tile, identity_of
 from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
@@ -152,6 +152,8 @@ class _Rank:
                 kernel = terms.in_float32(op, kernel)
             elif storage_types.lacks_kernel(op, args):
                 kernel = storage_types.in_wider_type(op, values[0].dtype)
+            elif op in complex_scatters.ON_PAIRS and values[0].is_complex():
+                kernel = complex_scatters.ON_PAIRS[op]
         if _is_never_split(node) or is_random(op) or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
         if op in REGISTRY.local and (shares or op.namespace == "spmd" or op is torch.ops.prims.iota.default):

@@ -20,6 +20,17 @@ CASES = {
         mesh=(2, 2),
         shard=(-2, -1),
     ),
+    "complex scatter that is read after an exchange": Case(
+        {
+            "x0": "noise(5, 1, 7, 12, dtype=torch.complex128)[1::2].requires_grad_()",
+            "w1": "noise(3, 1, 3, 2, dtype=torch.complex128)",
+        },
+        [
+            "v0 = F.conv2d(x0, self.w1, None, (2, 1), (0, 3))",
+            "v1 = x0.contiguous().as_strided((12, 7, 1, 2), (1, 12, 84, 84)) * 1",
+        ],
+        ["v0", "v1"],
+    ),
     "redistributed input that gets no gradient": Case(
         {"x0": "noise(2, 8).requires_grad_()", "x1": "noise(2, 8).requires_grad_()"},
         ["v0 = x0 * (x0 > x1)"],

@@ -132,3 +132,10 @@ def test_complex_draw_after_another():
         order=0,
     )
     verify(case)
+
+
+@pytest.mark.parametrize("view", ["diagonal(1, -1, 0)", "as_strided((3, 2), (5, 2), 1)"])
+def test_complex_scatter_through_a_view(view):
+    tensors = {"x0": "noise(4, 3, 5, dtype=torch.complex128).requires_grad_()"}
+    lines = ["v0 = x0 * 2", f"v0.{view}.mul_(3j)", f"v1 = x0.{view} * 1"]
+    verify(Case(tensors, lines, ["v0", "v1"], shard=(-2,)))
