@@ -49,8 +49,8 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ..
     if not torch.is_grad_enabled():
         return *attention_backward(grad, *saved[:4], *ctx.options, *saved[4:]), None, None, None, None
     # Under create_graph=True. The fused backward has no derivative, so the plain form stands in.
-    operands = [x.view_as(x) for x in saved[:3]]  # one tensor may be query, key and value
-    result = _attend_plainly(*operands, saved[3], 0.0, ctx.options[0], ctx.options[1])
+    query, key, value = operands = [x.view_as(x) for x in saved[:3]]  # one tensor may be all three
+    result = _attend_plainly(query, key, value, saved[3], 0.0, ctx.options[0], ctx.options[1])
     found = iter(torch.autograd.grad(result, [x for x in operands if x.requires_grad], grad, create_graph=True))
     return *(next(found) if x.requires_grad else None for x in operands), None, None, None, None
 
