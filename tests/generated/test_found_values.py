@@ -1,4 +1,4 @@
-"""Programs that `scripts/soak` has found wrong at special values, or in narrow types."""
+"""Programs that `scripts/soak` has found wrong, continued from `test_found.py`."""
 
 import pytest
 from generator import Case, verify
