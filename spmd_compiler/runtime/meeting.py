@@ -126,7 +126,10 @@ class Channel:
         self.store.append(f"{meeting}/headers", json.dumps([self.rank, header]) + "\n")
         if self.store.add(f"{meeting}/count", 1) < len(self.members):
             return self._await_verdict(header, timeout)
-        verdict = self._decide(_judged(judge, self._headers()))
+        judgement = _judged(judge, self._headers())
+        if "error" in judgement and (cause := self._known_failure(())):  # the mismatch only follows from that
+            judgement["error"] = cause
+        verdict = self._decide(judgement)
         for key in ("headers", "count", "verdict"):  # all have arrived here, so none needs the last meeting's keys
             self.store.delete_key(f"{meeting - 1}/{key}")
         return verdict

@@ -5,7 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -20,6 +20,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import spmd_compiler
 from spmd_compiler import SpmdError
+from spmd_compiler.runtime.world import join_world
 from spmd_compiler.testing.comparison import compare
 
 scenario = Scenarios()
@@ -107,15 +108,27 @@ def refuses_old_state(compile):
 
 
 def refuses_overlapping_threads(compile, backward=False):
-    """They overlap on the first rank alone: the others hold back until one of its threads has been refused."""
+    for winner in (0, 1):
+        refuses_the_later_thread(compile, backward, winner)
+
+
+def refuses_the_later_thread(compile, backward, winner):
+    """They overlap on the first rank alone: the others hold back until one of its threads has been refused.
+
+    `winner` is the job that waits for them there. They begin with job 0, so job 1 is also the wrong call to meet.
+    """
     regroup(0, 1, 2)
     model, x = convolutions(2, 2), image()
     compiled, refusal = compile(model), f"refused {next(generations)}"
     jobs = [compiled(x).sum().backward if backward else functools.partial(compiled, x) for _ in range(2)]
-    start = threading.Barrier(2)
+    channel = join_world().channel_of(None)
+    meetings = channel.meetings
 
     def run(job):
-        start.wait() if PROCESS == 0 else store().wait([refusal])
+        if PROCESS:
+            store().wait([refusal])
+        while PROCESS == 0 and job is not jobs[winner] and channel.meetings == meetings:
+            time.sleep(0.01)
         try:
             job()
             compiled(x)
@@ -124,7 +137,8 @@ def refuses_overlapping_threads(compile, backward=False):
             return str(error)
 
     with ThreadPoolExecutor(2 if PROCESS == 0 else 1) as pool:
-        assert all("Two threads" in str(outcome) for outcome in list(pool.map(run, jobs)))
+        outcomes = list(pool.map(run, jobs))
+    assert all("Two threads" in str(outcome) for outcome in outcomes), outcomes
     regroup(0, 1, 2)
     torch.testing.assert_close(compiled(x), model(x))
 
