@@ -54,7 +54,10 @@ def _report(case, device, seconds):
         except Exception as error:
             outcome = kind_of(error), as_comment(error)
         outcomes = [None] * dist.get_world_size()
-        dist.all_gather_object(outcomes, (*outcome, time.monotonic() > deadline))
+        try:
+            dist.all_gather_object(outcomes, (*outcome, time.monotonic() > deadline))
+        except RuntimeError as error:
+            raise RuntimeError(f"The ranks are out of step after:\n{outcome[1]}{case.as_test('last')}") from error
         return next((each for each in outcomes if each[0]), outcomes[0])
 
     kind, text, is_late = attempt(case)
@@ -110,6 +113,15 @@ def _whole(x):
     return x.to(wide).full_tensor().to(x.dtype)
 
 
+def _worst(ranks, scenario):
+    """A rank's death comes first, since the errors of the others follow from it."""
+    for number, rank in enumerate(ranks):
+        if scenario not in rank.outcomes:
+            return f"Rank {number} died or hung, with the code {rank.exit_code}:\n{rank.log[-2000:]}"
+    outcomes = [rank.outcomes[scenario] for rank in ranks]
+    return next((each["error"] for each in outcomes if "error" in each), outcomes[0].get("value"))
+
+
 def failures_on_ranks(cases, device="cpu", shrinking=0):
     """For each of `cases`, by name, what `_report` says. Those with as many ranks share a launch."""
     found, pending = {}, dict(cases)
@@ -121,10 +133,7 @@ def failures_on_ranks(cases, device="cpu", shrinking=0):
             limit = (SECONDS + shrinking) * len(batch)
             ranks = launch(__file__, count, folder, timeout=limit, environment=lambda _: settings)  # noqa: B023
         for number, name in enumerate(batch):
-            outcomes = [
-                rank.outcomes.get(str(number), {"error": f"It died or hung:\n{rank.log[-2000:]}"}) for rank in ranks
-            ]
-            found[name] = next((each["error"] for each in outcomes if "error" in each), outcomes[0].get("value"))
+            found[name] = _worst(ranks, str(number))
             del pending[name]
             if found[name] and any(sign in found[name] for sign in ("died or hung", "out of step")):
                 break  # the others get a new launch

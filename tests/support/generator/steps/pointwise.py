@@ -99,7 +99,7 @@ def primitive(b, x):
     return f"prims.{name}({x}{f', {x}.flip(-1)' * (count - 1)})"
 
 
-@step(2.5)
+@step(4)
 def internal(b, x):
     """Ops that the usual spellings do not reach."""
     plain, dim = f"{x}.detach()", b.dim(x) % x.ndim
@@ -107,17 +107,18 @@ def internal(b, x):
         f"prims.collapse_view({plain}.contiguous(), 0, {dim})",
         f"prims.split_dim({plain}, {dim}, 1)",
         f"prims.squeeze({plain}[None], [0])",
-        f"prims.{b.word('real imag view_of')}({plain} * 1j)",
-        f"aten.{b.word('lift_fresh lift_fresh_copy')}({plain}) + 1",
+        *(f"prims.{name}({plain} * 1j)" for name in ("real", "imag", "view_of")),
+        *(f"aten.{name}({plain}) + 1" for name in ("lift_fresh", "lift_fresh_copy")),
     ]
     return b.one(
-        f"prims.{b.word('sum prod amax amin')}({x.floating()}.detach(), [{dim}])",  # they mistype integers
+        # These mistype integers.
+        *(f"prims.{name}({x.floating()}.detach(), [{dim}])" for name in ("sum", "prod", "amax", "amin")),
         f"prims.convert_element_type({plain}, torch.float64)",
         f"prims.clone({plain})",
         f"prims.fill({plain}, 2)",
         f"prims.reshape({plain}, [{x.tensor.numel()}])",
         *only_op_by_op * (b.mode == "ops") * 4,
-        f"aten.{b.word('alias _neg_view _conj')}({x}) + 1",
+        *(f"aten.{name}({x}) + 1" for name in ("alias", "_neg_view", "_conj")),
         f"aten.{b.word('__lshift__ __rshift__')}({x}.gt(0).int(), {x}.lt(1).int())",
         f"aten._conj_physical({x} * 1j)",
         f"aten._reshape_alias({x}.contiguous(), [{x.tensor.numel()}], [1])",

@@ -1,0 +1,108 @@
+"""Drawn programs that once failed, shrunk: gradients and second derivatives."""
+
+import pytest
+from generator import Case, verify
+
+
+def test_second_derivative_of_a_complex_product():
+    case = Case(
+        {
+            "x0": "noise(14, 197, dtype=torch.complex128).requires_grad_()",
+            "x6": "noise(14, 197, dtype=torch.complex128)",
+        },
+        [
+            "v1 = torch.tensordot(x0, x6, dims=([-1], [-1]))",
+        ],
+        outputs=["v1"],
+        mode="compile",
+        order=2,
+    )
+    verify(case)
+
+
+def test_bias_gradient_beside_split_channels():
+    case = Case(
+        {
+            "x0": "noise(227, 115, dtype=torch.float32)",
+            "w11": "noise(2, 226, 1, dtype=torch.float64)",
+            "w12": "noise(2, dtype=torch.float64).requires_grad_()",
+        },
+        [
+            "v0 = x0.diff(dim=-2)",
+            "v5 = prims.convert_element_type(v0.detach(), torch.float64)",
+            "v8 = F.conv1d(v5[None], self.w11, self.w12, (1,), (0,), dilation=(1,), groups=1)",
+        ],
+        outputs=["v8"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_second_derivative_of_a_circular_pad_op_by_op():
+    case = Case(
+        {
+            "x0": "noise(152, 4, 5, 10, dtype=torch.float32).permute([1, 3, 0, 2]).requires_grad_()",
+        },
+        [
+            "v1 = F.pad(x0.flatten(0, 1), [1, 0, 0, 1], 'circular')",
+            "v3 = F.avg_pool1d(v1, (2,), (1,), (0,), ceil_mode=False, count_include_pad=True)",
+        ],
+        outputs=["v3"],
+        mode="ops",
+        order=2,
+    )
+    verify(case)
+
+
+def test_half_norm_whose_backward_is_whole():
+    case = Case(
+        {
+            "x0": "noise(3, 1, 111, 10, dtype=torch.float64).requires_grad_()",
+            "x1": "noise(3, 1, 10, dtype=torch.float16).requires_grad_()",
+            "w5": "noise(1, dtype=torch.float16).requires_grad_()",
+            "w6": "torch.zeros(1, dtype=torch.float16)",
+            "w7": "torch.ones(1, dtype=torch.float16)",
+        },
+        [
+            "v1 = x0.sum(-2, dtype=torch.float16)",
+            "v2 = torch.einsum('...ij,...kj->...ik', v1, x1)",
+            "v2[..., ::, :].mul_(v2.clone())",
+            "v5 = v2.var((-2,), keepdim=True, correction=0)",
+            "v6 = F.batch_norm(v5, self.w6, self.w7, self.w5, None, True)",
+        ],
+        outputs=["v6"],
+        mesh=(3,),
+        shard=(-2,),
+        mode="ops",
+        calls=2,
+        leaves=False,
+    )
+    verify(case)
+
+
+def test_second_derivative_through_a_zero_tensor():
+    case = Case(
+        {
+            "x0": "noise(7, 87, dtype=torch.float32, scale=1e+16).requires_grad_()",
+        },
+        [
+            "v0 = torch.polar(x0.abs(), x0)",
+            "torch._dynamo.graph_break()",
+        ],
+        outputs=["v0"],
+        mode="compile",
+        order=2,
+    )
+    verify(case)
+
+
+@pytest.mark.parametrize("mode", ["compile", "ops"])
+@pytest.mark.parametrize("options", ["", "self.w2", "is_causal=True, scale=0.3"])
+def test_second_derivative_of_attention(mode, options):
+    tensors = {
+        "x0": "noise(2, 4, 5).mT.requires_grad_()",  # for such strides eager mode takes its plain form
+        "w1": "noise(2, 5, 4)",
+        "w2": "(torch.rand(5, 5) < 0.6) | torch.eye(5).bool()",
+    }
+    line = f"v0 = F.scaled_dot_product_attention(x0, x0, self.w1, {options})"
+    verify(Case(tensors, [line], ["v0"], shard=(-2,), mode=mode, order=2))

@@ -1,0 +1,98 @@
+"""Drawn programs that were right, and that the comparison with eager mode once failed."""
+
+from generator import Case, verify
+
+
+def test_uninitialized_copies_may_differ():
+    case = Case(
+        {
+            "x0": "noise(2, 63, 13, 40, dtype=torch.float32)[..., 1::2, :, :]",
+            "w2": "torch.randint(13, (2, 31, 3, 40))",
+        },
+        [
+            "v0 = x0.gather(-2, self.w2)",
+            "v3 = v0 + torch.empty_like(v0).copy_(v0)",
+        ],
+        outputs=["v3"],
+        shard=(-2,),
+        mode="ops",
+    )
+    verify(case)
+
+
+def test_causal_attention_with_large_scores():
+    case = Case(
+        {
+            "x0": "noise(248, 3, 6, 2, dtype=torch.float64, mean=1000)",
+        },
+        [
+            "v1 = F.scaled_dot_product_attention(x0, x0, x0, is_causal=True)",
+        ],
+        outputs=["v1"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_copies_of_an_output_may_differ_by_rounding():
+    tensors = {
+        "x0": "noise(2, 1, 4, 15, 5, dtype=torch.cdouble)[..., 1::2, :]",
+        "x14": "noise(1, 1, 4, 7, dtype=torch.cdouble)",
+    }
+    verify(Case(tensors, ["v0 = x14 * x0[..., 3]"], ["v0"]))
+
+
+def test_exact_zero_is_within_rounding():
+    case = Case(
+        {
+            "x0": "noise(1, dtype=torch.float32, holes=inf).expand([5]).requires_grad_()",
+            "w1": "noise(1, dtype=torch.float32)",
+        },
+        [
+            "v0 = F.instance_norm(x0[None, None], None, None, self.w1, None, True)",
+            "v1 = v0.flatten(-3)",
+            "v2 = v1.unfold(-1, 1, 2) * 1",
+            "v3 = torch.logical_not(v2)",
+        ],
+        outputs=["v3"],
+        shard=None,
+        order=0,
+    )
+    verify(case)
+
+
+def test_float8_may_accumulate_more_exactly():
+    case = Case(
+        {
+            "x0": "noise(3, 9, 14, dtype=torch.float8_e5m2)[..., 1::2, :]",
+            "w23": "torch.randint(3, (3,))",
+        },
+        [
+            "v2 = aten._unsafe_index_put(x0, [self.w23], x0, True)",
+        ],
+        outputs=["v2"],
+        shard=(-3,),
+    )
+    verify(case)
+
+
+def test_running_mean_that_cancels_is_within_rounding():
+    case = Case(
+        {
+            "x0": "noise(1, 2, dtype=torch.float32, scale=1e+16).permute([0, 1]).requires_grad_()",
+            "w2": "noise(2, dtype=torch.float32).requires_grad_()",
+            "w3": "torch.zeros(2, dtype=torch.float32)",
+            "w4": "torch.ones(2, dtype=torch.float32)",
+        },
+        [
+            "v2 = F.pad(x0, [2, 2, 0, 1], 'constant', 1)",
+            "v3 = torch.fft.irfftn(v2, dim=(-1,))",
+            "v5 = F.instance_norm(v3[None], self.w3, self.w4, self.w2, None, True)",
+            "torch._dynamo.graph_break()",
+        ],
+        outputs=["v5"],
+        mesh=(3,),
+        mode="compile",
+        order=2,
+    )
+    verify(case)

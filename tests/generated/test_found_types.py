@@ -1,0 +1,160 @@
+"""Drawn programs that once failed, shrunk: rare types."""
+
+from generator import Case, verify
+
+
+def test_variance_of_complex_numbers():
+    case = Case(
+        {
+            "x0": "noise(1, dtype=torch.complex64).expand([3])",
+        },
+        [
+            "v1 = x0.var((-1,), keepdim=False, correction=0)",
+        ],
+        outputs=["v1"],
+        mesh=(3,),
+        shard=None,
+    )
+    verify(case)
+
+
+def test_cast_to_float8():
+    case = Case(
+        {
+            "x0": "noise(3, 7, dtype=torch.float64)[..., 1::2, :]",
+        },
+        [
+            "v8 = x0.to(torch.float8_e5m2)",
+        ],
+        outputs=["v8"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_product_of_float8():
+    case = Case(
+        {
+            "x0": "noise(4, 2, 116, 14, dtype=torch.float8_e4m3fn)",
+            "w50": "noise(2, 928, dtype=torch.float8_e4m3fn)",
+        },
+        [
+            "v5 = self.w50 @ x0.flatten(0, 2)",
+        ],
+        outputs=["v5"],
+        shard=(-2,),
+        kernels=False,
+    )
+    verify(case)
+
+
+def test_all_of_float8():
+    case = Case(
+        {
+            "x0": "noise(12, 11, dtype=torch.float8_e4m3fn).permute([1, 0])",
+        },
+        [
+            "v7 = x0.all((-1,), keepdim=False)",
+        ],
+        outputs=["v7"],
+    )
+    verify(case)
+
+
+def test_index_add_of_uint16():
+    case = Case(
+        {
+            "x0": "noise(11, 1, dtype=torch.uint16).expand([11, 4])",
+            "w14": "torch.randint(4, (4,))",
+        },
+        [
+            "v3 = x0.index_add(-1, self.w14, x0)",
+        ],
+        outputs=["v3"],
+        mesh=(5,),
+        shard=None,
+    )
+    verify(case)
+
+
+def test_bilinear_resize_of_uint8():
+    case = Case(
+        {
+            "x0": "noise(4, 194, 2, 8, dtype=torch.uint8, scale=4.61169e+18).permute([0, 2, 1, 3])",
+        },
+        [
+            "v0 = F.interpolate(x0, (194, 16), mode='bilinear', align_corners=False)",
+        ],
+        outputs=["v0"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_lone_strided_uint32_is_sent():
+    case = Case(
+        {
+            "x0": "noise(3, 8, dtype=torch.uint32)",
+        },
+        [
+            "v0 = prims.clone(x0.detach())",
+            "x0[..., 0].copy_(x0[..., 0].roll(1, -1).clone())",
+        ],
+        outputs=["v0"],
+        shard=(-2,),
+    )
+    verify(case)
+
+
+def test_gather_of_booleans_on_two_axes():
+    case = Case(
+        {
+            "x0": "noise(2, 1, 5, 10, dtype=torch.float64).requires_grad_()",
+            "w1": "noise(1, 1, 1, 1, dtype=torch.float64)",
+            "w2": "noise(1, dtype=torch.float64).requires_grad_()",
+            "w4": "noise(3, 1, 1, 1, dtype=torch.float64).requires_grad_()",
+            "w7": "torch.randint(2, (2, 3, 5, 10))",
+        },
+        [
+            "v0 = F.conv2d(x0, self.w1, self.w2, (1, 1), (0, 0), dilation=(3, 1), groups=1)",
+            "v1 = v0.contiguous(memory_format=torch.channels_last)",
+            "v5 = F.conv2d(v1, self.w4, None, (3, 1), (0, 0), dilation=(2, 2), groups=1)",
+            "v6 = v5.to(torch.bool)",
+            "v9 = v6.gather(-2, self.w7)",
+        ],
+        outputs=["v9"],
+        mesh=(2, 3),
+        shard=(-1, -2),
+    )
+    verify(case)
+
+
+def test_baddbmm_of_float8():
+    case = Case(
+        {
+            "x0": "noise(1, 4, 10, 196, dtype=torch.float8_e5m2).contiguous(memory_format=torch.channels_last)",
+            "w41": "noise(7, dtype=torch.float8_e5m2)",
+            "w42": "noise(4, 196, 7, dtype=torch.float8_e5m2)",
+        },
+        [
+            "v5 = torch.baddbmm(self.w41, x0.flatten(0, 1), self.w42)",
+        ],
+        outputs=["v5"],
+    )
+    verify(case)
+
+
+def test_complex_draw_after_another():
+    case = Case(
+        {
+            "x0": "noise(1, 3, 3, 9, dtype=torch.complex128, mean=1000).permute([0, 1, 3, 2]).requires_grad_()",
+        },
+        [
+            "v3 = x0 + torch.randint(9, (1, 3, 9, 3), device=x0.device)",
+            "v5 = x0 * torch.rand_like(x0)",
+        ],
+        outputs=["v3", "v5"],
+        own_draws=True,
+        order=0,
+    )
+    verify(case)

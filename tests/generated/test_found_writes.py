@@ -1,0 +1,164 @@
+"""Drawn programs that once failed, shrunk: writes in place, views and copies."""
+
+import pytest
+from generator import Case, verify
+from generator.case import BREAK
+
+
+def test_input_that_requires_grad_is_written_after_a_cast():
+    case = Case(
+        {
+            "x0": "noise(1, 4, 189, 12, dtype=torch.float64, mean=1000).requires_grad_()",
+            "x1": "noise(1, 1, 189, 1, dtype=torch.float64).requires_grad_()",
+            "w3": "noise(4, dtype=torch.float32).requires_grad_()",
+            "w4": "noise(4, dtype=torch.float32).requires_grad_()",
+            "w5": "noise(12, 1, 3, 3, dtype=torch.float32).requires_grad_()",
+        },
+        [
+            "v0 = x0 + torch.randn((1, 4, 189, 12), dtype=torch.float64, device=x0.device)",
+            "v1 = v0 > x1",
+            "v2 = x0.to(torch.float32)",
+            "x0[..., 1::, :] += 1",
+            "x0.transpose(0, -4).neg_()",
+            "v5 = F.group_norm(v2, 2, self.w3, self.w4)",
+            "v6 = F.gelu(v5)",
+            "v7 = F.conv2d(v5, self.w5, None, (3, 3), (0, 0), dilation=(1, 3), groups=4)",
+            "v8 = v6.var((-4, -2), keepdim=False, correction=0)",
+            "v9 = v8.prod()",
+        ],
+        outputs=["v1", "v2", "v7", "v9"],
+        mesh=(4,),
+        shard=(-2,),
+        budget=1.2,
+        own_draws=True,
+        leaves=False,
+    )
+    verify(case)
+
+
+def test_moved_split_beside_a_written_input():
+    case = Case(
+        {
+            "x0": "noise(4, 1, 7, 29, dtype=torch.float16, scale=0.001)[..., 1::2]",
+            "w1": "noise(1, dtype=torch.float16).requires_grad_()",
+            "x3": "noise(13, 7, 4, 1, dtype=torch.float16).permute([2, 3, 1, 0]).requires_grad_()",
+            "w9": "noise(2, 27, 7, dtype=torch.bool, scale=9)",
+        },
+        [
+            "v0 = torch.addcmul(x0, self.w1, x0.roll(1, -3), value=2)",
+            "v1 = x0.detach().view(torch.int16)",
+            "x0[..., :-1:].mul_(x3.clone())",
+            "v3 = torch.fft.fftshift(v1, dim=(-4, -3))",
+            "v4 = 3 - v1",
+            "v5 = v4.view([2, 28, 7])",
+            "v6 = v5.split([1, 27], -2)[1]",
+            "v7 = torch.where(self.w9, v6, v6.flip(-2))",
+            "v8 = prims.gt(v7.double().detach(), v7.double().detach().flip(-1))",
+            "v9 = prims.mul(v4.double().detach(), v4.double().detach().flip(-1))",
+            "v10 = v9.mean((-3, -1), keepdim=False)",
+            "v11 = v10.any(-2, keepdim=False)",
+        ],
+        outputs=["v0", "v3", "v4", "v8", "v10", "v11"],
+        mesh=(2, 2, 2),
+        shard=None,
+        machine="nvlink",
+        own_draws=True,
+    )
+    verify(case)
+
+
+def test_written_input_is_read_again_in_the_backward():
+    case = Case(
+        {
+            "x0": "noise(11, 217, dtype=torch.float64)[..., 1::2, :]",
+            "w7": "noise(217, dtype=torch.float64).requires_grad_()",
+        },
+        [
+            "x0[..., 2::3, :].mul_(2)",
+            "v4 = torch.mv(x0, self.w7)",
+        ],
+        outputs=["v4"],
+        mode="compile",
+    )
+    verify(case)
+
+
+def test_shuffle_that_moves_nothing_still_copies():
+    verify(Case({"x0": "noise(2, 3, 10, 13)"}, ["v2 = F.channel_shuffle(x0, 3)", BREAK], ["v2"], mode="compile"))
+
+
+def test_float8_buffer_is_written():
+    case = Case(
+        {
+            "x0": "noise(2, 203, 3, 11, dtype=torch.float8_e5m2).permute([2, 0, 3, 1])",
+            "w1": "noise(3, 2, 11, 203, dtype=torch.float8_e5m2)",
+        },
+        [
+            "self.w1[..., 0] = x0.detach().flatten()[-1]",
+            "v1 = F.pad(x0, [-2, -2], 'constant', 0)",
+        ],
+        outputs=["v1"],
+        mode="compile",
+    )
+    verify(case)
+
+
+def test_output_that_is_a_view_only_inside_the_graph():
+    case = Case(
+        {
+            "x0": "noise(4, 3, 15, 3, dtype=torch.float32, scale=1e-16)[..., 1::2, :].requires_grad_()",
+        },
+        [
+            "v1 = x0.movedim(-1, 0)",
+            "torch._dynamo.graph_break()",
+            "torch._dynamo.graph_break()",
+            "torch._dynamo.graph_break()",
+            "v6 = v1.repeat_interleave(2, -1)",
+            "torch._dynamo.graph_break()",
+            "v11 = v6.flip(-3) if x0.flatten()[-1].item() == 0 else v6 * 2",
+        ],
+        outputs=["v11"],
+        shard=None,
+        mode="compile",
+        dtensors=True,
+        kernels=False,
+        order=2,
+    )
+    verify(case)
+
+
+def test_write_reaches_a_pinned_tensor_op_by_op():
+    case = Case(
+        {
+            "x0": "noise(3, 2, 7, 10, dtype=torch.complex128, scale=1e+152, mean=1e+155).requires_grad_()",
+            "w1": "torch.randperm(3)[:2]",
+        },
+        [
+            "v0 = pin(x0, (None,))",
+            "x0[..., self.w1, :, :, :] = x0[..., self.w1, :, :, :] * 2",
+        ],
+        outputs=["v0"],
+        shard=(-4,),
+        mode="ops",
+        dtensors=True,
+        kernels=False,
+        machine="nvlink",
+        order=0,
+    )
+    verify(case)
+
+
+@pytest.mark.parametrize("dtensors", [False, True])
+@pytest.mark.parametrize("copy", ["x0.flip(0)", "x0.roll(2, 1)", "F.gelu(x0)"])
+@pytest.mark.parametrize("use", ["v1 = v0", "v1 = v0 @ self.w1", "v1 = x2.copy_(v0) + 1"])
+def test_copy_that_moves_nothing_keeps_its_values_when_the_input_is_written(use, copy, dtensors):
+    tensors = {"x0": "noise(1, 2, 8)", "w1": "noise(8, 3).requires_grad_()", "x2": "noise(1, 2, 8)"}
+    lines = [f"v0 = {copy}", "x0.neg_()", use]
+    verify(Case(tensors, lines, ["v1"], shard=(-3,), mode="compile" if dtensors else "graph", dtensors=dtensors))
+
+
+@pytest.mark.parametrize("view", ["diagonal(1, -1, 0)", "as_strided((3, 2), (5, 2), 1)"])
+def test_complex_scatter_through_a_view(view):
+    tensors = {"x0": "noise(4, 3, 5, dtype=torch.complex128).requires_grad_()"}
+    lines = ["v0 = x0 * 2", f"v0.{view}.mul_(3j)", f"v1 = x0.{view} * 1"]
+    verify(Case(tensors, lines, ["v0", "v1"], shard=(-2,)))
