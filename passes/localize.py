@@ -152,6 +152,8 @@ class _Rank:
                 kernel = terms.in_float32(op, kernel)
             elif storage_types.lacks_kernel(op, args):
                 kernel = storage_types.in_wider_type(op, values[0].dtype)
+            elif storage_types.adds_booleans(op, args):
+                kernel = storage_types.counting(op)
             elif op in complex_scatters.ON_PAIRS and values[0].is_complex():
                 kernel = complex_scatters.ON_PAIRS[op]
         if _is_never_split(node) or is_random(op) or not REGISTRY.rule_for(op):

@@ -29,6 +29,23 @@ def lacks_kernel(op: torch_private.Op, args: Any) -> bool:
     return op.overloadpacket in LACKING and args[0].dtype in WIDER
 
 
+def adds_booleans(op: torch_private.Op, args: Any) -> bool:
+    """Inductor's vectorized C++ for that does not compile."""
+    if op.overloadpacket in (aten.index_put, aten._unsafe_index_put):
+        return args[0].dtype == torch.bool and any(args[3:])
+    return op.overloadpacket in (aten.scatter_add, aten.scatter_reduce) and args[0].dtype == torch.bool
+
+
+def counting(op: torch_private.Op) -> Callable[..., torch.Tensor]:
+    """Such an op, on integers."""
+
+    def run(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        args = tuple(each.int() if isinstance(each, torch.Tensor) and each.dtype == x.dtype else each for each in args)
+        return op(x.int(), *args, **kwargs).bool()
+
+    return run
+
+
 def in_wider_type(op: torch_private.Op, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     """`op` for operands of such a type. Its result has `dtype`."""
 

@@ -38,6 +38,16 @@ CASES = {
         mode="compile",
         dtensors=True,
     ),
+    "booleans that are accumulated": Case(
+        {"x0": "noise(3, 8)", "w1": "torch.randint(3, (3,))"},
+        [
+            "v0 = x0.isnan()",
+            "v1 = aten.index_put(v0, [self.w1], v0.roll(1, -1), True)",
+            "v2 = x0.gt(0).index_add(0, self.w1, x0.lt(-1))",
+            "v3 = x0.gt(0).scatter_add(0, self.w1[:, None].expand(3, 8), x0.lt(-1))",
+        ],
+        ["v1", "v2", "v3"],
+    ),
 }
 
 

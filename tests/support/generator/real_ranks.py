@@ -23,7 +23,7 @@ from spmd_compiler.errors import OverBudget
 from spmd_compiler.local import storage_types
 
 SECONDS = 400  # for each program
-EXCUSED = "It fails under plain torch.compile too"
+EXCUSED = "It raises as plain torch.compile does, or for a write to an earlier graph's input"
 
 
 def compiled_case(seed, max_ranks=4):
@@ -57,6 +57,8 @@ def _report(case, device, seconds):
         try:
             dist.all_gather_object(outcomes, (*outcome, time.monotonic() > deadline))
         except RuntimeError as error:
+            if str(outcome[1]).startswith(EXCUSED):  # an error in mid-step closes the connections
+                return None, f"{outcome[1]}. The ranks are out of step.", True
             raise RuntimeError(f"The ranks are out of step after:\n{outcome[1]}{case.as_test('last')}") from error
         return next((each for each in outcomes if each[0]), outcomes[0])
 

@@ -121,7 +121,7 @@ def _on_ranks(seeds, args):
     for seed in [*excused, *failures]:
         print(f"# Seed {seed}. {found[seed]}" if seed in excused else f"# Seed {seed}.\n{found[seed]}")
     print(f"{len(cases)} programs on real ranks in {time.monotonic() - start:.0f} s, of which {len(failures)} failed.")
-    print(f"{len(excused)} fail under plain torch.compile too.")
+    print(f"{len(excused)} raised as plain torch.compile does, or for a write to an earlier graph's input.")
     return not failures
 
 
