@@ -43,7 +43,9 @@ def localize(
         placeholders = program.graph.find_nodes(op="placeholder")
         inputs = [_static(_arriving(program, node, coordinate)) for node in placeholders]
     table = {**(decompositions or {}), **{op: _run_whole(op) for op in REGISTRY.local if op.namespace == "spmd"}}
-    module = torch_private.trace(lambda *args: _Rank(program, coordinate, wiring).run(args), inputs, mode, table)
+    # An op that was left whole would meet torch's Python definition here, which may pick other pixels than ATen.
+    with torch_private.redefining({op: None for op, definition in REGISTRY.composites.items() if not definition}):
+        module = torch_private.trace(lambda *args: _Rank(program, coordinate, wiring).run(args), inputs, mode, table)
     own = dict(zip(placeholders, module.graph.find_nodes(op="placeholder")))
     for old, new in own.items():
         ir.note(new, ir.info(old).origin)

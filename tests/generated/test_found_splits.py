@@ -1,5 +1,6 @@
 """Drawn programs that once failed, shrunk: unusual splits and windows."""
 
+import pytest
 from generator import Case, verify
 
 
@@ -95,3 +96,11 @@ def test_operands_split_one_dimension_on_two_axes():
 def test_dilated_window_of_minus_infinity_reports_its_first_true_row():
     line = "v0 = F.max_pool2d(x0, 2, 1, 1, dilation=2, return_indices=True)[1]"
     verify(Case({"x0": "torch.full((1, 5, 6), -inf)"}, [line], ["v0"], mesh=(2, 2), shard=(-2, -1)))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest", "nearest-exact"])
+@pytest.mark.parametrize("scale", [(2, 1.01), (2.05, 1.3)])
+def test_whole_tensor_is_resized_op_by_op(mode, scale):
+    tensors = {"x0": "noise(2, 9, 10, 24, dtype=torch.float32).requires_grad_()"}
+    lines = ["v0 = x0.sum(1, keepdim=True)", f"v1 = F.interpolate(v0, scale_factor={scale}, mode={mode!r})"]
+    verify(Case(tensors, lines, ["v1"], shard=(1,), mode="ops"))
