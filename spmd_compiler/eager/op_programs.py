@@ -183,6 +183,10 @@ def _trace(request: Request, options: Options) -> fx.GraphModule:
     stays_whole = not (any(map(split_dims, request.layouts)) or request.targets or is_random(op) or signature.uses)
     # Our forward of a norm keeps float32 statistics, which ATen's backward may not take.
     stays_whole &= not ("norm_backward" in op.__name__ and len({each.dtype for each in signature.inputs}) > 1)
+    if op is torch.ops.aten.native_batch_norm_backward.default:
+        # Its shape function promises the input's gradient even where that is not wanted, and its kernel gives none.
+        *_, wanted = signature.call.arguments(signature.inputs)[0]
+        stays_whole &= wanted[0]
     table = {} if stays_whole else pipeline.decompositions(options)
     fakes = [torch_private.strided_fake(mode, *each) for each in signature.inputs]
     with pipeline.tracing():

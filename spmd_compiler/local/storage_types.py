@@ -59,6 +59,10 @@ def in_wider_type(op: torch_private.Op, dtype: torch.dtype) -> Callable[..., tor
         return WIDER.get(x, x) if isinstance(x, torch.dtype) else x
 
     def run(*args: Any, **kwargs: Any) -> torch.Tensor:
+        types = [dtype, *(x.dtype for x in args if isinstance(x, torch.Tensor))]
+        inexact = next((each for each in types if each.is_floating_point or each.is_complex), None)
+        if inexact and args[0].dtype == torch.uint64:  # as int64, its upper half would be negative
+            args = args[0].to(inexact), *args[1:]
         args, kwargs = pytree.tree_map(widened, (args, kwargs))
         return reordered(op(*args, **kwargs), dtype).to(dtype)
 

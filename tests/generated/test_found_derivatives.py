@@ -106,3 +106,9 @@ def test_second_derivative_of_attention(mode, options):
     }
     line = f"v0 = F.scaled_dot_product_attention(x0, x0, self.w1, {options})"
     verify(Case(tensors, [line], ["v0"], shard=(-2,), mode=mode, order=2))
+
+
+def test_whole_batch_norm_whose_input_needs_no_gradient():
+    tensors = {"x0": "noise(2, 17, 13)", "w1": "noise(2)", "w2": "noise(2).requires_grad_()"}
+    lines = ["v0 = x0.sum(-2)", "v1 = F.batch_norm(v0[None], None, None, self.w1, self.w2, True)"]
+    assert verify(Case(tensors, lines, ["v1"], shard=(-2,), mode="ops"))

@@ -96,3 +96,9 @@ def test_running_mean_that_cancels_is_within_rounding():
         order=2,
     )
     verify(case)
+
+
+def test_mean_of_shards_that_cancel_is_within_rounding():
+    tensors = {"x0": "noise(2, 4, 6, 180, mean=100, slope=-1)", "w1": "torch.zeros(4).double()", "w2": "noise(4)"}
+    lines = ["v0 = F.batch_norm(x0, self.w1, self.w2, None, None, True)"]
+    assert verify(Case(tensors, lines, ["v0"], mesh=(4,), shard=None))

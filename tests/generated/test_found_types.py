@@ -158,3 +158,12 @@ def test_complex_draw_after_another():
         order=0,
     )
     verify(case)
+
+
+def test_upper_half_of_uint64_meets_floats():
+    lines = ["v0 = x0.sum(-1, dtype=torch.float32)", "v1 = x0.sum(0, dtype=torch.complex128)"]
+    edges = "torch.tensor([1, 2**62, 2**63 + 2**62], dtype=torch.uint64)"
+    lines += ["v2 = torch.searchsorted(self.w2, x0.double())"]
+    assert verify(
+        Case({"x0": "noise(2, 11, 4, dtype=torch.uint64, scale=4e18)", "w2": edges}, lines, ["v0", "v1", "v2"])
+    )

@@ -103,6 +103,12 @@ def _magnitude(builder, dtype, split):
     return builder.one((root / 1e3, 0), (1e3 / root, 0), (1, 1000), (1, 100, None, split), offset, offset, offset)
 
 
+def _is_far_from_overflow(x):
+    """One of 8 ranks may have 8 times the variance of the whole. Terms of narrow types have float32's range."""
+    widest = torch.float64 if x.dtype in (torch.float64, torch.complex128) else torch.float32
+    return bool((widened(x).abs() < torch.finfo(widest).max / 8).all())
+
+
 def _tried(builder, case, device):
     """The case with all its values as outputs, if eager mode runs it and gets no overflow."""
     made = [line.partition(" = ")[0] for line in case.lines if NAME.fullmatch(line.partition(" = ")[0])]
@@ -116,7 +122,7 @@ def _tried(builder, case, device):
     for x in results.values():
         if x.numel() > MAX_ELEMENTS or x.ndim > 6 or not (x.numel() or builder.chance(0.1)):
             return None
-        if not (widened(x).isfinite().all() or "holes" in case.tensors["x0"]):
+        if not (_is_far_from_overflow(x) or "holes" in case.tensors["x0"]):
             return None
     builder.values = [Value(name, results[name]) for name in ["x0", *case.outputs]]
     return case

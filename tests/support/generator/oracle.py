@@ -42,13 +42,15 @@ def _is_inexact(x):
 class _Noisy(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
-        self.generator, self.cancels = torch.Generator().manual_seed(seed), seed == 0
+        self.generator, self.cancels, self.leans = torch.Generator().manual_seed(seed), seed == 0, seed == 1
 
     def _shaken(self, x):
         if not _is_inexact(x):
             return x
         info = torch.finfo(x.dtype)
         units = NOISE_UNITS * (2 * torch.rand(x.shape, dtype=torch.float64, generator=self.generator) - 1)
+        if self.leans and x.itemsize > 2:  # independent errors cancel in a sum, but a rank's whole term is rounded once
+            units = torch.ones_like(units)
         error = (widened(x).abs() + info.tiny).nan_to_num(0, 0) * units.to(x.device) * info.eps
         return torch.empty_like(x).copy_(widened(x) + error * (1 + 1j if x.is_complex() else 1))
 
