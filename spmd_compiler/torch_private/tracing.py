@@ -71,7 +71,7 @@ def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         return function(*args, **kwargs)
 
 
-def stock_calls(function: Callable[..., Any], *args: Any) -> set[Op]:
+def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> set[Op]:
     """The ops that torch's own definitions come down to."""
     called = set()
 
@@ -80,11 +80,11 @@ def stock_calls(function: Callable[..., Any], *args: Any) -> set[Op]:
             called.add(op)
             return op(*args, **kwargs or {})
 
-    def recorded(*fakes: Any) -> None:
+    def recorded(*fakes: Any, **named: Any) -> None:
         with Recorder():
-            function(*fakes)
+            function(*fakes, **named)
 
-    stock_result(recorded, *args)
+    stock_result(recorded, *args, **kwargs)
     return called
 
 

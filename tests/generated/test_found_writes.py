@@ -162,3 +162,15 @@ def test_complex_scatter_through_a_view(view):
     tensors = {"x0": "noise(4, 3, 5, dtype=torch.complex128).requires_grad_()"}
     lines = ["v0 = x0 * 2", f"v0.{view}.mul_(3j)", f"v1 = x0.{view} * 1"]
     verify(Case(tensors, lines, ["v0", "v1"], shard=(-2,)))
+
+
+@pytest.mark.parametrize("mode", ["graph", "ops"])
+@pytest.mark.parametrize("write", ["v0.neg_()", "v1.add_(v0)", "v2.add_(1)"])
+def test_write_after_an_attention_that_eager_mode_does_not_fuse(write, mode):
+    lines = [
+        "v0 = x0 * 2",
+        "v2 = x0[..., :6].detach() * 1",
+        "v1 = F.scaled_dot_product_attention(v0, v0, x0, v2)",
+        write,
+    ]
+    assert verify(Case({"x0": "noise(2, 2, 8, 6).mT.requires_grad_()"}, lines, ["v0", "v1"], shard=(2,), mode=mode))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,10 @@ def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | Non
     def attend(*given: Any) -> Tensor:
         return _stock_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
 
-    called = torch_private.stock_calls(attend, *tensors)
+    return _kernel_among(torch_private.stock_calls(attend, *tensors))
+
+
+def _kernel_among(called: Container[Any]) -> str | None:
     return next((name for name, (forward, _) in KERNELS.items() if forward in called), None)
 
 
@@ -105,15 +108,25 @@ def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
     given = torch_private.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, mask, *options, grouped = given.values()
     stock = torch_private.stock_result(_stock_attention, *args, **kwargs)
+    if not torch.is_grad_enabled() or _kernel_among(torch_private.stock_calls(_stock_attention, *args, **kwargs)):
+        return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), stock)
+    # Eager mode's plain form keeps none of these for its backward, so the model may write to them. A kernel does.
+    query, key, value, mask = (x if x is None else x.clone() for x in (query, key, value, mask))
+    return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options).clone(), stock)
+
+
+def _attend_in_groups(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool, options: Sequence[Any]
+) -> Tensor:
     if not grouped or query.shape[-3] == key.shape[-3] == value.shape[-3]:
-        return with_order_of(_attend(query, key, value, mask, *options), stock)
+        return _attend(query, key, value, mask, *options)
     # Each group of query heads gets a dimension of its own, along which its keys and values are broadcast.
     groups = math.lcm(int(key.shape[-3]), int(value.shape[-3]))
     key, value = (x if x.shape[-3] == groups else x.repeat_interleave(groups // x.shape[-3], -3) for x in (key, value))
     if mask is not None and mask.ndim > 2:
         mask = mask.unflatten(-3, (min(groups, mask.shape[-3]), -1))
     result = _attend(query.unflatten(-3, (groups, -1)), key.unsqueeze(-3), value.unsqueeze(-3), mask, *options)
-    return with_order_of(result.flatten(-4, -3), stock)
+    return result.flatten(-4, -3)
 
 
 @ATTENTION.rule(attention, attention_backward)
