@@ -65,6 +65,8 @@ def _empty_case(builder, max_ranks):
         shape[dim] += builder.randint(1, shape[dim]) * (shape[dim] < 300)
     dtype = torch.float32 if is_large else builder.choices(list(DTYPES), list(DTYPES.values()))[0]
     mode = builder.word("graph graph graph compile compile ops")
+    if mode == "ops" and builder.chance(0.15):  # an op whose operands are all whole takes a path of its own
+        mesh = (1,) * len(mesh)
     builder.start(shard, mode)
     magnitude, order = (1, 0) if is_large else _magnitude(builder, dtype, shard[0]), builder.one(*[1] * 6, 0, 0, 0, 2)
     if dtype in FLOATS and builder.chance(0.1):  # such as the land in a map of the sea

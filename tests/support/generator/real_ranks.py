@@ -29,6 +29,8 @@ EXCUSED = "It raises as plain torch.compile does, or for a write to an earlier g
 def compiled_case(seed, max_ranks=4):
     """Our own random numbers have no eager oracle, and op by op nothing is compiled."""
     case = draw(seed, max_ranks)
+    if math.prod(case.mesh) == 1:
+        return compiled_case(f"{seed}'", max_ranks)
     return case.but(own_draws=False, mode="compile" if case.mode == "ops" else case.mode)
 
 
