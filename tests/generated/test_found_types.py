@@ -167,3 +167,8 @@ def test_upper_half_of_uint64_meets_floats():
     assert verify(
         Case({"x0": "noise(2, 11, 4, dtype=torch.uint64, scale=4e18)", "w2": edges}, lines, ["v0", "v1", "v2"])
     )
+
+
+def test_shard_of_uint8_with_one_column_and_many_channels():
+    line = "v0 = F.interpolate(x0.gt(0).mul(255).byte(), (9, 4), mode='bicubic')"
+    assert verify(Case({"x0": "noise(2, 6, 61, 39, dtype=torch.float32)"}, [line], ["v0"], mesh=(3,)))

@@ -94,9 +94,10 @@ def resample_bytes(x: Tensor, dim: int, kind: str, count: int, *_: Any) -> Tenso
 def _resample_bytes(x: Tensor, dim: int, kind: str, count: int, align_corners: bool, scale: float | None) -> Tensor:
     """ATen resizes a uint8 image in fixed point, the width first. Torch's decomposition rounds otherwise."""
     result = own_ops.empty_resized(x, dim, count)
-    x = x.flatten().view(x.shape)  # the kernel misreads some strides of dimensions with one row
+    # The kernel misreads some strides of dimensions with one row, and one column of more than four channels.
+    x = x.flatten().view(x.shape if x.shape[3] > 1 else (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
     scales = (scale, None) if dim == 2 else (None, scale)
-    return result.copy_(getattr(aten, kind).default(x, result.shape[2:], align_corners, *scales))
+    return result.copy_(getattr(aten, kind).default(x, result.shape[2:], align_corners, *scales).view(result.shape))
 
 
 own_ops.implement(resample_bytes, _resample_bytes)
