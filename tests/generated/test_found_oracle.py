@@ -102,3 +102,8 @@ def test_mean_of_shards_that_cancel_is_within_rounding():
     tensors = {"x0": "noise(2, 4, 6, 180, mean=100, slope=-1)", "w1": "torch.zeros(4).double()", "w2": "noise(4)"}
     lines = ["v0 = F.batch_norm(x0, self.w1, self.w2, None, None, True)"]
     assert verify(Case(tensors, lines, ["v0"], mesh=(4,), shard=None))
+
+
+def test_sum_in_a_narrower_type_is_within_its_rounding():
+    tensors = {"x0": "noise(98, 12, mean=100, slope=-2)"}
+    assert verify(Case(tensors, ["v0 = x0.sum(-2, dtype=torch.float32)"], ["v0"], mesh=(4,), shard=(-2,)))

@@ -1,5 +1,6 @@
 """Drawn programs that once failed, shrunk: rare types."""
 
+import pytest
 from generator import Case, verify
 
 
@@ -172,3 +173,10 @@ def test_upper_half_of_uint64_meets_floats():
 def test_shard_of_uint8_with_one_column_and_many_channels():
     line = "v0 = F.interpolate(x0.gt(0).mul(255).byte(), (9, 4), mode='bicubic')"
     assert verify(Case({"x0": "noise(2, 6, 61, 39, dtype=torch.float32)"}, [line], ["v0"], mesh=(3,)))
+
+
+@pytest.mark.parametrize("mode", ["graph", "ops"])
+@pytest.mark.parametrize(("dtype", "other"), [("complex64", "uint8"), ("int16", "int64"), ("float32", "int32")])
+def test_split_last_dimension_is_viewed_as_another_type(dtype, other, mode):
+    tensors = {"x0": f"noise(1, 28, dtype=torch.{dtype}, scale=99)"}
+    assert verify(Case(tensors, [f"v0 = x0.view(torch.{other}) + 1"], ["v0"], mesh=(3,), mode=mode))

@@ -120,6 +120,23 @@ def reinterpret(x: Port, out: Port) -> list[Hint]:
     return untouched([x, out], x.ndim, [] if x.shape == out.shape else [-1])
 
 
+@local(aten.view.dtype)
+def reinterpret_shard(site: Site) -> torch.Tensor:
+    if site.x.itemsize == site.out.dtype.itemsize:
+        return site.run()
+    # A shard's strides and offset may not allow the view.
+    return site.x.reshape(-1).clone(memory_format=torch.contiguous_format).view(site.out.dtype).view(site.out.shape)
+
+
+@VIEWS.expansion(aten.view.dtype)
+def reinterpret_in_groups(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The parts of a larger element get a dimension of their own, so that the last one can stay split."""
+    parts = max(dtype.itemsize // x.itemsize, 1)
+    if x.itemsize == dtype.itemsize or not x.numel() or x.shape[-1] == parts:
+        return NotImplemented
+    return x.unflatten(-1, (-1, parts)).view(dtype).flatten(-2)
+
+
 @VIEWS.rewrite(prims.transpose)
 def transpose_all(x: torch.Tensor, permutation: list[int]) -> torch.Tensor:
     return x.permute(permutation)

@@ -19,6 +19,7 @@ UNITS = {8: 1e4, 4: 100, 2: 2, 1: 0}  # in the last place, by a float's bytes, t
 NOISE_UNITS = 2
 NOISY_RUNS = 12
 FACTOR = 4
+ACCUMULATE = (torch.ops.aten.sum, torch.ops.aten.mean, torch.ops.aten.cumsum)
 
 # Ops that only move or select values.
 EXACT = re.compile(
@@ -61,6 +62,8 @@ class _Noisy(TorchDispatchMode):
         if op._schema.is_mutable:
             result = op(*args, **kwargs)
             return result.copy_(self._shaken(result)) if result is args[0] else result
+        if op.overloadpacket in ACCUMULATE and kwargs.get("dtype") == torch.float32:
+            args = args[0].float(), *args[1:]  # it rounds in that type, whatever its operand's
         if self.cancels:
             return tree_map_only(torch.Tensor, functools.partial(_cancelled, args[:1]), op(*args, **kwargs))
         if "batch_norm" in op.name() and "backward" not in op.name():  # it writes its statistics, and does not say so

@@ -92,8 +92,8 @@ def _may_gather(node):
         return True  # a view has merged two split dimensions, and a window can follow only one
     if any(len(layout) > 1 and _is_interleaved(layout) for layout in ir.decision_of(node).query.layouts):
         return True  # such a split has to move, and another axis may hold the only free dimension
-    if node.target is torch.ops.aten.view.dtype and len(ir.decision_of(node).query.layouts[0]) > 1:
-        return True  # a type of another size needs the last dimension whole
+    if node.target is torch.ops.aten.view.dtype and min(ir.type_of(x).shape[-1] for x in (node, node.args[0])) == 1:
+        return True  # the parts of one element must be on one rank
     if node.target in REGISTRY.reshapes and _has_too_few_factors(ir.decision_of(node).query):
         return True
     return bool(NEEDS_A_FREE_DIMENSION.fullmatch(node.target.overloadpacket.__name__))

@@ -101,7 +101,18 @@ def _as_one_graph(case, options):
             programs.append(plan(case.budget and 1))
         except OverBudget as error:
             programs.append(plan(int(error.least * case.budget)))
-        simulator = Simulator(programs[-1])
-        return simulator.forward, simulator.backward
+        simulator, calls = Simulator(programs[-1]), []
+
+        def forward(*primals):
+            outputs = simulator.forward(*primals)
+            calls.append((simulator.values, simulator.versions))
+            return outputs
+
+        def backward(*tangents):
+            """A written input leads from a call to the one before it."""
+            simulator.values, simulator.versions = calls.pop()
+            return simulator.backward(*tangents)
+
+        return forward, backward
 
     return run_step(case, lambda module: compile_joint(module, options, simulate)), programs
