@@ -152,7 +152,7 @@ class _Rank:
             # A GPU's fused attention and a user's op may have no float32 kernel.
             if widened and (op.namespace == "aten" or (op.namespace == "spmd" and widened[0].is_cpu)):
                 kernel = terms.in_float32(op, kernel)
-            elif storage_types.lacks_kernel(op, args):
+            elif storage_types.lacks_kernel(op, args, kwargs):
                 kernel = storage_types.in_wider_type(op, values[0].dtype)
             elif storage_types.adds_booleans(op, args):
                 kernel = storage_types.counting(op)

@@ -23,7 +23,9 @@ LACKING = (*ORDERING, aten.logical_not, aten.sum, aten.index_put, aten._unsafe_i
 TOP_BIT = torch.iinfo(torch.int64).min
 
 
-def lacks_kernel(op: torch_private.Op, args: Any) -> bool:
+def lacks_kernel(op: torch_private.Op, args: Any, kwargs: Any) -> bool:
+    if op.overloadpacket is aten.sum and kwargs.get("dtype") in WIDER:
+        return True
     if op.overloadpacket in (aten.add, aten.mul):
         return getattr(args[0], "dtype", None) in WIDER and args[0].is_floating_point()
     return op.overloadpacket in LACKING and args[0].dtype in WIDER

@@ -270,12 +270,12 @@ class Transfer:
             flat = self.collective(collectives.broadcast, flat, 0)
         elif op in ("max", "min") and x.is_floating_point():
             # Backends drop NaN from a maximum, so a flag for it travels alongside.
-            sign = 1 if op == "max" else -1
+            sign, flat = 1 if op == "max" else -1, flat.float() if x.itemsize == 1 else flat  # float8 lacks these ops
             both = torch.cat([flat.masked_fill(flat.isnan(), 0), flat.isnan().to(flat.dtype) * sign])
             values, flags = rows.split(
                 reduce_flat(self.collective, collectives.all_reduce, both, op), 0, [x.numel()] * 2
             )
-            flat = values.masked_fill(flags != 0, math.nan)
+            flat = values.masked_fill(flags != 0, math.nan).to(x.dtype)
         else:
             flat = reduce_flat(self.collective, collectives.all_reduce, flat, "product" if op == "prod" else op)
         return rows.unpack(flat, [x.shape], self.order)[0]

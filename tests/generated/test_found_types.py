@@ -180,3 +180,9 @@ def test_shard_of_uint8_with_one_column_and_many_channels():
 def test_split_last_dimension_is_viewed_as_another_type(dtype, other, mode):
     tensors = {"x0": f"noise(1, 28, dtype=torch.{dtype}, scale=99)"}
     assert verify(Case(tensors, [f"v0 = x0.view(torch.{other}) + 1"], ["v0"], mesh=(3,), mode=mode))
+
+
+@pytest.mark.parametrize("order", ["inf", "-inf", "2", "0"])
+def test_norm_of_a_lone_float8(order):
+    tensors = {"x0": "noise(1, dtype=torch.float8_e5m2)"}
+    verify(Case(tensors, [f"v0 = torch.linalg.vector_norm(x0, {order}, (-1,))"], ["v0"]))
