@@ -111,7 +111,8 @@ def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
     if not torch.is_grad_enabled() or _kernel_among(torch_private.stock_calls(_stock_attention, *args, **kwargs)):
         return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), stock)
     # Eager mode's plain form keeps none of these for its backward, so the model may write to them. A kernel does.
-    query, key, value, mask = query.clone(), key.clone(), value.clone(), None if mask is None else mask.clone()
+    copies = {id(x): x.clone() for x in (query, key, value, mask) if x is not None}  # a shared one travels once
+    query, key, value, mask = copies[id(query)], copies[id(key)], copies[id(value)], copies.get(id(mask))
     return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options).clone(), stock)
 
 
