@@ -90,7 +90,7 @@ def compile_rank(
         if options.strict:
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)
-        table = {**torch_private.inductor_decompositions(), **variance.IN_SEVERAL_PASSES}
+        table = {**torch_private.inductor_decompositions(), **variance.DECOMPOSITIONS}
         replace_body(graph, localize(program, position.coordinate, wiring, table))
 
     def run_inductor(traces_anew: bool) -> Callable[..., Any]:

@@ -7,8 +7,8 @@ import torch
 from spmd_compiler.local import own_ops
 
 
-@own_ops.define("moments(Tensor x, int[] dims) -> Tensor")
-def moments(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+@own_ops.define("moments(Tensor x, int[] dims, bool may_be_huge) -> Tensor")
+def moments(x: torch.Tensor, dims: list[int], may_be_huge: bool) -> torch.Tensor:
     """Count, mean and variance, stacked in front. The reduced dimensions stay, with size 1."""
     return x.new_empty([3, *(1 if dim in dims else size for dim, size in enumerate(x.shape))])
 

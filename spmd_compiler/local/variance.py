@@ -1,9 +1,9 @@
-"""Inductor cannot vectorize its one-pass variance in float64 if the same loop reads half precision."""
+"""Forms of the variance that Inductor compiles well."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,25 +11,55 @@ import torch
 from spmd_compiler import torch_private
 
 aten = torch.ops.aten
+Moments = tuple[torch.Tensor, torch.Tensor]
+
+
+def without_overflow(var_mean: Callable[[torch.Tensor], Moments], x: torch.Tensor) -> Moments:
+    """Inductor squares the mean for vector lanes that hold no value, so it also reduces a smaller copy in that loop."""
+    if x.is_cpu and x.dtype == torch.float64:
+        return var_mean(x)  # in several passes
+    scale = 16 * 2.0 ** (math.frexp(torch.finfo(x.dtype).max)[1] // 2)
+    (variance, centre), (small_variance, small_centre) = var_mean(x), var_mean(x * (1 / scale))
+    fits = variance.isfinite()
+    return variance.where(fits, small_variance * scale * scale), centre.where(fits, small_centre * scale)
+
+
+def _in_several_passes(x: torch.Tensor, dims: list[int]) -> Moments:
+    """Inductor cannot vectorize its one-pass variance in float64 if the same loop reads half precision."""
+    centre = x.mean(dims, keepdim=True)
+    centre = centre + (x - centre).mean(dims, keepdim=True).nan_to_num(0, 0, 0)  # exact, if all values are equal
+    count = math.prod(x.shape[each] for each in dims)
+    return ((x - centre) / math.sqrt(count)).square().sum(dims, keepdim=True), centre
+
+
+def _corrected(x: torch.Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Any:
+    if not (x.ndim and x.numel() and x.dtype in (torch.bfloat16, torch.float32, torch.float64)):
+        return NotImplemented
+    dims = list(dim or range(x.ndim))
+    if x.is_cpu and x.dtype == torch.float64:
+        variance, centre = _in_several_passes(x, dims)
+    else:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        variance, centre = without_overflow(lambda x: torch.var_mean(x, dims, correction=0, keepdim=True), wide)
+    count = math.prod(x.shape[each] for each in dims)
+    freedom = count - (1 if correction is None else correction)
+    variance = variance * (count / freedom if freedom > 0 else math.inf)
+    return tuple((value if keepdim else value.squeeze(dims)).to(x.dtype) for value in (variance, centre))
 
 
 def _var_mean(
     x: torch.Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Any:
-    if not (x.is_cpu and x.dtype == torch.float64 and x.ndim and x.numel()):
-        return NotImplemented
-    dims = list(dim or range(x.ndim))
-    centre = x.mean(dims, keepdim=True)
-    centre = centre + (x - centre).mean(dims, keepdim=True).nan_to_num(0, 0, 0)  # exact, if all values are equal
-    count = math.prod(x.shape[each] for each in dims)
-    freedom = count - (1 if correction is None else correction)
-    variance = ((x - centre) / math.sqrt(count)).square().sum(dims, keepdim)
-    return variance * (count / freedom if freedom > 0 else math.inf), centre if keepdim else centre.squeeze(dims)
+    if correction == 0 and not (x.is_cpu and x.dtype == torch.float64):
+        return NotImplemented  # as normalizations call it, which must not pay for a second reduction
+    return _corrected(x, dim, correction, keepdim)
 
 
-def _var(*args: Any, **kwargs: Any) -> Any:
-    results = _var_mean(*args, **kwargs)
+def _var(
+    x: torch.Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Any:
+    results = _corrected(x, dim, correction, keepdim)
     return results if results is NotImplemented else results[0]
 
 
-IN_SEVERAL_PASSES: torch_private.Decompositions = {aten.var_mean.correction: _var_mean, aten.var.correction: _var}
+DECOMPOSITIONS: torch_private.Decompositions = {aten.var_mean.correction: _var_mean, aten.var.correction: _var}

@@ -10,6 +10,15 @@ CASES = {
         ["v0"],
     ),
     "deviation of half precision": Case({"x0": "noise(4, 90, dtype=torch.float16)"}, ["v0 = x0.std(-1)"], ["v0"]),
+    "variance of values whose squares overflow": Case(
+        {
+            "x0": "noise(4, 7, 11, dtype=torch.float32, scale=1e17, mean=1e20)",
+            "x1": "noise(3, 6, 1100, dtype=torch.float32, scale=1e18)",
+        },
+        ["v0 = x0.var()", "v1 = torch.var_mean(x0)[0]", "v2 = x1.var(-1, correction=0)", "v3 = x1.bfloat16().var(-1)"],
+        ["v0", "v1", "v2", "v3"],
+        shard=(-2,),
+    ),
     "polar of a shard with one column": Case(
         {"x0": "noise(2, 2, 2, 8).contiguous(memory_format=torch.channels_last)"},
         [

@@ -38,11 +38,11 @@ def total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool = False, **
 
 
 def var_mean(
-    x: torch.Tensor, dims: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+    x: torch.Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row is centred on its own mean. The variance is that within the rows plus that between them."""
-    if correction != 0 or not (cut := _in_rows(x, dims)):
-        return aten.var_mean.correction(x, dims, correction=correction, keepdim=keepdim)
+    if correction != 0 or not (cut := _in_rows(x, dim)):
+        return aten.var_mean.correction(x, dim, correction=correction, keepdim=keepdim)
     rows, along, reduced = cut
     centres = rows.mean(along, keepdim=True)
     within = (rows - centres).square().mean(along).mean(reduced, keepdim)

@@ -12,6 +12,7 @@ import torch
 from spmd_compiler import torch_private
 from spmd_compiler.local.shared_ops import moments
 from spmd_compiler.local.site import Site
+from spmd_compiler.local.variance import without_overflow
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Port
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import Partial
@@ -112,30 +113,36 @@ def moments_rule(x: Port, out: Port, dims: Sequence[int]) -> list[Hint]:
 
 @local(moments)
 def local_moments(site: Site) -> torch.Tensor:
-    x, dims = site.args.values()
+    x, dims, may_be_huge = site.args.values()
     count = math.prod(x.shape[dim] for dim in dims)
-    variance, centre = (site.kernel or torch.var_mean)(x, dims, correction=0, keepdim=True)
+    reduce = partial(site.kernel or torch.var_mean, dim=dims, correction=0, keepdim=True)
+    variance, centre = without_overflow(reduce, x) if may_be_huge else reduce(x)
     return torch.stack([torch.full_like(centre, count), centre, variance])
 
 
-@REDUCTIONS.expansion(aten.var_mean.correction)
-def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+def _merged_var_mean(x: torch.Tensor, dim: Dims, correction: float | None, keepdim: bool, may_be_huge: bool) -> Any:
     dims = reduced_dims(dim, x.ndim)
     if x.is_complex():
-        variances, centres = var_mean(
-            torch.view_as_real(x.resolve_conj()), dims, correction=correction, keepdim=keepdim
+        variances, centres = _merged_var_mean(
+            torch.view_as_real(x.resolve_conj()), dims, correction, keepdim, may_be_huge
         )
         return variances.sum(-1), torch.complex(*centres.unbind(-1))
-    _, centre, variance = moments(widen(x), dims).unbind()
+    _, centre, variance = moments(widen(x), dims, may_be_huge).unbind()
     count = math.prod(int(x.shape[each]) for each in dims)
     if (freedom := count - (1 if correction is None else correction)) != count:
         variance = variance * (count / freedom if freedom > 0 else math.inf)
     return tuple((value if keepdim else value.squeeze(dims)).to(x.dtype) for value in (variance, centre))
 
 
+@REDUCTIONS.expansion(aten.var_mean.correction)
+def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    # Normalizations make no correction, and must not pay for a second reduction.
+    return _merged_var_mean(x, dim, correction, keepdim, may_be_huge=correction != 0)
+
+
 @REDUCTIONS.expansion(aten.var.correction)
-def var(x: torch.Tensor, dim: Dims = None, **options: Any) -> torch.Tensor:
-    return var_mean(x, dim, **options)[0]
+def var(x: torch.Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    return _merged_var_mean(x, dim, correction, keepdim, may_be_huge=True)[0]
 
 
 def _for_squares(x: torch.Tensor) -> torch.Tensor:
