@@ -11,11 +11,10 @@ import sympy
 from torch import fx
 
 from spmd_compiler import torch_private
-from spmd_compiler.backend import cache_keys, plan_records
+from spmd_compiler.backend import cache_keys, inductor_forms, plan_records
 from spmd_compiler.backend.plan_records import PlanRecord
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
-from spmd_compiler.local import variance
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.planner import pipeline
@@ -90,7 +89,7 @@ def compile_rank(
         if options.strict:
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)
-        table = {**torch_private.inductor_decompositions(), **variance.DECOMPOSITIONS}
+        table = inductor_forms.decompositions()
         replace_body(graph, localize(program, position.coordinate, wiring, table))
 
     def run_inductor(traces_anew: bool) -> Callable[..., Any]:

@@ -19,6 +19,27 @@ CASES = {
         ["v0", "v1", "v2", "v3"],
         shard=(-2,),
     ),
+    "last windows that reach beyond the padding": Case(
+        {"x0": "noise(3, 2, 19, 13).requires_grad_()"},
+        [
+            "v0 = F.avg_pool2d(x0, (4, 3), 3, (1, 0), ceil_mode=True)",
+            "v1 = F.avg_pool3d(x0, (1, 3, 4), ceil_mode=True, padding=(0, 0, 1))",
+            "v2 = F.avg_pool1d(x0[0], 2, ceil_mode=True)",
+        ],
+        ["v0", "v1", "v2"],
+        shard=(-2,),
+    ),
+    "draws that Inductor rewrites": Case(
+        {"x0": "noise(5, 37)"},
+        [
+            "v0 = torch.bernoulli(x0.sigmoid()) + torch.bernoulli(x0.mT.sigmoid()).mT",
+            "v1 = x0.mT.clone().bernoulli_(x0.mT.sigmoid())",
+            "v2 = torch.normal(x0, 2.0) + torch.rand_like(x0.mT).mT + torch.randn_like(x0) + torch.randint_like(x0, 9)",
+            "v3 = x0.clone().uniform_() + x0.clone().exponential_() + x0.clone().normal_() + F.dropout(x0)",
+            "v4 = F.rrelu(x0, training=True) + x0.clone().log_normal_() + torch.poisson(x0.abs())",
+        ],
+        ["v0", "v1", "v2", "v3", "v4"],
+    ),
     "polar of a shard with one column": Case(
         {"x0": "noise(2, 2, 2, 8).contiguous(memory_format=torch.channels_last)"},
         [

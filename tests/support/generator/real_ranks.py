@@ -23,7 +23,7 @@ from spmd_compiler.errors import OverBudget
 from spmd_compiler.local import storage_types
 
 SECONDS = 400  # for each program
-EXCUSED = "It raises as plain torch.compile does, or for a write to an earlier graph's input"
+EXCUSED = "It fails as plain torch.compile does, or raises for a write to an earlier graph's input"
 
 
 def compiled_case(seed, max_ranks=4):
@@ -41,7 +41,8 @@ def verify_here(case, device="cpu"):
         try:
             assert_equal(case, _within_budget(case, device), run_step(case, device=device), device)
         except Exception as error:
-            if is_excused(case, error, "inductor", device):
+            # A wrong value of Inductor's own is ours to mend.
+            if is_excused(case, error, "aot_eager" if " differs by " in str(error) else "inductor", device):
                 return f"{EXCUSED}: {kind_of(error)}"
             raise
 

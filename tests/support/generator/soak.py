@@ -99,7 +99,7 @@ def summary(outcomes, seconds):
     lines = [f"{len(outcomes)} programs in {seconds:.0f} s, of which {failures.total()} failed."]
     lines += [f"  {count} x {kind}" for kind, count in failures.most_common()]
     excused = len(outcomes) - len(passed) - failures.total()
-    lines += [f"{excused} raised as plain torch.compile does, or for a write to an earlier graph's input."]
+    lines += [f"{excused} failed as plain torch.compile does, or raised for a write to an earlier graph's input."]
     if passed:
         needed, weak = plans.required(), sum(each.verdict.is_weak for each in passed)
         missed = needed.difference(*(each.verdict.covered for each in passed))
@@ -121,7 +121,7 @@ def _on_ranks(seeds, args):
     for seed in [*excused, *failures]:
         print(f"# Seed {seed}. {found[seed]}" if seed in excused else f"# Seed {seed}.\n{found[seed]}")
     print(f"{len(cases)} programs on real ranks in {time.monotonic() - start:.0f} s, of which {len(failures)} failed.")
-    print(f"{len(excused)} raised as plain torch.compile does, or for a write to an earlier graph's input.")
+    print(f"{len(excused)} failed as plain torch.compile does, or raised for a write to an earlier graph's input.")
     return not failures
 
 

@@ -1,0 +1,53 @@
+"""How a rank's ops are taken apart for Inductor: in its own way, unless that departs from eager mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from spmd_compiler import torch_private
+from spmd_compiler.local import variance
+from spmd_compiler.local.own_ops import per_dim
+
+aten = torch.ops.aten
+
+
+def _average_pool_backward(
+    count: int,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Any:
+    """Inductor divides by the whole kernel even where the last window reaches beyond the padding."""
+    if divisor_override or not (ceil_mode and count_include_pad):
+        return NotImplemented
+    shares = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    geometry = zip(*(per_dim(values, count) for values in (kernel, stride or kernel, padding)))
+    for dim, (window, step, margin) in enumerate(geometry, -count):
+        rows_left = x.shape[dim] + 2 * margin - step * torch.arange(grad.shape[dim], device=grad.device)
+        shares = shares / rows_left.clamp_max(window).view([-1] + [1] * (-dim - 1))
+    backward = getattr(aten, f"avg_pool{count}d_backward")
+    return backward(shares.to(grad.dtype), x, kernel, stride, padding, ceil_mode, count_include_pad, 1)
+
+
+def _bernoulli(chances: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Inductor draws other numbers for this overload, even when it is asked for eager mode's."""
+    return aten.bernoulli.Tensor(chances.contiguous(), chances, **options)
+
+
+def decompositions() -> torch_private.Decompositions:
+    return {
+        **torch_private.inductor_decompositions(),
+        aten.bernoulli.default: _bernoulli,
+        **variance.DECOMPOSITIONS,
+        aten.avg_pool2d_backward.default: partial(_average_pool_backward, 2),
+        aten.avg_pool3d_backward.default: partial(_average_pool_backward, 3),
+    }
