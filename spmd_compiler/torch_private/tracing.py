@@ -71,8 +71,8 @@ def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         return function(*args, **kwargs)
 
 
-def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> set[Op]:
-    """The ops that torch's own definitions come down to."""
+def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, set[Op]]:
+    """The `stock_result`, and the ops that torch's own definitions come down to."""
     called = set()
 
     class Recorder(TorchDispatchMode):
@@ -80,12 +80,11 @@ def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> set[
             called.add(op)
             return op(*args, **kwargs or {})
 
-    def recorded(*fakes: Any, **named: Any) -> None:
+    def recorded(*fakes: Any, **named: Any) -> Any:
         with Recorder():
-            function(*fakes, **named)
+            return function(*fakes, **named)
 
-    stock_result(recorded, *args, **kwargs)
-    return called
+    return stock_result(recorded, *args, **kwargs), called
 
 
 def attention_settings() -> object:

@@ -77,7 +77,7 @@ def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | Non
     def attend(*given: Any) -> Tensor:
         return _stock_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
 
-    return _kernel_among(torch_private.stock_calls(attend, *tensors))
+    return _kernel_among(torch_private.stock_calls(attend, *tensors)[1])
 
 
 def _kernel_among(called: Container[Any]) -> str | None:
@@ -107,8 +107,8 @@ def _attend_plainly(
 def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
     given = torch_private.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, mask, *options, grouped = given.values()
-    stock = torch_private.stock_result(_stock_attention, *args, **kwargs)
-    if not torch.is_grad_enabled() or _kernel_among(torch_private.stock_calls(_stock_attention, *args, **kwargs)):
+    stock, called = torch_private.stock_calls(_stock_attention, *args, **kwargs)
+    if not torch.is_grad_enabled() or _kernel_among(called):
         return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), stock)
     # Eager mode's plain form keeps none of these for its backward, so the model may write to them. A kernel does.
     copies = {id(x): x.clone() for x in (query, key, value, mask) if x is not None}  # a shared one travels once
