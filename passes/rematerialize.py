@@ -126,7 +126,7 @@ class _Planner:
             seen.add(node)
             # Only a tensor can be kept, and none that the user's checkpoint drops.
             is_dropped = node in repeatable and torch_private.checkpoint_of(node) is not None
-            can_keep = node not in repeatable or (ir.is_tensor(node) and not is_dropped)
+            can_keep = node in kept or node not in repeatable or (ir.is_tensor(node) and not is_dropped)
             limit = {"capacity": 0 if node in kept else self.sizes[node]} if can_keep else {}
             flow.add_edge((node, "in"), (node, "out"), **limit)
             if node in kept or node not in repeatable:
