@@ -106,7 +106,7 @@ def compile_rank(
 
 
 def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
-    patches = dict(options.inductor)
+    patches = dict(options.inductor) | torch_private.protecting_parts_of_concatenations(options.inductor)
     if wiring.point_to_point:
         torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
         patches |= torch_private.keeping_order_of_calls(patches)

@@ -76,6 +76,7 @@ from spmd_compiler.torch_private.inductor import (
     materialized,
     plain_inductor,
     prefers_channels_last,
+    protecting_parts_of_concatenations,
 )
 from spmd_compiler.torch_private.modules import MODULE_INTERNALS, module_contents, tensor_tables
 from spmd_compiler.torch_private.node_meta import (
@@ -273,6 +274,7 @@ __all__ = [
     "post_messages",
     "prefers_channels_last",
     "profiled",
+    "protecting_parts_of_concatenations",
     "python_dispatcher",
     "pytree",
     "real_tensors",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import operator
@@ -138,6 +139,24 @@ def _chain_calls(nodes: Any) -> Any:
     return nodes
 
 
+def _protect_parts(nodes: Any) -> Any:
+    from torch._inductor import ir
+
+    for buffer in (buffer for each in nodes for buffer in each.get_outputs()):
+        if isinstance(buffer.node.get_output_spec(), ir.NonOwningLayout):
+            buffer.users = [dataclasses.replace(user, can_inplace=False) for user in buffer.users]
+    return nodes
+
+
+def protecting_parts_of_concatenations(patches: Mapping[str, Any]) -> dict[str, Any]:
+    """Patches under which no result overwrites a tensor that was computed straight into a concatenation.
+
+    Inductor would forget that the result lives there, and give the concatenation's memory to another tensor.
+    """
+    name = "_pre_fusion_custom_pass"
+    return {name: _SchedulerPass(_protect_parts, "protecting parts", inductor_setting(name, patches))}
+
+
 def keeping_order_of_calls(patches: Mapping[str, Any]) -> dict[str, Any]:
     """Patches under which collectives, waits and library calls run in the graph's order.
 
@@ -158,6 +177,14 @@ def plain_inductor(module: fx.GraphModule, examples: Sequence[Any], patches: Map
     return compile_fx(module, examples, config_patches=dict(patches))  # type: ignore[return-value]
 
 
+def _drop_unused_draws(backward: fx.GraphModule) -> None:
+    """The forward's draws are copied here if their operands are at hand, and would move the generator on."""
+    for node in reversed(backward.graph.nodes):
+        if not node.users and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            backward.graph.erase_node(node)
+    backward.recompile()
+
+
 def inductor_with_passes(
     module: fx.GraphModule,
     examples: Sequence[Any],
@@ -172,10 +199,12 @@ def inductor_with_passes(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
 
-    def inner_compile(*args: Any, **kwargs: Any) -> Any:
+    def inner_compile(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("is_backward"):
+            _drop_unused_draws(part)
         if "get_decomp_fn" in kwargs:
             kwargs["get_decomp_fn"] = select_decomp_table
-        return compile_fx_inner(*args, **kwargs)
+        return compile_fx_inner(part, *args, **kwargs)
 
     # Where Inductor drops a no-op such as `x * 1`, x gets its tags. An input or a collective would be recomputed.
     restorers: dict[fx.Graph, Callable[[], None]] = {}

@@ -149,6 +149,19 @@ def random_numbers_follow_the_first_rank():
 
 
 @scenario.slow
+def a_backward_repeats_no_eager_draw():
+    def draw(x, weight):
+        return x * weight * torch.rand_like(x), x * torch.randn_like(x)
+
+    def next_numbers(function):
+        torch.manual_seed(0)
+        function(torch.ones(4, 8), torch.ones(8, requires_grad=True))[0].sum().backward()
+        return torch.rand(3)
+
+    assert torch.equal(next_numbers(spmd(draw, fallback_random=True, strict=False)), next_numbers(draw))
+
+
+@scenario.slow
 def attention_and_control_flow():
     def attend(model, x):
         y = F.scaled_dot_product_attention(x, x * 2, x, is_causal=True)

@@ -40,6 +40,24 @@ CASES = {
         ],
         ["v0", "v1", "v2", "v3", "v4"],
     ),
+    "own part of a gathered tensor, whose memory is used again": Case(
+        {
+            "x0": "noise(398, 72, dtype=torch.float32)",
+            "x1": "noise(72, dtype=torch.float32).requires_grad_()",
+            "w5": "noise(5, 398, dtype=torch.float32)",
+        },
+        [
+            "v0 = x0 * x1",
+            "v1 = v0 * torch.rand_like(v0)",
+            "v2 = x0 * torch.randn_like(x0)",
+            "v4 = F.avg_pool1d(v1[None], 3, 3, 1, ceil_mode=True)",
+            "v5 = self.w5 @ x0",
+            "v7 = x0 + torch.randint(9, (398, 72), device=x0.device)",
+            "v8 = F.dropout(v5, 0.3)",
+        ],
+        ["v2", "v4", "v7", "v8"],
+        shard=None,
+    ),
     "polar of a shard with one column": Case(
         {"x0": "noise(2, 2, 2, 8).contiguous(memory_format=torch.channels_last)"},
         [
