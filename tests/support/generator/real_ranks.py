@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import tempfile
 import time
 import warnings
@@ -23,13 +24,14 @@ from spmd_compiler.errors import OverBudget
 from spmd_compiler.local import storage_types
 
 SECONDS = 400  # for each program
+UNTRACEABLE = re.compile(r"prims\.(collapse_view|split_dim|squeeze|real|imag|view_of)\(")  # drawn only op by op
 EXCUSED = "It fails as plain torch.compile does, or raises for a write to an earlier graph's input"
 
 
 def compiled_case(seed, max_ranks=4):
     """Our own random numbers have no eager oracle, and op by op nothing is compiled."""
     case = draw(seed, max_ranks)
-    if math.prod(case.mesh) == 1:
+    if math.prod(case.mesh) == 1 or any(map(UNTRACEABLE.search, case.lines)):
         return compiled_case(f"{seed}'", max_ranks)
     return case.but(own_draws=False, mode="compile" if case.mode == "ops" else case.mode)
 

@@ -41,10 +41,11 @@ def extreme(b, x):
 @step(2.5)
 def spread(b, x):
     options = f"{_over(b, x)}, correction={b.one(0, 1)}"
+    means = "[:1]" * bool(x.tensor.isinf().any())  # eager mode's mean is inf if that comes last, and else NaN
     return b.one(
         f"{x}.{b.word('var std')}({options})",
         f"{x}.{b.word('var std')}({options})",
-        f"torch.stack(torch.{b.word('var_mean std_mean')}({x}, {options}))",
+        f"torch.stack(torch.{b.word('var_mean std_mean')}({x}, {options}){means})",
         f"torch.linalg.vector_norm({x}, {b.word('2 2 1 3 inf')}, {_over(b, x)})",
     )
 
