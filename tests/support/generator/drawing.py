@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import warnings
 
 import torch
@@ -115,16 +116,18 @@ def _tried(builder, case, device):
     """The case with all its values as outputs, if eager mode runs it and gets no overflow."""
     made = [line.partition(" = ")[0] for line in case.lines if NAME.fullmatch(line.partition(" = ")[0])]
     case = case.but(outputs=[name for name in made if name[0] == "v"])
+    filled = {name: re.sub(r"holes=-?\w+", "holes=1", text) for name, text in case.tensors.items()}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             results = run_step(case, device=device)
+            without_holes = results if filled == case.tensors else run_step(case.but(tensors=filled), device=device)
     except Exception:
         return None
     for x in results.values():
         if x.numel() > MAX_ELEMENTS or x.ndim > 6 or not (x.numel() or builder.chance(0.1)):
             return None
-        if not (_is_far_from_overflow(x) or "holes" in case.tensors["x0"]):
-            return None
+    if not all(map(_is_far_from_overflow, without_holes.values())):
+        return None
     builder.values = [Value(name, results[name]) for name in ["x0", *case.outputs]]
     return case

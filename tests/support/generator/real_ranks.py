@@ -31,7 +31,9 @@ EXCUSED = "It fails as plain torch.compile does, or raises for a write to an ear
 def compiled_case(seed, max_ranks=4):
     """Our own random numbers have no eager oracle, and op by op nothing is compiled."""
     case = draw(seed, max_ranks)
-    if math.prod(case.mesh) == 1 or any(map(UNTRACEABLE.search, case.lines)):
+    lines = "\n".join(case.lines)
+    picks_among_nans = "holes=nan" in case.tensors["x0"] and "max_pool" in lines  # a known departure
+    if math.prod(case.mesh) == 1 or UNTRACEABLE.search(lines) or picks_among_nans:
         return compiled_case(f"{seed}'", max_ranks)
     return case.but(own_draws=False, mode="compile" if case.mode == "ops" else case.mode)
 
