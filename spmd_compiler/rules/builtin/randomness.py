@@ -72,12 +72,17 @@ def _like(x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     return {"dtype": options.get("dtype") or x.dtype, "device": options.get("device") or x.device}
 
 
+def _shifted(draw: Tensor, offset: float) -> Tensor:
+    """Eager mode shifts both parts of a complex draw, and torch's decompositions only the real one."""
+    return draw + (complex(offset, offset) if draw.is_complex() else offset)
+
+
 @RANDOMNESS.rewrite(aten.rand.default)
 def rand(size: list[int], **options: Any) -> Tensor:
     dtype = options.get("dtype")
     if not (dtype and dtype.is_complex):
         return NotImplemented
-    parts = _rand([*size, 2], dtype.to_real(), options.get("device"))
+    parts = torch.rand([*size, 2], dtype=dtype.to_real(), device=options.get("device"))
     return torch.complex(parts[..., 0], parts[..., 1])  # no view: a small draw may start at an odd offset
 
 
@@ -108,9 +113,21 @@ def normal(
     return NotImplemented if options.get("generator") else torch.randn(size, dtype=dtype, device=device) * std + mean
 
 
+@RANDOMNESS.rewrite(aten.normal.float_float)
+def normal_of_size(mean: float, std: float, size: list[int], **options: Any) -> Tensor:
+    if options.get("generator"):
+        return NotImplemented
+    return _shifted(torch.randn(size, dtype=options.get("dtype"), device=options.get("device")) * std, mean)
+
+
+@RANDOMNESS.rewrite(aten.normal_functional)
+def normal_like(x: Tensor, mean: float = 0, std: float = 1, **options: Any) -> Tensor:
+    return normal_of_size(mean, std, list(x.shape), **_like(x, {}), **options)
+
+
 @RANDOMNESS.rewrite(aten.uniform)
 def uniform_between(x: Tensor, low: float = 0, high: float = 1, generator: torch.Generator | None = None) -> Tensor:
-    return NotImplemented if generator else rand_like(x) * (high - low) + low
+    return NotImplemented if generator else _shifted(rand_like(x) * (high - low), low)
 
 
 @RANDOMNESS.rewrite(aten.randint.low)

@@ -114,6 +114,8 @@ def _is_far_from_overflow(x):
 
 def _tried(builder, case, device):
     """The case with all its values as outputs, if eager mode runs it and gets no overflow."""
+    if case.autocast and any("prims." in line for line in case.lines):
+        return None  # autocast reaches the ops inside a primitive only in eager mode, which then breaks its own type
     made = [line.partition(" = ")[0] for line in case.lines if NAME.fullmatch(line.partition(" = ")[0])]
     case = case.but(outputs=[name for name in made if name[0] == "v"])
     filled = {name: re.sub(r"holes=-?\w+", "holes=1", text) for name, text in case.tensors.items()}

@@ -45,12 +45,12 @@ def verify(case):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            got, programs = _simulate(case)
+            got, programs = simulate_case(case)
         except Exception as error:
             if is_excused(case, error):
                 return None
             raise
-        expected = _simulate(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_draws else run_step(case)
+        expected = simulate_case(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_draws else run_step(case)
         is_weak = assert_equal(case, got, expected)
     plans.assert_no_needless_fallback(programs)
     return Verdict(plans.coverage(programs), plans.count_ops(programs), is_weak)
@@ -78,7 +78,7 @@ def is_excused(case, error, backend="aot_eager", device="cpu"):
     return False
 
 
-def _simulate(case):
+def simulate_case(case):
     torch.compiler.reset()
     options = parse_options(keywords_of(case) | {"machine": case.machine})
     if case.mode == "graph":
