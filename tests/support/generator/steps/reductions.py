@@ -1,6 +1,6 @@
 """Reductions, scans and Fourier transforms."""
 
-from generator.builder import step
+from generator.builder import is_inexact, step
 
 
 def _over(b, x, dims=None):
@@ -23,6 +23,8 @@ def total(b, x):
 def product(b, x):
     if x.tensor.isinf().any():
         raise ValueError("whether an infinity meets a product that has underflowed depends on the order")
+    if is_inexact(x.dtype) and not x.tensor.all() and x.tensor.abs().float().clamp_min(1).prod().isinf():
+        raise ValueError("whether a zero meets a product that has overflowed depends on the order")
     return x + b.one(f".prod({_over(b, x, b.dim(x))})", f".prod({_over(b, x, b.dim(x))})", ".prod()")
 
 
