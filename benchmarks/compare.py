@@ -41,6 +41,14 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
         "single": Contender("spmd, 1 rank", "spmd", options=ours),
         "copies": Contender("spmd, 1 rank", "spmd", copies=ranks, options=ours),
         "stock": Contender(f"spmd, {several}, kernels=False", "spmd", ranks, options=ours | {"kernels": False}),
+        "limit": Contender(f"Inductor on {ranks} slabs, no messages", "slab", ranks),
+        "stubbed": Contender(
+            f"spmd, {several}, kernels=False, messages stubbed",
+            "spmd",
+            ranks,
+            options=ours | {"kernels": False},
+            stubbed=True,
+        ),
         "spmd": Contender(f"spmd, {several}", "spmd", ranks, options=ours),
         "breaks": Contender(
             f"spmd, {several}, a break after each stage", "spmd", ranks, options=ours | {"breaks": True}
@@ -55,6 +63,8 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
         sys.exit(f"Unknown contenders: {', '.join(unknown)}. Choose from {', '.join(everyone)}.")
     if workload not in ("convnext", "convnext_wide"):
         del everyone["jax"], everyone["breaks"]
+    for each in everyone.values():
+        each.updates = not args.no_optimizer
     if args.device == "cuda":
         del everyone["threads"], everyone["copies"]
     return {key: each for key, each in everyone.items() if key == "eager" or key in (args.only or everyone)}
@@ -87,7 +97,7 @@ def start(contender: Contender, workload: str, device: str, caches: Path) -> dic
 
 
 def verdict(contender: Contender, figures: dict[str, Any], eager: Contender, expected: dict[str, Any]) -> str:
-    if contender.widen > 1:
+    if not contender.is_comparable:
         return ""
     pairs = list(zip(contender.losses[:COMPARED_STEPS], eager.losses))
     gradient = abs(figures["gradient"] / expected["gradient"] - 1)
@@ -120,6 +130,8 @@ def print_gains(medians: dict[str, float], ranks: int) -> None:
     for what, slower, faster, factor in (
         ("gain from partitioning", "single", "spmd", 1),
         ("gain from kernels", "stock", "spmd", 1),
+        ("share of the limit, kernels=False", "limit", "stock", 1),
+        ("share of the limit, with messages stubbed too", "limit", "stubbed", 1),
         (f"what {ranks} cores give without any communication", "single", "copies", ranks),
     ):
         if slower in medians and faster in medians:
@@ -166,6 +178,7 @@ def main() -> None:
     parser.add_argument("--only", type=lambda text: text.split(","), help="contenders, beside eager: inductor,spmd,...")
     parser.add_argument("--mode", help="for this backend, such as reduce-overhead")
     parser.add_argument("--memory-budget", metavar="SIZE", help="adds the contender `budget`")
+    parser.add_argument("--no-optimizer", action="store_true", help="time only the forward and backward")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="in each round")
     parser.add_argument("--cache", type=Path, help="keep compile caches here; `cold s` is then that of their first use")

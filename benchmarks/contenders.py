@@ -14,16 +14,21 @@ from observe import observe
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
 from workloads import CHOICES, WORKLOADS, loss_of
 
 LEARNING_RATE = 1e-4
 
 
 class TorchTrainer:
-    def __init__(self, workload: str, tool: str, device: str, widen: int, options: dict[str, Any]) -> None:
-        self.tool, self.options, self.planning = tool, options, [0.0]
+    def __init__(
+        self, workload: str, tool: str, device: str, widen: int, options: dict[str, Any], stubbed: bool, updates: bool
+    ) -> None:
+        self.tool, self.options, self.updates, self.planning = tool, options, updates, [0.0]
         self.device = torch.device("cuda", int(os.environ["RANK"])) if device == "cuda" else torch.device("cpu")
         model, x = (WORKLOADS | CHOICES)[workload].build(widen)
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        x = x.chunk(ranks, -1)[rank].contiguous() if tool == "slab" else x
         self.model, self.x = model.to(self.device), x.to(self.device)
         for stage in self.model.stages if options.pop("breaks", False) else ():
             stage.register_forward_hook(lambda *_: print(end=""))
@@ -31,7 +36,10 @@ class TorchTrainer:
         if tool.startswith(("spmd", "shardtensor")):
             if device == "cuda":
                 torch.cuda.set_device(self.device)
-            dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(minutes=30))
+            if stubbed:
+                stub_messages(rank, ranks, device)
+            else:
+                dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(minutes=30))
         if tool in ("spmd", "shardtensor", "shardtensor-eager"):
             self.x = self._sharded(self.x)
         if tool.startswith("spmd"):
@@ -84,7 +92,8 @@ class TorchTrainer:
 
     def step(self) -> float:
         loss = self._gradients()
-        self.optimizer.step()
+        if self.updates:
+            self.optimizer.step()
         self.optimizer.zero_grad()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
@@ -104,6 +113,12 @@ class TorchTrainer:
         figures = observe(self._gradients, [self.x, *self.model.parameters(), *self.model.buffers()])
         self.optimizer.zero_grad()
         return figures
+
+
+def stub_messages(rank: int, ranks: int, device: str) -> None:
+    """Torch's fake group drops them. Its all-to-all refuses a rank that only receives, so zeros arrive instead."""
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
+    torch.library.impl("_c10d_functional::all_to_all_single", device)(lambda x, got, *_: x.new_zeros(sum(got)))
 
 
 def time_our_passes() -> list[float]:
@@ -154,6 +169,7 @@ def serve() -> None:
     if settings["tool"] == "jax":
         from jax_convnext import JaxTrainer
 
+        assert settings["updates"], "JAX compiles its optimizer into the step"
         trainer: Any = JaxTrainer(
             settings["workload"], settings["options"]["devices"], settings["device"], LEARNING_RATE
         )

@@ -33,6 +33,8 @@ class Contender:
     widen: int = 1
     copies: int = 1  # jobs that run at once, and share nothing but the machine
     options: dict[str, Any] = field(default_factory=dict)
+    stubbed: bool = False  # whether its messages go to torch's fake process group, which drops them
+    updates: bool = True  # whether a step ends with the optimizer
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     failure: str = ""
@@ -43,6 +45,11 @@ class Contender:
     def label(self) -> str:
         return self.name + f", {self.copies} copies at once" * (self.copies > 1)
 
+    @property
+    def is_comparable(self) -> bool:
+        """Whether it computes what one eager process does."""
+        return self.widen == 1 and self.tool != "slab" and not self.stubbed
+
     def launch(self, workload: str, device: str, cache: Path) -> None:
         cache.mkdir(parents=True, exist_ok=True)
         for _ in range(self.copies):
@@ -50,7 +57,7 @@ class Contender:
 
     def _launch_job(self, workload: str, device: str, cache: Path) -> None:
         settings = {"workload": workload, "device": device} | {
-            name: getattr(self, name) for name in ("tool", "widen", "options")
+            name: getattr(self, name) for name in ("tool", "widen", "options", "stubbed", "updates")
         }
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

@@ -58,6 +58,18 @@ def resnet50() -> nn.Module:
     return resnet50(num_classes=CLASSES)
 
 
+def resnet18() -> nn.Module:
+    from torchvision.models import resnet18
+
+    return MeanSquare(resnet18(num_classes=CLASSES))
+
+
+def segresnet() -> nn.Module:
+    from monai.networks.nets import SegResNet
+
+    return MeanSquare(SegResNet(2, 16, 3, 2, blocks_down=(1, 2, 2), blocks_up=(1, 1)))
+
+
 def unet3d() -> nn.Module:
     from train_unet3d import UNet3d
 
@@ -105,4 +117,7 @@ WORKLOADS = {
     "unet3d": Workload(unet3d, (1, 1, 48, 64, 96)),
     "vae_decoder": Workload(vae_decoder, (1, 4, 64, 128)),
     "vae_decoder_small": Workload(vae_decoder, (1, 4, 24, 64)),
+    "convnext_small": Workload(lambda: MeanSquare(ConvNeXt((2, 2, 2), (48, 96, 192), CLASSES)), (2, 3, 256, 512)),
+    "resnet18": Workload(resnet18, (1, 3, 384, 768)),
+    "segresnet": Workload(segresnet, (1, 3, 192, 384)),
 }

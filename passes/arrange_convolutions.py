@@ -3,7 +3,7 @@
     before:  h = halo_exchange(x)                     after:  h = halo_exchange(x)         joined channels-last
              dh, dw = convolution_backward(dy, h)             dh, dw = ...                 two calls, dh first
 
-Inductor turns a GPU's 2-D convolutions channels-last late, and only in the forward. The backward follows because it
+Inductor turns 2-D convolutions channels-last late, and only in the forward. The backward follows because it
 reads what the forward stored, but a halo is joined anew there. So its choice is made here, on the whole model.
 """
 
@@ -27,7 +27,7 @@ def arrange_convolutions(program: ir.Program) -> None:
         [node for node in program.graph.find_nodes(op="call_function", target=op) if not ir.info(node).kernel]
         for op in (aten.convolution.default, aten.convolution_backward.default)
     )
-    turned = {node for node in forwards + backwards if _is_gpu_image(node.all_input_nodes[0])}
+    turned = {node for node in forwards + backwards if _is_image(node.all_input_nodes[0])}
     forward = [node for node in program.graph.nodes if not ir.is_backward(node) and not ir.step_of(node)]
     if turned and not torch_private.prefers_channels_last(forward, is_inference=not program.tangents):
         turned = set()
@@ -43,8 +43,8 @@ def arrange_convolutions(program: ir.Program) -> None:
             ir.note(node, ir.KernelChoice(form))
 
 
-def _is_gpu_image(node: fx.Node) -> bool:
-    return ir.value_of(node).is_cuda and ir.value_of(node).ndim == 4
+def _is_image(node: fx.Node) -> bool:
+    return ir.value_of(node).device.type in ("cpu", "cuda") and ir.value_of(node).ndim == 4
 
 
 def _halos_before(node: fx.Node) -> list[fx.Node]:

@@ -10,6 +10,7 @@ the chain keeps them from dropping, moving or repeating a collective that the ot
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -24,11 +25,12 @@ from spmd_compiler.errors import PlanError
 from spmd_compiler.local import complex_scatters, rows, storage_types, terms
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.site import Site, Tile, identity_of
+from spmd_compiler.passes.localize_messages import Messages
 from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import Layout, Partial, holds_terms, local_shape
 from spmd_compiler.transport import collectives
-from spmd_compiler.transport.transfers import Transfer, in_sendable_type, reduce_flat
+from spmd_compiler.transport.transfers import in_sendable_type, reduce_flat
 from spmd_compiler.transport.wiring import Wiring
 
 
@@ -95,23 +97,59 @@ class _Rank:
         self.program, self.coordinate, self.wiring = program, coordinate, wiring
         self.values: dict[fx.Node, Any] = {}
         self.chain_ends: dict[bool, torch.Tensor] = {}  # by whether in the backward
+        self.written: dict[int, int] = {}  # storages of updated inputs: this rank's, and that in one process
+        self.messages = Messages(
+            program,
+            coordinate,
+            self.values,
+            lambda node, axis: self._collective(node, wiring.groups[axis,]),
+            self._evaluate,
+        )
 
     def run(self, inputs: tuple[Any, ...]) -> list[Any]:
         graph, traced = self.program.graph, torch_private.graph_being_traced()
-        self.values = dict(zip(graph.find_nodes(op="placeholder"), inputs))
+        self.values.update(zip(graph.find_nodes(op="placeholder"), inputs))
         writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        written = dict(self._storages(x) for write in writes if (x := write.all_input_nodes[0]).op == "placeholder")
-        for node in graph.nodes:
-            if node.op not in ("placeholder", "output"):
-                last = next(iter(reversed(traced.nodes)), None)
-                self.values[node] = value = self._evaluate(node)
-                if written and ir.is_tensor(node) and isinstance(value, torch.Tensor):
-                    here, in_one_process = self._storages(node)
-                    if written.get(here, in_one_process) != in_one_process:
-                        self.values[node] = value.clone()  # a copy that is a view here would follow the write
-                for new in _traced_after(traced, last):
-                    _describe(new, node)
+        self.written = dict(self._storages(x) for each in writes if (x := each.all_input_nodes[0]).op == "placeholder")
+        postponed: dict[fx.Node, None] = {}  # messages whose carrier is still to come, and what depends on them
+        for node in [node for node in graph.nodes if node.op not in ("placeholder", "output")]:
+            if self.messages.passengers.get(node) or _overlaps(node):
+                with _tracing_for(node):
+                    self.messages.start(node)
+                for each in [*postponed, *[node] * (not _overlaps(node))]:
+                    self._visit(each)
+                postponed.clear()
+            elif self.messages.is_early(node) or any(each in postponed for each in node.all_input_nodes):
+                postponed[node] = None
+            else:
+                self._visit(node)
         return self._outputs(traced)
+
+    def _visit(self, node: fx.Node) -> None:
+        halo, value = next((x for x in node.all_input_nodes if x not in self.values), None), None
+        if halo:  # it is on its way
+            with _tracing_for(node):
+                value = self._convolve_while_waiting(halo, node)
+            self._visit(halo)
+        with _tracing_for(node):
+            self.values[node] = value = self._evaluate(node) if value is None else value
+            if self.written and ir.is_tensor(node) and isinstance(value, torch.Tensor):
+                here, in_one_process = self._storages(node)
+                if self.written.get(here, in_one_process) != in_one_process:
+                    self.values[node] = value.clone()  # a copy that is a view here would follow the write
+
+    def _convolve_while_waiting(self, halo: fx.Node, node: fx.Node) -> torch.Tensor | None:
+        def convolve(x: torch.Tensor) -> torch.Tensor:
+            args, kwargs = ir.map_arguments(node, lambda operand: x if operand is halo else self.values[operand])
+            return self._run_op(node, args, kwargs, is_part=True)
+
+        return None if self._is_idle(node) else self.messages.convolve_while_waiting(halo, node, convolve)
+
+    def _shares(self, node: fx.Node) -> list[range]:
+        return [range(work[rank], work[rank + 1]) for work, rank in zip(ir.choice_of(node).work, self.coordinate) if work]
+
+    def _is_idle(self, node: fx.Node) -> bool:
+        return not all(self._shares(node))
 
     def _storages(self, node: fx.Node) -> tuple[int, int]:
         """That of its value on this rank, and that in one process."""
@@ -125,26 +163,21 @@ class _Rank:
             return args[0](args[1]) if callable(args[0]) else args[0][args[1]]
         if node.target is ir.reduce_bucket:
             return self._reduce_bucket(node, args[0])
-        if message := ir.info(node).communication:
-            step = message.step
-            value, collective = ir.value_of(node), self._collective(node, self.wiring.groups[step.axis,])
-            ranks, shape = self.program.mesh[step.axis], ir.type_of(value).shape
-            order = message.wire_order or dim_order(value)
-            result = Transfer(step, self.coordinate, ranks, shape, order, collective, message.swaps).run(args[0])
-            self._check(node, [result], [self._tile(value, step.target)])
-            return _in_type_of(self._tile(value, step.target), result)
+        if step := ir.step_of(node):
+            result, tile = self.messages.finish(node), self._tile(ir.value_of(node), step.target)
+            self._check(node, [result], [tile])
+            return _in_type_of(tile, result)
         return self._run_op(node, args, kwargs)
 
     def _tile(self, value: Any, layout: Layout) -> Tile:
         dtype = terms.widened(value.dtype) if holds_terms(layout) else value.dtype
         return Tile(ir.type_of(value).shape, dtype, value.device, layout, self.coordinate)
 
-    def _run_op(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def _run_op(self, node: fx.Node, args: Any, kwargs: Any, is_part: bool = False) -> Any:
         choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
         layouts, kernel = iter(choice.layouts[choice.operands :]), _kernel_of(node)
         results = [self._tile(value, next(layouts)) if isinstance(value, torch.Tensor) else None for value in values]
-        shares = [(work[rank], work[rank + 1]) for work, rank in zip(choice.work, self.coordinate) if work]
-        if any(start == stop for start, stop in shares):
+        if self._is_idle(node):
             nothing = [tile and _nothing(tile) for tile in results]
             return nothing[0] if ir.is_tensor(node) else nothing
         widened = [value for value, tile in zip(values, results) if tile and tile.dtype != value.dtype]
@@ -160,7 +193,7 @@ class _Rank:
                 kernel = complex_scatters.ON_PAIRS[op]
         if _is_never_split(node) or is_random(op) or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
-        if op in REGISTRY.local and (shares or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
+        if op in REGISTRY.local and (self._shares(node) or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
             tiles = ir.map_arguments(
                 node,
                 lambda x: self._tile(ir.value_of(x), ir.layout_of(x)) if ir.is_tensor(x) else None,
@@ -171,7 +204,8 @@ class _Rank:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
         else:
             result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
-        self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
+        if not is_part:
+            self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
         if widened or op in REGISTRY.local:  # a Python number in a rank's own form may have promoted the type
             return _in_type_of(results[0], result) if ir.is_tensor(node) else list(map(_in_type_of, results, result))
         return result
@@ -283,6 +317,20 @@ def _kernel_of(node: fx.Node) -> Callable[..., Any] | None:
     if not (kernel := ir.info(node).kernel):
         return None
     return functools.partial(kernel.function, activated=kernel.activated) if kernel.activated else kernel.function
+
+
+def _overlaps(node: fx.Node) -> bool:
+    message = ir.info(node).communication
+    return bool(message and message.overlaps)
+
+
+@contextlib.contextmanager
+def _tracing_for(source: fx.Node) -> Iterator[None]:
+    graph = torch_private.graph_being_traced()
+    last = next(iter(reversed(graph.nodes)), None)
+    yield
+    for new in _traced_after(graph, last):
+        _describe(new, source)
 
 
 def _traced_after(graph: fx.Graph, last: fx.Node | None) -> Iterator[fx.Node]:

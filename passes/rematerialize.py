@@ -62,6 +62,9 @@ class _Planner:
         self.forward = [node for node in nodes if not ir.is_backward(node)]
         self.kinds = {node: kind_of(node) for node in self.forward}
         self.sizes = {node: 0 if self.kinds[node] is Kind.GIVEN else stored_bytes(node) for node in self.forward}
+        for node in self.forward:
+            if (message := ir.info(node).communication) and message.holds_shard:  # its strips are kept anyway
+                self.sizes[node] = stored_bytes(node.all_input_nodes[0])
         self.needed = [node for node in self.forward if any(map(ir.is_backward, _readers(node)))]
         self.written = {node.all_input_nodes[0] for node in nodes if torch_private.is_mutable(node.target)}
         self.levels: dict[fx.Node, int] = {}

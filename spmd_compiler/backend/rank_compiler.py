@@ -107,9 +107,9 @@ def compile_rank(
 
 def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
     patches = dict(options.inductor) | torch_private.protecting_parts_of_concatenations(options.inductor)
+    patches |= torch_private.keeping_order_of_calls(patches)
     if wiring.point_to_point:
         torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
-        patches |= torch_private.keeping_order_of_calls(patches)
     if options.cuda_graphs:
         patches |= torch_private.capturing_whole_graphs(wiring.captured)
     return patches

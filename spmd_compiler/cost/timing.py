@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
-from spmd_compiler.sharding.routes import ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
+from spmd_compiler.sharding.routes import exchange_of, ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
 
 FUSED_OPS = 4  # that typically share one pass over memory
 
@@ -28,16 +29,49 @@ class Message:
     kind: str
     axes: tuple[int, ...]
     bytes: int  # that the busiest rank hands over for other ranks
+    is_shared: bool = False  # whether it is one of several in an all-to-all
+    growth: float = 1  # of its bytes, by that
 
 
 def messages(program: ir.Program) -> Iterator[Message]:
+    rounds: dict[fx.Node, list[fx.Node]] = {}
+    for node in program.graph.nodes:
+        if ride := ir.ride_of(node):
+            rounds.setdefault(ride.carrier, [ride.carrier]).append(node)
+    factors: dict[fx.Node, float] = {}
+    for members in rounds.values():
+        factors.update(zip(members, _growth([(each, ir.ride_of(each)) for each in members], program.mesh)))
     for node in program.graph.nodes:
         if node.target is ir.reduce_bucket:
             terms = map(ir.type_of, ir.operands_of(node))
             size = sum(math.prod(term.shape) * wire_itemsize(term, (SUM,), 0) for term in terms)
             yield Message(node, "all_reduce", tuple(range(len(program.mesh))), size)
         elif (step := ir.step_of(node)) and step.kind and step.communicates:
-            yield Message(node, step.kind, (step.axis,), step_bytes(ir.type_of(node), step, program.mesh))
+            growth = factors.get(node, 1)
+            size = round(growth * step_bytes(ir.type_of(node), step, program.mesh))
+            yield Message(node, step.kind, (step.axis,), size, node in factors, growth)
+
+
+Cargo = Sequence[tuple[fx.Node, ir.Ride | None]]
+"""The messages of one round, each with its ride."""
+
+
+def _growth(cargo: Cargo, mesh: tuple[int, ...]) -> list[float]:
+    """How many times its own bytes each message takes in the round, where all travel in the widest type."""
+    counts, own, widest = [], [], 0
+    for node, ride in cargo:
+        step, sources = ir.step_of(node), ride.sources if ride else ()
+        assert step
+        sizes = [wire_itemsize(ir.type_of(each), step.source, step.axis) for each in (node, *sources)]
+        counts.append(mesh[step.axis] - 1 if step.kind == "all_reduce" else len(sources) or 1)
+        own.append(sizes[0])
+        widest = max(widest, *sizes[bool(sources) :])
+    return [count * widest / size for count, size in zip(counts, own)]
+
+
+def shared_bytes(cargo: Cargo, mesh: tuple[int, ...]) -> list[float]:
+    steps = (step_bytes(ir.type_of(node), ir.step_of(node), mesh) for node, _ in cargo)  # type: ignore[arg-type]
+    return list(map(operator.mul, steps, _growth(cargo, mesh)))
 
 
 def message_seconds(kind: str, size: float, ranks: int, machine: Machine) -> float:
@@ -58,7 +92,8 @@ def bytes_by_rank(program: ir.Program) -> list[int]:
     total = np.zeros(program.mesh, np.int64)
     for each in messages(program):
         step = ir.step_of(each.node)
-        total += sent_bytes_by_rank(ir.type_of(each.node), step, program.mesh) if step else each.bytes
+        own = sent_bytes_by_rank(ir.type_of(each.node), step, program.mesh) if step else each.bytes
+        total += np.rint(each.growth * own).astype(np.int64)
     return total.ravel().tolist()
 
 
@@ -90,6 +125,31 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
         slowest += seconds * math.prod(int(np.diff(bounds).max()) / max(bounds[-1], 1) for bounds in divided)
         mean += seconds * math.prod(bool(bounds[-1]) / (len(bounds) - 1) for bounds in divided)
     return slowest, mean
+
+
+def local_seconds(node: fx.Node, machine: Machine) -> float:
+    """For an op on the rank that has most of it."""
+    divided = (bounds for bounds in ir.choice_of(node).work if bounds)
+    return whole_seconds(node, machine) * math.prod(int(np.diff(each).max()) / max(each[-1], 1) for each in divided)
+
+
+def interior_seconds(convolution: fx.Node, program: ir.Program) -> float:
+    """For the rows of a convolution that need no strips."""
+    step = ir.step_of(convolution.all_input_nodes[0])
+    assert step and (exchange := exchange_of(step.before, step.after))
+    shares = [
+        len(exchange.own_span(rank)) / sum(len(piece.rows) for piece in pieces)
+        for rank, pieces in enumerate(exchange.pieces)
+        if pieces
+    ]
+    return local_seconds(convolution, program.machine) * max(2 * min(shares, default=0) - 1, 0)
+
+
+def rim_seconds(convolution: fx.Node, machine: Machine) -> float:
+    """What it costs to compute the rows at the rim apart: two calls that read the weights, and joining the result."""
+    traffic = 2 * ir.type_of(convolution.all_input_nodes[1]).nbytes
+    traffic += local_bytes(ir.type_of(convolution), ir.layout_of(convolution))
+    return 2 * machine.latency + traffic / machine.memory_bandwidth
 
 
 def _is_halo(node: fx.Node) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import torch_private
-from spmd_compiler.ir.records import Communication, Decision, Placed, info, note
+from spmd_compiler.ir.records import Communication, Decision, Placed, Ride, info, note
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import Layout, TensorType
 from spmd_compiler.sharding.routes import Step
@@ -36,6 +36,11 @@ def reduce_bucket(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def step_of(node: fx.Node) -> Step | None:
     communication = info(node).communication
     return communication.step if communication else None
+
+
+def ride_of(node: fx.Node) -> Ride | None:
+    communication = info(node).communication
+    return communication.ride if communication else None
 
 
 def set_step(node: fx.Node, step: Step, value: torch.Tensor) -> None:

@@ -53,12 +53,24 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Ride:
+    """How a message travels in the all-to-all of another."""
+
+    carrier: fx.Node
+    sources: tuple[fx.Node, ...] = ()  # of a halo with an earlier carrier: the tensors whose strips are sent
+    summed_through: tuple[fx.Node, ...] = ()  # if the carrier depends on this message: it, and the nodes between
+
+
+@dataclass(frozen=True)
 class Communication:
     """On every change of placement. Written by `insert_collectives` and `bucket_gradients`."""
 
     step: Step
     wire_order: tuple[int, ...] | None = None  # of dimensions in memory; by `choose_kernels` or `arrange_convolutions`
     swaps: bool = False  # whether two ranks trade terms and both reduce them; by `choose_kernels`
+    ride: Ride | None = None  # by `merge_rounds`
+    overlaps: bool = False  # whether a convolution runs while this halo travels; by `split_interior`
+    holds_shard: bool = False  # whether this halo is the only copy of its operand; by `store_in_halos`
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,9 @@ def join(
     if len(pieces) == 1:
         return pieces[0]
     if like.ndim in (4, 5) and (order := channels_last(like.ndim)) in (dim_order(like), wanted):
-        # Inductor would join slices of such tensors channels-first.
-        return permuted(torch.cat([permuted(piece, order) for piece in pieces], order.index(dim)), inverse(order))
+        # With 4 or 5 dimensions, Inductor guesses the result's order from the strides of thin pieces.
+        joined = torch.cat([permuted(piece, order)[None, None] for piece in pieces], order.index(dim) + 2)
+        return permuted(joined.squeeze((0, 1)), inverse(order))
     return torch.cat(pieces, dim)
 
 
@@ -63,7 +64,20 @@ def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.T
     return join([len(p.rows) if p.owner is None else take(x, dim, p.rows) for p in pieces], x, dim, fill)
 
 
-def add_rows(terms: Sequence[tuple[range, torch.Tensor]], like: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+def add_at(x: torch.Tensor, dim: int, start: int, term: torch.Tensor) -> torch.Tensor:
+    """`x` with `term` added from row `start` on. Inductor does it in place, and so touches no other row."""
+    span = range(start, start + term.shape[dim])
+    index = torch.arange(span.start, span.stop, device=x.device)
+    return torch.ops.aten.index_put(x, [*[None] * dim, index], take(x, dim, span) + term)
+
+
+def add_rows(
+    terms: Sequence[tuple[range, torch.Tensor]],
+    like: torch.Tensor,
+    dim: int,
+    size: int,
+    wanted: Sequence[int] | None = None,
+) -> torch.Tensor:
     """A tensor of `size` rows, with each term added into its span."""
     dense: list[tuple[range, torch.Tensor]] = []
     for span, term in sorted(terms, key=lambda pair: -len(pair[0])):
@@ -79,7 +93,7 @@ def add_rows(terms: Sequence[tuple[range, torch.Tensor]], like: torch.Tensor, di
     for start, stop in itertools.pairwise(edges):
         covering = [take(term, dim, shift(range(start, stop), -span.start)) for span, term in dense if start in span]
         parts.append(sum(covering[1:], covering[0]) if covering else stop - start)
-    return join(parts, like, dim)
+    return join(parts, like, dim, wanted=wanted)
 
 
 def write_rows(x: torch.Tensor, dim: int, rows: Rows, size: int) -> torch.Tensor:

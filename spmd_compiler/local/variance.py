@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
+from spmd_compiler.local.memory_order import dim_order
 
 aten = torch.ops.aten
 Moments = tuple[torch.Tensor, torch.Tensor]
@@ -22,6 +23,16 @@ def without_overflow(var_mean: Callable[[torch.Tensor], Moments], x: torch.Tenso
     (variance, centre), (small_variance, small_centre) = var_mean(x), var_mean(x * (1 / scale))
     fits = variance.isfinite()
     return variance.where(fits, small_variance * scale * scale), centre.where(fits, small_centre * scale)
+
+
+def by_channel(var_mean: Callable[..., Moments], x: torch.Tensor, dims: Sequence[int]) -> Moments:
+    """A group of channels-last channels is too short a run for vectors, so each channel is reduced first."""
+    order = [dim for dim in dim_order(x) if x.shape[dim] > 1]
+    if len(order) < 3 or order[-1] not in dims or order[-2] in dims or not set(order[:-2]) & set(dims):
+        return var_mean(x, dim=dims, correction=0, keepdim=True)
+    within, centres = var_mean(x, dim=[dim for dim in dims if dim != order[-1]], correction=0, keepdim=True)
+    between, centre = torch.var_mean(centres, order[-1], correction=0, keepdim=True)
+    return (within / x.shape[order[-1]]).sum(order[-1], keepdim=True) + between, centre
 
 
 def _in_several_passes(x: torch.Tensor, dims: list[int]) -> Moments:

@@ -17,8 +17,12 @@ from spmd_compiler.passes.bucket_gradients import bucket_gradients
 from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_kernels
 from spmd_compiler.passes.insert_collectives import insert_collectives
+from spmd_compiler.passes.merge_rounds import merge_rounds
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.rematerialize import rematerialize
+from spmd_compiler.passes.split_interior import split_interior
+from spmd_compiler.passes.store_broadcasts import store_broadcasts
+from spmd_compiler.passes.store_in_halos import store_in_halos
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner.inputs import InputRoles, has_dimensions
 from spmd_compiler.planner.pins import find_pins, pinned_dims
@@ -33,8 +37,12 @@ PASSES = (
     "propagate",
     "insert_collectives",
     "bucket_gradients",
+    "merge_rounds",
+    "split_interior",
     "choose_kernels",
     "arrange_convolutions",
+    "store_broadcasts",
+    "store_in_halos",
     "rematerialize",
     "verify",
 )
@@ -93,8 +101,12 @@ class Planner:
             "propagate": functools.partial(propagate, sharded_edges=self.options.sharded_edges),
             "insert_collectives": insert_collectives,
             "bucket_gradients": bucket_gradients,
+            "merge_rounds": merge_rounds,
+            "split_interior": split_interior,
             "choose_kernels": choose_kernels if self.options.kernels else lambda _: None,
             "arrange_convolutions": arrange_convolutions,
+            "store_broadcasts": store_broadcasts,
+            "store_in_halos": store_in_halos,
             "rematerialize": lambda program: rematerialize(program, self.options.memory_budget, self.options.frugal),
             "verify": verify,
         }
@@ -105,7 +117,7 @@ class Planner:
     def _sketch(self, split: Split) -> ir.Program:
         """Enough of a program to put a price on."""
         if split.is_probe or not self.machine.memory:
-            return self.run(split, "bucket_gradients")
+            return self.run(split, "bucket_gradients" if split.is_probe else "split_interior")
         program = self.run(split, "choose_kernels")
         rematerialize(program)
         return program

@@ -25,6 +25,20 @@ class Exchange:
         """The rows of one message. The adjoint sends the same rows the other way."""
         return [piece.rows for piece in self.pieces[reader] if piece.owner == owner != reader]
 
+    def own_span(self, reader: int) -> range:
+        """Where the reader's own rows lie in its window. Empty unless they are one piece, in order."""
+        pieces = self.pieces[reader]
+        own = [at for at, piece in enumerate(pieces) if piece.owner == reader]
+        if len(own) != 1 or pieces[own[0]].rows.step != 1:
+            return range(0)
+        start = sum(len(piece.rows) for piece in pieces[: own[0]])
+        return range(start, start + len(pieces[own[0]].rows))
+
+    def start_of_shard(self, reader: int, size: int) -> int | None:
+        """Where the reader's window holds all `size` rows of its shard, if it does."""
+        span = self.own_span(reader)
+        return span.start if len(span) == size > 0 else None
+
     def rows_received(self) -> list[int]:
         return [
             sum(len(piece.rows) for piece in pieces if piece.owner not in (None, reader))

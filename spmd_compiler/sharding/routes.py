@@ -83,6 +83,10 @@ def step_kind(before: Placement, after: Placement) -> str | None:
             return "all_gather"
         case (Shard(dim, _, 1), Halo(other)) | (Overlap(dim), Shard(other, _, 1)) if dim == other:
             return "halo"
+        case Halo(dim, rows), Shard(other, bounds, 1) if dim == other:
+            exchange = plan_exchange(bounds, rows)
+            holds = (exchange.start_of_shard(rank, size) is not None for rank, size in enumerate(after.sizes))
+            return "slice" if all(holds) else None
         case Shard(), Shard():
             return "halo" if exchange_of(before, after) else "all_to_all"
     return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
-import itertools
 import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -130,12 +129,16 @@ class _SchedulerPass(_GraphPass, getattr(custom_graph_pass, "CustomSchedulerPass
 def _chain_calls(nodes: Any) -> Any:
     from torch._inductor import dependencies, ir
 
-    calls = [each for each in nodes if isinstance(each.node, ir.ExternKernel) and type(each.node) is not ir.MultiOutput]
-    for earlier, later in itertools.pairwise(calls):
-        first, second = (next(iter(each.get_buffer_names())) for each in (earlier, later))
-        later.add_fake_dep(dependencies.WeakDep(first, mutating_buf=second, is_fake=True))
-    if calls:
-        calls[0].scheduler.compute_ancestors()
+    call = None
+    for node in nodes:
+        is_call = isinstance(node.node, ir.ExternKernel) and type(node.node) is not ir.MultiOutput
+        is_part = any(isinstance(each.node.get_output_spec(), ir.NonOwningLayout) for each in node.get_outputs())
+        if call and (is_call or is_part):
+            name = next(iter(call.get_buffer_names()))
+            node.add_fake_dep(dependencies.WeakDep(name, mutating_buf=name, is_fake=True))
+        call = node if is_call else call
+    if call:
+        call.scheduler.compute_ancestors()
     return nodes
 
 
@@ -160,7 +163,8 @@ def protecting_parts_of_concatenations(patches: Mapping[str, Any]) -> dict[str, 
 def keeping_order_of_calls(patches: Mapping[str, Any]) -> dict[str, Any]:
     """Patches under which collectives, waits and library calls run in the graph's order.
 
-    To free memory early, the scheduler would move a wait right behind its collective.
+    To free memory early, the scheduler would move a wait right behind its collective. It takes the parts of
+    a concatenation for free, and would write the padding of every halo first, which allocates them all.
     """
     name = "_pre_fusion_custom_pass"
     return {name: _SchedulerPass(_chain_calls, "keeping the order of calls", inductor_setting(name, patches))}

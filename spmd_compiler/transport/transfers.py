@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ import torch
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import with_dim_cut
-from spmd_compiler.sharding.exchange import Exchange
+from spmd_compiler.sharding.exchange import plan_exchange
 from spmd_compiler.sharding.placements import (
     REPLICATE,
+    SUM,
+    Cut,
     Halo,
     Overlap,
     Partial,
@@ -24,9 +27,8 @@ from spmd_compiler.sharding.placements import (
 )
 from spmd_compiler.sharding.routes import SENDABLE, Step, exchange_of, gathers_pairwise
 from spmd_compiler.transport import collectives
-
-Collective = Callable[..., torch.Tensor]
-"""Runs one of `ops.COLLECTIVES` on an axis: (op, flat tensor, the op's arguments before the group)."""
+from spmd_compiler.transport.halos import Window
+from spmd_compiler.transport.trades import ByPeer, Collective, Parcel, Trade
 
 
 def reduce_flat(
@@ -69,14 +71,23 @@ def in_sendable_type(
     return data.view(x.dtype) if data.numel() else x.new_empty(0)
 
 
-def merge_moments(parts: torch.Tensor) -> torch.Tensor:
+def merge_moments(parts: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
     """Chan's merge of [ranks, (count, mean, variance), ...]. Weights come first, so only a result can overflow."""
-    counts, means, variances = parts.unbind(1)
-    count = counts.sum(0)
-    shares = counts / count.clamp_min(1)
-    mean = (shares * means).sum(0)
-    mean = mean + (shares * (means - mean)).sum(0).nan_to_num(0, 0, 0)  # equal means must differ from it by nothing
-    return torch.stack([count, mean, (shares * variances + (shares.sqrt() * (means - mean)).square()).sum(0)])
+    # A list is merged part by part, since stacking it would cost a loop for each.
+    blocks = [each.unbind(1) for each in ([parts] if isinstance(parts, torch.Tensor) else (x[None] for x in parts))]
+
+    def total(term: Callable[..., torch.Tensor]) -> torch.Tensor:
+        terms = (term(*block) for block in blocks)
+        return functools.reduce(torch.add, (each[0] if len(each) == 1 else each.sum(0) for each in terms))
+
+    count = total(lambda counts, *_: counts)
+    divisor = count.clamp_min(1)
+    blocks = [(counts / divisor, means, variances) for counts, means, variances in blocks]
+    rough = total(lambda shares, means, _: shares * means)
+    # Equal means must differ from their mean by nothing.
+    mean = rough + total(lambda shares, means, _: shares * (means - rough)).nan_to_num(0, 0, 0)
+    variance = total(lambda shares, means, variances: shares * variances + (shares.sqrt() * (means - mean)).square())
+    return torch.stack([count, mean, variance])
 
 
 @dataclass(frozen=True)
@@ -88,19 +99,54 @@ class Transfer:
     order: tuple[int, ...]  # of dimensions in memory
     collective: Collective
     swaps: bool = False  # whether a pair of ranks trades terms, and each reduces them
+    adds_in_place: bool = False  # whether Inductor will compile it, which can add strips without a copy
 
     @property
     def rank(self) -> int:
         return self.coordinate[self.step.axis]
 
-    def run(self, x: torch.Tensor) -> torch.Tensor:
+    @property
+    def window(self) -> Window:
+        """Of a halo exchange, or of its adjoint."""
         before, after = self._local(self.step.before), self._local(self.step.after)
         exchange = exchange_of(before, after)
+        assert exchange and isinstance(before, Cut)
+        return Window(exchange, self.rank, before.dim, self.order)
+
+    def trade(self, x: torch.Tensor) -> Trade:
+        """What a halo exchange sends, or a reduction in which each rank gets all terms."""
+        if not isinstance(self.step.before, Partial):
+            return self.window.returning(x) if isinstance(self.step.before, Overlap) else self.window.fetching(x)
+        term = x.to(torch.promote_types(x.dtype, torch.float32))
+        outgoing = [[] if peer == self.rank else [term] for peer in range(self.ranks)]
+        return Trade(outgoing, [[tuple(x.shape)] * len(parts) for parts in outgoing], term, self.order)
+
+    def settle(self, x: torch.Tensor, parcel: Parcel, number: int) -> torch.Tensor:
+        """The sum or the moments, from `trade(x)` with this number in `parcel`."""
+        if isinstance(self.step.before, Overlap):
+            return self._added_up(x, parcel.arrived(number))
+        (own,) = parcel.as_sent(number)[self.rank - 1]
+        terms = [got[0] if got else own for got in parcel.arrived(number)]
+        return (sum(terms[1:], terms[0]) if self.step.before == SUM else merge_moments(terms)).to(x.dtype)
+
+    def own_terms(self, x: torch.Tensor) -> torch.Tensor:
+        """The result of an adjoint exchange, if other ranks added nothing."""
+        return self._added_up(x, [])
+
+    def _added_up(self, x: torch.Tensor, arrived: ByPeer) -> torch.Tensor:
+        shard = self._local(self.step.after)
+        assert isinstance(shard, Shard)
+        return self.window.add_up(x, arrived, shard.sizes[self.rank], self.adds_in_place)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        before, after = self._local(self.step.before), self._local(self.step.after)
         match before, after:
-            case Shard(dim), Halo(_, _, fill) if exchange:
-                return self._fetch(x, dim, self.order, exchange, fill)
-            case Overlap(dim), Shard() if exchange:
-                return self._add_back(x, dim, exchange, after.sizes[self.rank])
+            case Shard(), Halo(_, _, fill):
+                return self._fetch(x, self.window, fill)
+            case Overlap(), Shard():
+                return self._added_up(x, self._traded(self.trade(x)))
+            case Halo(dim, reads), Shard(_, bounds):
+                return rows.take(x, dim, plan_exchange(bounds, reads).own_span(self.rank))
             case Shard(), Shard():
                 return self._reshard(x, before, after)
             case Replicate(), Shard():
@@ -137,45 +183,13 @@ class Transfer:
         order: Sequence[int],
     ) -> list[list[torch.Tensor]]:
         """Send each rank a list of tensors, and receive from each a list with the given shapes."""
-        if not self.step.communicates:
-            return [[] for _ in incoming]
-        sent = [sum(part.numel() for part in parts) for parts in outgoing]
-        received = [sum(map(math.prod, shapes)) for shapes in incoming]
-        buffer = rows.pack([part for parts in outgoing for part in parts], order, like)
-        buffer = self.collective(collectives.all_to_all, buffer, received, sent)
-        arrived = iter(rows.unpack(buffer, [shape for shapes in incoming for shape in shapes], order))
-        return [[next(arrived) for _ in shapes] for shapes in incoming]
+        return self._traded(Trade(outgoing, incoming, like, order))
 
-    def _fetch(self, x: torch.Tensor, dim: int, order: Sequence[int], exchange: Exchange, fill: float) -> torch.Tensor:
-        peers = range(self.ranks)
-        arrived = self._all_to_all(
-            [[rows.take(x, dim, span) for span in exchange.between(self.rank, peer)] for peer in peers],
-            [[rows.resized(x.shape, dim, len(span)) for span in exchange.between(peer, self.rank)] for peer in peers],
-            x,
-            order,
-        )
-        parts: list[torch.Tensor | int] = []
-        for piece in exchange.pieces[self.rank]:
-            if piece.owner is None:
-                parts.append(len(piece.rows))
-            else:
-                parts.append(rows.take(x, dim, piece.rows) if piece.owner == self.rank else arrived[piece.owner].pop(0))
-        return rows.join(parts, x, dim, fill, tuple(order))
+    def _traded(self, trade: Trade) -> ByPeer:
+        return Parcel([trade], self.collective).arrived(0) if self.step.communicates else [[] for _ in trade.incoming]
 
-    def _add_back(self, x: torch.Tensor, dim: int, exchange: Exchange, size: int) -> torch.Tensor:
-        """The adjoint of `_fetch`: every message goes the other way, and is added."""
-        pieces, peers = exchange.pieces[self.rank], range(self.ranks)
-        parts = list(zip(pieces, rows.split(x, dim, [len(piece.rows) for piece in pieces])))
-        spans = [exchange.between(self.rank, peer) for peer in peers]
-        arrived = self._all_to_all(
-            [[part for piece, part in parts if piece.owner == peer != self.rank] for peer in peers],
-            [[rows.resized(x.shape, dim, len(span)) for span in spans[peer]] for peer in peers],
-            x,
-            self.order,
-        )
-        terms = [(piece.rows, part) for piece, part in parts if piece.owner == self.rank]
-        terms += [term for peer in peers for term in zip(spans[peer], arrived[peer])]
-        return rows.add_rows(terms, x, dim, size)
+    def _fetch(self, x: torch.Tensor, window: Window, fill: float = 0) -> torch.Tensor:
+        return window.join(x, window.strips(self._traded(window.fetching(x))), fill)
 
     def _reshard(self, x: torch.Tensor, before: Shard, after: Shard) -> torch.Tensor:
         if before.dim != after.dim:
@@ -188,7 +202,7 @@ class Transfer:
         x = rows.unfold_periods(x, Shard(dim, (), repeats), x.shape[dim] // repeats)
         order = with_dim_cut(self.order, dim)
         if exchange := exchange_of(before, after):
-            return self._fetch(x, dim + 1, order, exchange, 0).flatten(dim, dim + 1)
+            return self._fetch(x, Window(exchange, self.rank, dim + 1, tuple(order))).flatten(dim, dim + 1)
         period = before.period * before.repeats // repeats
         return self._shuffle(x, dim + 1, order, _owners(before, period), _owners(after, period)).flatten(dim, dim + 1)
 
@@ -250,16 +264,9 @@ class Transfer:
         mine = reduce_flat(self.collective, collectives.reduce_scatter, buffer, "sum", self.ranks)
         return rows.unpack(mine, [parts[self.rank].shape], self.order)[0]
 
-    def _swap(self, x: torch.Tensor) -> list[torch.Tensor]:
-        """Both ranks' terms, in the order of the ranks."""
-        outgoing = [[] if peer == self.rank else [x] for peer in range(2)]
-        arrived = self._all_to_all(outgoing, [[tuple(x.shape)] * len(parts) for parts in outgoing], x, self.order)
-        return [got[0] if got else x for got in arrived]
-
     def _reduce(self, x: torch.Tensor, op: str) -> torch.Tensor:
         if self.swaps and op in ("sum", "moments") and x.is_floating_point():
-            terms = self._swap(x.to(torch.promote_types(x.dtype, torch.float32)))
-            return (terms[0] + terms[1] if op == "sum" else merge_moments(torch.stack(terms))).to(x.dtype)
+            return self.settle(x, Parcel([self.trade(x)], self.collective), 0)
         if op in ("moments", "complex_prod"):
             terms_by_rank = self.collective(collectives.all_gather, x.reshape(-1), self.ranks).view(
                 self.ranks, *x.shape

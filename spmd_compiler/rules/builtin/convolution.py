@@ -94,7 +94,7 @@ def convolve_shard(site: Site) -> Any:
     changes: dict[str, Any] = {
         name: zero_where_cut(site.args[name], x, len(x.whole) - 2) for name in ("padding", "output_padding")
     }
-    if x.is_cut(-1) and not site.kernel and _is_one_window_wide(site):
+    if x.is_cut(-1) and _is_one_window_wide(site):
         # The stride is idle, and oneDNN 3.12 can get such a thin shard wrong with it.
         changes["stride"] = [*per_dim(site.args["stride"], len(x.whole) - 2)[:-1], 1]
     if groups > 1:

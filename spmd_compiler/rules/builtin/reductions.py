@@ -12,7 +12,7 @@ import torch
 from spmd_compiler import torch_private
 from spmd_compiler.local.shared_ops import moments
 from spmd_compiler.local.site import Site
-from spmd_compiler.local.variance import without_overflow
+from spmd_compiler.local.variance import by_channel, without_overflow
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Port
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import Partial
@@ -115,7 +115,7 @@ def moments_rule(x: Port, out: Port, dims: Sequence[int]) -> list[Hint]:
 def local_moments(site: Site) -> torch.Tensor:
     x, dims, may_be_huge = site.args.values()
     count = math.prod(x.shape[dim] for dim in dims)
-    reduce = partial(site.kernel or torch.var_mean, dim=dims, correction=0, keepdim=True)
+    reduce = partial(by_channel, site.kernel or torch.var_mean, dims=dims)
     variance, centre = without_overflow(reduce, x) if may_be_huge else reduce(x)
     return torch.stack([torch.full_like(centre, count), centre, variance])
 

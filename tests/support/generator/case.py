@@ -15,6 +15,11 @@ from spmd_compiler import pin
 
 NAME = re.compile(r"\b[xwv]\d+\b")
 SHARING = "shared memory"  # the result that says which of the others have one storage
+# Beside the presets: one on which every round is worth saving, and one on which every halo is worth hiding.
+MACHINES = {
+    "distant": {"preset": "cpu", "latency": 1e3},
+    "throttled": {"preset": "cpu", "latency": 0, "link_bandwidth": 1, "flops": 1},
+}
 BREAK = "torch._dynamo.graph_break()"
 
 

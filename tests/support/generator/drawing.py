@@ -82,7 +82,7 @@ def _empty_case(builder, max_ranks):
         mode,
         dtensors=mode != "graph" and builder.flag(),
         kernels=builder.chance(0.8),
-        machine=builder.word("cpu cpu nvlink"),
+        machine=builder.word("cpu nvlink distant throttled"),
         budget=builder.one(1.0, 1.2) if mode == "graph" and builder.chance(0.25) else None,
         autocast=builder.word("bfloat16 float16") if dtype == torch.float32 and builder.chance(0.1) else None,
         own_draws=mode == "graph" and builder.chance(0.15),

@@ -28,6 +28,11 @@ EXCHANGES = {
     "reduce_scatter from Partial(sum) to Shard",
     *(f"all_reduce from Partial({op}) to Replicate" for op in ("sum", "max", "min", "prod")),
     "reduce_bucket",
+    "slice from Halo to Shard",
+    "strips sent early",
+    "strips summed, and sent late",
+    "a message sent late",
+    "a halo hidden",
 }
 
 # These need some dimension whole. They move the split to another, and may find none that is free.
@@ -57,6 +62,11 @@ def coverage(programs):
         if step := ir.step_of(node):
             before, after = (p if isinstance(p, Partial) else type(p).__name__ for p in (step.before, step.after))
             covered.add(f"{step.kind} from {before} to {after}")
+            if ride := ir.ride_of(node):
+                late = "strips summed, and sent late" if ride.summed_through else "a message sent late"
+                covered.add("strips sent early" if ride.sources else late)
+            if ir.info(node).communication.overlaps:
+                covered.add("a halo hidden")
         elif node.target is ir.reduce_bucket:
             covered.add("reduce_bucket")
         elif ir.is_op(node) and any(work and work[-1] > 1 for work in ir.choice_of(node).work):

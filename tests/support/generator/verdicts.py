@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from generator import plans
-from generator.case import run_step
+from generator.case import MACHINES, run_step
 from generator.oracle import assert_equal
 from generator.shrinking import kind_of
 from spmd_compiler.eager.tensor import whole
@@ -30,7 +30,8 @@ class Verdict:
 
 
 def keywords_of(case):
-    return {"mesh": case.mesh, "shard": case.shard, "kernels": case.kernels, "fallback_random": not case.own_draws}
+    keywords = {"mesh": case.mesh, "shard": case.shard, "kernels": case.kernels, "fallback_random": not case.own_draws}
+    return keywords | {"machine": MACHINES.get(case.machine, case.machine)}
 
 
 def stance_of(case):
@@ -80,7 +81,7 @@ def is_excused(case, error, backend="aot_eager", device="cpu"):
 
 def simulate_case(case):
     torch.compiler.reset()
-    options = parse_options(keywords_of(case) | {"machine": case.machine})
+    options = parse_options(keywords_of(case))
     if case.mode == "graph":
         with contextlib.suppress(GraphBreak):
             return _as_one_graph(case, options)

@@ -29,6 +29,40 @@ def convolution(b, x):
     return f"F.conv{'_transpose' * transposed}{count}d({x}, {weight}, {bias}, {options})"
 
 
+@step(3)
+def block(b, x):
+    """Norms, activations and residual sums between convolutions, whose messages can share rounds."""
+    x, count = _spatial(b, x.floating())
+    channels, kernel, dims = x.shape[1], b.one((3,) * count, b.several(count, 1, 5)), (0, *range(2, x.ndim))
+
+    def convolved(y):
+        own, groups = b.one(kernel, kernel, kernel, (3,) * count), b.one(1, 1, channels)
+        weight = b.weight((channels, channels // groups, *own), x.dtype, 0.3)
+        return f"F.conv{count}d({y}, {weight}, padding='same', groups={groups})"
+
+    def normed(y):
+        affine = ", ".join(str(b.weight([channels], x.dtype) if b.flag() else None) for _ in range(2))
+        return b.one(
+            f"F.batch_norm({y}, None, None, {affine}, True)",
+            f"F.group_norm({y}, {b.one(1, channels)}, {affine})",
+            f"({x} - {y}.mean({dims}, True))",
+            y,
+        )
+
+    def activated(y):
+        return f"F.{b.word('relu silu gelu leaky_relu tanh softplus hardswish')}({y})"
+
+    first = b.one(x, convolved(x))
+    inner = activated(b.one(normed(first), f"{normed(first)} + {x}", f"{normed(first)} + {normed(convolved(x))}"))
+    return b.one(
+        convolved(inner),
+        f"(lambda y: {activated(normed(convolved('y')) + ' + y')})({inner})",
+        f"(lambda y: {convolved(activated(normed(convolved('y')) + ' + y'))})({inner})",
+        f"(lambda y: {convolved('y')} * {convolved('y')})({inner})",
+        f"F.{b.word('max avg')}_pool{count}d({inner}, 3, 2, 1)",
+    )
+
+
 @step(0.4)
 def convolution_of_interleaved_channels(b, x):
     """Their split fits no group, so it moves to the windows and back."""

@@ -1,0 +1,34 @@
+"""On a slow link, compute most of a convolution while its halo travels.
+
+    before:  h = halo_exchange(x)            after:  h = halo_exchange(x)       only starts
+             y = convolution(h, w)                   y = convolution(h, w)      first the rows that read x alone,
+                                                                                then, with the strips, those at the rim
+
+The rim costs further calls, so this is done only where the cost model says that it hides more than that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from spmd_compiler import ir
+from spmd_compiler.cost import timing
+from spmd_compiler.sharding.placements import Halo, holds_terms
+
+
+def split_interior(program: ir.Program) -> None:
+    places = {node: place for place, node in enumerate(program.graph.nodes)}
+    for message in timing.messages(program):
+        halo, communication = message.node, ir.info(message.node).communication
+        if not communication or message.is_shared or not isinstance(window := communication.step.after, Halo):
+            continue
+        reader = min(halo.users, key=places.__getitem__)
+        if reader.target is not torch.ops.aten.convolution.default or reader.args[6] or reader.args[1] is halo:
+            continue
+        is_sliding = not holds_terms(ir.layout_of(reader)) and all(len(rows) < 2 for rows in window.rows)
+        if is_sliding and ir.is_backward(reader) == ir.is_backward(halo):
+            hidden = min(message.bytes / program.machine.link_bandwidth, timing.interior_seconds(reader, program))
+            if hidden > timing.rim_seconds(reader, program.machine):
+                ir.note(halo, replace(communication, overlaps=True))

@@ -1,0 +1,76 @@
+"""Have a shard live inside its halo, so that the op which makes it writes it there, and only there.
+
+    before:  y = relu(x)                        after:  y = relu(x)               never stored
+             h = halo_exchange(y)                       h = halo_exchange(y)
+             z = add(convolution(h, w), y)              v = redistribute(h)       a view of the rank's own rows
+                                                        z = add(convolution(h, w), v)
+
+Only for a convolution, whose operand is in memory anyway, and only if the shard's other readers are loops, which read
+any strides.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.cost.op_kinds import Kind, kind_of
+from spmd_compiler.sharding.placements import Halo
+from spmd_compiler.sharding.routes import Step
+
+aten = torch.ops.aten
+ALIASES = (aten.detach.default, aten.alias.default)
+
+
+def store_in_halos(program: ir.Program) -> None:
+    graph = program.graph
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    for halo in graph.find_nodes(op="call_function", target=ir.halo_exchange):
+        message, shard = ir.info(halo).communication, halo.all_input_nodes[0]
+        if not message or message.overlaps or not isinstance(message.step.after, Halo) or ir.is_backward(halo):
+            continue
+        back = Step(message.step.axis, message.step.target, message.step.source)
+        is_stored = any(user.target is aten.convolution.default for user in halo.users)
+        is_own = shard.op == "call_function" and kind_of(shard) is not Kind.VIEW or shard.target is aten.permute.default
+        is_checkpointed = any(torch_private.checkpoint_of(each) is not None for each in (shard, halo))
+        if not (back.kind and is_stored and is_own) or is_checkpointed or ir.step_of(shard):
+            continue
+        readers = [reader for reader in _readers(shard) if reader is not halo]
+        if not all(_is_loop(reader) and places[reader] > places[halo] for reader in readers):
+            continue
+        with graph.inserting_after(halo):
+            view = graph.create_node("call_function", ir.redistribute, (halo,), name="own_rows")
+        ir.inherit(view, halo)
+        ir.set_step(view, back, ir.value_of(shard))
+        places[view] = places[halo]
+        for reader in readers:
+            for operand in reader.all_input_nodes:
+                if _without_aliases(operand) is shard:
+                    reader.replace_input_with(operand, view)
+        _erase_unused_aliases(shard)
+        ir.note(halo, replace(message, holds_shard=True))
+        if not view.users:
+            graph.erase_node(view)
+
+
+def _readers(value: fx.Node) -> list[fx.Node]:
+    return [each for user in value.users for each in (_readers(user) if user.target in ALIASES else [user])]
+
+
+def _without_aliases(value: fx.Node) -> fx.Node:
+    return _without_aliases(value.all_input_nodes[0]) if value.target in ALIASES else value
+
+
+def _erase_unused_aliases(value: fx.Node) -> None:
+    for user in [user for user in value.users if user.target in ALIASES]:
+        _erase_unused_aliases(user)
+        if not user.users:
+            user.graph.erase_node(user)
+
+
+def _is_loop(node: fx.Node) -> bool:
+    limits = ir.info(node).limits
+    return ir.is_op(node) and kind_of(node) in (Kind.FUSED, Kind.REDUCTION) and not (limits.whole or limits.opaque)

@@ -1,0 +1,62 @@
+"""Which ops a rank can also compute for rows that it does not own, given those rows of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.rules.registry import REGISTRY, is_random
+from spmd_compiler.sharding.placements import REPLICATE, Halo, Shard
+
+aten, prims = torch.ops.aten, torch.ops.prims
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+COPIES = (aten.alias, aten.clone, aten.detach, aten._to_copy, prims.convert_element_type)
+_ACTIVATIONS = "elu gelu hardsigmoid hardswish hardtanh leaky_relu mish sigmoid silu softplus tanh threshold"
+LINEAR_IN_FIRST = (*COPIES, aten.neg, aten.div, *(getattr(aten, f"{name}_backward") for name in _ACTIVATIONS.split()))
+
+
+def split_operands(node: fx.Node, axis: int) -> list[fx.Node]:
+    return [operand for operand in ir.operands_of(node) if ir.layout_of(operand)[axis] != REPLICATE]
+
+
+def is_rowwise(node: fx.Node, axis: int) -> bool:
+    """Whether it is pointwise on floats, and each operand is split as the result is, or the same for all rows."""
+    op = node.target
+    if not (ir.is_op(node) and ir.is_tensor(node) and isinstance(op, torch_private.Op)):
+        return False
+    is_pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket in LINEAR_IN_FIRST
+    is_plain = op.namespace in ("aten", "prims") and op not in REGISTRY.local and not is_random(op)
+    if not (is_pointwise and is_plain) or torch_private.is_mutable(op) or not (operands := split_operands(node, axis)):
+        return False
+    value, layout = ir.value_of(node), ir.layout_of(node)
+    is_float = value.dtype in FLOATS or all(ir.value_of(x).dtype in FLOATS for x in operands)
+    return (
+        is_float
+        and all(isinstance(placement, Shard) or placement == REPLICATE for placement in layout)
+        and all(ir.value_of(x).dtype in (*FLOATS, torch.bool) for x in (node, *operands))
+        and all(ir.value_of(x).device == value.device for x in operands)
+        and all((ir.type_of(x).shape, ir.layout_of(x)) == (ir.type_of(node).shape, layout) for x in operands)
+    )
+
+
+def is_addition(node: fx.Node) -> bool:
+    return node.target is aten.add.Tensor and len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1
+
+
+def is_linear(node: fx.Node, varying: Container[fx.Node]) -> bool:
+    """For a row-wise op: whether it is linear in its `varying` operands, apart from a term that it adds."""
+    places = [at for at, operand in enumerate(ir.operands_of(node)) if operand in varying]
+    op = getattr(node.target, "overloadpacket", None)
+    if is_addition(node) or (op is aten.mul and len(places) == 1):
+        return True
+    return op in LINEAR_IN_FIRST and places == [0] and node.args[0] in varying and not node.kwargs.get("rounding_mode")
+
+
+def original_of(node: fx.Node) -> fx.Node:
+    """For a shard that is read back from its halo, the operand of that halo."""
+    step = ir.step_of(node)
+    is_read_back = step and isinstance(step.before, Halo) and isinstance(step.after, Shard)
+    return node.all_input_nodes[0].all_input_nodes[0] if is_read_back else node
