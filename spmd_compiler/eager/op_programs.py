@@ -144,8 +144,7 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
         canonicalize(program, options.eager_random)
         _place_outputs(program, request)
         insert_collectives(program)
-        if options.kernels:
-            choose_swaps(program)
+        choose_swaps(program)
         verify(program)
     outputs = [_output(program, at, geometry) for at, geometry in enumerate(expected)]
     is_creation = signature.call.op.__name__.startswith("new_")

@@ -15,7 +15,7 @@ from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
 from spmd_compiler.passes.bucket_gradients import bucket_gradients
 from spmd_compiler.passes.canonicalize import canonicalize
-from spmd_compiler.passes.choose_kernels import choose_kernels
+from spmd_compiler.passes.choose_kernels import choose_kernels, choose_swaps
 from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.merge_rounds import merge_rounds
 from spmd_compiler.passes.propagate import propagate
@@ -103,7 +103,7 @@ class Planner:
             "bucket_gradients": bucket_gradients,
             "merge_rounds": merge_rounds,
             "split_interior": split_interior,
-            "choose_kernels": choose_kernels if self.options.kernels else lambda _: None,
+            "choose_kernels": choose_kernels if self.options.kernels else choose_swaps,
             "arrange_convolutions": arrange_convolutions,
             "store_broadcasts": store_broadcasts,
             "store_in_halos": store_in_halos,

@@ -18,6 +18,7 @@ from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload as Op
 
+from spmd_compiler.torch_private.cpp_batches import batching_cpp_kernels
 from spmd_compiler.torch_private.node_meta import remember_tags
 from spmd_compiler.torch_private.patches import taking_affine_indices_as_they_are
 from spmd_compiler.torch_private.schemas import Decompositions
@@ -231,6 +232,7 @@ def inductor_with_passes(
     with (
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
         taking_affine_indices_as_they_are(on_cpu),
+        batching_cpp_kernels(),
     ):
         return compile_fx(  # type: ignore[return-value]
             module,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.local.memory_order import is_channels_last
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site, Tile, identity_of, wide
 from spmd_compiler.rules.builtin.reductions import widen
@@ -62,6 +63,13 @@ def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: 
     return converted
 
 
+def _scatter_channels_last(grad: torch.Tensor, indices: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """The backward of max pooling. Inductor's own is channels-first, and each loop that reads it would transpose."""
+    terms, places = (x.movedim(1, -1).flatten(1, -2) for x in (widen(grad), indices))
+    total = terms.new_zeros(shape[0], shape[2:].numel(), shape[1]).scatter_add(1, places, terms)
+    return total.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).to(grad.dtype)
+
+
 def _counted(site: Site, pooled: Tile, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
     """How many rows of each window along `dim` count towards its divisor."""
     size, margin = site.tiles["self"].whole[dim], padding * site.args["count_include_pad"]
@@ -113,7 +121,11 @@ def _register(count: int) -> None:
     @local(max_backward)
     def max_pool_backward_shard(site: Site) -> torch.Tensor:
         dilation = per_dim(site.args["dilation"], count)
-        return run(site, indices=_convert_indices(site.args["indices"], site.tiles["self"], dilation, to_global=False))
+        indices = _convert_indices(site.args["indices"], site.tiles["self"], dilation, to_global=False)
+        x = site.args["self"]
+        if x.is_cpu and x.ndim == count + 2 and is_channels_last(x):
+            return _scatter_channels_last(site.x, indices, x.shape)
+        return run(site, indices=indices)
 
     @local(average)
     def average_shard(site: Site) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 
 from spmd_compiler import torch_private
 from spmd_compiler.local import bands, nearest, own_ops
+from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, Window, untouched
@@ -76,6 +77,8 @@ def resample_shard(site: Site) -> Tensor:
     if not x.numel() or 0 in site.out.shape:
         return x.new_zeros(site.out.shape)
     index, weight = _band(x.dtype, *description).table(site.out.rows(dim)[0], site.x_tile.rows(dim)[0])
+    order = dim_order(x)  # Inductor lays out the sum in the order of its dimensions
+    x, dim = permuted(x, order), order.index(dim)
     taps = aten._unsafe_index(x, [None] * dim + [torch.tensor(index.tolist(), device=x.device)])
     if (weight != 1).any():
         weights = torch.tensor(weight.tolist(), dtype=x.dtype, device=x.device).view(
@@ -83,7 +86,8 @@ def resample_shard(site: Site) -> Tensor:
         )
         # A filler tap must add nothing, even where x is infinite.
         taps = torch.where(weights.isnan(), 0, taps * weights) if np.isnan(weight).any() else taps * weights
-    return taps.squeeze(dim + 1) if index.shape[1] == 1 else taps.sum(dim + 1, dtype=x.dtype)
+    result = taps.squeeze(dim + 1) if index.shape[1] == 1 else taps.sum(dim + 1, dtype=x.dtype)
+    return permuted(result, inverse(order))
 
 
 @own_ops.define("resample_bytes(Tensor x, int dim, str kind, int count, bool align_corners, float? scale) -> Tensor")
