@@ -100,6 +100,9 @@ def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
     buckets: list[list[fx.Node]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[fx.Node], int]] = {}
     for gradient in gradients:
+        if ir.type_of(gradient).nbytes >= limit:  # alone, it is reduced where it lies
+            buckets.append([gradient])
+            continue
         kind = ir.value_of(gradient).dtype, ir.value_of(gradient).device
         members, size = filling.get(kind, ([], limit))
         if size >= limit:

@@ -146,7 +146,9 @@ class _Rank:
         return None if self._is_idle(node) else self.messages.convolve_while_waiting(halo, node, convolve)
 
     def _shares(self, node: fx.Node) -> list[range]:
-        return [range(work[rank], work[rank + 1]) for work, rank in zip(ir.choice_of(node).work, self.coordinate) if work]
+        return [
+            range(work[rank], work[rank + 1]) for work, rank in zip(ir.choice_of(node).work, self.coordinate) if work
+        ]
 
     def _is_idle(self, node: fx.Node) -> bool:
         return not all(self._shares(node))
@@ -193,7 +195,9 @@ class _Rank:
                 kernel = complex_scatters.ON_PAIRS[op]
         if _is_never_split(node) or is_random(op) or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
-        if op in REGISTRY.local and (self._shares(node) or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
+        if op in REGISTRY.local and (
+            self._shares(node) or op.namespace == "spmd" or op is torch.ops.prims.iota.default
+        ):
             tiles = ir.map_arguments(
                 node,
                 lambda x: self._tile(ir.value_of(x), ir.layout_of(x)) if ir.is_tensor(x) else None,

@@ -52,7 +52,9 @@ class Messages:
         step, order = message.step, message.wire_order or dim_order(value)
         collective, ranks = self.collective(node, step.axis), self.program.mesh[step.axis]
         in_place = not self.program.is_one_op
-        return Transfer(step, self.coordinate, ranks, ir.type_of(node).shape, order, collective, message.swaps, in_place)
+        return Transfer(
+            step, self.coordinate, ranks, ir.type_of(node).shape, order, collective, message.swaps, in_place
+        )
 
     def start(self, carrier: fx.Node) -> None:
         """Send its tensors and those of its passengers."""
@@ -122,7 +124,9 @@ class Messages:
             else:  # the owner of those rows counts the other operand
                 theirs[each] = [strip.to(ir.value_of(each).dtype) for strip in next(iter(varying.values()))]
 
-    def convolve_while_waiting(self, halo: fx.Node, node: fx.Node, convolve: Callable[[Tensor], Tensor]) -> Tensor | None:
+    def convolve_while_waiting(
+        self, halo: fx.Node, node: fx.Node, convolve: Callable[[Tensor], Tensor]
+    ) -> Tensor | None:
         """The convolution `node` of a halo that has been started. None if all its rows need strips."""
         transfer, shard = self.transfer(halo), self.values[halo.all_input_nodes[0]]
         window, weight = transfer.window, self.values[node.args[1]]  # type: ignore[index]

@@ -32,7 +32,9 @@ def _source(kernels: Sequence[_Kernel], width: int) -> str:
         arguments = ", ".join(f"({kind})p{at}" for at, kind in enumerate(kernel.types))
         cases.append(f"case {number}: return k{number}::kernel({arguments});")
     pointers = "".join(f", void* p{at}" for at in range(width))
-    return "\n".join([*lines, f'extern "C" void kernel(int64_t number{pointers}) {{ switch (number) {{', *cases, "}}\n"])
+    return "\n".join(
+        [*lines, f'extern "C" void kernel(int64_t number{pointers}) {{ switch (number) {{', *cases, "}}\n"]
+    )
 
 
 def _call(entry: Callable[..., None], number: int, spare: int, *tensors: Any) -> None:

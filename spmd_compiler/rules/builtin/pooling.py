@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import is_channels_last
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site, Tile, identity_of, wide
@@ -19,6 +21,8 @@ from spmd_compiler.rules.registry import Cost, Family, local
 aten = torch.ops.aten
 POOLING = Family("pooling", Cost.REDUCTION)
 Ints = Sequence[int]
+# For traced global indices, the tile and the local ones. The backward then need not divide to get those back.
+_LOCAL_INDICES = WeakTensorKeyDictionary()
 
 
 def _geometry(count: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> list[tuple[int, ...]]:
@@ -61,6 +65,16 @@ def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: 
             row = torch.where(row < 0, row % step, row)
         converted, stride = converted + row * stride, stride * new[dim]
     return converted
+
+
+def _with_padding_folded(grad: torch.Tensor, x: Tile, dilation: Ints) -> torch.Tensor:
+    """Local indices may name padding. Its gradient goes to the row that `_convert_indices` names instead."""
+    for dim, step in enumerate(dilation, grad.ndim - len(dilation)):
+        start = x.start(dim) if x.is_cut(dim) else 0
+        for row in range(start, 0):
+            if row % step - start < grad.shape[dim]:
+                grad = rows.add_at(grad, dim, row % step - start, grad.narrow(dim, row - start, 1))
+    return grad
 
 
 def _scatter_channels_last(grad: torch.Tensor, indices: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -116,16 +130,21 @@ def _register(count: int) -> None:
     @local(max_pool)
     def max_pool_shard(site: Site) -> tuple[torch.Tensor, torch.Tensor]:
         values, indices = run(site)
-        return values, _convert_indices(indices, site.x_tile, per_dim(site.args["dilation"], count), to_global=True)
+        converted = _convert_indices(indices, site.x_tile, per_dim(site.args["dilation"], count), to_global=True)
+        if converted is not indices:
+            _LOCAL_INDICES[converted] = site.x_tile, indices
+        return values, converted
 
     @local(max_backward)
     def max_pool_backward_shard(site: Site) -> torch.Tensor:
         dilation = per_dim(site.args["dilation"], count)
-        indices = _convert_indices(site.args["indices"], site.tiles["self"], dilation, to_global=False)
-        x = site.args["self"]
-        if x.is_cpu and x.ndim == count + 2 and is_channels_last(x):
-            return _scatter_channels_last(site.x, indices, x.shape)
-        return run(site, indices=indices)
+        x, tile = site.args["self"], site.tiles["self"]
+        known, indices = _LOCAL_INDICES.get(site.args["indices"], (None, None))
+        if known != tile:
+            indices = _convert_indices(site.args["indices"], tile, dilation, to_global=False)
+        is_turned = x.is_cpu and x.ndim == count + 2 and is_channels_last(x)
+        grad = _scatter_channels_last(site.x, indices, x.shape) if is_turned else run(site, indices=indices)
+        return _with_padding_folded(grad, tile, dilation) if known == tile else grad
 
     @local(average)
     def average_shard(site: Site) -> torch.Tensor:
