@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
-from workloads import CHOICES, WORKLOADS, loss_of
+from workloads import CHOICES, OVERLAP, WORKLOADS, loss_of
 
 LEARNING_RATE = 1e-4
 
@@ -26,7 +26,7 @@ class TorchTrainer:
     ) -> None:
         self.tool, self.options, self.updates, self.planning = tool, options, updates, [0.0]
         self.device = torch.device("cuda", int(os.environ["RANK"])) if device == "cuda" else torch.device("cpu")
-        model, x = (WORKLOADS | CHOICES)[workload].build(widen)
+        model, x = (WORKLOADS | CHOICES | OVERLAP)[workload].build(widen)
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         x = x.chunk(ranks, -1)[rank].contiguous() if tool == "slab" else x
         self.model, self.x = model.to(self.device), x.to(self.device)
@@ -103,11 +103,23 @@ class TorchTrainer:
         """What `explain` says of this rank."""
         import spmd_compiler
 
-        options = {"shard": -1, "dtensors": True} if self.tool == "spmd" else self.options
+        options = self.options | ({"shard": -1, "dtensors": True} if self.tool == "spmd" else {})
         x = torch.empty(self.x.shape, device="meta")
         plan = spmd_compiler.explain(self.model, x, mesh=(dist.get_world_size(),), **options)
-        sent = plan.sent_bytes_by_rank[dist.get_rank()]
-        return {"peak": plan.peak_bytes_per_rank, "handed_over": sent, "shard": plan.shard, "moves": len(plan.moves)}
+        return {
+            "peak": plan.peak_bytes_per_rank,
+            "handed_over": plan.sent_bytes_by_rank[dist.get_rank()],
+            "halo_bytes": sum(each.bytes for each in plan.collectives if each.kind == "halo"),
+            "hidden": plan.hidden_seconds / (plan.communication_seconds or 1),
+            "shard": plan.shard,
+            "moves": len(plan.moves),
+        }
+
+    def await_halos_at_once(self) -> None:
+        """Generated code looks the op up at each call."""
+        functional = torch.ops._c10d_functional
+        start = functional.all_to_all_single.default
+        functional.all_to_all_single.default = lambda *args: functional.wait_tensor(start(*args))
 
     def observe(self) -> dict[str, int]:
         figures = observe(self._gradients, [self.x, *self.model.parameters(), *self.model.buffers()])

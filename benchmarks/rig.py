@@ -24,6 +24,15 @@ class Failure(Exception):
     """A contender crashed, hung or computed something else."""
 
 
+@dataclass(frozen=True)
+class Link:
+    """Between ranks that each have a network namespace."""
+
+    namespaces: list[str]
+    interface: str
+    first_address: str
+
+
 @dataclass
 class Contender:
     name: str
@@ -35,6 +44,7 @@ class Contender:
     options: dict[str, Any] = field(default_factory=dict)
     stubbed: bool = False  # whether its messages go to torch's fake process group, which drops them
     updates: bool = True  # whether a step ends with the optimizer
+    link: Link | None = None
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     failure: str = ""
@@ -71,13 +81,16 @@ class Contender:
             # ShardTensor does not survive a hit in this cache.
             "TORCHINDUCTOR_AUTOGRAD_CACHE": int(self.tool != "shardtensor"),
         }
+        if self.link:
+            environment |= {"MASTER_ADDR": self.link.first_address, "GLOO_SOCKET_IFNAME": self.link.interface}
         command = [sys.executable, str(Path(__file__).with_name("contenders.py")), json.dumps(settings)]
         for rank in range(self.ranks):
             self.logs.append(log := cache / f"process{len(self.logs)}.log")
             own = {name: str(value) for name, value in (environment | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             with log.open("w") as sink:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": sink}
-                self.processes.append(subprocess.Popen(command, env=os.environ | own, bufsize=0, **pipes))
+                entry = ["ip", "netns", "exec", self.link.namespaces[rank]] if self.link else []
+                self.processes.append(subprocess.Popen(entry + command, env=os.environ | own, bufsize=0, **pipes))
 
     def ask(self, *request: Any) -> list[Any]:
         """Every rank's reply."""

@@ -109,6 +109,8 @@ CHOICES = {
     "tall_strip": Workload(lambda: ConvNeXt((2,), (48,), CLASSES), (1, 3, 8192, 32)),
     "fourier": Workload(lambda: MeanSquare(Spectral()), (1, 3, 256, 1024)),
 }
+# For `overlap.py`. Its halos far outweigh its weights, so that the link carries little else.
+OVERLAP = {"tall_stack": Workload(lambda: stack(32, 4), (1, 3, 2048, 192))}
 WORKLOADS = {
     "convnext": Workload(PRESETS["medium"].build, PRESETS["medium"].input_shape),
     "convnext_torchvision": Workload(torchvision_convnext, PRESETS["medium"].input_shape),

@@ -14,7 +14,7 @@ from spmd_compiler import ir
 from spmd_compiler.ir import rowwise
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import dim_order
-from spmd_compiler.sharding.placements import SUM, Halo, Overlap
+from spmd_compiler.sharding.placements import SUM, Halo, Overlap, Shard, local_shape
 from spmd_compiler.transport.trades import Collective, Parcel
 from spmd_compiler.transport.transfers import Transfer
 
@@ -92,10 +92,13 @@ class Messages:
         node = rowwise.original_of(node)
         if (node, windows) not in self.strips:
             operands = {x: self._strips_of(x, windows) for x in rowwise.split_operands(node, windows[0])}
-            self.strips[node, windows] = self._on_strips(node, operands)
+            self.strips[node, windows] = self._on_strips(node, operands, windows[0])
         return self.strips[node, windows]
 
-    def _on_strips(self, node: fx.Node, operands: dict[fx.Node, Strips]) -> Strips:
+    def _on_strips(self, node: fx.Node, operands: dict[fx.Node, Strips], axis: int) -> Strips:
+        if node.target in rowwise.RESHAPES and isinstance(shard := ir.layout_of(node)[axis], Shard):
+            shape = local_shape(ir.type_of(node).shape, ir.layout_of(node), self.coordinate)[: shard.dim]
+            return [x.reshape(*shape, *x.shape[shard.dim :]) for x in operands[node.all_input_nodes[0]]]
         results = []
         for strips in zip(*operands.values()):
             own = dict(zip(operands, strips))
@@ -114,13 +117,13 @@ class Messages:
             self.values[each] = self.evaluate(each)
             varying = {x: theirs[x] for x in each.all_input_nodes if x in theirs}
             if ir.layout_of(each)[axis] == SUM:
-                self.values[each] = sum(self._on_strips(each, varying), self.values[each])
+                self.values[each] = sum(self._on_strips(each, varying, axis), self.values[each])
             elif not rowwise.is_addition(each):
                 factors = (x for x in rowwise.split_operands(each, axis) if x not in varying)
                 known = {x: self._strips_of(x, (axis, overlap.rows)) for x in factors}
-                theirs[each] = self._on_strips(each, varying | known)
+                theirs[each] = self._on_strips(each, varying | known, axis)
             elif all(operand in varying for operand in each.args):
-                theirs[each] = self._on_strips(each, varying)
+                theirs[each] = self._on_strips(each, varying, axis)
             else:  # the owner of those rows counts the other operand
                 theirs[each] = [strip.to(ir.value_of(each).dtype) for strip in next(iter(varying.values()))]
 

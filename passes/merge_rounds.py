@@ -22,7 +22,7 @@ from spmd_compiler import ir, torch_private
 from spmd_compiler.cost import timing
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.ir import rowwise
-from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, Shard, overflows_early
+from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, overflows_early
 from spmd_compiler.sharding.routes import MAX_PAIRWISE_RANKS, Step
 
 aten = torch.ops.aten
@@ -92,9 +92,8 @@ class _Rounds:
         members = [*self.members.get(ride.carrier, [ride.carrier]), message]
         cargo = [(each, ride if each is message else ir.ride_of(each)) for each in members]
         machine, ranks = self.program.machine, self.program.mesh[_step(message).axis]
-        if sum(timing.shared_bytes(cargo, self.program.mesh)) / machine.link_bandwidth > machine.latency * math.log2(
-            ranks
-        ):
+        seconds = sum(timing.shared_bytes(cargo, self.program.mesh)) / machine.link_bandwidth
+        if seconds > machine.latency * math.log2(ranks):
             return False
         self.members[ride.carrier] = members
         communication = ir.info(message).communication
@@ -105,7 +104,7 @@ class _Rounds:
     def _send_early(self, halo: fx.Node, carrier: fx.Node) -> bool:
         step = _step(halo)
         assert isinstance(step.after, Halo)
-        if not (self._can_share(halo, carrier) and all(map(_is_resting, step.source))):
+        if not (self._can_share(halo, carrier) and all(map(rowwise.is_resting, step.source))):
             return False
         key = step.axis, step.after.rows
         sources, seen, pending = [], set(), halo.all_input_nodes[:1]
@@ -178,7 +177,3 @@ class _Rounds:
                 return False
             pending += rowwise.split_operands(node, axis)
         return True
-
-
-def _is_resting(placement: object) -> bool:
-    return isinstance(placement, Shard) or placement == REPLICATE

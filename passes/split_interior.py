@@ -14,21 +14,21 @@ from dataclasses import replace
 import torch
 
 from spmd_compiler import ir
-from spmd_compiler.cost import timing
+from spmd_compiler.cost import overlap, timing
 from spmd_compiler.sharding.placements import Halo, holds_terms
 
 
 def split_interior(program: ir.Program) -> None:
-    places = {node: place for place, node in enumerate(program.graph.nodes)}
+    machine = program.machine
     for message in timing.messages(program):
         halo, communication = message.node, ir.info(message.node).communication
         if not communication or message.is_shared or not isinstance(window := communication.step.after, Halo):
             continue
-        reader = min(halo.users, key=places.__getitem__)
+        reader = min(halo.users)
         if reader.target is not torch.ops.aten.convolution.default or reader.args[6] or reader.args[1] is halo:
             continue
         is_sliding = not holds_terms(ir.layout_of(reader)) and all(len(rows) < 2 for rows in window.rows)
         if is_sliding and ir.is_backward(reader) == ir.is_backward(halo):
-            hidden = min(message.bytes / program.machine.link_bandwidth, timing.interior_seconds(reader, program))
-            if hidden > timing.rim_seconds(reader, program.machine):
+            hidden = min(message.bytes / machine.link_bandwidth, overlap.interior_seconds(reader, machine))
+            if hidden > timing.rim_seconds(reader, machine):
                 ir.note(halo, replace(communication, overlaps=True))

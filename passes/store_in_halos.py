@@ -34,9 +34,8 @@ def store_in_halos(program: ir.Program) -> None:
             continue
         back = Step(message.step.axis, message.step.target, message.step.source)
         is_stored = any(user.target is aten.convolution.default for user in halo.users)
-        is_own = shard.op == "call_function" and kind_of(shard) is not Kind.VIEW or shard.target is aten.permute.default
         is_checkpointed = any(torch_private.checkpoint_of(each) is not None for each in (shard, halo))
-        if not (back.kind and is_stored and is_own) or is_checkpointed or ir.step_of(shard):
+        if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed:
             continue
         readers = [reader for reader in _readers(shard) if reader is not halo]
         if not all(_is_loop(reader) and places[reader] > places[halo] for reader in readers):
@@ -54,6 +53,13 @@ def store_in_halos(program: ir.Program) -> None:
         ir.note(halo, replace(message, holds_shard=True))
         if not view.users:
             graph.erase_node(view)
+
+
+def _owns_memory(value: fx.Node) -> bool:
+    """Whether nothing else keeps its memory alive."""
+    if value.target is aten.permute.default:
+        return len((base := value.all_input_nodes[0]).users) == 1 and _owns_memory(base)
+    return kind_of(value) not in (Kind.GIVEN, Kind.VIEW) and not ir.step_of(value)
 
 
 def _readers(value: fx.Node) -> list[fx.Node]:

@@ -149,7 +149,10 @@ def _timeline(
         if run.stored:
             dying.setdefault(run.last_use, []).append(size(run.node))
     live, points = 0, []
+    turn = next((run for run in runs if ir.is_backward(run.node) and run.kind is not Kind.GIVEN), None)
     for run in runs:
+        if run is turn and points:  # what waits for the backward, without the last op's workspace
+            points.append((points[-1][0], live))
         born, dead = size(run.node) * run.stored, dying.get(run.position, [])
         # A pointwise result overwrites an operand that is no longer needed.
         in_place = born in dead and run.kind is Kind.FUSED and not ir.step_of(run.node)

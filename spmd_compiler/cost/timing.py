@@ -1,4 +1,4 @@
-"""The cost model: the seconds that a partitioned step takes on a machine. Nothing is assumed to overlap."""
+"""The cost model: the seconds that a partitioned step takes on a machine. `overlap` finds those hidden."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
-from spmd_compiler.sharding.routes import exchange_of, ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
+from spmd_compiler.sharding.routes import ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
 
 FUSED_OPS = 4  # that typically share one pass over memory
 
@@ -80,11 +80,15 @@ def message_seconds(kind: str, size: float, ranks: int, machine: Machine) -> flo
     return machine.latency * math.log2(ranks) + wire + 4 * size / machine.memory_bandwidth
 
 
+def seconds_of(message: Message, mesh: tuple[int, ...], machine: Machine) -> float:
+    """Of the messages that share a round, only the carrier pays for its latency."""
+    ranks, kind = math.prod(mesh[axis] for axis in message.axes), "all_to_all" if message.is_shared else message.kind
+    saved = message_seconds(kind, 0, ranks, machine) if ir.ride_of(message.node) else 0
+    return message_seconds(kind, message.bytes, ranks, machine) - saved
+
+
 def communication_seconds(program: ir.Program, machine: Machine) -> float:
-    return sum(
-        message_seconds(each.kind, each.bytes, math.prod(program.mesh[axis] for axis in each.axes), machine)
-        for each in messages(program)
-    )
+    return sum(seconds_of(message, program.mesh, machine) for message in messages(program))
 
 
 def bytes_by_rank(program: ir.Program) -> list[int]:
@@ -119,6 +123,8 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
         elif _is_halo(node) and not any(map(_is_halo, node.users)):  # once for a window, whatever its axes
             copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
+            if (message := ir.info(node).communication) and message.overlaps:
+                copying += rim_seconds(min(node.users), machine)
     slowest = mean = copying
     for work, seconds in by_division.items():
         divided = [bounds for bounds in work if bounds]
@@ -131,18 +137,6 @@ def local_seconds(node: fx.Node, machine: Machine) -> float:
     """For an op on the rank that has most of it."""
     divided = (bounds for bounds in ir.choice_of(node).work if bounds)
     return whole_seconds(node, machine) * math.prod(int(np.diff(each).max()) / max(each[-1], 1) for each in divided)
-
-
-def interior_seconds(convolution: fx.Node, program: ir.Program) -> float:
-    """For the rows of a convolution that need no strips."""
-    step = ir.step_of(convolution.all_input_nodes[0])
-    assert step and (exchange := exchange_of(step.before, step.after))
-    shares = [
-        len(exchange.own_span(rank)) / sum(len(piece.rows) for piece in pieces)
-        for rank, pieces in enumerate(exchange.pieces)
-        if pieces
-    ]
-    return local_seconds(convolution, program.machine) * max(2 * min(shares, default=0) - 1, 0)
 
 
 def rim_seconds(convolution: fx.Node, machine: Machine) -> float:

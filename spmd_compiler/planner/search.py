@@ -17,7 +17,7 @@ import sympy
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.cost import timing
+from spmd_compiler.cost import overlap, timing
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.options.machines import Machine
@@ -121,6 +121,7 @@ class Search:
             program, machine = self.plan(split), self.machine
             excess = max(peak_bytes(program) - machine.memory, 0) if machine.memory else 0
             seconds = timing.compute_seconds(program, machine)[0] + timing.communication_seconds(program, machine)
+            seconds -= overlap.hidden_seconds(program, machine)
             moves = [list(_moved(split, program, axis)) for axis in range(len(split.mesh))]
             self._outcomes[split] = _Outcome((len(find_fallbacks(program)), excess, _rounded(seconds)), moves)
         return self._outcomes[split]

@@ -30,6 +30,7 @@ class Collective:
     axes: tuple[int, ...]
     bytes: int  # that the busiest rank hands over for other ranks
     phase: str
+    carrier: str | None = None  # the node in whose all-to-all it travels, if that is another
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Plan:
     memory: tuple[MemorySample, ...]
     segments: tuple[Segment, ...] = ()  # in the order of the forward; empty for a model that is one graph
     breaks: tuple[Break, ...] = ()
+    hidden_seconds: float = 0.0  # of `communication_seconds`, those during which a rank computes
 
     def __str__(self) -> str:
         from spmd_compiler.plans.report import render_nodes, render_summary

@@ -96,10 +96,14 @@ def summary_rows(plan: Plan) -> Rows:
         (
             "predicted step",
             f"{_milliseconds(plan.compute_seconds)} computing, {_milliseconds(plan.communication_seconds)} "
-            f"communicating (machine: {plan.machine.name})",
+            f"communicating, of which {_milliseconds(plan.hidden_seconds)} hidden (machine: {plan.machine.name})",
         ),
         ("load balance", f"{plan.balance:.0%} (a rank's mean work, against waiting for the slowest at each op)"),
-        ("collectives", f"{len(plan.collectives)}; the busiest rank sends {format_size(max(plan.sent_bytes_by_rank))}"),
+        (
+            "collectives",
+            f"{len(plan.collectives)} in {sum(not each.carrier for each in plan.collectives)} rounds; "
+            f"the busiest rank sends {format_size(max(plan.sent_bytes_by_rank))}",
+        ),
         *(("", f"{len(sizes):>5} {kind:<15}{format_size(sum(sizes)):>11}") for kind, sizes in sorted(by_kind.items())),
         (
             "strategy cache",

@@ -54,6 +54,7 @@ def summarize_runs(team: RecordingTeam) -> Plan:
         trained_bytes=team.trained_bytes,
         compute_seconds=seconds,
         communication_seconds=sum(part.communication_seconds for part in parts),
+        hidden_seconds=sum(part.hidden_seconds for part in parts),
         balance=sum(part.balance * part.compute_seconds for part in parts) / seconds if seconds else 1.0,
         cache=CacheFigures(sum(each.hits for each in caches.values()), sum(each.misses for each in caches.values())),
         fallbacks=(*(each for part in parts for each in part.fallbacks), *team.fallbacks),
@@ -83,6 +84,7 @@ def _renamed(plan: Plan, prefix: str) -> Plan:
         kind: tuple(replace(each, node=prefix + each.node) for each in getattr(plan, kind))
         for kind in ("moves", "fallbacks", "collectives", "halos")
     }
+    named["collectives"] = tuple(replace(x, carrier=x.carrier and prefix + x.carrier) for x in named["collectives"])
     return replace(plan, nodes=renamed_nodes(plan.nodes, prefix), **named)  # type: ignore[arg-type]
 
 

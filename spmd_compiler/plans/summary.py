@@ -7,7 +7,7 @@ import operator
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.cost import memory, timing
+from spmd_compiler.cost import memory, overlap, timing
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
 from spmd_compiler.plans.plan import CacheFigures, Collective, MemorySample, Move, Node, Plan
@@ -39,11 +39,12 @@ def summarize(program: ir.Program) -> Plan:
         trained_bytes=memory.trained_bytes(program),
         compute_seconds=slowest,
         communication_seconds=timing.communication_seconds(program, machine),
+        hidden_seconds=overlap.hidden_seconds(program, machine),
         balance=mean / slowest if slowest else 1.0,
         cache=CacheFigures(program.cache.hits, program.cache.misses),
         fallbacks=tuple(find_fallbacks(program)),
         collectives=tuple(
-            Collective(each.node.name, each.kind, each.axes, each.bytes, _phase(each.node))
+            Collective(each.node.name, each.kind, each.axes, each.bytes, _phase(each.node), _carrier(each.node))
             for each in timing.messages(program)
         ),
         sent_bytes_by_rank=tuple(timing.bytes_by_rank(program)),
@@ -55,6 +56,10 @@ def summarize(program: ir.Program) -> Plan:
 
 def _phase(node: fx.Node) -> str:
     return "backward" if ir.is_backward(node) else "forward"
+
+
+def _carrier(node: fx.Node) -> str | None:
+    return ride.carrier.name if (ride := ir.ride_of(node)) else None
 
 
 def describe_nodes(graph: fx.Graph, input_names: dict[str, str], settled: bool = False) -> tuple[Node, ...]:

@@ -213,7 +213,8 @@ def test_halos_of_a_convolutional_model_travel_channels_last():
     gathered_output = (1, 8, 50, 23)
     assert {ir.type_of(strip).shape for strip in strips} == {(1, 50, 1, 8), gathered_output}
     joined = [ir.type_of(node).shape for node in graph.find_nodes(op="call_function", target=aten.cat.default)]
-    assert (1, 50, 24, 8) in joined and (1, 8, 50, 24) not in joined  # Inductor stores a concatenation contiguously
+    assert (1, 1, 1, 50, 26, 8) in joined  # Inductor stores a concatenation contiguously
+    assert not [shape for shape in joined if 24 in shape]  # the strips that come back are added in place
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -1,0 +1,139 @@
+"""Messages that share a round, shards that live in their halos, and halos that travel behind a convolution."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import simulate, tensor, traced
+
+from spmd_compiler import ir
+from spmd_compiler.options.parse import parse_options
+from spmd_compiler.planner.pipeline import Planner
+from spmd_compiler.planner.rank_pipeline import rank_program
+
+SLOW_LINK = {"preset": "cpu", "latency": 0, "link_bandwidth": 1e3, "flops": 1e3}
+NORMS = {
+    "batch": lambda x: F.batch_norm(x, None, None, training=True),
+    "group": lambda x: F.group_norm(x, 2),
+    "instance": F.instance_norm,
+}
+
+
+def convolve(x, weight):
+    return F.conv2d(x, weight, padding="same")
+
+
+def residual_blocks(norm, activation=F.relu):
+    def run(x, weight):
+        x = activation(norm(convolve(x, weight)))
+        for _ in range(2):
+            x = activation(norm(convolve(x, weight)) + x)
+        return convolve(x, weight)
+
+    return run
+
+
+def operands(width=13, dtype=torch.float64):
+    return tensor(2, 4, 5, width, dtype=dtype), tensor(4, 4, 3, 3, dtype=dtype)
+
+
+def riders(plan, phase):
+    return [each.kind for each in plan.collectives if each.carrier and each.phase == phase]
+
+
+def program_of(function, *args, mesh=(3,), **options):
+    return Planner(*traced(function, *args), parse_options({"shard": -1, **options})).partition(mesh)
+
+
+def calls(program, rank):
+    """What the rank starts, awaits and convolves, in order."""
+    names = (ir.op_name(node).partition(".")[2] for node in rank_program(program, (rank,)).graph.nodes)
+    return [name for name in names if name.startswith(("all_", "wait_", "convolution"))]
+
+
+@pytest.mark.parametrize(("norm", "ranks", "width"), [("batch", 2, 13), ("group", 3, 13), ("instance", 4, 3)])
+def test_a_norm_and_the_halo_after_it_take_one_round_each_way(norm, ranks, width):
+    plan = simulate(residual_blocks(NORMS[norm], F.silu), *operands(width), mesh=(ranks,))
+    assert riders(plan, "forward") == riders(plan, "backward") == ["halo"] * 3
+
+
+def test_a_rank_sends_the_rounds_and_bytes_of_its_plan():
+    function, args = residual_blocks(NORMS["batch"]), operands(dtype=torch.float32)
+    plan = simulate(function, *args)
+    graph = rank_program(program_of(function, *args), (1,)).graph
+    trades = [node for node in graph.nodes if "all_to_all" in ir.op_name(node)]
+    carriers = {each.carrier for each in plan.collectives}
+    shared = [each for each in plan.collectives if each.carrier or each.node in carriers]
+    sizes = [4 * sum(node.args[2]) for node in trades]
+    for carrier in carriers - {None}:
+        sizes.remove(sum(each.bytes for each in shared if carrier in (each.node, each.carrier)))
+    assert len(shared) == 12
+
+
+def test_sums_that_are_not_linear_in_the_strips_wait_for_them():
+    class Squared(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, grad: grad * grad)
+
+    plan = simulate(lambda x, weight: convolve(Squared.apply(NORMS["batch"](x)), weight), *operands())
+    assert (riders(plan, "forward"), riders(plan, "backward")) == (["halo"], [])
+
+
+def test_half_precision_strips_travel_beside_wider_statistics():
+    plan = simulate(residual_blocks(NORMS["group"], torch.tanh), *operands(dtype=torch.bfloat16), tolerance=0.05)
+    assert riders(plan, "forward") == riders(plan, "backward") == ["halo"] * 3
+
+
+def test_parallel_branches_share_their_rounds():
+    def branches(x, narrow, wide):
+        x = x.sin()
+        return convolve(x, narrow) * convolve(x, wide)
+
+    plan = simulate(branches, *operands(), tensor(4, 4, 5, 5))
+    assert riders(plan, "forward") == riders(plan, "backward") == ["halo"]
+
+
+def test_nothing_shares_a_round_where_bytes_cost_more_than_latency():
+    plan = simulate(residual_blocks(NORMS["batch"]), *operands(), machine=SLOW_LINK)
+    assert not riders(plan, "forward") + riders(plan, "backward")
+
+
+def test_a_residual_is_read_from_its_halo():
+    plan = simulate(residual_blocks(torch.sin), *operands())
+    by_name = {node.name: node for node in plan.nodes}
+    halos = [by_name[node.inputs[0]] for node in plan.nodes if node.name.startswith("own_rows")]
+    assert len(halos) == 3
+    for halo in halos:
+        assert [node.name for node in plan.nodes if halo.inputs[0] in node.inputs] == [halo.name]
+
+
+@pytest.mark.parametrize(("kernel", "stride", "dilation", "width"), [(3, 1, 1, 25), (4, 2, 1, 41), (3, 3, 2, 50)])
+def test_on_a_slow_link_a_convolution_runs_before_its_halo_is_awaited(kernel, stride, dilation, width):
+    def function(x, weight, bias):
+        return F.conv2d(x.sin(), weight, bias, stride, 2, dilation)
+
+    args = tensor(1, 2, 6, width), tensor(3, 2, kernel, kernel), tensor(3)
+    assert simulate(function, *args, machine=SLOW_LINK).hidden_seconds > 0
+    hidden, awaited = (calls(program_of(function, *args, machine=each), 1)[:3] for each in (SLOW_LINK, "cpu"))
+    assert hidden == ["all_to_all_single", "convolution", "wait_tensor"]
+    assert awaited == ["all_to_all_single", "wait_tensor", "convolution"]
+
+
+def test_only_what_compute_covers_is_predicted_to_be_hidden():
+    def hidden_share(flops):
+        machine = SLOW_LINK | {"flops": flops}
+        plan = simulate(lambda x, weight: convolve(x, weight).sum(), *operands(60), mesh=(2,), machine=machine)
+        return plan.hidden_seconds / plan.communication_seconds, plan
+
+    (little, _), (much, plan) = hidden_share(1e9), hidden_share(1)
+    halos = sum(each.bytes for each in plan.collectives if each.kind == "halo")
+    assert little < 0.01
+    assert much == pytest.approx(halos / sum(each.bytes for each in plan.collectives), rel=0.01)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_max_pooling_gives_a_window_of_minus_infinity_its_gradient(dilation):
+    x = tensor(1, 2, 7, 15).detach()
+    x[..., :5, :5] = -torch.inf
+    for order in (torch.contiguous_format, torch.channels_last):
+        leaf = x.clone(memory_format=order).requires_grad_()
+        simulate(lambda x: F.max_pool2d(x, 3, 2, 1, dilation), leaf, mesh=(2, 2), shard=(-2, -1))
