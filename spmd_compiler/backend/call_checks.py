@@ -19,6 +19,7 @@ from spmd_compiler.backend.live_ranks import LiveTeam
 from spmd_compiler.eager.boundary import Boundary
 from spmd_compiler.runtime import agreement, comparisons
 from spmd_compiler.runtime.meeting import Header
+from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.watched import Watched
 
 
@@ -45,7 +46,7 @@ class CallChecks:
             "seed": zlib.crc32(b"".join(state.numpy().tobytes() for state in states)),
         }
         compare, any_is_new, seeds_differ = comparisons.meet_with_notes(
-            self.channel, header, _judge_openings, team.options, opens_call=True
+            self.channel, header, _judge_openings, team.options, opens_call=True, varying=("seed",)
         )
         if seeds_differ:
             stack.enter_context(self._drawing_as_the_first_rank(states))
@@ -63,7 +64,7 @@ class CallChecks:
         self.calls += 1
 
     def close(self) -> None:
-        self.channel.meet({"call": "the end of a call"}, lambda _: None, self.timeout)
+        self.channel.meet({"call": "the end of a call"}, lambda _: None, self.timeout, Routine())
 
     def watch_gradients(self, gathered: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """A loss that is computed outside the call may use other targets on each rank."""
@@ -102,7 +103,7 @@ class CallChecks:
         is_first, point = self.channel.rank == self.channel.members[0], self.channel.trail.point
         own = [base64.b64encode(state.numpy().tobytes()).decode() for state in states if is_first]
         header = {"call": "sharing a seed", "states": own}
-        texts = self.channel.meet(header, lambda headers: headers[self.channel.members[0]]["states"], self.timeout)
+        texts = self.channel.meet(header, _only_states, self.timeout, Routine(("states",)))
         self.channel.trail.point = point
         firsts = [torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8) for text in texts]
         with contextlib.nullcontext() if is_first else torch_private.using_generator_states(firsts):
@@ -125,6 +126,10 @@ def _watching(inputs: list[tuple[str, Any]], weights: list[tuple[str, Any]]) -> 
 
 def _judge_openings(headers: dict[int, Header]) -> list[bool]:
     return [*agreement.judge_programs(headers), len({header["seed"] for header in headers.values()}) > 1]
+
+
+def _only_states(headers: dict[int, Header]) -> list[str]:
+    return max(header["states"] for header in headers.values())  # all but the first rank's are empty
 
 
 def _is_plain(x: object) -> bool:

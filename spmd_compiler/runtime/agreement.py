@@ -16,6 +16,7 @@ from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime.comparisons import compare, meet_with_notes
 from spmd_compiler.runtime.meeting import Channel, Header, require_same
 from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.watched import Watched
 
 
@@ -77,9 +78,7 @@ class AgreedGraph:
         Returns a number for the occasion if all ranks have this intent.
         """
         header = {"call": "a CUDA graph", "intent": intent}
-        agreed = self.channel.meet(
-            header, lambda headers: len({each["intent"] for each in headers.values()}) == 1, self.options.timeout
-        )
+        agreed = self.channel.meet(header, _have_one_intent, self.options.timeout, Routine(("intent",)))
         return self.channel.meetings if agreed else None
 
     @contextlib.contextmanager
@@ -133,6 +132,10 @@ def broadcast(weights: Sequence[torch.Tensor], position: MeshPosition, channel: 
             if dense.data_ptr() != weight.data_ptr():
                 unique = tuple(slice(None) if stride else slice(1) for stride in weight.stride())
                 weight.data[unique].copy_(dense[unique])
+
+
+def _have_one_intent(headers: dict[int, Header]) -> bool:
+    return len({each["intent"] for each in headers.values()}) == 1
 
 
 def judge_programs(headers: dict[int, Header]) -> list[bool]:

@@ -13,12 +13,15 @@ from spmd_compiler.options.parse import CHECKS, Options
 from spmd_compiler.runtime import fingerprints, sketches, turns
 from spmd_compiler.runtime.history import Note
 from spmd_compiler.runtime.meeting import SAME_DATA, Channel, Header, Judge, name_ranks
+from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.watched import SAME_WEIGHTS, Watched, differences
 
 MAX_NOTES = 64  # beyond that, they do not wait for the next call
 
 
-def meet_with_notes(channel: Channel, header: Header, judge: Judge, options: Options, opens_call: bool) -> Any:
+def meet_with_notes(
+    channel: Channel, header: Header, judge: Judge, options: Options, opens_call: bool, varying: tuple[str, ...] = ()
+) -> Any:
     """A meeting before a forward or backward. One that `opens_call` also compares the notes of earlier calls."""
     history = channel.history
     history.note_caller()
@@ -29,10 +32,11 @@ def meet_with_notes(channel: Channel, header: Header, judge: Judge, options: Opt
     def judge_all(headers: dict[int, Header]) -> list[Any]:
         return [judge(headers), max(each["check"] for each in headers.values()), *_judge_notes(headers, history.notes)]
 
-    result, check, unread, problem = channel.meet(header, judge_all, options.timeout)
+    routine = Routine(("compare", "new", "check", *varying), history.notes if "notes" in header else {})
+    result, check, unread, problem = channel.meet(header, judge_all, options.timeout, routine)
     history.check = CHECKS[check]
     if "notes" in header:
-        history.notes = {label: history.notes[label] for label in unread}
+        history.notes = {label: note for label, note in history.notes.items() if label in unread}
     if problem:
         history.is_in_doubt = True  # a wrong step may have left the weights different
         channel.failures += 1

@@ -12,7 +12,7 @@ import torch
 
 from spmd_compiler import torch_private
 from spmd_compiler.runtime.sketches import Reading, Sketch
-from spmd_compiler.runtime.watched import Watched
+from spmd_compiler.runtime.watched import Cut, Watched
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Note:
 
     names: list[str]
     sketches: dict[str, Sketch]  # by `Watched.key`
+    cuts: dict[str, Cut]  # likewise
     readings: dict[str, Reading] = field(default_factory=dict)
 
     def read(self) -> dict[str, Reading] | None:
@@ -71,7 +72,10 @@ class History:
             and _has_values(x := values[each.position])
         }
         if sketches:
-            self.notes[label] = Note([each.name for each in data], sketches)
+            cuts = {
+                key: each.cut(mesh) for at, each in enumerate(data) if (key := each.key(at, coordinate)) in sketches
+            }
+            self.notes[label] = Note([each.name for each in data], sketches, cuts)
 
 
 def _has_values(x: Any) -> bool:

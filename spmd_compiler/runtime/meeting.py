@@ -1,14 +1,14 @@
 """A host-side meeting point for the ranks of a mesh.
 
-It runs over the process group's store rather than over a collective. So a meeting cannot be confused with any
-other traffic, never touches a device, and can say who failed to turn up.
+A full meeting runs over the process group's store rather than over a collective. So it cannot be confused with any
+other traffic, never touches a device, and can say who failed to turn up. But the store works for every rank in turn,
+so ranks that plainly agree take the shortcut.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,12 +18,13 @@ import torch.distributed as dist
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.runtime import fingerprints
+from spmd_compiler.runtime import fingerprints, summaries
 from spmd_compiler.runtime.history import History
+from spmd_compiler.runtime.shortcut import Shortcut, cuts_to_connect
+from spmd_compiler.runtime.summaries import Header, Routine, Summary
 from spmd_compiler.runtime.trail import Trail
 from spmd_compiler.runtime.turns import OVERLAP, Turns
 
-Header = dict[str, Any]
 Judge = Callable[[dict[int, Header]], Any]
 """Runs on one rank, with every rank's header. Returns what all ranks get, or raises the SpmdError that all raise."""
 
@@ -57,39 +58,39 @@ def default_timeout() -> float:
 
 
 class Channel:
-    def __init__(self, members: tuple[int, ...], turns: Turns) -> None:
-        self.members, self.rank, self.group, self.turns = members, dist.get_rank(), dist.group.WORLD, turns
+    def __init__(self, store: dist.Store, shortcut: Shortcut, turns: Turns, is_alone: bool = False) -> None:
+        self.members, self.rank, self.group, self.turns = shortcut.members, shortcut.rank, dist.group.WORLD, turns
+        self.store: Any = store
+        self.shortcut, self.is_alone = shortcut, is_alone
         self.meetings = 0
+        self.last_full_meeting = 0
         self.failures = 0  # how many errors all ranks have learnt of
         self.broken: str | None = None
         self.trail, self.history = Trail(), History()
-        # A store outlives process groups and restarts, so each use of it gets a prefix of its own.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", torch_private.default_store())
-        self.store: Any = dist.PrefixStore(str(store.add(f"joined/{self.rank}", 1)), store)
         turns.listeners.append(self._tell_of_overlap)
 
     def _tell_of_overlap(self) -> None:
         with contextlib.suppress(dist.DistError):
             self.store.compare_set("failure", "", OVERLAP)
+        self.shortcut.close()
 
     def require_own_group(self) -> None:
         """Ranks may have other numbers in a new one, and its groups take the names of the old."""
         if self.group is not dist.group.WORLD:
             raise SpmdError(OLD_GROUP)
 
-    def meet(self, header: Header, judge: Judge, timeout: float | None = None) -> Any:
+    def meet(self, header: Header, judge: Judge, timeout: float | None = None, routine: Routine | None = None) -> Any:
         """Wait for every rank's header, and return the judgement."""
         self.trail.point = hash((header.get("call"), header.get("inputs"), header.get("program")))
-        return self._hold(header, judge, timeout)
+        return self._hold(header, judge, timeout, routine)
 
     def before_sending(self, op: int, name: str, line: Callable[[], str], timeout: float | None) -> None:
         """For one op, which `op` identifies."""
         if is_unexpected := bool(self.broken) or not self.trail.expects(op, torch_private.backward_number()):
-            self._hold({"call": name, "op": op, "line": line()}, _judge_ops, timeout)
+            self._hold({"call": name, "op": op, "line": line()}, _judge_ops, timeout, Routine(("line",)))
         self.trail.follow(op, is_unexpected)
 
-    def _hold(self, header: Header, judge: Judge, timeout: float | None) -> Any:
+    def _hold(self, header: Header, judge: Judge, timeout: float | None, routine: Routine | None) -> Any:
         self.require_own_group()
         with self.turns.taking(is_op="op" in header):
             if self.turns.is_refused and not self.broken:
@@ -97,42 +98,67 @@ class Channel:
                 self._tell_of_overlap()
             if self.broken:
                 raise SpmdError(self.broken)
-            return self._attend(header, judge, timeout)
+            return self._attend(header, judge, timeout, routine)
 
-    def _attend(self, header: Header, judge: Judge, timeout: float | None) -> Any:
+    def _attend(self, header: Header, judge: Judge, timeout: float | None, routine: Routine | None) -> Any:
         self.meetings += 1
         origins = self.history.hand_in_origins()
         header = {**header, "trail": self.trail.hand_in(torch_private.backward_number()), "origins": origins}
         try:
-            if len(self.members) == 1 or torch_private.is_fake_world():
+            if self.is_alone:
                 verdict = _judged(judge, {self.rank: json.loads(json.dumps(header))})
             else:
-                verdict = json.loads(self._meet(header, judge, timeout or default_timeout()))
+                arguments = header, judge, timeout or default_timeout(), routine
+                verdict = json.loads(self._take_shortcut(*arguments) or self._meet(*arguments))
         except dist.DistError as error:
             self.failures += 1
             raise SpmdError(STORE_GONE) from error
         if "error" not in verdict:
+            if cuts := verdict.get("connect"):
+                self.shortcut.connect(cuts, self.store, f"{self.meetings}/wires")
             return verdict["result"]
         self.failures += 1
         if verdict["error"] == OVERLAP:
             self.turns.refuse()
         if verdict.get("has_stray_messages"):
             self.broken = f"{verdict['error']}\n{OUT_OF_STEP}"
-            torch_private.hang_up(self.trail.groups)
+            self._hang_up(self.trail.groups)
         raise SpmdError(self.broken or verdict["error"])
 
-    def _meet(self, header: Header, judge: Judge, timeout: float) -> bytes:
-        meeting = self.meetings
+    def _hang_up(self, groups: Sequence[dist.ProcessGroup]) -> None:
+        self.shortcut.close()
+        torch_private.hang_up(groups)
+
+    def _take_shortcut(self, header: Header, judge: Judge, timeout: float, routine: Routine | None) -> bytes | None:
+        def decide(summary: Summary) -> bytes:
+            judgement = _judged(judge, dict(zip(self.members, summaries.extremes(header, summary))))
+            return b"" if "error" in judgement else self._decide(judgement)
+
+        verdict = self.shortcut.attempt(
+            routine and summaries.summarize(self.meetings, header, routine), decide, timeout
+        )
+        if verdict and self.rank == self.members[0]:
+            self._forget_last_meeting(was_full=self.last_full_meeting == self.meetings - 1)
+        return verdict
+
+    def _meet(self, header: Header, judge: Judge, timeout: float, routine: Routine | None) -> bytes:
+        meeting = self.last_full_meeting = self.meetings
+        header = {**header, "needs": routine and self.shortcut.needs(routine)}
         self.store.append(f"{meeting}/headers", json.dumps([self.rank, header]) + "\n")
         if self.store.add(f"{meeting}/count", 1) < len(self.members):
             return self._await_verdict(header, timeout)
-        judgement = _judged(judge, self._headers())
+        judgement = _judged(judge, headers := self._headers())
+        judgement["connect"] = cuts_to_connect([each["needs"] for each in headers.values()])
         if "error" in judgement and (cause := self._known_failure(())):  # the mismatch only follows from that
             judgement["error"] = cause
         verdict = self._decide(judgement)
-        for key in ("headers", "count", "verdict"):  # all have arrived here, so none needs the last meeting's keys
-            self.store.delete_key(f"{meeting - 1}/{key}")
+        self._forget_last_meeting(was_full=True)
         return verdict
+
+    def _forget_last_meeting(self, was_full: bool) -> None:
+        """Once all have arrived at this one, none needs its keys."""
+        for key in ("headers", "count", "verdict") if was_full else ("verdict",):
+            self.store.delete_key(f"{self.meetings - 1}/{key}")
 
     def _headers(self) -> dict[int, Header]:
         lines = self.store.get(f"{self.meetings}/headers").splitlines()
@@ -210,7 +236,7 @@ class Channel:
             except dist.DistError:
                 cause = STORE_GONE
             self.broken = f"{cause}\n{OUT_OF_STEP}"
-            torch_private.hang_up(groups)
+            self._hang_up(groups)
             raise SpmdError(self.broken) from error
 
     def _all_fail_alike(self, error: Exception) -> bool:

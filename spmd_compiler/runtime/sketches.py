@@ -46,10 +46,14 @@ def differ(one: Reading, other: Reading) -> bool:
     """Readings of different forms, or that have overflowed, prove nothing."""
     if one[0] != other[0]:
         return False
-    if len(one[1]) == 1:
-        return one[1] != other[1]
-    tolerance = max(one[1][0], other[1][0], 1e-150)  # below that, squares underflow
-    return any(abs(a - b) > tolerance for a, b in zip(one[1][1:], other[1][1:]))
+    tolerances, values = zip(leeway(one), leeway(other))
+    return any(abs(a - b) > max(tolerances) for a, b in zip(*values))
+
+
+def leeway(reading: Reading) -> tuple[float, list[float]]:
+    """How far another rank's values may lie from this reading's, and those values."""
+    first, *projections = reading[1]
+    return (max(first, 1e-150), projections) if projections else (0, [first])  # below that, squares underflow
 
 
 def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,10 @@ from typing import Any
 SAME_WEIGHTS = (
     "Seed every rank alike before building the model, load one checkpoint on all, or set broadcast_weights=True."
 )
+
+Cut = tuple[tuple[int, ...], tuple[int, ...]]
+"""The shape of a mesh, and the axes along which its ranks hold different parts of a tensor."""
+WHOLE: Cut = (), ()
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,20 @@ class Watched:
     def key(self, number: int, coordinate: Sequence[int]) -> str:
         """Equal on the ranks that hold the same part of the tensor with this number."""
         return f"{number} {[coordinate[axis] for axis in self.split_axes]}"
+
+    def cut(self, mesh: Sequence[int]) -> Cut:
+        axes = tuple(axis for axis in self.split_axes if mesh[axis] > 1)
+        return (tuple(mesh), axes) if axes else WHOLE
+
+
+def holders(cut: Cut, members: Sequence[int], rank: int) -> Sequence[int]:
+    """The members that hold the same part as `rank`."""
+    mesh, axes = cut
+    for axis in sorted(axes):
+        stride, size = math.prod(mesh[axis + 1 :]), mesh[axis]
+        own = members.index(rank) // stride % size
+        members = [member for at, member in enumerate(members) if at // stride % size == own]
+    return members
 
 
 def differences(

@@ -15,8 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.runtime import fingerprints
 from spmd_compiler.runtime.meeting import Channel
 from spmd_compiler.runtime.nccl import Links
+from spmd_compiler.runtime.shortcut import Shortcut
 from spmd_compiler.runtime.turns import Turns
 
 Groups = dict[tuple[int, ...], dist.ProcessGroup]
@@ -58,7 +60,9 @@ class World:
     def _channel(self, members: tuple[int, ...]) -> Channel:
         with _joining:
             if members not in self.channels:
-                self.channels[members] = Channel(members, self.turns)
+                shortcut = Shortcut(members, dist.get_rank(), torch_private.GlooWire)
+                is_alone = len(members) == 1 or torch_private.is_fake_world()
+                self.channels[members] = Channel(_new_store(members), shortcut, self.turns, is_alone)
             return self.channels[members]
 
     def require_current(self, mesh: DeviceMesh) -> None:
@@ -76,8 +80,13 @@ class World:
         if self.is_ours:
             torch.cuda.set_device(gpu)
 
+    def drop_wires(self) -> None:
+        for channel in list(self.channels.values()):
+            channel.shortcut.close()
+
     def close(self) -> None:
         """End what this package made, without waiting for any other rank. It may be the only one that exits."""
+        self.drop_wires()
         if self.group is not dist.group.WORLD:
             return
         has_failed = hasattr(sys, "last_value") or any(channel.broken for channel in self.channels.values())
@@ -85,6 +94,13 @@ class World:
         if self.is_ours and not has_failed:
             torch_private.abort_communicators([self.group])
             dist.destroy_process_group()
+
+
+def _new_store(members: tuple[int, ...]) -> dist.Store:
+    """A store outlives process groups and restarts, so each use of it gets a prefix of its own."""
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", torch_private.default_store())
+    return dist.PrefixStore(str(store.add(f"joined/{dist.get_rank()}", 1)), store)
 
 
 def _fits_this_rank(mesh: DeviceMesh) -> bool:
@@ -117,9 +133,10 @@ def join_world() -> World:
             dist.init_process_group("cuda:nccl,cpu:gloo" if has_nccl else "gloo")
         if _world is None or _world.group is not dist.group.WORLD:
             assert dist.group.WORLD is not None
-            if is_remade := _world is not None:
+            if _world is not None:
+                _world.drop_wires()
                 torch_private.forget_dtensor_layouts()
-            _world = World(dist.group.WORLD, is_new, Turns(dist.get_world_size() > 1), is_remade)
+            _world = World(dist.group.WORLD, is_new, Turns(dist.get_world_size() > 1), is_remade=_world is not None)
         return _world
 
 

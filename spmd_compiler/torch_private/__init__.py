@@ -24,6 +24,7 @@ from spmd_compiler.torch_private.autograd import (
 from spmd_compiler.torch_private.cuda_graphs import announce_plain_run, asking_before_captures, release_captures
 from spmd_compiler.torch_private.distributed import (
     FUNCTIONAL,
+    GlooWire,
     abort_communicators,
     backend_names,
     chosen_timeout,
@@ -179,6 +180,7 @@ __all__ = [
     "MODULE_INTERNALS",
     "NEEDS_VALUES",
     "Decompositions",
+    "GlooWire",
     "Op",
     "TorchDispatchMode",
     "TracedAsPlain",

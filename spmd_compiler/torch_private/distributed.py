@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives
 
 from spmd_compiler.torch_private.cuda_graphs import release_captures
+from spmd_compiler.torch_private.profiler import profiled
 from spmd_compiler.torch_private.tracing import real_tensors
 
 FUNCTIONAL = torch.ops._c10d_functional
@@ -145,6 +146,57 @@ def hang_up(groups: Sequence[dist.ProcessGroup]) -> None:
                 if peer != gloo.rank():
                     gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
     abort_communicators(groups)
+
+
+class GlooWire:
+    """Bytes between two ranks, over a gloo group that torch knows nothing of, and that no profile shows.
+
+    A group of all ranks would connect each with every other. A wait that times out closes the wire for good.
+    """
+
+    FRAME, LENGTH = 1024, 4  # a message starts with a frame that holds its length, since a receive needs a size
+
+    def __init__(self, store: dist.Store, name: str, is_first: bool, seconds: float) -> None:
+        if not dist.is_gloo_available():
+            raise RuntimeError("This build of torch has no gloo.")
+        store, own, self._peer = dist.PrefixStore(name, store), int(not is_first), int(is_first)
+        self._group: Any = dist.ProcessGroupGloo(store, own, 2, timedelta(seconds=seconds))
+        self._frame = bytearray(self.FRAME)
+        self._listen()
+        self.send(b"", seconds)  # gloo may put off connecting until now
+        self.receive(seconds)
+        store.delete_key(f"0/{own}")  # this rank's address
+
+    def send(self, message: bytes, seconds: float) -> None:
+        data = bytearray(len(message).to_bytes(self.LENGTH, "little") + message).ljust(self.FRAME)
+        for tag, part in enumerate((data[: self.FRAME], data[self.FRAME :])):
+            if part:
+                _wait(self._start(self._group.send, part, tag), seconds)
+
+    def receive(self, seconds: float) -> bytes:
+        arrival, self._arrival = self._arrival, None
+        if arrival is None:
+            raise RuntimeError("The other rank has hung up.")
+        _wait(arrival, seconds)
+        end = self.LENGTH + int.from_bytes(self._frame[: self.LENGTH], "little")
+        if rest := bytearray(max(end - self.FRAME, 0)):
+            _wait(self._start(self._group.recv, rest, 1), seconds)
+        message = bytes(self._frame[self.LENGTH : end] + rest)
+        with contextlib.suppress(RuntimeError):  # the last words of a rank that has left still count
+            self._listen()
+        return message
+
+    def _listen(self) -> None:
+        """Gloo holds a message back until its receive has been posted."""
+        self._arrival: dist.Work | None = self._start(self._group.recv, self._frame, 0)
+
+    def _start(self, transfer: Any, data: bytearray, tag: int) -> dist.Work:
+        with profiled(False):
+            return transfer([torch.frombuffer(data, dtype=torch.uint8)], self._peer, tag)
+
+
+def _wait(work: dist.Work, seconds: float) -> None:
+    work.wait(timedelta(seconds=max(seconds, 0.01)))  # zero would mean the group's time-out
 
 
 def abort_communicators(groups: Sequence[dist.ProcessGroup]) -> None:

@@ -5,6 +5,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +20,10 @@ from torch.utils.checkpoint import checkpoint
 import spmd_compiler
 from spmd_compiler import SpmdError, comm
 from spmd_compiler.backend import rank_compiler
-from spmd_compiler.runtime import meeting
+from spmd_compiler.options.parse import Options
+from spmd_compiler.runtime import meeting, shortcut
+from spmd_compiler.runtime.agreement import AgreedGraph
+from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.world import join_world
 
 scenario, fatal = Scenarios(), Scenarios()
@@ -279,6 +283,52 @@ def one_rank_never_calls():
         dist.barrier()
 
 
+def passes_the_store_by(step):
+    """In its fifth run, which compares no tensors at once."""
+    channel = join_world().channel_of(None)
+    with mock.patch.object(shortcut, "PATIENCE", 60):
+        for _ in range(4):
+            step()
+        with mock.patch.object(channel, "store", mock.Mock(wraps=channel.store)) as store:
+            step()
+    assert {name for name, *_ in store.method_calls} == ({"compare_set", "delete_key"} if RANK == 0 else set())
+
+
+@scenario
+def steady_steps_pass_the_store_by():
+    graph, by_ops, x = spmd(layer()), op_by_op(layer()), split(data())
+    passes_the_store_by(lambda: graph(data()).sum().backward())
+    passes_the_store_by(lambda: by_ops(x).to_local().sum().backward())
+    draws, drawn = op_by_op(torch.rand_like), []
+    torch.manual_seed(RANK)  # the first rank's state is longer than a wire's frame
+    passes_the_store_by(lambda: drawn.append(draws(data())))
+    assert_identical_on_all_ranks(drawn)
+    channel = join_world().channel_of(None)
+    agreed = AgreedGraph(len, {}, [], [], Options(), None, channel)
+    passes_the_store_by(lambda: drawn.append(agreed._agree_on_capture("record")))
+    assert drawn[-1] and agreed._agree_on_capture("record" if RANK else "run") is None
+    with torch.profiler.profile() as profile:
+        agreed._agree_on_capture("run")
+    assert not [event.name for event in profile.events() if "gloo" in event.name]
+
+
+@scenario
+def a_rank_is_late_in_a_steady_call():
+    channel = join_world().channel_of(None)
+
+    def meet(timeout=60):
+        channel.meet({"call": "a test"}, lambda _: None, timeout, Routine())
+
+    passes_the_store_by(meet)
+    if RANK == 0:
+        dist.barrier()
+    with refused("rank 0 did not make this call within 1 s"):
+        meet(timeout=1)  # the first rank finds the others' messages waiting
+    if RANK != 0:
+        dist.barrier()
+    passes_the_store_by(meet)
+
+
 @torch.library.custom_op("faults::fuse", mutates_args=())
 def fuse(x: torch.Tensor) -> torch.Tensor:
     """The identity, whose gradient kills the process that asks for it. Large values freeze it."""
@@ -307,6 +357,8 @@ def a_rank_dies_in_the_backward():
 
 @fatal
 def a_rank_exits_between_steps():
+    for _ in range(2):  # the second is over the wires
+        join_world().channel_of(None).meet({"call": "a test"}, lambda _: None, routine=Routine())
     if RANK == 1:
         os._exit(0)
     with refused("The process of rank 1 has died or exited"):
@@ -374,7 +426,7 @@ def test_a_rank_dies_in_mid_step(results):
 
 
 @pytest.mark.ranks
-def test_a_rank_exits_without_ever_calling(tmp_path):
+def test_a_rank_exits_between_steps(tmp_path):
     first, _, third = launch(__file__, 3, tmp_path, "a_rank_exits_between_steps", timeout=200)
     for rank in (first, third):
         rank.require_success("a_rank_exits_between_steps")
