@@ -86,16 +86,21 @@ class Crowd:
         """Of the last run."""
         return Traffic(max(self.hops.values()), max(self.messages.values()), self.messages["store"], self.largest)
 
-    def call(self, channel: Channel, change: Callable[..., object] = len, timeout: float = 200, **fields: Any) -> Any:
-        """The meeting of a forward, which compares the last one's inputs. Results differ by rounding."""
+    def note(self, spoilt: tuple[int, int] | None = None) -> None:
+        """Every rank notes a call's inputs, of which results differ by rounding. `spoilt` is a rank and an input."""
+        x = torch.arange(1.0, 9.0)
+        for rank, channel in enumerate(self.channels):
+            (row, column), rounding = divmod(rank, self.mesh[1]), 1 + 2e-7 * (rank % 3)
+            inputs = [x, x * rounding, (x + row) * rounding, (x + column) * rounding]
+            inputs = [each + 0.01 if (rank, number) == spoilt else each for number, each in enumerate(inputs)]
+            channel.history.note(str(channel.meetings), INPUTS, inputs, self.mesh, (row, column))
+
+    @staticmethod
+    def call(channel: Channel, timeout: float = 200, **fields: Any) -> Any:
+        """The meeting of a forward, which compares the notes."""
+        channel.history.caller = threading.current_thread()
         header = {"call": "a forward", "program": "", "compare": False, "new": False, **fields}
-        options = Options(timeout=timeout)
-        wishes = comparisons.meet_with_notes(channel, header, agreement.judge_programs, options, opens_call=True)
-        row, column = place = divmod(channel.rank, self.mesh[1])
-        x, rounding = torch.arange(1.0, 9.0), 1 + 2e-7 * (channel.rank % 3)
-        change(inputs := [x, x * rounding, (x + row) * rounding, (x + column) * rounding])
-        channel.history.note(str(channel.meetings), INPUTS, inputs, self.mesh, place)
-        return wishes
+        return comparisons.meet_with_notes(channel, header, agreement.judge_programs, Options(timeout=timeout), True)
 
 
 class MemoryStore:
@@ -167,9 +172,15 @@ class MemoryWire:
 
 def steady_traffic(mesh: tuple[int, int], by_store: bool = False) -> Traffic:
     crowd = Crowd(mesh)
-    for channel in crowd.channels:
+    crowd.note()
+    notes = [channel.history.notes for channel in crowd.channels]
+    for channel, own in zip(crowd.channels, notes):
         channel.shortcut.failures = shortcut.MAX_FAILURES * by_store
-    for _ in range(4):  # the second call is the first with notes, and the third clears its keys away
+        for note in own.values():
+            note.read()  # torch is slow in a thousand threads
+    for _ in range(3):  # the first call connects, and the second clears its keys away
+        for channel, own in zip(crowd.channels, notes):
+            channel.history.notes = own
         outcomes = crowd.run(crowd.call)
         assert not any(isinstance(outcome, str) for outcome in outcomes), outcomes[0]
     return crowd.traffic

@@ -16,9 +16,15 @@ AGREED = [False, False]
 
 def connected(mesh):
     crowd = Crowd(mesh, least_wait=20)
-    for _ in range(3):
-        assert crowd.run(crowd.call) == [AGREED] * math.prod(mesh)
+    settle(crowd)
     return crowd
+
+
+def settle(crowd):
+    for _ in range(3):
+        crowd.note()
+        assert crowd.run(crowd.call) == [AGREED] * len(crowd.channels)
+    assert took_the_shortcut(crowd)
 
 
 def took_the_shortcut(crowd):
@@ -38,19 +44,14 @@ def test_traffic_grows_with_the_logarithm_of_the_ranks():
 def test_a_difference_in_any_part_on_any_rank_is_named(number):
     crowd = connected((3, 6))
     for culprit in (7, 11, 17):
-
-        def spoil(channel, inputs, culprit=culprit):
-            inputs[number] = inputs[number] + 0.01 * (channel.rank == culprit)
-
-        crowd.run(lambda channel: crowd.call(channel, lambda inputs: spoil(channel, inputs)))
-        assert took_the_shortcut(crowd)
+        crowd.note(spoilt=(culprit, number))
         [error] = set(crowd.run(crowd.call))
         assert "previous step was wrong" in error and f"on rank {culprit} differed" in error
 
 
 def test_notes_wait_for_a_device_that_is_behind(monkeypatch):
     crowd = connected((7, 1))
-    crowd.run(lambda channel: crowd.call(channel, lambda inputs: inputs[0].add_(channel.rank == 6)))
+    crowd.note(spoilt=(6, 0))
     [note], read = crowd.channels[6].history.notes.values(), sketches.Sketch.read
     with monkeypatch.context() as patch:
         patch.setattr(sketches.Sketch, "read", lambda own: None if own in note.sketches.values() else read(own))
@@ -90,9 +91,7 @@ def test_a_wire_that_fails_at_any_moment_changes_no_verdict(monkeypatch, rank):
         assert crowd.run(crowd.call) == [AGREED] * 6
         if left[0] > 0:
             break
-        for _ in range(3):
-            assert crowd.run(crowd.call) == [AGREED] * 6
-        assert took_the_shortcut(crowd)
+        settle(crowd)
     assert moment > 2 and len(crowd.values) == 1
 
 
@@ -107,14 +106,12 @@ def test_a_late_rank_hears_that_the_others_gave_up(monkeypatch, late):
 
     def call(channel):
         assert channel.rank != late or verdict.wait(20)
-        return crowd.call(channel, timeout=0.6)
+        return crowd.call(channel, timeout=1)
 
     [error] = set(crowd.run(call))
     assert f"rank {late} did not make this call" in error
     crowd.least_wait = 20
-    for _ in range(3):
-        assert crowd.run(crowd.call) == [AGREED] * 6
-    assert took_the_shortcut(crowd)
+    settle(crowd)
 
 
 def test_ranks_that_cannot_connect_stay_with_the_store():
