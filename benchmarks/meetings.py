@@ -4,6 +4,7 @@ python benchmarks/meetings.py [time] [counts]
 """
 
 import contextlib
+import gc
 import math
 import os
 import queue
@@ -11,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import threading
-import time
+import timeit
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from tabulate import tabulate
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import spmd_compiler
 from spmd_compiler.options.parse import Options
@@ -31,7 +34,7 @@ from spmd_compiler.runtime.turns import Turns
 from spmd_compiler.runtime.watched import Watched
 from spmd_compiler.runtime.world import join_world
 
-TURNS, STEPS = 10, 100
+TURNS, STEPS = 10, 50
 INPUTS = [
     Watched(0, "a leaf"),
     Watched(1, "a result", computed=True),
@@ -209,23 +212,23 @@ def meeting_by(way: str, channel: Channel) -> Iterator[None]:
         yield
 
 
-def time_this_rank() -> None:
-    """A tiny model, so that the meetings are most of what differs. The ways take turns."""
-    dist.init_process_group("gloo")
-    torch.manual_seed(0)
-    model, x = spmd_compiler.compile(torch.nn.Conv1d(2, 2, 3, padding=1), shard=-1), torch.randn(1, 2, 64)
+def time_ways(step: Callable[[], object]) -> dict[str, list[float]]:
+    """The ways take turns, so that a slow minute reaches them all."""
     channel, seconds = join_world().channel_of(None), defaultdict(list)
-
-    def step() -> float:
-        start = time.perf_counter()
-        model(x).sum().backward()
-        return time.perf_counter() - start
-
     step()
     for way in ("tree", "store", "none") * TURNS:
         with meeting_by(way, channel):
-            seconds[way] += [step() for _ in range(STEPS + 5)][5:]
-    rows = []
+            dist.barrier()
+            seconds[way] += timeit.repeat(step, gc.enable, repeat=STEPS + 5, number=1)[5:]
+    return seconds
+
+
+def time_this_rank() -> None:
+    """The model sends nothing, since a gloo collective's time varies by more than a meeting takes."""
+    dist.init_process_group("gloo")
+    model, mask = spmd_compiler.compile(lambda x, mask: (x * mask).sin()), torch.ones(64)
+    x = distribute_tensor(torch.ones(8, 64), init_device_mesh("cpu", (2,)), [Shard(0)]).requires_grad_()
+    seconds, rows = time_ways(lambda: model(x, mask).backward(x.detach())), []
     for way, times in seconds.items():
         pairs = ((average(times), average(seconds["none"])) for average in (statistics.median, statistics.mean))
         rows.append([way, *(1000 * figure for own, base in pairs for figure in (own, own - base))])

@@ -134,9 +134,8 @@ class Channel:
             judgement = _judged(judge, dict(zip(self.members, summaries.extremes(header, summary))))
             return b"" if "error" in judgement else self._decide(judgement)
 
-        verdict = self.shortcut.attempt(
-            routine and summaries.summarize(self.meetings, header, routine), decide, timeout
-        )
+        own = summaries.summarize(self.meetings, header, routine) if routine else None
+        verdict = self.shortcut.attempt(own, decide, timeout)
         if verdict and self.rank == self.members[0]:
             self._forget_last_meeting(was_full=self.last_full_meeting == self.meetings - 1)
         return verdict

@@ -46,8 +46,8 @@ def differ(one: Reading, other: Reading) -> bool:
     """Readings of different forms, or that have overflowed, prove nothing."""
     if one[0] != other[0]:
         return False
-    tolerances, values = zip(leeway(one), leeway(other))
-    return any(abs(a - b) > max(tolerances) for a, b in zip(*values))
+    (tolerance, values), (other_tolerance, other_values) = leeway(one), leeway(other)
+    return any(abs(a - b) > max(tolerance, other_tolerance) for a, b in zip(values, other_values))
 
 
 def leeway(reading: Reading) -> tuple[float, list[float]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -154,7 +156,8 @@ class GlooWire:
     A group of all ranks would connect each with every other. A wait that times out closes the wire for good.
     """
 
-    FRAME, LENGTH = 1024, 4  # a message starts with a frame that holds its length, since a receive needs a size
+    FRAME, LENGTH = 1024, 4  # a message starts with a frame that says where it ends, since a receive needs a size
+    SPIN = 0.001  # seconds. Waking a thread that sleeps takes about as long as the message does.
 
     def __init__(self, store: dist.Store, name: str, is_first: bool, seconds: float) -> None:
         if not dist.is_gloo_available():
@@ -162,33 +165,40 @@ class GlooWire:
         store, own, self._peer = dist.PrefixStore(name, store), int(not is_first), int(is_first)
         self._group: Any = dist.ProcessGroupGloo(store, own, 2, timedelta(seconds=seconds))
         self._frame = bytearray(self.FRAME)
+        self._arrival: dist.Work | None = None
         self._listen()
         self.send(b"", seconds)  # gloo may put off connecting until now
         self.receive(seconds)
         store.delete_key(f"0/{own}")  # this rank's address
 
     def send(self, message: bytes, seconds: float) -> None:
-        data = bytearray(len(message).to_bytes(self.LENGTH, "little") + message).ljust(self.FRAME)
+        data = bytearray((self.LENGTH + len(message)).to_bytes(self.LENGTH, "little") + message).ljust(self.FRAME)
         for tag, part in enumerate((data[: self.FRAME], data[self.FRAME :])):
             if part:
                 _wait(self._start(self._group.send, part, tag), seconds)
+        self._listen()  # now, while this rank has nothing to do but wait
 
     def receive(self, seconds: float) -> bytes:
-        arrival, self._arrival = self._arrival, None
-        if arrival is None:
-            raise RuntimeError("The other rank has hung up.")
+        arrival, self._arrival = self._listen(), None
+        until = time.perf_counter() + self.SPIN
+        while not self._end() and time.perf_counter() < until:
+            os.sched_yield()
         _wait(arrival, seconds)
-        end = self.LENGTH + int.from_bytes(self._frame[: self.LENGTH], "little")
+        end = self._end()
         if rest := bytearray(max(end - self.FRAME, 0)):
             _wait(self._start(self._group.recv, rest, 1), seconds)
-        message = bytes(self._frame[self.LENGTH : end] + rest)
-        with contextlib.suppress(RuntimeError):  # the last words of a rank that has left still count
-            self._listen()
-        return message
+        return bytes(self._frame[self.LENGTH : end] + rest)
 
-    def _listen(self) -> None:
+    def _end(self) -> int:
+        """Zero until gloo begins to fill the frame."""
+        return int.from_bytes(self._frame[: self.LENGTH], "little")
+
+    def _listen(self) -> dist.Work:
         """Gloo holds a message back until its receive has been posted."""
-        self._arrival: dist.Work | None = self._start(self._group.recv, self._frame, 0)
+        if self._arrival is None:
+            self._frame[: self.LENGTH] = bytes(self.LENGTH)
+            self._arrival = self._start(self._group.recv, self._frame, 0)
+        return self._arrival
 
     def _start(self, transfer: Any, data: bytearray, tag: int) -> dist.Work:
         with profiled(False):
