@@ -30,11 +30,12 @@ import spmd_compiler
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime import agreement, comparisons, shortcut
 from spmd_compiler.runtime.meeting import Channel
+from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.runtime.turns import Turns
 from spmd_compiler.runtime.watched import Watched
 from spmd_compiler.runtime.world import join_world
 
-TURNS, STEPS = 10, 50
+TURNS, STEPS = 8, 40
 INPUTS = [
     Watched(0, "a leaf"),
     Watched(1, "a result", computed=True),
@@ -223,17 +224,30 @@ def time_ways(step: Callable[[], object]) -> dict[str, list[float]]:
     return seconds
 
 
-def time_this_rank() -> None:
-    """The model sends nothing, since a gloo collective's time varies by more than a meeting takes."""
-    dist.init_process_group("gloo")
+def empty_step() -> Callable[[], object]:
+    """Two calls of a graph that does nothing, so ranks arrive together and their caches stay warm."""
+    position, x = MeshPosition((2,), (dist.get_rank(),), {}), torch.ones(64)
+    graph = agreement.AgreedGraph(lambda _: (), {}, INPUTS[:1], [], Options(), position, join_world().channel_of(None))
+    return lambda: (graph(x), graph(x))
+
+
+def model_step() -> Callable[[], object]:
+    """It sends nothing, since a gloo collective's time varies by more than a meeting takes."""
     model, mask = spmd_compiler.compile(lambda x, mask: (x * mask).sin()), torch.ones(64)
     x = distribute_tensor(torch.ones(8, 64), init_device_mesh("cpu", (2,)), [Shard(0)]).requires_grad_()
-    seconds, rows = time_ways(lambda: model(x, mask).backward(x.detach())), []
-    for way, times in seconds.items():
-        pairs = ((average(times), average(seconds["none"])) for average in (statistics.median, statistics.mean))
-        rows.append([way, *(1000 * figure for own, base in pairs for figure in (own, own - base))])
+    return lambda: model(x, mask).backward(x.detach())
+
+
+def time_this_rank() -> None:
+    dist.init_process_group("gloo")
+    rows = []
+    for name, make_step in {"two empty calls": empty_step, "forward and backward": model_step}.items():
+        seconds = time_ways(make_step())
+        for way, times in seconds.items():
+            pairs = ((average(times), average(seconds["none"])) for average in (statistics.median, statistics.mean))
+            rows.append([name, way, *(1000 * figure for own, base in pairs for figure in (own, own - base))])
     if dist.get_rank() == 0:
-        columns = "meetings", "median step, ms", "added", "mean step, ms", "added"
+        columns = "step", "meetings", "median, ms", "added", "mean, ms", "added"
         print(tabulate(rows, columns, tablefmt="github", floatfmt=".2f"))
     dist.barrier()
     dist.destroy_process_group()
