@@ -106,7 +106,9 @@ def compile_rank(
 
 
 def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
-    patches = dict(options.inductor) | torch_private.protecting_parts_of_concatenations(options.inductor)
+    # Inductor stores a shared value once it reads over four buffers. A norm reads five, and four of them are tiny.
+    patches = {"realize_reads_threshold": 7, **options.inductor}
+    patches |= torch_private.protecting_parts_of_concatenations(patches)
     patches |= torch_private.keeping_order_of_calls(patches)
     if wiring.point_to_point:
         torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
