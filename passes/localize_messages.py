@@ -15,7 +15,7 @@ from spmd_compiler.ir import rowwise
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.sharding.placements import SUM, Halo, Overlap, Shard, local_shape
-from spmd_compiler.transport.trades import Collective, Parcel
+from spmd_compiler.transport.trades import Collective, Parcel, Trade
 from spmd_compiler.transport.transfers import Transfer
 
 Tensor = torch.Tensor
@@ -58,7 +58,8 @@ class Messages:
 
     def start(self, carrier: fx.Node) -> None:
         """Send its tensors and those of its passengers."""
-        trades, numbers = [], {}
+        trades: list[Trade] = []
+        numbers = {}
         for node in self.passengers[carrier]:
             if (ride := ir.ride_of(node)) and ride.summed_through:
                 self._sum_before_sending(node, ride.summed_through)

@@ -53,6 +53,6 @@ def _behind_views(node: fx.Node) -> fx.Node:
     return node
 
 
-def _stored(op: torch_private.Op, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _stored(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     result = op(*args, **kwargs)
     return torch_private.materialized(result, result.stride())

@@ -148,7 +148,8 @@ def _timeline(
     for run in runs:
         if run.stored:
             dying.setdefault(run.last_use, []).append(size(run.node))
-    live, points = 0, []
+    live = 0
+    points: list[tuple[fx.Node, int]] = []
     turn = next((run for run in runs if ir.is_backward(run.node) and run.kind is not Kind.GIVEN), None)
     for run in runs:
         if run is turn and points:  # what waits for the backward, without the last op's workspace

@@ -49,7 +49,7 @@ def is_rowwise(node: fx.Node, axis: int) -> bool:
         return False
     value, layout = ir.value_of(node), ir.layout_of(node)
     is_float = value.dtype in FLOATS or all(ir.value_of(x).dtype in FLOATS for x in operands)
-    return (
+    return bool(
         is_float
         and all(map(is_resting, layout))
         and all(ir.value_of(x).dtype in (*FLOATS, torch.bool) for x in (node, *operands))
