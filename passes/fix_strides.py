@@ -4,7 +4,8 @@
              y = convolution(h, w)                     y = convolution(h, w)
 
 Inductor gives a permuted view the stride 0 in a dimension of size 1, such as the batch of one huge image. ATen then
-takes the tensor for channels-first, copies it, and runs a depthwise convolution without cuDNN. Inductor also
+takes the tensor for channels-first, copies it, and runs a depthwise convolution without cuDNN. A slice it
+copies anew in each call. Inductor also
 copies the operands of a weight's gradient into that gradient's order, which for a depthwise weight is ambiguous.
 And it may reorder or pad a result of attention, whose strides one backward kernel does not read.
 """
@@ -19,7 +20,7 @@ from torch import fx
 from spmd_compiler import ir, torch_private
 from spmd_compiler.kernels import gpu
 from spmd_compiler.local.fused_attention import KERNELS, TOKENS_FIRST
-from spmd_compiler.local.memory_order import channels_last, has_strides_of, is_channels_last
+from spmd_compiler.local.memory_order import dim_order, has_strides_of, is_channels_last
 
 aten = torch.ops.aten
 ACTIVATIONS = {aten.convolution.default: 1, aten.convolution_backward.default: 2}  # how many operands, from the first
@@ -29,10 +30,14 @@ def fix_strides(graph: fx.Graph) -> None:
     fixed: dict[fx.Node, fx.Node] = {}
     for node in [node for node in graph.nodes if node.target in ACTIVATIONS]:
         for position, x in enumerate(node.args[: ACTIVATIONS[node.target]]):
-            if getattr(x.target, "is_view", False) and _is_gpu_channels_last(ir.value_of(x)):
-                if x not in fixed:
-                    fixed[x] = _stored(x, channels_last(ir.value_of(x).ndim))
-                node.update_arg(position, fixed[x])
+            if getattr(x.target, "is_view", False) and ir.value_of(x).is_cuda:
+                order = dim_order(ir.value_of(x))
+                if x not in fixed and (_is_gpu_channels_last(ir.value_of(x)) or not _is_dense(x, order)):
+                    fixed[x] = _stored(x, order)
+                node.update_arg(position, fixed.get(x, x))
+    for x, stored in fixed.items():
+        if _is_dense(x, dim_order(ir.value_of(x))):  # the backward finds it as the forward has kept it
+            graph.output_node().replace_input_with(x, stored)
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         x, weight = (ir.value_of(operand) for operand in node.args[1:3])
         if _is_gpu_channels_last(x) and weight.shape[1] == 1:
@@ -53,12 +58,16 @@ def _dense(x: fx.Node, order: tuple[int, ...]) -> torch.Tensor:
         return torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
 
 
+def _is_dense(x: fx.Node, order: tuple[int, ...]) -> bool:
+    return has_strides_of(ir.value_of(x), _dense(x, order))
+
+
 def _arrives_in_order(x: fx.Node, order: tuple[int, ...]) -> bool:
     """Only the strides of a graph's inputs are certain."""
     base = x
     while getattr(base.target, "is_view", False):
         base = base.all_input_nodes[0]
-    return base.op == "placeholder" and has_strides_of(ir.value_of(x), _dense(x, order))
+    return base.op == "placeholder" and _is_dense(x, order)
 
 
 def _stored(x: fx.Node, order: tuple[int, ...]) -> fx.Node:

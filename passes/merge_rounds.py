@@ -6,7 +6,7 @@
              g = halo_exchange(terms)                           g = halo_exchange(terms)         waits for s
              s = redistribute(sum(g * x))                       s = redistribute(sum(g * x))     carries strips of terms
 
-The graph stays as it is: a message only notes its carrier. Strips that leave early are those of earlier tensors, and
+No node is added: a message only notes its carrier. Strips that leave early are those of earlier tensors, and
 their reader applies the pointwise ops in between. Strips that leave late are first summed by the rank that made them.
 """
 
@@ -129,8 +129,8 @@ class _Rounds:
     def _send_late(self, message: fx.Node, carrier: fx.Node) -> bool:
         if not self._can_share(message, carrier) or _fetches(carrier):
             return False
-        waiting = {message: None}
-        for node in self.nodes[self.places[message] + 1 : self.places[carrier]]:
+        waiting, between = {message: None}, self.nodes[self.places[message] + 1 : self.places[carrier]]
+        for node in between:
             if any(operand in waiting for operand in node.all_input_nodes):
                 if kind_of(node) not in (Kind.VIEW, Kind.FUSED, Kind.REDUCTION):
                     return False
@@ -144,6 +144,9 @@ class _Rounds:
         if not self._board(message, ir.Ride(carrier, summed_through=through)):
             return False
         self.postponed.update(waiting)
+        for node in reversed(between):
+            if node.target is ir.reduce_bucket:  # the round would queue behind it
+                carrier.append(node)
         return True
 
     def _is_summed(self, message: fx.Node, through: tuple[fx.Node, ...], carrier: fx.Node) -> bool:

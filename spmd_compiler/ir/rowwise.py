@@ -59,7 +59,7 @@ def is_rowwise(node: fx.Node, axis: int) -> bool:
 
 
 def is_addition(node: fx.Node) -> bool:
-    return node.target is aten.add.Tensor and len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1
+    return node.target is aten.add.Tensor and len(node.args) == 2 and node.kwargs in ({}, {"alpha": 1})
 
 
 def is_linear(node: fx.Node, varying: Container[fx.Node]) -> bool:

@@ -1,6 +1,7 @@
 """Interprets the Triton kernels that Inductor writes. With MOCK_CUBIN=1, ptxas also assembles them."""
 
 import contextlib
+import math
 import copy
 import os
 import types
@@ -124,7 +125,9 @@ def run(self, *given, stream, **kwargs):
         assert isinstance(value, float) or value % 16 == 0, f"misaligned address: argument {at} of {self.fn.__name__}"
     results = [x for name, x in zip(self.fn.arg_names, args) if "out_ptr" in name]
     sizes = [f"{str(x.dtype).removeprefix('torch.')}:{x.numel()}" for x in results]
-    note("triton", self.fn.__name__, sum(x.numel() * x.itemsize for x in results), *sizes)
+    # A kernel that updates a few rows in place stores no more elements than it loops over.
+    loops = math.prod(x for name, x in zip(self.fn.arg_names, args) if name.endswith("numel"))
+    note("triton", self.fn.__name__, sum(min(x.numel(), loops) * x.itemsize for x in results), *sizes)
     if not state.dry:
         with plainly():
             hosts = list(map(on_host, args))
