@@ -1,8 +1,8 @@
 """Interprets the Triton kernels that Inductor writes. With MOCK_CUBIN=1, ptxas also assembles them."""
 
 import contextlib
-import math
 import copy
+import math
 import os
 import types
 
