@@ -58,7 +58,7 @@ def _keep_channels_last(graph: fx.Graph) -> None:
         elif (form := _kernels(node).channels_last_forms.get(node.target)) and ir.value_of(node).dtype == torch.float32:
             joins_branches = ir.is_backward(node) and len(node.users) > 1
             if joins_branches if node.target is aten.add.Tensor else ndim == 4:
-                ir.note(node, ir.KernelChoice(form))
+                ir.note(node, ir.KernelChoice(form, stored=True))
 
 
 def _absorb_activations(graph: fx.Graph) -> None:

@@ -13,6 +13,7 @@ from torch import fx
 from spmd_compiler import torch_private
 from spmd_compiler.backend import cache_keys, inductor_forms, plan_records
 from spmd_compiler.backend.plan_records import PlanRecord
+from spmd_compiler.cost.memory import MAX_SHARED_READS
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
 from spmd_compiler.options.parse import Options
@@ -106,8 +107,7 @@ def compile_rank(
 
 
 def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
-    # Inductor stores a shared value once it reads over four buffers. A norm reads five, and four of them are tiny.
-    patches = {"realize_reads_threshold": 7, **options.inductor}
+    patches = {"realize_reads_threshold": MAX_SHARED_READS, **options.inductor}
     patches |= torch_private.protecting_parts_of_concatenations(patches)
     patches |= torch_private.keeping_order_of_calls(patches)
     if wiring.point_to_point:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,7 +13,13 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.cost.timing import local_bytes
+from spmd_compiler.sharding.placements import Halo, Overlap
 from spmd_compiler.sharding.routes import step_bytes
+
+# Inductor stores a value that reads more buffers than this, or on a CPU has one of these ops and several readers.
+MAX_READS = 8
+MAX_SHARED_READS = 7  # our setting: a norm reads five, of which four are tiny
+SLOW_OPS = re.compile(r"(exp|log\d*|sigmoid|tanh|(silu|softplus|mish|elu)(_backward)?)\.default")
 
 
 @dataclass(eq=False)
@@ -22,10 +30,19 @@ class _Run:
     kind: Kind
     inputs: list[_Run]
     position: int
-    epoch: int  # Inductor fuses only between two library calls
+    backward: bool
     stored: bool = False
+    shares_exponential: bool = False
+    readers: list[_Run] = field(default_factory=list)
     buffers: set[_Run] = field(default_factory=set)  # the stored values that reading this one reads
     last_use: int = 0
+
+    @property
+    def is_call(self) -> bool:
+        """Whether it ends a stretch of loops. A halo that is joined again, or that has left early, sends nothing."""
+        step, ride = ir.step_of(self.node), ir.ride_of(self.node)
+        sends = step and step.communicates and self.backward == ir.is_backward(self.node) and not ride
+        return self.kind in (Kind.KERNEL, Kind.MESSAGE) or bool(sends and self.kind is not Kind.VIEW)
 
     @property
     def base(self) -> _Run:
@@ -91,13 +108,11 @@ def one_device_timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
 def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:
     """The runs in order, by node and by whether they are in the backward."""
     runs: dict[tuple[fx.Node, bool], _Run] = {}
-    epoch = 0
 
     def key(node: fx.Node, backward: bool) -> tuple[fx.Node, bool]:
         return node, ir.is_backward(node) or (backward and ir.info(node).recomputed)
 
     def run(root: fx.Node, backward: bool) -> None:
-        nonlocal epoch
         pending = [root]
         while pending:
             node = pending[-1]
@@ -105,10 +120,9 @@ def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tupl
             if missing := [source for source, phase in sources if (source, phase) not in runs]:
                 pending += reversed(missing)
             elif key(pending.pop(), backward) not in runs:
-                step = ir.step_of(node)
-                is_call = kind(node) in (Kind.KERNEL, Kind.MESSAGE) or bool(step and step.communicates)
-                epoch += is_call and kind(node) is not Kind.VIEW
-                runs[key(node, backward)] = _Run(node, kind(node), [runs[each] for each in sources], len(runs), epoch)
+                runs[key(node, backward)] = _Run(
+                    node, kind(node), [runs[each] for each in sources], len(runs), backward
+                )
                 # An op's results exist as soon as it has run.
                 pending += [
                     user
@@ -121,7 +135,6 @@ def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tupl
         for node in nodes:
             if ir.is_backward(node) == backward:
                 run(node, backward)
-        epoch += 1
     return runs
 
 
@@ -131,49 +144,86 @@ def _timeline(
     size: Callable[[fx.Node], int],
     scratch: Callable[[fx.Node], int],
 ) -> list[tuple[fx.Node, int]]:
-    runs = list(schedule.values())
+    runs, on_cpu = list(schedule.values()), not program.machine.has_gpus
     results = [schedule[node, ir.is_backward(node)] for node in program.graph.output_node().all_input_nodes]
-    _mark_stored(runs, results, size)
-    for run in runs:
-        read = set().union(*(source.buffers for source in run.inputs))
-        is_done = run.node.target is ir.reduce_bucket
-        run.buffers, run.last_use = {run} if run.stored else set() if is_done else read, run.position
-        if run.stored or run.kind in (Kind.KERNEL, Kind.MESSAGE):
-            for buffer in read:
-                buffer.last_use = run.position
+    _mark_needed(runs, results, size)
+    _follow_reads(runs, on_cpu)
     for run in (*(run for run in runs if run.kind is Kind.GIVEN), *(result.base for result in results)):
         run.last_use = len(runs)
 
-    dying: dict[int, list[int]] = {}
+    dying: dict[int, list[_Run]] = defaultdict(list)
     for run in runs:
         if run.stored:
-            dying.setdefault(run.last_use, []).append(size(run.node))
-    live = 0
-    points: list[tuple[fx.Node, int]] = []
-    turn = next((run for run in runs if ir.is_backward(run.node) and run.kind is not Kind.GIVEN), None)
+            dying[run.last_use].append(run)
+    # A bucket exists once its first member is written into it.
+    changes: Counter[int] = Counter()
     for run in runs:
+        if run.node.target is ir.reduce_bucket and len(run.inputs) > 1:
+            first = min((each.base.position for each in run.inputs if each.base.kind is Kind.REDUCTION), default=None)
+            changes[run.position if first is None else first] += scratch(run.node)
+            changes[run.position + 1] -= scratch(run.node)
+    live = freed = 0
+    points: list[tuple[fx.Node, int]] = []
+    turn = next((run for run in runs if run.backward and run.kind is not Kind.GIVEN), None)
+    for run in runs:
+        # On a CPU, all loops between two calls are one function, and Python frees their operands after it.
+        if run.is_call or run is turn or not on_cpu:
+            live, freed = live - freed, 0
         if run is turn and points:  # what waits for the backward, without the last op's workspace
             points.append((points[-1][0], live))
-        born, dead = size(run.node) * run.stored, dying.get(run.position, [])
-        # A pointwise result overwrites an operand that is no longer needed.
-        in_place = born in dead and run.kind is Kind.FUSED and not ir.step_of(run.node)
-        live += born
+        born, dead = size(run.node) * run.stored, dying[run.position]
+        # A pointwise result overwrites an operand that is no longer needed, unless the forward has kept it.
+        spare = [size(each.node) for each in dead if each.backward == run.backward and each is not run]
+        reused = born * (born in spare and run.kind is Kind.FUSED and not ir.step_of(run.node))
+        live += born - reused + changes[run.position]
         if run.kind is not Kind.GIVEN:
             maker = run.node.all_input_nodes[0] if run.node.target is operator.getitem else run.node
-            extra = scratch(maker if run.kind is Kind.KERNEL else run.node)
-            points.append((run.node, live - born * in_place + extra))
-        live -= sum(dead)
+            extra = 0 if maker.target is ir.reduce_bucket else scratch(maker if run.kind is Kind.KERNEL else run.node)
+            points.append((run.node, live + extra))
+        freed += sum(size(each.node) for each in dead) - reused
+        if run.is_call:
+            live, freed = live - freed, 0
     return points
 
 
-def _mark_stored(runs: list[_Run], results: list[_Run], size: Callable[[fx.Node], int]) -> None:
+def _mark_needed(runs: list[_Run], results: list[_Run], size: Callable[[fx.Node], int]) -> None:
+    """Mark the values that must be in memory."""
     for run in runs:
-        run.stored = run.kind not in (Kind.VIEW, Kind.FUSED) and ir.is_tensor(run.node)
+        kernel = ir.info(run.node).kernel
+        run.stored = ir.is_tensor(run.node) and (
+            run.kind not in (Kind.VIEW, Kind.FUSED) or bool(kernel and kernel.stored)
+        )
+        step = ir.step_of(run.node)
         for source in (source.base for source in run.inputs if run.kind is not Kind.VIEW):
+            source.readers.append(run)
             # A broadcast of smaller values is cheaper to compute again than to store.
             is_large = any(size(each.base.node) * 2 >= size(source.node) for each in source.inputs)
-            is_large |= source.node.target is operator.getitem
-            needed = run.kind in (Kind.KERNEL, Kind.MESSAGE) or (run.epoch > source.epoch and is_large)
+            is_kept = run.backward > source.backward and (is_large or source.node.target is operator.getitem)
+            is_added_to = bool(step and isinstance(step.before, Overlap))
+            needed = run.kind in (Kind.KERNEL, Kind.MESSAGE) or is_kept or is_added_to
             source.stored |= needed and ir.is_tensor(source.node)
     for result in results:
         result.base.stored = True
+
+
+def _follow_reads(runs: list[_Run], on_cpu: bool) -> None:
+    """Add the values that Inductor chooses to store, and find the last use of each."""
+    for run in runs:
+        read = set().union(*(source.buffers for source in run.inputs))
+        if run.kind is Kind.FUSED and ir.is_tensor(run.node):
+            # An activation and its derivative share their exponential, which has the size of their operand.
+            run.shares_exponential = on_cpu and sum(_is_slow(reader.node) for reader in run.readers) > 1
+            is_slow = on_cpu and _is_slow(run.node) and not any(each.base.shares_exponential for each in run.inputs)
+            is_shared = len(run.readers) > 1 and (len(read) > MAX_SHARED_READS or is_slow)
+            is_joined = on_cpu and isinstance(getattr(ir.step_of(run.node), "after", None), Halo)
+            run.stored |= run.shares_exponential or is_shared or is_joined or len(read) > MAX_READS
+        run.buffers = {run} if run.stored else set() if run.node.target is ir.reduce_bucket else read
+        run.buffers = run.buffers | (read if run.shares_exponential else set())
+        run.last_use = run.position
+        if run.stored or run.kind in (Kind.KERNEL, Kind.MESSAGE):
+            for buffer in read:
+                buffer.last_use = run.position
+
+
+def _is_slow(node: fx.Node) -> bool:
+    return bool(SLOW_OPS.fullmatch(getattr(node.target, "__name__", "")))

@@ -81,6 +81,7 @@ class KernelChoice:
     workspace_bytes: int = 0
     activated: tuple[int, ...] = ()  # the arguments whose GELU it takes on the way
     absorbed: bool = False  # whether it hands its operand on, and its readers compute it
+    stored: bool = False  # whether it has Inductor store a result that loops would otherwise compute
 
 
 @dataclass(frozen=True)
