@@ -4,10 +4,9 @@
              y = convolution(h, w)                     y = convolution(h, w)
 
 Inductor gives a permuted view the stride 0 in a dimension of size 1, such as the batch of one huge image. ATen then
-takes the tensor for channels-first, copies it, and runs a depthwise convolution without cuDNN. A slice it
-copies anew in each call. Inductor also
-copies the operands of a weight's gradient into that gradient's order, which for a depthwise weight is ambiguous.
-And it may reorder or pad a result of attention, whose strides one backward kernel does not read.
+takes the tensor for channels-first, copies it, and runs a depthwise convolution without cuDNN. It also copies a slice
+anew in each call. Inductor copies the operands of a weight's gradient into that gradient's order, which for a depthwise
+weight is ambiguous. And it may reorder or pad a result of attention, whose strides one backward kernel does not read.
 """
 
 from __future__ import annotations

@@ -126,7 +126,7 @@ class _Rank:
         return self._outputs(traced)
 
     def _visit(self, node: fx.Node) -> None:
-        halo, value = next((x for x in node.all_input_nodes if x not in self.values), None), None
+        halo, value = next((x for x in node.all_input_nodes if _overlaps(x) and x not in self.values), None), None
         if halo:  # it is on its way
             with _tracing_for(node):
                 value = self._convolve_while_waiting(halo, node)

@@ -36,7 +36,7 @@ def store_broadcasts(program: ir.Program) -> None:
                 and set(ir.layout_of(source)) == {REPLICATE}
                 and not ir.info(source).kernel
             ):
-                ir.note(source, ir.KernelChoice(functools.partial(_stored, source.target)))
+                ir.note(source, ir.KernelChoice(functools.partial(_stored, source.target), stored=True))
 
 
 def _is_loop(node: fx.Node) -> bool:

@@ -28,6 +28,9 @@ ALIASES = (aten.detach.default, aten.alias.default)
 def store_in_halos(program: ir.Program) -> None:
     graph = program.graph
     places = {node: place for place, node in enumerate(graph.nodes)}
+    # `merge_rounds` has counted on the strips of these very nodes.
+    sent = {source for node in graph.nodes if (ride := ir.ride_of(node)) for source in ride.sources}
+    aliased = {_without_aliases(source) for source in sent if source.target in ALIASES}
     for halo in graph.find_nodes(op="call_function", target=ir.halo_exchange):
         message, shard = ir.info(halo).communication, halo.all_input_nodes[0]
         if not message or message.overlaps or not isinstance(message.step.after, Halo) or ir.is_backward(halo):
@@ -35,7 +38,7 @@ def store_in_halos(program: ir.Program) -> None:
         back = Step(message.step.axis, message.step.target, message.step.source)
         is_stored = any(user.target is aten.convolution.default for user in halo.users)
         is_checkpointed = any(torch_private.checkpoint_of(each) is not None for each in (shard, halo))
-        if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed:
+        if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed or shard in aliased:
             continue
         readers = [reader for reader in _readers(shard) if reader is not halo]
         if not all(_is_loop(reader) and places[reader] > places[halo] for reader in readers):

@@ -39,6 +39,8 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
     elif node.op in ("placeholder", "get_attr"):
         yield from _mismatches([node] * ir.is_tensor(node), [program.arrival(node)])
     elif step := ir.step_of(node):
+        if ride := ir.ride_of(node):
+            yield from _ride_problems(node, ride)
         yield from _mismatches([*operands, node], [step.source, step.target])
         if step.kind is None or with_placement(step.source, step.axis, step.after) != step.target:
             yield f"no single collective turns [{describe(step.source)}] into [{describe(step.target)}]"
@@ -51,6 +53,13 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
         yield from _mismatches(operands, list(choice.layouts))
         for number, result in ir.results_of(node):
             yield from _mismatches([result], [choice.layouts[choice.operands + number]])
+
+
+def _ride_problems(node: fx.Node, ride: ir.Ride) -> Iterator[str]:
+    if any(source >= ride.carrier or not source.users for source in ride.sources):
+        yield f"it sends strips that do not exist when {ride.carrier.name} leaves"
+    if bool(ride.sources) != (ride.carrier < node):
+        yield f"it is on the wrong side of its carrier, {ride.carrier.name}"
 
 
 def _record_problems(node: fx.Node) -> Iterator[str]:

@@ -18,6 +18,7 @@ from spmd_compiler.options.machines import Machine
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
 from spmd_compiler.sharding.routes import ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
 
+GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
 FUSED_OPS = 4  # that typically share one pass over memory
 
 
@@ -143,7 +144,7 @@ def rim_seconds(convolution: fx.Node, machine: Machine) -> float:
     """What it costs to compute the rows at the rim apart: two calls that read the weights, and joining the result."""
     traffic = 2 * ir.type_of(convolution.all_input_nodes[1]).nbytes
     traffic += local_bytes(ir.type_of(convolution), ir.layout_of(convolution))
-    return 2 * machine.latency + traffic / machine.memory_bandwidth
+    return 2 * (GPU_CALL_SECONDS if machine.has_gpus else CPU_CALL_SECONDS) + traffic / machine.memory_bandwidth
 
 
 def _is_halo(node: fx.Node) -> bool:

@@ -118,7 +118,7 @@ class Planner:
         """Enough of a program to put a price on."""
         if split.is_probe or not self.machine.memory:
             return self.run(split, "bucket_gradients" if split.is_probe else "split_interior")
-        program = self.run(split, "choose_kernels")
+        program = self.run(split, "store_in_halos")
         rematerialize(program)
         return program
 

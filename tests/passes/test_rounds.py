@@ -92,6 +92,15 @@ def test_parallel_branches_share_their_rounds():
     assert riders(plan, "forward") == riders(plan, "backward") == ["halo"]
 
 
+def test_strips_of_an_alias_leave_early_though_its_shard_has_a_halo():
+    def branches(x, narrow, wide):
+        y = x.sin()
+        alias = y.detach()
+        return convolve(y, narrow) + convolve(alias * 2, wide)
+
+    assert riders(simulate(branches, *operands(), tensor(4, 4, 5, 5)), "forward") == ["halo"]
+
+
 def test_nothing_shares_a_round_where_bytes_cost_more_than_latency():
     plan = simulate(residual_blocks(NORMS["batch"]), *operands(), machine=SLOW_LINK)
     assert not riders(plan, "forward") + riders(plan, "backward")
@@ -137,3 +146,11 @@ def test_max_pooling_gives_a_window_of_minus_infinity_its_gradient(dilation):
     for order in (torch.contiguous_format, torch.channels_last):
         leaf = x.clone(memory_format=order).requires_grad_()
         simulate(lambda x: F.max_pool2d(x, 3, 2, 1, dilation), leaf, mesh=(2, 2), shard=(-2, -1))
+
+
+def test_a_channels_last_group_norm_stores_its_factors():
+    x = tensor(2, 8, 32, 48).detach().to(memory_format=torch.channels_last).requires_grad_()
+    simulate(NORMS["group"], x)
+    graph = rank_program(program_of(NORMS["group"], x), (0,)).graph
+    stored = [node for node in graph.nodes if "force_stride_order" in ir.op_name(node) and not ir.is_backward(node)]
+    assert [ir.value_of(node).numel() for node in stored] == [2 * 8] * 2  # a mean and a factor for each channel
