@@ -25,9 +25,26 @@ def run(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
-@contextlib.contextmanager
-def two_namespaces(rate: float) -> Iterator[Link]:
+def throttle(link: Link, rate: float) -> None:
     """`rate` is in bytes a second, each way."""
+    for space in link.namespaces:
+        run(f"tc -n {space} qdisc replace dev wire root tbf rate {rate:.0f}bps burst {BURST_BYTES} limit 64m")
+
+
+def calibrate(link: Link, fast: Contender, blocking: Contender) -> float:
+    """Set and return the rate at which the halos take their share. Gloo does not reach the rate that the link has."""
+    rate = fast.ask("predict")[0]["halo_bytes"] / fast.ask("train", 2)[0][-1][0] / SHARE
+    for _ in range(3):
+        throttle(link, rate)
+        take_turns([fast, blocking], 2, 3)
+        rate *= max((blocking.median / fast.median - 1) / (SHARE / (1 - SHARE)), 0.5)
+        fast.seconds, blocking.seconds = [], []
+    throttle(link, rate)
+    return rate
+
+
+@contextlib.contextmanager
+def two_namespaces() -> Iterator[Link]:
     link = Link([f"spmd-{os.getpid()}-{rank}" for rank in range(2)], "wire", "192.0.2.1")
     with contextlib.ExitStack() as stack:
         for space in link.namespaces:
@@ -38,7 +55,6 @@ def two_namespaces(rate: float) -> Iterator[Link]:
             run(f"ip -n {space} address add 192.0.2.{rank + 1}/24 dev wire")
             run(f"ip -n {space} link set wire up")
             run(f"ip -n {space} link set lo up")
-            run(f"tc -n {space} qdisc add dev wire root tbf rate {rate:.0f}bps burst {BURST_BYTES} limit 64m")
         yield link
 
 
@@ -57,12 +73,10 @@ def main() -> None:
             return contender
 
         fast = started("loopback")
-        take_turns([fast], 3, 3)
-        rate = fast.ask("predict")[0]["halo_bytes"] / (fast.median * SHARE / (1 - SHARE))
-        fast.seconds.clear()
-        link = stack.enter_context(two_namespaces(rate))
+        link = stack.enter_context(two_namespaces())
         blocking = started("slow link, each halo awaited at once", link)
         blocking.ask("await_halos_at_once")
+        rate = calibrate(link, fast, blocking)
         unaware = started("slow link, planned for a fast one", link)
         aware = started("slow link, with its `link_bandwidth`", link, machine={"preset": "cpu", "link_bandwidth": rate})
         contenders = [fast, blocking, unaware, aware]

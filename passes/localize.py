@@ -25,7 +25,7 @@ from spmd_compiler.errors import PlanError
 from spmd_compiler.local import complex_scatters, rows, storage_types, terms
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.site import Site, Tile, identity_of
-from spmd_compiler.passes.localize_messages import Messages
+from spmd_compiler.passes.localize_messages import Adapter, Messages
 from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import Layout, Partial, holds_terms, local_shape
@@ -139,9 +139,9 @@ class _Rank:
                     self.values[node] = value.clone()  # a copy that is a view here would follow the write
 
     def _convolve_while_waiting(self, halo: fx.Node, node: fx.Node) -> torch.Tensor | None:
-        def convolve(x: torch.Tensor) -> torch.Tensor:
-            args, kwargs = ir.map_arguments(node, lambda operand: x if operand is halo else self.values[operand])
-            return self._run_op(node, args, kwargs, is_part=True)
+        def convolve(x: torch.Tensor, bias: torch.Tensor | None, adapt: Adapter) -> torch.Tensor:
+            _, weight, _, *geometry = ir.map_arguments(node, self.values.get)[0]
+            return self._run_op(node, (x, weight, bias, *geometry), {}, adapt)
 
         return None if self._is_idle(node) else self.messages.convolve_while_waiting(halo, node, convolve)
 
@@ -175,7 +175,8 @@ class _Rank:
         dtype = terms.widened(value.dtype) if holds_terms(layout) else value.dtype
         return Tile(ir.type_of(value).shape, dtype, value.device, layout, self.coordinate)
 
-    def _run_op(self, node: fx.Node, args: Any, kwargs: Any, is_part: bool = False) -> Any:
+    def _run_op(self, node: fx.Node, args: Any, kwargs: Any, part: Adapter | None = None) -> Any:
+        """With `part`, it computes only some rows, by the kernel that `part` makes of the op's."""
         choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
         layouts, kernel = iter(choice.layouts[choice.operands :]), _kernel_of(node)
         results = [self._tile(value, next(layouts)) if isinstance(value, torch.Tensor) else None for value in values]
@@ -193,6 +194,8 @@ class _Rank:
                 kernel = storage_types.counting(op)
             elif op in complex_scatters.ON_PAIRS and values[0].is_complex():
                 kernel = complex_scatters.ON_PAIRS[op]
+        if part:
+            kernel = part(kernel or op)
         if _is_never_split(node) or is_random(op) or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
         if op in REGISTRY.local and (
@@ -208,7 +211,7 @@ class _Rank:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
         else:
             result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
-        if not is_part:
+        if not part:
             self._check(node, list(result) if isinstance(result, list | tuple) else [result], results)
         if widened or op in REGISTRY.local:  # a Python number in a rank's own form may have promoted the type
             return _in_type_of(results[0], result) if ir.is_tensor(node) else list(map(_in_type_of, results, result))

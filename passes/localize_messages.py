@@ -20,6 +20,7 @@ from spmd_compiler.transport.transfers import Transfer
 
 Tensor = torch.Tensor
 Strips = list[Tensor]
+Adapter = Callable[[Any], Any]  # from one kernel to another
 Windows = tuple[int, object]  # an axis, and the rows that each of its ranks reads
 
 
@@ -128,26 +129,43 @@ class Messages:
             else:  # the owner of those rows counts the other operand
                 theirs[each] = [strip.to(ir.value_of(each).dtype) for strip in next(iter(varying.values()))]
 
-    def convolve_while_waiting(
-        self, halo: fx.Node, node: fx.Node, convolve: Callable[[Tensor], Tensor]
-    ) -> Tensor | None:
+    def convolve_while_waiting(self, halo: fx.Node, node: fx.Node, convolve: Callable[..., Tensor]) -> Tensor | None:
         """The convolution `node` of a halo that has been started. None if all its rows need strips."""
-        transfer, shard = self.transfer(halo), self.values[halo.all_input_nodes[0]]
-        window, weight = transfer.window, self.values[node.args[1]]  # type: ignore[index]
-        stride, dilation = (_along(node.args[at], window.dim) for at in (3, 5))
-        reach = dilation * (weight.shape[window.dim] - 1) + 1
+        window, shard = self.transfer(halo).window, self.values[halo.all_input_nodes[0]]
+        _, weight, bias, strides, _, dilations, *_ = ir.map_arguments(node, self.values.get)[0]
+        dim = window.dim
+        stride, reach = _along(strides, dim), _along(dilations, dim) * (weight.shape[dim] - 1) + 1
         own, length = window.exchange.own_span(window.rank), sum(len(piece.rows) for piece in window.pieces)
         first, last, count = -(-own.start // stride), (own.stop - reach) // stride + 1, (length - reach) // stride + 1
         if first >= last or not shard.numel():
             return None
 
-        def rows_between(start: int, stop: int, strips: Strips) -> Tensor:
-            return convolve(window.join(shard, strips, span=range(start * stride, (stop - 1) * stride + reach)))
+        def rows_between(start: int, stop: int, strips: Strips, bias: Tensor | None) -> Tensor:
+            x = window.join(shard, strips, span=range(start * stride, (stop - 1) * stride + reach))
+            return convolve(x, bias, lambda kernel: kernel)
 
-        interior = rows_between(first, last, [])
-        rim = functools.partial(rows_between, strips=self.strips_for(halo))
-        parts = [*([rim(0, first)] if first else []), interior, *([rim(last, count)] if last < count else [])]
-        return rows.join(parts, interior, window.dim)
+        if stride == 1 and first == count - last and count == len(own) == shard.shape[dim]:
+            # Zeros stand in for the strips, and the rim is overwritten. That saves joining the result.
+            is_wide = shard.dtype in (torch.float32, torch.float64)  # narrower sums would be rounded twice
+            early, late = (None, bias) if is_wide else (bias, None)
+            y, strips = convolve(shard, early, functools.partial(_padded, dim, first)), self.strips_for(halo)
+            for start in (0, last) if first else ():
+                y = rows.put_at(y, dim, start, rows_between(start, start + first, strips, early))
+            return y if late is None else y + late.view([-1] + [1] * (y.ndim - 2))
+        interior, strips = rows_between(first, last, [], bias), self.strips_for(halo)
+        before = [rows_between(0, first, strips, bias)] if first else []
+        after = [rows_between(last, count, strips, bias)] if last < count else []
+        return rows.join([*before, interior, *after], interior, dim)
+
+
+def _padded(dim: int, size: int, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A convolution's kernel, with `size` zeros at both ends of `dim`."""
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, strides: Any, padding: Any, *rest: Any) -> Tensor:
+        padding = [size if each == dim else _along(padding, each) for each in range(2, x.ndim)]
+        return kernel(x, weight, bias, strides, padding, *rest)
+
+    return convolve
 
 
 def _sources(node: fx.Node) -> tuple[fx.Node, ...]:

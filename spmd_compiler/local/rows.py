@@ -64,11 +64,14 @@ def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.T
     return join([len(p.rows) if p.owner is None else take(x, dim, p.rows) for p in pieces], x, dim, fill)
 
 
+def put_at(x: torch.Tensor, dim: int, start: int, part: torch.Tensor) -> torch.Tensor:
+    """`x` with `part` from row `start` on. Inductor does it in place, and so touches no other row."""
+    index = torch.arange(start, start + part.shape[dim], device=x.device)
+    return torch.ops.aten.index_put(x, [*[None] * dim, index], part)
+
+
 def add_at(x: torch.Tensor, dim: int, start: int, term: torch.Tensor) -> torch.Tensor:
-    """`x` with `term` added from row `start` on. Inductor does it in place, and so touches no other row."""
-    span = range(start, start + term.shape[dim])
-    index = torch.arange(span.start, span.stop, device=x.device)
-    return torch.ops.aten.index_put(x, [*[None] * dim, index], take(x, dim, span) + term)
+    return put_at(x, dim, start, take(x, dim, range(start, start + term.shape[dim])) + term)
 
 
 def add_rows(

@@ -115,7 +115,9 @@ def test_a_residual_is_read_from_its_halo():
         assert [node.name for node in plan.nodes if halo.inputs[0] in node.inputs] == [halo.name]
 
 
-@pytest.mark.parametrize(("kernel", "stride", "dilation", "width"), [(3, 1, 1, 25), (4, 2, 1, 41), (3, 3, 2, 50)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "width"), [(3, 1, 1, 25), (5, 1, 1, 25), (4, 2, 1, 41), (3, 3, 2, 50)]
+)
 def test_on_a_slow_link_a_convolution_runs_before_its_halo_is_awaited(kernel, stride, dilation, width):
     def function(x, weight, bias):
         return F.conv2d(x.sin(), weight, bias, stride, 2, dilation)
@@ -125,6 +127,17 @@ def test_on_a_slow_link_a_convolution_runs_before_its_halo_is_awaited(kernel, st
     hidden, awaited = (calls(program_of(function, *args, machine=each), 1)[:3] for each in (SLOW_LINK, "cpu"))
     assert hidden == ["all_to_all_single", "convolution", "wait_tensor"]
     assert awaited == ["all_to_all_single", "wait_tensor", "convolution"]
+
+
+@pytest.mark.parametrize("mesh", [(3,), (2, 2)])
+@pytest.mark.parametrize(("groups", "dilation"), [(1, 1), (4, 2)])
+def test_an_overlapped_convolution_that_keeps_its_size_overwrites_its_rim(mesh, groups, dilation):
+    layer = torch.nn.Conv2d(4, 4, 3, 1, dilation, dilation, groups).double()
+    model, x = torch.nn.Sequential(torch.nn.Tanh(), layer), tensor(2, 4, 21, 25)
+    options = {"machine": SLOW_LINK, "mesh": mesh, "shard": (-2, -1)[-len(mesh) :]}
+    assert simulate(model, x, **options).hidden_seconds > 0
+    graph = rank_program(program_of(model, x, **options), (0,) * len(mesh)).graph
+    assert [ir.op_name(node) for node in graph.nodes if not ir.is_backward(node)].count("aten.index_put") == 2
 
 
 def test_only_what_compute_covers_is_predicted_to_be_hidden():
