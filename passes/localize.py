@@ -353,5 +353,7 @@ def _describe(new: fx.Node, source: fx.Node) -> None:
         torch_private.tag_recomputed(new)
     torch_private.tag_phase(new, info.origin.backward)
     ir.inherit(new, source)
-    if new.target in collectives.COLLECTIVES:
+    # The partitioner rates a residual sum as high as its two terms, and might keep those instead.
+    is_sum = new.target is source.target is torch.ops.aten.add.Tensor and not (info.recomputed or info.origin.backward)
+    if is_sum or new.target in collectives.COLLECTIVES:
         torch_private.tag_saved(new)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from spmd_compiler import ir
@@ -148,6 +150,7 @@ def _timeline(
     results = [schedule[node, ir.is_backward(node)] for node in program.graph.output_node().all_input_nodes]
     _mark_needed(runs, results, size)
     _follow_reads(runs, on_cpu)
+    _postpone_weight_gradients(runs)
     for run in (*(run for run in runs if run.kind is Kind.GIVEN), *(result.base for result in results)):
         run.last_use = len(runs)
 
@@ -155,12 +158,12 @@ def _timeline(
     for run in runs:
         if run.stored:
             dying[run.last_use].append(run)
-    # A bucket exists once its first member is written into it.
+    # A bucket exists once a loop writes a member into it: a sum, such as the gradient of a bias.
     changes: Counter[int] = Counter()
     for run in runs:
         if run.node.target is ir.reduce_bucket and len(run.inputs) > 1:
-            first = min((each.base.position for each in run.inputs if each.base.kind is Kind.REDUCTION), default=None)
-            changes[run.position if first is None else first] += scratch(run.node)
+            sums = [x.base for x in run.inputs if x.base.kind is Kind.REDUCTION or len(ir.type_of(x.node).shape) == 1]
+            changes[min(each.position for each in (*sums, run))] += scratch(run.node)
             changes[run.position + 1] -= scratch(run.node)
     live = freed = 0
     points: list[tuple[fx.Node, int]] = []
@@ -223,6 +226,15 @@ def _follow_reads(runs: list[_Run], on_cpu: bool) -> None:
         if run.stored or run.kind in (Kind.KERNEL, Kind.MESSAGE):
             for buffer in read:
                 buffer.last_use = run.position
+
+
+def _postpone_weight_gradients(runs: list[_Run]) -> None:
+    """A convolution finds its weight's gradient while the next message travels, so its operands live until then."""
+    calls = [run for run in runs if run.is_call and run.node.target is not operator.getitem]
+    for run, following in itertools.pairwise(calls):
+        if run.node.target is torch.ops.aten.convolution_backward.default and ir.step_of(following.node):
+            for buffer in set().union(*(source.buffers for source in run.inputs)):
+                buffer.last_use = max(buffer.last_use, following.position - 1)
 
 
 def _is_slow(node: fx.Node) -> bool:

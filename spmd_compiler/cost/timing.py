@@ -141,7 +141,7 @@ def local_seconds(node: fx.Node, machine: Machine) -> float:
 
 
 def rim_seconds(convolution: fx.Node, machine: Machine) -> float:
-    """What it costs to compute the rows at the rim apart: two calls that read the weights, and a pass over the result."""
+    """The cost of computing the rows at the rim apart: two calls that read the weights, and a pass over the result."""
     traffic = 2 * ir.type_of(convolution.all_input_nodes[1]).nbytes
     traffic += local_bytes(ir.type_of(convolution), ir.layout_of(convolution))
     return 2 * (GPU_CALL_SECONDS if machine.has_gpus else CPU_CALL_SECONDS) + traffic / machine.memory_bandwidth

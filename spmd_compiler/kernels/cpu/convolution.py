@@ -168,10 +168,13 @@ def _(x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation
     return x.new_empty(len(x), *space, len(weight)).movedim(-1, 1)
 
 
+def _is_plain_volume(x: Tensor, geometry: Geometry) -> bool:
+    return x.ndim == 5 and geometry.groups == 1 and not geometry.transposed and torch.backends.mkldnn.is_available()
+
+
 def _takes_slow_path(x: Tensor, geometry: Geometry) -> bool:
     """ATen judges a volume's size without its width, and unfolds those that it takes for small."""
-    is_plain = x.ndim == 5 and geometry.groups == 1 and not geometry.transposed
-    return is_plain and len(x) == 1 and math.prod(x.shape[:4]) <= 20480 and torch.backends.mkldnn.is_available()
+    return _is_plain_volume(x, geometry) and len(x) == 1 and math.prod(x.shape[:4]) <= 20480
 
 
 def _is_miscomputed(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
@@ -184,7 +187,7 @@ def _is_miscomputed(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
 def _convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     if _is_miscomputed(x, weight, geometry):
         return _convolve(x, weight, geometry._replace(stride=[*geometry.stride[:-1], 1]))[..., :1]
-    if _takes_slow_path(x, geometry):
+    if _is_plain_volume(x, geometry):  # Inductor's own call would have the loops before it store channels-first
         return _onednn_convolution(as_channels_last(x), as_channels_last(weight), *geometry[:3])
     return aten.convolution(as_channels_last(x), as_channels_last(weight), None, *geometry)
 
