@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import simulate, tensor, traced
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from spmd_compiler import ir
 from spmd_compiler.options.parse import parse_options
@@ -167,3 +168,15 @@ def test_a_channels_last_group_norm_stores_its_factors():
     graph = rank_program(program_of(NORMS["group"], x), (0,)).graph
     stored = [node for node in graph.nodes if "force_stride_order" in ir.op_name(node) and not ir.is_backward(node)]
     assert [ir.value_of(node).numel() for node in stored] == [2 * 8] * 2  # a mean and a factor for each channel
+
+
+def test_the_forward_keeps_a_residual_sum_and_not_its_terms():
+    def function(x, weight):
+        x = (convolve(x, weight) + convolve(x, weight.sin())) / 1
+        return convolve(F.silu(F.group_norm(x, 2)), weight)
+
+    joint = rank_program(program_of(function, *operands(48)), (1,))
+    forward, _ = min_cut_rematerialization_partition(joint, [], num_fwd_outputs=1)
+    kept = [ir.op_name(node) for node in forward.graph.output_node().args[0][1:]]
+    assert "aten.convolution" not in kept
+    assert kept.count("aten.add.Tensor") + kept.count("aten.div.Tensor") == 1
