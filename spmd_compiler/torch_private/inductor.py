@@ -133,7 +133,9 @@ def _chain_calls(nodes: Any) -> Any:
     call = None
     for node in nodes:
         is_call = isinstance(node.node, ir.ExternKernel) and type(node.node) is not ir.MultiOutput
-        is_part = any(isinstance(each.node.get_output_spec(), ir.NonOwningLayout) for each in node.get_outputs())
+        # Not a flat bucket's parts: fused with an early sum, one would drag all calls ahead of the other sums.
+        layouts = (each.node.get_output_spec() for each in node.get_outputs())
+        is_part = any(isinstance(layout, ir.NonOwningLayout) and len(layout.size) > 1 for layout in layouts)
         if call and (is_call or is_part):
             name = next(iter(call.get_buffer_names()))
             node.add_fake_dep(dependencies.WeakDep(name, mutating_buf=name, is_fake=True))
