@@ -55,13 +55,14 @@ def prediction(shape: tuple[int, ...], ranks: int) -> list[str]:
         f"{'x'.join(map(str, plan.mesh))} on {', '.join(map(str, plan.shard))}" + ", with a move" * bool(plan.moves),
         f"{1e3 * plan.compute_seconds:.0f}",
         f"{1e3 * plan.communication_seconds:.0f}",
+        f"{1e3 * plan.hidden_seconds:.0f}",
         f"{plan.peak_bytes_per_rank / 2**30:.1f}",
     ]
 
 
 def print_predictions() -> None:
     cases = [(FULL.input_shape, n) for n in (4, 16, 64)] + [((1, 3, 16384, 16384), n) for n in (64, 256, 1024)]
-    columns = "input", "GPUs", "mesh and dimensions", "compute ms", "communication ms", "peak GiB"
+    columns = "input", "GPUs", "mesh and dimensions", "compute ms", "communication ms", "of which hidden", "peak GiB"
     print(tabulate([prediction(*case) for case in cases], columns, "github", disable_numparse=True))
 
 

@@ -24,7 +24,7 @@ def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
         if peaks and peaks[1] > ranks * limit and ranks < MAX_RANKS:
             continue
         mesh = _mesh_of(planner, ranks)
-        program = planner.run(planner.choose_split(mesh), "choose_kernels")
+        program = planner.run(planner.choose_split(mesh), "store_in_halos")
         state = optimizer_states * memory.trained_bytes(program)
         try:
             rematerialize(program, planner.options.memory_budget)

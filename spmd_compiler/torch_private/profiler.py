@@ -20,14 +20,14 @@ def profiled(is_shown: bool) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _switched(is_shown: bool) -> Iterator[None]:
-    was_shown, _thread.is_shown = getattr(_thread, "is_shown", True), is_shown  # torch cannot be asked
+    outer, _thread.is_shown = getattr(_thread, "is_shown", None), is_shown  # torch cannot be asked
     _set_recording(is_shown)
     try:
         yield
     finally:
         node: Any = torch._C._current_autograd_node()
-        _thread.is_shown = was_shown
-        _set_recording(was_shown and not (node and node.metadata.get("unprofiled")))
+        _thread.is_shown = outer
+        _set_recording(not (node and node.metadata.get("unprofiled")) if outer is None else outer)
 
 
 def unprofile_nodes(nodes: Iterable[Any], end: type) -> None:

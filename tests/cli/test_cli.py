@@ -111,12 +111,12 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(dump):
 
 def test_fit_finds_the_fewest_ranks(dump):
     common = "--input", "1x3x4096x4096", "--dtensors"
-    peaks = {n: as_json(dump, *common, "--ranks", str(n))["peak_bytes_per_rank"] for n in (5, 6)}
-    assert as_json(dump, *common, "--fit", str(peaks[6]))["fit"]["ranks"] == 6
-    assert as_json(dump, *common, "--fit", str(peaks[6]), "--optimizer", "adam")["fit"]["ranks"] > 6
+    peaks = {n: as_json(dump, *common, "--ranks", str(n))["peak_bytes_per_rank"] for n in (5, 6, 7)}
+    assert as_json(dump, *common, "--fit", str(peaks[7]))["fit"]["ranks"] == 7
+    assert as_json(dump, *common, "--fit", str(peaks[7]), "--optimizer", "adam")["fit"]["ranks"] > 7
     assert as_json(dump, *common, "--fit", "40GiB")["mesh"] == [1]
-    assert peaks[5] > peaks[6]
-    assert as_json(dump, *common, "--fit", "40GiB", "--memory-budget", str(peaks[6] // 4))["fit"]["ranks"] > 16
+    assert min(peaks[5], peaks[6]) > peaks[7]
+    assert as_json(dump, *common, "--fit", "40GiB", "--memory-budget", str(peaks[7] // 4))["fit"]["ranks"] > 16
 
 
 PRINTING = """

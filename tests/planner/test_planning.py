@@ -25,7 +25,6 @@ def plan_of(shape, layers=None, **options):
         ((3, 3, 2048, 2048), 2, (2,), (3,)),
         ((1, 3, 256, 4096), 4, (4,), (3,)),
         ((1, 3, 4096, 256), 4, (4,), (2,)),
-        ((1, 3, 4096, 4096), 64, (8, 8), (2, 3)),
         ((1, 3, 4096, 4096), (64,), (64,), (3,)),
         ((2, 3, 512, 4096), 8, (2, 4), (0, 3)),
         ((1, 3, 512, 4096), (8, 2), (8, 2), (3, 2)),
@@ -35,6 +34,19 @@ def test_the_choice_of_mesh_and_dimensions(shape, given, mesh, shard, machine):
     plan = plan_of(shape, mesh=given, machine=machine)
     assert (plan.mesh, plan.shard) == (mesh, shard)
     assert ("halo" in inner_collectives(plan)) == (shard != (0,))
+
+
+@pytest.mark.parametrize("machine", ["cpu", "nvlink", "infiniband"])
+def test_a_square_image_gets_square_tiles_unless_longer_ones_hide_more(machine):
+    def seconds(plan):
+        return plan.compute_seconds + plan.communication_seconds - plan.hidden_seconds
+
+    chosen = plan_of((1, 3, 4096, 4096), mesh=64, machine=machine)
+    if machine == "cpu":  # its link is slow enough for the last axis's exchange to be overlapped
+        square = plan_of((1, 3, 4096, 4096), mesh=(8, 8), shard=(2, 3), machine=machine)
+        assert len(chosen.mesh) == 2 and seconds(chosen) <= seconds(square)
+    else:
+        assert (chosen.mesh, chosen.shard) == ((8, 8), (2, 3))
 
 
 def test_the_choice_follows_the_ops_and_not_the_order_of_dimensions():
