@@ -31,7 +31,9 @@ def fix_strides(graph: fx.Graph) -> None:
         for position, x in enumerate(node.args[: ACTIVATIONS[node.target]]):
             if getattr(x.target, "is_view", False) and ir.value_of(x).is_cuda:
                 order = dim_order(ir.value_of(x))
-                if x not in fixed and (_is_gpu_channels_last(ir.value_of(x)) or not _is_dense(x, order)):
+                if x not in fixed and not _is_dense(x, order):  # an order alone would leave the gaps
+                    fixed[x] = _stored(_after(x, aten.clone.default, _dense(x, order)), order)
+                elif x not in fixed and _is_gpu_channels_last(ir.value_of(x)):
                     fixed[x] = _stored(x, order)
                 node.update_arg(position, fixed.get(x, x))
     for x, stored in fixed.items():
