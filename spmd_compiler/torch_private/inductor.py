@@ -133,9 +133,10 @@ def _chain_calls(nodes: Any) -> Any:
     call = None
     for node in nodes:
         is_call = isinstance(node.node, ir.ExternKernel) and type(node.node) is not ir.MultiOutput
-        # Not a flat bucket's parts: fused with an early sum, one would drag all calls ahead of the other sums.
+        # Of a flat bucket's parts, only zeros: fused with an early sum, another would drag all calls ahead.
         layouts = (each.node.get_output_spec() for each in node.get_outputs())
-        is_part = any(isinstance(layout, ir.NonOwningLayout) and len(layout.size) > 1 for layout in layouts)
+        is_filled = not node.read_writes.reads
+        is_part = any(isinstance(each, ir.NonOwningLayout) and (len(each.size) > 1 or is_filled) for each in layouts)
         if call and (is_call or is_part):
             name = next(iter(call.get_buffer_names()))
             node.add_fake_dep(dependencies.WeakDep(name, mutating_buf=name, is_fake=True))
