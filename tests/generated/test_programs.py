@@ -4,6 +4,7 @@ import pytest
 import torch
 from generator import Case, draw, real_ranks, soak, verify
 from generator.case import run_step
+from generator.drawing import RefusingOverflowInNorms
 from generator.oracle import assert_equal
 
 from spmd_compiler.rules import REGISTRY
@@ -39,6 +40,13 @@ def test_the_oracle_excuses_nan_only_where_rounding_can_cause_it():
     expected = run_step(case)
     with pytest.raises(AssertionError, match="v0 differs"):
         assert_equal(case, expected | {"v0": expected["v0"] * torch.nan}, expected)
+
+
+def test_no_program_is_drawn_whose_norm_overflows_in_eager_mode():
+    case = Case({"x0": "noise(1, 2, 99, dtype=torch.float32, scale=1e19)"}, ["v0 = F.group_norm(x0, 1)"], ["v0"])
+    assert not run_step(case)["v0"].any()
+    with pytest.raises(OverflowError):
+        run_step(case, within=RefusingOverflowInNorms())
 
 
 def test_a_fault_is_shrunk_and_printed_as_a_test(monkeypatch):

@@ -6,6 +6,7 @@ import re
 import warnings
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from generator.builder import DTYPES, FLOATS, Builder, Statement, Value, is_inexact
 from generator.case import BREAK, NAME, Case, run_step
@@ -112,6 +113,16 @@ def _is_far_from_overflow(x):
     return bool((widened(x).abs() < torch.finfo(widest).max / 8).all())
 
 
+class RefusingOverflowInNorms(TorchDispatchMode):
+    """Eager mode's sum of squares can overflow where the variance does not. It then scales by 0, which is no oracle."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **kwargs or {})
+        if re.fullmatch(r"aten::native_\w+_norm", op.name()) and (results[2] == 0).any():
+            raise OverflowError
+        return results
+
+
 def _tried(builder, case, device):
     """The case with all its values as outputs, if eager mode runs it and gets no overflow."""
     if case.autocast and any("prims." in line for line in case.lines):
@@ -122,7 +133,7 @@ def _tried(builder, case, device):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            results = run_step(case, device=device)
+            results = run_step(case, device=device, within=RefusingOverflowInNorms())
             without_holes = results if filled == case.tensors else run_step(case.but(tensors=filled), device=device)
     except Exception:
         return None
