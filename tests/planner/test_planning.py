@@ -44,9 +44,10 @@ def test_a_square_image_gets_square_tiles_unless_longer_ones_hide_more(machine):
     chosen = plan_of((1, 3, 4096, 4096), mesh=64, machine=machine)
     if machine == "cpu":  # its link is slow enough for the last axis's exchange to be overlapped
         square = plan_of((1, 3, 4096, 4096), mesh=(8, 8), shard=(2, 3), machine=machine)
-        assert len(chosen.mesh) == 2 and seconds(chosen) <= seconds(square)
+        assert (chosen.mesh, chosen.shard) == ((4, 16), (3, 2)) and seconds(chosen) < seconds(square)
     else:
         assert (chosen.mesh, chosen.shard) == ((8, 8), (2, 3))
+    assert "halo" in inner_collectives(chosen)
 
 
 def test_the_choice_follows_the_ops_and_not_the_order_of_dimensions():
