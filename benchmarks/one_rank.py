@@ -49,6 +49,18 @@ def measure(step: Callable[[], None], device: torch.device, count: int) -> dict[
     return {"ms": 1e3 * statistics.median(times), "peak": torch.cuda.max_memory_allocated() if on_gpu else None}
 
 
+def print_kernels(step: Callable[[], None]) -> None:
+    """Where one step's time goes on the GPU, for the job's log."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = sorted(profile.key_averages(), key=lambda each: -each.self_device_time_total)
+    print(f"{sum(each.self_device_time_total for each in kernels) / 1e3:.2f} ms in kernels")
+    for each in kernels:
+        if each.self_device_time_total:
+            print(f"{each.self_device_time_total / 1e3:8.3f} ms {each.count:4} x {each.key[:150]}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=[*SLABS, "full", "prediction"])
@@ -77,7 +89,9 @@ def main() -> None:
     if is_full:
         optimizer = torch.optim.Adam(model.parameters())
         figures["with_adam"] = measure(lambda: step() or optimizer.step(), args.device, count)
-    print(json.dumps(figures))
+    print(json.dumps(figures), flush=True)
+    if args.device.type == "cuda" and not args.small:
+        print_kernels(step)
 
 
 if __name__ == "__main__":

@@ -221,9 +221,19 @@ def test_with_nccl_alone(with_nccl_alone, name):
         rank.require_success(name)
 
 
-def test_two_ranks_over_gloo(tmp_path):
-    for rank in run(tmp_path, 2, "gloo", "trains"):
-        rank.require_success("trains")
+# With one GPU, gloo stands in for NCCL in all scenarios that can do without it.
+OVER_GLOO = ["trains"] if GPUS > 1 else [name for name in nccl_alone if name != "cuda_graphs_stay_in_step"]
+
+
+@pytest.fixture(scope="module")
+def with_gloo(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("ranks"), 2, "gloo", *OVER_GLOO)
+
+
+@pytest.mark.parametrize("name", OVER_GLOO)
+def test_two_ranks_over_gloo(with_gloo, name):
+    for rank in with_gloo:
+        rank.require_success(name)
 
 
 @needs_gpus
