@@ -1,10 +1,10 @@
-"""A fixed few of the drawn programs, through Triton and NCCL."""
+"""A fixed few of the drawn programs, through Triton and NCCL, or gloo where two ranks share a GPU."""
 
 import pytest
 import torch
 from generator import Case, real_ranks
 
-pytestmark = [pytest.mark.ranks, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
+pytestmark = [pytest.mark.ranks, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 # Each rank's half of the product is beyond float16, and the two cancel.
 OVERFLOWING_TERMS = Case(
@@ -14,6 +14,6 @@ OVERFLOWING_TERMS = Case(
 )
 
 
-def test_on_two_gpus():
+def test_on_two_ranks():
     cases = {seed: real_ranks.compiled_case(seed, max_ranks=2) for seed in range(3)} | {"terms": OVERFLOWING_TERMS}
     assert real_ranks.failures_on_ranks(cases, "cuda") == dict.fromkeys(cases)

@@ -150,10 +150,11 @@ def failures_on_ranks(cases, device="cpu", shrinking=0):
 
 
 if __name__ == "__main__":
-    device = "cpu" if os.environ["DEVICE"] == "cpu" else f"cuda:{os.environ['RANK']}"
-    if device != "cpu":
+    gpus = 0 if os.environ["DEVICE"] == "cpu" else torch.cuda.device_count()
+    device = f"cuda:{int(os.environ['RANK']) % gpus}" if gpus else "cpu"
+    if gpus:
         torch.cuda.set_device(device)
     cases = [eval(text, {"Case": Case}) for text in eval(os.environ["CASES"])]
     seconds = float(os.environ["SHRINKING"])
     scenarios = {str(number): functools.partial(_report, case, device, seconds) for number, case in enumerate(cases)}
-    Scenarios(scenarios).main("gloo" if device == "cpu" else "cuda:nccl,cpu:gloo")
+    Scenarios(scenarios).main("gloo" if gpus < int(os.environ["WORLD_SIZE"]) else "cuda:nccl,cpu:gloo")
