@@ -22,14 +22,17 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import PlanError
-from spmd_compiler.local import complex_scatters, rows, storage_types, terms
+from spmd_compiler.local import complex_scatters, rows, running_totals, storage_types, terms
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.site import Site, Tile, identity_of
 from spmd_compiler.passes.localize_messages import Adapter, Messages
+from spmd_compiler.passes.localize_tours import Share, Touring
 from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
+from spmd_compiler.rules.factors import Lines
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import Layout, Partial, holds_terms, local_shape
 from spmd_compiler.transport import collectives
+from spmd_compiler.transport.rings import on_whole_lines
 from spmd_compiler.transport.transfers import in_sendable_type, reduce_flat
 from spmd_compiler.transport.wiring import Wiring
 
@@ -143,15 +146,10 @@ class _Rank:
             _, weight, _, *geometry = ir.map_arguments(node, self.values.get)[0]
             return self._run_op(node, (x, weight, bias, *geometry), {}, adapt)
 
-        return None if self._is_idle(node) else self.messages.convolve_while_waiting(halo, node, convolve)
+        return None if self._share(node).is_idle else self.messages.convolve_while_waiting(halo, node, convolve)
 
-    def _shares(self, node: fx.Node) -> list[range]:
-        return [
-            range(work[rank], work[rank + 1]) for work, rank in zip(ir.choice_of(node).work, self.coordinate) if work
-        ]
-
-    def _is_idle(self, node: fx.Node) -> bool:
-        return not all(self._shares(node))
+    def _share(self, node: fx.Node) -> Share:
+        return Share(self.coordinate, ir.choice_of(node).layouts, ir.choice_of(node).work)
 
     def _storages(self, node: fx.Node) -> tuple[int, int]:
         """That of its value on this rank, and that in one process."""
@@ -169,18 +167,52 @@ class _Rank:
             result, tile = self.messages.finish(node), self._tile(ir.value_of(node), step.target)
             self._check(node, [result], [tile])
             return _in_type_of(tile, result)
-        return self._run_op(node, args, kwargs)
+        return self._run_sending(node) if ir.sends_itself(node) else self._run_op(node, args, kwargs)
 
-    def _tile(self, value: Any, layout: Layout) -> Tile:
+    def _run_sending(self, node: fx.Node) -> Any:
+        choice, values, own = ir.choice_of(node), ir.result_values(node), self._share(node)
+        made = [value for value in values if isinstance(value, torch.Tensor)]
+        tiles = list(map(self._tile, made, choice.layouts[choice.operands :]))
+
+        def compute(share: Share | None, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+            given = iter(operands)
+            args, kwargs = ir.map_arguments(node, lambda x: next(given) if ir.is_tensor(x) else self.values[x])
+            result = self._run_op(node, args, kwargs, share=share) if share else node.target(*args, **kwargs)  # type: ignore[operator]
+            return [result] if ir.is_tensor(node) else [x for x, value in zip(result, values) if value is not None]
+
+        def collective(axis: int) -> Callable[..., torch.Tensor]:
+            return self._collective(node, self.wiring.groups[axis,])
+
+        operands, (axis, how) = [self.values[x] for x in ir.operands_of(node)], choice.sends[0]
+        if isinstance(how, Lines):
+            shards: list[Any] = [layout[axis] for layout in choice.layouts]
+            dtypes, rank = [x.dtype for x in made], self.coordinate[axis]
+            results = on_whole_lines(lambda x: compute(None, [x]), operands[0], shards, dtypes, collective(axis), rank)
+        else:
+            merge = REGISTRY.merges.get(node.target, running_totals.add)
+            touring = Touring(ir.decision_of(node).query.ports, compute, merge, collective)
+            results = touring.run(own, operands, choice.sends)  # type: ignore[arg-type]
+        self._check(node, results, tiles)
+        typed = map(_in_type_of, tiles, results)
+        return next(typed) if ir.is_tensor(node) else [None if value is None else next(typed) for value in values]
+
+    def _tile(self, value: Any, layout: Layout, coordinate: tuple[int, ...] = ()) -> Tile:
         dtype = terms.widened(value.dtype) if holds_terms(layout) else value.dtype
-        return Tile(ir.type_of(value).shape, dtype, value.device, layout, self.coordinate)
+        return Tile(ir.type_of(value).shape, dtype, value.device, layout, coordinate or self.coordinate)
 
-    def _run_op(self, node: fx.Node, args: Any, kwargs: Any, part: Adapter | None = None) -> Any:
+    def _run_op(
+        self, node: fx.Node, args: Any, kwargs: Any, part: Adapter | None = None, share: Share | None = None
+    ) -> Any:
         """With `part`, it computes only some rows, by the kernel that `part` makes of the op's."""
         choice, op, values = ir.choice_of(node), node.target, ir.result_values(node)
-        layouts, kernel = iter(choice.layouts[choice.operands :]), _kernel_of(node)
-        results = [self._tile(value, next(layouts)) if isinstance(value, torch.Tensor) else None for value in values]
-        if self._is_idle(node):
+        share, kernel = share or self._share(node), _kernel_of(node)
+
+        def tile_of(value: Any, layouts: Iterator[Layout]) -> Tile | None:
+            return self._tile(value, next(layouts), share.coordinate) if isinstance(value, torch.Tensor) else None
+
+        layouts = iter(share.layouts[choice.operands :])
+        results = [tile_of(value, layouts) for value in values]
+        if share.is_idle:
             nothing = [tile and _nothing(tile) for tile in results]
             return nothing[0] if ir.is_tensor(node) else nothing
         widened = [value for value, tile in zip(values, results) if tile and tile.dtype != value.dtype]
@@ -198,14 +230,12 @@ class _Rank:
             kernel = part(kernel or op)
         if _is_never_split(node) or is_random(op) or not REGISTRY.rule_for(op):
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
-        if op in REGISTRY.local and (
-            self._shares(node) or op.namespace == "spmd" or op is torch.ops.prims.iota.default
-        ):
-            tiles = ir.map_arguments(
-                node,
-                lambda x: self._tile(ir.value_of(x), ir.layout_of(x)) if ir.is_tensor(x) else None,
+        if op in REGISTRY.local and (share.spans or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
+            layouts = iter(share.layouts)
+            tiles = torch_private.bind(op, *ir.map_arguments(node, lambda x: tile_of(ir.value_of(x), layouts)))
+            site = Site(
+                op, torch_private.bind(op, args, kwargs), tiles, results, kernel, ir.info(node).knowledge.reaches
             )
-            site = Site(op, torch_private.bind(op, args, kwargs), torch_private.bind(op, *tiles), results, kernel)
             result = REGISTRY.local[op](site)
         elif op is torch.ops.aten.view.default or op is torch.ops.aten._unsafe_view.default:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
@@ -355,5 +385,6 @@ def _describe(new: fx.Node, source: fx.Node) -> None:
     ir.inherit(new, source)
     # The partitioner rates a residual sum as high as its two terms, and might keep those instead.
     is_sum = new.target is source.target is torch.ops.aten.add.Tensor and not (info.recomputed or info.origin.backward)
-    if is_sum or new.target in collectives.COLLECTIVES:
+    maker = source.all_input_nodes[0] if source.target is operator.getitem else source
+    if is_sum or new.target in collectives.COLLECTIVES or ir.sends_itself(maker):
         torch_private.tag_saved(new)

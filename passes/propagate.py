@@ -44,7 +44,7 @@ MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
 
 def propagate(program: ir.Program, sharded_edges: bool = False) -> None:
     """With `sharded_edges`, plan as if every input and output that ends up split were a DTensor."""
-    _Propagation(program).run()
+    _Propagation(program, sharded_edges).run()
     if sharded_edges:
         _shard_edges(program)
         _Propagation(program).run()
@@ -63,8 +63,8 @@ def _shard_edges(program: ir.Program) -> None:
 
 
 class _Propagation:
-    def __init__(self, program: ir.Program) -> None:
-        self.program = program
+    def __init__(self, program: ir.Program, sharded_edges: bool = False) -> None:
+        self.program, self.sharded_edges = program, sharded_edges
         self.whole = replicated(len(program.mesh))
         self.queries: dict[fx.Node, Query] = {}
         self.wishes = {node: layout for node, layout in program.pins.items() if node.op == "call_function"}
@@ -160,10 +160,18 @@ class _Propagation:
         for node in reversed(self.program.graph.nodes):
             if not ir.is_op(node):
                 continue
-            for operand, wanted in zip(ir.operands_of(node), self._choose(node).layouts):
+            choice = self._choose(node)
+            for at, (operand, wanted) in enumerate(zip(ir.operands_of(node), choice.layouts)):
+                if choice.preferred and not self._is_whole_anyway(operand):
+                    wanted = dict(choice.preferred).get(at, wanted)
                 if wanted != ir.settled_layout_of(operand) and self._is_worth_splitting(operand, node, sizes):
                     self._wish(operand, wanted)
         return self.wishes != before
+
+    def _is_whole_anyway(self, value: fx.Node) -> bool:
+        while getattr(value.target, "is_view", False):
+            value = value.all_input_nodes[0]
+        return value.op != "call_function" and not (self.sharded_edges and value not in self.program.weights)
 
     def _like_the_input(self, output: fx.Node) -> Layout:
         """An image that is decoded from a whole bottleneck is split as the image that came in."""
@@ -251,6 +259,7 @@ def _query(node: fx.Node) -> Query:
         first = next(iter(bound.values()), None)
         bound.setdefault("x", first if isinstance(first, Port) else None)  # a scalar there stays out of the key
         bound |= {"operands": operands, "out": results[0] if ir.is_tensor(node) else results}
+        bound["reaches"] = ir.info(node).knowledge.reaches
         if isinstance(other := bound.get("other"), int | float | complex):  # all that rules need of a scalar factor
             bound |= {"is_at_most_one": abs(other) <= 1, "is_at_least_one": abs(other) >= 1}
         arguments = tuple((name, _frozen(bound[name])) for name in rule.reads if name in bound)

@@ -115,6 +115,8 @@ class _Planner:
             # A halo is joined again from the shard and the strips that arrived.
             return op.all_input_nodes[0] not in self.written and (isinstance(step.after, Halo) or not step.communicates)
         is_known = REGISTRY.rule_for(op.target) and not ir.info(op).limits.opaque and not is_random(op.target)
+        if ir.sends_itself(op):
+            return False
         if not is_known or torch_private.is_mutable(op.target) or not self.written.isdisjoint(op.all_input_nodes):
             return False
         return self.kinds[op] is Kind.FUSED or (with_calls and self.kinds[op] in (Kind.KERNEL, Kind.REDUCTION))

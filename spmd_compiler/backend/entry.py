@@ -13,6 +13,7 @@ from torch import fx
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir, torch_private
+from spmd_compiler.backend import cache_keys
 from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
 from spmd_compiler.backend.rank_compiler import choose_mesh
 from spmd_compiler.eager.graphs import Graph
@@ -20,6 +21,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import inputs
+from spmd_compiler.planner.tables import guard_tables
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph, sharing_failure
@@ -111,6 +113,8 @@ def _compile_graph(
             inputs.check_shard(examples[roles.main].shape, options.shard)
         channel = join_world().channel_of(options.mesh)
         inputs.specialize_sizes(module, examples)
+        roles = roles.reading(examples, cache_keys.graph_digest(module, examples) if roles.table_positions else None)
+        guard_tables(module, roles.tables)
         ranks = len(channel.members)
         identity = {"options": options.describe(ranks), "inputs": inputs.describe_data(examples, roles)}
         process_groups.check_rank_count(options)

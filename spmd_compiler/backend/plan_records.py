@@ -60,6 +60,8 @@ def _plan_digest(program: ir.Program) -> str:
             )
         if (step and step.communicates) or node.target is ir.reduce_bucket or torch_private.is_mutable(node.target):
             effects.append((names[node], step, types, list(map(dim_order, tensors))))
+        if ir.sends_itself(node):
+            effects.append((names[node], ir.choice_of(node).sends))
     return digest(effects)[:16]
 
 

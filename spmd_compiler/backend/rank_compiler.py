@@ -48,7 +48,8 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
         options.eager_random,
         torch_private.attention_settings(),
     )
-    return cache_keys.compiler_digest(), chosen, _pins(module), roles.main, sorted(roles.weights), sorted(roles.written)
+    inputs = roles.main, sorted(roles.weights), sorted(roles.written), roles.tables
+    return cache_keys.compiler_digest(), chosen, _pins(module), inputs
 
 
 def choose_mesh(

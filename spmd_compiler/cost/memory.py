@@ -14,7 +14,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
-from spmd_compiler.cost.timing import local_bytes
+from spmd_compiler.cost.timing import local_bytes, own_messages
 from spmd_compiler.sharding.placements import Halo, Overlap
 from spmd_compiler.sharding.routes import step_bytes
 
@@ -71,6 +71,10 @@ def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
     def scratch(node: fx.Node) -> int:
         if node.target is ir.reduce_bucket:  # the terms are copied into it
             return sum(map(stored_bytes, node.all_input_nodes))
+        if ir.sends_itself(node):  # one shard at hand and one on its way, and a visit's results
+            shards = (each.bytes // (program.mesh[each.axes[0]] - 1) for each in own_messages(node, program.mesh))
+            results = sum(stored_bytes(result) for _, result in ir.results_of(node))
+            return 2 * next(shards) + results
         step = ir.step_of(node)
         if not (step and step.communicates):
             return _workspace(node)

@@ -53,7 +53,7 @@ def kind_of(node: fx.Node) -> Kind:
         return Kind.VIEW
     if getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default):
         return Kind.VIEW
-    if is_random(node.target):
+    if is_random(node.target) or ir.sends_itself(node):
         return Kind.KERNEL
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return Kind.FUSED

@@ -15,6 +15,7 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations
 from spmd_compiler.options.machines import Machine
+from spmd_compiler.rules.factors import Tour
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
 from spmd_compiler.sharding.routes import ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
 
@@ -32,6 +33,7 @@ class Message:
     bytes: int  # that the busiest rank hands over for other ranks
     is_shared: bool = False  # whether it is one of several in an all-to-all
     growth: float = 1  # of its bytes, by that
+    rounds: int = 1  # among which its bytes are divided, if an op sends them itself
 
 
 def messages(program: ir.Program) -> Iterator[Message]:
@@ -51,6 +53,25 @@ def messages(program: ir.Program) -> Iterator[Message]:
             growth = factors.get(node, 1)
             size = round(growth * step_bytes(ir.type_of(node), step, program.mesh))
             yield Message(node, step.kind, (step.axis,), size, node in factors, growth)
+        elif ir.sends_itself(node):
+            yield from own_messages(node, program.mesh)
+
+
+def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[Message]:
+    """Those of an op that communicates while it computes. A ring runs in full for each visit of the one before."""
+    ports, choice, visits = ir.decision_of(op).query.ports, ir.choice_of(op), 1
+    sizes = [local_bytes(TensorType(port.shape, port.dtype), layout) for port, layout in zip(ports, choice.layouts)]
+    for axis, how in choice.sends:
+        hops = mesh[axis] - 1
+        if isinstance(how, Tour):
+            # Results travel as float32, and in messages of their own.
+            widths = [max(4 // ports[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.travelling]
+            size = sum(sizes[at] * width for at, width in zip(how.travelling, widths))
+            convoys = len({(at >= choice.operands, ports[at].dtype) for at in how.travelling})
+            yield Message(op, "ring", (axis,), visits * hops * size, rounds=visits * hops * convoys)
+            visits *= mesh[axis]
+        else:
+            yield Message(op, "all_to_all", (axis,), sum(sizes) * hops // mesh[axis], rounds=len(sizes))
 
 
 Cargo = Sequence[tuple[fx.Node, ir.Ride | None]]
@@ -85,7 +106,7 @@ def seconds_of(message: Message, mesh: tuple[int, ...], machine: Machine) -> flo
     """Of the messages that share a round, only the carrier pays for its latency."""
     ranks, kind = math.prod(mesh[axis] for axis in message.axes), "all_to_all" if message.is_shared else message.kind
     saved = message_seconds(kind, 0, ranks, machine) if ir.ride_of(message.node) else 0
-    return message_seconds(kind, message.bytes, ranks, machine) - saved
+    return message.rounds * message_seconds(kind, message.bytes / message.rounds, ranks, machine) - saved
 
 
 def communication_seconds(program: ir.Program, machine: Machine) -> float:

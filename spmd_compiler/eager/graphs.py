@@ -118,7 +118,7 @@ class Graph:
         lines = list(map(ir.source_line, calls))
         line = next((each for each in lines if ":" in each), "".join(lines[:1]))
         self.module, self.edges = torch_private.twice_differentiable(module), Edges(module, examples, is_whole_call)
-        self.place = Place(is_whole_call, line)
+        self.place, self.key = Place(is_whole_call, line), object()
         call = current_call()
         self.is_fleeting = not is_whole_call and call is not None and keeps_changing(module, examples, call, line)
 
@@ -199,11 +199,13 @@ class Graph:
             (at, (split_dims(part.layout) and part.layout) or (), part.tensor.stride()) for at, part in parts.items()
         )
         chunked, team = call.has_dtensors and self.place.is_whole_call, call.team
-        variants, key = team.variants.setdefault(self, {}), (ranks and ranks.identity, main, chunked, lie)
+        roles = self.roles.reading(args, self.key)
+        key = ranks and ranks.identity, main, chunked, lie, *roles.tables.items()
+        variants = team.variants.setdefault(self, {})
         if key not in variants or not variants[key].is_current():
             if main is not None and not (self.sharded or call.has_split):
                 inputs.check_shard(args[main].shape, team.options.shard)
-            roles = dataclasses.replace(self.roles, main=main, written=frozenset(self.edges.returned))
+            roles = dataclasses.replace(roles, main=main, written=frozenset(self.edges.returned))
             with team.compiling():
                 plan = plan_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
                 compiled = plan.ranks.compile(plan, args, parts)

@@ -151,6 +151,7 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
     largest = 0 if is_creation else max((math.prod(each.shape) for each in signature.inputs), default=0)
     grown = [at for at, each in enumerate(outputs) if each.layout == whole and math.prod(each.geometry.shape) > largest]
     communicates = any(step.communicates for step in map(ir.step_of, module.graph.nodes) if step)
+    communicates |= any(map(ir.sends_itself, module.graph.nodes))
     types = [(each.shape, each.order, each.dtype) for each in signature.inputs]
     described = _without_devices(signature.call), types, signature.uses, request.layouts, request.targets
     digest = zlib.crc32(repr(described).encode())

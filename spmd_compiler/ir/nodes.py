@@ -97,6 +97,12 @@ def choice_of(node: fx.Node) -> Choice:
     return decision_of(node).choice
 
 
+def sends_itself(node: fx.Node) -> bool:
+    """Whether it is an op that communicates while it computes."""
+    decision = info(node).decision
+    return bool(decision and decision.choice.sends)
+
+
 def is_op(node: fx.Node) -> bool:
     """Whether the node computes something of the user's, and so has a choice."""
     return node.op == "call_function" and node.target not in (

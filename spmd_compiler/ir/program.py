@@ -38,6 +38,7 @@ class Program:
     arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # placeholders that arrive in parts
     departures: dict[int, Edge] = field(default_factory=dict)  # the same for outputs, by position
     written_afterwards: list[fx.Node] = field(default_factory=list)  # placeholders, between forward and backward
+    tables: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # placeholders whose contents the plan may read
     is_one_op: bool = False  # whether autograd lies above it, so that a result may be a view of an operand
 
     def arrival(self, node: fx.Node) -> Layout:

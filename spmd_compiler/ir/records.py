@@ -13,6 +13,7 @@ from torch import fx
 
 from spmd_compiler.rules.strategies import Choice, Query
 from spmd_compiler.sharding.placements import Layout
+from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.sharding.routes import Step
 
 _KEY = "spmd"
@@ -34,6 +35,13 @@ class Limits:
     opaque: bool = False  # it reads raw storage, so no rule applies
     replays: fx.Node | None = None  # the view that it repeats on a whole base
     movable: bool = False  # whether the search may change its split; written by `Planner`
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """On ops with tensor indices or a mask. Written by `find_reaches`."""
+
+    reaches: Reaches = ()
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,7 @@ class KernelChoice:
 class NodeInfo:
     origin: Origin = Origin()
     limits: Limits = Limits()
+    knowledge: Knowledge = Knowledge()
     placed: Placed | None = None
     decision: Decision | None = None
     communication: Communication | None = None
@@ -95,10 +104,11 @@ class NodeInfo:
     recomputed: bool = False  # whether the backward computes it again; written by `rematerialize`
 
 
-Record = Origin | Limits | Placed | Decision | Communication | KernelChoice
+Record = Origin | Limits | Knowledge | Placed | Decision | Communication | KernelChoice
 _FIELDS = {
     Origin: "origin",
     Limits: "limits",
+    Knowledge: "knowledge",
     Placed: "placed",
     Decision: "decision",
     Communication: "communication",

@@ -7,8 +7,9 @@ separate blocks of keys can be merged, and a block's backward needs no second fo
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,14 @@ import torch.nn.functional as F
 from spmd_compiler import torch_private
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import in_order
+from spmd_compiler.sharding.reach import Reach
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 TOKENS_FIRST = (0, 2, 1, 3)  # the efficient backward takes its forward's result to lie so, whatever its strides say
+MIN_QUERIES, MAX_RUNS = 1024, 16  # of the runs in which queries attend under a band
+Blocks = Sequence[tuple[range, Sequence[tuple[range, bool]]]]
+"""Runs of a rank's queries, each with the runs of its keys that they see, and whether they see only a triangle."""
 KERNELS = {
     "cpu": (
         aten._scaled_dot_product_flash_attention_for_cpu.default,
@@ -42,54 +47,67 @@ class Attention:
     query: Tensor
     key: Tensor
     value: Tensor
-    mask: Tensor | None  # to be added
+    mask: Tensor | None  # of booleans, or to be added
     scale: float
-    causal_spans: Sequence[range] | None  # if attention is causal: the global places of the queries, run by run
+    blocks: Blocks
 
-    def forward(self) -> tuple[Tensor, Tensor]:
+    def forward(self, is_a_term: bool) -> tuple[Tensor, Tensor]:
+        """The result, and the sums of `running_softmax`. It `is_a_term` if more keys are still to come."""
         results, sums = [], []
-        for queries, blocks in self._blocks():
+        for queries, blocks in self.blocks:
+            if not blocks:
+                shape, wide = (
+                    (*self.query.shape[:2], len(queries)),
+                    torch.promote_types(self.query.dtype, torch.float32),
+                )
+                results.append(self.query.new_zeros(*shape, self.value.shape[3]))
+                sums.append(self.query.new_zeros(*shape, 2, dtype=wide))
+                continue
             parts = [self._forward(queries, *block) for block in blocks]
             total = functools.reduce(torch.logaddexp, [part for _, part in parts])
             terms = [result for result, _ in parts]
             if len(parts) > 1:  # `total` is rounded, so shares of it would not add up to 1 where scores are large
                 terms = list(map(torch.mul, terms, torch.stack([part for _, part in parts]).softmax(0).unbind()))
-            results.append(functools.reduce(torch.add, terms).to(self.query.dtype))
-            sums.append(total)
+            result, factor = functools.reduce(torch.add, terms).to(self.query.dtype), torch.ones_like(total)
+            if is_a_term and self.mask is not None:
+                result, total, factor = _with_hidden_rows(result, total, self._mask(queries, blocks[0][0]))
+            results.append(result)
+            sums.append(torch.cat([total, factor], 3))
         return rows.join(results, results[0], 2), rows.join(sums, sums[0], 2)
 
     def backward(self, grad: Tensor, result: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        exponent, factor = sums.chunk(2, 3)
+        logarithm = (exponent + factor.log()).masked_fill(factor == 0, 0)
         terms: list[list[tuple[range, Tensor]]] = [[], [], []]
-        for queries, blocks in self._blocks():
-            known = [rows.take(each, 2, queries) for each in (grad, result, sums)]
+        for queries, blocks in self.blocks:
+            known = [rows.take(each, 2, queries) for each in (grad, result, logarithm)]
             for keys, is_causal in blocks:
                 gradients = self._backward(queries, keys, is_causal, *known)
                 for found, span, gradient in zip(terms, (queries, keys, keys), gradients):
                     found.append((span, gradient))
         query, key, value = (
-            rows.add_rows(found, found[0][1], 2, like.shape[2])
+            rows.add_rows(found, found[0][1] if found else like, 2, like.shape[2])
             for found, like in zip(terms, (self.query, self.key, self.value))
         )
         return query, key, value
 
-    def _blocks(self) -> Iterator[tuple[range, list[tuple[range, bool]]]]:
-        """Queries [a, b) see all keys before a, and a triangle of keys [a, b). No mask is needed for either."""
-        keys, start = range(self.key.shape[2]), 0
-        if self.causal_spans is None:
-            yield range(self.query.shape[2]), [(keys, False)]
-        for span in self.causal_spans or ():
-            blocks = [(keys[: span.start], False), (keys[span.start : span.stop], True)]
-            yield range(start, start := start + len(span)), [block for block in blocks if block[0]]
+    def _mask(self, queries: range, keys: range) -> Tensor:
+        """Only this block of it is ever computed, if Inductor can fuse the ops that make it."""
+        mask = self.mask
+        assert mask is not None
+        for dim, span in ((2, queries), (3, keys)):
+            mask = rows.take(mask, dim, span) if mask.shape[dim] > 1 else mask
+        return additive(mask, self.query.dtype).expand(-1, -1, -1, len(keys))
 
     def _arguments(self, queries: range, keys: range, is_causal: bool) -> tuple[str, dict[str, Any]]:
         # cuDNN refuses a single token.
         kernel = "efficient" if self.kernel == "cudnn" and min(len(queries), len(keys)) == 1 else self.kernel
         spans = {"query": queries, "key": keys, "value": keys}
         tensors = {name: _prepared(rows.take(getattr(self, name), 2, span), kernel) for name, span in spans.items()}
-        mask = self.mask
+        mask = None if self.mask is None else self._mask(queries, keys)
         if mask is not None and kernel == "efficient":  # its rows must be aligned
-            mask = F.pad(mask.expand(-1, -1, -1, len(keys)), [0, -len(keys) % 16]).contiguous()[..., : len(keys)]
-            mask = mask.expand(*self.query.shape[:3], -1)
+            mask = F.pad(mask, [0, -len(keys) % 16]).contiguous()[..., : len(keys)]
+            mask = mask.expand(*self.query.shape[:2], len(queries), -1)
         options = {"dropout_p": 0.0, "is_causal": is_causal, "scale": self.scale, "attn_bias": mask, "attn_mask": mask}
         return kernel, tensors | options
 
@@ -115,6 +133,47 @@ class Attention:
         arguments |= {"cum_seq_q": None, "cum_seq_k": None, "max_q": len(queries), "max_k": len(keys)}
         gradients = torch_private.call(KERNELS[kernel][1], arguments)
         return [each[..., : like.shape[3]] for each, like in zip(gradients, (self.query, self.key, self.value))]
+
+
+def _with_hidden_rows(result: Tensor, logarithm: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Kernels make up a logarithm for a query that sees no key. Its block must get no weight beside others.
+
+    A mask's huge negative number swallows the scores, and then every key that has it weighs the same.
+    """
+    best = mask.amax(3, keepdim=True)
+    is_hidden = best.to(logarithm.dtype) < -1 / torch.finfo(logarithm.dtype).eps
+    count = ((mask == best) & (best > -math.inf)).sum(3, keepdim=True).to(logarithm.dtype)
+    result = torch.where(is_hidden, result.nan_to_num(), result)
+    return result, torch.where(is_hidden, best, logarithm), torch.where(is_hidden, count, 1).expand_as(logarithm)
+
+
+def _count_before(spans: Sequence[range], row: int) -> int:
+    return sum(len(range(span.start, min(span.stop, row))) for span in spans)
+
+
+def causal_blocks(queries: Sequence[range], keys: Sequence[range]) -> Blocks:
+    """From the global places of both. Queries [a, b) see all keys before a, and a triangle of keys [a, b)."""
+    blocks, start = [], 0
+    for span in queries:
+        edges = {edge for run in keys for edge in (run.start, run.stop) if edge in span}
+        for first, stop in itertools.pairwise(sorted({span.start, span.stop, *edges})):
+            before, upto = _count_before(keys, first), _count_before(keys, stop)
+            seen = [(range(before), False), (range(before, upto), True)]
+            blocks.append((range(start, start := start + stop - first), [each for each in seen if each[0]]))
+    return blocks
+
+
+def reached_blocks(queries: range, keys: Sequence[range], reach: Reach) -> Blocks:
+    """The same under a mask. Each run of queries gets only the keys within its reach, so a band costs linear time."""
+    step, blocks = max(MIN_QUERIES, -(-len(queries) // MAX_RUNS)), []
+    for start in range(0, len(queries), step):
+        run = queries[start : start + step]
+        spans = reach.rows(run.start, run.stop)
+        ends = [range(_count_before(keys, span.start), _count_before(keys, span.stop)) for span in spans]
+        held = [span for span in ends if span]
+        seen = [(range(held[0].start, held[-1].stop), False)] if held else []
+        blocks.append((range(start, start + len(run)), seen))
+    return blocks
 
 
 def _prepared(x: Tensor, kernel: str) -> Tensor:

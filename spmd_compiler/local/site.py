@@ -11,6 +11,7 @@ import torch
 
 from spmd_compiler import torch_private
 from spmd_compiler.sharding.placements import Cut, Halo, Layout, Overlap, Partial, Rows, Shard, local_shape
+from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.torch_private import Op
 
 
@@ -48,12 +49,19 @@ class Tile:
                 return placement.rows[rank]
         return (range(self.whole[dim]),)
 
+    def window(self, dim: int) -> Rows:
+        """The same, if they are no shard but a halo or its adjoint."""
+        is_window = any(isinstance(each, Halo | Overlap) and each.dim == dim for each in self.layout)
+        return self.rows(dim) if is_window else ()
+
     def start(self, dim: int) -> int:
         return self.rows(dim)[0].start
 
-    def positions(self, dim: int) -> torch.Tensor:
-        """The global index of each local row of a sharded or whole dimension."""
-        index = wide(torch.arange(self.shape[dim], device=self.device))
+    def positions(self, dim: int, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """The global index of these local rows, or of all."""
+        index = wide(torch.arange(self.shape[dim], device=self.device)) if rows is None else rows
+        if window := self.window(dim):
+            return torch.cat([torch.arange(span.start, span.stop, device=self.device) for span in window])[index]
         # Undo one split at a time. Coarse bounds are multiples of a fine period, so the fine one goes first.
         for shard, span in self._splits(dim):
             if shard.repeats > 1:
@@ -63,7 +71,7 @@ class Tile:
 
     def spans(self, dim: int) -> list[range]:
         """The same as runs of consecutive indices."""
-        spans = [range(self.whole[dim])]
+        spans = list(self.window(dim) or [range(self.whole[dim])])
         for shard, held in reversed(self._splits(dim)):
             spans = [
                 common
@@ -75,6 +83,12 @@ class Tile:
 
     def locate(self, dim: int, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The inverse of `positions`: the local row of each global index, and whether this rank holds it at all."""
+        if window := self.window(dim):
+            local, start = torch.full_like(index, -1), 0
+            for span in window:
+                local = torch.where((index >= span.start) & (index < span.stop), index + (start - span.start), local)
+                start += len(span)
+            return local, local >= 0
         held = torch.ones_like(index, dtype=torch.bool)
         for shard, span in reversed(self._splits(dim)):
             offset = index % shard.period - span.start
@@ -99,6 +113,7 @@ class Site:
     tiles: dict[str, Any]  # by schema name: a Tile, or a list of them
     results: list[Tile | None]
     kernel: Callable[..., Any] | None = None  # runs in place of `op`
+    reaches: Reaches = ()
 
     @property
     def x(self) -> Any:
@@ -127,10 +142,10 @@ def wide(index: torch.Tensor) -> torch.Tensor:
 
 def identity_of(reduction: str, dtype: torch.dtype) -> float:
     """The value that leaves a reduction unchanged."""
-    if reduction not in ("max", "min"):
+    if reduction not in ("max", "min", "top"):
         return int(reduction.endswith("prod"))
     if dtype == torch.bool:
         return reduction == "min"
     if dtype.is_floating_point:
         return -math.inf if reduction == "max" else math.inf
-    return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
+    return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min

@@ -17,6 +17,7 @@ from spmd_compiler.errors import GraphBreak
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import InputRoles, check_shard, classify_inputs
+from spmd_compiler.planner.tables import guard_tables
 
 Halves = tuple[Callable[..., Any], Callable[..., Any]]
 
@@ -36,7 +37,8 @@ def compile_joint(
         values = map(torch_private.traced_value, module.graph.nodes)
         if not captures_values and any(map(torch_private.depends_on_data, values)):
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
-        roles = classify_inputs(module, examples)
+        roles = classify_inputs(module, examples).reading(examples)
+        guard_tables(module, roles.tables)
         if roles.main is not None:
             check_shard(examples[roles.main].shape, options.shard)
         return replace_joint_graph(module, examples, options, lambda joint: receive(joint, roles))

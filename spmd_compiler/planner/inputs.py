@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import fx
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.planner.tables import Table, find_tables, read_tables
 
 LARGE = 1 << 20  # elements of a tensor that should not be whole unnoticed
 RANDOM_NAMES = re.compile(
@@ -29,6 +30,12 @@ class InputRoles:
     weights: frozenset[int]  # parameters, buffers, module attributes and optimizer state
     names: dict[int | None, str] = field(default_factory=dict)
     written: frozenset[int] = frozenset()  # that get new values from the graph's results, once it has run
+    table_positions: tuple[int, ...] = ()  # of those that serve as indices, masks or sampling grids
+    tables: dict[int, Table] = field(default_factory=dict)  # those of them whose contents the plan may read
+
+    def reading(self, args: Sequence[Any], graph: Hashable | None = None) -> InputRoles:
+        """With the tables among these inputs. `graph` is that of `read_tables`."""
+        return replace(self, tables=read_tables(self.table_positions, args, graph)) if self.table_positions else self
 
 
 def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRoles:
@@ -39,7 +46,8 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
     }
     data = [index for index, example in tensors.items() if index not in weights and example.ndim]
     main = max(data, key=lambda index: math.prod(examples[index].shape), default=None)
-    return InputRoles(main, frozenset(weights), {at: torch_private.input_name(placeholders[at]) for at in tensors})
+    names: dict[int | None, str] = {at: torch_private.input_name(placeholders[at]) for at in tensors}
+    return InputRoles(main, frozenset(weights), names, table_positions=find_tables(module, examples, weights))
 
 
 def describe_data(examples: Sequence[Any], roles: InputRoles) -> str:

@@ -16,6 +16,7 @@ from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
 from spmd_compiler.passes.bucket_gradients import bucket_gradients
 from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_kernels, choose_swaps
+from spmd_compiler.passes.find_reaches import find_reaches
 from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.merge_rounds import merge_rounds
 from spmd_compiler.passes.propagate import propagate
@@ -31,9 +32,11 @@ from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, resting
+from spmd_compiler.sharding.reach import Reaches
 
 PASSES = (
     "canonicalize",
+    "find_reaches",
     "propagate",
     "insert_collectives",
     "bucket_gradients",
@@ -65,6 +68,7 @@ class Planner:
     ) -> None:
         """Without `aliases`, outputs are planned as copies, whatever memory they share in the graph."""
         self.aliases = aliases
+        self._reaches: dict[str, Reaches] = {}
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
         main = self._main_input(joint)
         self.shape = ir.type_of(main).shape if main else ()
@@ -98,6 +102,7 @@ class Planner:
     def run(self, split: Split, until: str = "verify") -> ir.Program:
         program = self._canonical(split)
         passes: dict[str, Callable[[ir.Program], None]] = {
+            "find_reaches": functools.partial(find_reaches, found=self._reaches),
             "propagate": functools.partial(propagate, sharded_edges=self.options.sharded_edges),
             "insert_collectives": insert_collectives,
             "bucket_gradients": bucket_gradients,
@@ -136,6 +141,9 @@ class Planner:
             machine=self.machine,
             input_names={node.name: self.roles.names.get(torch_private.input_index(node), "") for node in placeholders},
         )
+        for node in placeholders:
+            if (table := self.roles.tables.get(torch_private.input_index(node))) and (x := table.tensor()) is not None:  # type: ignore[arg-type]
+                program.tables[node] = x
         program.written_afterwards = torch_private.inputs_written_afterwards(joint.graph)
         program.written_afterwards += [x for x in placeholders if torch_private.input_index(x) in self.roles.written]
         canonicalize(program, self.options.eager_random, self.aliases)

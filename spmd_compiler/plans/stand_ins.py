@@ -11,6 +11,7 @@ import torch
 
 from spmd_compiler import torch_private
 from spmd_compiler.eager.structures import Walk, tensors_in
+from spmd_compiler.planner import tables
 from spmd_compiler.planner.capture import modules_used_by
 from spmd_compiler.torch_private import pytree
 
@@ -37,8 +38,8 @@ class _Holdings:
         roots = [each for each in (model, *leaves) if isinstance(each, torch.nn.Module)] + modules_used_by(model)
         self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
         functions = [model, *{type(module).forward for module in self.modules}]
-        tables = [*map(vars, self.modules), *(getattr(function, "__globals__", {}) for function in functions)]
-        self.slots = [(table, name, value) for table in tables for name, value in table.items() if _tensors_in(value)]
+        scopes = [*map(vars, self.modules), *(getattr(function, "__globals__", {}) for function in functions)]
+        self.slots = [(table, name, value) for table in scopes for name, value in table.items() if _tensors_in(value)]
         self.state = {id(x): x for _, _, value in self.slots for x in _tensors_in(value)}
         self.tensors = {id(x): x for x in tensors_in(inputs)} | self.state
         self.device = next((x.device for x in self.tensors.values() if not x.is_meta), torch.device("cpu"))
@@ -77,7 +78,9 @@ def disposable(model: Any, inputs: Sequence[Any], fakes: bool) -> Iterator[tuple
     def stand_in(x: torch.Tensor) -> torch.Tensor:
         if fakes:
             with mode:
-                return _fake(x, holdings.device if x.is_meta else x.device)
+                fake = _fake(x, holdings.device if x.is_meta else x.device)
+            tables.ORIGINALS[fake] = x
+            return fake
         return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
 
     stand_ins = {key: stand_in(x) for key, x in holdings.tensors.items()}

@@ -67,12 +67,31 @@ Role = int | Part | Window | Partial | Scattered
 
 
 @dataclass(frozen=True)
+class Lines:
+    """The op, which has one operand, needs all of `dim` for each index of the other dimensions, and nothing else."""
+
+    dim: int
+
+
+@dataclass(frozen=True)
+class Tour:
+    """A `Ring` on one mesh axis."""
+
+    staying: tuple[Placement, ...]  # by port, under each of its factors
+    visiting: tuple[Placement, ...]
+    work: Bounds  # of the visiting factor
+    travelling: tuple[int, ...]  # the ports that are sent
+    updated: int | None
+
+
+@dataclass(frozen=True)
 class Strategy:
     """One way to run an op on one mesh axis."""
 
     placements: tuple[Placement, ...]  # by port: what the op takes and gives
     settled: tuple[Placement, ...]  # by port: what a result is turned into at once
     work: Bounds | None = None  # each rank's share of the factor; None if all ranks do the same
+    sends: Tour | Lines | None = None  # if the op communicates itself
 
 
 @dataclass(frozen=True)
@@ -159,7 +178,19 @@ class Diverges:
     """Ranks that run the op whole may still get different results, so the first rank's is taken."""
 
 
-Hint = Factor | Linear | Diverges
+@dataclass(frozen=True)
+class Ring:
+    """Two factors on one axis. A rank keeps its share of the first, and every share of the second comes by in turn.
+
+    The results of the visits are added up, unless the op has registered a merge.
+    """
+
+    staying: Factor
+    visiting: Factor
+    updated: Port | None = None  # if given, each visit's result takes this operand's place in the next
+
+
+Hint = Factor | Linear | Diverges | Ring | Lines
 
 
 def _place(port: Port, role: Role | None, work: Shard, is_result: bool) -> Placement:

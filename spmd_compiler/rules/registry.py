@@ -5,6 +5,7 @@ A rule is a function that yields factors. It gets only the arguments that it nam
     x         the first argument, if it is a tensor and no other has this name
     operands  every tensor argument, in order
     out       the result, or a tuple of them
+    reaches   what the op's `reach` function has found: pairs of a key and a `Reach`
 
 Tensors arrive as `Port`s. The other arguments that a rule names make up its memo key, so a stale hit cannot happen.
 """
@@ -23,6 +24,7 @@ import torch
 from spmd_compiler import torch_private
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.rules.factors import Hint
+from spmd_compiler.sharding.reach import Reach
 from spmd_compiler.torch_private import Op
 
 if TYPE_CHECKING:
@@ -41,6 +43,10 @@ class Rule:
 class Registry:
     rules: dict[Op, Rule] = field(default_factory=dict)
     local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
+    reaches: dict[object, Callable[[dict[str, Any]], Iterable[tuple[Hashable, Reach | None]]]] = field(
+        default_factory=dict
+    )
+    merges: dict[object, Callable[..., Any]] = field(default_factory=dict)
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
     eager_draws: dict[Op, Callable[..., Any]] = field(default_factory=dict)  # the rewrites under `fallback_random`
     expansions: dict[object, Callable[..., Any]] = field(default_factory=dict)
@@ -97,7 +103,7 @@ def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
 
 
 def _checked_rule(function: Callable[..., Iterable[Hint]], op: Op) -> Rule:
-    known = [*torch_private.argument_names(op), "x", "operands", "out"]
+    known = [*torch_private.argument_names(op), "x", "operands", "out", "reaches"]
     for name, parameter in inspect.signature(function).parameters.items():
         if name not in known and parameter.default is parameter.empty:
             raise TypeError(f"The rule {function.__name__} asks for {name!r}, but {op} has only {', '.join(known)}.")
@@ -185,3 +191,13 @@ class Family:
 def local(*ops: Any) -> Callable[[Function], Function]:
     """Register what a rank computes, where that is not the op itself on its local operands."""
     return _registrar(REGISTRY.local, ops)
+
+
+def reach(*ops: Any) -> Callable[[Function], Function]:
+    """Register how to find the rows that the ops can touch. It gets their arguments by name, tensors as `Known`."""
+    return _registrar(REGISTRY.reaches, ops)
+
+
+def merge(*ops: Any) -> Callable[[Function], Function]:
+    """Register how the results of two visits of a `Ring` combine. It gets two lists, and zeros stand for no visit."""
+    return _registrar(REGISTRY.merges, ops)

@@ -8,7 +8,21 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from spmd_compiler.rules.factors import Diverges, Factor, Hint, Linear, Part, Port, Strategy, is_split, numel
+from spmd_compiler.rules import tours
+from spmd_compiler.rules.factors import (
+    Diverges,
+    Factor,
+    Hint,
+    Linear,
+    Lines,
+    Part,
+    Port,
+    Ring,
+    Strategy,
+    Tour,
+    is_split,
+    numel,
+)
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.placements import (
     REPLICATE,
@@ -23,10 +37,13 @@ from spmd_compiler.sharding.placements import (
     even_bounds,
     is_coherent,
     replicated,
+    split_dims,
+    with_placement,
 )
 from spmd_compiler.sharding.routes import route_cost
 
 MAX_CANDIDATES = 4  # for each mesh axis, beside running the op whole
+MAX_IMBALANCE = 1.25  # the fullest rank's work over the mean, in a transpose that is taken by choice
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,8 @@ class Choice:
     operands: int
     fits: bool = True  # False if an operand is split along a dimension that no factor covers
     gathered: tuple[int, ...] = ()  # operands that are gathered for want of a rule
+    sends: tuple[tuple[int, Tour | Lines], ...] = ()  # the axes on which the op communicates itself
+    preferred: tuple[tuple[int, Layout], ...] = ()  # operands that it reads whole, but could take in shards
 
 
 @dataclass(frozen=True)
@@ -81,7 +100,8 @@ def hints_for(query: Query) -> list[Hint]:
     arguments: dict[str, Any] = dict(query.arguments)
     hints = list(rule.factors(**arguments))
     # Nothing is gained by splitting tensors that have no elements.
-    return [hint for hint in hints if not isinstance(hint, Factor) or all(map(numel, hint.ports))]
+    needed = {Factor: lambda hint: hint.ports, Ring: lambda _: query.ports, Lines: lambda _: query.ports}
+    return [hint for hint in hints if all(map(numel, needed.get(type(hint), lambda _: ())(hint)))]
 
 
 def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
@@ -99,11 +119,35 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
         picks = [candidate for _, candidate in combination]
         layouts = tuple(zip(*(pick.strategy.placements for pick in picks)))
         settled = tuple(zip(*(pick.strategy.settled for pick in picks)))
-        if all(map(is_coherent, layouts + settled)):
+        sends = tuple((axis, pick.strategy.sends) for axis, pick in enumerate(picks) if pick.strategy.sends)
+        if all(map(is_coherent, layouts + settled)) and _can_send(layouts, sends):
             break
     gathered = tuple(sorted({index for pick in picks for index in pick.gathered}))
     fits = not gathered and not any(pick.detour for pick in picks)
-    return Choice(layouts, settled, tuple(pick.strategy.work for pick in picks), query.operands, fits, gathered)
+    work, preferred = tuple(pick.strategy.work for pick in picks), _preferred(query, hints, picks, layouts)
+    return Choice(layouts, settled, work, query.operands, fits, gathered, sends, preferred)
+
+
+def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, Tour | Lines], ...]) -> bool:
+    for axis, how in sends:
+        if isinstance(how, Tour):
+            layouts = tours.as_visited(layouts, axis, how)
+        elif split_dims(layouts[0]).count(how.dim) > 1:
+            return False
+    return not sends or all(map(is_coherent, layouts))
+
+
+def _preferred(
+    query: Query, hints: list[Hint], picks: list[_Candidate], layouts: tuple[Layout, ...]
+) -> tuple[tuple[int, Layout], ...]:
+    found: dict[int, Layout] = {}
+    for axis, pick in enumerate(picks if any(isinstance(hint, Ring) for hint in hints) else ()):
+        splits = tours.splits_worth_having(pick.strategy, hints, query.ports, query.operands)
+        for port, shard in splits if pick.strategy.work else ():
+            layout = found.get(port.index, layouts[port.index])
+            if layout[axis] == REPLICATE and is_coherent(layout := with_placement(layout, axis, shard)):
+                found[port.index] = layout
+    return tuple(found.items())
 
 
 def _badness(combination: Sequence[tuple[int, _Candidate]]) -> tuple[int, int]:
@@ -126,10 +170,15 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
             moves.append((port, given, REPLICATE if isinstance(settled, Partial) else settled))
             if isinstance(settled, Shard) and isinstance(placements[port.index], Shard):
                 moves.append((port, settled, placements[port.index]))
-        return sum(route_cost(TensorType(port.shape, port.dtype), (a,), (b,), (ranks,)) for port, a, b in moves)
+        routes = (route_cost(TensorType(port.shape, port.dtype), (a,), (b,), (ranks,)) for port, a, b in moves)
+        return sum(routes) + tours.tour_cost(strategy, query.ports, ranks)
 
     factors = [hint for hint in hints if isinstance(hint, Factor)]
-    factors = [each for each in factors if each.may_gather or all(operands[i] in each.ports for i in split)]
+    rings = [hint for hint in hints if isinstance(hint, Ring)]
+    small = [port.index for port in operands if rings and tours.is_small(port, query.ports, ranks)]
+    factors = [
+        each for each in factors if each.may_gather or all(operands[i] in each.ports or i in small for i in split)
+    ]
     found = list(_following(query, factors, placements, operands))
     # A wish may move the bounds of a split that the operands already have, but not its dimension.
     followed = [factor for factor in factors if any(_following(query, [factor], placements, operands))]
@@ -140,11 +189,39 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
             for hint in hints
             if isinstance(hint, Linear) and any(placements[port.index] == SUM for port in hint.operands)
         ] or list(_following(query, factors, placements, query.ports[query.operands :]))
-    candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
     there_and_back, one_way = _detours(query, factors, placements, split, ranks) if split else ([], [])
+    if rings:
+        held = placements[: query.operands]
+        found = [each for each in found if tours.is_near(each, query.ports, ranks)]
+        found += _without_gathers(query, rings, there_and_back, placements, ranks)
+        found.sort(key=lambda each: (tours.makes_whole(each, query.ports, held, rings[0]), cost(each)))
+    candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
+    in_lines = (tours.in_lines(hint, query.ports, placements) for hint in hints if isinstance(hint, Lines))
+    for strategy in filter(None, in_lines):  # it balances any shape, but copies more than a plain transpose
+        there_and_back.insert(
+            sum(_is_balanced(each.strategy) for each in there_and_back[:2]), _Candidate(strategy, True)
+        )
     # The way back may be barred, if another axis splits that dimension of another operand.
-    candidates = [*[*candidates, *there_and_back][:MAX_CANDIDATES], *one_way[: len(query.layouts[0])], whole]
+    limit = MAX_CANDIDATES + 2 * bool(rings)
+    candidates = [*[*candidates, *there_and_back][:limit], *one_way[: len(query.layouts[0])], whole]
     return [replace(each, strategy=_grant_wishes(each.strategy, query, placements)) for each in candidates]
+
+
+def _is_balanced(strategy: Strategy) -> bool:
+    sizes = Shard(0, strategy.work or (0, 0)).sizes
+    return max(sizes) * len(sizes) <= MAX_IMBALANCE * sum(sizes)
+
+
+def _without_gathers(
+    query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], ranks: int
+) -> Iterator[Strategy]:
+    """Round a ring; or on another dimension, such as attention's heads, if the results then come back."""
+    yield from filter(None, (tours.round_a_ring(ring, query.ports, query.operands, placements) for ring in rings))
+    for strategy in (each.strategy for each in transposes):
+        large = [at for at, port in enumerate(query.ports) if not tours.is_small(port, query.ports, ranks)]
+        comes_back = all(strategy.placements[at] != strategy.settled[at] for at in large if at >= query.operands)
+        if _is_balanced(strategy) and comes_back and all(isinstance(strategy.placements[at], Shard) for at in large):
+            yield strategy
 
 
 def _whole(query: Query, diverges: bool) -> Strategy:

@@ -36,7 +36,7 @@ class Partial:
     """The tensor is the reduction of what the ranks hold.
 
     `op` is "sum", "max", "min", "prod", "complex_prod" (which no backend can reduce), "first" (the first rank is
-    right) or "moments" (stacked counts, means and variances).
+    right), "moments" (stacked counts, means and variances) or "top" (the best candidates of a `topk`).
     """
 
     op: str = "sum"

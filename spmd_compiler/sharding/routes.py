@@ -39,6 +39,7 @@ LOCAL_KINDS = frozenset({"slice", "mask"})
 SENDABLE = frozenset(  # by gloo and by NCCL
     {torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
+MERGED_BY_ALL = ("moments", "complex_prod", "top")  # reductions that no backend has
 MAX_PAIRWISE_RANKS = 8
 MESSAGE_BYTES = 4096  # a collective's latency, as the bytes that could have been sent in that time
 
@@ -76,7 +77,7 @@ def step_kind(before: Placement, after: Placement) -> str | None:
         case (Replicate(), Partial()) | (Shard() | Overlap(), Partial("sum")):
             return "mask"
         case Partial(op), Replicate():
-            return "broadcast" if op == "first" else "all_gather" if op in ("moments", "complex_prod") else "all_reduce"
+            return "broadcast" if op == "first" else "all_gather" if op in MERGED_BY_ALL else "all_reduce"
         case Partial("sum"), Shard():
             return "reduce_scatter"
         case Shard(), Replicate():

@@ -18,13 +18,27 @@ from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak, SpmdError
 
 
+def _sources(placeholder: fx.Node) -> Iterator[Any]:
+    """How Dynamo reached this input, from the last step to the first."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None) or getattr(placeholder, "_dynamo_source", None)
+    while source is not None:
+        yield source
+        source = getattr(source, "base", None)
+
+
 def is_model_state(placeholder: fx.Node, example: torch.Tensor) -> bool:
     """Whether Dynamo reached this input through a module or an optimizer."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None) or getattr(placeholder, "_dynamo_source", None)
     holders = (sources.NNModuleSource, sources.OptimizerSource, sources.GradSource)
-    while source is not None and not isinstance(source, holders):
-        source = getattr(source, "base", None)
-    return source is not None or isinstance(example, torch.nn.Parameter | torch.nn.Buffer)
+    is_held = any(isinstance(source, holders) for source in _sources(placeholder))
+    return is_held or isinstance(example, torch.nn.Parameter | torch.nn.Buffer)
+
+
+def is_captured(placeholder: fx.Node) -> bool:
+    """Whether this input is a global variable, or one that a function closes over."""
+    return any(
+        isinstance(source, sources.GlobalSource) or getattr(source, "is_derefed_cell_contents", False)
+        for source in _sources(placeholder)
+    )
 
 
 def input_name(placeholder: fx.Node) -> str:
@@ -174,3 +188,13 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
 
     install_guard(sources.GlobalStateSource().make_guard(add))
+
+
+def recompile_unless_input(placeholder: fx.Node, holds: Callable[[Any], bool], description: str) -> None:
+    """The same for a test of one of its inputs."""
+    from torch._dynamo.guards import install_guard
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(holds, [description], None)
+
+    install_guard(next(_sources(placeholder)).make_guard(add))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from spmd_compiler.local import rows
+from spmd_compiler.local import candidates, rows
 from spmd_compiler.local.memory_order import with_dim_cut
 from spmd_compiler.sharding.exchange import plan_exchange
 from spmd_compiler.sharding.placements import (
@@ -25,7 +25,7 @@ from spmd_compiler.sharding.placements import (
     local_view,
     with_placement,
 )
-from spmd_compiler.sharding.routes import SENDABLE, Step, exchange_of, gathers_pairwise
+from spmd_compiler.sharding.routes import MERGED_BY_ALL, SENDABLE, Step, exchange_of, gathers_pairwise
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.halos import Window
 from spmd_compiler.transport.trades import ByPeer, Collective, Parcel, Trade
@@ -253,25 +253,34 @@ class Transfer:
             return rows.join_shards([parts[owner] for owner in range(self.ranks)], shard)
         longest = max(map(math.prod, shapes))
         padded = rows.join([rows.pack([x], self.order, x), longest - x.numel()], x.new_empty(0), 0)
-        slots = rows.split(self.collective(collectives.all_gather, padded, self.ranks), 0, [longest] * self.ranks)
+        gathered = self.collective(collectives.all_gather, padded, self.ranks)
+        if self._lies_in_turn(shard):
+            return rows.unpack(gathered, [rows.resized(x.shape, shard.dim, shard.period)], self.order)[0]
+        slots = rows.split(gathered, 0, [longest] * self.ranks)
         return rows.join_shards([rows.unpack(slot, [s], self.order)[0] for slot, s in zip(slots, shapes)], shard)
+
+    def _lies_in_turn(self, shard: Shard) -> bool:
+        """Whether equal shards follow each other in the whole tensor's memory, so that it needs no copy."""
+        outer = self.order[: self.order.index(shard.dim)]
+        return shard.repeats == len(set(shard.sizes)) == 1 and all(self.size[dim] == 1 for dim in outer)
 
     def _scatter(self, x: torch.Tensor, shard: Shard) -> torch.Tensor:
         parts = [rows.take_shard(x, shard, peer) for peer in range(self.ranks)]
         longest = max(part.numel() for part in parts)
         slots = [piece for part in parts for piece in (rows.pack([part], self.order, x), longest - part.numel())]
-        buffer = rows.join(slots, x.new_empty(0), 0)
+        buffer = rows.pack([x], self.order, x) if self._lies_in_turn(shard) else rows.join(slots, x.new_empty(0), 0)
         mine = reduce_flat(self.collective, collectives.reduce_scatter, buffer, "sum", self.ranks)
         return rows.unpack(mine, [parts[self.rank].shape], self.order)[0]
 
     def _reduce(self, x: torch.Tensor, op: str) -> torch.Tensor:
         if self.swaps and op in ("sum", "moments") and x.is_floating_point():
             return self.settle(x, Parcel([self.trade(x)], self.collective), 0)
-        if op in ("moments", "complex_prod"):
+        if op in MERGED_BY_ALL:
             terms_by_rank = self.collective(collectives.all_gather, x.reshape(-1), self.ranks).view(
                 self.ranks, *x.shape
             )
-            return merge_moments(terms_by_rank) if op == "moments" else terms_by_rank.prod(0)
+            merges = {"moments": merge_moments, "top": candidates.merge, "complex_prod": lambda x: x.prod(0)}
+            return merges[op](terms_by_rank)  # type: ignore[operator]
         flat = rows.pack([x], self.order, x)
         if op == "first":
             flat = self.collective(collectives.broadcast, flat, 0)

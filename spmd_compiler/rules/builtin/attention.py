@@ -11,13 +11,16 @@ import torch
 import torch.nn.functional as F
 
 from spmd_compiler import torch_private
-from spmd_compiler.local import own_ops
-from spmd_compiler.local.fused_attention import KERNELS, Attention, additive
+from spmd_compiler.local import own_ops, rows
+from spmd_compiler.local.fused_attention import KERNELS, Attention, additive, causal_blocks, reached_blocks
 from spmd_compiler.local.memory_order import with_order_of
+from spmd_compiler.local.running_totals import running_softmax
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Factor, Hint, Port, broadcast_roles
-from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, Window, broadcast_roles
+from spmd_compiler.rules.known import reach_of_mask
+from spmd_compiler.rules.registry import Cost, Family, local, merge, reach
 from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.sharding.reach import Reach, Reaches
 
 aten = torch.ops.aten
 ATTENTION = Family("attention", Cost.LIBRARY_CALL)
@@ -29,8 +32,8 @@ _stock_attention = partial(torch_private.stock_composite, aten.scaled_dot_produc
 
 @own_ops.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
 def attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The result, and the logarithm of each query's sum of weights."""
-    sums = query.new_empty(*query.shape[:-1], 1, dtype=torch.promote_types(query.dtype, torch.float32))
+    """The result, and each query's sum of weights as an exponent and a factor."""
+    sums = query.new_empty(*query.shape[:-1], 2, dtype=torch.promote_types(query.dtype, torch.float32))
     return own_ops.empty_resized(query, query.ndim - 1, value.shape[-1]), sums
 
 
@@ -130,33 +133,66 @@ def _attend_in_groups(
     return result.flatten(-4, -3)
 
 
+@reach(attention, attention_backward)
+def keys_in_sight(given: dict[str, Any]) -> Iterator[tuple[str, Reach | None]]:
+    if given["mask"]:
+        yield "keys", reach_of_mask(given["mask"])
+
+
 @ATTENTION.rule(attention, attention_backward)
 def attention_rule(
-    operands: tuple[Port, ...], query: Port, key: Port, value: Port, out: tuple[Port, ...]
+    operands: tuple[Port, ...],
+    query: Port,
+    key: Port,
+    value: Port,
+    mask: Port | None,
+    out: tuple[Port, ...],
+    reaches: Reaches,
 ) -> Iterator[Hint]:
-    by_key = out[1:] if len(out) == 3 else ()
-    by_query = [port for port in (*operands, *out) if port not in (key, value, *by_key)]
-    for dim in range(query.ndim - 2):
-        yield Factor({**dict.fromkeys(by_key, SUM), **broadcast_roles(query, dim, [*operands, *out])})
-    # Every query reads every key, so keys and values are gathered, and their gradients summed.
-    yield Factor({**broadcast_roles(query, query.ndim - 2, by_query), **dict.fromkeys(by_key, SUM)})
+    of_keys, tokens = out[1:] if len(out) == 3 else (), query.ndim - 2
+    of_queries = [port for port in (*operands, *out) if port not in (key, value, *of_keys)]
+    for dim in range(tokens):
+        yield Factor({**dict.fromkeys(of_keys, SUM), **broadcast_roles(query, dim, [*operands, *out])})
+    queries = broadcast_roles(query, tokens, of_queries)
+    keys: dict[Port | None, Role] = dict.fromkeys([key, value, *of_keys], tokens)
+    yield (by_query := Factor({**queries, **dict.fromkeys(of_keys, SUM)}, may_gather=False))
+    for _, seen in reaches:
+        yield Factor({**queries, **dict.fromkeys(keys, Window(tokens, seen.rows))})
+    if mask and mask.ndim and mask.shape[-1] == key.shape[-2] > 1:
+        keys[mask] = -1
+    by_key = Factor({**dict.fromkeys(out, SUM), **keys})
+    yield from (Ring(by_query, by_key), Ring(by_key, by_query))
+
+
+@merge(attention)
+def merge_blocks(total: Sequence[Tensor], term: Sequence[Tensor]) -> Sequence[Tensor]:
+    return running_softmax(*total, *term)
 
 
 def _on_this_rank(site: Site) -> Attention:
     query, key, value, mask = (site.args[name] for name in ("query", "key", "value", "mask"))
-    tile, dim, scale = site.tiles["query"], query.ndim - 2, site.args["scale"]
-    spans = tile.spans(dim) if site.args["is_causal"] else None
-    mask = None if mask is None else additive(mask, query.dtype)
-    if spans and (mask is not None or len(spans) > MAX_CAUSAL_SPANS) and site.args["kernel"] != "flash":
-        seen = additive(tile.positions(dim)[:, None] >= torch.arange(key.shape[-2], device=key.device), query.dtype)
-        mask, spans = seen if mask is None else mask + seen, None
-    tensors = _for_kernels(query, key, value, mask)
-    return Attention(site.args["kernel"], *tensors, query.shape[-1] ** -0.5 if scale is None else scale, spans)  # type: ignore[call-arg]
+    dim, kernel, scale = query.ndim - 2, site.args["kernel"], site.args["scale"]
+    asking, asked = site.tiles["query"], site.tiles["key"]
+    if mask is not None and (window := asked.window(dim)):
+        mask = rows.read_rows(mask, mask.ndim - 1, window)
+    blocks = [(range(query.shape[dim]), [(range(key.shape[dim]), False)])]
+    if site.args["is_causal"]:
+        is_scattered = len(asking.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or asked.is_cut(dim))
+        if mask is None and not is_scattered:
+            blocks = causal_blocks(asking.spans(dim), asked.spans(dim))
+        else:
+            seen = additive(asking.positions(dim)[:, None] >= asked.positions(dim), query.dtype)
+            mask = seen if mask is None else additive(mask, query.dtype) + seen
+            kernel = "efficient" if kernel == "flash" else kernel  # which takes no mask
+    elif site.reaches and not any(getattr(each, "repeats", 1) > 1 for each in (*asking.layout, *asked.layout)):
+        blocks = reached_blocks(asking.spans(dim)[0], asked.spans(dim), site.reaches[0][1])
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return Attention(kernel, *_for_kernels(query, key, value, mask), scale, blocks)  # type: ignore[call-arg]
 
 
 @local(attention)
 def attend_locally(site: Site) -> list[Tensor]:
-    return [x.reshape(*site.x.shape[:-1], -1) for x in _on_this_rank(site).forward()]
+    return [x.reshape(*site.x.shape[:-1], -1) for x in _on_this_rank(site).forward(is_a_term=site.out.is_partial)]
 
 
 @local(attention_backward)

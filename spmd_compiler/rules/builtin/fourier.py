@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spmd_compiler.rules.factors import Hint, Port, untouched
+from spmd_compiler.rules.factors import Hint, Lines, Port, untouched
 from spmd_compiler.rules.registry import Cost, Family
 
 aten = torch.ops.aten
@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 
 @FOURIER.rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
 def transform(x: Port, out: Port, dim: Sequence[int]) -> list[Hint]:
-    return untouched([x, out], x.ndim, dim)
+    return [*untouched([x, out], x.ndim, dim), *[Lines(dim[0] % x.ndim)] * (len(dim) == 1)]
 
 
 def _one_by_one(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:

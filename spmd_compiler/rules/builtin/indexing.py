@@ -1,79 +1,58 @@
-"""Ops whose indices are data. An index may point anywhere, so its dimension has no window."""
+"""Ops whose indices are data. Along a split dimension, no rank holds the whole tensor:
+
+- if the indices are known to lie near, a halo serves them;
+- if they are few, each rank answers for the rows that it owns, and the answers are summed;
+- otherwise the shards go round a ring: those of the tensor for a read, and those of the values for a write.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from spmd_compiler.local import rows
-from spmd_compiler.local.site import Site
+from spmd_compiler.local import rows, storage_types
+from spmd_compiler.local.indices import localized
+from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.rules.builtin.reductions import widen
-from spmd_compiler.rules.factors import Factor, Hint, Port, Role, broadcast_roles, untouched
-from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, Window, broadcast_roles, untouched
+from spmd_compiler.rules.known import reach_of_index
+from spmd_compiler.rules.registry import Cost, Family, local, reach
 from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.sharding.reach import Reach, Reaches
 
 aten = torch.ops.aten
 INDEXING = Family("indexing", Cost.REDUCTION)
 Tensor = torch.Tensor
 Roles = dict[Port | None, Role]
-SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.scatter_reduce.two)
+READS, WRITES = (aten.index.Tensor, aten._unsafe_index.Tensor), (aten.index_put.default, aten._unsafe_index_put)
 
 
-def _unless_gathering(roles: Roles) -> Factor:
+def unless_gathering(roles: Roles) -> Factor:
     return Factor(roles, may_gather=False)
 
 
-def _shared_dims(ports: Sequence[Port | float | None], dim: int) -> list[Hint]:
-    """Dimensions other than `dim` in which all tensors have one size."""
-    tensors = [port for port in ports if isinstance(port, Port)]
-    if len({port.ndim for port in tensors}) > 1:
-        return []
-    unequal = [each for each in range(tensors[0].ndim) if len({port.shape[each] for port in tensors}) > 1]
-    return untouched(tensors, tensors[0].ndim, [dim, *unequal])
+def can_travel(x: Port | Tile | Tensor) -> bool:
+    """Whether its type has the arithmetic to add up answers."""
+    return x.dtype not in storage_types.WIDER
 
 
-@INDEXING.rule(aten.gather)
-def gather(x: Port, index: Port, out: Port, dim: int) -> Iterator[Hint]:
-    yield from _shared_dims([x, index, out], dim)
-    if x.ndim and index.ndim:
-        yield _unless_gathering({index: dim, out: dim})
-        yield _unless_gathering({x: dim, out: SUM})
+@reach(*READS, *WRITES, aten.embedding)
+def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reach | None]]:
+    """By the indexed dimension, and the dimension of the indices, counted from their last."""
+    x, indices = (given["weight"], [given["indices"]]) if "weight" in given else (given["self"], given["indices"])
+    if any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return
+    for source, index in enumerate(indices):
+        for dim in range(len(index.shape)) if index else ():
+            yield (source, dim - len(index.shape)), reach_of_index(index, dim, x.shape[source])
 
 
-@local(aten.gather)
-def gather_from_shard(site: Site) -> Tensor:
-    dim = site.args["dim"] % site.x.ndim
-    if not site.x_tile.is_cut(dim):
-        return site.run()
-    index, held = site.x_tile.locate(dim, site.args["index"])
-    return torch.where(held, site.run(index=index * held), 0)
-
-
-@INDEXING.rule(*SCATTERS)
-def scatter(x: Port, index: Port, out: Port, dim: int, src: Port | None = None) -> Iterator[Hint]:
-    yield from _shared_dims([x, index, src, out], dim)
-    if x.ndim and index.ndim:
-        yield _unless_gathering({x: dim, out: dim})
-
-
-@INDEXING.rule(aten.scatter_add)
-def scatter_add(x: Port, index: Port, src: Port, out: Port, dim: int) -> Iterator[Hint]:
-    yield from scatter(x, index, out, dim, src)
-    if index.ndim and index.shape == src.shape and x.shape[dim] < index.shape[dim]:
-        yield _unless_gathering({index: dim, src: dim, x: SUM, out: SUM})
-
-
-@local(*SCATTERS)
-def scatter_into_shard(site: Site) -> Tensor:
-    x, dim = site.x, site.args["dim"] % site.x.ndim
-    if not site.out.is_cut(dim):
-        return site.run()
-    # What belongs to other ranks lands in a spare row.
-    index, held = site.out.locate(dim, site.args["index"])
-    return site.run(self=rows.pad(x, dim, 0, 1), index=index.masked_fill(~held, x.shape[dim])).narrow(
-        dim, 0, x.shape[dim]
-    )
+def _first_index_dim(used: Sequence[int]) -> int:
+    """The indices' dimensions stand where the indexed ones stood if those are adjacent, and otherwise first."""
+    return min(used) if max(used) - min(used) + 1 == len(used) else 0
 
 
 def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tuple[int | None, Roles]]] | None:
@@ -84,29 +63,91 @@ def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tup
     block = Port(-1, tuple(torch.broadcast_shapes(*(port.shape for port in used.values()))), x.dtype)
     dims: list[tuple[int | None, Roles]] = [(dim, {}) for dim in range(x.ndim) if dim not in used]
     shape = [x.shape[dim] for dim in range(x.ndim) if dim not in used]
-    # The indices' dimensions stand where the indexed ones stood if those are adjacent, and otherwise first.
-    at = min(used) if max(used) - min(used) + 1 == len(used) else 0
+    at = _first_index_dim(list(used))
     dims[at:at] = [(None, broadcast_roles(block, dim, list(used.values()))) for dim in range(block.ndim)]
     shape[at:at] = block.shape
     return Port(-1, tuple(shape), x.dtype), dims
 
 
-@INDEXING.rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(x: Port, indices: Sequence[Port | None], out: Port) -> Iterator[Hint]:
+def _near(reaches: Reaches, indices: Sequence[Port | None], source: int, of_indices: Roles) -> Reach | None:
+    """That of the index for dimension `source`, along the dimension of the indices that `of_indices` divides."""
+    return dict(reaches).get((source, of_indices.get(indices[source])))
+
+
+@INDEXING.rule(*READS)
+def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) -> Iterator[Hint]:
     _, dims = _index_dims(x, indices) or (None, [])
-    for dim, (source, of_indices) in enumerate(dims):
-        yield _unless_gathering({out: dim, **(of_indices if source is None else {x: source})})
+    indexed = [source for source, port in enumerate(indices) if port and dims and can_travel(x)]
+    owners = {source: unless_gathering({x: source, out: SUM}) for source in indexed}
+    for dim, (kept, of_indices) in enumerate(dims):
+        yield (by_result := unless_gathering({out: dim, **(of_indices if kept is None else {x: kept})}))
+        for source in indexed if kept is None else ():
+            if near := _near(reaches, indices, source, of_indices):
+                yield unless_gathering({out: dim, **of_indices, x: Window(source, near.rows)})
+            yield from [Ring(by_result, owners[source])] * (out.shape[dim] > 1)
+    yield from owners.values()
 
 
-@INDEXING.rule(aten.index_put.default, aten._unsafe_index_put)
-def index_put(x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool) -> Iterator[Hint]:
+def _local_indices(tile: Tile, indices: Sequence[Any], wraps: bool = True) -> tuple[list[Any], Tensor | None]:
+    """The indices into this rank's part. If some mean other ranks' rows, also a mask of those that do not."""
+    found, masks = list(indices), []
+    for dim, index in enumerate(indices):
+        if index is not None and tile.is_cut(dim):
+            found[dim], held = localized(tile, dim, index, wraps)
+            masks += [] if tile.window(dim) else [held.to(tile.device)]
+    return found, functools.reduce(torch.logical_and, masks) if masks else None
+
+
+def _like_selection(held: Tensor, x: Tensor, indices: Sequence[Any]) -> Tensor:
+    """Shape a mask of the indices to broadcast with `x[indices]`."""
+    used = [dim for dim, index in enumerate(indices) if index is not None]
+    return held[(..., *[None] * (x.ndim - len(used) - _first_index_dim(used)))]
+
+
+@local(*READS)
+def read_from_shard(site: Site) -> Tensor:
+    indices, held = _local_indices(site.x_tile, site.args["indices"])
+    result = site.run(indices=indices)
+    return result if held is None else result.masked_fill(~_like_selection(held, site.x, indices), 0)
+
+
+@INDEXING.rule(*WRITES)
+def index_put(
+    x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool, reaches: Reaches
+) -> Iterator[Hint]:
     selected, dims = _index_dims(x, indices) or (x, [])
-    for dim, (source, of_indices) in enumerate(dims):
+    indexed = [source for source, port in enumerate(indices) if port and dims and can_travel(x)]
+    owners = {source: unless_gathering({x: source, out: source}) for source in indexed}
+    for dim, (kept, of_indices) in enumerate(dims):
         of_values = broadcast_roles(selected, dim, [values])
-        if source is not None:
-            yield _unless_gathering({x: source, out: source, **of_values})
-        elif accumulate:
-            yield _unless_gathering({**of_indices, **of_values, x: SUM, out: SUM})
+        if kept is not None:
+            yield unless_gathering({x: kept, out: kept, **of_values})
+            continue
+        if accumulate:
+            yield unless_gathering({**of_indices, **of_values, x: SUM, out: SUM})
+        for source in indexed:
+            if near := _near(reaches, indices, source, of_indices):
+                windows = {port: Window(at, near.work) for port, at in (of_indices | of_values).items()}  # type: ignore[arg-type]
+                yield unless_gathering({x: source, out: source, **windows})
+            yield Ring(owners[source], Factor({**of_indices, **of_values, out: SUM}), updated=x)
+    yield from owners.values()
+
+
+@local(*WRITES)
+def write_into_shard(site: Site) -> Tensor:
+    x, given, values = site.x, site.args["indices"], site.args["values"]
+    if any(index is not None and not index.numel() for index in given):
+        return x.clone()
+    indices, held = _local_indices(site.out, given)
+    if held is None:
+        return site.run()
+    if site.args["accumulate"]:
+        terms = torch.where(_like_selection(held, x, given), values.to(x.device), x.new_zeros([], dtype=values.dtype))
+        return site.run(indices=indices, values=terms)
+    # What belongs to other ranks lands in a spare row.
+    dim = next(dim for dim, index in enumerate(given) if index is not None and site.out.is_cut(dim))
+    indices[dim] = torch.where(held, indices[dim].to(x.device), x.shape[dim])
+    return site.run(self=rows.pad(x, dim, 0, 1), indices=indices).narrow(dim, 0, x.shape[dim])
 
 
 @INDEXING.rewrite(aten.index_put.default)
@@ -127,8 +168,15 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @INDEXING.rule(aten.embedding)
-def embedding(weight: Port, indices: Port, out: Port) -> Iterator[Hint]:
-    return index(weight, [indices], out)
+def embedding(weight: Port, indices: Port, out: Port, reaches: Reaches) -> Iterator[Hint]:
+    return index(weight, [indices], out, reaches)
+
+
+@local(aten.embedding)
+def embed_from_shard(site: Site) -> Tensor:
+    (indices,), held = _local_indices(site.x_tile, [site.args["indices"]], wraps=False)
+    result = site.run(indices=indices)
+    return result if held is None else result.masked_fill(~held[..., None], 0)
 
 
 @INDEXING.rewrite(aten.embedding_dense_backward)
@@ -142,17 +190,3 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, 
 @INDEXING.rule(aten.bucketize.Tensor)
 def bucketize(x: Port, out: Port) -> list[Hint]:
     return untouched([x, out], x.ndim)
-
-
-@INDEXING.rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
-def grid_sample(x: Port, grid: Port, out: Port) -> Iterator[Hint]:
-    yield Factor({x: 0, grid: 0, out: 0})
-    yield Factor({x: 1, out: 1})
-    yield from (_unless_gathering({grid: dim - 1, out: dim}) for dim in range(2, x.ndim))
-
-
-@INDEXING.rule(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
-def grid_sample_backward(x: Port, input: Port, grid: Port, out: tuple[Port | None, ...]) -> Iterator[Hint]:
-    yield Factor(dict.fromkeys([x, input, grid, *out], 0))
-    yield Factor({x: 1, input: 1, out[0]: 1, out[1]: SUM})
-    yield from (_unless_gathering({x: dim, grid: dim - 1, out[0]: SUM, out[1]: dim - 1}) for dim in range(2, x.ndim))

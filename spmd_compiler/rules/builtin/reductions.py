@@ -10,16 +10,18 @@ from typing import Any
 import torch
 
 from spmd_compiler import torch_private
+from spmd_compiler.local import candidates, own_ops, storage_types
 from spmd_compiler.local.shared_ops import moments
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.variance import by_channel, without_overflow
-from spmd_compiler.rules.factors import Factor, Hint, Linear, Port
+from spmd_compiler.rules.factors import Factor, Hint, Linear, Lines, Port
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import Partial
 
 aten, prims = torch.ops.aten, torch.ops.prims
 REDUCTIONS = Family("reductions", Cost.REDUCTION)
 Dims = int | Sequence[int] | None
+MIN_ELEMENTS_PER_CANDIDATE, SMALL_TOPK = 3, 1 << 12
 Results = Port | tuple[Port, ...]
 
 
@@ -82,10 +84,16 @@ def any_of_dims(x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> tor
 @REDUCTIONS.rule(
     aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.median.dim, aten.nanmedian.dim, aten.mode, aten.kthvalue
 )
-@REDUCTIONS.rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.topk)
-@REDUCTIONS.rule(aten.sort.default, aten.sort.stable)
 def along_whole_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[Hint]:
     return _factors(x, out, dim)
+
+
+@REDUCTIONS.rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.topk)
+@REDUCTIONS.rule(aten.sort.default, aten.sort.stable)
+def along_lines(x: Port, out: Results, dim: int) -> Iterator[Hint]:
+    yield from _factors(x, out, dim)
+    if x.ndim and x.dtype not in storage_types.WIDER:
+        yield Lines(dim % x.ndim)
 
 
 @REDUCTIONS.expansion(aten.sum.default, aten.sum.dim_IntList, prims.sum)
@@ -182,6 +190,37 @@ REDUCTIONS.expansion(aten.max.dim)(partial(_extreme, torch.amax))
 REDUCTIONS.expansion(aten.min.dim)(partial(_extreme, torch.amin))
 REDUCTIONS.expansion(aten.argmax)(partial(_place_of_extreme, torch.amax))
 REDUCTIONS.expansion(aten.argmin)(partial(_place_of_extreme, torch.amin))
+
+
+# The k best of all are among the k best of each rank.
+
+
+@own_ops.define("top_candidates(Tensor x, int k, bool largest) -> Tensor")
+def top_candidates(x: torch.Tensor, k: int, largest: bool) -> torch.Tensor:
+    """Along the last dimension, in the form of `local.candidates`."""
+    return x.new_empty([2, *x.shape[:-1], k], dtype=torch.int64)
+
+
+@REDUCTIONS.rule(top_candidates)
+def top_candidates_rule(x: Port, out: Port) -> list[Hint]:
+    return [Factor({x: dim, out: dim + 1 if dim < x.ndim - 1 else Partial("top")}) for dim in range(x.ndim)]
+
+
+@local(top_candidates)
+def local_candidates(site: Site) -> torch.Tensor:
+    x, k, largest = site.args.values()
+    values, places = x.topk(min(k, x.shape[-1]), largest=largest)
+    return candidates.encode(values, site.x_tile.positions(x.ndim - 1, places), k, largest)
+
+
+@REDUCTIONS.expansion(aten.topk)
+def top_of_candidates(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    # Ranks would send more candidates than they have elements. A small tensor is not worth a fallback, though.
+    if not x.ndim or (k * MIN_ELEMENTS_PER_CANDIDATE > x.shape[dim] and x.numel() > SMALL_TOPK):
+        return NotImplemented
+    places = candidates.places(top_candidates(x.movedim(dim, -1), k, largest)).movedim(-1, dim)
+    return x.gather(dim, places), places
+
 
 for _op in (aten.linalg_vector_norm.default, aten.logsumexp.default, aten._softmax.default, aten._log_softmax.default):
     REDUCTIONS.rewrite(_op)(torch_private.stock_decomposition(_op))

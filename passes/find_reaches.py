@@ -1,0 +1,34 @@
+"""Tell the rules of indexing and attention which rows they can touch, so that a halo may serve them.
+
+    before:  y = index(x, [table])         after:  y = index(x, [table])      rows [a, b) read [a - 8, b + 8)
+
+A table is read if the model holds it. For other indices, masks and sampling grids, bounds are proven from their ops.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.ir.constants import Constants
+from spmd_compiler.ir.value_bounds import KnownNode
+from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.sharding.reach import Reaches
+
+
+def find_reaches(program: ir.Program, found: dict[str, Reaches]) -> None:
+    """`found` keeps them by node name, for the next copy of the same graph."""
+    nodes = [node for node in program.graph.nodes if node.target in REGISTRY.reaches]
+    if unknown := [node for node in nodes if node.name not in found]:
+        constants = Constants(program.module, program.tables)
+
+        def known(node: fx.Node) -> KnownNode:
+            return KnownNode(node, constants, ir.type_of(node).shape, ir.type_of(node).dtype)
+
+        with torch_private.real_tensors(), torch_private.without_autocast():
+            for node in unknown:
+                arguments = torch_private.bind(node.target, *ir.map_arguments(node, known))
+                pairs = REGISTRY.reaches[node.target](arguments)
+                found[node.name] = tuple((key, reach) for key, reach in pairs if reach)
+    for node in nodes:
+        ir.note(node, ir.Knowledge(found[node.name]))

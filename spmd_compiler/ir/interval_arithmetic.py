@@ -1,0 +1,140 @@
+"""For pointwise ops: from bounds of the operands, bounds of the result. Booleans count as 0 and 1."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+Interval = tuple[Any, Any]  # the least and the greatest value, as arrays with an entry for each box
+ANY: Interval = -np.inf, np.inf
+
+
+def hull(*intervals: Interval) -> Interval:
+    least, greatest = zip(*intervals)
+    return functools.reduce(np.minimum, least), functools.reduce(np.maximum, greatest)
+
+
+def only_where(condition: Any, x: Interval) -> Interval:
+    """Elsewhere it is empty, and adds nothing to a `hull`."""
+    return np.where(condition, x[0], np.inf), np.where(condition, x[1], -np.inf)
+
+
+def in_type(x: Interval, dtype: torch.dtype, is_computed: bool) -> Interval:
+    """With room for a float's rounding, and for an integer's overflow."""
+    least, greatest = np.where(np.isnan(x[0]), -np.inf, x[0]), np.where(np.isnan(x[1]), np.inf, x[1])
+    if dtype == torch.bool:
+        return _truth((least, greatest))
+    if dtype.is_floating_point:
+        slack = 4 * torch.finfo(dtype).eps * is_computed
+        return least * (1 - slack * np.sign(least)), greatest * (1 + slack * np.sign(greatest))
+    limits = torch.iinfo(dtype)
+    overflows = (least < limits.min) | (greatest > limits.max)
+    return np.where(overflows, float(limits.min), np.trunc(least)), np.where(
+        overflows, float(limits.max), np.trunc(greatest)
+    )
+
+
+def _truth(x: Interval) -> Interval:
+    return 1.0 * ((x[0] > 0) | (x[1] < 0)), 1.0 * ((x[0] != 0) | (x[1] != 0))
+
+
+def _rising(function: Callable[..., Any]) -> Callable[..., Interval]:
+    return lambda *xs: (function(*(x[0] for x in xs)), function(*(x[1] for x in xs)))
+
+
+def _neg(x: Interval) -> Interval:
+    return -x[1], -x[0]
+
+
+def _mul(x: Interval, y: Interval) -> Interval:
+    return hull(*((a * b, a * b) for a in x for b in y))
+
+
+def _add(x: Interval, y: Interval, alpha: Interval = (1, 1)) -> Interval:
+    return _rising(np.add)(x, _mul(y, alpha))
+
+
+def _div(x: Interval, y: Interval, rounding_mode: str | None = None) -> Interval:
+    quotient = hull(*((np.divide(a, b),) * 2 for a in x for b in y), only_where((y[0] <= 0) & (y[1] >= 0), ANY))
+    return _rising(getattr(np, rounding_mode))(quotient) if rounding_mode else quotient
+
+
+def _remainder(x: Interval, y: Interval) -> Interval:
+    first, last = _div(x, y, "floor")
+    is_one_lap = (y[0] == y[1]) & (y[0] > 0) & (first == last) & np.isfinite(first)
+    laps = np.minimum(y[0], 0), np.maximum(y[1], 0)
+    return np.where(is_one_lap, x[0] - first * y[0], laps[0]), np.where(is_one_lap, x[1] - first * y[0], laps[1])
+
+
+def _abs(x: Interval) -> Interval:
+    return np.maximum(np.maximum(x[0], -x[1]), 0), np.maximum(-x[0], x[1])
+
+
+def _pow(x: Interval, y: Interval) -> Interval:
+    is_known = (y[0] == y[1]) & (y[0] > 0) & ((y[0] % 2 == 0) | (x[0] >= 0))
+    return hull(only_where(is_known, _rising(np.power)(_abs(x), y)), only_where(np.logical_not(is_known), ANY))
+
+
+def _clamp(x: Interval, min: Interval | None = None, max: Interval | None = None) -> Interval:
+    return _rising(np.minimum)(_rising(np.maximum)(x, min or (-np.inf,) * 2), max or (np.inf,) * 2)
+
+
+def _where(condition: Interval, x: Interval, y: Interval) -> Interval:
+    return hull(only_where(condition[1] > 0, x), only_where(condition[0] < 1, y))
+
+
+def _le(x: Interval, y: Interval) -> Interval:
+    return 1.0 * (x[1] <= y[0]), 1.0 * (x[0] <= y[1])
+
+
+def _not(x: Interval) -> Interval:
+    return _add((1, 1), _neg(_truth(x)))
+
+
+def _and(x: Interval, y: Interval) -> Interval:
+    return _rising(np.minimum)(_truth(x), _truth(y))
+
+
+def _or(x: Interval, y: Interval) -> Interval:
+    return _rising(np.maximum)(_truth(x), _truth(y))
+
+
+_RISING = ("floor", "ceil", "trunc", "round", "tanh", "exp", "sqrt", "sign", "minimum", "maximum")
+ARITHMETIC: dict[str, Callable[..., Interval]] = {
+    **{name: _rising(getattr(np, name)) for name in _RISING},
+    **dict.fromkeys(("sin", "cos", "erf"), lambda x: (-1, 1)),
+    "atan": _rising(np.arctan),
+    "sigmoid": _rising(lambda x: 1 / (1 + np.exp(-x))),
+    "relu": lambda x: _clamp(x, (0, 0)),
+    "neg": _neg,
+    "abs": _abs,
+    "add": _add,
+    "sub": lambda x, y, alpha=(1, 1): _add(x, _neg(y), alpha),
+    "rsub": lambda x, y, alpha=(1, 1): _add(y, _neg(x), alpha),
+    "mul": _mul,
+    "div": _div,
+    "reciprocal": lambda x: _div((1, 1), x),
+    "floor_divide": lambda x, y: _div(x, y, "floor"),
+    "remainder": _remainder,
+    "pow": _pow,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, limit: _clamp(x, None, limit),
+    "hardtanh": lambda x, low=(-1, -1), high=(1, 1): _clamp(x, low, high),
+    "where": _where,
+    "masked_fill": lambda x, mask, value: _where(mask, value, x),
+    "le": _le,
+    "ge": lambda x, y: _le(y, x),
+    "gt": lambda x, y: _not(_le(x, y)),
+    "lt": lambda x, y: _not(_le(y, x)),
+    "eq": lambda x, y: _and(_le(x, y), _le(y, x)),
+    "ne": lambda x, y: _not(_and(_le(x, y), _le(y, x))),
+    "logical_not": _not,
+    "logical_and": _and,
+    "logical_or": _or,
+}
+ON_BOOLEANS = {"bitwise_not": _not, "bitwise_and": _and, "bitwise_or": _or, "__and__": _and, "__or__": _or}

@@ -1,0 +1,97 @@
+"""The tensors of a model that serve as indices, masks or sampling grids. A plan may depend on their contents."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from spmd_compiler import torch_private
+
+MAX_CONTENTS = 4  # of one table of one graph; a table that keeps changing is then taken for data
+_INDEXES = re.compile("getitem|setitem|index|gather|scatter|embedding|take")
+_SAMPLES = re.compile("grid_sample|attention")
+_UNBOUNDED = re.compile("conv|linear|norm")  # nothing is known of their results, whatever they read
+ORIGINALS = WeakTensorKeyDictionary()  # by fake tensor: the real one that it stands in for
+_on_gpus = WeakTensorKeyDictionary()  # by tensor: its address and version, and its digest then
+_seen: dict[Hashable, set[str]] = defaultdict(set)
+
+
+@dataclass(frozen=True)
+class Table:
+    digest: str
+    tensor: weakref.ref[torch.Tensor] = field(repr=False, compare=False)
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+
+
+def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
+    name = _name(node)
+    if _SAMPLES.search(name):
+        fx.map_arg((node.args[1 if "grid" in name else 3 :], node.kwargs), (found := []).append)  # type: ignore[var-annotated]
+        yield from found
+    elif _INDEXES.search(name):
+        values = ((each, torch_private.traced_value(each)) for each in node.all_input_nodes)
+        yield from (each for each, x in values if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64))
+
+
+def find_tables(module: fx.GraphModule, examples: Sequence[Any], weights: Container[int]) -> tuple[int, ...]:
+    """Their positions among the inputs of a Dynamo graph. Arguments are data, and what is trained keeps changing."""
+    reached = {argument for node in module.graph.nodes for argument in _index_arguments(node)}
+    for node in reversed(module.graph.nodes):
+        written = node.all_input_nodes[:1] if _name(node) == "setitem" or _name(node).endswith("_") else []
+        if (node in reached and not _UNBOUNDED.search(_name(node))) or not reached.isdisjoint(written):
+            reached.update(node.all_input_nodes)
+    return tuple(
+        at
+        for at, (node, x) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples))
+        if node in reached and isinstance(x, torch.Tensor) and x.ndim and not x.requires_grad
+        if at in weights or torch_private.is_captured(node)
+        if not torch_private.was_written(torch_private.traced_value(node))
+    )
+
+
+def digest_of(x: Any) -> str | None:
+    """None if it has no contents here. A GPU's tensor is read again only once torch has counted a write to it."""
+    x = ORIGINALS.get(x, x) if isinstance(x, torch.Tensor) else x
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta or x.layout != torch.strided:
+        return None
+    state = None if x.is_cpu or x.is_inference() else (x.data_ptr(), torch_private.version_of(x))
+    if state and (known := _on_gpus.get(x)) and known[0] == state:
+        return known[1]
+    with torch_private.real_tensors():
+        digest = hashlib.sha1(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
+    if state:
+        _on_gpus[x] = state, digest
+    return digest
+
+
+def read_tables(positions: Sequence[int], args: Sequence[Any], graph: Hashable | None = None) -> dict[int, Table]:
+    """Those that have contents. If `graph` names one that is compiled for them, not those that keep changing."""
+    found = {}
+    for at in positions:
+        seen = set() if graph is None else _seen[graph, at]
+        if len(seen) <= MAX_CONTENTS and (digest := digest_of(args[at])):
+            seen.add(digest)
+            if len(seen) <= MAX_CONTENTS:
+                found[at] = Table(digest, weakref.ref(ORIGINALS.get(args[at], args[at])))
+    return found
+
+
+def guard_tables(module: fx.GraphModule, tables: dict[int, Table]) -> None:
+    """Have Dynamo compile again for other contents."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for at, table in tables.items():
+        holds = functools.partial(lambda digest, x: digest_of(x) == digest, table.digest)
+        torch_private.recompile_unless_input(placeholders[at], holds, "the contents of an index table are unchanged")

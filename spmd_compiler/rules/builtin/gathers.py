@@ -1,0 +1,114 @@
+"""`gather` and the scatters, which have an index for each element. `indexing.py` describes their strategies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from spmd_compiler.local import rows
+from spmd_compiler.local.indices import localized
+from spmd_compiler.local.site import Site, identity_of
+from spmd_compiler.rules.builtin.indexing import INDEXING, can_travel, unless_gathering
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Window, untouched
+from spmd_compiler.rules.known import reach_of_index
+from spmd_compiler.rules.registry import local, reach
+from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.sharding.reach import Reach, Reaches
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.scatter_reduce.two)
+
+
+def _shared_dims(ports: Sequence[Port | float | None], dim: int) -> list[Hint]:
+    """Dimensions other than `dim` in which all tensors have one size."""
+    tensors = [port for port in ports if isinstance(port, Port)]
+    if len({port.ndim for port in tensors}) > 1:
+        return []
+    unequal = [each for each in range(tensors[0].ndim) if len({port.shape[each] for port in tensors}) > 1]
+    return untouched(tensors, tensors[0].ndim, [dim, *unequal])
+
+
+@reach(aten.gather, *SCATTERS)
+def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[int, Reach | None]]:
+    x, dim, index = given["self"], given["dim"], given["index"]
+    if x.shape and len(index.shape) == len(x.shape):
+        yield dim, reach_of_index(index, dim % len(x.shape), x.shape[dim])
+
+
+@INDEXING.rule(aten.gather)
+def gather(x: Port, index: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[Hint]:
+    yield from _shared_dims([x, index, out], dim)
+    if x.ndim and index.ndim:
+        yield (by_index := unless_gathering({index: dim, out: dim}))
+        yield (by_owner := unless_gathering({x: dim, out: SUM}))
+        if can_travel(x):
+            yield from (Factor({index: dim, out: dim, x: Window(dim, near.rows)}) for _, near in reaches)
+            yield Ring(by_index, by_owner)
+
+
+@local(aten.gather)
+def gather_from_shard(site: Site) -> Tensor:
+    dim = site.args["dim"] % site.x.ndim
+    if not site.x_tile.is_cut(dim):
+        return site.run()
+    index, held = localized(site.x_tile, dim, site.args["index"])
+    return site.run(index=index) if site.x_tile.window(dim) else torch.where(held, site.run(index=index), 0)
+
+
+@INDEXING.rule(*SCATTERS)
+def scatter(
+    x: Port,
+    index: Port,
+    out: Port,
+    dim: int,
+    reaches: Reaches,
+    src: Port | None = None,
+    reduce: str = "",
+    include_self: bool = True,
+) -> Iterator[Hint]:
+    yield from _shared_dims([x, index, src, out], dim)
+    if not (x.ndim and index.ndim):
+        return
+    yield (by_owner := unless_gathering({x: dim, out: dim}))
+    if can_travel(x) and (src is None or src.shape[dim] == index.shape[dim]):
+        for _, near in reaches:
+            yield Factor({x: dim, out: dim, **dict.fromkeys([index, src], Window(dim, near.work))})
+        if include_self and reduce != "mean":
+            yield Ring(by_owner, Factor({index: dim, src: dim, out: SUM}), updated=x)
+
+
+@INDEXING.rule(aten.scatter_add)
+def scatter_add(x: Port, index: Port, src: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[Hint]:
+    yield from scatter(x, index, out, dim, reaches, src)
+    if index.ndim and index.shape == src.shape and x.shape[dim] < index.shape[dim]:
+        yield unless_gathering({index: dim, src: dim, x: SUM, out: SUM})
+
+
+@local(*SCATTERS)
+def scatter_into_shard(site: Site) -> Tensor:
+    x, dim = site.x, site.args["dim"] % site.x.ndim
+    if not site.out.is_cut(dim):
+        return site.run()
+    if not site.args["index"].numel():
+        return x.clone()
+    index, held = localized(site.out, dim, site.args["index"])
+    if site.op is aten.scatter_add.default and index.shape == site.args["src"].shape and can_travel(site.out):
+        return site.run(index=index, src=site.args["src"].masked_fill(~held, 0))
+    # What belongs to other ranks lands in a spare row.
+    size = x.shape[dim]
+    return site.run(self=rows.pad(x, dim, 0, 1), index=index.masked_fill(~held, size)).narrow(dim, 0, size)
+
+
+@INDEXING.expansion(aten.scatter_reduce.two)
+def reduce_in_parts(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Any:
+    """In scatters that can take their terms a few at a time."""
+    if (include_self and reduce != "mean") or not (x.is_floating_point() and can_travel(x)):
+        return NotImplemented
+    start = x if include_self else x.scatter(dim, index, identity_of(reduce.removeprefix("a"), x.dtype))
+    if reduce != "mean":
+        return start.scatter_reduce(dim, index, src, reduce)
+    counts = torch.full_like(x, include_self, dtype=torch.int64).scatter_add(dim, index, torch.ones_like(index).long())
+    return start.scatter_add(dim, index, src) / counts.clamp_min(1)

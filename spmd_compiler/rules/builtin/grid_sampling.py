@@ -1,0 +1,86 @@
+"""`grid_sample`. Its grid is a set of indices, and `indexing.py` describes the strategies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from spmd_compiler.local.sampling import BICUBIC, REFLECTION, Sampling, to_pixels
+from spmd_compiler.local.site import Site
+from spmd_compiler.rules.builtin.indexing import INDEXING, Roles, unless_gathering
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Window
+from spmd_compiler.rules.known import in_blocks, reach_between
+from spmd_compiler.rules.registry import local, reach
+from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.sharding.reach import Reach, Reaches
+
+aten = torch.ops.aten
+FORWARDS = aten.grid_sampler_2d, aten.grid_sampler_3d
+BACKWARDS = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
+
+
+@reach(*FORWARDS, *BACKWARDS)
+def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reach | None]]:
+    """By the dimension of the result, and that of the input."""
+    x, grid = given["input"], given["grid"]
+    if 0 in (*x.shape, *grid.shape):
+        return
+    for dim, source in np.ndindex(len(x.shape), len(x.shape)):
+        if min(dim, source) < 2 or grid.shape[dim - 1] < 2:
+            continue
+        size, component = x.shape[source], np.array([len(x.shape) - 1 - source])
+        ends = grid.bounds({dim - 1: in_blocks(grid.shape[dim - 1])[1], -1: (component, component)})
+        least, greatest = (to_pixels(end, size, given["align_corners"]) for end in ends)
+        margin = (given["interpolation_mode"] == BICUBIC) + 4 * torch.finfo(grid.dtype).eps * size
+        least, greatest = least - margin, greatest + 1 + margin
+        if given["padding_mode"] == REFLECTION:
+            least, greatest = np.minimum(least, 2 * size - 3 - greatest), np.maximum(greatest, 1 - least)
+        yield (dim, source), reach_between(grid.shape[dim - 1], least, greatest, size)
+
+
+def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reaches: Reaches) -> Iterator[Hint]:
+    """`of_points` has the roles for each dimension of the grid. The ports `of_rows` have the input's shape."""
+    terms: Roles = dict.fromkeys(of_rows[1:], SUM)
+    by_point = [unless_gathering(roles | terms) for roles in of_points]
+    yield from by_point
+    if x.dtype not in (torch.float32, torch.float64):  # ATen's kernels round narrower coordinates each in its own way
+        return
+    last = list(of_points[0])[-1]  # the result that has the grid's shape
+    for source in range(2, x.ndim):
+        yield (by_owner := unless_gathering({**dict.fromkeys(of_rows, source), last: SUM}))
+        for dim, roles in enumerate(of_points, 2):
+            if near := dict(reaches).get((dim, source)):
+                yield Factor(roles | dict.fromkeys(of_rows, Window(source, near.rows)))
+            yield from [Ring(by_point[dim - 2], by_owner)] * (by_point[dim - 2].extent > 1)
+
+
+@INDEXING.rule(*FORWARDS)
+def grid_sample(x: Port, grid: Port, out: Port, reaches: Reaches) -> Iterator[Hint]:
+    yield Factor({x: 0, grid: 0, out: 0})
+    yield Factor({x: 1, out: 1})
+    yield from _spatial(x, [{grid: dim - 1, out: dim} for dim in range(2, x.ndim)], [x], reaches)
+
+
+@INDEXING.rule(*BACKWARDS)
+def grid_sample_backward(
+    x: Port, input: Port, grid: Port, out: tuple[Port | None, ...], reaches: Reaches
+) -> Iterator[Hint]:
+    yield Factor(dict.fromkeys([x, input, grid, *out], 0))
+    yield Factor({x: 1, input: 1, out[0]: 1, out[1]: SUM})
+    of_points: list[Roles] = [{x: dim, grid: dim - 1, out[1]: dim - 1} for dim in range(2, x.ndim)]
+    yield from _spatial(input, of_points, [input, out[0]], reaches)
+
+
+@local(*FORWARDS, *BACKWARDS)
+def sample_from_shard(site: Site) -> Any:
+    tile, given = site.tiles["input"], site.args
+    if max(tile.cut_dims, default=0) < 2:
+        return site.run()
+    modes = given["interpolation_mode"], given["padding_mode"], given["align_corners"]
+    sampling = Sampling(given["input"], tile, given["grid"], *modes)
+    if "grad_output" not in given:
+        return sampling.forward()
+    return sampling.backward(given["grad_output"], for_input=site.results[0] is not None)

@@ -1,0 +1,81 @@
+"""What the compiler knows of an operand's values, and the reach that follows from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from spmd_compiler.sharding.reach import Reach
+
+MAX_BLOCKS = 1024  # along a dimension, so a window exceeds the true one by 0.1% of the dimension at most
+Spans = tuple[np.ndarray, np.ndarray]
+"""The first and the last index of each of many stretches."""
+
+
+class Known(Protocol):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def contents(self) -> torch.Tensor | None:
+        """If it is a constant that no rounding can change."""
+
+    def bounds(self, spans: Mapping[int, Spans]) -> tuple[np.ndarray, np.ndarray]:
+        """A least and a greatest value in each of many boxes. Dimensions that are left out count in full."""
+
+
+def in_blocks(size: int, count: int = MAX_BLOCKS) -> tuple[int, Spans]:
+    """The blocks' size, and their spans."""
+    step = max(-(-size // count), 1)
+    firsts = np.arange(0, size, step)
+    return step, (firsts, np.minimum(firsts + step, size) - 1)
+
+
+def reach_between(extent: int, least: np.ndarray, greatest: np.ndarray, size: int) -> Reach | None:
+    """From the bounds of the rows that each block of the work touches, in a dimension of `size`."""
+    starts, lasts = (np.clip(each, 0, size - 1) for each in (np.floor(least), np.floor(greatest)))
+    if (lasts - starts + 1 == size).all():
+        return None
+    return Reach.of(extent, in_blocks(extent)[0], np.arange(len(starts)), starts, lasts + 1)
+
+
+def reach_of_index(index: Known, dim: int, size: int) -> Reach | None:
+    """The work runs along `dim` of `index`, which names rows of a dimension of `size`, if negative from its end."""
+    extent = index.shape[dim]
+    if extent < 2 or size < 2 or 0 in index.shape:
+        return None
+    step, spans = in_blocks(extent)
+    if (table := index.contents()) is None:
+        least, greatest = index.bounds({dim: spans})
+        wraps = least < 0
+        return reach_between(extent, np.where(wraps, 0, least), np.where(wraps, size, greatest), size)
+    table = table[tuple(slice(None if stride or at == dim else 1) for at, stride in enumerate(table.stride()))]
+    rows = table.movedim(dim, 0).reshape(extent, -1).long().remainder(size)
+    # One entry for each block of the work and each block of rows that it touches, with the exact ends.
+    row_step, (row_firsts, _) = in_blocks(size)
+    cells = (torch.arange(extent)[:, None] // step * len(row_firsts) + rows // row_step).flatten()
+    firsts, lasts = (
+        torch.full((len(spans[0]) * len(row_firsts),), -1)
+        .scatter_reduce_(0, cells, rows.flatten(), reduction, include_self=False)
+        .numpy()
+        for reduction in ("amin", "amax")
+    )
+    (used,) = np.nonzero(firsts >= 0)
+    return Reach.of(extent, step, used // len(row_firsts), firsts[used], lasts[used] + 1)
+
+
+def reach_of_mask(mask: Known) -> Reach | None:
+    """The keys that each query may see, under a mask of booleans or one that is added."""
+    if len(mask.shape) < 2 or min(mask.shape[-2:]) < 2 or 0 in mask.shape:
+        return None
+    (step, queries), (_, keys) = (in_blocks(size, MAX_BLOCKS // 2) for size in mask.shape[-2:])
+    down, across = np.indices((len(queries[0]), len(keys[0]))).reshape(2, -1)
+    boxes = {-2: (queries[0][down], queries[1][down]), -1: (keys[0][across], keys[1][across])}
+    seen = mask.bounds(boxes)[1].reshape(len(queries[0]), -1) > (0 if mask.dtype == torch.bool else -np.inf)
+    if seen.all():
+        return None
+    edges = np.diff(np.pad(seen, [(0, 0), (1, 1)]).astype(np.int8))
+    (blocks, firsts), (_, stops) = np.nonzero(edges > 0), np.nonzero(edges < 0)
+    return Reach.of(mask.shape[-2], step, blocks, keys[0][firsts], keys[1][stops - 1] + 1)

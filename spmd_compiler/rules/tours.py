@@ -1,0 +1,120 @@
+"""Strategies in which an op sends messages itself, so that no rank need hold a tensor whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from spmd_compiler.rules.factors import Factor, Lines, Part, Port, Ring, Strategy, Tour, Window, is_split, numel
+from spmd_compiler.sharding.placements import (
+    REPLICATE,
+    Halo,
+    Overlap,
+    Partial,
+    Placement,
+    Shard,
+    even_bounds,
+    row_count,
+)
+from spmd_compiler.sharding.routes import MESSAGE_BYTES
+
+WORTH_A_TOUR = 1 << 16  # elements; a smaller operand that is whole stays so
+
+
+def _work(factor: Factor, leaders: Sequence[Port], placements: Sequence[Placement]) -> Shard | None:
+    shards = ((port, placements[port.index]) for port in sorted(leaders, key=numel, reverse=True))
+    found = (factor.follow(port, shard) for port, shard in shards if isinstance(shard, Shard) and is_split(shard))
+    return next(filter(None, found), None)
+
+
+def round_a_ring(ring: Ring, ports: Sequence[Port], operands: int, placements: Sequence[Placement]) -> Strategy | None:
+    """None unless an operand that would travel is split already."""
+    visitors = [port for port in ports[:operands] if port not in ring.staying.ports]
+    if not (theirs := _work(ring.visiting, visitors, placements)):
+        return None
+    even = Shard(0, even_bounds(ring.staying.extent, len(theirs.sizes)))
+    mine = _work(ring.staying, ports[:operands], placements) or _work(ring.staying, ports, placements) or even
+    staying = ring.staying.divide(mine, ports, operands).placements
+    visiting = ring.visiting.divide(theirs, ports, operands).placements
+    travelling = tuple(
+        at
+        for at, (own, passing) in enumerate(zip(staying, visiting))
+        if isinstance(passing, Shard) and not isinstance(own, Shard) and (at >= operands or is_split(placements[at]))
+    )
+    held = tuple(visiting[at] if at in travelling else own for at, own in enumerate(staying))
+    tour = Tour(staying, visiting, theirs.bounds, travelling, ring.updated and ring.updated.index)
+    return Strategy(held, held, mine.bounds, tour)
+
+
+def tour_cost(strategy: Strategy, ports: Sequence[Port], ranks: int) -> float:
+    if not isinstance(tour := strategy.sends, Tour):
+        return 0
+    size = sum(numel(ports[at]) * ports[at].dtype.itemsize for at in tour.travelling)
+    return (ranks - 1) * (size / ranks + MESSAGE_BYTES)
+
+
+def in_lines(lines: Lines, ports: Sequence[Port], placements: Sequence[Placement]) -> Strategy | None:
+    x, shard = ports[0], placements[0]
+    if not isinstance(shard, Shard) or shard.dim != lines.dim or numel(x) <= x.shape[shard.dim]:
+        return None
+    sizes = (port.shape[shard.dim] for port in ports)
+    held = tuple(
+        shard if size == x.shape[shard.dim] else Shard(shard.dim, even_bounds(size, len(shard.sizes))) for size in sizes
+    )
+    return Strategy(held, held, shard.bounds, lines)
+
+
+def is_small(port: Port, ports: Sequence[Port], ranks: int) -> bool:
+    """Whether all of it is no more than a rank's shard of the op's largest tensor."""
+    return numel(port) * ranks <= max(map(numel, ports))
+
+
+def is_near(strategy: Strategy, ports: Sequence[Port], ranks: int) -> bool:
+    """Whether its windows are well short of the whole. A ring would hold three shards."""
+    share = max(min(3 / ranks, 0.8), 0.25)
+    return all(
+        max(map(row_count, window.rows)) <= share * port.shape[window.dim] or is_small(port, ports, ranks)
+        for port, window in zip(ports, strategy.placements)
+        if isinstance(window, Halo | Overlap)
+    )
+
+
+def makes_whole(strategy: Strategy, ports: Sequence[Port], placements: Sequence[Placement], ring: Ring) -> bool:
+    """Whether a rank would hold all of a large tensor. The gradient of an operand that is whole anyway is excused."""
+    ranks, operands = len(strategy.work or ()) - 1, [port for port in ports if port.index < len(placements)]
+    whole = {port.shape for port in operands if not is_split(placements[port.index]) and port != ring.updated}
+    return any(
+        (held == REPLICATE or isinstance(held, Partial))
+        and (is_split(placements[port.index]) if port in operands else port.shape not in whole)
+        and not is_small(port, ports, ranks)
+        for port, held in zip(ports, strategy.placements)
+    )
+
+
+def splits_worth_having(
+    strategy: Strategy, hints: Sequence[object], ports: Sequence[Port], operands: int
+) -> Iterator[tuple[Port, Shard]]:
+    """Large operands that every rank reads whole, and that could be served in shards. The best dimension first."""
+    ranks = len(strategy.work or ()) - 1
+    split = {port: held.dim for port, held in zip(ports, strategy.placements) if isinstance(held, Shard)}
+
+    def is_in_use(factor: Factor) -> bool:
+        return any(isinstance(role, Part) and split.get(port) == role.dim for port, role in factor.ports.items())
+
+    factors = [hint for hint in hints if isinstance(hint, Factor) and is_in_use(hint)]
+    even = {id(each): Shard(0, even_bounds(each.extent, ranks)) for each in factors}
+    near = [each for each in factors if is_near(each.divide(even[id(each)], ports, operands), ports, ranks)]
+    roles = [(port, role) for each in near for port, role in each.ports.items() if isinstance(role, Window)]
+    visits = (hint.visiting.ports.items() for hint in hints if isinstance(hint, Ring) and is_in_use(hint.staying))
+    parts = [(port, role) for each in visits for port, role in each if isinstance(role, Part)]
+    for port, role in [*roles, *sorted(parts, key=lambda pair: -pair[0].shape[pair[1].dim])]:
+        is_whole = port.index < operands and strategy.placements[port.index] == REPLICATE
+        if is_whole and numel(port) >= WORTH_A_TOUR and not is_small(port, ports, ranks):
+            yield port, Shard(role.dim, even_bounds(port.shape[role.dim], ranks))
+
+
+def as_visited(layouts: Sequence[tuple[Placement, ...]], axis: int, tour: Tour) -> tuple[tuple[Placement, ...], ...]:
+    """By port, the layouts during a visit: as if the mesh had one more axis, along which the visitors are counted."""
+    return tuple(
+        (*layout[:axis], own, *layout[axis + 1 :], passing)
+        for layout, own, passing in zip(layouts, tour.staying, tour.visiting)
+    )

@@ -1,0 +1,59 @@
+"""Which rows an op with tensor indices can touch, as far as that is known when compiling."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from spmd_compiler.sharding.placements import Rows
+
+MAX_SPANS = 8  # in a rank's window; more are joined across their smallest gaps
+MAX_ENTRIES_PER_BLOCK = 64  # on average; with more, the indices point everywhere
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The op's work lies along one dimension, in blocks. Entry i says that `blocks[i]` may touch these rows."""
+
+    extent: int  # of the work
+    block_size: int
+    blocks: np.ndarray = field(compare=False, repr=False)  # in ascending order
+    starts: np.ndarray = field(compare=False, repr=False)
+    stops: np.ndarray = field(compare=False, repr=False)
+    digest: bytes = b""
+
+    @classmethod
+    def of(cls, extent: int, block_size: int, *entries: np.ndarray) -> Reach | None:
+        """From `blocks`, `starts` and `stops`. None if they tell too little."""
+        blocks, starts, stops = (np.ascontiguousarray(each, np.int64) for each in entries)
+        if len(blocks) > MAX_ENTRIES_PER_BLOCK * -(-extent // block_size):
+            return None
+        digest = hashlib.sha1(b"".join(each.tobytes() for each in (blocks, starts, stops))).digest()
+        return cls(extent, block_size, blocks, starts, stops, digest)
+
+    def rows(self, a: int, b: int) -> Rows:
+        """All that work items [a, b) may touch."""
+        first, last = np.searchsorted(self.blocks, [a // self.block_size, (b - 1) // self.block_size + 1])
+        return _joined(self.starts[first:last], self.stops[first:last])
+
+    def work(self, a: int, b: int) -> Rows:
+        """The work items that may touch rows [a, b)."""
+        starts = self.blocks[(self.starts < b) & (self.stops > a)] * self.block_size
+        return _joined(starts, np.minimum(starts + self.block_size, self.extent))
+
+
+Reaches = tuple[tuple[Hashable, Reach], ...]
+"""Those of one op, each under a key of its rule's choosing."""
+
+
+def _joined(starts: np.ndarray, stops: np.ndarray) -> Rows:
+    if not len(starts):
+        return ()
+    order = np.argsort(starts, kind="stable")
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    gaps = starts[1:] - stops[:-1]
+    cuts = sorted(at for at in np.argsort(-gaps, kind="stable")[: MAX_SPANS - 1].tolist() if gaps[at] > 0)
+    return tuple(range(int(starts[a + 1]), int(stops[b])) for a, b in zip([-1, *cuts], [*cuts, -1]))

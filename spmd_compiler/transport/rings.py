@@ -1,0 +1,84 @@
+"""Tensors on their way round the ranks of an axis, and an op's lines on their way to one rank each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from spmd_compiler.local import rows
+from spmd_compiler.sharding.placements import Shard, even_bounds
+from spmd_compiler.sharding.routes import Step
+from spmd_compiler.transport import collectives
+from spmd_compiler.transport.trades import Collective
+from spmd_compiler.transport.transfers import Transfer
+
+Tensor = torch.Tensor
+Shape = tuple[int, ...]
+
+
+class Convoy:
+    """Tensors in one flat buffer for each type, so that a rank passes them on without a copy."""
+
+    def __init__(self, buffers: dict[torch.dtype, Tensor], dtypes: list[torch.dtype], shapes: Sequence[Shape]) -> None:
+        self.buffers, self.dtypes, self.shapes = buffers, dtypes, shapes
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> Convoy:
+        dtypes, buffers = [x.dtype for x in tensors], {}
+        for dtype in dict.fromkeys(dtypes):
+            flat = [x.reshape(-1) for x in tensors if x.dtype == dtype]
+            buffers[dtype] = rows.join(flat, flat[0], 0)
+        return cls(buffers, dtypes, [tuple(x.shape) for x in tensors])
+
+    def passed_on(self, collective: Collective, rank: int, ranks: int, shapes: Sequence[Shape]) -> Convoy:
+        """Start sending these to the next rank. The result comes from the previous one, and has `shapes`."""
+        arriving = {}
+        for dtype, buffer in self.buffers.items():
+            count = sum(math.prod(shape) for shape, own in zip(shapes, self.dtypes) if own == dtype)
+            received = [count * (peer == (rank - 1) % ranks) for peer in range(ranks)]
+            sent = [buffer.numel() * (peer == (rank + 1) % ranks) for peer in range(ranks)]
+            arriving[dtype] = collective(collectives.all_to_all, buffer, received, sent)
+        return Convoy(arriving, self.dtypes, shapes)
+
+    def tensors(self) -> list[Tensor]:
+        """It waits for them."""
+        starts, found = dict.fromkeys(self.buffers, 0), []
+        for dtype, shape in zip(self.dtypes, self.shapes):
+            start, starts[dtype] = starts[dtype], starts[dtype] + math.prod(shape)
+            found.append(rows.take(self.buffers[dtype], 0, range(start, starts[dtype])).view(shape))
+        return found
+
+
+def on_whole_lines(
+    function: Callable[[Tensor], Sequence[Tensor]],
+    x: Tensor,
+    shards: Sequence[Shard],
+    dtypes: Sequence[torch.dtype],
+    collective: Collective,
+    rank: int,
+) -> list[Tensor]:
+    """Apply `function` along a split dimension. `shards` are those of `x` and the results, which have `dtypes`.
+
+    The ranks divide the lines of their tiles among them, so it does not matter how other axes have cut the tile.
+    """
+    dim, ranks = shards[0].dim, len(shards[0].sizes)
+    others = [size for at, size in enumerate(x.shape) if at != dim]
+    count = math.prod(others)
+    by_line = Shard(0, even_bounds(count, ranks))
+
+    def transposed(matrix: Tensor, shard: Shard, forward: bool) -> Tensor:
+        ends = [(Shard(1, shard.bounds, shard.repeats),), (by_line,)]
+        step, size = Step(0, *(ends if forward else ends[::-1])), (count, shard.period * shard.repeats)
+        return Transfer(step, (rank,), ranks, size, (0, 1), collective).run(matrix)
+
+    lines = transposed(x.movedim(dim, -1).reshape(count, x.shape[dim]), shards[0], forward=True)
+    sizes = [(len(lines), shard.period * shard.repeats) for shard in shards[1:]]
+    if len(lines):
+        results = function(lines[(None,) * (x.ndim - 2)].movedim(-1, dim))
+        matrices = [result.movedim(dim, -1).reshape(size) for result, size in zip(results, sizes)]
+    else:  # an FFT refuses an empty tensor
+        matrices = [lines.new_empty(size, dtype=dtype) for size, dtype in zip(sizes, dtypes)]
+    parts = [transposed(matrix, shard, forward=False) for matrix, shard in zip(matrices, shards[1:])]
+    return [part.reshape(*others, part.shape[1]).movedim(-1, dim) for part in parts]
