@@ -12,7 +12,7 @@ A tensor node gets the layout that its op produces, and the settled one that its
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.ir.splice import inline
+from spmd_compiler.passes.propagate_weights import decide
 from spmd_compiler.rules.factors import Port, is_split
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.rules.strategies import Choice, Query
@@ -42,9 +43,12 @@ from spmd_compiler.sharding.placements import (
 MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
 
 
-def propagate(program: ir.Program, sharded_edges: bool = False) -> None:
-    """With `sharded_edges`, plan as if every input and output that ends up split were a DTensor."""
-    _Propagation(program, sharded_edges).run()
+def propagate(program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()) -> None:
+    """With `sharded_edges`, plan as if every input and output that ends up split were a DTensor.
+
+    Wishes reach the `free_weights`, whose settled layouts then say how their readers want them.
+    """
+    _Propagation(program, sharded_edges, free_weights).run()
     if sharded_edges:
         _shard_edges(program)
         _Propagation(program).run()
@@ -63,8 +67,12 @@ def _shard_edges(program: ir.Program) -> None:
 
 
 class _Propagation:
-    def __init__(self, program: ir.Program, sharded_edges: bool = False) -> None:
-        self.program, self.sharded_edges = program, sharded_edges
+    def __init__(
+        self, program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()
+    ) -> None:
+        self.program, self.sharded_edges, self.free_weights = program, sharded_edges, free_weights
+        self.stored = set(program.sharded_parameters)  # values that are split only because a parameter is
+        self.asked: dict[fx.Node, object] = {}
         self.whole = replicated(len(program.mesh))
         self.queries: dict[fx.Node, Query] = {}
         self.wishes = {node: layout for node, layout in program.pins.items() if node.op == "call_function"}
@@ -128,17 +136,20 @@ class _Propagation:
         ir.note(node, ir.Placed(given, layout))
 
     def _choose(self, node: fx.Node) -> Choice:
-        previous = self.queries.get(node)
-        query = previous or _query(node)
+        query = self.queries.get(node) or _query(node)
         wishes = [self.whole] * (len(query.ports) - query.operands)
         for number, result in ir.results_of(node):
             wishes[number] = self.wishes.get(result, self.whole)
         layouts = (*map(ir.settled_layout_of, ir.operands_of(node)), *wishes)
         if ir.info(node).limits.whole:
             layouts = (self.whole,) * len(layouts)
-        if previous is None or layouts != previous.layouts:
-            self.queries[node] = query = replace(query, layouts=layouts)
-            ir.note(node, ir.Decision(query, self.program.cache.choose(query)))
+        stored = [at for at, x in enumerate(ir.operands_of(node)) if x in self.stored] if self.stored else []
+        if self.asked.get(node) != (layouts, stored):
+            self.asked[node], self.queries[node] = (layouts, stored), replace(query, layouts=layouts)
+            decision, is_stored = decide(node, self.queries[node], stored, self.program.cache)
+            ir.note(node, decision)
+            for _, result in ir.results_of(node):
+                (self.stored.add if is_stored else self.stored.discard)(result)
         return ir.choice_of(node)
 
     def _expand(self, node: fx.Node) -> list[fx.Node] | None:
@@ -150,7 +161,7 @@ class _Propagation:
 
     def _sweep_backward(self) -> bool:
         """Record what each op would slice from its whole operands. Return whether there is any new wish."""
-        before, sizes = dict(self.wishes), _weight_sizes(self.program)
+        before, sizes = dict(self.wishes), _weight_sizes(self.program, self.free_weights)
         for position, value in enumerate(self.program.outputs):
             if ir.is_tensor(value) and value not in self.refused:
                 if position in self.program.departures:
@@ -171,7 +182,8 @@ class _Propagation:
     def _is_whole_anyway(self, value: fx.Node) -> bool:
         while getattr(value.target, "is_view", False):
             value = value.all_input_nodes[0]
-        return value.op != "call_function" and not (self.sharded_edges and value not in self.program.weights)
+        can_arrive_split = value in self.free_weights if value in self.program.weights else self.sharded_edges
+        return value.op != "call_function" and not can_arrive_split
 
     def _like_the_input(self, output: fx.Node) -> Layout:
         """An image that is decoded from a whole bottleneck is split as the image that came in."""
@@ -228,12 +240,12 @@ def _differ_in_bounds(one: Placement, other: Placement) -> bool:
     return isinstance(one, Shard) and isinstance(other, Shard) and one.dim == other.dim and one != other
 
 
-def _weight_sizes(program: ir.Program) -> dict[fx.Node, int]:
+def _weight_sizes(program: ir.Program, free: Set[fx.Node]) -> dict[fx.Node, int]:
     """For each value that comes from weights and constants alone, the size of the largest of them."""
     sizes: dict[fx.Node, int] = {}
     for node in program.graph.nodes:
         if node in program.weights or node.op == "get_attr":
-            sizes[node] = math.prod(ir.type_of(node).shape) if ir.is_tensor(node) else 0
+            sizes[node] = math.prod(ir.type_of(node).shape) if ir.is_tensor(node) and node not in free else 0
         elif node.op == "call_function" and all(source in sizes for source in node.all_input_nodes):
             sizes[node] = max((sizes[source] for source in node.all_input_nodes), default=0)
     return sizes

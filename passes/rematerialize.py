@@ -1,4 +1,4 @@
-"""Choose what the backward computes again, so that the forward need not keep it. Communication is never repeated.
+"""Choose what the backward computes again, so that the forward need not keep it. Only weights are sent again.
 
     before:  h = convolution(x, w)      kept          after:  h = convolution(x, w)      kept
              g = gelu(h)                kept                  g = gelu(h)                repeated
@@ -63,6 +63,7 @@ class _Planner:
         self.kinds = {node: kind_of(node) for node in self.forward}
         self.sizes = {node: 0 if self.kinds[node] is Kind.GIVEN else stored_bytes(node) for node in self.forward}
         for node in self.forward:
+            self.sizes[node] *= not ir.gathers_weight(node)
             if (message := ir.info(node).communication) and message.holds_shard:  # its strips are kept anyway
                 self.sizes[node] = stored_bytes(node.all_input_nodes[0])
         self.needed = [node for node in self.forward if any(map(ir.is_backward, _readers(node)))]
@@ -90,7 +91,10 @@ class _Planner:
 
         repeated, pending = set(), list(self.needed)
         while pending:
-            if (node := pending.pop()) not in kept and node not in repeated and self.kinds[node] is not Kind.GIVEN:
+            if ir.gathers_weight(node := pending.pop()):
+                repeated.add(node)
+                pending += filter(ir.gathers_weight, node.all_input_nodes)
+            elif node not in kept and node not in repeated and self.kinds[node] is not Kind.GIVEN:
                 repeated.add(node)
                 pending += node.all_input_nodes
         for node in self.forward:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from spmd_compiler import torch_private
+from spmd_compiler import ir, torch_private
 from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
@@ -22,6 +22,8 @@ LIBRARY_CALLS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addm
 
 def start_early(graph: fx.Graph) -> None:
     for collective in [node for node in graph.nodes if node.target in collectives.COLLECTIVES]:
+        if ir.info(collective).origin.user_op == ir.OF_WEIGHTS and collective.target is not collectives.reduce_scatter:
+            continue  # it reads no call, and `stream_weights` has placed it
         needed, others, node = set(collective.all_input_nodes), [], collective.prev
         while not _is_barrier(node) and not (node in needed and _is_library_call(node)):
             if node in needed:

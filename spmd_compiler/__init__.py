@@ -12,6 +12,7 @@ from spmd_compiler.plans.explanation import explain
 from spmd_compiler.plans.plan import Plan
 from spmd_compiler.rules.custom import register_rule
 from spmd_compiler.runtime.dtensors import local_slices
+from spmd_compiler.weights import shard_weights
 
 __all__ = [
     "FallbackError",
@@ -24,4 +25,5 @@ __all__ = [
     "local_slices",
     "pin",
     "register_rule",
+    "shard_weights",
 ]

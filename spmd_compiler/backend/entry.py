@@ -101,7 +101,7 @@ def _compile_graph(
     if not is_distributed():
         process_groups.warn_of_lone_process(options)
     # With no data to split and no random numbers to share, as in an optimizer step, all ranks just do the same.
-    if roles.main is None and not inputs.draws(module):
+    if not roles.has_start and not inputs.draws(module):
         return torch_private.plain_inductor(module, examples, options.inductor)
     _recompile_for_a_new_group()
     if not is_distributed():

@@ -23,6 +23,7 @@ from spmd_compiler.runtime.watched import Watched
 
 MANY_COMPILATIONS = 8
 _compilations: Counter[int] = Counter()
+_warned_of_peak: set[frozenset[str]] = set()
 
 
 def compile_and_report(
@@ -38,14 +39,21 @@ def compile_and_report(
         _warn_of_recompiling(module, describe_data(examples, roles))
     compiled, record = compile_rank(module, examples, roles, options, position, device.type == "cpu", split)
     report_fallbacks(record.fallbacks, options.strict)
+    if record.warning and (place := _lines_of(module)) not in _warned_of_peak:
+        _warned_of_peak.add(place)
+        warnings.warn(record.warning, stacklevel=2)
     if options.keep_freed_memory:
         kernels_for(device).keep_freed_memory()
     return compiled, record
 
 
+def _lines_of(module: fx.GraphModule) -> frozenset[str]:
+    return frozenset(map(torch_private.stack_trace, module.graph.nodes))
+
+
 def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
     """The recompile limit is lifted, so nothing else would tell of a compile on every step."""
-    lines = frozenset(map(torch_private.stack_trace, module.graph.nodes))
+    lines = _lines_of(module)
     _compilations[hash((data, lines))] += 1
     if _compilations[hash((data, lines))] == MANY_COMPILATIONS:
         warnings.warn(

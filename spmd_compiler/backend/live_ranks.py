@@ -24,7 +24,7 @@ from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
-from spmd_compiler.planner.inputs import describe_tensor
+from spmd_compiler.planner.inputs import InputRoles, describe_tensor
 from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph
 from spmd_compiler.runtime.meeting import Header
@@ -142,7 +142,7 @@ class LiveRanks(Ranks):
                 plan.module, plan.examples, roles, plan.options, position, device, plan.split
             )
         watched = [
-            _watching_part(each, parts[each.position]) if each.position in parts else each
+            _watching_part(each, parts[each.position], roles) if each.position in parts else each
             for each in watched_inputs(args, roles, not is_whole_call)
             if is_whole_call or each.position not in parts
         ]
@@ -164,6 +164,7 @@ def split_axes(layout: Layout) -> tuple[int, ...]:
     return tuple(axis for axis, placement in enumerate(layout) if isinstance(placement, Shard))
 
 
-def _watching_part(watched: Watched, part: Part) -> Watched:
+def _watching_part(watched: Watched, part: Part, roles: InputRoles) -> Watched:
     """To the graph, state that a call has left is a weight. But it is computed, and only data can differ."""
-    return dataclasses.replace(watched, is_weight=False, computed=not part.agreed, split_axes=split_axes(part.layout))
+    is_weight, axes = watched.position in roles.parameters, split_axes(part.layout)
+    return dataclasses.replace(watched, is_weight=is_weight, computed=not part.agreed, split_axes=axes)

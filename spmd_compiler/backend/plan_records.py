@@ -16,6 +16,7 @@ from torch import fx
 from spmd_compiler import ir, torch_private
 from spmd_compiler.backend.cache_keys import compiler_digest
 from spmd_compiler.cost.footprints import Footprint, footprint
+from spmd_compiler.cost.whole_tensors import warning_for
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.options.parse import Options
@@ -81,11 +82,13 @@ class PlanRecord:
     digest: str
     fallbacks: list[Fallback]
     footprint: Footprint | None  # only where graphs share a budget
+    warning: str  # of a peak far beyond the rank's fair share
 
     @classmethod
     def of(cls, program: ir.Program, options: Options) -> PlanRecord:
         shares_budget = options.frugal and options.memory_budget is not None
-        return cls(_plan_digest(program), find_fallbacks(program), footprint(program) if shares_budget else None)
+        memory = footprint(program) if shares_budget else None
+        return cls(_plan_digest(program), find_fallbacks(program), memory, warning_for(program))
 
     def store(self, key: str) -> None:
         store(key, dataclasses.asdict(self))
@@ -95,7 +98,7 @@ class PlanRecord:
         if not (fields := load(key)):
             return None
         memory = fields["footprint"] and Footprint(*fields["footprint"])
-        return cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]], memory)
+        return cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]], memory, fields["warning"])
 
 
 def store(key: str, value: Any) -> None:

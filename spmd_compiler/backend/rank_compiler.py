@@ -48,7 +48,12 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
         options.eager_random,
         torch_private.attention_settings(),
     )
-    inputs = roles.main, sorted(roles.weights), sorted(roles.written), roles.tables
+    inputs = (
+        roles.main,
+        roles.sample_weight,
+        roles.tables,
+        *map(sorted, (roles.weights, roles.parameters, roles.written)),
+    )
     return cache_keys.compiler_digest(), chosen, _pins(module), inputs
 
 
@@ -57,7 +62,7 @@ def choose_mesh(
 ) -> tuple[int, ...]:
     """Process groups must exist before Inductor runs, so a choice of meshes costs one more trace of the graph."""
     has_choice = len(sympy.divisors(ranks)) > 2 or any(len(axes) > 1 for _, axes in _pins(module))
-    if not (options.leaves_mesh_open and has_choice and roles.main is not None):
+    if not (options.leaves_mesh_open and has_choice and roles.has_start):
         return options.mesh_shape(ranks)
     key = fingerprints.digest(_settings(module, roles, options), ranks, cache_keys.graph_digest(module, examples))
     if REGISTRY.has_halo_functions or not (shape := plan_records.load(key)):

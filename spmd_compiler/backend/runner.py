@@ -82,6 +82,7 @@ class Runner:
             with self._tracing():
                 return (self.function if op_by_op else self._on_one_device)(*args, **kwargs)
         state = dtensors.distributed_state(boundary.modules)
+        boundary.split_parameters = [(slot.table, slot.name) for slot in state if slot.is_split]
         given = [x.device_mesh for x in boundary.tensors if isinstance(x, DTensor)]
         meshes = [options.mesh, *given, *(slot.tensor.device_mesh for slot in state)]
         mesh = next((each for each in meshes if isinstance(each, DeviceMesh)), None)

@@ -21,14 +21,13 @@ from spmd_compiler.cli.subjects import examine
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import format_size, parse_size
 from spmd_compiler.options.machines import FIGURES, PRESETS
-from spmd_compiler.options.parse import Options
+from spmd_compiler.options.parse import OPTIMIZER_STATES, WEIGHTS, Options, parse_optimizer
 from spmd_compiler.planner.pipeline import PASSES
 from spmd_compiler.plans import report
 from spmd_compiler.plans.explanation import planning_options
 from spmd_compiler.plans.page import render_page
 from spmd_compiler.plans.plan import Plan
 
-OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}
 FORMATS = ("table", "json", "html")
 
 
@@ -58,12 +57,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--machine", type=machine, help=f"{', '.join(PRESETS)}, and own figures: nvlink,{'=N,'.join(FIGURES)}=N")
     add("--memory-budget", metavar="SIZE", help="recompute in the backward until a rank needs no more")
     add("--dtensors", action="store_true", help="keep inputs and outputs sharded, as spmd_compiler.compile does")
+    add("--weights", default="replicated", metavar="|".join(WEIGHTS), help="sharded: as after shard_weights")
     add("--fit", metavar="SIZE", help="find the fewest ranks that need at most this each, such as 40GiB")
     add(
         "--optimizer",
-        type=_reading(spelling.optimizer, list(OPTIMIZER_STATES)),
+        type=_reading(parse_optimizer),
         choices=OPTIMIZER_STATES,
-        default="none",
         help="whose state --fit counts (default: none)",
     )
     add = parser.add_argument_group("the output").add_argument
@@ -92,7 +91,7 @@ def _options(args: argparse.Namespace) -> Options:
     if args.rank is not None and args.after in PASSES:
         raise SpmdError(f"After {args.after}, the graph is the same on every rank. Leave out --rank or --after.")
     given = {"mesh": args.ranks if args.mesh is None else args.mesh, "shard": args.shard, "machine": args.machine}
-    options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors)
+    options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors, args.weights)
     if not args.fit:
         options.mesh_shape(2)  # refuses an absurd mesh before any tracing
     return options
@@ -100,18 +99,21 @@ def _options(args: argparse.Namespace) -> Options:
 
 def _dump(args: argparse.Namespace) -> None:
     options, limit = _options(args), args.fit and parse_size("--fit", args.fit)
+    optimizer = args.optimizer or "none"
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}
     with _printing_to_stderr():
         subject = examine(functools.partial(model_file.load, args.file, args.model, args.input), options, bool(limit))
-        plan = subject.fit(limit, OPTIMIZER_STATES[args.optimizer]) if limit else subject.plan()
+        plan = subject.fit(limit, OPTIMIZER_STATES[optimizer]) if limit else subject.plan()
         mesh = plan.mesh
         if limit:
-            extra["fit"] = {"limit_bytes": limit, "ranks": math.prod(mesh), "optimizer": args.optimizer}
+            extra["fit"] = {"limit_bytes": limit, "ranks": math.prod(mesh), "optimizer": optimizer}
             notes["fit"] = (
                 f"{math.prod(mesh)} rank(s) in a {report.shape_text(mesh)} mesh fit {format_size(limit)} each, "
-                f"with --optimizer {args.optimizer}"
+                f"with --optimizer {optimizer}"
             )
+            extra["fit"]["assumed"] = assumed = list(_assumptions(args, plan))
+            notes |= {"assumed": " ".join(assumed)} if assumed else {}
         if args.check:
             errors = subject.check(plan)
             extra["check"] = {"errors": errors}
@@ -126,6 +128,14 @@ def _dump(args: argparse.Namespace) -> None:
         print(_render(shown, args, notes, extra), flush=True)
     if args.strict and plan.fallbacks:
         raise SpmdError("\n".join(["--strict forbids these fallbacks:", *dict.fromkeys(map(str, plan.fallbacks))]))
+
+
+def _assumptions(args: argparse.Namespace, plan: Plan) -> Iterator[str]:
+    """The defaults that would make `--fit` mislead someone who trains on GPUs."""
+    if args.machine is None and not plan.machine.has_gpus:
+        yield "The ranks are CPUs; for GPUs, pass --machine nvlink or another machine."
+    if args.optimizer is None and plan.trained_bytes:
+        yield "No optimizer keeps state; for training, pass --optimizer adam or momentum."
 
 
 def _render(plan: Plan, args: argparse.Namespace, notes: dict[str, str], extra: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -74,17 +74,11 @@ def dtype(text: str) -> torch.dtype:
     return found
 
 
-def choice(text: str, choices: Sequence[str], aliases: Mapping[str, str] | None = None) -> str:
-    known = {bare(each): each for each in choices} | dict(aliases or {})
+def choice(text: str, choices: Sequence[str]) -> str:
+    known = {bare(each): each for each in choices}
     if (found := known.get(bare(text))) is None:
         raise SpmdError(f"{text!r} is none of {', '.join(choices)}.")
     return found
-
-
-def optimizer(text: str, choices: Sequence[str]) -> str:
-    if bare(text) == "sgd":
-        raise SpmdError(f"{text!r} is ambiguous: it keeps state only with momentum. Say none or momentum.")
-    return choice(text, choices, {"adamw": "adam", "sgdmomentum": "momentum"})
 
 
 def machine(text: str) -> dict[str, str]:

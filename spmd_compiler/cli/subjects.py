@@ -58,15 +58,14 @@ class SeveralGraphs:
             shard = self.options.shard
             mesh = fit_ranks.least_surface(ranks, self.team.input_shape, shard) if shard else (ranks,)
             self.options = dataclasses.replace(self.options, mesh=mesh, only_counts_ranks=not shard)
-            state = optimizer_states * self.team.trained_bytes
             try:
                 self.team = with_gpu_calls_ignored(lambda: explanation.record(*self.model, self.options))
                 plan = self.plan()
-                peaks[ranks] = plan.peak_bytes_per_rank + state
+                peaks[ranks] = plan.peak_bytes_per_rank + optimizer_states * plan.trained_bytes_per_rank
                 if peaks[ranks] <= limit:
                     return plan
             except OverBudget as error:
-                peaks[ranks] = error.least + state
+                peaks[ranks] = error.least + optimizer_states * self.team.trained_bytes_per_rank
             if ranks > 8 and peaks[ranks] > fit_ranks.WORTHWHILE * peaks.get(ranks // 2, math.inf):
                 break
         raise fit_ranks.no_fit(peaks, limit, self.options)

@@ -27,7 +27,9 @@ def footprint(program: ir.Program, on_one_device: bool = False) -> Footprint:
     if turn:
         outputs = {node for node in program.outputs[: program.forward_outputs] if ir.is_tensor(node)}
         kept = max(points[turn - 1][1] - weights - sum(map(size, outputs)), 1)
-    return Footprint(max((live for _, live in points), default=0), weights, kept, memory.trained_bytes(program))
+    return Footprint(
+        max((live for _, live in points), default=0), weights, kept, memory.trained_bytes(program, on_one_device)
+    )
 
 
 def floors(footprints: Sequence[Footprint]) -> list[int]:

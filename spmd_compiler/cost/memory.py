@@ -60,9 +60,16 @@ def _workspace(node: fx.Node) -> int:
     return kernel.workspace_bytes if kernel else 0
 
 
-def trained_bytes(program: ir.Program) -> int:
-    """Of the weights that get a gradient."""
-    return sum(ir.type_of(node).nbytes for node in program.weights & {*program.gradients.values()})
+def trained_bytes(program: ir.Program, whole: bool = False) -> int:
+    """Of the weights that get a gradient: what a rank holds of them, or all."""
+    return sum(map(whole_bytes if whole else stored_bytes, program.weights & {*program.gradients.values()}))
+
+
+def stored_values(program: ir.Program) -> list[fx.Node]:
+    """The tensors that are ever in memory."""
+    schedule = _schedule(program, kind_of)
+    _timeline(program, schedule, stored_bytes, lambda _: 0)
+    return list(dict.fromkeys(run.node for run in schedule.values() if run.stored and ir.is_tensor(run.node)))
 
 
 def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:

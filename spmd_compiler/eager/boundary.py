@@ -45,6 +45,7 @@ class Boundary:
         self.modules = list({id(module): module for root in self.roots for module in root.modules()}.values())
         data = (x for x in self.tensors if x.ndim)
         self.main = max(data, key=lambda x: (not isinstance(x, torch.nn.Parameter), x.numel()), default=None)
+        self.split_parameters: list[tuple[dict[str, Any], str]] = []  # where modules keep them
         self._entered: dict[int, _Entry] = {}  # by the id of the user's tensor
         self.gathered: list[torch.Tensor] = []  # the results that have become plain
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
@@ -53,14 +54,25 @@ class Boundary:
         """`function` takes the arguments, and ends with whatever the ranks must do before they part."""
         self.call, self.team = call, call.team
         arguments = self._enter(op_by_op)
+        mode = _op_by_op(call.team) if op_by_op else sequences.written_out(self.modules)
         try:
-            with graphs.making(call), _op_by_op(call.team) if op_by_op else sequences.written_out(self.modules):
+            with self._with_parameters_adopted(), graphs.making(call), mode:
                 outputs = function(*arguments[0], **arguments[1])
         except BaseException:
             self._sweep(self._original, self._original)
             raise
         self._write_back()
         return self._leave(outputs)
+
+    @contextlib.contextmanager
+    def _with_parameters_adopted(self) -> Iterator[None]:
+        try:
+            for table, name in self.split_parameters:
+                table[name] = self._adopted(table[name])
+            yield
+        finally:
+            for table, name in self.split_parameters:
+                table[name] = self._original(table[name])
 
     def _enter(self, op_by_op: bool) -> Any:
         call, team, main = self.call, self.team, self.main

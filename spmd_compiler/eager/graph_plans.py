@@ -72,7 +72,7 @@ def plan_graph(
     held = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
     examples = torch_private.fakes_of(held, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
     # Only the search for a split needs the backward.
-    searches = roles.main is not None and options.shard is None
+    searches = roles.has_start and options.shard is None
     with torch_private.tracing_context_of(examples), torch.set_grad_enabled(searches and torch.is_grad_enabled()):
         joint = joint_graph_of(torch_private.copy_module(module), examples, options)
     planner = pipeline.Planner(joint, roles, options, aliases=False)

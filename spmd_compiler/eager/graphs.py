@@ -100,6 +100,7 @@ class _Variant:
     ranks: Ranks
     outputs: list[Layout]
     cut: Layout | None  # of the main input, if the split starts here
+    is_from_weight: bool  # whether it starts from a weight instead
     draws: bool
     is_current: Callable[[], bool]
 
@@ -138,7 +139,7 @@ class Graph:
             if isinstance(x, Sharded):
                 parts[at] = x.value.part if at == main and x.value is call.main else x.ranks.read(x.value)
         variant = self._variant(call, args, parts, main, ranks)
-        if self._is_first(call, args, main):
+        if self._is_first(call, args, main) or variant.is_from_weight:
             self._adopt_split(call, variant)
         call.spend(variant.compiled.footprint, self.place.line)
         replay = Replay(self.edges, variant.draws, call.team.options, self.place)
@@ -170,10 +171,11 @@ class Graph:
         uncut = (at for at in self.sharded if args[at].value is call.main and args[at].value.cut)
         if (main := next(uncut, None)) is not None:
             return main
-        bases, main = (args[at].value.base for at in self.sharded), self.roles.main
+        data, main = [at for at in self.sharded if at not in self.roles.parameters], self.roles.main
+        bases = (args[at].value.base for at in data)
         if main is None or any(base.cut or split_dims(base.part.layout) for base in bases):
             return None
-        if not (call.has_split or self.sharded):
+        if not (call.has_split or data):
             return main
         # What has become whole, by a fallback or a trip through NumPy, is split again.
         was_split = call.team.ranks_on(call.team.mesh).layout_by_shape(args[main].shape)
@@ -185,10 +187,18 @@ class Graph:
             return main is not None
         return main in self.sharded and args[main].value is call.main
 
+    def _may_start_from_weight(self, call: Call, args: Sequence[Any], main: int | None) -> bool:
+        is_plain = self.roles.sample_weight is not None and self.roles.sample_weight not in self.sharded
+        return is_plain and (self._is_first(call, args, main) or (main is None and not call.has_split))
+
     def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> Ranks | None:
         """None if this graph may choose the mesh."""
         others = [args[at].ranks for at in self.sharded if at != main]
-        if self._is_first(call, args, main) and call.may_choose_mesh and not others:
+        if (
+            (self._is_first(call, args, main) or self._may_start_from_weight(call, args, main))
+            and call.may_choose_mesh
+            and not others
+        ):
             return None
         return others[0] if others and main is None else call.team.ranks_on(call.team.mesh)
 
@@ -200,7 +210,9 @@ class Graph:
         )
         chunked, team = call.has_dtensors and self.place.is_whole_call, call.team
         roles = self.roles.reading(args, self.key)
-        key = ranks and ranks.identity, main, chunked, lie, *roles.tables.items()
+        if not self._may_start_from_weight(call, args, main):
+            roles = dataclasses.replace(roles, sample_weight=None)
+        key = ranks and ranks.identity, main, chunked, lie, roles.sample_weight, *roles.tables.items()
         variants = team.variants.setdefault(self, {})
         if key not in variants or not variants[key].is_current():
             if main is not None and not (self.sharded or call.has_split):
@@ -209,8 +221,9 @@ class Graph:
             with team.compiling():
                 plan = plan_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
                 compiled = plan.ranks.compile(plan, args, parts)
-            cut = None if main is None or not plan.split.dims else _cut_of(plan, args[main].shape)
-            variants[key] = _Variant(compiled, plan.ranks, plan.outputs, cut, plan.draws, REGISTRY.watch_user_rules())
+            from_weight, is_current = plan.split.from_weight, REGISTRY.watch_user_rules()
+            cut = None if main is None or from_weight or not plan.split.dims else _cut_of(plan, args[main].shape)
+            variants[key] = _Variant(compiled, plan.ranks, plan.outputs, cut, from_weight, plan.draws, is_current)
         return variants[key]
 
     def _adopt_split(self, call: Call, variant: _Variant) -> None:

@@ -8,6 +8,7 @@ from spmd_compiler.ir.nodes import (
     decision_of,
     device_of,
     first_slot_after,
+    gathers_weight,
     halo_exchange,
     inherit,
     is_backward,
@@ -31,6 +32,7 @@ from spmd_compiler.ir.nodes import (
 )
 from spmd_compiler.ir.program import Edge, Program, outputs_of
 from spmd_compiler.ir.records import (
+    OF_WEIGHTS,
     Communication,
     Decision,
     KernelChoice,
@@ -48,6 +50,7 @@ from spmd_compiler.ir.source_lines import current_line, module_path, source_line
 from spmd_compiler.torch_private import set_value, value_of
 
 __all__ = [
+    "OF_WEIGHTS",
     "Communication",
     "Decision",
     "Edge",
@@ -64,6 +67,7 @@ __all__ = [
     "decision_of",
     "device_of",
     "first_slot_after",
+    "gathers_weight",
     "halo_exchange",
     "info",
     "inherit",

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import torch_private
-from spmd_compiler.ir.records import Communication, Decision, Placed, Ride, info, note
+from spmd_compiler.ir.records import OF_WEIGHTS, Communication, Decision, Placed, Ride, info, note
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import Layout, TensorType
 from spmd_compiler.sharding.routes import Step
@@ -95,6 +95,11 @@ def decision_of(node: fx.Node) -> Decision:
 
 def choice_of(node: fx.Node) -> Choice:
     return decision_of(node).choice
+
+
+def gathers_weight(node: fx.Node) -> bool:
+    step = step_of(node)
+    return bool(step and step.kind == "all_gather" and info(node).origin.user_op == OF_WEIGHTS)
 
 
 def sends_itself(node: fx.Node) -> bool:

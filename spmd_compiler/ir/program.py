@@ -10,7 +10,7 @@ from torch import fx
 
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.strategies import StrategyCache
-from spmd_compiler.sharding.placements import Layout, replicated
+from spmd_compiler.sharding.placements import Layout, replicated, split_dims
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Program:
     arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # placeholders that arrive in parts
     departures: dict[int, Edge] = field(default_factory=dict)  # the same for outputs, by position
     written_afterwards: list[fx.Node] = field(default_factory=list)  # placeholders, between forward and backward
+    parameters: set[fx.Node] = field(default_factory=set)  # among the weights
     tables: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # placeholders whose contents the plan may read
     is_one_op: bool = False  # whether autograd lies above it, so that a result may be a view of an operand
 
@@ -46,6 +47,17 @@ class Program:
 
     def departure(self, position: int) -> Layout:
         return self.departures[position].layout if position in self.departures else replicated(len(self.mesh))
+
+    @property
+    def sharded_parameters(self) -> set[fx.Node]:
+        """Those that are split to save memory, and not as the sample that the program works on."""
+        return {node for node in self.parameters if node is not self.main and split_dims(self.arrival(node))}
+
+    @property
+    def written(self) -> set[fx.Node]:
+        """The placeholders that a step changes."""
+        writes = self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        return {*self.written_afterwards, *(write.all_input_nodes[0] for write in writes)}
 
     @property
     def graph(self) -> fx.Graph:

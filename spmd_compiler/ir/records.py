@@ -17,6 +17,7 @@ from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.sharding.routes import Step
 
 _KEY = "spmd"
+OF_WEIGHTS = "weights"  # the `user_op` of the messages that `mark_weight_messages` finds
 
 
 @dataclass(frozen=True)

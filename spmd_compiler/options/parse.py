@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import parse_size
-from spmd_compiler.options.machines import Machine, parse_machine
+from spmd_compiler.options.machines import Machine, bare, parse_machine
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 14
@@ -32,6 +32,8 @@ OWN = (
     "keep_freed_memory",
 )
 CHECKS = ("first", "late", "always")  # ever stricter
+WEIGHTS = ("replicated", "sharded")
+OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}  # tensors for each trained weight
 OF_COMPILE = ("fullgraph", "methods", "compile_after")  # the keywords that only `spmd_compiler.compile` takes
 
 
@@ -50,6 +52,7 @@ class Options:
     keep_freed_memory: bool = True
     only_counts_ranks: bool = False  # whether `mesh` was a plain number, which leaves its shape open
     sharded_edges: bool = False  # for `explain`, which has no DTensors to show it
+    sharded_weights: bool = False  # likewise, as if `shard_weights` had been called
     frugal: bool = False  # whether the graph shares `memory_budget` with others
 
     def describe(self, ranks: int) -> str:
@@ -127,6 +130,24 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         keeps_memory,
         only_counts_ranks,
     )
+
+
+def parse_choice(name: str, value: Any, choices: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
+    known = {bare(each): each for each in choices} | dict(aliases or {})
+    if not isinstance(value, str) or bare(value) not in known:
+        raise SpmdError(f"{name}={value!r} must be one of {', '.join(map(repr, choices))}.")
+    return known[bare(value)]
+
+
+def wants_sharded(weights: Any) -> bool:
+    return parse_choice("weights", weights, WEIGHTS, {"plain": "replicated", "whole": "replicated"}) == "sharded"
+
+
+def parse_optimizer(value: Any) -> str:
+    if bare(value) == "sgd":
+        raise SpmdError(f"{value!r} is ambiguous: it keeps state only with momentum. Say none or momentum.")
+    aliases = {"adamw": "adam", "sgdmomentum": "momentum"}
+    return parse_choice("optimizer", "none" if value is None else value, OPTIMIZER_STATES, aliases)
 
 
 def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:

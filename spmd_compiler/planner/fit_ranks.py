@@ -9,6 +9,7 @@ from spmd_compiler.errors import OverBudget, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.options.parse import MAX_RANKS, Options
 from spmd_compiler.passes.rematerialize import rematerialize
+from spmd_compiler.passes.stream_weights import stream_weights
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import factorizations
 
@@ -28,6 +29,7 @@ def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
         state = optimizer_states * memory.trained_bytes(program)
         try:
             rematerialize(program, planner.options.memory_budget)
+            stream_weights(program)
             peaks[ranks] = memory.peak_bytes(program) + state
             if peaks[ranks] <= limit:
                 return mesh
@@ -36,7 +38,9 @@ def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
         edge = [*program.graph.find_nodes(op="placeholder"), *program.graph.output_node().all_input_nodes]
         floor = state + sum(map(memory.stored_bytes, set(edge)))
         is_level = ranks > 8 and peaks[ranks] > WORTHWHILE * peaks.get(ranks // 2, math.inf)
-        if is_level or (floor > limit and ranks > 1 and not planner.options.sharded_edges):
+        if is_level or (
+            floor > limit and ranks > 1 and not (planner.options.sharded_edges or planner.options.sharded_weights)
+        ):
             break
     raise no_fit(peaks, limit, planner.options)
 
@@ -44,13 +48,13 @@ def fit(planner: Planner, limit: int, optimizer_states: int) -> tuple[int, ...]:
 def no_fit(peaks: dict[int, int], limit: int, options: Options) -> SpmdError:
     ranks, budget = min(peaks, key=peaks.__getitem__), options.memory_budget
     remedy = (
-        "Every rank holds the weights and their gradients."
-        if options.sharded_edges
-        else "Every rank holds the weights, gradients, inputs and outputs. Try --dtensors."
-    ) + " --memory-budget recomputes." * (not budget)
+        " Every rank holds the weights and their gradients. Try --weights sharded." * (not options.sharded_weights)
+        + " Every rank holds the inputs and outputs. Try --dtensors." * (not options.sharded_edges)
+        + " --memory-budget recomputes." * (not budget)
+    )
     return SpmdError(
         f"No mesh fits {format_size(min(limit, budget or limit))}. On {ranks:,} ranks, each needs "
-        f"{format_size(peaks[ranks])}, and more ranks do not help enough. {remedy}"
+        f"{format_size(peaks[ranks])}, and more ranks do not help enough.{remedy}"
     )
 
 

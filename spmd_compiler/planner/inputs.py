@@ -13,6 +13,7 @@ from torch import fx
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.planner.fields import find_field
 from spmd_compiler.planner.tables import Table, find_tables, read_tables
 
 LARGE = 1 << 20  # elements of a tensor that should not be whole unnoticed
@@ -30,8 +31,15 @@ class InputRoles:
     weights: frozenset[int]  # parameters, buffers, module attributes and optimizer state
     names: dict[int | None, str] = field(default_factory=dict)
     written: frozenset[int] = frozenset()  # that get new values from the graph's results, once it has run
+    parameters: frozenset[int] = frozenset()  # among the weights
+    sample_weight: int | None = None  # the field from which the split may start instead
     table_positions: tuple[int, ...] = ()  # of those that serve as indices, masks or sampling grids
     tables: dict[int, Table] = field(default_factory=dict)  # those of them whose contents the plan may read
+
+    @property
+    def has_start(self) -> bool:
+        """Whether there is an input from which a split can start."""
+        return self.main is not None or self.sample_weight is not None
 
     def reading(self, args: Sequence[Any], graph: Hashable | None = None) -> InputRoles:
         """With the tables among these inputs. `graph` is that of `read_tables`."""
@@ -47,7 +55,16 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
     data = [index for index, example in tensors.items() if index not in weights and example.ndim]
     main = max(data, key=lambda index: math.prod(examples[index].shape), default=None)
     names: dict[int | None, str] = {at: torch_private.input_name(placeholders[at]) for at in tensors}
-    return InputRoles(main, frozenset(weights), names, table_positions=find_tables(module, examples, weights))
+    # Between graphs, a sharded tensor stands in for the user's.
+    parameters = (at for at in weights if isinstance(getattr(tensors[at], "origin", tensors[at]), torch.nn.Parameter))
+    return InputRoles(
+        main,
+        frozenset(weights),
+        names,
+        parameters=frozenset(parameters),
+        sample_weight=find_field(module, examples, weights),
+        table_positions=find_tables(module, examples, weights),
+    )
 
 
 def describe_data(examples: Sequence[Any], roles: InputRoles) -> str:

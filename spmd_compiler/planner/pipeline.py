@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from torch import fx
 
 from spmd_compiler import ir, rules, torch_private
+from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
@@ -18,27 +20,32 @@ from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_kernels, choose_swaps
 from spmd_compiler.passes.find_reaches import find_reaches
 from spmd_compiler.passes.insert_collectives import insert_collectives
+from spmd_compiler.passes.mark_weight_messages import mark_weight_messages
 from spmd_compiler.passes.merge_rounds import merge_rounds
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.rematerialize import rematerialize
+from spmd_compiler.passes.shard_weights import shard_weights
 from spmd_compiler.passes.split_interior import split_interior
 from spmd_compiler.passes.store_broadcasts import store_broadcasts
 from spmd_compiler.passes.store_in_halos import store_in_halos
+from spmd_compiler.passes.stream_weights import stream_weights
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner.inputs import InputRoles, has_dimensions
 from spmd_compiler.planner.pins import find_pins, pinned_dims
 from spmd_compiler.planner.search import Search, Split
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
-from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
 from spmd_compiler.sharding.placements import Layout, resting
 from spmd_compiler.sharding.reach import Reaches
 
 PASSES = (
     "canonicalize",
     "find_reaches",
+    "shard_weights",
     "propagate",
     "insert_collectives",
+    "mark_weight_messages",
     "bucket_gradients",
     "merge_rounds",
     "split_interior",
@@ -47,8 +54,10 @@ PASSES = (
     "store_broadcasts",
     "store_in_halos",
     "rematerialize",
+    "stream_weights",
     "verify",
 )
+PROBED_RANKS, CLEARLY_LESS = 4, 0.75  # in the comparison of two starts
 
 
 def tracing() -> contextlib.AbstractContextManager[Callable[[], None]]:
@@ -70,15 +79,46 @@ class Planner:
         self.aliases = aliases
         self._reaches: dict[str, Reaches] = {}
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
-        main = self._main_input(joint)
-        self.shape = ir.type_of(main).shape if main else ()
         self.machine = options.machine or machine_for(ir.device_of(map(ir.value_of, joint.graph.nodes)))
-        is_placed = options.shard is not None
-        self.search = None if is_placed or 0 in self.shape else Search(self._sketch, self.shape, self.machine)
+        self._search_from = functools.cache(self._new_search)
 
-    def _main_input(self, joint: fx.GraphModule) -> fx.Node | None:
-        placeholders = joint.graph.find_nodes(op="placeholder") if self.roles.main is not None else ()
-        return next((node for node in placeholders if torch_private.input_index(node) == self.roles.main), None)
+    def _main_input(self, joint: fx.GraphModule, from_weight: bool) -> fx.Node | None:
+        position = self.roles.sample_weight if from_weight else self.roles.main
+        placeholders = joint.graph.find_nodes(op="placeholder") if position is not None else ()
+        return next((node for node in placeholders if torch_private.input_index(node) == position), None)
+
+    def _shape_of(self, from_weight: bool) -> tuple[int, ...]:
+        main = self._main_input(self.joint, from_weight)
+        return ir.type_of(main).shape if main else ()
+
+    def _new_search(self, from_weight: bool) -> Search | None:
+        if self.options.shard is not None or 0 in (shape := self._shape_of(from_weight)):
+            return None
+        return Search(lambda split: self._sketch(replace(split, from_weight=from_weight)), shape, self.machine)
+
+    @functools.cached_property
+    def _starts_from_weight(self) -> bool:
+        """With no main input; or with no `shard`, if splitting a field at least as large saves clearly more memory."""
+        if self.roles.sample_weight is None or self.roles.main is None:
+            return self.roles.sample_weight is not None
+        data, weight = map(self._search_from, (False, True))
+        if not (data and weight and weight.dims) or math.prod(self._shape_of(True)) < math.prod(self._shape_of(False)):
+            return False
+
+        def peak(search: Search, from_weight: bool) -> int:
+            splits = [Split((PROBED_RANKS,), (dim,), (), True, from_weight) for dim in search.dims[:2] or [WHOLE]]
+            return min(peak_bytes(self.run(split, "bucket_gradients")) for split in splits)
+
+        return peak(weight, True) < CLEARLY_LESS * peak(data, False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the input from which the split starts."""
+        return self._shape_of(self._starts_from_weight)
+
+    @property
+    def search(self) -> Search | None:
+        return self._search_from(self._starts_from_weight)
 
     def choose_mesh(self, ranks: int) -> tuple[int, ...]:
         """The mesh that the options give, or else the best one of `ranks`."""
@@ -89,11 +129,11 @@ class Planner:
 
     def choose_split(self, mesh: tuple[int, ...]) -> Split:
         if self.search:
-            return self.search.best_split(mesh)
+            return replace(self.search.best_split(mesh), from_weight=self._starts_from_weight)
         shard = self.options.shard
         if shard is None or 0 in self.shape or not has_dimensions(self.shape, shard):
             return Split(mesh)
-        return Split(mesh, tuple(dim % len(self.shape) for dim in shard))
+        return Split(mesh, tuple(dim % len(self.shape) for dim in shard), from_weight=self._starts_from_weight)
 
     def partition(self, mesh: tuple[int, ...]) -> ir.Program:
         """The program for the best split on `mesh`, with layouts and explicit collectives."""
@@ -103,6 +143,9 @@ class Planner:
         program = self._canonical(split)
         passes: dict[str, Callable[[ir.Program], None]] = {
             "find_reaches": functools.partial(find_reaches, found=self._reaches),
+            "shard_weights": shard_weights if self.options.sharded_weights and not split.is_probe else lambda _: None,
+            "mark_weight_messages": mark_weight_messages,
+            "stream_weights": stream_weights,
             "propagate": functools.partial(propagate, sharded_edges=self.options.sharded_edges),
             "insert_collectives": insert_collectives,
             "bucket_gradients": bucket_gradients,
@@ -137,7 +180,8 @@ class Planner:
             tangents=[node for node in placeholders if torch_private.is_tangent(node)],
             gradients=torch_private.differentiated_inputs(joint.graph),
             weights={node for node in placeholders if torch_private.input_index(node) in self.roles.weights},
-            main=self._main_input(joint),
+            main=self._main_input(joint, split.from_weight),
+            parameters={node for node in placeholders if torch_private.input_index(node) in self.roles.parameters},
             machine=self.machine,
             input_names={node.name: self.roles.names.get(torch_private.input_index(node), "") for node in placeholders},
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch import fx
 
 from spmd_compiler import ir
+from spmd_compiler.passes.finish_late import finish_late
 from spmd_compiler.passes.fix_strides import fix_strides
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
@@ -15,13 +16,14 @@ from spmd_compiler.passes.snapshot_inputs import take_snapshots
 from spmd_compiler.passes.start_early import start_early
 from spmd_compiler.transport.wiring import Wiring
 
-RANK_PASSES = ("localize", "start_early", "fix_strides", "lower_collectives")
+RANK_PASSES = ("localize", "start_early", "finish_late", "fix_strides", "lower_collectives")
 
 
 def finish(graph: fx.Graph, wiring: Wiring, until: str = RANK_PASSES[-1]) -> None:
     """The passes after `localize`. Inductor runs them once it has split the graph into forward and backward."""
     passes: dict[str, Callable[[fx.Graph], None]] = {
         "start_early": start_early,
+        "finish_late": finish_late,
         "fix_strides": fix_strides,
         "lower_collectives": functools.partial(lower_collectives, wiring=wiring),
     }

@@ -39,6 +39,7 @@ class Split:
     dims: tuple[int, ...] | None = None  # of the main input, by mesh axis; None leaves all inputs as they arrive
     moves: tuple[tuple[str, tuple[int, ...]], ...] = ()  # values that are redistributed: a node's name, and its dims
     is_probe: bool = False  # on a mesh of its own, which the user's pins do not suit
+    from_weight: bool = False  # whether `dims` are those of a weight that stands for the main input
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,15 @@ from spmd_compiler import ir, torch_private
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import GraphBreak, NeedsValues, SpmdError
 from spmd_compiler.ir.fallbacks import report_fallbacks
-from spmd_compiler.options.parse import Options, parse_options
+from spmd_compiler.options.parse import OPTIMIZER_STATES, Options, parse_optimizer, parse_options, wants_sharded
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.capture import Captured, Halves, compile_joint
 from spmd_compiler.planner.inputs import InputRoles
-from spmd_compiler.plans import stand_ins
+from spmd_compiler.plans import stand_ins, weight_layouts
 from spmd_compiler.plans.plan import Plan
 from spmd_compiler.plans.recording import RecordingTeam
 from spmd_compiler.plans.segments import summarize_runs
-from spmd_compiler.plans.summary import summarize
+from spmd_compiler.plans.summary import summarize, with_optimizer
 
 NO_OPS = "The model ran no tensor op, so there is nothing to plan."
 
@@ -38,14 +38,17 @@ def explain(
     machine: str | Mapping[str, Any] | None = None,
     memory_budget: int | str | None = None,
     dtensors: bool = False,
+    weights: str = "replicated",
+    optimizer: str | None = None,
 ) -> Plan:
     """The plan that the backend would run for `model(*inputs)`. The model and inputs may be on the meta device,
     unless its control flow reads their values.
 
-    With `dtensors`, inputs and outputs stay sharded, as under `spmd_compiler.compile`.
+    With `dtensors`, inputs and outputs stay sharded, as under `spmd_compiler.compile`. `weights="sharded"` plans as
+    after `shard_weights`. With an `optimizer`, "adam" or "momentum", the peaks include its state.
     """
     given = {"mesh": mesh, "shard": shard, "strict": strict, "machine": machine, "memory_budget": memory_budget}
-    options = planning_options(given, dtensors)
+    options, states = planning_options(given, dtensors, weights), OPTIMIZER_STATES[parse_optimizer(optimizer)]
     options.mesh_shape(2)  # refuses an absurd mesh before any tracing
     planned = trace(model, inputs, options)
     if isinstance(planned, RecordingTeam):
@@ -54,19 +57,20 @@ def explain(
         plan = summarize(planned.partition(planned.choose_mesh(2)))
     if strict:
         report_fallbacks(plan.fallbacks, strict=True)
-    return plan
+    return with_optimizer(plan, states)
 
 
-def planning_options(given: Mapping[str, Any], dtensors: bool) -> Options:
+def planning_options(given: Mapping[str, Any], dtensors: bool, weights: str = "replicated") -> Options:
     options = parse_options(given)
     # The tensors only stand in for those of a machine with GPUs, where the CPU's kernels would not run.
     is_for_gpus = options.machine is not None and options.machine.has_gpus
-    return dataclasses.replace(options, sharded_edges=dtensors, kernels=not is_for_gpus)
+    options = dataclasses.replace(options, sharded_edges=dtensors, sharded_weights=wants_sharded(weights))
+    return dataclasses.replace(options, kernels=not is_for_gpus)
 
 
 def trace(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> pipeline.Planner | RecordingTeam:
     """A planner if the model is one graph, and otherwise what its ranks would run."""
-    if not torch_private.dynamo_is_off():
+    if not (torch_private.dynamo_is_off() or stand_ins.dtensors_of(model, inputs)):
         with contextlib.suppress(GraphBreak):
             return pipeline.Planner(*joint_graph(model, inputs, options), options)
     try:
@@ -99,10 +103,10 @@ def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
         if not torch_private.lacks_values(error):
             raise
         frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-        if stand_ins.has_meta(model, inputs):
+        if stand_ins.has_meta(model, inputs) or stand_ins.dtensors_of(model, inputs):
             raise NeedsValues(
                 f"The model reads tensor values at {ir.users_line(frames)}, so its plan depends on them. Pass real "
-                "inputs and a model with real weights."
+                "inputs and a model with real weights, all of them plain tensors."
             ) from error
     return _record(model, inputs, options, fakes=False)
 
@@ -110,9 +114,13 @@ def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
 def _record(model: Callable[..., Any], inputs: Sequence[Any], options: Options, fakes: bool) -> RecordingTeam:
     if options.mesh is None and options.shard:  # the search for the fewest ranks is still to give one
         options = dataclasses.replace(options, mesh=(2, *[1] * (len(options.shard) - 1)))
-    team = RecordingTeam(dataclasses.replace(options, sharded_edges=False))
-    with stand_ins.disposable(model, inputs, fakes) as (given, leaves), torch.random.fork_rng(devices=[]):
-        outputs = [x for x in tensors_in(team.wrap(model, options.sharded_edges)(*given)) if x.requires_grad]
+    if dtensors := stand_ins.dtensors_of(model, inputs):  # their placements fix the mesh's axes
+        options = dataclasses.replace(options, only_counts_ranks=False)
+    team = RecordingTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False))
+    with stand_ins.disposable(model, inputs, fakes) as (given, twins), torch.random.fork_rng(devices=[]):
+        weight_layouts.place_dtensors(team, twins, dtensors)
+        outputs = [x for x in tensors_in(weight_layouts.wrap(team, model, options)(*given)) if x.requires_grad]
+        leaves = [x for x in twins.values() if x.requires_grad]
         team.end_forward()
         if outputs and leaves:
             torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from spmd_compiler.cost.whole_tensors import Whole
 from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.plans.halo_formulas import HaloSize
@@ -26,7 +27,7 @@ class Node:
 @dataclass(frozen=True)
 class Collective:
     node: str
-    kind: str  # "halo", "all_to_all", "all_gather", "all_reduce", "reduce_scatter" or "broadcast"
+    kind: str  # "halo", "ring", "all_to_all", "all_gather", "all_reduce", "reduce_scatter" or "broadcast"
     axes: tuple[int, ...]
     bytes: int  # that the busiest rank hands over for other ranks
     phase: str
@@ -93,6 +94,9 @@ class Plan:
     memory: tuple[MemorySample, ...]
     segments: tuple[Segment, ...] = ()  # in the order of the forward; empty for a model that is one graph
     breaks: tuple[Break, ...] = ()
+    whole: tuple[Whole, ...] = ()  # the tensors of which a rank holds all, if a tenth of its peak or more
+    trained_bytes_per_rank: int = 0
+    optimizer_bytes: int = 0  # of the optimizer's state on a rank, as far as the peaks include it
     hidden_seconds: float = 0.0  # of `communication_seconds`, those during which a rank computes
 
     def __str__(self) -> str:

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.cost.footprints import footprint
+from spmd_compiler.cost.timing import local_bytes
 from spmd_compiler.eager import graphs, op_programs, tensor
 from spmd_compiler.eager.boundary import Boundary, chunked_part, longest_dims
 from spmd_compiler.eager.graph_plans import GraphPlan, Place
@@ -58,7 +59,7 @@ class RecordingTeam(Team):
         self.placed = WeakTensorKeyDictionary()
         self.weight_storages: set[int] = set()
         self.breaks: list[Any] = []  # the user's frames, and the cause
-        self.trained_bytes = 0
+        self.trained_bytes = self.trained_bytes_per_rank = 0
         self.input_shape: tuple[int, ...] = ()
         self.input_layout: Layout | None = None
 
@@ -88,7 +89,12 @@ class RecordingTeam(Team):
             boundary, op_by_op = Boundary((args, {}), roots), torch_private.dynamo_is_off()
             weights = {torch_private.storage_id(x): x for root in boundary.roots for x in root.parameters()}
             self.weight_storages = set(weights)
-            self.trained_bytes = sum(x.nbytes for x in weights.values() if x.requires_grad and torch.is_grad_enabled())
+            trained = [x for x in weights.values() if x.requires_grad and torch.is_grad_enabled()]
+            self.trained_bytes = sum(x.nbytes for x in trained)
+            self.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), self.placed.get(x, ())) for x in trained)
+            tables = (torch_private.tensor_tables(module)[0] for module in boundary.modules)
+            slots = ((table, name, x) for table in tables for name, x in table.items() if x is not None)
+            boundary.split_parameters = [(table, name) for table, name, x in slots if x in self.placed]
             call = graphs.Call(self, has_dtensors=dtensors)
             if dtensors and boundary.main is not None:
                 self._place(boundary.main, boundary.tensors)

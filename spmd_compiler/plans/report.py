@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from spmd_compiler.cost.whole_tensors import distinct
 from spmd_compiler.options.byte_sizes import format_size
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def summary_rows(plan: Plan) -> Rows:
         (
             "peak memory",
             f"{format_size(plan.peak_bytes_per_rank)} per rank, {format_size(plan.peak_bytes_one_device)} on one "
-            f"device ({share:.1%})" + f"; Adam adds {format_size(2 * plan.trained_bytes)}" * bool(plan.trained_bytes),
+            f"device ({share:.1%}){_optimizer_note(plan)}",
         ),
         (
             "predicted step",
@@ -111,7 +112,15 @@ def summary_rows(plan: Plan) -> Rows:
         ),
         ("fallbacks", str(len(plan.fallbacks))),
         *(("", str(each)) for each in fallbacks.values()),
+        ("whole tensors", f"{len(plan.whole)} of a tenth of the peak or more"),
+        *(("", line) for line in distinct(plan.whole)),
     ]
+
+
+def _optimizer_note(plan: Plan) -> str:
+    if plan.optimizer_bytes:
+        return f"; {format_size(plan.optimizer_bytes)} of a rank's is the optimizer's state"
+    return f"; Adam adds {format_size(2 * plan.trained_bytes_per_rank)}" * bool(plan.trained_bytes)
 
 
 def _segment_rows(plan: Plan) -> Rows:

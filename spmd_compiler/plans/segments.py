@@ -11,6 +11,7 @@ from typing import Any
 from spmd_compiler import ir
 from spmd_compiler.cost import memory
 from spmd_compiler.cost.footprints import Footprint, floors, footprint, peak_in_turn
+from spmd_compiler.cost.whole_tensors import LISTED_SHARE
 from spmd_compiler.plans.plan import Break, CacheFigures, MemorySample, Node, Plan, Segment
 from spmd_compiler.plans.recording import GraphRun, OpRun, RecordingTeam
 from spmd_compiler.plans.summary import summarize
@@ -49,9 +50,11 @@ def summarize_runs(team: RecordingTeam) -> Plan:
         shard=tuple(None if dim == WHOLE else dim for dim in dims),
         moves=tuple(move for part in parts for move in part.moves),
         machine=parts[0].machine,
-        peak_bytes_per_rank=peak_in_turn(footprints),
+        peak_bytes_per_rank=(peak := peak_in_turn(footprints)),
         peak_bytes_one_device=peak_in_turn([_footprint(segment, on_one_device=True) for segment in segments]),
         trained_bytes=team.trained_bytes,
+        trained_bytes_per_rank=team.trained_bytes_per_rank,
+        whole=tuple(each for part in parts for each in part.whole if each.bytes >= LISTED_SHARE * peak),
         compute_seconds=seconds,
         communication_seconds=sum(part.communication_seconds for part in parts),
         hidden_seconds=sum(part.hidden_seconds for part in parts),
@@ -82,7 +85,7 @@ def renamed_nodes(nodes: Sequence[Node], prefix: str) -> tuple[Node, ...]:
 def _renamed(plan: Plan, prefix: str) -> Plan:
     named = {
         kind: tuple(replace(each, node=prefix + each.node) for each in getattr(plan, kind))
-        for kind in ("moves", "fallbacks", "collectives", "halos")
+        for kind in ("moves", "fallbacks", "collectives", "halos", "whole")
     }
     named["collectives"] = tuple(replace(x, carrier=x.carrier and prefix + x.carrier) for x in named["collectives"])
     return replace(plan, nodes=renamed_nodes(plan.nodes, prefix), **named)  # type: ignore[arg-type]
@@ -90,11 +93,13 @@ def _renamed(plan: Plan, prefix: str) -> Plan:
 
 def _of_op(plan: Plan, run: OpRun, prefix: str) -> Plan:
     phase, operands = "backward" if run.backward else "forward", len(run.op.request.layouts)
+    given = {node.name for node in plan.nodes[:operands]}
     plan = replace(
         plan,
         nodes=tuple(replace(node, phase=phase, source=run.line) for node in plan.nodes[operands:]),
         collectives=tuple(replace(each, phase=phase) for each in plan.collectives),
         fallbacks=tuple(replace(each, source=run.line) for each in plan.fallbacks),
+        whole=tuple(replace(each, source=run.line) for each in plan.whole if each.node not in given),
     )
     return _renamed(plan, prefix)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from spmd_compiler import torch_private
 from spmd_compiler.eager.structures import Walk, tensors_in
@@ -30,7 +31,7 @@ def copied(inputs: Sequence[Any], change: Change) -> Sequence[Any]:
     return pytree.tree_map(leaf_copy, inputs)
 
 
-class _Holdings:
+class Holdings:
     """Where a model keeps tensors: on its modules, and in the globals of their code."""
 
     def __init__(self, model: Any, inputs: Sequence[Any]) -> None:
@@ -57,13 +58,17 @@ class _Holdings:
 
 
 def has_meta(model: Any, inputs: Sequence[Any]) -> bool:
-    return any(x.is_meta for x in _Holdings(model, inputs).tensors.values())
+    return any(x.is_meta for x in Holdings(model, inputs).tensors.values())
+
+
+def dtensors_of(model: Any, inputs: Sequence[Any]) -> list[DTensor]:
+    return [x for x in Holdings(model, inputs).tensors.values() if isinstance(x, DTensor)]
 
 
 @contextlib.contextmanager
 def meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """Each tensor on the meta device is a fake one on the device of the others. Yields the inputs."""
-    holdings = _Holdings(model, inputs)
+    holdings = Holdings(model, inputs)
     with torch_private.new_fake_mode():
         fakes = {key: _fake(x, holdings.device) for key, x in holdings.tensors.items() if x.is_meta}
     with holdings.replaced(fakes):
@@ -71,15 +76,17 @@ def meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
 
 
 @contextlib.contextmanager
-def disposable(model: Any, inputs: Sequence[Any], fakes: bool) -> Iterator[tuple[Sequence[Any], list[torch.Tensor]]]:
-    """What a run does to the model and the inputs is undone. Yields the inputs, and all that requires grad."""
-    holdings, mode = _Holdings(model, inputs), torch_private.new_static_fake_mode()
+def disposable(
+    model: Any, inputs: Sequence[Any], fakes: bool
+) -> Iterator[tuple[Sequence[Any], dict[int, torch.Tensor]]]:
+    """What a run does to the model and the inputs is undone. Yields the inputs, and each tensor's stand-in by id."""
+    holdings, mode = Holdings(model, inputs), torch_private.new_static_fake_mode()
 
     def stand_in(x: torch.Tensor) -> torch.Tensor:
         if fakes:
             with mode:
                 fake = _fake(x, holdings.device if x.is_meta else x.device)
-            tables.ORIGINALS[fake] = x
+            tables.ORIGINALS[fake] = tables.ORIGINALS.get(x, x)
             return fake
         return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
 
@@ -89,7 +96,7 @@ def disposable(model: Any, inputs: Sequence[Any], fakes: bool) -> Iterator[tuple
         for attributes, old in saved:
             attributes.update({name: copy.copy(value) for name, value in old.items() if type(value) in (list, dict)})
         with holdings.replaced(stand_ins):
-            yield copied(inputs, lambda x: stand_ins[id(x)]), [x for x in stand_ins.values() if x.requires_grad]
+            yield copied(inputs, lambda x: stand_ins[id(x)]), stand_ins
     finally:
         for attributes, old in saved:
             attributes.clear()

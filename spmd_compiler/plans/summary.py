@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 
 from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.cost import memory, overlap, timing
+from spmd_compiler.cost.whole_tensors import LISTED_SHARE, find_whole
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
 from spmd_compiler.plans.plan import CacheFigures, Collective, MemorySample, Move, Node, Plan
@@ -24,6 +26,7 @@ def summarize(program: ir.Program) -> Plan:
         backward |= ir.is_backward(node)
         if not samples or live != samples[-1].bytes:
             samples.append(MemorySample(node.name, "backward" if backward else "forward", live))
+    peak = max((sample.bytes for sample in samples), default=0)
     return Plan(
         mesh=program.mesh,
         input_shape=ir.type_of(main).shape if main else (),
@@ -34,9 +37,11 @@ def summarize(program: ir.Program) -> Plan:
             if node is not main
         ),
         machine=machine,
-        peak_bytes_per_rank=max((sample.bytes for sample in samples), default=0),
+        peak_bytes_per_rank=peak,
         peak_bytes_one_device=memory.one_device_peak_bytes(program),
-        trained_bytes=memory.trained_bytes(program),
+        trained_bytes=memory.trained_bytes(program, whole=True),
+        trained_bytes_per_rank=memory.trained_bytes(program),
+        whole=tuple(find_whole(program, peak)),
         compute_seconds=slowest,
         communication_seconds=timing.communication_seconds(program, machine),
         hidden_seconds=overlap.hidden_seconds(program, machine),
@@ -51,6 +56,19 @@ def summarize(program: ir.Program) -> Plan:
         halos=tuple(halo_sizes(program)),
         nodes=describe_nodes(program.graph, program.input_names),
         memory=tuple(samples),
+    )
+
+
+def with_optimizer(plan: Plan, states: int) -> Plan:
+    """With so many more tensors in memory for each weight that is trained."""
+    own = states * plan.trained_bytes_per_rank
+    return replace(
+        plan,
+        optimizer_bytes=own,
+        peak_bytes_per_rank=plan.peak_bytes_per_rank + own,
+        peak_bytes_one_device=plan.peak_bytes_one_device + states * plan.trained_bytes,
+        memory=tuple(replace(sample, bytes=sample.bytes + own) for sample in plan.memory),
+        whole=tuple(each for each in plan.whole if each.bytes >= LISTED_SHARE * (plan.peak_bytes_per_rank + own)),
     )
 
 

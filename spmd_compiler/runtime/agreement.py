@@ -51,7 +51,8 @@ class AgreedGraph:
         compare, any_is_new = self._meet("the model's forward", self.forwards, is_new, self.opens_call())
         origin = self.channel.meetings
         if any_is_new and self.options.broadcast_weights:
-            broadcast(weights, self.position, self.channel, self.options.timeout)
+            whole = [args[each.position] for each in self.inputs if each.is_weight and not each.split_axes]
+            broadcast(whole, self.position, self.channel, self.options.timeout)
         self._check(self.inputs, args, at_once=compare)
         self.known_weights.add(instance)
         self.forwards += 1

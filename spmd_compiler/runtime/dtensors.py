@@ -104,11 +104,14 @@ def split_dims_of(tensor: DTensor) -> tuple[int, ...]:
     return _split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
 
 
+def placements_of(dims: Sequence[int]) -> list[Placement]:
+    return [Replicate() if dim == WHOLE else Shard(dim) for dim in dims]
+
+
 def put_together(
     local: torch.Tensor, mesh: DeviceMesh, dims: Sequence[int], shape: Sequence[int], strides: tuple[int, ...]
 ) -> DTensor:
-    placements = [Replicate() if dim == WHOLE else Shard(dim) for dim in dims]
-    tensor = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+    tensor = DTensor.from_local(local, mesh, placements_of(dims), shape=torch.Size(shape), stride=strides)
     return _CountsWrites.apply(tensor, local.detach()) if tensor.requires_grad else tensor
 
 
@@ -129,6 +132,10 @@ class Slot:
     table: dict[str, Any]
     name: str
     tensor: DTensor
+
+    @property
+    def is_split(self) -> bool:
+        return not _is_whole(self.tensor)
 
 
 def distributed_state(modules: Sequence[torch.nn.Module]) -> list[Slot]:
@@ -151,11 +158,12 @@ def _is_whole(x: DTensor) -> bool:
 def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
     """Stand each replicated DTensor's local tensor in for it. Gradients still flow to the DTensor."""
     for slot in state:
-        if not _is_whole(slot.tensor):
+        if any(placement.is_partial() for placement in slot.tensor.placements):
             raise SpmdError(
-                f"The model's {slot.name!r} is placed {slot.tensor.placements}, but weights must be plain or "
-                "replicated. To divide them among the ranks, use FSDP2's fully_shard."
+                f"The model's {slot.name!r} is placed {slot.tensor.placements}, but a weight cannot be a pending sum. "
+                "Redistribute it to Replicate or Shard."
             )
+    state = [slot for slot in state if not slot.is_split]
     stand_ins = {key: _ToLocal.apply(x) for key, x in {id(slot.tensor): slot.tensor for slot in state}.items()}
     for slot in state:
         slot.table[slot.name] = stand_ins[id(slot.tensor)]

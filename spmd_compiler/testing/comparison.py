@@ -16,12 +16,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import GraphBreak, SpmdError
-from spmd_compiler.options.parse import Options, parse_options
+from spmd_compiler.options.parse import Options, parse_options, wants_sharded
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.capture import Halves, compile_joint
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.search import Split
-from spmd_compiler.plans import stand_ins
+from spmd_compiler.plans import stand_ins, weight_layouts
 from spmd_compiler.plans.plan import Plan
 from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.plans.summary import summarize
@@ -55,6 +55,7 @@ def check(
     tolerance: float | None = None,
     dtensors: bool = False,
     calls: int = 1,
+    weights: str = "replicated",
 ) -> Report:
     """Run `model(*inputs)` forward and backward on simulated ranks, and raise AssertionError unless outputs,
     gradients and buffers equal those of one eager process. Neither the model nor the inputs are changed.
@@ -62,13 +63,14 @@ def check(
     Without a `tolerance`, an error may be a small multiple of eager's own, against a run in float64.
     Random ops draw eager mode's numbers here, as under Inductor's `fallback_random`, so that they can be compared.
     With `dtensors`, inputs and outputs are split as DTensors are. With several `calls`, each finds the state that the
-    last has left, and one backward runs through all.
+    last has left, and one backward runs through all. With `weights="sharded"`, they lie as after `shard_weights`.
     """
     if type(calls) is not int or calls < 1:
         raise SpmdError(f"calls={calls!r} must be a number, 1 or more.")
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise SpmdError(f"tolerance={tolerance!r} must be a relative error of 0 or more, such as 1e-4.")
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": True})
+    options = dataclasses.replace(options, sharded_weights=wants_sharded(weights))
     if not (dtensors or calls > 1 or torch_private.dynamo_is_off()):
         with contextlib.suppress(GraphBreak):
             return simulate_and_compare(model, inputs, options, tolerance, weigh_rounding=True)
@@ -87,8 +89,8 @@ def simulate_calls(
     """As `spmd_compiler.compile` runs a model: in any number of graphs, and op by op between them."""
 
     def on_ranks(step: Step, wide: bool) -> tuple[Results, Plan]:
-        team = SimulatedTeam(dataclasses.replace(options, sharded_edges=False))
-        outcome = step.run(lambda function: team.wrap(function, options.sharded_edges), team.end_forward, wide)
+        team = SimulatedTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False))
+        outcome = step.run(lambda function: weight_layouts.wrap(team, function, options), team.end_forward, wide)
         if not team.runs:
             raise SpmdError(NO_OPS)
         return outcome.results, summarize_runs(team)

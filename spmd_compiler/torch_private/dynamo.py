@@ -33,6 +33,10 @@ def is_model_state(placeholder: fx.Node, example: torch.Tensor) -> bool:
     return is_held or isinstance(example, torch.nn.Parameter | torch.nn.Buffer)
 
 
+def is_optimizer_state(placeholder: fx.Node) -> bool:
+    return any(isinstance(source, sources.OptimizerSource | sources.GradSource) for source in _sources(placeholder))
+
+
 def is_captured(placeholder: fx.Node) -> bool:
     """Whether this input is a global variable, or one that a function closes over."""
     return any(

@@ -76,6 +76,10 @@ def tag_recomputed(node: fx.Node) -> None:
     node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 
 
+def drop_tags(node: fx.Node) -> None:
+    node.meta = {key: value for key, value in node.meta.items() if key not in _TAGS}
+
+
 def remember_tags(graph: fx.Graph) -> Callable[[], None]:
     """A function that gives the nodes back the tags that they have now."""
     tags = {node: {key: node.meta[key] for key in _TAGS if key in node.meta} for node in graph.nodes}

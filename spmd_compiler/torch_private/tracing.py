@@ -139,6 +139,15 @@ def symbolic_expression(value: Any) -> Any:
     return value.node.expr
 
 
+def size_hint(size: int | torch.SymInt) -> int:
+    """A size's current value, without a guard on it."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def is_view(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value._base is not None
+
+
 def specialize(value: torch.SymInt) -> int | None:
     """Guard on a size's current value. None if it depends on tensor data."""
     return int(value) if value.node.has_hint() else None

@@ -1,0 +1,46 @@
+"""A field is a weight that the model treats as a sample, such as an image that is being optimised."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import torch_private
+
+MIN_GROWTH = 3  # what a graph computes, over the size of its fields; with less, a split would save nothing
+_LAYERS = re.compile("conv|linear|norm|embedding|prelu|matmul|mm$|einsum|attention_forward|lstm|gru|rnn")
+
+
+def _size(node: fx.Node) -> int:
+    value = torch_private.traced_value(node)
+    is_known = isinstance(value, torch.Tensor) and not torch_private.depends_on_data(value)
+    return math.prod(map(torch_private.size_hint, value.shape)) if is_known else 0
+
+
+def _is_computed(node: fx.Node) -> bool:
+    return node.op.startswith("call") and not torch_private.is_view(torch_private.traced_value(node))
+
+
+def find_field(module: fx.GraphModule, examples: Sequence[Any], weights: Collection[int]) -> int | None:
+    """The position of the largest among the inputs of a Dynamo graph. An optimizer's step has none."""
+    graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
+    for at in weights:
+        is_updated = torch_private.was_written(torch_private.traced_value(placeholders[at]))
+        if torch_private.is_optimizer_state(placeholders[at]) or (is_updated and examples[at].requires_grad):
+            return None
+    samples = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        name = getattr(node.target, "__name__", str(node.target))
+        if node in samples:
+            samples.update(node.all_input_nodes[:1] if _LAYERS.search(name) else node.all_input_nodes)
+    sizes = {at: _size(placeholders[at]) for at in sorted(weights) if placeholders[at] in samples}
+    computed = sum(map(_size, filter(_is_computed, graph.nodes)))
+    largest = max(sizes, key=sizes.__getitem__, default=None)
+    return (
+        largest if largest is not None and sizes[largest] > 1 and computed >= MIN_GROWTH * sum(sizes.values()) else None
+    )

@@ -1,0 +1,116 @@
+"""`shard_weights`: divide a model's parameters among the ranks, in place."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.backend.compiled_module import CompiledModule
+from spmd_compiler.backend.graph_setup import watched
+from spmd_compiler.eager.structures import tensors_in
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.memory_order import dim_order, in_order
+from spmd_compiler.options.parse import OF_COMPILE, Options, parse_options
+from spmd_compiler.plans import weight_layouts
+from spmd_compiler.runtime import agreement, comparisons, dtensors, process_groups
+from spmd_compiler.runtime.fingerprints import digest
+from spmd_compiler.runtime.meeting import Channel, require_same
+from spmd_compiler.runtime.world import is_distributed, join_world
+from spmd_compiler.sharding.chunk_layouts import WHOLE
+
+
+def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch.nn.Module:
+    """Turn the parameters of `model` into DTensors: sharded where the plan for `model(*inputs)` gains by it, and
+    otherwise replicated. Buffers and tensor attributes become DTensors only if they are sharded.
+
+    Every rank calls it, before the optimizer is made, with the options of `spmd_compiler.compile`. The model and the
+    inputs may be on the meta device. It returns `model`, which a lone process leaves as it is.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise SpmdError(f"shard_weights takes a module, not {type(model).__name__}. Pass the one that has the weights.")
+    parsed = parse_options({name: value for name, value in options.items() if name not in OF_COMPILE})
+    root = vars(model)["_model"] if isinstance(model, CompiledModule) else torch_private.uncompiled(model)
+    if any(isinstance(each, FSDPModule | torch.nn.parallel.DistributedDataParallel) for each in root.modules()):
+        raise SpmdError("FSDP2 or DDP already manages this model's weights. Use either that or shard_weights.")
+    if not is_distributed():
+        process_groups.warn_of_lone_process(parsed)
+        return model
+    tensors = [*tensors_in(inputs), *root.parameters(), *root.buffers()]
+    given = [x.device_mesh for x in tensors if isinstance(x, DTensor)]
+    mesh = next((each for each in (parsed.mesh, *given) if isinstance(each, DeviceMesh)), None)
+    channel = join_world().channel_of(mesh)
+    with channel.turns.taking():
+        with agreement.sharing_failure(channel, "shard the weights", parsed.timeout), channel.compiling():
+            dtensors.check_meshes(mesh, parsed.mesh, given)
+            shape, choice = weight_layouts.choose(root, inputs, _for_planning(parsed, mesh))
+        _agree(channel, shape, choice, parsed)
+        mesh = mesh or init_device_mesh(_device_type(tensors), shape)
+        _replace(root, _divided(root, choice, mesh, parsed.broadcast_weights))
+    return model
+
+
+def _for_planning(options: Options, mesh: DeviceMesh | None) -> Options:
+    if mesh is not None:
+        return dataclasses.replace(options, mesh=tuple(mesh.shape), only_counts_ranks=False)
+    process_groups.check_rank_count(options)
+    shape = options.mesh_shape(dist.get_world_size())
+    return dataclasses.replace(options, mesh=shape, only_counts_ranks=options.leaves_mesh_open)
+
+
+def _device_type(tensors: list[torch.Tensor]) -> str:
+    if real := [x for x in tensors if not x.is_meta]:
+        return ir.device_of(real).type
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _agree(channel: Channel, shape: tuple[int, ...], choice: weight_layouts.Choice, options: Options) -> None:
+    """Once they are divided, nothing could tell that the ranks began with different weights."""
+    header = {
+        "call": "shard_weights",
+        "plan": digest(shape, [(x.shape, x.dtype, x.is_meta, dims) for x, dims in choice]),
+    }
+    remedy = "Every rank must pass the same model, inputs and options."
+    problem = "Ranks would shard their weights differently"
+    channel.meet(header, lambda headers: require_same(headers, "plan", problem, remedy, show=False), options.timeout)
+    split = [x for x, dims in choice if set(dims) != {WHOLE} and not x.is_meta]
+    if split and not options.broadcast_weights:
+        seen = [watched(at, f"the weight of shape {tuple(x.shape)}", x, is_weight=True) for at, x in enumerate(split)]
+        comparisons.compare(seen, split, (), channel, options.timeout)
+
+
+def _divided(
+    model: torch.nn.Module, choice: weight_layouts.Choice, mesh: DeviceMesh, broadcasts: bool
+) -> dict[int, torch.Tensor]:
+    """What stands in for each of the model's own tensors that changes, by id."""
+    own = {id(x) for table in _tables(model) for x in table.values()}
+    found: dict[int, torch.Tensor] = {}
+    for x, dims in choice:
+        is_parameter = isinstance(x, torch.nn.Parameter)
+        if id(x) not in own or not (is_parameter or set(dims) != {WHOLE}):
+            continue
+        whole = x.detach()
+        if broadcasts and not x.is_meta:
+            whole = whole.to(mesh.device_type).contiguous()
+            for axis in range(mesh.ndim):
+                dist.broadcast(whole.view(-1).view(torch.uint8), group=mesh.get_group(axis), group_src=0)
+        part = in_order(whole[dtensors.local_slices(x.shape, mesh, dtensors.placements_of(dims))], dim_order(x))
+        strides = torch.empty_like(x, device="meta").stride()
+        new = dtensors.put_together(part, mesh, dims, x.shape, strides)
+        found[id(x)] = torch.nn.Parameter(new, x.requires_grad) if is_parameter else new
+    return found
+
+
+def _tables(model: torch.nn.Module) -> list[dict[str, Any]]:
+    return [table for module in model.modules() for table in (*torch_private.tensor_tables(module), vars(module))]
+
+
+def _replace(model: torch.nn.Module, new: dict[int, torch.Tensor]) -> None:
+    for table in _tables(model):
+        table.update({name: new[id(x)] for name, x in table.items() if id(x) in new})
