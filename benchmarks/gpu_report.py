@@ -21,7 +21,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 MODELS, RANKS, GOAL = ("convnext", "resnet", "unet3d"), (4, 8), 0.9
-TEST_FILES = ("tests/cuda/test_one_gpu.py", "tests/cuda/test_gpu_ranks.py", "tests/cuda/test_drawn_programs.py")
+TEST_FILES = tuple(f"tests/cuda/test_{name}.py" for name in ("one_gpu", "gpu_ranks", "far_reaching", "drawn_programs"))
 TESTS_SHARE = 0.7  # of the time; tests that run longer would leave none for measuring
 MEASURING_SECONDS = 60
 

@@ -21,6 +21,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import inputs
+from spmd_compiler.planner.flex import spell_out_flex_attention
 from spmd_compiler.planner.tables import guard_tables
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import process_groups
@@ -113,6 +114,8 @@ def _compile_graph(
             inputs.check_shard(examples[roles.main].shape, options.shard)
         channel = join_world().channel_of(options.mesh)
         inputs.specialize_sizes(module, examples)
+        spell_out_flex_attention(module)
+        roles = inputs.classify_inputs(module, examples)
         roles = roles.reading(examples, cache_keys.graph_digest(module, examples) if roles.table_positions else None)
         guard_tables(module, roles.tables)
         ranks = len(channel.members)

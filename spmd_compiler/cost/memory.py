@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import re
 from collections import Counter, defaultdict
@@ -15,12 +16,14 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.cost.timing import local_bytes, own_messages
-from spmd_compiler.sharding.placements import Halo, Overlap
+from spmd_compiler.sharding.placements import Halo, Overlap, largest_shape, row_count
+from spmd_compiler.sharding.reach import run_length
 from spmd_compiler.sharding.routes import step_bytes
 
 # Inductor stores a value that reads more buffers than this, or on a CPU has one of these ops and several readers.
 MAX_READS = 8
 MAX_SHARED_READS = 7  # our setting: a norm reads five, of which four are tiny
+ATTENTION = torch.ops.spmd.attention.default, torch.ops.spmd.attention_backward.default
 SLOW_OPS = re.compile(r"(exp|log\d*|sigmoid|tanh|(silu|softplus|mish|elu)(_backward)?)\.default")
 
 
@@ -55,7 +58,28 @@ def stored_bytes(node: fx.Node) -> int:
     return local_bytes(ir.type_of(node), ir.layout_of(node)) if ir.info(node).placed else 0
 
 
+def _reads_in_blocks(op: fx.Node, operand: fx.Node) -> bool:
+    """Of a band, attention computes only the blocks that hold it."""
+    if op.target not in ATTENTION or not ir.info(op).knowledge.reaches:
+        return False
+    mask = op.args[3 + ATTENTION.index(op.target)]
+    while mask is not operand and kind_of(mask) is Kind.VIEW:  # type: ignore[arg-type]
+        mask = mask.all_input_nodes[0]  # type: ignore[union-attr]
+    return mask is operand
+
+
+def _band_bytes(op: fx.Node) -> int:
+    """Of those blocks, each of which has some of the rank's queries with the keys that they see."""
+    ((_, reach),), mask = ir.info(op).knowledge.reaches, op.args[3 + ATTENTION.index(op.target)]
+    *others, queries, keys = largest_shape(ir.type_of(mask).shape, ir.layout_of(mask))  # type: ignore[arg-type]
+    start, run = reach.extent // 2, min(run_length(queries), queries)
+    seen = min(row_count(reach.rows(max(start - run // 2, 0), start + run // 2 + 1)), keys)
+    return math.prod(others) * queries * seen * ir.result_values(op)[0].itemsize
+
+
 def _workspace(node: fx.Node) -> int:
+    if node.target in ATTENTION and ir.info(node).knowledge.reaches:
+        return _band_bytes(node)
     kernel = ir.info(node).kernel
     return kernel.workspace_bytes if kernel else 0
 
@@ -214,7 +238,8 @@ def _mark_needed(runs: list[_Run], results: list[_Run], size: Callable[[fx.Node]
             is_large = any(size(each.base.node) * 2 >= size(source.node) for each in source.inputs)
             is_kept = run.backward > source.backward and (is_large or source.node.target is operator.getitem)
             is_added_to = bool(step and isinstance(step.before, Overlap))
-            needed = run.kind in (Kind.KERNEL, Kind.MESSAGE) or is_kept or is_added_to
+            is_read = run.kind in (Kind.KERNEL, Kind.MESSAGE) and not _reads_in_blocks(run.node, source.node)
+            needed = is_read or is_kept or is_added_to
             source.stored |= needed and ir.is_tensor(source.node)
     for result in results:
         result.base.stored = True

@@ -27,6 +27,7 @@ from spmd_compiler.errors import OverBudget, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.planner import inputs
 from spmd_compiler.planner.capture import with_own_code
+from spmd_compiler.planner.flex import spell_out_flex_attention
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
@@ -110,6 +111,7 @@ class Graph:
         if any(isinstance(example, DTensor) for example in examples):
             raise SpmdError(HIDDEN_DTENSOR)
         inputs.specialize_sizes(module, examples)
+        spell_out_flex_attention(module)
         self.roles = inputs.classify_inputs(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]

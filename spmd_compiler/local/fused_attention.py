@@ -19,12 +19,11 @@ import torch.nn.functional as F
 from spmd_compiler import torch_private
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import in_order
-from spmd_compiler.sharding.reach import Reach
+from spmd_compiler.sharding.reach import Reach, run_length
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 TOKENS_FIRST = (0, 2, 1, 3)  # the efficient backward takes its forward's result to lie so, whatever its strides say
-MIN_QUERIES, MAX_RUNS = 1024, 16  # of the runs in which queries attend under a band
 Blocks = Sequence[tuple[range, Sequence[tuple[range, bool]]]]
 """Runs of a rank's queries, each with the runs of its keys that they see, and whether they see only a triangle."""
 KERNELS = {
@@ -165,7 +164,7 @@ def causal_blocks(queries: Sequence[range], keys: Sequence[range]) -> Blocks:
 
 def reached_blocks(queries: range, keys: Sequence[range], reach: Reach) -> Blocks:
     """The same under a mask. Each run of queries gets only the keys within its reach, so a band costs linear time."""
-    step, blocks = max(MIN_QUERIES, -(-len(queries) // MAX_RUNS)), []
+    step, blocks = run_length(len(queries)), []
     for start in range(0, len(queries), step):
         run = queries[start : start + step]
         spans = reach.rows(run.start, run.stop)

@@ -16,6 +16,7 @@ from spmd_compiler import torch_private
 from spmd_compiler.errors import GraphBreak
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
+from spmd_compiler.planner.flex import spell_out_flex_attention
 from spmd_compiler.planner.inputs import InputRoles, check_shard, classify_inputs
 from spmd_compiler.planner.tables import guard_tables
 
@@ -37,6 +38,7 @@ def compile_joint(
         values = map(torch_private.traced_value, module.graph.nodes)
         if not captures_values and any(map(torch_private.depends_on_data, values)):
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
+        spell_out_flex_attention(module)
         roles = classify_inputs(module, examples).reading(examples)
         guard_tables(module, roles.tables)
         if roles.main is not None:

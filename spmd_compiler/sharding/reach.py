@@ -11,6 +11,7 @@ import numpy as np
 from spmd_compiler.sharding.placements import Rows
 
 MAX_SPANS = 8  # in a rank's window; more are joined across their smallest gaps
+MIN_QUERIES, MAX_RUNS = 1024, 16
 MAX_ENTRIES_PER_BLOCK = 64  # on average; with more, the indices point everywhere
 
 
@@ -47,6 +48,11 @@ class Reach:
 
 Reaches = tuple[tuple[Hashable, Reach], ...]
 """Those of one op, each under a key of its rule's choosing."""
+
+
+def run_length(queries: int) -> int:
+    """How many of a rank's queries attend in one call, under a mask with a reach."""
+    return max(MIN_QUERIES, -(-queries // MAX_RUNS))
 
 
 def _joined(starts: np.ndarray, stops: np.ndarray) -> Rows:

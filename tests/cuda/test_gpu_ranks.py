@@ -14,6 +14,7 @@ from ranks import Scenarios, assert_identical_on_all_ranks, launch, step
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import spmd_compiler
@@ -107,6 +108,19 @@ def attends():
         torch.compiler.reset()
         with sdpa_kernel(kernel):
             compare(step(spmd(attend, shard=3), nothing, x), step(attend, nothing, x))
+
+
+@nccl_alone
+def trains_sharded_weights():
+    reference = nn.Sequential(nn.Conv2d(2, 36, 3), nn.Tanh(), nn.Conv2d(36, 36, 3)).double()
+    model, x = copy.deepcopy(reference).to(GPU), image()
+    spmd_compiler.shard_weights(model, x.to(GPU), shard=-1)
+    assert model[2].weight.placements == (Shard(0),)
+    spmd_compiler.compile(model, shard=-1, strict=True)(x.to(GPU)).square().sum().backward()
+    reference(x).square().sum().backward()
+    for got, wanted in zip(model.parameters(), reference.parameters()):
+        part = spmd_compiler.local_slices(got.shape, got.device_mesh, got.placements)
+        torch.testing.assert_close(got.grad.to_local().cpu(), wanted.grad[part])
 
 
 @nccl_alone

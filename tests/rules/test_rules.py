@@ -72,7 +72,7 @@ CASES = {
         {},
     ),
     "gram_matrix": (lambda x: (x.flatten(2) @ x.flatten(2).mT).sin(), {REDUCE: 1}, {}),
-    "attention": (lambda x: F.scaled_dot_product_attention(*[tokens(x)] * 3).sin(), {GATHER: 1}, {SCATTER: 2}),
+    "attention": (lambda x: F.scaled_dot_product_attention(*[tokens(x)] * 3).sin(), {"ring": 1}, {"ring": 1}),
     "fft": (lambda x: torch.fft.rfft2(x).abs(), {TRANSPOSE: 2}, {TRANSPOSE: 2, HALO: 2}),
     "cumsum": (lambda x: x.cumsum(-1).sin(), {TRANSPOSE: 2}, {TRANSPOSE: 2, HALO: 2}),
 }
@@ -260,8 +260,8 @@ def test_grouped_keys_travel_before_they_are_repeated(shard):
         return F.scaled_dot_product_attention(x * 2, x[:, :2].sin(), x[:, 2:4].cos(), mask, enable_gqa=True).sum(2)
 
     plan = simulate(attend, tensor(1, 8, 6, 4), tensor(8, 6, 6).detach(), mesh=2, shard=shard)
-    gathers = [each.bytes for each in plan.collectives if (each.kind, each.phase) == ("all_gather", "forward")]
-    assert shard == 1 or gathers == [2 * 3 * 4 * 8] * 2
+    hops = [each.bytes for each in plan.collectives if (each.kind, each.phase) == ("ring", "forward")]
+    assert shard == 1 or hops == [2 * (2 * 3 * 4 * 8)]
 
 
 @pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")

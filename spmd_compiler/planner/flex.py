@@ -1,0 +1,89 @@
+"""Writes `flex_attention` as attention under a mask, which the rules can split.
+
+    before:  flex_attention(q, k, v, block_mask)       after:  scaled_dot_product_attention(q, k, v, mask_mod(b, h, i, j))
+
+The indices are ranges that broadcast. Where the mask is a band, a rank computes only the blocks of it that it needs.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from spmd_compiler import torch_private
+from spmd_compiler.torch_private import traced_value
+
+MAX_SCORES = 1 << 30  # that may be computed as a tensor, for a `score_mod` that does more than add
+NO_BLOCKS = 1 << 30  # the block size of a call without a block mask
+
+
+def spell_out_flex_attention(module: fx.GraphModule) -> None:
+    """In a Dynamo graph. What it leaves falls back."""
+    graph = module.graph
+    for node in [node for node in graph.nodes if getattr(node.target, "__name__", "") == "flex_attention"]:
+        previous = node.prev
+        with graph.inserting_before(node):
+            results = _spelled_out(module, node)
+        if results is None:
+            continue
+        while (previous := previous.next) is not node:
+            torch_private.copy_provenance(previous, node)
+        for user in list(node.users):
+            result = results[user.args[1]].node  # type: ignore[index]
+            torch_private.copy_meta(result, user)
+            user.replace_all_uses_with(result)
+            graph.erase_node(user)
+        graph.erase_node(node)
+        module.recompile()
+
+
+def _is_scalar_code(mod: fx.GraphModule) -> bool:
+    """Only then does it do the same for tensors that broadcast."""
+    return all(getattr(traced_value(node), "ndim", 0) == 0 for node in mod.graph.nodes if node.op.startswith("call"))
+
+
+def _only_adds(score_mod: fx.GraphModule) -> bool:
+    node = score_mod.graph.find_nodes(op="placeholder")[0]
+    while len(node.users) == 1 and (user := next(iter(node.users))).op != "output":
+        is_term = user.target is operator.add or (user.target is operator.sub and user.args[0] is node)
+        if not is_term or user.args.count(node) > 1:
+            return False
+        node = user
+    return len(node.users) == 1
+
+
+def _spelled_out(module: fx.GraphModule, node: Any) -> list[fx.Proxy] | None:
+    tracer = fx.proxy.GraphAppendingTracer(module.graph)
+    score_mod, mask_mod = (getattr(module, each.target) for each in (node.args[3], node.args[4][-1]))
+    query, key, value, _, _, scale, _, of_scores, of_mask = fx.map_arg(node.args, lambda x: fx.Proxy(x, tracer))
+    like, of_keys = traced_value(node.args[0]), traced_value(node.args[1])
+    sizes = [*map(int, like.shape[:3]), int(of_keys.shape[2])]
+    is_masked = any(index.users for index in mask_mod.graph.find_nodes(op="placeholder")[2:4])
+    is_fused = _only_adds(score_mod) and all(user.args[1] == 0 for user in node.users)
+    if not (_is_scalar_code(score_mod) and _is_scalar_code(mask_mod) and (is_fused or math.prod(sizes) <= MAX_SCORES)):
+        return None
+    if not is_masked and node.args[4][-2] != NO_BLOCKS:  # the blocks alone say what is seen
+        return None
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return tracer.create_proxy("call_function", function, args, {**kwargs, "device": like.device})
+
+    indices = [call(torch.arange, n, dtype=torch.int32).view([-1] + [1] * (3 - dim)) for dim, n in enumerate(sizes)]
+    mask, wide = mask_mod(*indices, *of_mask) if is_masked else None, torch.promote_types(like.dtype, torch.float32)
+    if is_fused:
+        if any(each.op.startswith("call") for each in score_mod.graph.nodes):
+            bias = score_mod(call(torch.zeros, [1] * 4, dtype=wide), *indices, *of_scores).to(like.dtype)
+            mask = bias if mask is None else torch.where(mask, bias, -math.inf)
+        mask = None if mask is None else mask[(None,) * 4].flatten(0, -4)
+        return [F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)]  # type: ignore[list-item]
+    key, value = (x.repeat_interleave(sizes[1] // int(of_keys.shape[1]), 1) for x in (key, value))
+    scores = score_mod(query.to(wide) @ key.to(wide).transpose(2, 3) * scale, *indices, *of_scores)
+    scores = scores if mask is None else torch.where(mask, scores, -math.inf)
+    is_blind = (scores == -math.inf).all(3, keepdim=True)
+    weights = scores.masked_fill(is_blind, 0).softmax(3).masked_fill(is_blind, 0)
+    return [weights.to(like.dtype) @ value, scores.logsumexp(3) / math.log(2), scores.amax(3) / math.log(2)]
