@@ -13,7 +13,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
-from spmd_compiler.passes.shard_weights import MIN_ELEMENTS
+from spmd_compiler.passes import shard_weights
 
 
 def mark_weight_messages(program: ir.Program) -> None:
@@ -30,7 +30,8 @@ def mark_weight_messages(program: ir.Program) -> None:
             gradients.add(node)
     for kind, nodes in (("all_gather", values), ("reduce_scatter", gradients)):
         for node in nodes:
-            if (step := ir.step_of(node)) and step.kind == kind and math.prod(ir.type_of(node).shape) >= MIN_ELEMENTS:
+            step = ir.step_of(node)
+            if step and step.kind == kind and math.prod(ir.type_of(node).shape) >= shard_weights.MIN_ELEMENTS:
                 ir.note(node, replace(ir.info(node).origin, user_op=ir.OF_WEIGHTS))
 
 

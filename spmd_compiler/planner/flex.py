@@ -1,6 +1,6 @@
 """Writes `flex_attention` as attention under a mask, which the rules can split.
 
-    before:  flex_attention(q, k, v, block_mask)       after:  scaled_dot_product_attention(q, k, v, mask_mod(b, h, i, j))
+    before:  flex_attention(q, k, v, block_mask)       after:  attention(q, k, v, mask_mod(b, h, i, j))
 
 The indices are ranges that broadcast. Where the mask is a band, a rank computes only the blocks of it that it needs.
 """

@@ -29,7 +29,9 @@ from spmd_compiler.sharding.placements import (
     SUM,
     Bounds,
     Cut,
+    Halo,
     Layout,
+    Overlap,
     Partial,
     Placement,
     Shard,
@@ -193,8 +195,16 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
     if rings:
         held = placements[: query.operands]
         found = [each for each in found if tours.is_near(each, query.ports, ranks)]
+        # A halo wins whatever its bytes, since it also spares the work on every other rank's rows.
+        halos = [each for each in found if any(isinstance(p, Halo | Overlap) for p in each.placements)]
         found += _without_gathers(query, rings, there_and_back, placements, ranks)
-        found.sort(key=lambda each: (tours.makes_whole(each, query.ports, held, rings[0]), cost(each)))
+        found.sort(
+            key=lambda each: (
+                tours.makes_whole(each, query.ports, held, rings[0]),
+                bool(halos and each.sends),
+                cost(each),
+            )
+        )
     candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
     in_lines = (tours.in_lines(hint, query.ports, placements) for hint in hints if isinstance(hint, Lines))
     for strategy in filter(None, in_lines):  # it balances any shape, but copies more than a plain transpose

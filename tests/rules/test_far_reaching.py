@@ -102,12 +102,15 @@ def test_topk_ranks_nan_first_and_infinities_last():
 
 
 def test_the_halo_follows_the_tables_contents():
-    model, x = Net(lambda self, x: (x * 2)[self.table], table=torch.arange(64)), data(64, 1)
-    assert not inner_collectives(explain(model, x, mesh=4, shard=0))
-    model.table.copy_(near(64))
-    assert max(explain(model, x, mesh=4, shard=0).halos[0].received) <= 4
-    model.table.copy_(torch.randperm(64))
-    assert "ring" in inner_collectives(explain(model, x, mesh=4, shard=0))
+    model, x = (
+        Net(lambda self, x: (x * 2)[self.table].sum(1), table=torch.arange(64).repeat(8, 1).T.clone()),
+        data(64, 1),
+    )
+    assert not inner_collectives(explain(model, x, mesh=16, shard=0))
+    model.table.copy_(near(64, 8))
+    assert max(explain(model, x, mesh=16, shard=0).halos[0].received) <= 4
+    model.table.copy_(torch.randint(64, (64, 8)))
+    assert "ring" in inner_collectives(explain(model, x, mesh=16, shard=0))
 
 
 @pytest.mark.parametrize("align", [False, True])

@@ -162,7 +162,7 @@ def long_attention(n, form):
 
 @program(2, "all_to_all")
 def many_heads(n):
-    return attend, data(1, 24, n, 8)
+    return attend, data(1, 24, n, 32)
 
 
 def warp(x, flow, scale, **options):

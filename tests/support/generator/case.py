@@ -6,12 +6,14 @@ import linecache
 import math
 import re
 import zlib
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
 from spmd_compiler import pin
+from spmd_compiler.passes import shard_weights
 
 NAME = re.compile(r"\b[xwv]\d+\b")
 SHARING = "shared memory"  # the result that says which of the others have one storage
@@ -72,6 +74,7 @@ class Case:
     calls: int = 1  # each finds the arguments and buffers that the last has left
     order: int = 1  # of the derivative; 0 runs under no_grad
     leaves: bool = True  # if not, arguments that require grad are computed, and may be written
+    sharded_weights: bool = False  # as after `shard_weights`, which here finds any size worth dividing
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -118,8 +121,10 @@ def _moved(x, device):
 def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, whole=lambda x: x, within=None):
     """A forward and a backward, with every result by name. `place` and `whole` convert arguments and results."""
     module, tensors = case.build(device)
-    with within or contextlib.nullcontext():
-        return _step(case, wrap(module), tensors, device, place, whole)
+    with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
+        model = wrap(module)
+        tensors |= {name: getattr(module, name) for name in tensors if name[0] == "w"}
+        return _step(case, model, tensors, device, place, whole)
 
 
 def _step(case, model, tensors, device, place, whole):

@@ -90,6 +90,7 @@ def _empty_case(builder, max_ranks):
         calls=2 if builder.chance(0.1) else 1,
         order=min(order, 1) if mode == "graph" else order,  # one graph has no second derivative
         leaves=builder.chance(0.7),
+        sharded_weights=builder.chance(0.3),
     )
 
 

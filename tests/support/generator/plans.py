@@ -8,9 +8,14 @@ import torch
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.rules import REGISTRY
+from spmd_compiler.rules.factors import Tour
 from spmd_compiler.rules.registry import is_random
-from spmd_compiler.sharding.placements import Partial, Shard, split_dims
+from spmd_compiler.sharding.placements import Halo, Partial, Shard, split_dims
 
+FAR_REACHING = [
+    *(f"aten.{name}" for name in ("index", "index_put", "gather", "scatter_add")),
+    *(name + end for name in ("aten.grid_sampler_2d", "spmd.attention") for end in ("", "_backward")),
+]
 EXCHANGES = {
     "slice from Replicate to Shard",
     "slice from Replicate to Halo",
@@ -33,6 +38,11 @@ EXCHANGES = {
     "strips summed, and sent late",
     "a message sent late",
     "a halo hidden",
+    "all_gather from Partial(top) to Replicate",
+    "a weight gathered",
+    "a weight gathered again",
+    "whole lines",
+    *(f"{op} {how}" for op in FAR_REACHING for how in ("by a halo", "round a ring")),
 }
 
 # These need some dimension whole. They move the split to another, and may find none that is free.
@@ -67,10 +77,18 @@ def coverage(programs):
                 covered.add("strips sent early" if ride.sources else late)
             if ir.info(node).communication.overlaps:
                 covered.add("a halo hidden")
+            if ir.gathers_weight(node):
+                covered.add("a weight gathered" + " again" * ir.is_backward(node))
         elif node.target is ir.reduce_bucket:
             covered.add("reduce_bucket")
         elif ir.is_op(node) and any(work and work[-1] > 1 for work in ir.choice_of(node).work):
-            covered.add(_name(node.target))
+            name, choice = _name(node.target), ir.choice_of(node)
+            covered.add(name)
+            covered.update(
+                f"{name} round a ring" if isinstance(how, Tour) else "whole lines" for _, how in choice.sends
+            )
+            if name in FAR_REACHING and any(isinstance(each, Halo) for layout in choice.layouts for each in layout):
+                covered.add(f"{name} by a halo")
     return covered
 
 

@@ -98,7 +98,10 @@ def _run(case, device, budget):
     mesh = init_device_mesh(torch.device(device).type, case.mesh) if case.dtensors else None
 
     def wrap(module):
-        if case.mode == "graph":
+        if case.sharded_weights:
+            inputs = [place(x) for name, x in case.build(device)[1].items() if name[0] == "x"]
+            spmd_compiler.shard_weights(module, *inputs, **keywords)
+        elif case.mode == "graph":
             return torch.compile(module, backend="spmd", options=keywords)
         return spmd_compiler.compile(module, **keywords)
 

@@ -15,6 +15,7 @@ from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.capture import compile_joint
 from spmd_compiler.planner.pipeline import Planner
+from spmd_compiler.plans import weight_layouts
 from spmd_compiler.plans.recording import GraphRun
 from spmd_compiler.testing.simulated_ranks import SimulatedTeam
 from spmd_compiler.testing.simulator import Simulator
@@ -81,13 +82,14 @@ def is_excused(case, error, backend="aot_eager", device="cpu"):
 
 def simulate_case(case):
     torch.compiler.reset()
-    options = parse_options(keywords_of(case))
+    options = dataclasses.replace(parse_options(keywords_of(case)), sharded_weights=case.sharded_weights)
     if case.mode == "graph":
         with contextlib.suppress(GraphBreak):
             return _as_one_graph(case, options)
-    team = SimulatedTeam(options)
+    team = SimulatedTeam(dataclasses.replace(options, sharded_weights=False))
+    options = dataclasses.replace(options, sharded_edges=case.dtensors)
     with stance_of(case):
-        results = run_step(case, lambda module: team.wrap(module, case.dtensors), whole=whole)
+        results = run_step(case, lambda module: weight_layouts.wrap(team, module, options), whole=whole)
     return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
 
 

@@ -66,14 +66,26 @@ def norm(b, x):
     return f"F.{kind}_norm({x}, {statistics}, {weight}, {bias}, {b.chance(0.8)})"
 
 
-@step(1.2)
+@step(2)
 def attention(b, x):
     if "holes" in b.tensors["x0"]:
         raise ValueError("ATen's own kernels disagree on NaN")
     x = x.with_dims(b.one(3, 4, 4))
     tokens, key, value = x.shape[-2], b.one(x, b.partner(x, False)), b.one(x, b.partner(x, False))
     mask = b.constant(f"(torch.rand({tokens}, {tokens}) < 0.6) | torch.eye({tokens}).bool()")
-    options = b.one("", ", is_causal=True", f", {mask}", ", scale=0.3", f", {b.weight([tokens, tokens], x.dtype)}")
+    distance = f"(torch.arange({tokens}, device={x}.device)[:, None] - torch.arange({tokens}, device={x}.device))"
+    band = b.one(
+        f"{distance}.abs() <= {b.randint(0, 2)}", b.constant(f"torch.ones({tokens}, {tokens}).tril().triu(-2) > 0")
+    )
+    options = b.one(
+        "",
+        ", is_causal=True",
+        f", {mask}",
+        f", {band}",
+        f", {band}",
+        ", scale=0.3",
+        f", {b.weight([tokens, tokens], x.dtype)}",
+    )
     # A fused backward computes the scores again, so their rounding is an error in the exponent. A plain one does not.
     is_large = any(widened(each.tensor).abs().gt(30).any() for each in b.values)
     return f"F.scaled_dot_product_attention({x}, {key}, {value}{options}){'.detach()' * is_large}"
