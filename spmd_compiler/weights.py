@@ -36,7 +36,7 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
     if not isinstance(model, torch.nn.Module):
         raise SpmdError(f"shard_weights takes a module, not {type(model).__name__}. Pass the one that has the weights.")
     parsed = parse_options({name: value for name, value in options.items() if name not in OF_COMPILE})
-    root = vars(model)["_model"] if isinstance(model, CompiledModule) else torch_private.uncompiled(model)
+    root: Any = vars(model)["_model"] if isinstance(model, CompiledModule) else torch_private.uncompiled(model)
     if any(isinstance(each, FSDPModule | torch.nn.parallel.DistributedDataParallel) for each in root.modules()):
         raise SpmdError("FSDP2 or DDP already manages this model's weights. Use either that or shard_weights.")
     if not is_distributed():

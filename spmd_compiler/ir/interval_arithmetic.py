@@ -137,4 +137,10 @@ ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "logical_and": _and,
     "logical_or": _or,
 }
-ON_BOOLEANS = {"bitwise_not": _not, "bitwise_and": _and, "bitwise_or": _or, "__and__": _and, "__or__": _or}
+ON_BOOLEANS: dict[str, Callable[..., Interval]] = {
+    "bitwise_not": _not,
+    "bitwise_and": _and,
+    "bitwise_or": _or,
+    "__and__": _and,
+    "__or__": _or,
+}

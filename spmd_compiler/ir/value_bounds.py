@@ -122,7 +122,7 @@ class _Question:
 
     def _follow(self, node: Any, name: str, box: Box) -> Interval | None:
         given = torch_private.bind(node.target, node.args, node.kwargs)
-        x = next(iter(given.values()), None)
+        x: Any = next(iter(given.values()), None)
         is_logic = name in ON_BOOLEANS and ir.value_of(node).dtype == torch.bool
         if function := ON_BOOLEANS[name] if is_logic else ARITHMETIC.get(name):
             if node.kwargs.keys() - {"alpha", "rounding_mode", "min", "max"}:

@@ -7,6 +7,7 @@ The indices are ranges that broadcast. Where the mask is a band, a rank computes
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from spmd_compiler import torch_private
+from spmd_compiler import ir, torch_private
 from spmd_compiler.torch_private import traced_value
 
 MAX_SCORES = 1 << 30  # that may be computed as a tensor, for a `score_mod` that does more than add
@@ -57,10 +58,11 @@ def _only_adds(score_mod: fx.GraphModule) -> bool:
     return len(node.users) == 1
 
 
-def _spelled_out(module: fx.GraphModule, node: Any) -> list[fx.Proxy] | None:
+def _spelled_out(module: fx.GraphModule, node: Any) -> list[Any] | None:
     tracer = fx.proxy.GraphAppendingTracer(module.graph)
+    proxy_of = functools.partial(fx.Proxy, tracer=tracer)
     score_mod, mask_mod = (getattr(module, each.target) for each in (node.args[3], node.args[4][-1]))
-    query, key, value, _, _, scale, _, of_scores, of_mask = fx.map_arg(node.args, lambda x: fx.Proxy(x, tracer))
+    query, key, value, _, _, scale, _, of_scores, of_mask = ir.map_arguments(node, proxy_of)[0]
     like, of_keys = traced_value(node.args[0]), traced_value(node.args[1])
     sizes = [*map(int, like.shape[:3]), int(of_keys.shape[2])]
     is_masked = any(index.users for index in mask_mod.graph.find_nodes(op="placeholder")[2:4])
@@ -80,7 +82,7 @@ def _spelled_out(module: fx.GraphModule, node: Any) -> list[fx.Proxy] | None:
             bias = score_mod(call(torch.zeros, [1] * 4, dtype=wide), *indices, *of_scores).to(like.dtype)
             mask = bias if mask is None else torch.where(mask, bias, -math.inf)
         mask = None if mask is None else mask[(None,) * 4].flatten(0, -4)
-        return [F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)]  # type: ignore[list-item]
+        return [F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)]
     key, value = (x.repeat_interleave(sizes[1] // int(of_keys.shape[1]), 1) for x in (key, value))
     scores = score_mod(query.to(wide) @ key.to(wide).transpose(2, 3) * scale, *indices, *of_scores)
     scores = scores if mask is None else torch.where(mask, scores, -math.inf)

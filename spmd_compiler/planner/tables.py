@@ -39,8 +39,8 @@ def _name(node: fx.Node) -> str:
 def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
     name = _name(node)
     if _SAMPLES.search(name):
-        fx.map_arg((node.args[1 if "grid" in name else 3 :], node.kwargs), (found := []).append)  # type: ignore[var-annotated]
-        yield from found
+        leaves = torch_private.pytree.tree_leaves((node.args[1 if "grid" in name else 3 :], node.kwargs))
+        yield from (each for each in leaves if isinstance(each, fx.Node))
     elif _INDEXES.search(name):
         values = ((each, torch_private.traced_value(each)) for each in node.all_input_nodes)
         yield from (each for each, x in values if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64))

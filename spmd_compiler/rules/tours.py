@@ -41,7 +41,7 @@ def round_a_ring(ring: Ring, ports: Sequence[Port], operands: int, placements: S
         if isinstance(passing, Shard) and not isinstance(own, Shard) and (at >= operands or is_split(placements[at]))
     )
     held = tuple(visiting[at] if at in travelling else own for at, own in enumerate(staying))
-    tour = Tour(staying, visiting, theirs.bounds, travelling, ring.updated and ring.updated.index)
+    tour = Tour(staying, visiting, theirs.bounds, travelling, ring.updated.index if ring.updated else None)
     return Strategy(held, held, mine.bounds, tour)
 
 
@@ -103,10 +103,13 @@ def splits_worth_having(
     factors = [hint for hint in hints if isinstance(hint, Factor) and is_in_use(hint)]
     even = {id(each): Shard(0, even_bounds(each.extent, ranks)) for each in factors}
     near = [each for each in factors if is_near(each.divide(even[id(each)], ports, operands), ports, ranks)]
-    roles = [(port, role) for each in near for port, role in each.ports.items() if isinstance(role, Window)]
+    roles: list[tuple[Port, Window | Part]] = [
+        (port, role) for each in near for port, role in each.ports.items() if isinstance(role, Window)
+    ]
     visits = (hint.visiting.ports.items() for hint in hints if isinstance(hint, Ring) and is_in_use(hint.staying))
     parts = [(port, role) for each in visits for port, role in each if isinstance(role, Part)]
-    for port, role in [*roles, *sorted(parts, key=lambda pair: -pair[0].shape[pair[1].dim])]:
+    roles += sorted(parts, key=lambda pair: -pair[0].shape[pair[1].dim])
+    for port, role in roles:
         is_whole = port.index < operands and strategy.placements[port.index] == REPLICATE
         if is_whole and numel(port) >= WORTH_A_TOUR and not is_small(port, ports, ranks):
             yield port, Shard(role.dim, even_bounds(port.shape[role.dim], ranks))

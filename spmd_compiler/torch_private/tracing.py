@@ -139,7 +139,7 @@ def symbolic_expression(value: Any) -> Any:
     return value.node.expr
 
 
-def size_hint(size: int | torch.SymInt) -> int:
+def size_hint(size: Any) -> int:
     """A size's current value, without a guard on it."""
     return size if isinstance(size, int) else int(size.node.hint)
 

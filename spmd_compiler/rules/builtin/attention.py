@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from spmd_compiler import torch_private
 from spmd_compiler.local import own_ops, rows
-from spmd_compiler.local.fused_attention import KERNELS, Attention, additive, causal_blocks, reached_blocks
+from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, additive, causal_blocks, reached_blocks
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.local.running_totals import running_softmax
 from spmd_compiler.local.site import Site
@@ -175,7 +175,7 @@ def _on_this_rank(site: Site) -> Attention:
     asking, asked = site.tiles["query"], site.tiles["key"]
     if mask is not None and (window := asked.window(dim)):
         mask = rows.read_rows(mask, mask.ndim - 1, window)
-    blocks = [(range(query.shape[dim]), [(range(key.shape[dim]), False)])]
+    blocks: Blocks = [(range(query.shape[dim]), [(range(key.shape[dim]), False)])]
     if site.args["is_causal"]:
         is_scattered = len(asking.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or asked.is_cut(dim))
         if mask is None and not is_scattered:
