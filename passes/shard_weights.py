@@ -22,32 +22,28 @@ MIN_ELEMENTS = 1 << 13  # of a parameter that is worth three messages of its own
 
 
 def shard_weights(program: ir.Program) -> None:
-    layouts = {
-        node: edge_layout(ir.type_of(node).shape, dims, program.mesh) for node, dims in choose_dims(program).items()
-    }
-    for node, layout in layouts.items():
-        if node not in program.arrivals and any(dim != WHOLE for dim in edge_dims(layout)):
-            program.arrivals[node] = ir.Edge(layout)
+    chosen = {}
+    for node, wanted in wanted_dims(program).items():
+        shape = ir.type_of(node).shape
+        dims = by_size(shape, program.mesh, wanted) if node in program.parameters else wanted
+        if node not in program.arrivals and set(dims) != {WHOLE}:
+            chosen[node] = ir.Edge(edge_layout(shape, dims, program.mesh))
+    program.arrivals |= chosen
     for position, primal in program.gradients.items():
-        if primal in layouts and primal in program.arrivals and ir.is_tensor(program.outputs[position]):
-            program.departures.setdefault(position, program.arrivals[primal])
+        if primal in chosen and ir.is_tensor(program.outputs[position]):
+            program.departures[position] = chosen[primal]
 
 
-def choose_dims(program: ir.Program) -> dict[fx.Node, list[int]]:
-    """For each weight, the dimension that each mesh axis splits, or WHOLE. It propagates `program` to find out."""
+def wanted_dims(program: ir.Program) -> dict[fx.Node, list[int]]:
+    """For each weight that may be split, the dimension that its readers slice on each mesh axis, or WHOLE."""
     free = {x for x in program.weights - program.written - program.tables.keys() if ir.is_tensor(x)}
     propagate(program, free_weights=free)
-    found = {}
-    for node in filter(ir.is_tensor, program.weights):
-        dims = edge_dims(ir.settled_layout_of(node)) if node in free else [WHOLE] * len(program.mesh)
-        is_divided = node in free and node in program.parameters
-        found[node] = by_size(ir.type_of(node).shape, program.mesh, dims) if is_divided else dims
-    return found
+    return {node: edge_dims(ir.settled_layout_of(node)) for node in program.graph.nodes if node in free}
 
 
-def by_size(shape: Sequence[int], mesh: Sequence[int], given: Sequence[int] = ()) -> list[int]:
-    """The same for a parameter, on the axes for which nothing is `given`."""
-    dims = list(given or [WHOLE] * len(mesh))
+def by_size(shape: Sequence[int], mesh: Sequence[int], wanted: Sequence[int]) -> list[int]:
+    """The dimensions for a parameter: those `wanted`, and more if it is large."""
+    dims = list(wanted)
     for axis, ranks in enumerate(mesh):
         free = [dim for dim, size in enumerate(shape) if size > 1 and dim not in dims]
         if dims[axis] == WHOLE and ranks > 1 and free and math.prod(shape) >= MIN_ELEMENTS:

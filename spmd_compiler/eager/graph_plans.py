@@ -80,9 +80,12 @@ def plan_graph(
     split = planner.choose_split(ranks.mesh)
     found = pipeline.output_layouts(planner.run(split, "propagate"))
     layouts = [found.get(number, ranks.whole) for number in range(len(edges.geometries))]
+    made = {
+        each.shape: x for each, x in zip(edges.geometries, layouts) if each and len(each.shape) > 2 and split_dims(x)
+    }
     for number, geometry in enumerate(() if place.is_whole_call else edges.geometries):
         if geometry and layouts[number] == ranks.whole:  # such as `zeros`, which a later graph will fill
-            layouts[number] = ranks.layout_by_shape(geometry.shape) or ranks.whole
+            layouts[number] = made.get(geometry.shape) or ranks.layout_by_shape(geometry.shape) or ranks.whole
     if chunked:
         pairs = zip(edges.geometries, layouts)
         layouts = [edge_layout(each.shape, edge_dims(layout), ranks.mesh) if each else layout for each, layout in pairs]

@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor, Shard
 from spmd_compiler import torch_private
 from spmd_compiler.eager.graph_plans import GraphPlan
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks
+from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Part
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
-from spmd_compiler.passes.shard_weights import by_size, choose_dims
+from spmd_compiler.passes.shard_weights import by_size, wanted_dims
 from spmd_compiler.planner.capture import joint_graph_of
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import stand_ins
@@ -28,7 +29,21 @@ Choice = list[tuple[torch.Tensor, list[int]]]  # each tensor with the dimension 
 class _ProbingTeam(RecordingTeam):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        self.parameters: dict[int, torch.Tensor] = {}  # their stand-ins, by storage
         self.chosen: dict[int, list[int]] = {}  # by the id of a stand-in
+
+    def parameter_behind(self, x: Any) -> torch.Tensor | None:
+        is_plain = isinstance(x, torch.Tensor) and not isinstance(x, Sharded)
+        return self.parameters.get(torch_private.storage_id(x)) if is_plain else None
+
+    def note(self, x: torch.Tensor, dims: list[int]) -> None:
+        """A split that is wanted of a parameter's view, as after a graph break, is one of the parameter."""
+        if (base := self.parameter_behind(x)) is not None and base is not x:
+            by_stride = {stride: dim for dim, stride in enumerate(base.stride()) if base.shape[dim] > 1}
+            x, dims = base, [WHOLE if dim == WHOLE else by_stride.get(x.stride(dim), WHOLE) for dim in dims]
+        earlier = self.chosen.get(id(x), [])
+        if len(earlier) != len(dims) or set(earlier) == {WHOLE}:
+            self.chosen[id(x)] = dims
 
     def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
         return _ProbingRanks(self, mesh)
@@ -40,12 +55,14 @@ class _ProbingRanks(RecordingRanks):
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
         with plan.compiling():
             joint = joint_graph_of(torch_private.copy_module(plan.module), plan.examples, plan.options)
-        program = Planner(joint, plan.roles, plan.options).run(plan.split, "find_reaches")
-        chosen = {torch_private.input_index(node): dims for node, dims in choose_dims(program).items()}
+        views = {at for at, x in enumerate(args) if at != plan.roles.main and self.team.parameter_behind(x) is not None}
+        roles = dataclasses.replace(plan.roles, weights=plan.roles.weights | views)
+        program = Planner(joint, roles, plan.options).run(plan.split, "find_reaches")
+        chosen = {torch_private.input_index(node): dims for node, dims in wanted_dims(program).items()}
 
         def call(*given: Any) -> Any:  # one graph may serve many layers
             for at, dims in chosen.items():
-                self.team.chosen.setdefault(id(given[at]), dims)  # type: ignore[index]
+                self.team.note(given[at], dims)  # type: ignore[index]
             return plan.module(*given)
 
         return CompiledGraph(call, node_of=lambda *_: None)
@@ -69,6 +86,8 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     holdings = stand_ins.Holdings(model, inputs)
     with stand_ins.disposable(model, inputs, fakes=True) as (given, fakes), torch.random.fork_rng(devices=[]):
         place_dtensors(team, fakes, list(holdings.tensors.values()))
+        parameters = (x for x in fakes.values() if isinstance(x, torch.nn.Parameter))
+        team.parameters = {torch_private.storage_id(x): x for x in parameters}
         try:
             team.wrap(model, options.sharded_edges)(*given)
         except Exception as error:  # what comes after a read of tensor values is divided by size alone
@@ -76,8 +95,10 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
                 raise
     found = []
     for key, x in holdings.state.items():
-        unseen = by_size(x.shape, team.mesh) if isinstance(x, torch.nn.Parameter) else [WHOLE] * len(team.mesh)
-        found += [] if isinstance(x, DTensor) else [(x, team.chosen.get(id(fakes[key]), unseen))]
+        wanted = team.chosen.get(id(fakes[key]), [])
+        dims = wanted if len(wanted) == len(team.mesh) else [WHOLE] * len(team.mesh)
+        if not isinstance(x, DTensor):
+            found.append((x, by_size(x.shape, team.mesh, dims) if isinstance(x, torch.nn.Parameter) else dims))
     return team.mesh, found
 
 

@@ -29,7 +29,7 @@ def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reac
     if 0 in (*x.shape, *grid.shape):
         return
     for dim, source in np.ndindex(len(x.shape), len(x.shape)):
-        if min(dim, source) < 2 or grid.shape[dim - 1] < 2:
+        if min(dim, source) < 2 or min(grid.shape[dim - 1], x.shape[source]) < 2:
             continue
         size, component = x.shape[source], np.array([len(x.shape) - 1 - source])
         ends = grid.bounds({dim - 1: in_blocks(grid.shape[dim - 1])[1], -1: (component, component)})
