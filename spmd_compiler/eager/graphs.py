@@ -26,7 +26,7 @@ from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.errors import OverBudget, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.planner import inputs
-from spmd_compiler.planner.capture import with_own_code
+from spmd_compiler.planner.capture import avoid_needless_breaks, with_own_code
 from spmd_compiler.planner.flex import spell_out_flex_attention
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import edge_layout
@@ -92,6 +92,7 @@ def through_dynamo(
         torch_private.allow_specializing(examples)
         return backend(module, examples) if backend else Graph(module, examples).run
 
+    avoid_needless_breaks()
     return torch.compile(with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,6 +49,7 @@ def compile_joint(
     def call(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
+    avoid_needless_breaks()
     compiled = torch.compile(with_own_code(call), backend=backend, fullgraph=True, dynamic=False)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -66,6 +68,12 @@ def replace_joint_graph(
 
     with pipeline.tracing() as end_tracing:
         return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
+
+
+def avoid_needless_breaks() -> None:
+    """opt_einsum asks for the thread's id to find a cache. Every contraction of tensorly's would end a graph."""
+    if asks := getattr(sys.modules.get("opt_einsum.sharing"), "currently_sharing", None):
+        torch.compiler.assume_constant_result(asks)
 
 
 class Captured(Exception):
