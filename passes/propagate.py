@@ -37,6 +37,7 @@ from spmd_compiler.sharding.placements import (
     even_bounds,
     is_coherent,
     replicated,
+    split_dims,
     with_placement,
 )
 
@@ -64,6 +65,12 @@ def _shard_edges(program: ir.Program) -> None:
     for position, value in enumerate(program.outputs):
         if ir.is_tensor(value) and (primal := program.gradients.get(position)) not in program.weights:
             program.departures[position] = program.arrivals[primal] if primal else ir.Edge(at_edge(value))
+    # An output's gradient arrives as that output leaves, even where no op of the backward would slice it.
+    leaving = [(at, x) for at, x in enumerate(program.outputs[: program.forward_outputs]) if ir.is_tensor(x)]
+    by_type = {ir.type_of(value): program.departures[at] for at, value in reversed(leaving)}
+    for tangent in filter(ir.is_tensor, program.tangents):
+        if not split_dims(program.arrival(tangent)):
+            program.arrivals[tangent] = by_type.get(ir.type_of(tangent), program.arrivals[tangent])
 
 
 class _Propagation:

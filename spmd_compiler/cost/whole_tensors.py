@@ -17,6 +17,8 @@ from spmd_compiler.sharding.placements import Partial, Shard
 
 LISTED_SHARE = 0.1  # of a rank's peak
 MAX_FAIR_SHARES, MAX_EXCESS = 2, 64 << 20  # a peak beyond both is warned of
+LARGE_ACTIVATION = 1 << 20  # bytes
+EDGE = "the graph's edge"
 MAX_NAMED = 3  # in a warning
 
 
@@ -63,6 +65,17 @@ def warning_for(program: ir.Program) -> str:
     return start + "\n  ".join(["These stay whole:", *lines]) if lines else start + "spmd-dump-graph shows where."
 
 
+def has_undivided_activation(program: ir.Program) -> bool:
+    """Whether the forward sums or gathers one of its largest tensors, whose size more ranks would not reduce."""
+    forward = [node for node in program.graph.nodes if ir.is_tensor(node) and not ir.is_backward(node)]
+    largest = max((memory.whole_bytes(node) for node in forward if ir.is_op(node)), default=0)
+    return largest >= LARGE_ACTIVATION and any(
+        step.kind in ("all_gather", "all_reduce", "reduce_scatter") and _reader(node) != EDGE
+        for node in forward
+        if (step := ir.step_of(node)) and not ir.gathers_weight(node) and 4 * memory.whole_bytes(node) >= largest
+    )
+
+
 def distinct(tensors: Sequence[Whole]) -> list[str]:
     return list(dict.fromkeys(map(str, tensors)))
 
@@ -79,6 +92,8 @@ def _source(node: fx.Node) -> str:
 
 def _reason(program: ir.Program, node: fx.Node) -> str:
     name, step = program.input_names.get(node.name), ir.step_of(node)
+    if node in program.tables:
+        return f"{name!r} is a table, whose contents every rank reads."
     if node in program.weights:
         return f"{name!r} is a plain weight or buffer. spmd_compiler.shard_weights can divide it."
     if node.op == "placeholder":
@@ -109,4 +124,4 @@ def _reason(program: ir.Program, node: fx.Node) -> str:
 def _reader(node: fx.Node) -> str:
     while node.users and not ir.is_op(node):
         node = next(iter(node.users))
-    return ir.op_name(node) if ir.is_op(node) else "the graph's edge"
+    return ir.op_name(node) if ir.is_op(node) else EDGE

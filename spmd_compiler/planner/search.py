@@ -19,6 +19,7 @@ from torch import fx
 from spmd_compiler import ir, torch_private
 from spmd_compiler.cost import overlap, timing
 from spmd_compiler.cost.memory import peak_bytes
+from spmd_compiler.cost.whole_tensors import has_undivided_activation
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import MAX_AXES
@@ -49,7 +50,7 @@ class _Probe:
     work: dict[Hashable, tuple[float, int]]  # by the user's op: seconds on one device, and the extent that is split
     messages: Counter[str]
     bytes: Counter[str]
-    fallbacks: int
+    fallbacks: float
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Search:
             seconds = timing.compute_seconds(program, machine)[0] + timing.communication_seconds(program, machine)
             seconds -= overlap.hidden_seconds(program, machine)
             moves = [list(_moved(split, program, axis)) for axis in range(len(split.mesh))]
-            self._outcomes[split] = _Outcome((len(find_fallbacks(program)), excess, _rounded(seconds)), moves)
+            self._outcomes[split] = _Outcome((_flaws(program), excess, _rounded(seconds)), moves)
         return self._outcomes[split]
 
     @functools.cached_property
@@ -158,6 +159,11 @@ class Search:
         return sum(self._probes[dim].fallbacks for dim in division), _rounded(seconds)
 
 
+def _flaws(program: ir.Program) -> float:
+    """Each fallback counts in full. A large activation that some axis does not divide counts as less than one."""
+    return len(find_fallbacks(program)) + 0.1 * has_undivided_activation(program)
+
+
 def _rounded(seconds: float) -> float:
     """So that the order of a sum decides no tie."""
     return float(f"{seconds:.9g}")
@@ -183,7 +189,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
             counts[message.kind] += 1
             sizes[message.kind] += message.bytes
     work = {key: (sum(seconds for seconds, _ in each), max(each)[1]) for key, each in parts.items()}
-    return _Probe(work, counts, sizes, len(find_fallbacks(program)))
+    return _Probe(work, counts, sizes, _flaws(program))
 
 
 def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:

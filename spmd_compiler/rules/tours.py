@@ -64,8 +64,8 @@ def in_lines(lines: Lines, ports: Sequence[Port], placements: Sequence[Placement
 
 
 def is_small(port: Port, ports: Sequence[Port], ranks: int) -> bool:
-    """Whether all of it is no more than a rank's shard of the op's largest tensor."""
-    return numel(port) * ranks <= max(map(numel, ports))
+    """Whether all of it is at most half a rank's shard of the op's largest tensor."""
+    return 2 * numel(port) * ranks <= max(map(numel, ports))
 
 
 def is_near(strategy: Strategy, ports: Sequence[Port], ranks: int) -> bool:
