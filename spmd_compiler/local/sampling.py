@@ -1,128 +1,124 @@
 """`grid_sample` from the rows that a rank holds. All other rows count as zeros.
 
-ATen's kernel cannot be given a part of the input: a grid rescaled to that part rounds differently, and at a pixel's
-centre the last bit decides the gradient. So coordinates are computed for the whole input, as ATen does.
+ATen's kernel runs on those rows, with a margin around them and a grid that is rescaled to match. The rescaling rounds,
+and at a pixel's centre the last bit decides the gradient. So each point is first placed in the whole input, as ATen
+would place it, and then kept between the same two rows.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.site import Tile
+from spmd_compiler.sharding.placements import Rows
 
+aten = torch.ops.aten
 Tensor = torch.Tensor
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
-CUBIC = -0.75  # ATen's parameter of the cubic kernel
-
-
-class Tap(NamedTuple):
-    """One of the rows that each point reads along one dimension."""
-
-    row: Tensor  # local, and valid even where it is not `held`
-    held: Tensor
-    weight: Any
-    slope: Any  # of the weight, by the grid's coordinate
+# `cuts` has three numbers for each split dimension: the dimension, its whole size, and the row at which `x` starts.
+ARGUMENTS = "Tensor x, Tensor grid, int[] cuts, int mode, int padding, bool align_corners"
 
 
 def to_pixels(coordinate: Any, size: int, align_corners: bool) -> Any:
     return (coordinate + 1) * ((size - 1) / 2) if align_corners else (coordinate + 1) * (size / 2) - 0.5
 
 
-@dataclass(frozen=True)
-class Sampling:
-    x: Tensor
-    tile: Tile
-    grid: Tensor
-    mode: int
-    padding: int
-    align_corners: bool
-
-    def forward(self) -> Tensor:
-        terms = (self._read(taps) * _product([tap.weight for tap in taps]) for taps in self._corners())
-        return functools.reduce(torch.add, terms)
-
-    def backward(self, grad: Tensor, for_input: bool) -> tuple[Tensor | None, Tensor]:
-        grad_input = self.x.new_zeros(self.x.shape) if for_input else None
-        slopes: list[Any] = [0] * (self.x.ndim - 2)
-        for taps in self._corners():
-            weights, value = [tap.weight for tap in taps], self._read(taps)
-            if grad_input is not None:
-                term = (grad * _product(weights)).masked_fill(~_product([tap.held for tap in taps]), 0)
-                grad_input = grad_input.index_put(self._indices(taps), term, accumulate=True)
-            for at, tap in enumerate(taps):
-                slopes[at] = slopes[at] + value * _product([tap.slope, *weights[:at], *weights[at + 1 :]])
-        if self.mode == NEAREST:
-            return grad_input, torch.zeros_like(self.grid)
-        return grad_input, torch.stack([(grad * slope).sum(1) for slope in reversed(slopes)], -1)
-
-    def _corners(self) -> Iterator[tuple[Tap, ...]]:
-        return itertools.product(*map(self._taps, range(2, self.x.ndim)))
-
-    def _indices(self, taps: tuple[Tap, ...]) -> tuple[Tensor, ...]:
-        batch, channel = (self.tile.along(dim, torch.arange(self.x.shape[dim], device=self.x.device)) for dim in (0, 1))
-        return batch, channel, *(tap.row for tap in taps)
-
-    def _read(self, taps: tuple[Tap, ...]) -> Tensor:
-        return self.x[self._indices(taps)].masked_fill(~_product([tap.held for tap in taps]), 0)
-
-    def _taps(self, dim: int) -> list[Tap]:
-        size, coordinate = self.tile.whole[dim], self.grid[:, None, ..., self.x.ndim - 1 - dim]
-        place, scale = to_pixels(coordinate, size, self.align_corners), (size - self.align_corners) / 2
-        if not self.align_corners and self.x.is_cpu and self.x.ndim == 4:
-            # This kernel rounds the product and the difference only once. On a GPU, so does Triton.
-            place = ((coordinate + 1).double() * (size / 2) - 0.5).to(place.dtype)
-        if self.mode == BICUBIC:
-            first = place.floor()
-            return [
-                self._tap(dim, self._padded(first + offset, size)[0], *_cubic(place - first, offset, scale))
-                for offset in range(-1, 3)
-            ]
-        place, sign = self._padded(place, size)
-        if self.mode == NEAREST:
-            return [self._tap(dim, place.round(), 1, 0)]
-        first = place.floor()
-        return [
-            self._tap(dim, first, first + 1 - place, -scale * sign),
-            self._tap(dim, first + 1, place - first, scale * sign),
-        ]
-
-    def _padded(self, place: Tensor, size: int) -> tuple[Tensor, Any]:
-        """Where a place outside reads, and the derivative of that."""
-        if self.padding == ZEROS:
-            return place, 1
-        sign = torch.ones_like(place)
-        low, span = (0, size - 1) if self.align_corners else (-0.5, size)
-        if self.padding == REFLECTION and span:
-            distance = (place - low).abs()
-            extra, is_mirrored = distance.fmod(span), (distance / span).floor() % 2 == 1
-            sign = torch.where(is_mirrored != (place < low), -sign, sign)
-            place = torch.where(is_mirrored, span - extra, extra) + low
-        return place.clamp(0, size - 1), sign.masked_fill((place <= 0) | (place >= size - 1), 0)
-
-    def _tap(self, dim: int, row: Tensor, weight: Any, slope: Any) -> Tap:
-        is_inside = (row >= 0) & (row < self.tile.whole[dim])
-        index = row.masked_fill(~is_inside, 0).long()
-        local, held = self.tile.locate(dim, index)
-        return Tap(torch.where(held, local, index % self.x.shape[dim]), held & is_inside, weight, slope)
+def sample(x: Tensor, tile: Tile, grid: Tensor, grad: Tensor | None, modes: tuple[int, int, bool], for_x: bool) -> Any:
+    """The forward, or with `grad` the gradients of `x` and the grid."""
+    block, cuts, layouts = x, [], {}
+    for dim in [dim for dim in tile.cut_dims if dim > 1]:
+        first, layouts[dim] = _with_margin(tile, dim, *modes)
+        block = rows.read_rows(block, dim, layouts[dim])
+        cuts += [dim, tile.whole[dim], first]
+    if grad is None:
+        return sample_block(block, grid, cuts, *modes)
+    grad_x, grad_grid = sample_block_backward(grad, block, grid, cuts, *modes, for_x)
+    for dim, spans in layouts.items() if for_x else ():
+        grad_x = rows.write_rows(grad_x, dim, spans, x.shape[dim])
+    return grad_x if for_x else None, grad_grid
 
 
-def _cubic(fraction: Tensor, offset: int, scale: float) -> tuple[Tensor, Tensor]:
-    """The weight of the row at `offset`, and its slope."""
-    distance, sign = (fraction - offset, scale) if offset <= 0 else (offset - fraction, -scale)
-    if offset in (0, 1):
-        weight = ((CUBIC + 2) * distance - (CUBIC + 3)) * distance * distance + 1
-        return weight, (3 * (CUBIC + 2) * distance - 2 * (CUBIC + 3)) * distance * sign
-    weight = ((CUBIC * distance - 5 * CUBIC) * distance + 8 * CUBIC) * distance - 4 * CUBIC
-    return weight, ((3 * CUBIC * distance - 10 * CUBIC) * distance + 8 * CUBIC) * sign
+def _with_margin(tile: Tile, dim: int, mode: int, padding: int, align_corners: bool) -> tuple[int, Rows]:
+    """The first row of the block, and the local rows that fill it. Beyond the input's ends, they are its padding."""
+    size, spans, margin = tile.whole[dim], tile.spans(dim), 4 if mode == BICUBIC else 2
+    local = {row: at for at, row in enumerate(row for span in spans for row in span)}
+    lap, runs = max(2 * (size - align_corners), 1), list[range]()
+    for row in range(spans[0].start - margin, spans[-1].stop + margin):
+        if padding == REFLECTION:
+            row = min(row % lap, lap - row % lap - (not align_corners))
+        at = local.get(row if padding == ZEROS else min(max(row, 0), size - 1))
+        if at is None:  # negative rows are zeros
+            runs.append(range(-1 - (len(runs.pop()) if runs and runs[-1].start < 0 else 0), 0))
+        else:
+            runs.append(range(runs.pop().start if runs and runs[-1].start >= 0 and runs[-1].stop == at else at, at + 1))
+    return spans[0].start - margin, tuple(runs)
 
 
-def _product(factors: list[Any]) -> Any:
-    return functools.reduce(operator.mul, factors)
+def _padded(place: Tensor, size: int, mode: int, padding: int, align_corners: bool) -> tuple[Tensor, Any]:
+    """Where a place outside the input reads, and the derivative of that."""
+    sign: Any = 1
+    low, span = (0, size - 1) if align_corners else (-0.5, size)
+    if padding == REFLECTION and span:
+        distance = (place - low).abs()
+        extra, is_mirrored = distance.fmod(span), (distance / span).floor() % 2 == 1
+        sign = torch.where(is_mirrored != (place < low), -1, 1).to(torch.int8)
+        place = torch.where(is_mirrored, span - extra, extra) + low
+    if padding == ZEROS or (mode == BICUBIC and span):  # its taps are padded one by one, by the margin
+        return place, sign
+    return place.clamp(0, size - 1), sign * ((place > 0) & (place < size - 1))
+
+
+def _rescaled(x: Tensor, grid: Tensor, cuts: list[int], *modes: Any) -> tuple[Tensor, list[tuple[int, Any, float]]]:
+    """The grid for the block. Also, for each component that has changed, the sign and size of its derivative."""
+    (mode, _, align_corners), grid, slopes = modes, grid.clone(memory_format=torch.contiguous_format), []
+    for dim, size, first in zip(cuts[::3], cuts[1::3], cuts[2::3]):
+        component, count = x.ndim - 1 - dim, x.shape[dim]
+        if align_corners or (x.is_cpu and x.ndim == 5):
+            place = to_pixels(grid[..., component], size, align_corners)
+        else:  # the other kernels round the product and the difference only once
+            place = (grid[..., component] + 1).double().mul_(size / 2).sub_(0.5).to(grid.dtype)
+        place, sign = _padded(place, size, *modes)
+        place = place.clamp_(first, first + count - 1)
+        if mode == BILINEAR:
+            slack, row = min(2 * torch.finfo(grid.dtype).eps * count, 0.25), place.floor()
+            place.sub_(row).clamp_(slack, 1 - slack).add_(row.sub_(first))
+        else:
+            (place.round_() if mode == NEAREST else place).sub_(first)
+        grid[..., component] = place.add_(0 if align_corners else 0.5).mul_(2 / (count - align_corners)).sub_(1)
+        slopes.append((component, sign, (size - align_corners) / (count - align_corners)))
+    return grid, slopes
+
+
+# Ops of their own, or Inductor would rescale the grid for all visits of a ring at once.
+
+
+@own_ops.define(f"sample_block({ARGUMENTS}) -> Tensor")
+def sample_block(x: Tensor, grid: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:2], *grid.shape[1:-1])
+
+
+@own_ops.define(f"sample_block_backward(Tensor grad, {ARGUMENTS}, bool for_x) -> (Tensor, Tensor)")
+def sample_block_backward(grad: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape if rest[-1] else [0]), grid.new_empty(grid.shape)
+
+
+def _forward(x: Tensor, grid: Tensor, cuts: list[int], *modes: Any) -> Tensor:
+    return torch.grid_sampler(x, _rescaled(x, grid, cuts, *modes)[0], *modes).contiguous()
+
+
+def _backward(grad: Tensor, x: Tensor, grid: Tensor, cuts: list[int], *rest: Any) -> tuple[Tensor, Tensor]:
+    *modes, for_x = rest
+    grid, slopes = _rescaled(x, grid, cuts, *modes)
+    kernel = aten.grid_sampler_2d_backward if x.ndim == 4 else aten.grid_sampler_3d_backward
+    grad_x, grad_grid = kernel(grad, x, grid, *modes, [for_x, True])
+    for component, sign, size in slopes:
+        grad_grid[..., component].mul_(sign).mul_(size)
+    return grad_x.contiguous() if for_x else x.new_empty(0), grad_grid.contiguous()
+
+
+own_ops.implement(sample_block, _forward)
+own_ops.implement(sample_block_backward, _backward)

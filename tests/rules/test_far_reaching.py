@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from far_reaching import PROGRAMS, Net, attend, data, near, warp
-from harness import inner_collectives, simulate, tensor, trace_with_aot
+from harness import inner_collectives, placements_of, simulate, tensor, trace_with_aot
 
 from spmd_compiler import explain
 from spmd_compiler.local import fused_attention
@@ -118,3 +118,14 @@ def test_an_identity_grid_gets_eagers_gradient(align):
     """At a pixel's centre, the last bit decides on which side the slope is taken."""
     grid = F.affine_grid(torch.eye(2, 3)[None], [1, 1, 11, 13], align).requires_grad_()
     simulate(lambda x, grid: F.grid_sample(x * 2, grid, align_corners=align), data(1, 1, 11, 13), grid)
+
+
+@pytest.mark.parametrize("align", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", [pytest.param(x, marks=pytest.mark.slow) for x in ("bilinear", "nearest", "bicubic")])
+def test_sampling_far_outside_thin_tiles(mode, padding, align):
+    def sample(x, grid):
+        return F.grid_sample(x * 2, grid * 2, mode, padding, align)
+
+    plan = simulate(sample, tensor(1, 1, 3, 9), tensor(1, 4, 5, 2), mesh=(3, 2), shard=(2, 3))
+    assert all("Replicate" not in each for each in placements_of(plan, "aten.mul.Tensor")[0])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from spmd_compiler.local.sampling import BICUBIC, REFLECTION, Sampling, to_pixels
+from spmd_compiler.local.sampling import BICUBIC, REFLECTION, sample, to_pixels
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.indexing import INDEXING, Roles, unless_gathering
 from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Window
@@ -80,7 +80,5 @@ def sample_from_shard(site: Site) -> Any:
     if max(tile.cut_dims, default=0) < 2:
         return site.run()
     modes = given["interpolation_mode"], given["padding_mode"], given["align_corners"]
-    sampling = Sampling(given["input"], tile, given["grid"], *modes)
-    if "grad_output" not in given:
-        return sampling.forward()
-    return sampling.backward(given["grad_output"], for_input=site.results[0] is not None)
+    for_input = site.results[0] is not None
+    return sample(given["input"], tile, given["grid"], given.get("grad_output"), modes, for_input)
