@@ -188,6 +188,7 @@ class Ring:
     staying: Factor
     visiting: Factor
     updated: Port | None = None  # if given, each visit's result takes this operand's place in the next
+    splits_whole: bool = True  # whether it may divide `staying` where no operand is split along that yet
 
 
 Hint = Factor | Linear | Diverges | Ring | Lines

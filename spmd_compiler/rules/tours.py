@@ -32,7 +32,9 @@ def round_a_ring(ring: Ring, ports: Sequence[Port], operands: int, placements: S
     if not (theirs := _work(ring.visiting, visitors, placements)):
         return None
     even = Shard(0, even_bounds(ring.staying.extent, len(theirs.sizes)))
-    mine = _work(ring.staying, ports[:operands], placements) or _work(ring.staying, ports, placements) or even
+    if not (mine := _work(ring.staying, ports[:operands], placements)) and not ring.splits_whole:
+        return None
+    mine = mine or _work(ring.staying, ports, placements) or even
     staying = ring.staying.divide(mine, ports, operands).placements
     visiting = ring.visiting.divide(theirs, ports, operands).placements
     travelling = tuple(

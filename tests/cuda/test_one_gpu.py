@@ -41,28 +41,28 @@ KERNELS = {
 
 @pytest.mark.parametrize(
     ("kernel", "form", "channels"),
-    [(kernel, form, 16) for kernel in KERNELS for form in ("full", "causal")]
-    + [("flash", "causal", 12), ("efficient", "masked", 16), ("cudnn", "masked", 16)],
+    [(kernel, form, 64) for kernel in KERNELS for form in ("full", "causal")]
+    + [("flash", "causal", 60), ("efficient", "masked", 64), ("cudnn", "masked", 64)],
 )
 @pytest.mark.parametrize("heads", [2, 3])
 def test_attention_runs_each_fused_kernel_once(monkeypatch, kernel, form, channels, heads):
     """Three heads go to a rank each, and the keys of two go round a ring."""
-    mask = (torch.rand(70, 70) > 0.3).cuda() if form == "masked" else None
-    inputs = [torch.randn(2, heads, 70, channels, dtype=torch.float16).cuda().requires_grad_() for _ in range(3)]
+    seen = (torch.rand(1, 210) > 0.3).cuda()
+    x = torch.randn(1, heads, 210, channels, dtype=torch.float16).cuda().requires_grad_()
+
+    def attend(x):
+        mask = seen.expand(210, -1) | seen.T if form == "masked" else None
+        return F.scaled_dot_product_attention(x.sin(), x * 0.5, x.cos(), mask, is_causal=form == "causal")
+
     calls, call = [], simulator._call
     monkeypatch.setattr(simulator, "_call", lambda op, *rest: calls.append((str(op), call(op, *rest))) or calls[-1][1])
     with sdpa_kernel(KERNELS[kernel]):
-        check(
-            lambda *x: F.scaled_dot_product_attention(*(each * 1 for each in x), mask, is_causal=form == "causal"),
-            *inputs,
-            mesh=3,
-            shard=2,
-        )
+        check(attend, x, mesh=3, shard=2)
     fused = [name.split(".")[1] for name, _ in calls if "attention" in name]
     blocks = 3 if heads == 3 and form != "masked" else 6 if form == "causal" else 9
     name = f"_scaled_dot_product_{kernel}_attention"
     assert fused == [name] * blocks + [f"{name}_backward"] * blocks
-    assert form == "masked" or not [x for _, x in calls if isinstance(x, torch.Tensor) and x.shape[-1:] == (70,)]
+    assert form == "masked" or not [x for _, x in calls if isinstance(x, torch.Tensor) and x.shape[-2:] == (70, 70)]
 
 
 @contextlib.contextmanager

@@ -161,7 +161,7 @@ def attention_rule(
     if mask and mask.ndim and mask.shape[-1] == key.shape[-2] > 1:
         keys[mask] = -1
     by_key = Factor({**dict.fromkeys(out, SUM), **keys})
-    yield from (Ring(by_query, by_key), Ring(by_key, by_query))
+    yield from (Ring(by_query, by_key), Ring(by_key, by_query, splits_whole=False))
 
 
 @merge(attention)
