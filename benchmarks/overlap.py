@@ -25,10 +25,10 @@ def run(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
-def throttle(link: Link, rate: float) -> None:
+def throttle(link: Link, rate: float, burst: int = BURST_BYTES) -> None:
     """`rate` is in bytes a second, each way."""
     for space in link.namespaces:
-        run(f"tc -n {space} qdisc replace dev wire root tbf rate {rate:.0f}bps burst {BURST_BYTES} limit 64m")
+        run(f"tc -n {space} qdisc replace dev wire root tbf rate {rate:.0f}bps burst {burst} limit 64m")
 
 
 def calibrate(link: Link, fast: Contender, blocking: Contender) -> float:

@@ -44,25 +44,29 @@ def print_planning_costs() -> None:
     print(tabulate(rows, columns, "github", disable_numparse=True), end="\n\n", flush=True)
 
 
-def prediction(shape: tuple[int, ...], ranks: int) -> list[str]:
+def prediction(shape: tuple[int, ...], ranks: int, dtype: str = "float32", links: int = 8) -> list[str]:
     with torch.device("meta"):
         model, x = FULL.build(), torch.empty(shape)
-    machine = "nvlink" if ranks <= 8 else "infiniband"
-    plan = spmd_compiler.explain(model, x, mesh=ranks, machine=machine, dtensors=True)
+    machine = {"preset": "a100-cluster", "network_links": links}
+    plan = spmd_compiler.explain(model, x, mesh=ranks, machine=machine, dtensors=True, gradient_dtype=dtype)
     return [
         "x".join(map(str, shape)),
-        f"{ranks}, {machine}",
+        f"{ranks}" + ", sums in bfloat16" * (dtype == "bfloat16") + f", {links} link a node" * (links < 8),
         f"{'x'.join(map(str, plan.mesh))} on {', '.join(map(str, plan.shard))}" + ", with a move" * bool(plan.moves),
         f"{1e3 * plan.compute_seconds:.0f}",
         f"{1e3 * plan.communication_seconds:.0f}",
-        f"{1e3 * plan.hidden_seconds:.0f}",
+        f"{1e3 * plan.exposed_seconds:.1f}",
+        f"{plan.exposed_seconds / (plan.compute_seconds + plan.exposed_seconds):.0%}",
+        f"{max(plan.network_bytes_by_node) / 2**30:.1f}",
         f"{plan.peak_bytes_per_rank / 2**30:.1f}",
     ]
 
 
 def print_predictions() -> None:
     cases = [(FULL.input_shape, n) for n in (4, 16, 64)] + [((1, 3, 16384, 16384), n) for n in (64, 256, 1024)]
-    columns = "input", "GPUs", "mesh and dimensions", "compute ms", "communication ms", "of which hidden", "peak GiB"
+    cases += [(*cases[-1], "bfloat16"), (*cases[-2], "float32", 1)]
+    columns = "input", "GPUs", "mesh and dimensions", "compute ms", "communication ms", "exposed ms", "of the step"
+    columns += "GiB from a node", "peak GiB a rank"
     print(tabulate([prediction(*case) for case in cases], columns, "github", disable_numparse=True))
 
 

@@ -22,9 +22,10 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.errors import PlanError
-from spmd_compiler.local import complex_scatters, rows, running_totals, storage_types, terms
+from spmd_compiler.local import complex_scatters, running_totals, storage_types, terms
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.site import Site, Tile, identity_of
+from spmd_compiler.passes.localize_buckets import reduce_bucket
 from spmd_compiler.passes.localize_messages import Adapter, Messages
 from spmd_compiler.passes.localize_tours import Share, Touring
 from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
@@ -33,7 +34,7 @@ from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import Layout, Partial, holds_terms, local_shape
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.rings import on_whole_lines
-from spmd_compiler.transport.transfers import in_sendable_type, reduce_flat
+from spmd_compiler.transport.transfers import in_sendable_type
 from spmd_compiler.transport.wiring import Wiring
 
 
@@ -162,7 +163,8 @@ class _Rank:
         if node.target is operator.getitem:
             return args[0](args[1]) if callable(args[0]) else args[0][args[1]]
         if node.target is ir.reduce_bucket:
-            return self._reduce_bucket(node, args[0])
+            collective, narrow = functools.partial(self._collective, node), self.program.narrow_sum_type(node)
+            return reduce_bucket(args[0], ir.value_of(node), self.program.mesh, self.wiring, collective, narrow)
         if step := ir.step_of(node):
             result, tile = self.messages.finish(node), self._tile(ir.value_of(node), step.target)
             self._check(node, [result], [tile])
@@ -273,6 +275,8 @@ class _Rank:
         def run(op: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> torch.Tensor:
             if x.is_cpu and self.wiring.staging:
                 return run(op, x.to(self.wiring.staging), *args).cpu()
+            if (narrow := self.program.narrow_sum_type(node)) and x.dtype != narrow:
+                return run(op, x.to(narrow), *args).to(x.dtype)
             # Reading a tangent is what holds a collective in the backward.
             start = [self.values[tangent] for tangent in self.program.tangents[:1] if backward]
             after = [self.chain_ends[backward]] if backward in self.chain_ends else start
@@ -280,21 +284,6 @@ class _Rank:
             return self.chain_ends[backward]
 
         return functools.partial(in_sendable_type, run)
-
-    def _reduce_bucket(self, node: fx.Node, parts: list[torch.Tensor]) -> Callable[[int], torch.Tensor]:
-        orders = [dim_order(value) for value in ir.value_of(node)]
-        flat = rows.join(
-            [rows.pack([term], order, term) for term, order in zip(parts, orders)], parts[0].new_empty(0), 0
-        )
-        for group in self.wiring.gradient_groups(self.program.mesh, flat.device):
-            flat = reduce_flat(self._collective(node, group), collectives.all_reduce, flat, "sum")
-
-        def unpack(index: int) -> torch.Tensor:
-            start = sum(term.numel() for term in parts[:index])
-            (total,) = rows.unpack(flat.narrow(0, start, parts[index].numel()), [parts[index].shape], orders[index])
-            return total.to(ir.value_of(node)[index].dtype)
-
-        return unpack
 
     def _outputs(self, traced: fx.Graph) -> list[Any]:
         outputs, inputs = [], filter(ir.is_tensor, self.program.graph.find_nodes(op="placeholder"))

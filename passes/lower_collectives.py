@@ -37,7 +37,7 @@ def lower_collectives(graph: fx.Graph, wiring: Wiring) -> None:
         _lower(node, wiring)
     order = {node: position for position, node in enumerate(graph.nodes)}
     on_nccl = [node for node in calls if _is_point_to_point(node, wiring)]
-    deadlines = {} if wiring.gradient_group else _next_on_another_group(on_nccl)
+    deadlines = {} if wiring.gradient_group or wiring.independent_groups else _next_on_another_group(on_nccl)
     for node in calls:
         # Wait as late as possible. A rank that only sends waits at the end.
         users = list(node.users)

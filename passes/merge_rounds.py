@@ -12,14 +12,13 @@ their reader applies the pointwise ops in between. Strips that leave late are fi
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.cost import timing
+from spmd_compiler.cost import timing, topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.ir import rowwise
 from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, overflows_early
@@ -91,9 +90,9 @@ class _Rounds:
         """Only while all that the round sends takes less time than a round's latency."""
         members = [*self.members.get(ride.carrier, [ride.carrier]), message]
         cargo = [(each, ride if each is message else ir.ride_of(each)) for each in members]
-        machine, ranks = self.program.machine, self.program.mesh[_step(message).axis]
-        seconds = sum(timing.shared_bytes(cargo, self.program.mesh)) / machine.link_bandwidth
-        if seconds > machine.latency * math.log2(ranks):
+        machine, mesh = self.program.machine, self.program.mesh
+        saved = topology.price(str(_step(message).kind), topology.Group.along(mesh, (_step(message).axis,)), machine)
+        if timing.shared_seconds(cargo, mesh, machine) > saved.latency:
             return False
         self.members[ride.carrier] = members
         communication = ir.info(message).communication

@@ -30,6 +30,7 @@ def split_interior(program: ir.Program) -> None:
         is_sliding = not holds_terms(ir.layout_of(reader)) and all(len(rows) < 2 for rows in window.rows)
         if is_sliding and ir.is_backward(reader) == ir.is_backward(halo):
             # Latency is mostly the rank's own work of starting and waiting, which nothing hides.
-            hidden = min(message.bytes / machine.link_bandwidth, overlap.interior_seconds(reader, machine))
+            wire = message.bytes * timing.price_of(message, program.mesh, machine).wire
+            hidden = min(wire, overlap.interior_seconds(reader, machine))
             if hidden > timing.rim_seconds(reader, machine):
                 ir.note(halo, replace(communication, overlaps=True))

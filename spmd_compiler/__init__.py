@@ -1,7 +1,7 @@
 """A `torch.compile` backend that splits one sample of a convolutional network across devices.
 
-The public API is `backend="spmd"`, the names in `__all__`, `spmd_compiler.testing` and the `spmd-dump-graph`
-command. Every other module is internal, and may change in any release.
+The public API is `backend="spmd"`, the names in `__all__`, `spmd_compiler.testing`, and the commands `spmd-dump-graph`
+and `-m spmd_compiler.measure`. Every other module is internal, and may change in any release.
 """
 
 from spmd_compiler import comm

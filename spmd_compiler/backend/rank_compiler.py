@@ -45,6 +45,7 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
         options.memory_budget,
         options.frugal,
         options.kernels,
+        options.gradient_dtype,
         options.eager_random,
         torch_private.attention_settings(),
     )

@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--shard", type=integers, metavar="DIMS", help="the dimension for each axis, as in --shard=-2,-1")
     add("--machine", type=machine, help=f"{', '.join(PRESETS)}, and own figures: nvlink,{'=N,'.join(FIGURES)}=N")
     add("--memory-budget", metavar="SIZE", help="recompute in the backward until a rank needs no more")
+    add("--gradient-dtype", metavar="TYPE", help="bfloat16, to sum the weights' gradients in half the bytes")
     add("--dtensors", action="store_true", help="keep inputs and outputs sharded, as spmd_compiler.compile does")
     add("--weights", default="replicated", metavar="|".join(WEIGHTS), help="sharded: as after shard_weights")
     add("--fit", metavar="SIZE", help="find the fewest ranks that need at most this each, such as 40GiB")
@@ -91,6 +92,7 @@ def _options(args: argparse.Namespace) -> Options:
     if args.rank is not None and args.after in PASSES:
         raise SpmdError(f"After {args.after}, the graph is the same on every rank. Leave out --rank or --after.")
     given = {"mesh": args.ranks if args.mesh is None else args.mesh, "shard": args.shard, "machine": args.machine}
+    given["gradient_dtype"] = args.gradient_dtype
     options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors, args.weights)
     if not args.fit:
         options.mesh_shape(2)  # refuses an absurd mesh before any tracing

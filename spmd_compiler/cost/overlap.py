@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 
 import torch
@@ -9,6 +10,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost import timing
+from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.sharding.routes import exchange_of
 
@@ -35,21 +37,38 @@ def hidden_seconds(program: ir.Program, machine: Machine) -> float:
     for message in timing.messages(program):
         ride = ir.ride_of(message.node)
         rounds.setdefault(ride.carrier if ride else message.node, []).append(message)
-    clock = total = waited = 0.0
-    busy_until = [0.0, 0.0]  # messages queue, except that gradients have their own communicator on GPUs
+    clock = total = waited = last_call = scattered = 0.0
+    busy_until = [0.0, 0.0]  # messages queue, except that gradients may have a queue of their own
     for node in sorted(program.graph.nodes, key=ir.is_backward):
         if ir.is_op(node):
+            last_call = clock if kind_of(node) is Kind.KERNEL else last_call
             clock += timing.local_seconds(node, machine)
         if node not in rounds:
             continue
-        seconds = sum(timing.seconds_of(message, program.mesh, machine) for message in rounds[node])
+        priced = [(message, timing.price_of(message, program.mesh, machine)) for message in rounds[node]]
+        seconds = sum(timing.seconds_of(message, price, machine) for message, price in priced)
         is_bucket = node.target is ir.reduce_bucket
-        head_start = max(_weight_gradient_seconds(message.node, machine) for message in rounds[node])
-        queue = is_bucket and machine.has_gpus
-        busy_until[queue] = max(busy_until[queue], clock - head_start) + seconds
-        wait = 0 if is_bucket else max(busy_until[queue] - clock - _seconds_until_needed(node, machine), 0)
+        head_start = max(_head_start(message, program.mesh, machine) for message in rounds[node])
+        queue = is_bucket and machine.posts_to_peers(math.prod(program.mesh))
+        start = max(busy_until[queue], last_call if ir.moves_weights(node, "all_gather") else clock - head_start)
+        # The two queues share the links, so each delays the other while both send.
+        clash = min(sum(message.bytes * price.wire for message, price in priced), max(busy_until[not queue] - start, 0))
+        busy_until[queue] = start + seconds + clash
+        busy_until[not queue] += clash
+        if ir.moves_weights(node, "reduce_scatter"):  # it is awaited at the next
+            needed, scattered = scattered, busy_until[queue]
+        else:
+            needed = 0 if is_bucket else busy_until[queue] - _seconds_until_needed(node, machine)
+        wait = max(needed - clock, 0)
         clock, total, waited = clock + wait, total + seconds, waited + wait
     return max(total - waited - max(max(busy_until) - clock, 0), 0)
+
+
+def _head_start(message: timing.Message, mesh: tuple[int, ...], machine: Machine) -> float:
+    """How long the rank computes between the start of a message and its place in the graph."""
+    if message.kind == "ring":  # a hop runs beside the work on each shard but one
+        return timing.local_seconds(message.node, machine) * (1 - 1 / mesh[message.axes[0]])
+    return _weight_gradient_seconds(message.node, machine)
 
 
 def _weight_gradient_seconds(message: fx.Node, machine: Machine) -> float:

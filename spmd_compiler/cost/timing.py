@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,11 +12,12 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
+from spmd_compiler.cost import topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.factors import Tour
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
-from spmd_compiler.sharding.routes import ring_passes, sent_bytes_by_rank, step_bytes, wire_itemsize
+from spmd_compiler.sharding.routes import sent_bytes_by_rank, step_bytes, wire_itemsize
 
 GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
 FUSED_OPS = 4  # that typically share one pass over memory
@@ -32,7 +32,7 @@ class Message:
     axes: tuple[int, ...]
     bytes: int  # that the busiest rank hands over for other ranks
     is_shared: bool = False  # whether it is one of several in an all-to-all
-    growth: float = 1  # of its bytes, by that
+    growth: float = 1  # of its bytes, by that or by a narrower type
     rounds: int = 1  # among which its bytes are divided, if an op sends them itself
 
 
@@ -46,11 +46,11 @@ def messages(program: ir.Program) -> Iterator[Message]:
         factors.update(zip(members, _growth([(each, ir.ride_of(each)) for each in members], program.mesh)))
     for node in program.graph.nodes:
         if node.target is ir.reduce_bucket:
-            terms = map(ir.type_of, ir.operands_of(node))
-            size = sum(math.prod(term.shape) * wire_itemsize(term, (SUM,), 0) for term in terms)
+            terms, narrow = map(ir.type_of, ir.operands_of(node)), program.narrow_sum_type(node)
+            size = sum(math.prod(x.shape) * (narrow.itemsize if narrow else wire_itemsize(x, (SUM,), 0)) for x in terms)
             yield Message(node, "all_reduce", tuple(range(len(program.mesh))), size)
         elif (step := ir.step_of(node)) and step.kind and step.communicates:
-            growth = factors.get(node, 1)
+            growth = narrow.itemsize / 4 if (narrow := program.narrow_sum_type(node)) else factors.get(node, 1)
             size = round(growth * step_bytes(ir.type_of(node), step, program.mesh))
             yield Message(node, step.kind, (step.axis,), size, node in factors, growth)
         elif ir.sends_itself(node):
@@ -91,26 +91,48 @@ def _growth(cargo: Cargo, mesh: tuple[int, ...]) -> list[float]:
     return [count * widest / size for count, size in zip(counts, own)]
 
 
-def shared_bytes(cargo: Cargo, mesh: tuple[int, ...]) -> list[float]:
-    steps = (step_bytes(ir.type_of(node), ir.step_of(node), mesh) for node, _ in cargo)  # type: ignore[arg-type]
-    return list(map(operator.mul, steps, _growth(cargo, mesh)))
+def shared_seconds(cargo: Cargo, mesh: tuple[int, ...], machine: Machine) -> float:
+    """For the bytes of a round to cross their links."""
+    seconds = 0.0
+    for (node, _), growth in zip(cargo, _growth(cargo, mesh)):
+        step = ir.step_of(node)
+        assert step and step.kind
+        price = topology.step_price(_in_a_round(step.kind), ir.type_of(node), step, mesh, machine)
+        seconds += growth * step_bytes(ir.type_of(node), step, mesh) * price.wire
+    return seconds
 
 
-def message_seconds(kind: str, size: float, ranks: int, machine: Machine) -> float:
-    """Latency grows with the group, as the depth of a tree does. The bytes are packed, sent and unpacked."""
-    wire = ring_passes(kind, ranks) * size / machine.link_bandwidth
-    return machine.latency * math.log2(ranks) + wire + 4 * size / machine.memory_bandwidth
+def _in_a_round(kind: str) -> str:
+    """There, the terms of a reduction go to each rank."""
+    return kind if kind == "halo" else "all_to_all"
 
 
-def seconds_of(message: Message, mesh: tuple[int, ...], machine: Machine) -> float:
+def price_of(message: Message, mesh: tuple[int, ...], machine: Machine) -> topology.Price:
+    if message.node.target is ir.reduce_bucket:
+        return topology.bucket_price(math.prod(mesh), machine)
+    kind = _in_a_round(message.kind) if message.is_shared else message.kind
+    if step := ir.step_of(message.node):
+        return topology.step_price(kind, ir.type_of(message.node), step, mesh, machine)
+    return topology.price(kind, topology.Group.along(mesh, message.axes), machine)
+
+
+def seconds_of(message: Message, price: topology.Price, machine: Machine) -> float:
     """Of the messages that share a round, only the carrier pays for its latency."""
-    ranks, kind = math.prod(mesh[axis] for axis in message.axes), "all_to_all" if message.is_shared else message.kind
-    saved = message_seconds(kind, 0, ranks, machine) if ir.ride_of(message.node) else 0
-    return message.rounds * message_seconds(kind, message.bytes / message.rounds, ranks, machine) - saved
+    further_rounds = -1 if ir.ride_of(message.node) else message.rounds - 1
+    return price.seconds(message.bytes, machine) + further_rounds * price.latency
 
 
 def communication_seconds(program: ir.Program, machine: Machine) -> float:
-    return sum(seconds_of(message, program.mesh, machine) for message in messages(program))
+    return sum(seconds_of(each, price_of(each, program.mesh, machine), machine) for each in messages(program))
+
+
+def network_bytes_by_node(program: ir.Program, machine: Machine) -> list[int]:
+    """What each node sends to others in one step. A machine without nodes has none."""
+    total = np.zeros(math.ceil(math.prod(program.mesh) / (machine.ranks_per_node or math.inf)))
+    for each in messages(program) if len(total) > 1 else ():
+        if (by_node := price_of(each, program.mesh, machine).by_node) is not None:
+            total += each.bytes * by_node
+    return np.rint(total).astype(np.int64).tolist()
 
 
 def bytes_by_rank(program: ir.Program) -> list[int]:

@@ -38,6 +38,12 @@ def step_of(node: fx.Node) -> Step | None:
     return communication.step if communication else None
 
 
+def moves_weights(node: fx.Node, kind: str) -> bool:
+    """Whether it is a collective of this kind on a sharded weight, or on its gradient."""
+    step = step_of(node)
+    return bool(step and step.kind == kind and info(node).origin.user_op == "weights")
+
+
 def ride_of(node: fx.Node) -> Ride | None:
     communication = info(node).communication
     return communication.ride if communication else None

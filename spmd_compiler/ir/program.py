@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd_compiler.ir.nodes import moves_weights, reduce_bucket, result_values
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.placements import Layout, replicated, split_dims
@@ -41,12 +42,20 @@ class Program:
     parameters: set[fx.Node] = field(default_factory=set)  # among the weights
     tables: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # placeholders whose contents the plan may read
     is_one_op: bool = False  # whether autograd lies above it, so that a result may be a view of an operand
+    gradient_dtype: torch.dtype | None = None  # the option of that name
 
     def arrival(self, node: fx.Node) -> Layout:
         return self.arrivals[node].layout if node in self.arrivals else replicated(len(self.mesh))
 
     def departure(self, position: int) -> Layout:
         return self.departures[position].layout if position in self.departures else replicated(len(self.mesh))
+
+    def narrow_sum_type(self, node: fx.Node) -> torch.dtype | None:
+        """`gradient_dtype`, if the node sums gradients of weights that would otherwise travel as float32."""
+        if self.gradient_dtype and (node.target is reduce_bucket or moves_weights(node, "reduce_scatter")):
+            dtype = result_values(node)[0].dtype
+            return self.gradient_dtype if dtype.is_floating_point and dtype.itemsize <= 4 else None
+        return None
 
     @property
     def sharded_parameters(self) -> set[fx.Node]:

@@ -17,18 +17,34 @@ from spmd_compiler.options.byte_sizes import parse_size
 
 @dataclass(frozen=True)
 class Machine:
-    """One rank's sustained rates."""
+    """One rank's sustained rates. Without `ranks_per_node`, all links are alike."""
 
     name: str
     flops: float  # per second, in float32
     memory_bandwidth: float  # bytes per second
-    link_bandwidth: float  # bytes per second to other ranks
-    latency: float  # seconds for a collective between two ranks
+    link_bandwidth: float  # bytes per second to other ranks of its node
+    latency: float  # seconds for a collective between two of those
     memory: int | None = None  # bytes; a split that fits them beats a faster one
+    ranks_per_node: int | None = None  # consecutive ranks that share a node
+    network_bandwidth: float | None = None  # bytes per second that one link carries out of a node
+    network_links: int | None = None  # of a node, which its ranks share; by default 1
+    network_latency: float | None = None  # between two nodes; by default `latency`
 
     @property
     def has_gpus(self) -> bool:
         return not self.name.startswith("cpu")
+
+    def spans_nodes(self, ranks: int) -> bool:
+        return ranks > (self.ranks_per_node or ranks)
+
+    def posts_to_peers(self, ranks: int) -> bool:
+        """Whether a halo involves only the ranks that trade rows, and does not wait for the gradients."""
+        return self.has_gpus or self.spans_nodes(ranks)
+
+    def equal_nodes(self, ranks: int) -> int | None:
+        """The ranks of a node, if `ranks` fill several nodes with several each."""
+        size = self.ranks_per_node or 1
+        return size if 1 < size < ranks and ranks % size == 0 else None
 
 
 PRESETS = {
@@ -37,9 +53,15 @@ PRESETS = {
         Machine("cpu", 60e9, 10e9, 1e9, 300e-6),
         Machine("nvlink", 80e12, 1.5e12, 200e9, 10e-6, 80 << 30),
         Machine("infiniband", 80e12, 1.5e12, 20e9, 20e-6, 80 << 30),
+        Machine("a100-cluster", 80e12, 1.5e12, 200e9, 10e-6, 80 << 30, 8, 20e9, 8, 20e-6),
+        # The same shares of the data sheet's peaks as for the A100.
+        Machine("h100", 250e12, 2.5e12, 300e9, 10e-6, 80 << 30),
+        Machine("h100-cluster", 250e12, 2.5e12, 300e9, 10e-6, 80 << 30, 8, 40e9, 8, 20e-6),
     )
 }
 FIGURES = [field.name for field in dataclasses.fields(Machine)][1:]
+COUNTS = ("ranks_per_node", "network_links")
+MAX_COUNT = 1 << 20
 MAX_SECONDS = 1e30  # for one byte, operation or collective, so that no predicted time overflows
 
 
@@ -54,7 +76,7 @@ def bare(name: object) -> str:
 
 def parse_machine(value: Any) -> Machine:
     """A preset's name, or a mapping of figures that replace those of its `preset`."""
-    known = {bare(each): each for each in ("preset", *FIGURES)}
+    known = {bare(each): each for each in ("preset", *FIGURES)} | {"gpuspernode": "ranks_per_node"}
     figures: dict[str, Any] = {}
     for given, figure in value.items() if isinstance(value, Mapping) else [("preset", value)]:
         if (key := known.get(bare(given))) is None:
@@ -63,12 +85,17 @@ def parse_machine(value: Any) -> Machine:
             raise SpmdError(f"The machine's {key} is given twice, as {figures[key]!r} and {figure!r}. Give one.")
         figures[key] = figure
     preset = figures.pop("preset", "nvlink")
-    if not isinstance(preset, str) or (name := bare(preset)) not in PRESETS:
+    if not isinstance(preset, str) or not (name := {bare(each): each for each in PRESETS}.get(bare(preset))):
         raise SpmdError(f"There is no machine {preset!r}. Choose from {', '.join(PRESETS)}, or give your own figures.")
     if not figures:
         return PRESETS[name]
     checked: dict[str, Any] = {key: _figure(key, figure) for key, figure in figures.items()}
-    return dataclasses.replace(PRESETS[name], name=f"{name}, with own figures", **checked)
+    machine = dataclasses.replace(PRESETS[name], name=f"{name}, with own figures", **checked)
+    if machine.ranks_per_node and not machine.network_bandwidth:
+        raise SpmdError("A machine with ranks_per_node needs network_bandwidth too: the bytes a second between nodes.")
+    if not machine.ranks_per_node and (key := next((key for key in figures if key.startswith("network")), None)):
+        raise SpmdError(f"The machine's {key} holds between nodes. Give ranks_per_node too, or a preset that has it.")
+    return machine
 
 
 def _figure(name: str, value: Any) -> float:
@@ -78,9 +105,14 @@ def _figure(name: str, value: Any) -> float:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not (0 < number < math.inf or (name == "latency" and number == 0)):
+    if name in COUNTS:
+        if isinstance(value, bool) or not (1 <= number <= MAX_COUNT and number.is_integer()):
+            raise SpmdError(f"The machine's {name}={value!r} must be a whole number, from 1 to {MAX_COUNT:,}.")
+        return int(number)
+    is_time = name.endswith("latency")
+    if not (0 < number < math.inf or (is_time and number == 0)):
         raise SpmdError(f"The machine's {name}={value!r} must be a positive number, in seconds, bytes and operations.")
-    if (number if name == "latency" else 1 / number) > MAX_SECONDS:
-        bound = f"at most {MAX_SECONDS:g} seconds" if name == "latency" else f"at least {1 / MAX_SECONDS:g} a second"
+    if (number if is_time else 1 / number) > MAX_SECONDS:
+        bound = f"at most {MAX_SECONDS:g} seconds" if is_time else f"at least {1 / MAX_SECONDS:g} a second"
         raise SpmdError(f"The machine's {name}={value!r} could overflow the predicted time. It must be {bound}.")
     return number

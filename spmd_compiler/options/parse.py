@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler import torch_private
@@ -30,6 +31,7 @@ OWN = (
     "memory_budget",
     "kernels",
     "keep_freed_memory",
+    "gradient_dtype",
 )
 CHECKS = ("first", "late", "always")  # ever stricter
 WEIGHTS = ("replicated", "sharded")
@@ -54,12 +56,14 @@ class Options:
     sharded_edges: bool = False  # for `explain`, which has no DTensors to show it
     sharded_weights: bool = False  # likewise, as if `shard_weights` had been called
     frugal: bool = False  # whether the graph shares `memory_budget` with others
+    gradient_dtype: torch.dtype | None = None  # in which the weights' gradients are summed, if narrower than float32
 
     def describe(self, ranks: int) -> str:
         """Those that all ranks must share. `ranks` is the size of the default mesh."""
         mesh = "chosen" if self.leaves_mesh_open else self.mesh_shape(ranks)
         text = f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
         text += " with CUDA graphs" * self.cuda_graphs
+        text += f" gradient_dtype={self.gradient_dtype}" * bool(self.gradient_dtype)
         return text + f" machine={self.machine}" * bool(self.machine) + " kernels=False" * (not self.kernels)
 
     @property
@@ -107,6 +111,7 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
     )
     machine, budget, kernels = rest.pop("machine", None), rest.pop("memory_budget", None), rest.pop("kernels", True)
     keeps_memory = rest.pop("keep_freed_memory", kernels)
+    gradient_dtype = _gradient_dtype(rest.pop("gradient_dtype", None))
     flags = {"strict": strict, "broadcast_weights": broadcast, "kernels": kernels, "keep_freed_memory": keeps_memory}
     for name, flag in flags.items():
         if not isinstance(flag, bool):
@@ -129,6 +134,7 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         kernels,
         keeps_memory,
         only_counts_ranks,
+        gradient_dtype=gradient_dtype,
     )
 
 
@@ -148,6 +154,13 @@ def parse_optimizer(value: Any) -> str:
         raise SpmdError(f"{value!r} is ambiguous: it keeps state only with momentum. Say none or momentum.")
     aliases = {"adamw": "adam", "sgdmomentum": "momentum"}
     return parse_choice("optimizer", "none" if value is None else value, OPTIMIZER_STATES, aliases)
+
+
+def _gradient_dtype(value: Any) -> torch.dtype | None:
+    name = bare(value).removeprefix("torch.")
+    if value is not None and name not in ("bfloat16", "bf16", "float32", "fp32"):
+        raise SpmdError(f"gradient_dtype={value!r} must be 'float32' or 'bfloat16', which has the same range.")
+    return torch.bfloat16 if name.startswith("b") else None
 
 
 def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:

@@ -183,6 +183,7 @@ class Planner:
             main=self._main_input(joint, split.from_weight),
             parameters={node for node in placeholders if torch_private.input_index(node) in self.roles.parameters},
             machine=self.machine,
+            gradient_dtype=self.options.gradient_dtype,
             input_names={node.name: self.roles.names.get(torch_private.input_index(node), "") for node in placeholders},
         )
         for node in placeholders:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 from torch import fx
@@ -14,7 +15,7 @@ from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
 from spmd_compiler.passes.snapshot_inputs import take_snapshots
 from spmd_compiler.passes.start_early import start_early
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.wiring import Nodes, Wiring
 
 RANK_PASSES = ("localize", "start_early", "finish_late", "fix_strides", "lower_collectives")
 
@@ -34,7 +35,10 @@ def finish(graph: fx.Graph, wiring: Wiring, until: str = RANK_PASSES[-1]) -> Non
 
 def rank_program(program: ir.Program, coordinate: tuple[int, ...], until: str = RANK_PASSES[-1]) -> fx.GraphModule:
     """A rank's forward and backward as one graph, without Inductor or process groups."""
-    wiring = Wiring.imagined(program.mesh, program.machine.has_gpus)
+    machine, ranks = program.machine, math.prod(program.mesh)
+    wiring = Wiring.imagined(program.mesh, machine.has_gpus)
+    if machine.spans_nodes(ranks) and not machine.has_gpus:
+        wiring = wiring.over_network(Nodes.imagined(ranks, size) if (size := machine.equal_nodes(ranks)) else None)
     module = localize(program, coordinate, wiring)
     finish(module.graph, wiring, until)
     return module

@@ -17,7 +17,7 @@ import sympy
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.cost import overlap, timing
+from spmd_compiler.cost import overlap, timing, topology
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.cost.whole_tensors import has_undivided_activation
 from spmd_compiler.ir.fallbacks import find_fallbacks
@@ -86,22 +86,26 @@ class Search:
         for factors in factorizations(ranks, len(self.dims)):
             cuts = sorted((dim, factor) for dim, factor in zip(self.dims, factors) if factor > 1)
             if 0 < len(cuts) <= (axes or MAX_AXES):
-                for order in dict.fromkeys(
-                    permutations([*cuts, *[(WHOLE, 1)] * (axes - len(cuts))]) if axes else [(*cuts,)]
-                ):
-                    yield Split(tuple(size for _, size in order), tuple(dim for dim, _ in order))
+                cuts += [(WHOLE, 1)] * ((axes or 0) - len(cuts))
+                orders = dict.fromkeys(permutations(cuts)) if axes or self.machine.spans_nodes(ranks) else [(*cuts,)]
+                splits = [Split(tuple(size for _, size in order), tuple(dim for dim, _ in order)) for order in orders]
+                yield from splits if axes else [self._best_order(splits)]
+
+    def _best_order(self, splits: list[Split]) -> Split:
+        """Of splits that cut the same tiles: the one that suits the network, or else keeps the dimensions' order."""
+        splits = sorted(splits, key=lambda split: split.dims or ())
+        return self._ranked(splits)[0] if self.machine.spans_nodes(math.prod(splits[0].mesh)) else splits[0]
 
     def best_split(self, mesh: tuple[int, ...]) -> Split:
         active = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
         if not active or not self.dims:
             return Split(mesh)
-        candidates: dict[frozenset[tuple[int, int]], Split] = {}
+        candidates: dict[frozenset[tuple[int, int]], list[Split]] = {}
         for chosen in permutations([*self.dims, *[WHOLE] * (len(active) - len(self.dims))], len(active)):
-            # Of the ways to give the same sizes to the same dimensions, take the one that keeps their order.
             division = frozenset((dim, mesh[axis]) for axis, dim in zip(active, chosen) if dim != WHOLE)
             split = Split(mesh, tuple(dict(zip(active, chosen)).get(axis, WHOLE) for axis in range(len(mesh))))
-            candidates[division] = min(split, candidates.get(division, split), key=lambda each: each.dims or ())
-        splits = list(candidates.values())
+            candidates.setdefault(division, []).append(split)
+        splits = list(map(self._best_order, candidates.values()))
         best = min(splits if len(active) == 1 else self._shortlist(self._ranked(splits)), key=self._price)
         for axis in active:
             best = min([best, *self._outcome(best).moves[axis]], key=self._price)
@@ -141,7 +145,7 @@ class Search:
         return work
 
     def _estimate(self, split: Split) -> Price:
-        division = {dim: ranks for dim, ranks in sorted(zip(split.dims or (), split.mesh)) if dim != WHOLE}
+        division = {dim: ranks for dim, ranks in zip(split.dims or (), split.mesh) if dim != WHOLE}
         sizes = [division.get(dim, 1) for dim in self.dims]
         seconds = sum(
             whole * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))
@@ -150,12 +154,13 @@ class Search:
         ungathered = total = math.prod(sizes)
         for dim, ranks in division.items():
             probe, ungathered = self._probes[dim], ungathered // ranks
+            group = topology.Group.along(split.mesh, ((split.dims or ()).index(dim),))
             for kind, count in probe.messages.items():
                 # What two ranks send, scaled to this axis, on a tensor that the other axes have cut.
                 growth = {"halo": min(ranks - 1, 2), "all_to_all": 4 * (ranks - 1) / ranks**2, "all_reduce": 1}
                 others = ungathered if kind == "all_gather" else total // ranks
                 size = probe.bytes[kind] / count * growth.get(kind, 2 - 2 / ranks) / others
-                seconds += count * timing.message_seconds(kind, size, ranks, self.machine)
+                seconds += count * topology.price(kind, group, self.machine).seconds(size, self.machine)
         return sum(self._probes[dim].fallbacks for dim in division), _rounded(seconds)
 
 

@@ -40,6 +40,7 @@ def explain(
     dtensors: bool = False,
     weights: str = "replicated",
     optimizer: str | None = None,
+    gradient_dtype: torch.dtype | str | None = None,
 ) -> Plan:
     """The plan that the backend would run for `model(*inputs)`. The model and inputs may be on the meta device,
     unless its control flow reads their values.
@@ -48,6 +49,7 @@ def explain(
     after `shard_weights`. With an `optimizer`, "adam" or "momentum", the peaks include its state.
     """
     given = {"mesh": mesh, "shard": shard, "strict": strict, "machine": machine, "memory_budget": memory_budget}
+    given["gradient_dtype"] = gradient_dtype
     options, states = planning_options(given, dtensors, weights), OPTIMIZER_STATES[parse_optimizer(optimizer)]
     options.mesh_shape(2)  # refuses an absurd mesh before any tracing
     planned = trace(model, inputs, options)

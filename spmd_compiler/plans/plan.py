@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spmd_compiler.cost.whole_tensors import Whole
 from spmd_compiler.ir.fallbacks import Fallback
@@ -98,6 +98,11 @@ class Plan:
     trained_bytes_per_rank: int = 0
     optimizer_bytes: int = 0  # of the optimizer's state on a rank, as far as the peaks include it
     hidden_seconds: float = 0.0  # of `communication_seconds`, those during which a rank computes
+    exposed_seconds: float = field(init=False)  # the others
+    network_bytes_by_node: tuple[int, ...] = ()  # that each sends to other nodes, if the machine has nodes
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "exposed_seconds", max(self.communication_seconds - self.hidden_seconds, 0.0))
 
     def __str__(self) -> str:
         from spmd_compiler.plans.report import render_nodes, render_summary

@@ -97,8 +97,10 @@ def summary_rows(plan: Plan) -> Rows:
         (
             "predicted step",
             f"{_milliseconds(plan.compute_seconds)} computing, {_milliseconds(plan.communication_seconds)} "
-            f"communicating, of which {_milliseconds(plan.hidden_seconds)} hidden (machine: {plan.machine.name})",
+            f"communicating, of which {_milliseconds(plan.hidden_seconds)} hidden and "
+            f"{_milliseconds(plan.exposed_seconds)} exposed (machine: {plan.machine.name})",
         ),
+        *_network_rows(plan),
         ("load balance", f"{plan.balance:.0%} (a rank's mean work, against waiting for the slowest at each op)"),
         (
             "collectives",
@@ -121,6 +123,13 @@ def _optimizer_note(plan: Plan) -> str:
     if plan.optimizer_bytes:
         return f"; {format_size(plan.optimizer_bytes)} of a rank's is the optimizer's state"
     return f"; Adam adds {format_size(2 * plan.trained_bytes_per_rank)}" * bool(plan.trained_bytes)
+
+
+def _network_rows(plan: Plan) -> Rows:
+    if len(sent := plan.network_bytes_by_node) < 2:
+        return []
+    nodes = f"{len(sent):,} nodes of {plan.machine.ranks_per_node}"
+    return [("network", f"{nodes}; the busiest sends {format_size(max(sent))} to the others")]
 
 
 def _segment_rows(plan: Plan) -> Rows:

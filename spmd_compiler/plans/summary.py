@@ -45,6 +45,7 @@ def summarize(program: ir.Program) -> Plan:
         compute_seconds=slowest,
         communication_seconds=timing.communication_seconds(program, machine),
         hidden_seconds=overlap.hidden_seconds(program, machine),
+        network_bytes_by_node=tuple(timing.network_bytes_by_node(program, machine)),
         balance=mean / slowest if slowest else 1.0,
         cache=CacheFigures(program.cache.hits, program.cache.misses),
         fallbacks=tuple(find_fallbacks(program)),

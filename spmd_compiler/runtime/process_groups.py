@@ -18,7 +18,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime.meeting import Header, default_timeout
 from spmd_compiler.runtime.world import Groups, World
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.wiring import Nodes, Wiring
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,11 @@ class MeshPosition:
     groups: Groups
     wiring: Wiring = dataclasses.field(default_factory=lambda: Wiring({}))
     gradient_group: dist.ProcessGroup | None = None
+    node_groups: tuple[dist.ProcessGroup, ...] = ()
 
     @property
     def every_group(self) -> list[dist.ProcessGroup]:
-        return list(dict.fromkeys([*self.groups.values(), *filter(None, [self.gradient_group])]))
+        return list(dict.fromkeys([*self.groups.values(), *filter(None, [self.gradient_group]), *self.node_groups]))
 
 
 def check_rank_count(options: Options) -> None:
@@ -67,22 +68,39 @@ def find_position(
     if isinstance(options.mesh, DeviceMesh):
         position = _position_in(options.mesh)
     else:
-        if shape not in world.groups_by_shape:
-            world.groups_by_shape[shape] = _make_groups(world, shape, options, identity)
-        position = MeshPosition(shape, coordinate_in(options, shape), world.groups_by_shape[shape])
+        position = MeshPosition(shape, coordinate_in(options, shape), _groups_of(world, shape, options, identity))
     names = {axes: torch_private.group_name(group) for axes, group in position.groups.items()}
     backends = torch_private.backend_names(position.groups[0,])
     stages = "cpu" not in backends and "cuda" in backends
     if not (stages or (device.type == "cuda" and backends.get("cuda", "gloo") != "gloo")):
         if device.type == "cuda" and options.cuda_graphs:
             warnings.warn("CUDA graphs cannot record gloo's messages, so they are off. Use NCCL.", stacklevel=2)
-        return dataclasses.replace(position, wiring=Wiring(names))
+        return _with_nodes(dataclasses.replace(position, wiring=Wiring(names)), world, options, identity)
     gpu = device if device.type == "cuda" else None
     link = world.links.connect(world.channel_of(options.mesh), position.every_group, gpu, identity, options.timeout)
     world.adopt_gpu(link.gpu)
     gradients = torch_private.group_name(link.gradient_group) if link.gradient_group else None
     wiring = Wiring(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
     return dataclasses.replace(position, wiring=wiring, gradient_group=link.gradient_group)
+
+
+def _with_nodes(position: MeshPosition, world: World, options: Options, identity: Header) -> MeshPosition:
+    """For gloo. Only a mesh of all ranks sums within its nodes first, since all must make those groups together."""
+    ranks = math.prod(position.shape)
+    if not (options.machine and options.machine.spans_nodes(ranks)):
+        return position
+    if ranks < world.group.size() or not (size := options.machine.equal_nodes(ranks)):
+        return dataclasses.replace(position, wiring=position.wiring.over_network(None))
+    groups = _groups_of(world, (ranks // size, size), options, identity)
+    within, across = groups[1,], groups[0,]
+    nodes = Nodes(size, torch_private.group_name(within), torch_private.group_name(across))
+    return dataclasses.replace(position, wiring=position.wiring.over_network(nodes), node_groups=(within, across))
+
+
+def _groups_of(world: World, shape: tuple[int, ...], options: Options, identity: Header) -> Groups:
+    if shape not in world.groups_by_shape:
+        world.groups_by_shape[shape] = _make_groups(world, shape, options, identity)
+    return world.groups_by_shape[shape]
 
 
 def _make_groups(world: World, shape: tuple[int, ...], options: Options, identity: Header) -> Groups:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 
 from spmd_compiler.passes.lower_collectives import LOWERED
@@ -32,6 +33,7 @@ class Message:
     axes: tuple[int, ...]
     tensor: torch.Tensor
     arguments: tuple[Any, ...]
+    grid: tuple[int, ...] | None = None  # the arrangement of the ranks that `axes` speak of, if it is not the mesh
 
     def __post_init__(self) -> None:
         # Both backends view complex numbers as reals where they add them.
@@ -76,13 +78,16 @@ class Network:
     def _awaited(self, at: Coordinate) -> list[Coordinate]:
         return [owner for owner, part in self.inboxes[at].items() if isinstance(part, int)]
 
-    def _group(self, at: Coordinate, axes: tuple[int, ...]) -> list[Coordinate]:
-        return list(product(*(range(ranks) if axis in axes else [at[axis]] for axis, ranks in enumerate(self.mesh))))
+    def _group(self, at: Coordinate, call: Message) -> list[Coordinate]:
+        grid = call.grid or self.mesh
+        at = _rearranged(at, self.mesh, grid)
+        group = product(*(range(ranks) if axis in call.axes else [at[axis]] for axis, ranks in enumerate(grid)))
+        return [_rearranged(each, grid, self.mesh) for each in group]
 
     def _enter(self, at: Coordinate, call: Message) -> None:
         self.calls[at] = call
         if call.kind == "send_receive":
-            (readers, sent, owners, received), group = call.arguments, self._group(at, call.axes)
+            (readers, sent, owners, received), group = call.arguments, self._group(at, call)
             if sum(sent) != len(call.tensor) or 0 in (*sent, *received):
                 raise CollectiveMismatch(f"The rank at {at} cuts {len(call.tensor)} elements into {sent}.")
             self.unsent[at] = {group[peer]: part for peer, part in zip(readers, call.tensor.split_with_sizes(sent))}
@@ -104,13 +109,18 @@ class Network:
     def _finish_collectives(self) -> dict[Coordinate, torch.Tensor]:
         replies: dict[Coordinate, torch.Tensor] = {}
         for at, call in self.calls.items():
-            if call.kind == "send_receive" or any(at[axis] for axis in call.axes):
+            place = _rearranged(at, self.mesh, call.grid or self.mesh)
+            if call.kind == "send_receive" or any(place[axis] for axis in call.axes):
                 continue
-            group = self._group(at, call.axes)
+            group = self._group(at, call)
             calls = [self.calls[each] for each in group if each in self.calls]
-            if [(each.kind, each.axes) for each in calls] == [(call.kind, call.axes)] * len(group):
+            if [(x.kind, x.axes, x.grid) for x in calls] == [(call.kind, call.axes, call.grid)] * len(group):
                 replies.update(zip(group, _collective(calls)))
         return replies
+
+
+def _rearranged(at: Coordinate, old: tuple[int, ...], new: tuple[int, ...]) -> Coordinate:
+    return at if old == new else tuple(map(int, np.unravel_index(np.ravel_multi_index(at, old), new)))
 
 
 def _collective(group: list[Message]) -> list[torch.Tensor]:

@@ -86,8 +86,8 @@ class Simulator:
             if node.op == "call_function":
                 args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
                 if node.target in KINDS:
-                    axes = tuple(map(int, args[-1].split(",")))
-                    values[node] = yield Message(KINDS[node.target], axes, args[0], args[1:-1])
+                    axes, *grid = (tuple(map(int, part.split(","))) for part in args[-1].split(" of "))
+                    values[node] = yield Message(KINDS[node.target], axes, args[0], args[1:-1], *grid)
                 elif node.target is FUNCTIONAL.wait_tensor.default:
                     values[node] = args[0]
                 else:

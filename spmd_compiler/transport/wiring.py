@@ -3,9 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The groups with which gradients are summed within each node first."""
+
+    size: int  # ranks in each
+    within: str
+    across: str  # of the ranks that have the same place in their nodes
+
+    @classmethod
+    def imagined(cls, ranks: int, size: int) -> Nodes:
+        """Each group is named by an axis of the grid of nodes and their ranks."""
+        return cls(size, f"1 of {ranks // size},{size}", f"0 of {ranks // size},{size}")
 
 
 @dataclass(frozen=True)
@@ -17,6 +31,12 @@ class Wiring:
     gradient_group: str | None = None
     staging: torch.device | None = None  # where CPU tensors go, if the groups cannot send from host memory
     captured: bool = False  # whether CUDA graphs may record the program
+    nodes: Nodes | None = None  # never on NCCL, whose own all-reduce knows the nodes
+    independent_groups: bool = False  # whether any may have messages in flight at once, as gloo's may
+
+    def over_network(self, nodes: Nodes | None) -> Wiring:
+        """For gloo between nodes. There its all-to-all often lets the two directions of a link take turns."""
+        return replace(self, point_to_point=("cpu",), nodes=nodes, independent_groups=True)
 
     def gradient_groups(self, mesh: tuple[int, ...], device: torch.device) -> list[str]:
         """Those over which a sum over the whole mesh runs, one after the other."""

@@ -1,0 +1,155 @@
+"""Which links a message crosses, and how long it takes on them. Ranks fill the nodes in the mesh's row-major order."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from spmd_compiler.options.machines import Machine
+from spmd_compiler.sharding.placements import Overlap, Shard, TensorType
+from spmd_compiler.sharding.routes import Step, exchange_of, gathers_pairwise, ring_passes, sent_bytes_by_rank
+
+BETWEEN_NEIGHBOURS = ("halo", "ring")
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks that share a message: `size` of them, `stride` apart. Such groups make up all `ranks`."""
+
+    size: int
+    stride: int
+    ranks: int
+
+    @classmethod
+    def along(cls, mesh: tuple[int, ...], axes: tuple[int, ...]) -> Group:
+        """`axes` follow each other."""
+        return cls(math.prod(mesh[axis] for axis in axes), math.prod(mesh[axes[-1] + 1 :]), math.prod(mesh))
+
+    @property
+    def places(self) -> np.ndarray:
+        """Each rank's, in its group."""
+        return np.arange(self.ranks) // self.stride % self.size
+
+
+@dataclass(frozen=True, eq=False)
+class Price:
+    latency: float
+    wire: float  # seconds for each byte that the busiest rank hands over
+    by_node: np.ndarray | None = None  # for each such byte, those that each node sends to others
+
+    def seconds(self, size: float, machine: Machine) -> float:
+        """The bytes are packed, sent and unpacked."""
+        return self.latency + size * self.wire + 4 * size / machine.memory_bandwidth
+
+
+@lru_cache(maxsize=4096)
+def price(kind: str, group: Group, machine: Machine) -> Price:
+    """Of a message in which all ranks send as much. A halo is taken to go to both neighbours."""
+    if not _crosses(group, machine):
+        return Price(_latency(kind, group, machine), ring_passes(kind, group.size) / machine.link_bandwidth)
+    sent = np.full(group.ranks, ring_passes(kind, group.size))
+    return _priced(kind, group, machine, sent, _share_leaving(kind, group, machine))
+
+
+def step_price(kind: str, tensor: TensorType, step: Step, mesh: tuple[int, ...], machine: Machine) -> Price:
+    """Of a change of placement that travels as `kind`, with each rank's true bytes and peers."""
+    group = Group.along(mesh, (step.axis,))
+    return _step_price(kind, tensor, step, mesh, machine) if _crosses(group, machine) else price(kind, group, machine)
+
+
+@lru_cache(maxsize=1024)
+def _step_price(kind: str, tensor: TensorType, step: Step, mesh: tuple[int, ...], machine: Machine) -> Price:
+    group, sent = Group.along(mesh, (step.axis,)), sent_bytes_by_rank(tensor, step, mesh).ravel()
+    if kind == "all_gather" and isinstance(step.before, Shard) and gathers_pairwise(step.before):
+        kind = "all_to_all"
+    leaving = _rows_leaving(step, group, machine) if kind == "halo" else _share_leaving(kind, group, machine)
+    return _priced(kind, group, machine, ring_passes(kind, group.size) * sent / max(sent.max(), 1), leaving)
+
+
+@lru_cache(maxsize=256)
+def bucket_price(ranks: int, machine: Machine) -> Price:
+    """Of a sum over all ranks. NCCL's rings already use every link of a node; on gloo we reduce within it first."""
+    if machine.has_gpus or not (size := machine.equal_nodes(ranks)):
+        return price("all_reduce", Group(ranks, 1, ranks), machine)
+    within = price("all_reduce", Group(size, 1, ranks), machine)  # as a reduce-scatter and an all-gather
+    between = price("all_reduce", Group(ranks // size, size, ranks), machine)
+    assert between.by_node is not None
+    return Price(2 * within.latency + between.latency, within.wire + between.wire / size, between.by_node / size)
+
+
+def _priced(kind: str, group: Group, machine: Machine, sent: np.ndarray, leaving: np.ndarray) -> Price:
+    """A node's ranks share its links, and one rank's message takes only one. Inner links work meanwhile."""
+    assert machine.ranks_per_node and machine.network_bandwidth
+    outgoing = sent * leaving
+    by_node = np.add.reduceat(outgoing, np.arange(0, group.ranks, machine.ranks_per_node))
+    between = max(by_node.max() / (machine.network_links or 1), outgoing.max()) / machine.network_bandwidth
+    wire = max(between, (sent - outgoing).max() / machine.link_bandwidth)
+    return Price(_latency(kind, group, machine), float(wire), by_node)
+
+
+def _latency(kind: str, group: Group, machine: Machine) -> float:
+    """It grows with the group, as the depth of a tree does, except where a rank posts to its neighbours alone."""
+    near = _fewest_together(group, machine.ranks_per_node)
+    far = machine.latency if machine.network_latency is None else machine.network_latency
+    if machine.posts_to_peers(group.ranks) and kind in BETWEEN_NEIGHBOURS:
+        return far if near < group.size else machine.latency
+    return machine.latency * math.log2(near) + far * math.log2(group.size / near)
+
+
+def _crosses(group: Group, machine: Machine) -> bool:
+    return _fewest_together(group, machine.ranks_per_node) < group.size
+
+
+@lru_cache(maxsize=4096)
+def _fewest_together(group: Group, per_node: int | None) -> int:
+    return int(_together(group, per_node).min()) if per_node else group.size
+
+
+def _together(group: Group, per_node: int) -> np.ndarray:
+    """For each rank, how many of its group are in its node."""
+    places, seats = group.places, np.arange(group.ranks) % per_node
+    before = np.minimum(places, seats // group.stride)
+    return before + 1 + np.minimum(group.size - 1 - places, (per_node - 1 - seats) // group.stride)
+
+
+def _is_elsewhere(group: Group, per_node: int, distance: int | np.ndarray) -> np.ndarray:
+    """For each rank, whether the one so many places further is in another node."""
+    ranks = np.arange(group.ranks)
+    return (ranks + distance * group.stride) // per_node != ranks // per_node
+
+
+def _share_leaving(kind: str, group: Group, machine: Machine) -> np.ndarray:
+    """Of what each rank sends, the share that leaves its node."""
+    per_node = machine.ranks_per_node
+    assert per_node
+    places, together = group.places, _together(group, per_node)
+    if kind == "all_to_all":
+        return (group.size - together) / (group.size - 1)
+    if kind == "halo":
+        sides = (_is_elsewhere(group, per_node, way) & (places != end) for way, end in ((-1, 0), (1, group.size - 1)))
+        return sum(side / min(group.size - 1, 2) for side in sides)  # type: ignore[return-value]
+    if machine.has_gpus and kind != "ring":  # NCCL runs several rings, and each leaves the node from another rank
+        return (together < group.size) / together
+    return 1.0 * _is_elsewhere(group, per_node, (places + 1) % group.size - places)
+
+
+def _rows_leaving(step: Step, group: Group, machine: Machine) -> np.ndarray:
+    """The same for an exchange of rows, whose peers may lie anywhere on the axis."""
+    exchange, per_node = exchange_of(step.before, step.after), machine.ranks_per_node
+    assert exchange and per_node
+    sent = np.zeros(group.size)
+    nearby: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(group.size))  # by distance: each sender's rows
+    for reader, pieces in enumerate(exchange.pieces):
+        for piece in pieces:
+            if piece.owner is not None and piece.owner != reader:
+                sender, peer = (reader, piece.owner) if isinstance(step.before, Overlap) else (piece.owner, reader)
+                sent[sender] += len(piece.rows)
+                if abs(peer - sender) * group.stride < per_node:
+                    nearby[peer - sender][sender] += len(piece.rows)
+    places = group.places
+    staying = sum(rows[places] * ~_is_elsewhere(group, per_node, distance) for distance, rows in nearby.items())
+    return 1 - staying / np.maximum(sent, 1)[places]
