@@ -10,7 +10,6 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost import timing
-from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.sharding.routes import exchange_of
 
@@ -37,11 +36,14 @@ def hidden_seconds(program: ir.Program, machine: Machine) -> float:
     for message in timing.messages(program):
         ride = ir.ride_of(message.node)
         rounds.setdefault(ride.carrier if ride else message.node, []).append(message)
-    clock = total = waited = last_call = scattered = 0.0
+    clock = total = waited = scattered = 0.0
     busy_until = [0.0, 0.0]  # messages queue, except that gradients may have a queue of their own
+    arrivals: dict[fx.Node, float] = {}  # of gathered weights, for which only their reader waits
     for node in sorted(program.graph.nodes, key=ir.is_backward):
+        if arrivals:
+            wait = max([0, *(arrivals.pop(x) - clock for x in node.all_input_nodes if x in arrivals)])
+            clock, waited = clock + wait, waited + wait
         if ir.is_op(node):
-            last_call = clock if kind_of(node) is Kind.KERNEL else last_call
             clock += timing.local_seconds(node, machine)
         if node not in rounds:
             continue
@@ -50,12 +52,14 @@ def hidden_seconds(program: ir.Program, machine: Machine) -> float:
         is_bucket = node.target is ir.reduce_bucket
         head_start = max(_head_start(message, program.mesh, machine) for message in rounds[node])
         queue = is_bucket and machine.posts_to_peers(math.prod(program.mesh))
-        start = max(busy_until[queue], last_call if ir.moves_weights(node, "all_gather") else clock - head_start)
+        start = max(busy_until[queue], clock - head_start)
         # The two queues share the links, so each delays the other while both send.
         clash = min(sum(message.bytes * price.wire for message, price in priced), max(busy_until[not queue] - start, 0))
         busy_until[queue] = start + seconds + clash
         busy_until[not queue] += clash
-        if ir.moves_weights(node, "reduce_scatter"):  # it is awaited at the next
+        if ir.gathers_weight(node):
+            needed, arrivals[node] = 0.0, busy_until[queue]
+        elif ir.scatters_gradient(node):  # it is awaited at the next
             needed, scattered = scattered, busy_until[queue]
         else:
             needed = 0 if is_bucket else busy_until[queue] - _seconds_until_needed(node, machine)

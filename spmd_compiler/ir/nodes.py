@@ -38,12 +38,6 @@ def step_of(node: fx.Node) -> Step | None:
     return communication.step if communication else None
 
 
-def moves_weights(node: fx.Node, kind: str) -> bool:
-    """Whether it is a collective of this kind on a sharded weight, or on its gradient."""
-    step = step_of(node)
-    return bool(step and step.kind == kind and info(node).origin.user_op == "weights")
-
-
 def ride_of(node: fx.Node) -> Ride | None:
     communication = info(node).communication
     return communication.ride if communication else None
@@ -106,6 +100,11 @@ def choice_of(node: fx.Node) -> Choice:
 def gathers_weight(node: fx.Node) -> bool:
     step = step_of(node)
     return bool(step and step.kind == "all_gather" and info(node).origin.user_op == OF_WEIGHTS)
+
+
+def scatters_gradient(node: fx.Node) -> bool:
+    step = step_of(node)
+    return bool(step and step.kind == "reduce_scatter" and info(node).origin.user_op == OF_WEIGHTS)
 
 
 def sends_itself(node: fx.Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.ir.nodes import moves_weights, reduce_bucket, result_values
+from spmd_compiler.ir.nodes import reduce_bucket, result_values, scatters_gradient
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.placements import Layout, replicated, split_dims
@@ -52,7 +52,7 @@ class Program:
 
     def narrow_sum_type(self, node: fx.Node) -> torch.dtype | None:
         """`gradient_dtype`, if the node sums gradients of weights that would otherwise travel as float32."""
-        if self.gradient_dtype and (node.target is reduce_bucket or moves_weights(node, "reduce_scatter")):
+        if self.gradient_dtype and (node.target is reduce_bucket or scatters_gradient(node)):
             dtype = result_values(node)[0].dtype
             return self.gradient_dtype if dtype.is_floating_point and dtype.itemsize <= 4 else None
         return None

@@ -43,6 +43,16 @@ def sums_in_bfloat16():
 
 
 @scenario
+def scatters_a_sharded_weight_s_gradient_in_bfloat16():
+    model, x = nn.Conv2d(256, 256, 3, bias=False), torch.randn(4, 256, 24, 24)
+    expected, options = step(model, model, x)["weight.grad"], {"shard": 0, "machine": PAIRS, "gradient_dtype": "bf16"}
+    spmd_compiler.shard_weights(model, x, **options)
+    got = step(spmd_compiler.compile(model, **options), model, x)["weight.grad"]
+    assert model.weight.grad.placements[0].is_shard() and torch.equal(got, got.bfloat16().float())
+    assert (got - expected).abs().max() < 4 * 2**-8 * expected.abs().max()
+
+
+@scenario
 def runs_op_by_op():
     model, x = model_and_input()
     compiled = spmd_compiler.compile(model, shard=-1, machine=PAIRS, compile_after=1)

@@ -161,6 +161,22 @@ def test_a_ring_travels_while_its_op_computes():
 
 
 @pytest.mark.slow
+def test_the_messages_of_sharded_weights_overlap_and_may_be_narrow():
+    with torch.device("meta"):
+        model, x = (
+            torch.nn.Sequential(*(torch.nn.Conv2d(256, 256, 3, bias=False) for _ in range(6))),
+            torch.empty(2, 256, 64, 64),
+        )
+    options = {"shard": 0, "dtensors": True, "weights": "sharded", "machine": {"preset": "cpu", "latency": 0}}
+    plain, narrow = (spmd_compiler.explain(model, x, **options, gradient_dtype=each) for each in (None, "bfloat16"))
+    halves = model[0].weight.nbytes // 2
+    for plan, size in ((plain, halves), (narrow, halves // 2)):
+        assert [each.bytes for each in plan.collectives if each.kind == "reduce_scatter"] == [size] * 6
+    # All are of one size. Nothing runs beside the first gather of each phase, or the last scatter.
+    assert plain.exposed_seconds == pytest.approx(3 * plain.communication_seconds / len(plain.collectives))
+
+
+@pytest.mark.slow
 def test_the_network_bytes_of_several_graphs_add_up():
     def model(x, weight):
         x = F.conv2d(x.sin(), weight, padding=1)
