@@ -90,7 +90,8 @@ def train(link: Link, machine: dict, rate: float, rounds: int, steps: int = 3) -
     for compiled in models:
         for _ in range(4):  # the first calls compile, and compare all data
             assert (step(compiled, x)[1] - expected).abs().max() < 1e-3 * expected.abs().max()
-    print("Compiled; timing.", file=sys.stderr, flush=True)
+    if dist.get_rank() == 0:
+        print("Compiled; timing.", file=sys.stderr, flush=True)
     samples = [defaultdict(list) for _ in models]
     for _ in range(rounds):
         for compiled, own in zip(models, samples):
@@ -132,7 +133,7 @@ def report(machine: dict, measured: list[dict[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rate", type=float, default=0.5e6, help="of the link, in bytes a second each way")
+    parser.add_argument("--rate", type=float, default=1e6, help="of the link, in bytes a second each way")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cache", type=Path, help="keep compile caches here")
     parser.add_argument("--as-rank", type=json.loads, help=argparse.SUPPRESS)

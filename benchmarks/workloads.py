@@ -111,8 +111,9 @@ CHOICES = {
 }
 # For `overlap.py`. Its halos far outweigh its weights, so that the link carries little else.
 OVERLAP = {"tall_stack": Workload(lambda: stack(32, 4), (1, 3, 2048, 192))}
-# For `network.py`. The three samples do not divide evenly, so the best mesh depends on the links.
-NETWORK = Workload(lambda: stack(32, 3), (3, 3, 256, 192))
+# For `network.py`. Three samples do not divide evenly, so the best mesh depends on the links. Its messages far outweigh
+# the burst that the throttle lets through.
+NETWORK = Workload(lambda: MeanSquare(ConvNeXt((3,), (80,), CLASSES)), (3, 3, 384, 256))
 WORKLOADS = {
     "convnext": Workload(PRESETS["medium"].build, PRESETS["medium"].input_shape),
     "convnext_torchvision": Workload(torchvision_convnext, PRESETS["medium"].input_shape),
