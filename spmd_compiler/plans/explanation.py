@@ -49,8 +49,8 @@ def explain(
     after `shard_weights`. With an `optimizer`, "adam" or "momentum", the peaks include its state.
     """
     given = {"mesh": mesh, "shard": shard, "strict": strict, "machine": machine, "memory_budget": memory_budget}
-    given["gradient_dtype"] = gradient_dtype
-    options, states = planning_options(given, dtensors, weights), OPTIMIZER_STATES[parse_optimizer(optimizer)]
+    options = planning_options({**given, "gradient_dtype": gradient_dtype}, dtensors, weights)
+    states = OPTIMIZER_STATES[parse_optimizer(optimizer)]
     options.mesh_shape(2)  # refuses an absurd mesh before any tracing
     planned = trace(model, inputs, options)
     if isinstance(planned, RecordingTeam):

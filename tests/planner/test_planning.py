@@ -37,14 +37,16 @@ def test_the_choice_of_mesh_and_dimensions(shape, given, mesh, shard, machine):
 
 
 @pytest.mark.parametrize("machine", ["cpu", "nvlink", "infiniband"])
-def test_a_square_image_gets_square_tiles_unless_longer_ones_hide_more(machine):
+def test_a_square_image_gets_square_tiles_unless_longer_ones_are_faster(machine):
     def seconds(plan):
         return plan.compute_seconds + plan.communication_seconds - plan.hidden_seconds
 
     chosen = plan_of((1, 3, 4096, 4096), mesh=64, machine=machine)
-    if machine == "cpu":  # its link is slow enough for the last axis's exchange to be overlapped
+    # The CPU's link is slow enough to overlap the last axis's exchange. On NVLink, a second exchange's latency
+    # outweighs the bytes that it saves.
+    if longer := {"cpu": ((4, 16), (3, 2)), "nvlink": ((64,), (3,))}.get(machine):
         square = plan_of((1, 3, 4096, 4096), mesh=(8, 8), shard=(2, 3), machine=machine)
-        assert (chosen.mesh, chosen.shard) == ((4, 16), (3, 2)) and seconds(chosen) < seconds(square)
+        assert (chosen.mesh, chosen.shard) == longer and seconds(chosen) < seconds(square)
     else:
         assert (chosen.mesh, chosen.shard) == ((8, 8), (2, 3))
     assert "halo" in inner_collectives(chosen)
