@@ -12,6 +12,7 @@ from spmd_compiler.cli import command, spelling
 from spmd_compiler.cli.model_file import parse_input
 from spmd_compiler.options.byte_sizes import parse_size
 from spmd_compiler.options.machines import parse_machine
+from spmd_compiler.options.parse import parse_optimizer
 from spmd_compiler.plans.page import render_page
 from spmd_compiler.plans.report import render_json
 
@@ -77,7 +78,7 @@ def test_machines_and_sizes():
         (parse_input, "(-1, 3)", "negative"),
         (parse_input, "(1, 3]", "not a list"),
         (spelling.machine, "cpu,nvlink", "both 'cpu' and 'nvlink'"),
-        (lambda text: spelling.optimizer(text, ["none"]), "SGD", "ambiguous.*momentum"),
+        (parse_optimizer, "SGD", "ambiguous.*momentum"),
         (lambda text: parse_size("size", text), "1,5GB", "ambiguous"),
         (parse_machine, {"flops": 1, "FLOPS": 2}, "flops is given twice"),
         (parse_machine, {"latency": 1e308}, "latency=.*overflow"),

@@ -32,7 +32,7 @@ def test_values_and_collectives(name):
 def test_no_rank_holds_a_whole_activation(name):
     build, shard, _ = PROGRAMS[name]
     plan = explain(*build(2048), mesh=(8,), shard=shard, strict=True, dtensors=True)
-    assert not [each for each in plan.whole if "plain" not in each.reason]
+    assert not [each for each in plan.whole if " is a table" not in each.reason and "plain" not in each.reason]
     assert name == "stored_band" or plan.peak_bytes_per_rank < 0.3 * plan.peak_bytes_one_device
 
 

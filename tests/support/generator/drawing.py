@@ -135,7 +135,9 @@ def _tried(builder, case, device):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             results = run_step(case, device=device, within=RefusingOverflowInNorms())
-            without_holes = results if filled == case.tensors else run_step(case.but(tensors=filled), device=device)
+            # Under a dispatch mode, `max_pool1d` takes a path that accepts more types.
+            is_known = filled == case.tensors and not any("max_pool1d" in line for line in case.lines)
+            without_holes = results if is_known else run_step(case.but(tensors=filled), device=device)
     except Exception:
         return None
     for x in results.values():
