@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir, torch_private
 from spmd_compiler.backend.compiled_module import CompiledModule
 from spmd_compiler.backend.graph_setup import watched
-from spmd_compiler.eager.structures import tensors_in
+from spmd_compiler.eager.structures import Walk, tensors_in
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.options.parse import OF_COMPILE, Options, parse_options
@@ -50,9 +52,11 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
         with agreement.sharing_failure(channel, "shard the weights", parsed.timeout), channel.compiling():
             dtensors.check_meshes(mesh, parsed.mesh, given)
             shape, choice = weight_layouts.choose(root, inputs, _for_planning(parsed, mesh))
+            _refuse_aliases(choice)
         _agree(channel, shape, choice, parsed)
         mesh = mesh or init_device_mesh(_device_type(tensors), shape)
-        _replace(root, _divided(root, choice, mesh, parsed.broadcast_weights))
+        new = _divided(root, choice, mesh, parsed.broadcast_weights)
+        _replace(root, lambda x: new.get(id(x), x))
     return model
 
 
@@ -68,6 +72,25 @@ def _device_type(tensors: list[torch.Tensor]) -> str:
     if real := [x for x in tensors if not x.is_meta]:
         return ir.device_of(real).type
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _changes(x: torch.Tensor, dims: list[int]) -> bool:
+    return isinstance(x, torch.nn.Parameter) or set(dims) != {WHOLE}
+
+
+def _refuse_aliases(choice: weight_layouts.Choice) -> None:
+    def extent(x: torch.Tensor) -> tuple[int, int, int]:
+        last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+        return torch_private.storage_id(x), int(x.storage_offset()) * x.itemsize, int(last + 1) * x.itemsize
+
+    dense = [(x, dims) for x, dims in choice if x.layout == torch.strided and x.numel()]
+    for (one, its_dims), (other, other_dims) in pairwise(sorted(dense, key=lambda pair: extent(pair[0]))):
+        overlaps = extent(one)[0] == extent(other)[0] and extent(other)[1] < extent(one)[2]
+        if overlaps and (_changes(one, its_dims) or _changes(other, other_dims)):
+            raise SpmdError(
+                f"The model keeps two tensors, of shapes {tuple(one.shape)} and {tuple(other.shape)}, in the same "
+                "memory. Once divided, they would not stay equal. Keep one, and take the view of it in forward."
+            )
 
 
 def _agree(channel: Channel, shape: tuple[int, ...], choice: weight_layouts.Choice, options: Options) -> None:
@@ -89,11 +112,11 @@ def _divided(
     model: torch.nn.Module, choice: weight_layouts.Choice, mesh: DeviceMesh, broadcasts: bool
 ) -> dict[int, torch.Tensor]:
     """What stands in for each of the model's own tensors that changes, by id."""
-    own = {id(x) for table in _tables(model) for x in table.values()}
+    own: set[int] = set()
+    _replace(model, lambda x: own.add(id(x)) or x)  # type: ignore[func-returns-value]
     found: dict[int, torch.Tensor] = {}
     for x, dims in choice:
-        is_parameter = isinstance(x, torch.nn.Parameter)
-        if id(x) not in own or not (is_parameter or set(dims) != {WHOLE}):
+        if id(x) not in own or not _changes(x, dims):
             continue
         whole = x.detach()
         if broadcasts and not x.is_meta:
@@ -103,14 +126,15 @@ def _divided(
         part = in_order(whole[dtensors.local_slices(x.shape, mesh, dtensors.placements_of(dims))], dim_order(x))
         strides = torch.empty_like(x, device="meta").stride()
         new = dtensors.put_together(part, mesh, dims, x.shape, strides)
-        found[id(x)] = torch.nn.Parameter(new, x.requires_grad) if is_parameter else new
+        found[id(x)] = torch.nn.Parameter(new, x.requires_grad) if isinstance(x, torch.nn.Parameter) else new
+        torch_private.carry_over(x, found[id(x)])
     return found
 
 
-def _tables(model: torch.nn.Module) -> list[dict[str, Any]]:
-    return [table for module in model.modules() for table in (*torch_private.tensor_tables(module), vars(module))]
-
-
-def _replace(model: torch.nn.Module, new: dict[int, torch.Tensor]) -> None:
-    for table in _tables(model):
-        table.update({name: new[id(x)] for name, x in table.items() if id(x) in new})
+def _replace(model: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Wherever its modules keep a tensor, containers included."""
+    walk = Walk(change)
+    for module in model.modules():
+        walk.attributes_of(module)
+        for table in torch_private.tensor_tables(module):
+            walk(table)

@@ -116,7 +116,8 @@ def _compile_graph(
         inputs.specialize_sizes(module, examples)
         spell_out_flex_attention(module)
         roles = inputs.classify_inputs(module, examples)
-        roles = roles.reading(examples, cache_keys.graph_digest(module, examples) if roles.table_positions else None)
+        if roles.table_positions and not options.broadcast_weights:  # a broadcast would change them under the plan
+            roles = roles.reading(examples, cache_keys.graph_digest(module, examples))
         guard_tables(module, roles.tables)
         ranks = len(channel.members)
         identity = {"options": options.describe(ranks), "inputs": inputs.describe_data(examples, roles)}

@@ -142,9 +142,15 @@ class Boundary:
                 written = ours if ours.value is value else Sharded(value)
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
                     theirs.copy_(self.team.export_like(written, theirs))
-            if ours.value is not value:
+            if ours.value is not value and not is_plain and theirs.is_leaf and _same_type(ours, theirs):
+                with torch.no_grad():  # as for `weight.data = ...`
+                    theirs.copy_(self.team.export_like(ours.detach(), theirs))
+            elif ours.value is not value:
                 if not (is_plain and theirs.is_leaf):
-                    raise SpmdError("The model changes an input's shape or `.data` in place. Pass it a plain leaf.")
+                    raise SpmdError(
+                        f"The model changes shape or `.data` of an input or weight of shape {tuple(theirs.shape)} "
+                        "in place. Use copy_, or make that tensor a plain leaf."
+                    )
                 theirs.data = tensor.whole(ours.detach())
 
     def _has_alias(self, x: torch.Tensor) -> bool:
@@ -221,6 +227,10 @@ class Boundary:
                 if start.requires_grad == x.requires_grad:
                     return functools.reduce(lambda tensor, view: view.run([tensor]), x.value.chain, start)
         return None
+
+
+def _same_type(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and one.dtype == other.dtype
 
 
 def longest_dims(shape: Sequence[int], count: int) -> list[int]:

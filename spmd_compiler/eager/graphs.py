@@ -212,7 +212,7 @@ class Graph:
             (at, (split_dims(part.layout) and part.layout) or (), part.tensor.stride()) for at, part in parts.items()
         )
         chunked, team = call.has_dtensors and self.place.is_whole_call, call.team
-        roles = self.roles.reading(args, self.key)
+        roles = self.roles if team.options.broadcast_weights else self.roles.reading(args, self.key)
         if not self._may_start_from_weight(call, args, main):
             roles = dataclasses.replace(roles, sample_weight=None)
         key = ranks and ranks.identity, main, chunked, lie, roles.sample_weight, *roles.tables.items()

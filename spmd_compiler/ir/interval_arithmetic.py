@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,19 @@ def in_type(x: Interval, dtype: torch.dtype, is_computed: bool) -> Interval:
         return _truth((least, greatest))
     if dtype.is_floating_point:
         slack = 4 * torch.finfo(dtype).eps * is_computed
-        return least * (1 - slack * np.sign(least)), greatest * (1 + slack * np.sign(greatest))
+        return as_rounded((least * (1 - slack * np.sign(least)), greatest * (1 + slack * np.sign(greatest))), [dtype])
     limits = torch.iinfo(dtype)
     overflows = (least < limits.min) | (greatest > limits.max)
     return np.where(overflows, float(limits.min), np.trunc(least)), np.where(
         overflows, float(limits.max), np.trunc(greatest)
     )
+
+
+def as_rounded(x: Interval, dtypes: Iterable[torch.dtype]) -> Interval:
+    """It also holds its values as they are in each of these types."""
+    narrow = [dtype for dtype in dtypes if dtype.is_floating_point and dtype != torch.float64]
+    ends = [torch.tensor(np.array(end, np.float64)) for end in x] if narrow else []
+    return hull(x, *((ends[0].to(dtype).double().numpy(), ends[1].to(dtype).double().numpy()) for dtype in narrow))
 
 
 def _truth(x: Interval) -> Interval:

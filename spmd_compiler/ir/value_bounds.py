@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,16 @@ from torch import fx
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.ir.constants import Constants
-from spmd_compiler.ir.interval_arithmetic import ANY, ARITHMETIC, ON_BOOLEANS, Interval, hull, in_type, only_where
+from spmd_compiler.ir.interval_arithmetic import (
+    ANY,
+    ARITHMETIC,
+    ON_BOOLEANS,
+    Interval,
+    as_rounded,
+    hull,
+    in_type,
+    only_where,
+)
 from spmd_compiler.rules.known import Spans
 from spmd_compiler.rules.registry import REGISTRY
 
@@ -32,6 +42,7 @@ MAX_TERMS = 8  # of a reduction that is followed term by term
 COPIES = ("alias", "clone", "detach", "lift_fresh_copy", "expand")
 CASTS = ("_to_copy", "convert_element_type")
 AVERAGES = re.compile(r"_?upsample_(nearest\w*|\w*linear)\dd|_adaptive_avg_pool\dd")
+EXTREMES = {torch.ops.aten.max.dim: "amax", torch.ops.aten.min.dim: "amin"}
 REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum", "any": "logical_or", "all": "logical_and"}
 
 
@@ -93,6 +104,9 @@ class _Question:
 
     def _find(self, node: fx.Node, box: Box) -> Interval:
         op = node.target
+        if op is operator.getitem and node.args[1] == 0 and (maker := node.all_input_nodes[0]).target in EXTREMES:
+            x, dim = maker.args[:2]
+            return self._reduced(node, EXTREMES[maker.target], x, dim, box) or ANY  # type: ignore[arg-type]
         name = op.overloadpacket.__name__ if isinstance(op, torch_private.Op) and op.namespace in _KNOWN else ""
         # A comparison or cast of floats could come out otherwise in a compiled kernel, so it is bounded.
         may_compute = ir.value_of(node).is_floating_point() or not self.constants.is_rounded(node)
@@ -127,7 +141,14 @@ class _Question:
         if function := ON_BOOLEANS[name] if is_logic else ARITHMETIC.get(name):
             if node.kwargs.keys() - {"alpha", "rounding_mode", "min", "max"}:
                 return None
-            read = functools.partial(self._broadcast, box=box)
+            # An operand is rounded to the type in which the op computes, and so 0.3 <= 0.3 may hold in float32 alone.
+            dtypes = {ir.value_of(each).dtype for each in (node, *ir.operands_of(node))}
+            dtypes |= {torch.float32 for each in node.args if isinstance(each, float)}
+
+            def read(operand: Any) -> Any:
+                found = self._broadcast(operand, box)
+                return as_rounded(found, dtypes) if isinstance(found, tuple) else found
+
             return function(*map(read, node.args), **{key: read(value) for key, value in node.kwargs.items()})
         if name in COPIES or name in CASTS or name == "copy":
             return self._broadcast(given.get("src", x), box)

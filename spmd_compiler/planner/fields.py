@@ -13,6 +13,8 @@ from torch import fx
 from spmd_compiler import torch_private
 
 MIN_GROWTH = 3  # what a graph computes, over the size of its fields; with less, a split would save nothing
+MANY_ELEMENTS = 1 << 20  # computed by a graph that has none of the ops below
+_ON_SAMPLES = re.compile("conv(?!ert)|pool|fft|grid_sample|interpolate|upsample|pad|roll|unfold|attention")
 _LAYERS = re.compile("conv|linear|norm|embedding|prelu|matmul|mm$|einsum|attention_forward|lstm|gru|rnn")
 
 
@@ -40,6 +42,9 @@ def find_field(module: fx.GraphModule, examples: Sequence[Any], weights: Collect
             samples.update(node.all_input_nodes[:1] if _LAYERS.search(name) else node.all_input_nodes)
     sizes = {at: _size(placeholders[at]) for at in sorted(weights) if placeholders[at] in samples}
     computed = sum(map(_size, filter(_is_computed, graph.nodes)))
+    names = (getattr(node.target, "__name__", str(node.target)) for node in graph.nodes if node.op.startswith("call"))
+    if computed < MANY_ELEMENTS and not any(map(_ON_SAMPLES.search, names)):  # such as a penalty, or a figure to log
+        return None
     largest = max(sizes, key=sizes.__getitem__, default=None)
     return (
         largest if largest is not None and sizes[largest] > 1 and computed >= MIN_GROWTH * sum(sizes.values()) else None

@@ -43,6 +43,13 @@ def spell_out_flex_attention(module: fx.GraphModule) -> None:
         module.recompile()
 
 
+def _wide_attention(query: Any, key: Any, value: Any, bias: Any, scale: float, dtype: torch.dtype) -> torch.Tensor:
+    """A fused kernel takes its bias in the queries' type, and half precision would round it far more than flex does."""
+    with torch.autocast(query.device.type, enabled=False):
+        query, key, value = (x.to(dtype).float() for x in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True).to(dtype)
+
+
 def _is_scalar_code(mod: fx.GraphModule) -> bool:
     """Only then does it do the same for tensors that broadcast."""
     return all(getattr(traced_value(node), "ndim", 0) == 0 for node in mod.graph.nodes if node.op.startswith("call"))
@@ -66,7 +73,7 @@ def _spelled_out(module: fx.GraphModule, node: Any) -> list[Any] | None:
     like, of_keys = traced_value(node.args[0]), traced_value(node.args[1])
     sizes = [*map(int, like.shape[:3]), int(of_keys.shape[2])]
     is_masked = any(index.users for index in mask_mod.graph.find_nodes(op="placeholder")[2:4])
-    is_fused = _only_adds(score_mod) and all(user.args[1] == 0 for user in node.users)
+    is_fused = bool(node.users) and _only_adds(score_mod) and all(user.args[1] == 0 for user in node.users)
     if not (_is_scalar_code(score_mod) and _is_scalar_code(mask_mod) and (is_fused or math.prod(sizes) <= MAX_SCORES)):
         return None
     if not is_masked and node.args[4][-2] != NO_BLOCKS:  # the blocks alone say what is seen
@@ -78,10 +85,12 @@ def _spelled_out(module: fx.GraphModule, node: Any) -> list[Any] | None:
     indices = [call(torch.arange, n, dtype=torch.int32).view([-1] + [1] * (3 - dim)) for dim, n in enumerate(sizes)]
     mask, wide = mask_mod(*indices, *of_mask) if is_masked else None, torch.promote_types(like.dtype, torch.float32)
     if is_fused:
-        if any(each.op.startswith("call") for each in score_mod.graph.nodes):
-            bias = score_mod(call(torch.zeros, [1] * 4, dtype=wide), *indices, *of_scores).to(like.dtype)
+        if has_bias := any(each.op.startswith("call") for each in score_mod.graph.nodes):
+            bias = score_mod(call(torch.zeros, [1] * 4, dtype=wide), *indices, *of_scores).to(wide)
             mask = bias if mask is None else torch.where(mask, bias, -math.inf)
         mask = None if mask is None else mask[(None,) * 4].flatten(0, -4)
+        if has_bias and (dtype := traced_value(next(iter(node.users))).dtype) != wide:
+            return [tracer.create_proxy("call_function", _wide_attention, (query, key, value, mask, scale, dtype), {})]
         return [F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)]
     key, value = (x.repeat_interleave(sizes[1] // int(of_keys.shape[1]), 1) for x in (key, value))
     scores = score_mod(query.to(wide) @ key.to(wide).transpose(2, 3) * scale, *indices, *of_scores)

@@ -177,9 +177,11 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
 
     factors = [hint for hint in hints if isinstance(hint, Factor)]
     rings = [hint for hint in hints if isinstance(hint, Ring)]
-    small = [port.index for port in operands if rings and tours.is_small(port, query.ports, ranks)]
+    small = tours.small_ports(hints, query.ports, ranks)
     factors = [
-        each for each in factors if each.may_gather or all(operands[i] in each.ports or i in small for i in split)
+        each
+        for each in factors
+        if each.may_gather or all(operands[i] in each.ports or operands[i] in small for i in split)
     ]
     found = list(_following(query, factors, placements, operands))
     # A wish may move the bounds of a split that the operands already have, but not its dimension.
@@ -194,13 +196,13 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
     there_and_back, one_way = _detours(query, factors, placements, split, ranks) if split else ([], [])
     if rings:
         held = placements[: query.operands]
-        found = [each for each in found if tours.is_near(each, query.ports, ranks)]
+        found = [each for each in found if tours.is_near(each, query.ports, small)]
         # A halo wins whatever its bytes, since it also spares the work on every other rank's rows.
         halos = [each for each in found if any(isinstance(p, Halo | Overlap) for p in each.placements)]
-        found += _without_gathers(query, rings, there_and_back, placements, ranks)
+        found += _without_gathers(query, rings, there_and_back, placements, small)
         found.sort(
             key=lambda each: (
-                tours.makes_whole(each, query.ports, held, rings[0]),
+                tours.makes_whole(each, query.ports, held, rings[0], small),
                 bool(halos and each.sends),
                 cost(each),
             )
@@ -223,12 +225,12 @@ def _is_balanced(strategy: Strategy) -> bool:
 
 
 def _without_gathers(
-    query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], ranks: int
+    query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], small: list[Port]
 ) -> Iterator[Strategy]:
     """Round a ring; or on another dimension, such as attention's heads, if the results then come back."""
     yield from filter(None, (tours.round_a_ring(ring, query.ports, query.operands, placements) for ring in rings))
     for strategy in (each.strategy for each in transposes):
-        large = [at for at, port in enumerate(query.ports) if not tours.is_small(port, query.ports, ranks)]
+        large = [at for at, port in enumerate(query.ports) if port not in small]
         comes_back = all(strategy.placements[at] != strategy.settled[at] for at in large if at >= query.operands)
         if _is_balanced(strategy) and comes_back and all(isinstance(strategy.placements[at], Shard) for at in large):
             yield strategy

@@ -65,29 +65,39 @@ def in_lines(lines: Lines, ports: Sequence[Port], placements: Sequence[Placement
     return Strategy(held, held, shard.bounds, lines)
 
 
-def is_small(port: Port, ports: Sequence[Port], ranks: int) -> bool:
-    """Whether all of it is at most half a rank's shard of the op's largest tensor."""
-    return 2 * numel(port) * ranks <= max(map(numel, ports))
+def small_ports(hints: Sequence[object], ports: Sequence[Port], ranks: int) -> list[Port]:
+    """Those that may be whole: all of one is at most half a shard of the op's largest tensor. A mask does not count."""
+    if not (rings := [hint for hint in hints if isinstance(hint, Ring)]):
+        return []
+    masks = [
+        port
+        for port in ports
+        if all(isinstance(f.ports.get(port), Part) for f in (rings[0].staying, rings[0].visiting))
+    ]
+    largest = max(numel(port) for port in ports if port not in masks)
+    return [port for port in ports if 2 * numel(port) * ranks <= largest]
 
 
-def is_near(strategy: Strategy, ports: Sequence[Port], ranks: int) -> bool:
+def is_near(strategy: Strategy, ports: Sequence[Port], small: Sequence[Port]) -> bool:
     """Whether its windows are well short of the whole. A ring would hold three shards."""
-    share = max(min(3 / ranks, 0.8), 0.25)
+    share = max(min(3 / max(len(strategy.work or ()) - 1, 1), 0.8), 0.25)
     return all(
-        max(map(row_count, window.rows)) <= share * port.shape[window.dim] or is_small(port, ports, ranks)
+        max(map(row_count, window.rows)) <= share * port.shape[window.dim] or port in small
         for port, window in zip(ports, strategy.placements)
         if isinstance(window, Halo | Overlap)
     )
 
 
-def makes_whole(strategy: Strategy, ports: Sequence[Port], placements: Sequence[Placement], ring: Ring) -> bool:
+def makes_whole(
+    strategy: Strategy, ports: Sequence[Port], placements: Sequence[Placement], ring: Ring, small: Sequence[Port]
+) -> bool:
     """Whether a rank would hold all of a large tensor. The gradient of an operand that is whole anyway is excused."""
-    ranks, operands = len(strategy.work or ()) - 1, [port for port in ports if port.index < len(placements)]
+    operands = [port for port in ports if port.index < len(placements)]
     whole = {port.shape for port in operands if not is_split(placements[port.index]) and port != ring.updated}
     return any(
         (held == REPLICATE or isinstance(held, Partial))
         and (is_split(placements[port.index]) if port in operands else port.shape not in whole)
-        and not is_small(port, ports, ranks)
+        and port not in small
         for port, held in zip(ports, strategy.placements)
     )
 
@@ -97,6 +107,7 @@ def splits_worth_having(
 ) -> Iterator[tuple[Port, Shard]]:
     """Large operands that every rank reads whole, and that could be served in shards. The best dimension first."""
     ranks = len(strategy.work or ()) - 1
+    small = small_ports(hints, ports, ranks)
     split = {port: held.dim for port, held in zip(ports, strategy.placements) if isinstance(held, Shard)}
 
     def is_in_use(factor: Factor) -> bool:
@@ -104,7 +115,7 @@ def splits_worth_having(
 
     factors = [hint for hint in hints if isinstance(hint, Factor) and is_in_use(hint)]
     even = {id(each): Shard(0, even_bounds(each.extent, ranks)) for each in factors}
-    near = [each for each in factors if is_near(each.divide(even[id(each)], ports, operands), ports, ranks)]
+    near = [each for each in factors if is_near(each.divide(even[id(each)], ports, operands), ports, small)]
     roles: list[tuple[Port, Window | Part]] = [
         (port, role) for each in near for port, role in each.ports.items() if isinstance(role, Window)
     ]
@@ -113,7 +124,7 @@ def splits_worth_having(
     roles += sorted(parts, key=lambda pair: -pair[0].shape[pair[1].dim])
     for port, role in roles:
         is_whole = port.index < operands and strategy.placements[port.index] == REPLICATE
-        if is_whole and numel(port) >= WORTH_A_TOUR and not is_small(port, ports, ranks):
+        if is_whole and numel(port) >= WORTH_A_TOUR and port not in small:
             yield port, Shard(role.dim, even_bounds(port.shape[role.dim], ranks))
 
 

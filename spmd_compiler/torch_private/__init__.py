@@ -82,7 +82,7 @@ from spmd_compiler.torch_private.inductor import (
     prefers_channels_last,
     protecting_parts_of_concatenations,
 )
-from spmd_compiler.torch_private.modules import MODULE_INTERNALS, module_contents, tensor_tables
+from spmd_compiler.torch_private.modules import MODULE_INTERNALS, carry_over, module_contents, tensor_tables
 from spmd_compiler.torch_private.node_meta import (
     annotations_of,
     copy_meta,
@@ -210,6 +210,7 @@ __all__ = [
     "brief",
     "call",
     "capturing_whole_graphs",
+    "carry_over",
     "checkpoint_of",
     "chosen_timeout",
     "compiled_library",

@@ -81,6 +81,33 @@ def across_a_break_and_under_a_checkpoint():
 
 
 @scenario
+def hooks_lists_and_new_data_follow_the_weights():
+    def forward(self, x):
+        self.last.weight.data = self.last.weight.data.clamp(-0.03, 0.03)
+        return self.last(torch.conv2d(x, *self.listed))
+
+    def build():
+        model = network(forward)
+        model.listed, model.position = [model.first.weight, model.first.bias], None
+        model.last.weight.register_hook(lambda grad: grad * (grad > 0))
+        return model
+
+    model, reference = spmd_compiler.shard_weights(build(), image()), build()
+    got = train(spmd_compiler.compile(model, compile_after=9), model, adam(model))
+    torch.testing.assert_close(got, train(reference, reference, adam(reference)))
+    reference.alias = reference.last.weight.detach()[1:]
+    with pytest.raises(SpmdError, match="same memory"):
+        spmd_compiler.shard_weights(reference, image())
+
+
+@scenario
+def a_table_that_is_broadcast():
+    model, x = Net(lambda self, x: (x * 2)[self.table], table=near(40).roll(20 * dist.get_rank())), torch.randn(40, 3)
+    got = torch.compile(model, backend="spmd", options={"shard": 0, "broadcast_weights": True})(x)
+    assert torch.equal(got, model(x))
+
+
+@scenario
 def a_field_is_optimised():
     model = network(lambda self: self.last(self.first(self.position[None]).tanh()))
     reference = copy.deepcopy(model)

@@ -131,6 +131,13 @@ model = Printing()
 """
 
 
+def test_fit_names_what_it_has_assumed(dump):
+    machine, optimizer = as_json(dump, "--fit", "40GiB")["fit"]["assumed"]
+    assert "--machine" in machine and "--optimizer" in optimizer
+    told = "--machine", "h100", "--optimizer", "none", "--weights", "Sharded"
+    assert as_json(dump, "--fit", "40GiB", *told)["fit"]["assumed"] == []
+
+
 def test_fit_keeps_a_budget_across_breaks(dump):
     common = "--input", "1x3x512x512", "--dtensors"
     budget = as_json(dump, *common, "--ranks", "3", extra=PRINTING)["peak_bytes_per_rank"]

@@ -91,6 +91,8 @@ def test_the_split_starts_from_an_image_that_is_optimised(inputs):
 def test_a_penalty_on_the_weights_is_not_split():
     model = Net(lambda self: sum(x.square().sum() for x in self.parameters()), net=stack(8, 2))
     assert explain(model, mesh=2).shard == (None,)
+    small = Net(lambda self: (self.w.tanh() * 2 + 1).square(), w=nn.Parameter(torch.ones(8, 8)))
+    assert explain(small, mesh=2).shard == (None,)
 
 
 def test_whole_tensors_are_listed_with_line_and_reason():

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from far_reaching import PROGRAMS, Net, attend, data, near, warp
 from harness import inner_collectives, placements_of, simulate, tensor, trace_with_aot
+from torch.nn.attention.flex_attention import flex_attention
 
 from spmd_compiler import explain
 from spmd_compiler.local import fused_attention
@@ -129,3 +130,27 @@ def test_sampling_far_outside_thin_tiles(mode, padding, align):
 
     plan = simulate(sample, tensor(1, 1, 3, 9), tensor(1, 4, 5, 2), mesh=(3, 2), shard=(2, 3))
     assert all("Replicate" not in each for each in placements_of(plan, "aten.mul.Tensor")[0])
+
+
+AT = torch.arange(48)
+MASKS = {
+    "a float table at a tie": (lambda table: table <= 0.3, (AT[:, None] - AT).abs() / 10),
+    "the larger of two distances": (
+        lambda table: (table[:, None] - table).abs().max(-1).values <= 1,
+        torch.stack([AT // 4, AT % 4], 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_from_tables(name):
+    make, table = MASKS[name]
+    model = Net(lambda self, x: attend(x, make(self.table)), table=table)
+    plan = check(model, data(1, 1, 48, 4), mesh=(3,), shard=2, tolerance=1e-4).plan
+    assert set(inner_collectives(plan)) == {"halo"}
+
+
+@pytest.mark.slow
+def test_a_bias_of_flex_attention_is_not_rounded_to_half_precision():
+    x = torch.randn(1, 1, 300, 16).bfloat16()
+    check(lambda x: flex_attention(x, x * 0.5, x.cos(), lambda s, b, h, i, j: s + 0.3 * j), x, shard=2, tolerance=2e-2)
