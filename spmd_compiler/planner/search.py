@@ -145,7 +145,7 @@ class Search:
         return work
 
     def _estimate(self, split: Split) -> Price:
-        division = {dim: ranks for dim, ranks in zip(split.dims or (), split.mesh) if dim != WHOLE}
+        division = {dim: ranks for dim, ranks in sorted(zip(split.dims or (), split.mesh)) if dim != WHOLE}
         sizes = [division.get(dim, 1) for dim in self.dims]
         seconds = sum(
             whole * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))
