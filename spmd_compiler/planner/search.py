@@ -145,7 +145,9 @@ class Search:
         return work
 
     def _estimate(self, split: Split) -> Price:
-        division = {dim: ranks for dim, ranks in sorted(zip(split.dims or (), split.mesh)) if dim != WHOLE}
+        cuts = [(dim, ranks) for dim, ranks in zip(split.dims or (), split.mesh) if dim != WHOLE]
+        # Where all links are alike, the order of the axes must decide nothing.
+        division = dict(cuts if self.machine.spans_nodes(math.prod(split.mesh)) else sorted(cuts))
         sizes = [division.get(dim, 1) for dim in self.dims]
         seconds = sum(
             whole * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))
