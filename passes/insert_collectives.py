@@ -15,8 +15,8 @@ from collections import defaultdict
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.sharding.placements import Halo, Layout, Overlap, replicated
-from spmd_compiler.sharding.routes import find_route, route_cost
+from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Layout, Overlap, replicated, with_placement
+from spmd_compiler.sharding.routes import Step, find_route, route_cost
 
 
 def insert_collectives(program: ir.Program) -> None:
@@ -25,6 +25,14 @@ def insert_collectives(program: ir.Program) -> None:
     departures: dict[fx.Node, list[Layout]] = defaultdict(list)
     for position, value in enumerate(program.outputs):
         departures[value].append(program.departure(position))
+
+    def add(step: Step, source: fx.Node, reason: fx.Node, before: fx.Node) -> fx.Node:
+        with graph.inserting_before(before):
+            function = ir.halo_exchange if step.kind == "halo" else ir.redistribute
+            node = graph.create_node("call_function", function, (source,), name=step.kind)
+        ir.inherit(node, reason)
+        ir.set_step(node, step, ir.value_of(source))
+        return node
 
     def convert(value: fx.Node, target: Layout, reason: fx.Node, before: fx.Node) -> fx.Node:
         known, tensor = versions[value], ir.type_of(value)
@@ -38,20 +46,32 @@ def insert_collectives(program: ir.Program) -> None:
         source = min(sources, key=lambda layout: route_cost(tensor, layout, target, program.mesh))
         for step in find_route(tensor, source, target, program.mesh):
             if step.target not in known:
-                with graph.inserting_before(before):
-                    function = ir.halo_exchange if step.kind == "halo" else ir.redistribute
-                    node = graph.create_node("call_function", function, (known[step.source],), name=step.kind)
-                ir.inherit(node, reason)
-                ir.set_step(node, step, ir.value_of(value))
-                known[step.target] = node
+                known[step.target] = add(step, known[step.source], reason, before)
         return known[target]
+
+    def operand(value: fx.Node, target: Layout, op: fx.Node) -> fx.Node:
+        """A rank with no share of the op would drop its term of a bias, so then the first rank gets all of it."""
+        idling = [
+            axis
+            for axis, work in enumerate(ir.choice_of(op).work)
+            if work
+            and target[axis] == SUM
+            and work[-1]
+            and len(set(work)) < len(work)
+            and ir.layout_of(value)[axis] != REPLICATE
+        ]
+        layout = tuple(REPLICATE if axis in idling else placement for axis, placement in enumerate(target))
+        node = convert(value, layout, op, op)
+        for axis in idling:
+            node = add(Step(axis, layout, layout := with_placement(layout, axis, SUM)), node, op, op)
+        return node
 
     for node in list(graph.nodes):
         if ir.is_op(node):
             wanted = iter(ir.choice_of(node).layouts)
             node.args, node.kwargs = ir.map_arguments(
                 node,
-                lambda x, node=node, wanted=wanted: convert(x, next(wanted), node, node) if ir.is_tensor(x) else x,  # type: ignore[misc]
+                lambda x, node=node, wanted=wanted: operand(x, next(wanted), node) if ir.is_tensor(x) else x,  # type: ignore[misc]
             )
         if ir.is_tensor(node):
             versions[node][ir.layout_of(node)] = node

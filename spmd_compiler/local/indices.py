@@ -17,5 +17,5 @@ def localized(tile: Tile, dim: int, index: Tensor, wraps: bool = False) -> tuple
     size, own, index = tile.whole[dim], tile.shape[dim], index.long()
     index = torch.where(index < 0, index + size, index) if wraps else index
     local, held = tile.locate(dim, index)
-    is_wrong = ~held if tile.window(dim) else (index < 0) | (index >= size)
+    is_wrong = ~held if tile.has_window(dim) else (index < 0) | (index >= size)
     return torch.where(held, local, index % own).masked_fill(is_wrong, own + 1), held | is_wrong

@@ -49,10 +49,9 @@ class Tile:
                 return placement.rows[rank]
         return (range(self.whole[dim]),)
 
-    def window(self, dim: int) -> Rows:
-        """The same, if they are no shard but a halo or its adjoint."""
-        is_window = any(isinstance(each, Halo | Overlap) and each.dim == dim for each in self.layout)
-        return self.rows(dim) if is_window else ()
+    def has_window(self, dim: int) -> bool:
+        """Whether those rows are no shard, but a halo or its adjoint."""
+        return any(isinstance(each, Halo | Overlap) and each.dim == dim for each in self.layout)
 
     def start(self, dim: int) -> int:
         return self.rows(dim)[0].start
@@ -60,8 +59,9 @@ class Tile:
     def positions(self, dim: int, rows: torch.Tensor | None = None) -> torch.Tensor:
         """The global index of these local rows, or of all."""
         index = wide(torch.arange(self.shape[dim], device=self.device)) if rows is None else rows
-        if window := self.window(dim):
-            return torch.cat([torch.arange(span.start, span.stop, device=self.device) for span in window])[index]
+        if self.has_window(dim):
+            spans = self.rows(dim) or [range(0)]
+            return torch.cat([torch.arange(span.start, span.stop, device=self.device) for span in spans])[index]
         # Undo one split at a time. Coarse bounds are multiples of a fine period, so the fine one goes first.
         for shard, span in self._splits(dim):
             if shard.repeats > 1:
@@ -71,7 +71,7 @@ class Tile:
 
     def spans(self, dim: int) -> list[range]:
         """The same as runs of consecutive indices."""
-        spans = list(self.window(dim) or [range(self.whole[dim])])
+        spans = list(self.rows(dim)) if self.has_window(dim) else [range(self.whole[dim])]
         for shard, held in reversed(self._splits(dim)):
             spans = [
                 common
@@ -83,9 +83,9 @@ class Tile:
 
     def locate(self, dim: int, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The inverse of `positions`: the local row of each global index, and whether this rank holds it at all."""
-        if window := self.window(dim):
+        if self.has_window(dim):
             local, start = torch.full_like(index, -1), 0
-            for span in window:
+            for span in self.rows(dim):
                 local = torch.where((index >= span.start) & (index < span.stop), index + (start - span.start), local)
                 start += len(span)
             return local, local >= 0

@@ -173,12 +173,16 @@ def _on_this_rank(site: Site) -> Attention:
     query, key, value, mask = (site.args[name] for name in ("query", "key", "value", "mask"))
     dim, kernel, scale = query.ndim - 2, site.args["kernel"], site.args["scale"]
     asking, asked = site.tiles["query"], site.tiles["key"]
-    if mask is not None and (window := asked.window(dim)):
-        mask = rows.read_rows(mask, mask.ndim - 1, window)
+    if site.reaches and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys in its queries' reach
+        of_mask, last = site.tiles["mask"], mask.ndim - 1
+        if of_mask.is_cut(last):
+            mask = mask.index_select(last, of_mask.locate(last, asked.positions(dim))[0])
+        else:
+            mask = rows.read_rows(mask, last, tuple(asked.spans(dim)))
     blocks: Blocks = [(range(query.shape[dim]), [(range(key.shape[dim]), False)])]
     if site.args["is_causal"]:
         is_scattered = len(asking.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or asked.is_cut(dim))
-        if mask is None and not is_scattered:
+        if not key.shape[dim] or (mask is None and not is_scattered):
             blocks = causal_blocks(asking.spans(dim), asked.spans(dim))
         else:
             seen = additive(asking.positions(dim)[:, None] >= asked.positions(dim), query.dtype)

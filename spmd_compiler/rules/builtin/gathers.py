@@ -55,7 +55,7 @@ def gather_from_shard(site: Site) -> Tensor:
     if not site.x_tile.is_cut(dim):
         return site.run()
     index, held = localized(site.x_tile, dim, site.args["index"])
-    return site.run(index=index) if site.x_tile.window(dim) else torch.where(held, site.run(index=index), 0)
+    return site.run(index=index) if site.x_tile.has_window(dim) else torch.where(held, site.run(index=index), 0)
 
 
 @INDEXING.rule(*SCATTERS)

@@ -94,7 +94,7 @@ def _local_indices(tile: Tile, indices: Sequence[Any], wraps: bool = True) -> tu
     for dim, index in enumerate(indices):
         if index is not None and tile.is_cut(dim):
             found[dim], held = localized(tile, dim, index, wraps)
-            masks += [] if tile.window(dim) else [held.to(tile.device)]
+            masks += [] if tile.has_window(dim) else [held.to(tile.device)]
     return found, functools.reduce(torch.logical_and, masks) if masks else None
 
 
