@@ -67,6 +67,7 @@ def softmax(b, x):
 @step(1.5)
 def scan(b, x):
     dim, part = b.dim(x), b.one(0, 0, 1)
+    x = x.then(".contiguous()") if 0 in x.tensor.stride() else x  # along a stride of 0, ATen's median is garbage
     return x + b.one(
         f".{b.word('cumsum cumprod logcumsumexp')}({dim})",
         f".{b.word('cummax cummin median nanmedian mode')}({dim})[{part}]",
