@@ -137,13 +137,23 @@ def _chain_calls(nodes: Any) -> Any:
         layouts = (each.node.get_output_spec() for each in node.get_outputs())
         is_filled = not node.read_writes.reads
         is_part = any(isinstance(each, ir.NonOwningLayout) and (len(each.size) > 1 or is_filled) for each in layouts)
-        if call and (is_call or is_part):
+        if call and (is_call or is_part) and node.node is not None:  # a group of nodes takes no dependency
             name = next(iter(call.get_buffer_names()))
             node.add_fake_dep(dependencies.WeakDep(name, mutating_buf=name, is_fake=True))
         call = node if is_call else call
-    if call:
-        call.scheduler.compute_ancestors()
+    _update_ancestors(nodes)
     return nodes
+
+
+def _update_ancestors(nodes: Any) -> None:
+    """The scheduler's own method fails once it has grouped nodes, as it does a concatenation's parts on a GPU."""
+    earlier: dict[str, Any] = {}
+    for node in nodes:
+        for dependency in node.unmet_dependencies:
+            if (name := node.scheduler.name_to_buf[dependency.name].defining_op_name()) in earlier:
+                node.ancestors.add(name)
+                node.ancestors |= earlier[name].ancestors
+        earlier.update(dict.fromkeys(node.get_operation_names(), node))
 
 
 def _protect_parts(nodes: Any) -> Any:
