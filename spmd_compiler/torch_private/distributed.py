@@ -110,8 +110,9 @@ def post_messages(
     group: Any = torch._C._distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
     if batches := group._get_backend(result.device).supports_coalescing:
         group._start_coalescing(result.device)
+    posts = [[(group.send, *each) for each in sends], [(group.recv, *each) for each in receives]]
     # Gloo sends once it hears that the peer receives, and that word must not queue behind the peer's own data.
-    works = [group.recv([x], peer, 0) for x, peer in receives] + [group.send([x], peer, 0) for x, peer in sends]
+    works = [post([x], peer, 0) for side in (posts if batches else posts[::-1]) for post, x, peer in side]
     for work in [group._end_coalescing(result.device)] if batches else works:
         torch._C._distributed_c10d._register_work(result, work)
 
