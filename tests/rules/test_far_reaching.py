@@ -34,7 +34,8 @@ def test_no_rank_holds_a_whole_activation(name):
     build, shard, _ = PROGRAMS[name]
     plan = explain(*build(2048), mesh=(8,), shard=shard, strict=True, dtensors=True)
     assert not [each for each in plan.whole if " is a table" not in each.reason and "plain" not in each.reason]
-    assert name == "stored_band" or plan.peak_bytes_per_rank < 0.3 * plan.peak_bytes_one_device
+    tables = sum(each.bytes for each in plan.whole if " is a table" in each.reason)
+    assert plan.peak_bytes_per_rank - tables < 0.3 * (plan.peak_bytes_one_device - tables)
 
 
 @pytest.mark.slow
