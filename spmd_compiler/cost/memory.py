@@ -58,20 +58,24 @@ def stored_bytes(node: fx.Node) -> int:
     return local_bytes(ir.type_of(node), ir.layout_of(node)) if ir.info(node).placed else 0
 
 
+def _mask_of(op: fx.Node) -> fx.Node:
+    return op.args[3 + ATTENTION.index(op.target)]  # type: ignore[return-value]
+
+
 def _reads_in_blocks(op: fx.Node, operand: fx.Node) -> bool:
     """Of a band, attention computes only the blocks that hold it."""
     if op.target not in ATTENTION or not ir.info(op).knowledge.reaches:
         return False
-    mask = op.args[3 + ATTENTION.index(op.target)]
-    while mask is not operand and kind_of(mask) is Kind.VIEW:  # type: ignore[arg-type]
-        mask = mask.all_input_nodes[0]  # type: ignore[union-attr]
+    mask = _mask_of(op)
+    while mask is not operand and kind_of(mask) is Kind.VIEW:
+        mask = mask.all_input_nodes[0]
     return mask is operand
 
 
 def _band_bytes(op: fx.Node) -> int:
     """Of those blocks, each of which has some of the rank's queries with the keys that they see."""
-    ((_, reach),), mask = ir.info(op).knowledge.reaches, op.args[3 + ATTENTION.index(op.target)]
-    *others, queries, keys = largest_shape(ir.type_of(mask).shape, ir.layout_of(mask))  # type: ignore[arg-type]
+    ((_, reach),), mask = ir.info(op).knowledge.reaches, _mask_of(op)
+    *others, queries, keys = largest_shape(ir.type_of(mask).shape, ir.layout_of(mask))
     start, run = reach.extent // 2, min(run_length(queries), queries)
     seen = min(row_count(reach.rows(max(start - run // 2, 0), start + run // 2 + 1)), keys)
     return math.prod(others) * queries * seen * ir.result_values(op)[0].itemsize

@@ -14,6 +14,7 @@ from spmd_compiler import ir, torch_private
 from spmd_compiler.rules.registry import is_random
 
 MAX_DEPTH = 100  # of the ops that are followed
+NAMESPACES = ("aten", "prims", "spmd")  # of those ops
 
 
 class Constants:
@@ -58,6 +59,6 @@ class Constants:
 
 def _is_repeatable(node: fx.Node) -> bool:
     op = node.target
-    if not (isinstance(op, torch_private.Op) and ir.is_tensor(node)) or op.namespace not in ("aten", "prims", "spmd"):
+    if not (isinstance(op, torch_private.Op) and ir.is_tensor(node)) or op.namespace not in NAMESPACES:
         return False
     return not (is_random(op) or torch_private.is_mutable(op) or "empty" in op.__name__ or "strided" in op.__name__)

@@ -21,7 +21,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.ir.constants import Constants
+from spmd_compiler.ir.constants import NAMESPACES, Constants
 from spmd_compiler.ir.interval_arithmetic import (
     ANY,
     ARITHMETIC,
@@ -107,7 +107,7 @@ class _Question:
         if op is operator.getitem and node.args[1] == 0 and (maker := node.all_input_nodes[0]).target in EXTREMES:
             x, dim = maker.args[:2]
             return self._reduced(node, EXTREMES[maker.target], x, dim, box) or ANY  # type: ignore[arg-type]
-        name = op.overloadpacket.__name__ if isinstance(op, torch_private.Op) and op.namespace in _KNOWN else ""
+        name = op.overloadpacket.__name__ if isinstance(op, torch_private.Op) and op.namespace in NAMESPACES else ""
         # A comparison or cast of floats could come out otherwise in a compiled kernel, so it is bounded.
         may_compute = ir.value_of(node).is_floating_point() or not self.constants.is_rounded(node)
         if may_compute and (table := self.constants.value(node, SMALL_CONSTANT)) is not None:
@@ -240,9 +240,6 @@ class _Question:
         ends = np.where(least < 0, 0, least), np.where(least < 0, size, greatest)
         first, last = (np.clip(each, 0, size - 1).astype(np.int64) for each in ends)
         return self.bounds(x, (*box[:dim], (first, last), *box[end:]))
-
-
-_KNOWN = ("aten", "prims", "spmd")
 
 
 def _unreshaped(box: Box, new: Sequence[int], old: Sequence[int]) -> Box:

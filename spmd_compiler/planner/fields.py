@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import torch_private
+from spmd_compiler.planner.tables import called_name
 
 MIN_GROWTH = 3  # what a graph computes, over the size of its fields; with less, a split would save nothing
 MANY_ELEMENTS = 1 << 20  # computed by a graph that has none of the ops below
@@ -37,12 +38,11 @@ def find_field(module: fx.GraphModule, examples: Sequence[Any], weights: Collect
             return None
     samples = {graph.output_node()}
     for node in reversed(graph.nodes):
-        name = getattr(node.target, "__name__", str(node.target))
         if node in samples:
-            samples.update(node.all_input_nodes[:1] if _LAYERS.search(name) else node.all_input_nodes)
+            samples.update(node.all_input_nodes[:1] if _LAYERS.search(called_name(node)) else node.all_input_nodes)
     sizes = {at: _size(placeholders[at]) for at in sorted(weights) if placeholders[at] in samples}
     computed = sum(map(_size, filter(_is_computed, graph.nodes)))
-    names = (getattr(node.target, "__name__", str(node.target)) for node in graph.nodes if node.op.startswith("call"))
+    names = map(called_name, graph.nodes)
     if computed < MANY_ELEMENTS and not any(map(_ON_SAMPLES.search, names)):  # such as a penalty, or a figure to log
         return None
     largest = max(sizes, key=sizes.__getitem__, default=None)

@@ -32,12 +32,12 @@ class Table:
     tensor: weakref.ref[torch.Tensor] = field(repr=False, compare=False)
 
 
-def _name(node: fx.Node) -> str:
+def called_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
 
 
 def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
-    name = _name(node)
+    name = called_name(node)
     if _SAMPLES.search(name):
         leaves = torch_private.pytree.tree_leaves((node.args[1 if "grid" in name else 3 :], node.kwargs))
         yield from (each for each in leaves if isinstance(each, fx.Node))
@@ -50,8 +50,8 @@ def find_tables(module: fx.GraphModule, examples: Sequence[Any], weights: Contai
     """Their positions among the inputs of a Dynamo graph. Arguments are data, and what is trained keeps changing."""
     reached = {argument for node in module.graph.nodes for argument in _index_arguments(node)}
     for node in reversed(module.graph.nodes):
-        written = node.all_input_nodes[:1] if _name(node) == "setitem" or _name(node).endswith("_") else []
-        if (node in reached and not _UNBOUNDED.search(_name(node))) or not reached.isdisjoint(written):
+        written = node.all_input_nodes[:1] if called_name(node) == "setitem" or called_name(node).endswith("_") else []
+        if (node in reached and not _UNBOUNDED.search(called_name(node))) or not reached.isdisjoint(written):
             reached.update(node.all_input_nodes)
     return tuple(
         at
