@@ -273,10 +273,10 @@ class _Rank:
         backward = ir.is_backward(node)
 
         def run(op: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> torch.Tensor:
-            if x.is_cpu and self.wiring.staging:
-                return run(op, x.to(self.wiring.staging), *args).cpu()
             if (narrow := self.program.narrow_sum_type(node)) and x.dtype != narrow:
                 return run(op, x.to(narrow), *args).to(x.dtype)
+            if self.wiring.staging and x.device.type != self.wiring.staging.type:
+                return run(op, x.contiguous().to(self.wiring.staging), *args).to(x.device)
             # Reading a tangent is what holds a collective in the backward.
             start = [self.values[tangent] for tangent in self.program.tangents[:1] if backward]
             after = [self.chain_ends[backward]] if backward in self.chain_ends else start

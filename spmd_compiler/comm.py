@@ -129,6 +129,7 @@ class _Call:
             nccl.request_launch_order()
             self.wire = torch.device("cuda", self.gpus[whole["gpu"]][0])
             self.world.adopt_gpu(self.wire)
+            self.world.links.note_use(self.channel, self.wire)
             self.device = self.wire if whole["device"] == "cuda" else torch.device(whole["device"])
             if self.spans_group:
                 with self.channel.communicating([self.group]):
@@ -161,7 +162,7 @@ class _Call:
             for function, wire, peer in messages:
                 if not wire.numel():
                     continue
-                data = wire.view(-1).view(torch.uint8)
+                (data,) = torch_private.unowned_parts(wire.view(-1).view(torch.uint8), [wire.nbytes])
                 if function is not dist.broadcast and self.spans_group:  # alone, each pair would get a communicator
                     dist.batch_isend_irecv([dist.P2POp(function, data, peer, self.group)])[0].wait()
                 elif work := function(data, peer, group=self.group):

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.options.machines import machine_for
+from spmd_compiler.options.machines import preset_for
 from spmd_compiler.sharding.routes import ring_passes
 
 TRIALS = 5
@@ -64,6 +64,16 @@ class Bench:
             for shape in ((1, channels, side, side), (channels, channels, 3, 3))
         )
         return 2 * weight.numel() * side**2 / self.seconds(lambda: torch.conv2d(x, weight, padding=1))
+
+    def product_flops(self, dtype: torch.dtype) -> float:
+        """Torch leaves TF32 off for products."""
+        x = torch.randn(4096, 4096, dtype=dtype, device=self.device)
+        return 2 * len(x) ** 3 / self.seconds(lambda: x @ x)
+
+    def launch_overhead(self) -> float:
+        """A GPU keeps up with kernels this small, so their time is the host's."""
+        x = torch.zeros(1, device=self.device)
+        return self.seconds(lambda: x + x)
 
     def memory_bandwidth(self) -> float:
         x, y, out = torch.ones(3, 1 << (26 if self.on_gpu else 24), device=self.device)
@@ -112,6 +122,9 @@ def measure(device: torch.device) -> Figures:
     bench, ranks = Bench(device), dist.get_world_size() if dist.is_initialized() else 1
     size = bench.ranks_per_node() if ranks > 1 else 1
     figures: Figures = {"flops": bench.flops(), "memory_bandwidth": bench.memory_bandwidth()}
+    if bench.on_gpu:
+        figures["float32_flops"], figures["float64_flops"] = map(bench.product_flops, (torch.float32, torch.float64))
+        figures["launch_overhead"] = bench.launch_overhead()
     grid = torch.arange(ranks).view(-1, size)
     if size > 1:
         within = _own_group(grid)
@@ -126,7 +139,7 @@ def measure(device: torch.device) -> Figures:
     rounded = {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in figures.items()}
     if bench.on_gpu:
         rounded["memory"] = f"{bench.smallest_memory()}MiB"
-    return {"preset": machine_for(device).name, **rounded}
+    return {"preset": preset_for(device), **rounded}
 
 
 def render(figures: Figures) -> str:

@@ -51,10 +51,12 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
     with channel.turns.taking():
         with agreement.sharing_failure(channel, "shard the weights", parsed.timeout), channel.compiling():
             dtensors.check_meshes(mesh, parsed.mesh, given)
-            shape, choice = weight_layouts.choose(root, inputs, _for_planning(parsed, mesh))
+            planning = process_groups.with_one_machine(_for_planning(parsed, mesh), channel)
+            shape, choice = weight_layouts.choose(root, inputs, planning)
             _refuse_aliases(choice)
         _agree(channel, shape, choice, parsed)
-        mesh = mesh or init_device_mesh(_device_type(tensors), shape)
+        with join_world().making_groups():
+            mesh = mesh or init_device_mesh(_device_type(tensors), shape)
         new = _divided(root, choice, mesh, parsed.broadcast_weights)
         _replace(root, lambda x: new.get(id(x), x))
     return model

@@ -113,6 +113,7 @@ def _compile_graph(
         if roles.main is not None and not (is_fragment or has_compiled):
             inputs.check_shard(examples[roles.main].shape, options.shard)
         channel = join_world().channel_of(options.mesh)
+        options = process_groups.with_one_machine(options, channel)
         inputs.specialize_sizes(module, examples)
         spell_out_flex_attention(module)
         roles = inputs.classify_inputs(module, examples)

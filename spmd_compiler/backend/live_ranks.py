@@ -40,7 +40,7 @@ class LiveTeam(Team):
     def __init__(self, options: Options, world: World) -> None:
         self.world, self.channel = world, world.channel_of(options.mesh)
         process_groups.check_rank_count(options)
-        super().__init__(options, len(self.channel.members))
+        super().__init__(process_groups.with_one_machine(options, self.channel), len(self.channel.members))
         self.identity: Header = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
         self.opening: Callable[[], None] | None = None  # what is due before the call's first op or fragment
 

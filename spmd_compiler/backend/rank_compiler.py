@@ -10,10 +10,11 @@ from typing import Any
 import sympy
 from torch import fx
 
-from spmd_compiler import torch_private
+from spmd_compiler import ir, torch_private
 from spmd_compiler.backend import cache_keys, inductor_forms, plan_records
 from spmd_compiler.backend.plan_records import PlanRecord
 from spmd_compiler.cost.memory import MAX_SHARED_READS
+from spmd_compiler.cost.op_kinds import tf32_settings
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
 from spmd_compiler.options.parse import Options
@@ -41,7 +42,8 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
     chosen = (
         options.shard,
         options.strict,
-        options.machine,
+        options.machine_on(ir.device_of(map(torch_private.traced_value, module.graph.nodes))),
+        tf32_settings(),
         options.memory_budget,
         options.frugal,
         options.kernels,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -65,6 +66,18 @@ def kind_of(node: fx.Node) -> Kind:
     ):
         return Kind.FUSED
     return _BY_COST.get(cost, Kind.KERNEL)
+
+
+def tf32_settings() -> tuple[bool, bool]:
+    """Whether torch lets a GPU round float32 to TF32 in convolutions, as by default, and in products."""
+    backends: Any = torch.backends
+    return backends.cudnn.conv.fp32_precision == "tf32", backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def uses_tf32(node: fx.Node) -> bool:
+    if node.target in (aten.convolution.default, aten.convolution_backward.default):
+        return tf32_settings()[0]
+    return _cost(node) is Cost.PRODUCT and tf32_settings()[1]
 
 
 def operations(node: fx.Node) -> float:

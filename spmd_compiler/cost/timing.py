@@ -13,7 +13,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost import topology
-from spmd_compiler.cost.op_kinds import Kind, kind_of, operations
+from spmd_compiler.cost.op_kinds import Kind, kind_of, operations, uses_tf32
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.factors import Tour
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
@@ -154,7 +154,7 @@ def whole_seconds(node: fx.Node, machine: Machine) -> float:
     traffic = sum(tensor.nbytes for tensor in (*map(ir.type_of, ir.operands_of(node)), *results))
     if kind is not Kind.KERNEL:
         return traffic / FUSED_OPS / machine.memory_bandwidth
-    return max(operations(node) * results[0].dtype.itemsize / 4 / machine.flops, traffic / machine.memory_bandwidth)
+    return max(operations(node) / machine.rate(results[0].dtype, uses_tf32(node)), traffic / machine.memory_bandwidth)
 
 
 def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,6 +14,8 @@ from spmd_compiler.sharding.placements import Overlap, Shard, TensorType
 from spmd_compiler.sharding.routes import Step, exchange_of, gathers_pairwise, ring_passes, sent_bytes_by_rank
 
 BETWEEN_NEIGHBOURS = ("halo", "ring")
+# From NCCL's src/graph/paths.cc: the bytes a second that it expects of a channel, and the peers that can share one.
+CHANNEL_BANDWIDTH, PEERS_PER_CHANNEL, CHANNELS = 14e9, 8, 32
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def price(kind: str, group: Group, machine: Machine) -> Price:
     if not _crosses(group, machine):
         return Price(_latency(kind, group, machine), ring_passes(kind, group.size) / machine.link_bandwidth)
     sent = np.full(group.ranks, ring_passes(kind, group.size))
-    return _priced(kind, group, machine, sent, _share_leaving(kind, group, machine))
+    return _priced(kind, group, machine, sent, _share_leaving(kind, group, machine), _share_of_peer(kind, group))
 
 
 def step_price(kind: str, tensor: TensorType, step: Step, mesh: tuple[int, ...], machine: Machine) -> Price:
@@ -66,8 +68,11 @@ def _step_price(kind: str, tensor: TensorType, step: Step, mesh: tuple[int, ...]
     group, sent = Group.along(mesh, (step.axis,)), sent_bytes_by_rank(tensor, step, mesh).ravel()
     if kind == "all_gather" and isinstance(step.before, Shard) and gathers_pairwise(step.before):
         kind = "all_to_all"
-    leaving = _rows_leaving(step, group, machine) if kind == "halo" else _share_leaving(kind, group, machine)
-    return _priced(kind, group, machine, ring_passes(kind, group.size) * sent / max(sent.max(), 1), leaving)
+    if kind == "halo":
+        shares = _shares_of_rows(step, group, machine)
+    else:
+        shares = _share_leaving(kind, group, machine), _share_of_peer(kind, group)
+    return _priced(kind, group, machine, ring_passes(kind, group.size) * sent / max(sent.max(), 1), *shares)
 
 
 @lru_cache(maxsize=256)
@@ -81,14 +86,33 @@ def bucket_price(ranks: int, machine: Machine) -> Price:
     return Price(2 * within.latency + between.latency, within.wire + between.wire / size, between.by_node / size)
 
 
-def _priced(kind: str, group: Group, machine: Machine, sent: np.ndarray, leaving: np.ndarray) -> Price:
+def _priced(kind: str, group: Group, machine: Machine, sent: np.ndarray, leaving: np.ndarray, of_peer: float) -> Price:
     """A node's ranks share its links, and one rank's message takes only one. Inner links work meanwhile."""
     assert machine.ranks_per_node and machine.network_bandwidth
     outgoing = sent * leaving
     by_node = np.add.reduceat(outgoing, np.arange(0, group.ranks, machine.ranks_per_node))
     between = max(by_node.max() / (machine.network_links or 1), outgoing.max()) / machine.network_bandwidth
     wire = max(between, (sent - outgoing).max() / machine.link_bandwidth)
+    if machine.has_gpus:
+        wire = max(wire, of_peer / (channels_per_peer(group.size, machine.network_bandwidth) * CHANNEL_BANDWIDTH))
     return Price(_latency(kind, group, machine), float(wire), by_node)
+
+
+def channels_per_peer(ranks: int, network_bandwidth: float) -> int:
+    """For sends in a communicator that spans nodes. NCCL gives every peer, also in the node, those of the worst.
+
+    It takes enough to fill a link of the network, and then halves them until all peers could send at once.
+    """
+    channels = 1 << (math.ceil(network_bandwidth / CHANNEL_BANDWIDTH) - 1).bit_length()
+    while channels > 1 and channels * math.ceil(ranks / PEERS_PER_CHANNEL) > CHANNELS:
+        channels //= 2
+    return channels
+
+
+def _share_of_peer(kind: str, group: Group) -> float:
+    """Of what the busiest rank sends point to point, the share that one peer gets. Collectives use all channels."""
+    peers = {"ring": 1, "halo": min(group.size - 1, 2), "all_to_all": group.size - 1}.get(kind)
+    return 1 / peers if peers else 0
 
 
 def _latency(kind: str, group: Group, machine: Machine) -> float:
@@ -137,19 +161,21 @@ def _share_leaving(kind: str, group: Group, machine: Machine) -> np.ndarray:
     return 1.0 * _is_elsewhere(group, per_node, (places + 1) % group.size - places)
 
 
-def _rows_leaving(step: Step, group: Group, machine: Machine) -> np.ndarray:
-    """The same for an exchange of rows, whose peers may lie anywhere on the axis."""
+def _shares_of_rows(step: Step, group: Group, machine: Machine) -> tuple[np.ndarray, float]:
+    """`_share_leaving` and `_share_of_peer` for an exchange of rows, whose peers may lie anywhere on the axis."""
     exchange, per_node = exchange_of(step.before, step.after), machine.ranks_per_node
     assert exchange and per_node
     sent = np.zeros(group.size)
+    by_pair: Counter[tuple[int, int]] = Counter()
     nearby: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(group.size))  # by distance: each sender's rows
     for reader, pieces in enumerate(exchange.pieces):
         for piece in pieces:
             if piece.owner is not None and piece.owner != reader:
                 sender, peer = (reader, piece.owner) if isinstance(step.before, Overlap) else (piece.owner, reader)
                 sent[sender] += len(piece.rows)
+                by_pair[sender, peer] += len(piece.rows)
                 if abs(peer - sender) * group.stride < per_node:
                     nearby[peer - sender][sender] += len(piece.rows)
     places = group.places
     staying = sum(rows[places] * ~_is_elsewhere(group, per_node, distance) for distance, rows in nearby.items())
-    return 1 - staying / np.maximum(sent, 1)[places]
+    return 1 - staying / np.maximum(sent, 1)[places], max(by_pair.values(), default=0) / max(sent.max(), 1)

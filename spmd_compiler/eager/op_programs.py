@@ -18,7 +18,6 @@ from spmd_compiler.eager.op_calls import OpCall
 from spmd_compiler.eager.values import Geometry
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
-from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_swaps
@@ -137,7 +136,7 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
     expected += [signature.inputs[at] for at in signature.written]
     with torch_private.as_at_top_level():
         module = _trace(request, options)
-        machine = options.machine or machine_for(ir.device_of(map(ir.value_of, module.graph.nodes)))
+        machine = options.machine_on(ir.device_of(map(ir.value_of, module.graph.nodes)))
         program = ir.Program(module, cache.mesh, cache, [], {}, set(), None, machine, {}, is_one_op=True)
         program.arrivals.update(zip(module.graph.find_nodes(op="placeholder"), map(ir.Edge, request.layouts)))
         program.departures.update(dict.fromkeys(range(len(expected)), ir.Edge(whole)))

@@ -18,12 +18,13 @@ import torch.nn.functional as F
 
 from spmd_compiler import torch_private
 from spmd_compiler.local import rows
-from spmd_compiler.local.memory_order import in_order
+from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.sharding.reach import Reach, run_length
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 TOKENS_FIRST = (0, 2, 1, 3)  # the efficient backward takes its forward's result to lie so, whatever its strides say
+ALIGNMENT = 16  # bytes, which the kernels of a GPU load at a time
 Blocks = Sequence[tuple[range, Sequence[tuple[range, bool]]]]
 """Runs of a rank's queries, each with the runs of its keys that they see, and whether they see only a triangle."""
 KERNELS = {
@@ -104,8 +105,10 @@ class Attention:
         spans = {"query": queries, "key": keys, "value": keys}
         tensors = {name: _prepared(rows.take(getattr(self, name), 2, span), kernel) for name, span in spans.items()}
         mask = None if self.mask is None else self._mask(queries, keys)
-        if mask is not None and kernel == "efficient":  # its rows must be aligned
-            mask = F.pad(mask, [0, -len(keys) % 16]).contiguous()[..., : len(keys)]
+        if mask is not None and kernel != "cpu":
+            # Always a copy with aligned rows, since a rank's part of the user's mask may start at any address.
+            mask = F.pad(mask, [0, ALIGNMENT - len(keys) % ALIGNMENT]).contiguous()[..., : len(keys)]
+        if mask is not None and kernel == "efficient":
             mask = mask.expand(*self.query.shape[:2], len(queries), -1)
         options = {"dropout_p": 0.0, "is_causal": is_causal, "scale": self.scale, "attn_bias": mask, "attn_mask": mask}
         return kernel, tensors | options
@@ -127,7 +130,7 @@ class Attention:
         # Kernels read their generator's state only with dropout.
         state = grad.new_empty([2], dtype=torch.uint64) if kernel == "flash" else grad.new_empty([], dtype=torch.int64)
         arguments |= dict.fromkeys(("grad_out", "grad_out_"), _prepared(grad, kernel))
-        arguments |= {"out": _prepared(result, kernel), "logsumexp": sums.contiguous()}
+        arguments |= {"out": _prepared(result, kernel), "logsumexp": _aligned(sums.contiguous())}
         arguments |= {"philox_seed": state, "philox_offset": state, "grad_input_mask": [True, True, True, False]}
         arguments |= {"cum_seq_q": None, "cum_seq_k": None, "max_q": len(queries), "max_k": len(keys)}
         gradients = torch_private.call(KERNELS[kernel][1], arguments)
@@ -177,7 +180,15 @@ def reached_blocks(queries: range, keys: Sequence[range], reach: Reach) -> Block
 
 def _prepared(x: Tensor, kernel: str) -> Tensor:
     x = rows.pad(x, 3, 0, -x.shape[3] % 8) if kernel == "flash" else x
-    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+    return _aligned(x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """A slice, or a tensor that has travelled behind others, may start anywhere."""
+    if not x.is_cuda or x.storage_offset() * x.itemsize % ALIGNMENT == 0:
+        return x
+    order = dim_order(x)
+    return rows.unpack(F.pad(rows.pack([x], order, x), [0, 1]), [x.shape], order)[0]  # Inductor would drop a clone
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

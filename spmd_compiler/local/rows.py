@@ -74,6 +74,21 @@ def add_at(x: torch.Tensor, dim: int, start: int, term: torch.Tensor) -> torch.T
     return put_at(x, dim, start, take(x, dim, range(start, start + term.shape[dim])) + term)
 
 
+def add_all_at(x: torch.Tensor, dim: int, terms: Sequence[tuple[int, torch.Tensor]]) -> torch.Tensor:
+    """`add_at` for each start and term. On a GPU, two equal terms that lie apart, as a halo's do, take one kernel."""
+    if x.is_cuda and len(terms) == 2:
+        (start, first), (other, second) = terms
+        if (size := first.shape[dim]) == second.shape[dim] <= other - start:
+            # Only with an affine index does Inductor see that each element is read where it is written.
+            sides, within = (torch.arange(count, device=x.device) for count in (2, size))
+            index = [*[None] * dim, (start + (other - start) * sides[:, None] + within).flatten()]
+            total = torch.ops.aten.index(x, index) + join([first, second], x, dim)
+            return torch.ops.aten.index_put(x, index, total)
+    for start, term in terms:
+        x = add_at(x, dim, start, term)
+    return x
+
+
 def add_rows(
     terms: Sequence[tuple[range, torch.Tensor]],
     like: torch.Tensor,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ class Machine:
     """One rank's sustained rates. Without `ranks_per_node`, all links are alike."""
 
     name: str
-    flops: float  # per second, in float32
+    flops: float  # per second, in float32, with TF32 on a GPU
     memory_bandwidth: float  # bytes per second
     link_bandwidth: float  # bytes per second to other ranks of its node
     latency: float  # seconds for a collective between two of those
@@ -29,10 +30,20 @@ class Machine:
     network_bandwidth: float | None = None  # bytes per second that one link carries out of a node
     network_links: int | None = None  # of a node, which its ranks share; by default 1
     network_latency: float | None = None  # between two nodes; by default `latency`
+    float32_flops: float | None = None  # without TF32; by default `flops`
+    float64_flops: float | None = None  # by default half of `flops`
+    launch_overhead: float = 0  # seconds that the host needs to start a kernel on its GPU
+    message_overhead: float = 0  # likewise, to start and await a collective
 
     @property
     def has_gpus(self) -> bool:
         return not self.name.startswith("cpu")
+
+    def rate(self, dtype: torch.dtype, tf32: bool) -> float:
+        """Operations per second in this type. `tf32` says whether float32 may be rounded to that."""
+        rate = self.flops * 4 / (real := dtype.to_real()).itemsize
+        limit = {torch.float32: None if tf32 else self.float32_flops, torch.float64: self.float64_flops}.get(real)
+        return min(rate, limit or rate) / (1 + dtype.is_complex)
 
     def spans_nodes(self, ranks: int) -> bool:
         return ranks > (self.ranks_per_node or ranks)
@@ -47,26 +58,52 @@ class Machine:
         return size if 1 < size < ranks and ranks % size == 0 else None
 
 
+# Three quarters of the data sheets' peaks without TF32. The host's times are estimates for a server's core.
+_HOST: dict[str, Any] = {"launch_overhead": 10e-6, "message_overhead": 80e-6}
+_A100 = {"float32_flops": 15e12, "float64_flops": 15e12, **_HOST}
+_H100 = {"float32_flops": 50e12, "float64_flops": 50e12, **_HOST}
 PRESETS = {
     machine.name: machine
     for machine in (
         Machine("cpu", 60e9, 10e9, 1e9, 300e-6),
-        Machine("nvlink", 80e12, 1.5e12, 200e9, 10e-6, 80 << 30),
-        Machine("infiniband", 80e12, 1.5e12, 20e9, 20e-6, 80 << 30),
-        Machine("a100-cluster", 80e12, 1.5e12, 200e9, 10e-6, 80 << 30, 8, 20e9, 8, 20e-6),
+        Machine("nvlink", 80e12, 1.5e12, 200e9, 10e-6, 80 << 30, **_A100),
+        Machine("infiniband", 80e12, 1.5e12, 20e9, 20e-6, 80 << 30, **_A100),
+        Machine("a100-cluster", 80e12, 1.5e12, 200e9, 10e-6, 80 << 30, 8, 20e9, 8, 20e-6, **_A100),
         # The same shares of the data sheet's peaks as for the A100.
-        Machine("h100", 250e12, 2.5e12, 300e9, 10e-6, 80 << 30),
-        Machine("h100-cluster", 250e12, 2.5e12, 300e9, 10e-6, 80 << 30, 8, 40e9, 8, 20e-6),
+        Machine("h100", 250e12, 2.5e12, 300e9, 10e-6, 80 << 30, **_H100),
+        Machine("h100-cluster", 250e12, 2.5e12, 300e9, 10e-6, 80 << 30, 8, 40e9, 8, 20e-6, **_H100),
     )
 }
+CLUSTERS = {"nvlink": "a100-cluster", "h100": "h100-cluster"}
+FAST_CHIPS = (9, 10)  # compute capabilities: the H100's generation and the B200's
 FIGURES = [field.name for field in dataclasses.fields(Machine)][1:]
 COUNTS = ("ranks_per_node", "network_links")
 MAX_COUNT = 1 << 20
 MAX_SECONDS = 1e30  # for one byte, operation or collective, so that no predicted time overflows
 
 
+def preset_for(device: torch.device) -> str:
+    """The nearest for one node of such devices."""
+    if device.type in ("cpu", "meta"):
+        return "cpu"
+    return "h100" if _is_present(device) and torch.cuda.get_device_capability(device)[0] in FAST_CHIPS else "nvlink"
+
+
 def machine_for(device: torch.device) -> Machine:
-    return PRESETS["cpu" if device.type in ("cpu", "meta") else "nvlink"]
+    """With the device's kind and memory, and the nodes that the launcher tells of."""
+    name = preset_for(device)
+    if not _is_present(device):
+        return PRESETS[name]
+    figures: dict[str, Any] = {"memory": torch.cuda.get_device_properties(device).total_memory}
+    ranks, size = (int(os.environ.get(each) or 0) for each in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    if 0 < size < ranks:  # with a link for each GPU, as in the presets
+        name, figures = CLUSTERS[name], figures | {"ranks_per_node": size, "network_links": size}
+    return dataclasses.replace(PRESETS[name], **figures)
+
+
+def _is_present(device: torch.device) -> bool:
+    """A plan may be for fake tensors on a GPU that this machine lacks."""
+    return device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
 
 
 def bare(name: object) -> str:
@@ -109,7 +146,7 @@ def _figure(name: str, value: Any) -> float:
         if isinstance(value, bool) or not (1 <= number <= MAX_COUNT and number.is_integer()):
             raise SpmdError(f"The machine's {name}={value!r} must be a whole number, from 1 to {MAX_COUNT:,}.")
         return int(number)
-    is_time = name.endswith("latency")
+    is_time = name.endswith(("latency", "overhead"))
     if not (0 < number < math.inf or (is_time and number == 0)):
         raise SpmdError(f"The machine's {name}={value!r} must be a positive number, in seconds, bytes and operations.")
     if (number if is_time else 1 / number) > MAX_SECONDS:

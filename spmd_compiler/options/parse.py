@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import parse_size
-from spmd_compiler.options.machines import Machine, bare, parse_machine
+from spmd_compiler.options.machines import Machine, bare, machine_for, parse_machine
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 14
@@ -57,6 +57,14 @@ class Options:
     sharded_weights: bool = False  # likewise, as if `shard_weights` had been called
     frugal: bool = False  # whether the graph shares `memory_budget` with others
     gradient_dtype: torch.dtype | None = None  # in which the weights' gradients are summed, if narrower than float32
+    agree_on_machine: Callable[[Machine], Machine] | None = None  # real ranks may see different ones, but plan for one
+
+    def machine_on(self, device: torch.device) -> Machine:
+        """The one to plan for, if the tensors are on this device."""
+        machine = self.machine or machine_for(device)
+        if self.agree_on_machine and not self.machine and machine.has_gpus:
+            machine = self.agree_on_machine(machine)
+        return replace(machine, launch_overhead=0, message_overhead=0) if self.cuda_graphs else machine
 
     def describe(self, ranks: int) -> str:
         """Those that all ranks must share. `ranks` is the size of the default mesh."""

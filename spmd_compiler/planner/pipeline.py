@@ -12,7 +12,6 @@ from torch import fx
 
 from spmd_compiler import ir, rules, torch_private
 from spmd_compiler.cost.memory import peak_bytes
-from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
 from spmd_compiler.passes.bucket_gradients import bucket_gradients
@@ -79,7 +78,7 @@ class Planner:
         self.aliases = aliases
         self._reaches: dict[str, Reaches] = {}
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
-        self.machine = options.machine or machine_for(ir.device_of(map(ir.value_of, joint.graph.nodes)))
+        self.machine = options.machine_on(ir.device_of(map(ir.value_of, joint.graph.nodes)))
         self._search_from = functools.cache(self._new_search)
 
     def _main_input(self, joint: fx.GraphModule, from_weight: bool) -> fx.Node | None:

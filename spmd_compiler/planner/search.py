@@ -17,7 +17,7 @@ import sympy
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.cost import overlap, timing, topology
+from spmd_compiler.cost import host, overlap, timing, topology
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.cost.whole_tensors import has_undivided_activation
 from spmd_compiler.ir.fallbacks import find_fallbacks
@@ -51,6 +51,7 @@ class _Probe:
     messages: Counter[str]
     bytes: Counter[str]
     fallbacks: float
+    launches: int
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Search:
             excess = max(peak_bytes(program) - machine.memory, 0) if machine.memory else 0
             seconds = timing.compute_seconds(program, machine)[0] + timing.communication_seconds(program, machine)
             seconds -= overlap.hidden_seconds(program, machine)
+            seconds = _beside(seconds, host.host_seconds(program, machine))
             moves = [list(_moved(split, program, axis)) for axis in range(len(split.mesh))]
             self._outcomes[split] = _Outcome((_flaws(program), excess, _rounded(seconds)), moves)
         return self._outcomes[split]
@@ -163,12 +165,19 @@ class Search:
                 others = ungathered if kind == "all_gather" else total // ranks
                 size = probe.bytes[kind] / count * growth.get(kind, 2 - 2 / ranks) / others
                 seconds += count * topology.price(kind, group, self.machine).seconds(size, self.machine)
+        rounds = sum(self._probes[dim].messages.total() for dim in division)
+        seconds = _beside(seconds, host.seconds_for(self._probes[self.dims[0]].launches, rounds, self.machine))
         return sum(self._probes[dim].fallbacks for dim in division), _rounded(seconds)
 
 
 def _flaws(program: ir.Program) -> float:
     """Each fallback counts in full. A large activation that some axis does not divide counts as less than one."""
     return len(find_fallbacks(program)) + 0.1 * has_undivided_activation(program)
+
+
+def _beside(device: float, host: float) -> float:
+    """The seconds of a step in which both work at once. The faster one only breaks ties."""
+    return max(device, host) + 1e-3 * min(device, host)
 
 
 def _rounded(seconds: float) -> float:
@@ -196,7 +205,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
             counts[message.kind] += 1
             sizes[message.kind] += message.bytes
     work = {key: (sum(seconds for seconds, _ in each), max(each)[1]) for key, each in parts.items()}
-    return _Probe(work, counts, sizes, _flaws(program))
+    return _Probe(work, counts, sizes, _flaws(program), host.op_launches(program))
 
 
 def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:

@@ -100,6 +100,7 @@ class Plan:
     hidden_seconds: float = 0.0  # of `communication_seconds`, those during which a rank computes
     exposed_seconds: float = field(init=False)  # the others
     network_bytes_by_node: tuple[int, ...] = ()  # that each sends to other nodes, if the machine has nodes
+    host_seconds: float = 0.0  # to launch a step on a GPU, which works meanwhile
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "exposed_seconds", max(self.communication_seconds - self.hidden_seconds, 0.0))

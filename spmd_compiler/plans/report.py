@@ -100,6 +100,7 @@ def summary_rows(plan: Plan) -> Rows:
             f"communicating, of which {_milliseconds(plan.hidden_seconds)} hidden and "
             f"{_milliseconds(plan.exposed_seconds)} exposed (machine: {plan.machine.name})",
         ),
+        *_host_rows(plan),
         *_network_rows(plan),
         ("load balance", f"{plan.balance:.0%} (a rank's mean work, against waiting for the slowest at each op)"),
         (
@@ -123,6 +124,12 @@ def _optimizer_note(plan: Plan) -> str:
     if plan.optimizer_bytes:
         return f"; {format_size(plan.optimizer_bytes)} of a rank's is the optimizer's state"
     return f"; Adam adds {format_size(2 * plan.trained_bytes_per_rank)}" * bool(plan.trained_bytes)
+
+
+def _host_rows(plan: Plan) -> list[tuple[str, str]]:
+    is_bound = plan.host_seconds > plan.compute_seconds + plan.exposed_seconds
+    remedy = ', so the GPU waits for it; mode="reduce-overhead" replays the launches instead' * is_bound
+    return [("host", f"{_milliseconds(plan.host_seconds)} launching{remedy}")] if plan.host_seconds else []
 
 
 def _network_rows(plan: Plan) -> Rows:

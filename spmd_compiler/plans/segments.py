@@ -58,6 +58,7 @@ def summarize_runs(team: RecordingTeam) -> Plan:
         compute_seconds=seconds,
         communication_seconds=sum(part.communication_seconds for part in parts),
         hidden_seconds=sum(part.hidden_seconds for part in parts),
+        host_seconds=sum(part.host_seconds for part in parts),
         network_bytes_by_node=tuple(map(sum, zip(*(part.network_bytes_by_node for part in parts)))),
         balance=sum(part.balance * part.compute_seconds for part in parts) / seconds if seconds else 1.0,
         cache=CacheFigures(sum(each.hits for each in caches.values()), sum(each.misses for each in caches.values())),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import fx
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.cost import memory, overlap, timing
+from spmd_compiler.cost import host, memory, overlap, timing
 from spmd_compiler.cost.whole_tensors import LISTED_SHARE, find_whole
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
@@ -46,6 +46,7 @@ def summarize(program: ir.Program) -> Plan:
         communication_seconds=timing.communication_seconds(program, machine),
         hidden_seconds=overlap.hidden_seconds(program, machine),
         network_bytes_by_node=tuple(timing.network_bytes_by_node(program, machine)),
+        host_seconds=host.host_seconds(program, machine),
         balance=mean / slowest if slowest else 1.0,
         cache=CacheFigures(program.cache.hits, program.cache.misses),
         fallbacks=tuple(find_fallbacks(program)),

@@ -125,8 +125,7 @@ def instance_of(weights: Sequence[torch.Tensor]) -> int:
 def broadcast(weights: Sequence[torch.Tensor], position: MeshPosition, channel: Channel, timeout: float | None) -> None:
     with channel.communicating(position.every_group, timeout):
         for weight in weights:
-            staging = position.wiring.staging if weight.is_cpu else None
-            dense = weight.data.to(staging or weight.device).contiguous()
+            dense = weight.data.to(position.wiring.staging or weight.device).contiguous()
             for axis, size in enumerate(position.shape):
                 if size > 1 and dense.numel():
                     dist.broadcast(dense.view(-1).view(torch.uint8), group=position.groups[axis,], group_src=0)

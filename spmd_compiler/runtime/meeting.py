@@ -66,6 +66,8 @@ class Channel:
         self.last_full_meeting = 0
         self.failures = 0  # how many errors all ranks have learnt of
         self.broken: str | None = None
+        self.proposals: dict[str, Any] = {}
+        self.compilations = 0  # that this rank has begun and not ended
         self.trail, self.history = Trail(), History()
         turns.listeners.append(self._tell_of_overlap)
 
@@ -144,8 +146,10 @@ class Channel:
         meeting = self.last_full_meeting = self.meetings
         header = {**header, "needs": routine and self.shortcut.needs(routine)}
         self.store.append(f"{meeting}/headers", json.dumps([self.rank, header]) + "\n")
+        self.store.append(f"{meeting}/ranks", f"{self.rank} ")
         if self.store.add(f"{meeting}/count", 1) < len(self.members):
-            return self._await_verdict(header, timeout)
+            with self._counting_compilations(-self.compilations):  # it waits, so it is not why others must
+                return self._await_verdict(header, timeout)
         judgement = _judged(judge, headers := self._headers())
         judgement["connect"] = cuts_to_connect([each["needs"] for each in headers.values()])
         if "error" in judgement and (cause := self._known_failure(())):  # the mismatch only follows from that
@@ -156,19 +160,23 @@ class Channel:
 
     def _forget_last_meeting(self, was_full: bool) -> None:
         """Once all have arrived at this one, none needs its keys."""
-        for key in ("headers", "count", "verdict") if was_full else ("verdict",):
+        for key in ("headers", "ranks", "count", "verdict") if was_full else ("verdict",):
             self.store.delete_key(f"{self.meetings - 1}/{key}")
 
     def _headers(self) -> dict[int, Header]:
         lines = self.store.get(f"{self.meetings}/headers").splitlines()
         return dict(sorted(map(json.loads, lines), key=lambda pair: pair[0]))
 
+    def _ranks_under(self, key: str) -> set[int]:
+        return set(map(int, self.store.get(key).split()))
+
     def _decide(self, verdict: Header) -> bytes:
         """The first verdict stands, so a rank that arrives too late hears the same as those that gave up on it."""
         return self.store.compare_set(f"{self.meetings}/verdict", "", json.dumps(verdict))
 
     def _await_verdict(self, header: Header, timeout: float) -> bytes:
-        key = f"{self.meetings}/verdict"
+        """All ranks may be here at once, so each asks the store for little, however many they are."""
+        key, arrived, missing = f"{self.meetings}/verdict", 0, []
         start = probed = active = incomplete = time.monotonic()
         while not self.store.check([key]):
             now = time.monotonic()
@@ -178,11 +186,14 @@ class Channel:
             probed = now
             if self.store.check([key]):
                 break
-            missing = sorted(set(self.members) - set(self._headers()))
+            if arrived != (arrived := self.store.add(f"{self.meetings}/count", 0)):
+                missing = sorted(set(self.members) - self._ranks_under(f"{self.meetings}/ranks"))
             # If all have posted and there is no verdict, one has stopped half-way, and it may be any.
             if cause := self._known_failure(missing or self.members):
                 return self._decide({"error": cause})
-            if now - start < COMPILE_TIMEOUT and any(self.store.add(f"compiling/{rank}", 0) for rank in missing):
+            if self.store.add("left/count", 0):
+                return self._decide({"error": _have_ended(sorted(self._ranks_under("left/ranks")))})
+            if now - start < COMPILE_TIMEOUT and self.store.add("compiling", 0):
                 active = now
             if missing:
                 incomplete = now
@@ -195,18 +206,44 @@ class Channel:
         dead = [rank for rank in suspects if rank != self.rank and torch_private.has_hung_up(rank)]
         if self.store.check(["failure"]):
             return self.store.get("failure").decode()
-        return f"The process of {name_ranks(dead)} has died or exited. Its own log says why." if dead else None
+        return _have_ended(dead) if dead else None
+
+    def first_proposal(self, topic: str, own: Any) -> Any:
+        """What the first rank to get here has brought. Unlike a meeting, this waits for nobody."""
+        if topic not in self.proposals:
+            text = json.dumps(own)
+            self.proposals[topic] = json.loads(text if self.is_alone else self.store.compare_set(topic, "", text))
+        return self.proposals[topic]
+
+    def leave(self) -> None:
+        """Tell the other ranks that this one's script has ended, though its process may stay a while."""
+        if not self.is_alone:
+            self.store.append("left/ranks", f"{self.rank} ")
+            self.store.add("left/count", 1)
+
+    def all_have_left(self) -> bool:
+        return self.is_alone or self.store.add("left/count", 0) == len(self.members)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Tell waiting ranks that this one is slow for a reason."""
         self.require_own_group()
         torch_private.replace_unwritable_cache()
-        self.store.add(f"compiling/{self.rank}", 1)
+        with self._counting_compilations(1):
+            yield
+
+    @contextlib.contextmanager
+    def _counting_compilations(self, change: int) -> Iterator[None]:
+        def add(amount: int) -> None:
+            if amount:
+                self.compilations += amount
+                self.store.add("compiling", amount)
+
+        add(change)
         try:
             yield
         finally:
-            self.store.add(f"compiling/{self.rank}", -1)
+            add(-change)
 
     @contextlib.contextmanager
     def communicating(self, groups: Sequence[dist.ProcessGroup], timeout: float | None = None) -> Iterator[None]:
@@ -251,6 +288,10 @@ class Channel:
                 break
             time.sleep(0.05)
         return False
+
+
+def _have_ended(ranks: Sequence[int]) -> str:
+    return f"The process of {name_ranks(ranks)} has died or exited. Its own log says why."
 
 
 def _timed_out(missing: Sequence[int], header: Header, timeout: float) -> str:

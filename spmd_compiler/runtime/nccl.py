@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ from spmd_compiler.runtime.meeting import Channel, Header, default_timeout
 
 ORDER_VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
 FIRST_ORDERING_VERSION = (2, 26)
+SHARING_VARIABLE = "NCCL_MULTI_RANK_GPU_ENABLE"
+FIRST_SHARING_VERSION = (2, 30)
+EXIT_GRACE = 30.0  # seconds for which a rank that exits waits for the others
 
 
 @dataclass(frozen=True)
@@ -44,22 +48,31 @@ def request_launch_order() -> bool:
 
 
 def candidate_gpus(device: torch.device | None) -> list[tuple[int, str]]:
-    """The GPUs that this rank may mean, best first, each with a name that is unique in the cluster."""
+    """The GPUs that this rank may mean, best first, each with a name that no other rank's may equal.
+
+    The last is named as NCCL knows it, so it passes where NCCL has been told to let ranks share a GPU.
+    """
     by_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
     indices = [torch.cuda.current_device(), by_rank] if device is None else [device.index] * 2
-    return [(index, f"{socket.gethostname()} {torch.cuda.get_device_properties(index).uuid}") for index in indices]
+    gpus = [(index, str(torch.cuda.get_device_properties(index).uuid)) for index in indices]
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    if os.environ.get(SHARING_VARIABLE) == "1" and torch.cuda.nccl.version() >= FIRST_SHARING_VERSION:
+        host += f" rank {dist.get_rank()}"
+    return [*gpus, (indices[0], f"{host} {gpus[0][1]}")]
 
 
 def judge_gpus(headers: Mapping[int, Header]) -> int:
-    """The first place among the candidates at which every rank has a GPU of its own."""
-    for place in range(2):
+    """The first place among the candidates at which NCCL takes every rank's GPU."""
+    for place, gpus in enumerate(zip(*(header["gpus"] for header in headers.values()))):
         owners: dict[str, int] = {}
-        pairs = ((owners.setdefault(header["gpus"][place][1], rank), rank) for rank, header in headers.items())
+        pairs = ((owners.setdefault(name, rank), rank) for rank, (_, name) in zip(headers, gpus))
         if not (clash := next((pair for pair in pairs if pair[0] != pair[1]), None)):
             return place
     raise SpmdError(
         f"Ranks {clash[0]} and {clash[1]} use the same GPU, which NCCL does not allow. Put the model and its inputs "  # type: ignore[index]
-        "on torch.device('cuda', int(os.environ['LOCAL_RANK'])), and start no more ranks than there are GPUs."
+        "on torch.device('cuda', int(os.environ['LOCAL_RANK'])), and start no more ranks than there are GPUs. "
+        "To try a script on fewer GPUs, give each rank an NCCL_HOSTID of its own and NCCL_SOCKET_IFNAME=lo, or from "
+        f"NCCL 2.30 set {SHARING_VARIABLE}=1."
     )
 
 
@@ -68,7 +81,9 @@ class Links:
 
     def __init__(self) -> None:
         self._links: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device | None], Link] = {}
-        self._started: dict[dist.ProcessGroup, torch.device] = {}
+        self._started: set[dist.ProcessGroup] = set()
+        self._gpus: set[torch.device] = set()
+        self._channels: dict[Channel, None] = {}  # of the ranks that this one has sent to
 
     def connect(
         self,
@@ -100,6 +115,7 @@ class Links:
                 stacklevel=2,
             )
         torch_private.before_shutdown(self._disconnect)
+        self.note_use(channel, gpu)
         self._links[key] = Link(gpu, key[0], gradient_group)
         every_group = [*key[0], *filter(None, [gradient_group])]
         with channel.communicating(every_group, timeout):
@@ -107,23 +123,50 @@ class Links:
                 self.start_communicator(group, gpu)
         return self._links[key]
 
+    def note_use(self, channel: Channel, gpu: torch.device) -> None:
+        self._channels[channel] = None
+        self._gpus.add(gpu)
+
     def start_communicator(self, group: dist.ProcessGroup, gpu: torch.device) -> None:
         """A group's first call makes its communicator, and all its ranks must join that. A halo involves only some."""
         if group not in self._started:
             with torch_private.real_tensors(), torch.cuda.device(gpu):
                 dist.all_reduce(torch.zeros(1, device=gpu), group=group)
-            self._started[group] = gpu
+            self._started.add(group)
 
-    def abort(self, every_group: bool, finishing: bool) -> None:
-        """Unlike a shutdown, this needs no other rank. With `finishing`, the GPU first does what it was given."""
-        for gpu in set(self._started.values()) if finishing else ():
+    def finish(self) -> bool:
+        """At a clean exit. Whether the other ranks have reached theirs too, so that all messages have been taken.
+
+        A send is done once NCCL has buffered it, and an abort would drop that. A shutdown would not, but it may wait
+        for ranks that never come, and this one may be the only one that exits.
+        """
+        for gpu in self._gpus:
             torch.cuda.synchronize(gpu)
+        deadline = time.monotonic() + EXIT_GRACE
+        try:
+            for channel in self._channels:
+                channel.leave()
+            while not all(channel.all_have_left() for channel in self._channels):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.05)
+        except dist.DistError:  # the store's host has gone
+            return False
+        return True
+
+    def disconnect(self) -> None:
+        """End the gradients' communicators. All their ranks must do so."""
+        for group in list(self._started):
+            self._disconnect(group)
+
+    def abort(self, default_group: dist.ProcessGroup | None) -> None:
+        """Unlike a shutdown, this needs no other rank. With the default group it ends all, and else the gradients'."""
         ours = [link.gradient_group for link in self._links.values() if link.gradient_group]
         torch_private.release_captures()
-        torch_private.abort_communicators(list(self._started) if every_group else ours)
+        torch_private.abort_communicators([default_group, *self._started] if default_group else ours)
 
     def _disconnect(self, group: dist.ProcessGroup) -> None:
-        self._started.pop(group, None)
+        self._started.discard(group)
         for key in [key for key, link in self._links.items() if group in link.groups]:
             link = self._links.pop(key)
             torch_private.release_captures()  # NCCL would wait for the graphs that hold its calls

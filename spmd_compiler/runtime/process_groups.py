@@ -15,8 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime.meeting import Header, default_timeout
+from spmd_compiler.runtime.meeting import Channel, Header, default_timeout
 from spmd_compiler.runtime.world import Groups, World
 from spmd_compiler.transport.wiring import Nodes, Wiring
 
@@ -42,6 +43,15 @@ def check_rank_count(options: Options) -> None:
             f"mesh={shape} has {math.prod(shape)} ranks, but {world} are running. Change the mesh or the launch, "
             "or pass a DeviceMesh to use only some of the ranks."
         )
+
+
+def with_one_machine(options: Options, channel: Channel) -> Options:
+    """Ranks whose GPUs or nodes differ would otherwise make different plans."""
+
+    def agree(own: Machine) -> Machine:
+        return Machine(**channel.first_proposal("machine", dataclasses.asdict(own)))
+
+    return dataclasses.replace(options, agree_on_machine=agree)
 
 
 def warn_of_lone_process(options: Options) -> None:
@@ -72,10 +82,16 @@ def find_position(
     names = {axes: torch_private.group_name(group) for axes, group in position.groups.items()}
     backends = torch_private.backend_names(position.groups[0,])
     stages = "cpu" not in backends and "cuda" in backends
+    if stages and backends["cuda"] == "gloo":
+        raise SpmdError(
+            'Gloo sends from host memory, which the backend "cuda:gloo" leaves out. Name it "gloo" instead.'
+        )
     if not (stages or (device.type == "cuda" and backends.get("cuda", "gloo") != "gloo")):
         if device.type == "cuda" and options.cuda_graphs:
             warnings.warn("CUDA graphs cannot record gloo's messages, so they are off. Use NCCL.", stacklevel=2)
-        return _with_nodes(dataclasses.replace(position, wiring=Wiring(names)), world, options, identity)
+        # Some of gloo's collectives hand a CUDA tensor's address to a socket (pytorch/pytorch#152645).
+        wiring = Wiring(names, staging=torch.device("cpu") if device.type == "cuda" else None)
+        return _with_nodes(dataclasses.replace(position, wiring=wiring), world, options, identity)
     gpu = device if device.type == "cuda" else None
     link = world.links.connect(world.channel_of(options.mesh), position.every_group, gpu, identity, options.timeout)
     world.adopt_gpu(link.gpu)
@@ -110,7 +126,7 @@ def _make_groups(world: World, shape: tuple[int, ...], options: Options, identit
         world.channel_of(None).meet(header, lambda _: None, options.timeout)
     timeout = timedelta(seconds=options.timeout or default_timeout())
     groups: dict[tuple[int, ...], Any] = {tuple(range(len(shape))): world.group}
-    with torch_private.real_tensors():
+    with torch_private.real_tensors(), world.making_groups():
         grid = torch.arange(ranks).view(shape)
         for axis, size in enumerate(shape):
             lines = grid.movedim(axis, -1).reshape(-1, size).tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -84,16 +85,28 @@ class World:
         for channel in list(self.channels.values()):
             channel.shortcut.close()
 
+    def making_groups(self) -> contextlib.AbstractContextManager[None]:
+        return _making_groups(torch_private.is_nccl(self.group))
+
     def close(self) -> None:
-        """End what this package made, without waiting for any other rank. It may be the only one that exits."""
+        """End what this package made, at exit."""
         self.drop_wires()
         if self.group is not dist.group.WORLD:
             return
         has_failed = hasattr(sys, "last_value") or any(channel.broken for channel in self.channels.values())
-        self.links.abort(every_group=self.is_ours, finishing=not has_failed)
+        if self.is_ours and not has_failed and torch_private.has_communicator(self.group):  # the user may have sent
+            self.links.note_use(self.channel_of(None), torch.device("cuda", torch.cuda.current_device()))
+        if not has_failed and self.links.finish():
+            self.links.disconnect()
+        else:
+            self.links.abort(self.group if self.is_ours else None)
         if self.is_ours and not has_failed:
-            torch_private.abort_communicators([self.group])
             dist.destroy_process_group()
+
+
+def _making_groups(has_nccl: bool) -> contextlib.AbstractContextManager[None]:
+    """Beside NCCL, gloo carries little. Alone, it carries collectives that need every pair of ranks anyway."""
+    return torch_private.connecting_sparsely() if has_nccl else contextlib.nullcontext()
 
 
 def _new_store(members: tuple[int, ...]) -> dist.Store:
@@ -130,7 +143,8 @@ def join_world() -> World:
     with _joining:
         if is_new := not dist.is_initialized():
             has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
-            dist.init_process_group("cuda:nccl,cpu:gloo" if has_nccl else "gloo")
+            with _making_groups(has_nccl):
+                dist.init_process_group("cuda:nccl,cpu:gloo" if has_nccl else "gloo")
         if _world is None or _world.group is not dist.group.WORLD:
             assert dist.group.WORLD is not None
             if _world is not None:

@@ -24,7 +24,6 @@ from spmd_compiler.torch_private.autograd import (
 from spmd_compiler.torch_private.cuda_graphs import announce_plain_run, asking_before_captures, release_captures
 from spmd_compiler.torch_private.distributed import (
     FUNCTIONAL,
-    GlooWire,
     abort_communicators,
     backend_names,
     chosen_timeout,
@@ -32,13 +31,11 @@ from spmd_compiler.torch_private.distributed import (
     end_group,
     forget_dtensor_layouts,
     group_name,
-    hang_up,
-    has_hung_up,
+    has_communicator,
     is_fake_world,
     is_nccl,
     nccl_may_have_started,
     new_nccl_group,
-    post_messages,
     timing_out,
     waited,
 )
@@ -64,6 +61,7 @@ from spmd_compiler.torch_private.dynamo import (
     was_written,
     would_run_eagerly,
 )
+from spmd_compiler.torch_private.gloo import GlooWire, connecting_sparsely, hang_up, has_hung_up
 from spmd_compiler.torch_private.inductor import (
     capturing_whole_graphs,
     compiled_library,
@@ -109,6 +107,7 @@ from spmd_compiler.torch_private.patches import (
     taking_affine_indices_as_they_are,
     with_own_recompile_limits,
 )
+from spmd_compiler.torch_private.point_to_point import post_messages, unowned_parts
 from spmd_compiler.torch_private.profiler import profiled, unprofile_nodes
 from spmd_compiler.torch_private.schemas import (
     Decompositions,
@@ -216,6 +215,7 @@ __all__ = [
     "compiled_library",
     "compiled_node",
     "conflicting_settings",
+    "connecting_sparsely",
     "copies",
     "copy_dynamo_graph",
     "copy_meta",
@@ -239,6 +239,7 @@ __all__ = [
     "graph_break_of",
     "group_name",
     "hang_up",
+    "has_communicator",
     "has_effects",
     "has_hung_up",
     "inductor_cache_dir",
@@ -326,6 +327,7 @@ __all__ = [
     "twice_differentiable",
     "uncompiled",
     "undecomposed_op",
+    "unowned_parts",
     "unprofile_nodes",
     "untraced",
     "using_generator_states",

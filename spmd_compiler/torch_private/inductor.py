@@ -18,6 +18,7 @@ from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload as Op
 
+from spmd_compiler.torch_private.combo_kernels import combining_small_kernels, small_kernel_settings
 from spmd_compiler.torch_private.cpp_batches import batching_cpp_kernels
 from spmd_compiler.torch_private.node_meta import remember_tags
 from spmd_compiler.torch_private.patches import taking_affine_indices_as_they_are
@@ -239,19 +240,20 @@ def inductor_with_passes(
     ours: dict[str, Any] = {
         name: _GraphPass(f, cache_key, inductor_setting(name, patches)) for name, f in hooks.items()
     }
-    required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
+    defaults, required = _known({} if on_cpu else small_kernel_settings()), _known(_REQUIRED_SETTINGS)
     # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
     # One that overwrites what the forward has saved could not run twice.
     with (
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
         taking_affine_indices_as_they_are(on_cpu),
         batching_cpp_kernels(),
+        combining_small_kernels(),
     ):
         return compile_fx(  # type: ignore[return-value]
             module,
             examples,
             inner_compile=inner_compile,
-            config_patches={**patches, **ours, **required},
+            config_patches={**defaults, **patches, **ours, **required},
             decompositions=dict(decompositions),
         )
 
@@ -265,6 +267,12 @@ _REQUIRED_SETTINGS = {
     "aten_distributed_optimizations.enable_overlap_scheduling": False,
     "aten_distributed_optimizations.spmd_check": False,
 }
+
+
+def _known(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that this version of torch has."""
+    names = inductor_option_names()
+    return {name: value for name, value in settings.items() if name in names}
 
 
 def conflicting_settings(patches: Mapping[str, Any]) -> list[str]:

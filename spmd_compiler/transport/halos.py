@@ -93,8 +93,7 @@ class Window:
         start = self.exchange.start_of_shard(self.rank, size)
         is_simple = terms.dtype in ADDED_IN_PLACE and all(span.step == 1 for span, _ in theirs)
         if in_place and is_simple and start is not None:
-            for span, term in theirs:
-                terms = rows.add_at(terms, self.dim, start + span.start, term)
+            terms = rows.add_all_at(terms, self.dim, [(start + span.start, term) for span, term in theirs])
             return rows.take(terms, self.dim, range(start, start + size))
         own = [(piece.rows, part) for piece, part in self._parts(terms) if piece.owner == self.rank]
         return rows.add_rows(own + theirs, terms, self.dim, size, self.order)

@@ -24,9 +24,7 @@ def _post(
 ) -> torch.Tensor:
     result = x.new_empty(sum(received))
     if readers or owners:
-        sends = zip(x.split_with_sizes(sent), readers)
-        receives = zip(result.split_with_sizes(received), owners)
-        torch_private.post_messages(group, sends, receives, result)
+        torch_private.post_messages(group, x, readers, sent, result, owners, received)
     return result
 
 

@@ -29,7 +29,7 @@ class Wiring:
     # A second group of all ranks, for gradients. It exists only if NCCL starts kernels in the order of their launch.
     # Otherwise no two groups may have messages in flight at once.
     gradient_group: str | None = None
-    staging: torch.device | None = None  # where CPU tensors go, if the groups cannot send from host memory
+    staging: torch.device | None = None  # where all tensors go to be sent, if the groups send from one device alone
     captured: bool = False  # whether CUDA graphs may record the program
     nodes: Nodes | None = None  # never on NCCL, whose own all-reduce knows the nodes
     independent_groups: bool = False  # whether any may have messages in flight at once, as gloo's may

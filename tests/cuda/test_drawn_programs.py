@@ -1,4 +1,4 @@
-"""A fixed few of the drawn programs, through Triton and NCCL, or gloo where two ranks share a GPU."""
+"""A fixed few of the drawn programs, through Triton and NCCL."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Rings, halos of indices and `topk`, through Triton and NCCL, or gloo where ranks share a GPU."""
+"""Rings, halos of indices and `topk`, through Triton and NCCL."""
 
 import functools
 import os
@@ -41,4 +41,4 @@ def test_on_three_ranks(results, name):
 if __name__ == "__main__":
     torch.cuda.set_device(gpu := torch.device("cuda", int(os.environ["RANK"]) % GPUS))
     scenarios = Scenarios({name: functools.partial(equals_one_process, name, gpu) for name in NAMES})
-    scenarios.main("nccl" if GPUS >= 3 else "gloo")
+    scenarios.main("nccl")

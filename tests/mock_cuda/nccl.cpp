@@ -27,7 +27,7 @@ struct ncclComm {
   std::map<int, long> sends_called, receives_called, sent, received;  // by peer
   int splits = 0;
   std::atomic<int> graphs{0};
-  std::atomic<bool> aborted{false};
+  std::atomic<bool> aborted{false}, ended{false};
 };
 
 struct Message {
@@ -128,6 +128,7 @@ static ncclResult_t submit() {
 
 static void begin(ncclComm* comm, cudaStream_t s, const string& what) {
   static Stream legacy{-1};
+  if (comm->ended) die(what + " on " + comm->name + ", which has been freed");
   pending.comm = comm;
   pending.stream = stream_of(s) ? stream_of(s) : &legacy;
   pending.description += " " + what;
@@ -187,16 +188,26 @@ static ncclResult_t join(ncclComm_t* made, string folder, int size, int rank, in
   note("init " + (*made)->name + " " + to_string(size));
   if (mock_solo) return ncclSuccess;
   mkdir(folder.c_str(), 0700);
-  write_file(folder + "/device" + to_string(rank), to_string(device));
+  string gpu = to_string(device) + " of " + (getenv("NCCL_HOSTID") ?: "");
+  if (NCCL_MINOR >= 30 && setting("NCCL_MULTI_RANK_GPU_ENABLE", 0)) gpu += " for rank " + to_string(rank);
+  write_file(folder + "/device" + to_string(rank), gpu);
   for (int peer = 0; peer < size; peer++)
-    if (await_file(folder + "/device" + to_string(peer)) == to_string(device) && peer != rank) return ncclInvalidUsage;
+    if (await_file(folder + "/device" + to_string(peer)) == gpu && peer != rank) return ncclInvalidUsage;
   return ncclSuccess;
 }
 
 static ncclResult_t end(const string& how, ncclComm* comm) {
   if (comm->graphs) die(how + " of " + comm->name + " waits for ever for the CUDA graphs that captured its calls");
+  if (comm->ended.exchange(true)) die(how + " of " + comm->name + ", which has been freed");
   note(how + " " + comm->name);
   return ncclSuccess;
+}
+
+// A send has finished once its bytes are in NCCL's buffers. An abort frees those, taken or not.
+static void drop_sent(ncclComm* comm) {
+  for (auto [peer, count] : comm->sent)
+    while (count-- && !access(box(comm, comm->rank, peer, count).c_str(), F_OK))
+      write_file(box(comm, comm->rank, peer, count), "an abort, which has dropped the message");
 }
 
 extern "C" {
@@ -229,8 +240,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end("destroy", comm); }
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   comm->aborted = true;
   end("abort", comm);
+  drop_sent(comm);
   usleep(200000);  // so that a trace shows which aborts overlap
-  return end("aborted", comm);
+  note("aborted " + comm->name);
+  return ncclSuccess;
 }
 ncclResult_t ncclGroupStart() { depth++; return ncclSuccess; }
 ncclResult_t ncclGroupEnd() { depth--; return submit(); }

@@ -16,11 +16,14 @@ static auto& sizes = *new std::map<void*, size_t>;
 static auto& streams = *new std::vector<Stream*>;
 static auto& events = *new std::string;
 static std::atomic<unsigned long long> captures{0};
+static std::atomic<uintptr_t> next_address{DEVICE_START};
+static std::atomic<long> synchronizations{0};
+extern "C" int mock_host_is_ahead = 0;
 static struct { Graph* graph; Stream* stream; unsigned long long id; } capturing[64];
 
 struct Event {
   Stream* stream = nullptr;
-  long upto = 0;
+  long upto = 0, synchronizations = -1;  // the latter, before it was recorded
 };
 
 Stream* stream_of(cudaStream_t stream) { return (uintptr_t)stream > 2 ? (Stream*)stream : nullptr; }
@@ -118,14 +121,16 @@ cudaError_t cudaDeviceGetPCIBusId(char* s, int n, int d) { snprintf(s, n, "0000:
 cudaError_t cudaDeviceCanAccessPeer(int* v, int, int) { *v = 0; return cudaSuccess; }
 cudaError_t cudaDeviceGetStreamPriorityRange(int* lo, int* hi) { *lo = 0; *hi = -5; return cudaSuccess; }
 cudaError_t cudaMemGetInfo(size_t* f, size_t* t) { *f = *t = 80ul << 30; return cudaSuccess; }
-cudaError_t cudaMalloc(void** p, size_t n) {
-  *p = mmap(0, n + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+static cudaError_t allocate(void** p, size_t n, uintptr_t address) {
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED_NOREPLACE : 0);
+  *p = mmap((void*)address, n + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (*p == MAP_FAILED) return last = cudaErrorMemoryAllocation;
   if (n <= 2 << 20) memset(*p, 0xFF, n);  // NaN
   std::lock_guard<std::mutex> l(tables); sizes[*p] = n + 1; return cudaSuccess;
 }
+cudaError_t cudaMalloc(void** p, size_t n) { return allocate(p, n, next_address.fetch_add((n | 0xFFFF) + 1)); }
 cudaError_t cudaFree(void* p) { std::lock_guard<std::mutex> l(tables); if (p) munmap(p, sizes[p]), sizes.erase(p); return cudaSuccess; }
-cudaError_t cudaHostAlloc(void** p, size_t n, unsigned) { return cudaMalloc(p, n); }
+cudaError_t cudaHostAlloc(void** p, size_t n, unsigned) { return allocate(p, n, 0); }
 cudaError_t cudaFreeHost(void* p) { return cudaFree(p); }
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* a, const void*) { memset(a, 0, sizeof *a); return cudaSuccess; }
 cudaError_t cudaMemcpy(void* d, const void* s, size_t n, cudaMemcpyKind) { memmove(d, s, n); return cudaSuccess; }
@@ -144,21 +149,24 @@ cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t s) {
   note("synchronize");
+  synchronizations++;
   if (auto stream = stream_of(s)) drain(stream, stream->added);
   return cudaSuccess;
 }
-cudaError_t cudaDeviceSynchronize() { note("synchronize"); drain_device(current_device); return cudaSuccess; }
+cudaError_t cudaDeviceSynchronize() { note("synchronize"); synchronizations++; drain_device(current_device); return cudaSuccess; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned) { *e = (cudaEvent_t) new Event; return cudaSuccess; }
 cudaError_t cudaEventCreate(cudaEvent_t* e) { return cudaEventCreateWithFlags(e, 0); }
 cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s) {
   auto stream = stream_of(s);
   *(Event*)e = stream && !stream->communicator.empty() ? Event{stream, stream->added} : Event{};
+  ((Event*)e)->synchronizations = synchronizations;
   return cudaSuccess;
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned) { return cudaEventRecord(e, s); }
 cudaError_t cudaEventQuery(cudaEvent_t e) {
-  auto [stream, upto] = *(Event*)e;
+  auto [stream, upto, earlier] = *(Event*)e;
+  if (mock_host_is_ahead && earlier == synchronizations) return cudaErrorNotReady;
   return !stream || stream->done >= upto ? cudaSuccess : cudaErrorNotReady;
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t e) {

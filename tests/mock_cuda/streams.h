@@ -10,6 +10,9 @@
 #include <string>
 #include <vector>
 
+// Device memory lies between these addresses, and no other does.
+constexpr uintptr_t DEVICE_START = 1ul << 45, DEVICE_END = 1ul << 46;
+
 // Kernels run at once. NCCL calls wait in their stream until something needs them.
 struct Stream {
   int device;

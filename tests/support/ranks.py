@@ -21,6 +21,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def own_host(rank, count):
+    """With too few GPUs, each rank tells NCCL that it is on another host. Messages then go through sockets."""
+    return {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"} if 0 < torch.cuda.device_count() < count else {}
+
+
 def launch(script, count, directory, *arguments, timeout=1200, environment=lambda rank: {}):
     """Each rank's results. Plain processes stand in for torchrun, which would kill the survivors of a fault."""
     common = {
@@ -35,7 +40,8 @@ def launch(script, count, directory, *arguments, timeout=1200, environment=lambd
         processes = []
         for rank, (log, output) in enumerate(zip(logs, outputs)):
             output.write_text("{}")
-            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "RESULTS": str(output), **environment(rank)}
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "RESULTS": str(output)}
+            own |= own_host(rank, count) | environment(rank)
             sink = stack.enter_context(log.open("w"))
             command = [sys.executable, str(script), *arguments]
             processes.append(subprocess.Popen(command, env=os.environ | common | own, stdout=sink, stderr=sink))

@@ -89,6 +89,21 @@ def dry():
     return mock.patch.object(state, "dry", True)
 
 
+@contextlib.contextmanager
+def _setting(name):
+    flag = ctypes.c_int.in_dll(shim(), name)
+    before, flag.value = flag.value, 1
+    try:
+        yield
+    finally:
+        flag.value = before
+
+
+def host_ahead():
+    """A context in which the GPU lags: no event has finished until the host synchronizes."""
+    return _setting("mock_host_is_ahead")
+
+
 class _StoreOfAbsentPeers(dist.Store):
     """A key that no rank here has set is taken for NCCL's id of a communicator."""
 
@@ -121,12 +136,11 @@ def playing(rank, ranks):
     """Be one rank of an NCCL group whose other ranks are absent. Messages are traced, and carry nothing."""
     from spmd_compiler import torch_private
 
-    solo = ctypes.c_int.in_dll(shim(), "mock_solo")
-    before, solo.value, store = solo.value, 1, _StoreOfAbsentPeers()
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks)
-    try:
-        with dry(), mock.patch.object(torch_private, "is_fake_world", lambda: True):
-            yield
-    finally:
-        dist.destroy_process_group()
-        solo.value = before
+    store = _StoreOfAbsentPeers()  # torch does not keep it alive
+    with _setting("mock_solo"):
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks)
+        try:
+            with dry(), mock.patch.object(torch_private, "is_fake_world", lambda: True):
+                yield
+        finally:
+            dist.destroy_process_group()

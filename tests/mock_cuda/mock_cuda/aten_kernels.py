@@ -55,9 +55,24 @@ def predicted(op, args, kwargs):
         return op(*args, **kwargs)
 
 
-def attention(op, *args, **kwargs):
+def by_name(op, args, kwargs):
     given = {each.name: each.default_value for each in op._schema.arguments}
-    given |= dict(zip(given, args)) | kwargs
+    return given | dict(zip(given, args)) | kwargs
+
+
+def require_alignment(op, args, kwargs):
+    """Attention kernels load 16 bytes at a time. cuDNN takes a mask with any length of rows, if it starts so."""
+    for name, x in by_name(op, args, kwargs).items():
+        if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
+            assert x.data_ptr() % 16 == 0, f"misaligned address: {name} of {op}"
+            if name != "logsumexp" and not (name == "attn_bias" and "cudnn" in op.name()):
+                *outer, last = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride()))
+                is_aligned = last <= 1 and not any(stride * x.itemsize % 16 for stride in outer)
+                assert is_aligned, f"misaligned strides {x.stride()}: {name} of {op}"
+
+
+def attention(op, *args, **kwargs):
+    given = by_name(op, args, kwargs)
     assert not given["dropout_p"] and all(given[name].stride(-1) == 1 for name in ("query", "key", "value"))
     q, k, v = (given[name].double() for name in ("query", "key", "value"))
     repeats = q.shape[1] // k.shape[1]
@@ -65,7 +80,6 @@ def attention(op, *args, **kwargs):
     bias, scale, rows = given.get("attn_bias"), given["scale"] or q.shape[-1] ** -0.5, q.shape[-2]
     is_efficient, is_flash = "efficient" in op.name(), "flash" in op.name()
     assert not (is_flash and q.shape[-1] % 8), "flash attention needs heads of a multiple of 8"
-    assert not (is_efficient and bias is not None and rows > 1 and bias.stride(-2) % 4), "misaligned attn_bias"
     scores = q @ k.mT * scale + (0 if bias is None else bias)
     if given["is_causal"]:  # flash attention aligns the triangle with the last key
         seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril((k.shape[-2] - rows) * is_flash)
@@ -172,6 +186,8 @@ def kernel_of(op):
                 note("to_host", op, args[0].numel() * args[0].itemsize)
             elif len(devices) > 1 and op is not aten.copy_.default:
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {devices}")
+            if SPECIAL.get(op) is attention:
+                require_alignment(op, args, kwargs)
             hosts, largest = pytree.tree_map(on_host, (args, kwargs)), max(map(torch.numel, tensors), default=0)
             skipped = state.dry and (op in SPECIAL or is_product or largest >= LARGE)
             if not skipped and sum(x.numel() * x.itemsize for x in tensors) > MEMORY / 4:

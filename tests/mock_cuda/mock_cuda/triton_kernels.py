@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import os
+import re
 import types
 
 import numpy as np
@@ -116,6 +117,17 @@ def _with_wide_blocks(kernel, args):
     return config
 
 
+def _written_bytes(kernel, args):
+    """A kernel that updates a few rows in place stores no more elements than it loops over."""
+    total = 0
+    for part in re.split(r"if pid ", kernel.fn.src):  # a combo kernel has a branch for each of its members
+        sizes = {name: size for name, size in args.items() if name.endswith("numel")}
+        sizes |= {name: int(size) for name, size in re.findall(r"^ +([xyz]numel|r\d_numel) = (\d+)$", part, re.M)}
+        stored = {args[name] for name in re.findall(r"tl\.(?:store|atomic_\w+)\((\w*out_ptr\d+)", part)}
+        total += sum(min(x.numel(), math.prod(sizes.values())) * x.itemsize for x in stored)
+    return total
+
+
 def run(self, *given, stream, **kwargs):
     args, grid = self._interpret_args_grid(given, self.configs[0])
     assert grid[0] < 2**31 and max(grid[1:]) <= 65535, f"grid {grid} is too large for CUDA"
@@ -125,9 +137,7 @@ def run(self, *given, stream, **kwargs):
         assert isinstance(value, float) or value % 16 == 0, f"misaligned address: argument {at} of {self.fn.__name__}"
     results = [x for name, x in zip(self.fn.arg_names, args) if "out_ptr" in name]
     sizes = [f"{str(x.dtype).removeprefix('torch.')}:{x.numel()}" for x in results]
-    # A kernel that updates a few rows in place stores no more elements than it loops over.
-    loops = math.prod(x for name, x in zip(self.fn.arg_names, args) if name.endswith("numel"))
-    note("triton", self.fn.__name__, sum(min(x.numel(), loops) * x.itemsize for x in results), *sizes)
+    note("triton", self.fn.__name__, _written_bytes(self, dict(zip(self.fn.arg_names, args))), *sizes)
     if not state.dry:
         with plainly():
             hosts = list(map(on_host, args))

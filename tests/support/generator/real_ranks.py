@@ -160,4 +160,4 @@ if __name__ == "__main__":
     cases = [eval(text, {"Case": Case}) for text in eval(os.environ["CASES"])]
     seconds = float(os.environ["SHRINKING"])
     scenarios = {str(number): functools.partial(_report, case, device, seconds) for number, case in enumerate(cases)}
-    Scenarios(scenarios).main("gloo" if gpus < int(os.environ["WORLD_SIZE"]) else "cuda:nccl,cpu:gloo")
+    Scenarios(scenarios).main("cuda:nccl,cpu:gloo" if gpus else "gloo")
