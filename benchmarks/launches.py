@@ -5,22 +5,33 @@ tests/mock_cuda/run benchmarks/launches.py [MODEL...] [--ranks 8]
 
 import argparse
 from collections import Counter
+from typing import Any
 
 import mock_cuda
 import torch
 from slabs import SLABS, SMALL_SLABS, Slab, make_step
 from tabulate import tabulate
 
+from spmd_compiler.cost.memory import MAX_SHARED_READS
+from spmd_compiler.torch_private import combo_kernels
 
-def trace_step(slab: Slab, ranks: int | None) -> mock_cuda.Trace:
+
+def trace_step(slab: Slab, ranks: int | None, **settings: Any) -> mock_cuda.Trace:
     """The third step, on which ranks compare no tensors."""
     torch.compiler.reset()
     with mock_cuda.playing(1, ranks) if ranks else mock_cuda.dry():
-        step, _ = make_step(slab, torch.device("cuda", 0), ranks)
+        step, _ = make_step(slab, torch.device("cuda", 0), ranks, **settings)
         for _ in range(3):
             with mock_cuda.tracing() as trace:
                 step()
     return trace
+
+
+def trace_with_our_options(slab: Slab) -> mock_cuda.Trace:
+    """Plain Inductor, joining small kernels as a rank does."""
+    options = {"realize_reads_threshold": MAX_SHARED_READS, **combo_kernels.small_kernel_settings()}
+    with combo_kernels.combining_small_kernels():
+        return trace_step(slab, None, options=options)
 
 
 def convolutions(trace: mock_cuda.Trace) -> Counter[tuple[str, ...]]:
@@ -42,8 +53,9 @@ def main() -> None:
     args = parser.parse_args()
     rows = []
     for name in args.models:
-        traces = [trace_step((SMALL_SLABS if args.small else SLABS)[name], ranks) for ranks in (None, args.ranks)]
-        for program, trace in zip(("plain Inductor", f"one rank of {args.ranks}"), traces):
+        slab = (SMALL_SLABS if args.small else SLABS)[name]
+        traces = [trace_step(slab, None), trace_with_our_options(slab), trace_step(slab, args.ranks)]
+        for program, trace in zip(("plain Inductor", "with our options", f"one rank of {args.ranks}"), traces):
             counts = [len(trace.of(kind)) for kind in ("triton", "aten", "launch")]
             others = (convolutions(trace) - convolutions(traces[0])).total()
             written = round(trace.written_bytes / 2**20)

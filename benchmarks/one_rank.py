@@ -18,6 +18,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401, it regist
 from workloads import PRESETS
 
 import spmd_compiler
+from spmd_compiler.options.machines import preset_for
 
 FULL_RANKS = 4
 WARM_UP_STEPS, TIMED_STEPS = 4, 9
@@ -35,18 +36,22 @@ def warm_up(step: Callable[[], None], device: torch.device, count: int) -> None:
             torch.cuda.empty_cache()
 
 
-def measure(step: Callable[[], None], device: torch.device, count: int) -> dict[str, float | None]:
-    """The median, which leaves out the rare step on which ranks compare tensors."""
-    on_gpu, times = device.type == "cuda", []
+def measure(step: Callable[[], None], device: torch.device, count: int) -> dict[str, float]:
+    """Medians, which leave out the rare step on which ranks compare tensors. The host is done once all is launched."""
+    on_gpu, times, launching = device.type == "cuda", [], []
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     for _ in range(count):
         start = time.perf_counter()
         step()
+        launching.append(time.perf_counter() - start)
         if on_gpu:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return {"ms": 1e3 * statistics.median(times), "peak": torch.cuda.max_memory_allocated() if on_gpu else None}
+    figures = {"ms": 1e3 * statistics.median(times), "host_ms": 1e3 * statistics.median(launching)}
+    if on_gpu:
+        figures |= {"peak": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
+    return figures
 
 
 def print_kernels(step: Callable[[], None]) -> None:
@@ -65,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=[*SLABS, "full", "prediction"])
     parser.add_argument("ranks", type=int, help="0 for plain Inductor")
+    parser.add_argument("mode", nargs="?", default="default", help="as in torch.compile")
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument("--small", action="store_true")
     args = parser.parse_args()
@@ -72,16 +78,18 @@ def main() -> None:
     if args.model == "prediction":
         with torch.device("meta"):
             model, x = preset.build(), torch.empty(preset.input_shape)
-        plan = spmd_compiler.explain(model, x, mesh=(args.ranks,), shard=-1, machine="nvlink", dtensors=True)
-        print(json.dumps({"ms": 1e3 * plan.compute_seconds, "peak": plan.peak_bytes_per_rank}))
+        machine = preset_for(args.device)
+        plan = spmd_compiler.explain(model, x, mesh=(args.ranks,), shard=-1, machine=machine, dtensors=True)
+        times = {"ms": 1e3 * plan.compute_seconds, "host_ms": 1e3 * plan.host_seconds}
+        print(json.dumps({**times, "peak": plan.peak_bytes_per_rank}))
         return
     if args.ranks:
         dist.init_process_group("fake", store=dist.HashStore(), rank=1, world_size=args.ranks)
     is_full = args.model == "full"
     whole = Slab(preset.build, (*preset.input_shape[:-1], preset.input_shape[-1] // FULL_RANKS))
     slab = whole if is_full else (SMALL_SLABS if args.small else SLABS)[args.model]
-    step, model = make_step(slab, args.device, args.ranks, half=not is_full)
-    warm_up(step, args.device, 1 if args.small else WARM_UP_STEPS)
+    step, model = make_step(slab, args.device, args.ranks, half=not is_full, mode=args.mode)
+    warm_up(step, args.device, WARM_UP_STEPS)
     print("ready", flush=True)
     sys.stdin.readline()
     count = 1 if args.small else TIMED_STEPS

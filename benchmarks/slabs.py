@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -59,14 +60,20 @@ SMALL_SLABS = {
 
 
 def make_step(
-    slab: Slab, device: torch.device, ranks: int | None, half: bool = True
+    slab: Slab, device: torch.device, ranks: int | None, half: bool = True, **settings: Any
 ) -> tuple[Callable[[], None], nn.Module]:
-    """A forward and backward of this rank out of `ranks`, or, for None, of plain Inductor on the slab alone."""
+    """A forward and backward of this rank out of `ranks`, or, for None, of plain Inductor on the slab alone.
+
+    `settings` go to the compiler.
+    """
     torch.manual_seed(0)
     model, x = MeanSquare(slab.make()).to(device), torch.randn(slab.shape, device=device)
     if ranks:
         x = DTensor.from_local(x, init_device_mesh(device.type, (ranks,)), [Shard(x.ndim - 1)])
-    compiled = spmd_compiler.compile(model, strict=True) if ranks else torch.compile(model, dynamic=False)
+    if ranks:
+        compiled = spmd_compiler.compile(model, strict=True, **settings)
+    else:
+        compiled = torch.compile(model, dynamic=False, **settings)
 
     def step() -> None:
         model.zero_grad()

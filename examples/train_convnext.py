@@ -46,20 +46,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--lr", type=float, help="default: 3e-3 for the small preset, 1e-4 for the others")
     parser.add_argument("--bfloat16", action="store_true", help="run the forward under autocast")
+    parser.add_argument("--mode", help="as in torch.compile; reduce-overhead replays each step from CUDA graphs")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
 
     local_rank, is_first = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("RANK", 0)) == 0
-    device = torch.device("cuda", local_rank) if local_rank < torch.cuda.device_count() else torch.device("cpu")
-    if device.type == "cpu" and torch.cuda.is_available():
-        parser.error(f"rank {local_rank} has no GPU: start one rank for each, or set CUDA_VISIBLE_DEVICES= for the CPU")
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
     preset = PRESETS[args.preset]
     torch.manual_seed(0)  # every rank starts from the same weights
     model = preset.build().to(device)
     optimizer = torch.optim.Adam(model.parameters(), args.lr or (3e-3 if args.preset == "small" else 1e-4))
     # Without `shard`, the cost model would split a batch that divides evenly.
-    model = torch.compile(model, backend="spmd", fullgraph=True, options={"shard": -1})
+    model = torch.compile(model, backend="spmd", fullgraph=True, options={"shard": -1, "mode": args.mode})
 
     if is_first:
         print(

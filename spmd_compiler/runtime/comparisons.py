@@ -70,8 +70,10 @@ def compare(
 ) -> None:
     # Keys count tensors only, since Dynamo may add sizes to the inputs on some ranks alone.
     tensors = [each for each in watched if isinstance(values[each.position], torch.Tensor)]
-    found = fingerprints.fingerprints([(values[each.position], each.computed) for each in tensors])
-    prints = {each.key(number, coordinate): found[number] for number, each in enumerate(tensors)}
+    # A part that only one rank holds has nothing to be compared with.
+    shared = {n: each for n, each in enumerate(tensors) if not 0 < len(each.split_axes) == len(coordinate)}
+    found = fingerprints.fingerprints([(values[each.position], each.computed) for each in shared.values()])
+    prints = {each.key(number, coordinate): own for (number, each), own in zip(shared.items(), found)}
     header: Header = {"call": "a comparison of tensors", "prints": prints}
     if any(each.split_axes for each in tensors) and torch_private.backward_number() < 0:
         header["threads"] = turns.busy_threads()

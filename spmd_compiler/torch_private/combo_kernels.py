@@ -13,14 +13,17 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch._inductor.config
+
 SMALL = 1 << 20  # elements that a kernel loops over. An H100 needs less time for those than the host for a launch.
 MAX_EARLY = 4 * SMALL  # of all kernels that run ahead of their place at one time, which bounds the extra memory
 MAX_MEMBERS = 16
 
 
 def small_kernel_settings() -> dict[str, Any]:
-    """Inductor's options, of which older versions lack the last."""
-    return {"combo_kernels": True, "combo_kernel_peak_memory_pct_threshold": None}
+    """Inductor's options. Its own check of the peak, which torch 2.11 lacks, would only cost time."""
+    check = "combo_kernel_peak_memory_pct_threshold"
+    return {"combo_kernels": True, **({check: None} if hasattr(torch._inductor.config, check) else {})}
 
 
 @contextlib.contextmanager

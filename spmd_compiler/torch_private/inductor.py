@@ -240,7 +240,8 @@ def inductor_with_passes(
     ours: dict[str, Any] = {
         name: _GraphPass(f, cache_key, inductor_setting(name, patches)) for name, f in hooks.items()
     }
-    defaults, required = _known({} if on_cpu else small_kernel_settings()), _known(_REQUIRED_SETTINGS)
+    defaults = {} if on_cpu else small_kernel_settings()
+    required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
     # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
     # One that overwrites what the forward has saved could not run twice.
     with (
@@ -267,12 +268,6 @@ _REQUIRED_SETTINGS = {
     "aten_distributed_optimizations.enable_overlap_scheduling": False,
     "aten_distributed_optimizations.spmd_check": False,
 }
-
-
-def _known(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that this version of torch has."""
-    names = inductor_option_names()
-    return {name: value for name, value in settings.items() if name in names}
 
 
 def conflicting_settings(patches: Mapping[str, Any]) -> list[str]:

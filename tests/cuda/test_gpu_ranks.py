@@ -1,7 +1,8 @@
-"""CUDA on real processes, with GPUs or mock GPUs. Ranks can share one GPU over gloo; NCCL needs one for each."""
+"""CUDA on real processes, with GPUs or mock GPUs. Where there are too few, ranks share them."""
 
 import contextlib
 import copy
+import itertools
 import os
 import time
 
@@ -19,12 +20,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import spmd_compiler
 from spmd_compiler import SpmdError, comm, register_rule
+from spmd_compiler.options.parse import parse_options
+from spmd_compiler.runtime import nccl, process_groups
+from spmd_compiler.runtime.world import join_world
 from spmd_compiler.testing.comparison import compare
 
 GPUS, RANK = torch.cuda.device_count(), int(os.environ.get("RANK", 0))
 GPU = torch.device("cuda", RANK % max(GPUS, 1))
 pytestmark = [pytest.mark.ranks, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
-needs_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 nccl_alone, others = Scenarios(), Scenarios()
 
 
@@ -45,7 +48,7 @@ def compare_with_a_cpu(call, model, reference, x):
     compare({name: value.cpu() for name, value in got.items()}, step(reference, reference, x))
 
 
-@nccl_alone
+@nccl_alone.short
 def trains(**options):
     reference = network()
     model = copy.deepcopy(reference).to(GPU)
@@ -111,6 +114,19 @@ def attends():
 
 
 @nccl_alone
+def gathers():
+    """Statistics, candidates and a whole output, op by op and compiled."""
+
+    def function(x):
+        return x.var(1), x.topk(2).values, x.sin()
+
+    x, nothing = torch.randn(2, 60).to(GPU).requires_grad_(), nn.Identity()
+    compiled = spmd_compiler.compile(function, shard=-1, strict=True, compile_after=1)
+    for _ in range(2):
+        compare(step(compiled, nothing, x), step(function, nothing, x))
+
+
+@nccl_alone
 def trains_sharded_weights():
     reference = nn.Sequential(nn.Conv2d(2, 36, 3), nn.Tanh(), nn.Conv2d(36, 36, 3)).double()
     model, x = copy.deepcopy(reference).to(GPU), image()
@@ -153,7 +169,7 @@ def unsigned_integers_travel():
     assert torch.equal(comm.broadcast(None if RANK else whole[2].to(GPU)).cpu().long(), whole[2].long())
 
 
-@nccl_alone
+@nccl_alone.short
 def cuda_graphs_stay_in_step():
     """The mock ends a rank that meets another's plain call, or another recording, in a replay."""
     reference = network()
@@ -193,6 +209,28 @@ def tiles_after_nccl_has_started():
 
 
 @others
+def transposes():
+    """Every rank trades with every other, which takes one call of torch's."""
+    x, nothing = torch.randn(8, 14, dtype=torch.float64).to(GPU).requires_grad_(), nn.Identity()
+    transform = spmd_compiler.compile(lambda x: torch.fft.rfft(x).abs(), shard=-1, strict=True, compile_after=1)
+    compare(step(transform, nothing, x), step(lambda x: torch.fft.rfft(x).abs(), nothing, x))
+
+
+@others
+def sends_on_the_first_gpu():
+    x = torch.arange(16.0).view(2, 8).to("cuda:0")
+    assert torch.equal(spmd_compiler.compile(torch.roll, shard=-1, compile_after=1)(x, 1, 1), x.roll(1, 1))
+
+
+@others
+def plans_for_one_machine():
+    """The ranks seem to be in nodes of different sizes."""
+    os.environ["LOCAL_WORLD_SIZE"] = str(RANK + 1)
+    options = process_groups.with_one_machine(parse_options({}), join_world().channel_of(None))
+    return str(options.machine_on(GPU))
+
+
+@others
 def shares_a_gpu():
     init_device_mesh("cuda", (2,))
     with pytest.raises(RuntimeError, match=r"Ranks 0 and 1 use the same GPU.*LOCAL_RANK"):
@@ -223,52 +261,49 @@ def run(directory, count, backend, *names, **environment):
 
 
 @pytest.fixture(scope="module")
-def with_nccl_alone(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("ranks"), min(GPUS, 3), "nccl", *nccl_alone)
+def with_nccl_alone(request, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("ranks"), 3, "nccl", *nccl_alone.selected(request))
 
 
-@needs_gpus
-@pytest.mark.parametrize("name", nccl_alone)
+@pytest.mark.parametrize("name", nccl_alone.cases())
 def test_with_nccl_alone(with_nccl_alone, name):
     """The ranks end by destroying the group, while CUDA graphs still hold its calls."""
     for rank in with_nccl_alone:
         rank.require_success(name)
 
 
-# With one GPU, gloo stands in for NCCL in all scenarios that can do without it.
-OVER_GLOO = ["trains"] if GPUS > 1 else [name for name in nccl_alone if name != "cuda_graphs_stay_in_step"]
-
-
-@pytest.fixture(scope="module")
-def with_gloo(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("ranks"), 2, "gloo", *OVER_GLOO)
-
-
-@pytest.mark.parametrize("name", OVER_GLOO)
-def test_two_ranks_over_gloo(with_gloo, name):
-    for rank in with_gloo:
+def require_success(ranks, *names):
+    for rank, name in itertools.product(ranks, names):
         rank.require_success(name)
 
 
-@needs_gpus
-@pytest.mark.parametrize("name", ["a_cpu_input_to_a_gpu_model", "comm_uses_the_ranks_own_gpu"])
-def test_a_group_of_our_making(tmp_path, name):
-    for rank in run(tmp_path, 2, "", name):
-        rank.require_success(name)
+def test_over_gloo(tmp_path):
+    """From three ranks on, a gather is an all-gather."""
+    names = "gathers", "trains", "trains_sharded_weights"
+    require_success(run(tmp_path, 3, "gloo", *names), *names)
 
 
-@pytest.mark.skipif(GPUS < 4, reason="needs four GPUs")
-def test_tiles(tmp_path):
-    for rank in run(tmp_path, 4, "nccl", "tiles_after_nccl_has_started"):
-        rank.require_success("tiles_after_nccl_has_started")
+@pytest.mark.parametrize("scenario", ["a_cpu_input_to_a_gpu_model", "comm_uses_the_ranks_own_gpu"])
+def test_a_group_of_our_making(tmp_path, scenario):
+    require_success(run(tmp_path, 2, "", scenario), scenario)
 
 
-def test_two_nccl_ranks_on_one_gpu_are_refused(tmp_path):
-    for rank in run(tmp_path, 2, "", "shares_a_gpu", LOCAL_RANK="0"):
-        assert "error" not in rank.outcomes["shares_a_gpu"], rank.outcomes
+def test_on_four_ranks(tmp_path):
+    names = "tiles_after_nccl_has_started", "transposes"
+    ranks = run(tmp_path, 4, "nccl", *names, "plans_for_one_machine")
+    require_success(ranks, *names)
+    assert len({rank["plans_for_one_machine"] for rank in ranks}) == 1
 
 
-@needs_gpus
+@pytest.mark.short
+@pytest.mark.parametrize("allowed", ["0", "1"])
+def test_two_nccl_ranks_on_one_gpu_of_one_host(tmp_path, allowed):
+    is_taken = allowed == "1" and torch.cuda.nccl.version() >= nccl.FIRST_SHARING_VERSION
+    name = "sends_on_the_first_gpu" if is_taken else "shares_a_gpu"
+    for rank in run(tmp_path, 2, "", name, LOCAL_RANK="0", NCCL_HOSTID="one", NCCL_MULTI_RANK_GPU_ENABLE=allowed):
+        assert "error" not in rank.outcomes[name], rank.outcomes
+
+
 def test_nccls_watchdog_goes_by_our_timeout(tmp_path):
     # With an empty cache: on a hit, Inductor lengthens NCCL's next time-out by the compile time that it saved.
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}

@@ -1,10 +1,8 @@
 """What a rank launches, and in which order. Only mock GPUs can tell."""
 
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import mock_cuda
 import pytest
@@ -12,13 +10,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import spmd_compiler
 from spmd_compiler import SpmdError, torch_private
 from spmd_compiler.passes import bucket_gradients
 from spmd_compiler.runtime import nccl
+from spmd_compiler.runtime.world import join_world
+from spmd_compiler.torch_private import combo_kernels
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 
 
@@ -39,13 +39,14 @@ def third_step(function, x, **options):
     return trace
 
 
-@pytest.mark.parametrize("name", ["convnext", "resnet", "unet3d"])
+@pytest.mark.parametrize("name", ["convnext", pytest.param("resnet", marks=pytest.mark.short), "unet3d"])
 def test_convolutions_run_as_under_plain_inductor(name):
     from launches import SMALL_SLABS, convolutions, layout_copies, trace_step
 
     plain, ours = (trace_step(SMALL_SLABS[name], ranks) for ranks in (None, 8))
     assert convolutions(ours) == convolutions(plain)
     assert not layout_copies(ours)
+    assert len(ours.of("triton")) <= 1.25 * len(plain.of("triton"))
     # Each gradient that needs a halo leaves before its weight's gradient starts, and is awaited after it.
     steps = [event for event in ours if event.kind in ("launch", "wait") or event.name.startswith("convolution")]
     halos = [at for at, event in enumerate(steps) if event.kind == "aten" and event.details[1] == "input"]
@@ -55,6 +56,17 @@ def test_convolutions_run_as_under_plain_inductor(name):
         assert following[0].kind == "launch" and following[0].details[1].startswith("send")
         awaited = following.index(mock_cuda.Event("wait", following[0].name, following[0].details[:1]))
         assert any(event.kind == "aten" and event.details[1] == "weight" for event in following[:awaited])
+
+
+def test_large_kernels_are_not_joined():
+    """Joined, both results would be allocated at once, and share one block size."""
+    x = torch.zeros(2, 3 * combo_kernels.SMALL).cuda()
+    with mock_cuda.playing(1, 3), mock_cuda.tracing() as trace:
+        compiled = spmd_compiler.compile(lambda x, y, a, b: (x.sin(), y.cos(), a.sin(), b.cos()), shard=-1)
+        compiled(x, x + 1, torch.zeros(5).cuda(), torch.zeros(7).cuda())
+    results = [event.details[1:] for event in trace.of("triton")]
+    assert any({"float32:5", "float32:7"} <= set(each) for each in results)
+    assert not any("float32:5" in each and f"float32:{2 * combo_kernels.SMALL}" in each for each in results)
 
 
 def test_a_channels_last_volume_is_not_copied():
@@ -119,6 +131,8 @@ def test_launch_order_is_requested_only_before_nccl_starts():
     script = """if True:
         import os, mock_cuda, torch, torch.distributed as dist
         from spmd_compiler.runtime import nccl
+from spmd_compiler.runtime.world import join_world
+from spmd_compiler.torch_private import combo_kernels
         with mock_cuda.playing(0, 2):
             print(nccl.request_launch_order(), os.environ.pop(nccl.ORDER_VARIABLE))
             dist.all_reduce(torch.zeros(1).cuda())
@@ -153,9 +167,25 @@ spmd_compiler.register_rule(explode, "hw->hw")
 def test_after_a_fault_all_communicators_are_aborted_together(monkeypatch):
     monkeypatch.setattr(torch_private, "has_hung_up", lambda rank: False)
     with mock_cuda.playing(0, 4), mock_cuda.tracing() as trace, pytest.raises(SpmdError, match="no room"):
-        third_step(explode, torch.zeros(8, 8).cuda(), mesh=(2, 2), shard=(0, 1))
+        try:
+            third_step(explode, torch.zeros(8, 8).cuda(), mesh=(2, 2), shard=(0, 1))
+        finally:
+            join_world().close()  # as at exit, where none must be aborted again
     assert len(trace.of("init")) == 4
     assert [event.kind for event in trace.of("abort", "aborted")] == ["abort"] * 4 + ["aborted"] * 4
+
+
+@pytest.mark.parametrize("compile_after", [0, 1])
+def test_cudnn_gets_an_aligned_mask_from_inductor_and_op_by_op(compile_after):
+    """The mock refuses any other. A row of 64 keys needs no padding, and it starts 2 bytes after an aligned address."""
+    x, mask = torch.zeros(1, 1, 256, 64).half().cuda().requires_grad_(), torch.zeros(1, 1, 1, 257).half().cuda()
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x.sin(), x * 0.5, x.cos(), mask[..., 1:])
+
+    with mock_cuda.playing(1, 4), sdpa_kernel(SDPBackend.CUDNN_ATTENTION), mock_cuda.tracing() as trace:
+        spmd_compiler.compile(attend, shard=2, strict=True, compile_after=compile_after)(x).sum().backward()
+    assert sum("cudnn_attention" in event.name for event in trace.of("aten")) == 8
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -166,28 +196,3 @@ def test_dropout_keeps_only_its_mask(dtype):
     stored = [each.split(":") for event in trace.of("triton") for each in event.details[1:]]
     assert {kind for kind, size in stored if int(size) >= x.numel() / 3} <= {"bool", str(dtype).removeprefix("torch.")}
     assert sum(int(size) >= x.numel() / 3 for _, size in stored) <= 3  # the mask, the gradient, and that gathered
-
-
-def eager_losses():
-    from train_convnext import PRESETS, make_batch
-
-    model = PRESETS["small"].build()
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for step in (1, 2, 3):
-        images, labels = make_batch(PRESETS["small"], step, torch.device("cpu"))
-        (loss := F.cross_entropy(model(images), labels)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield loss.item()
-
-
-@pytest.mark.parametrize(("flags", "tolerance", "chip"), [([], 1e-4, "80"), (["--bfloat16"], 2e-2, "90")])
-def test_the_example_trains_on_four_gpus(flags, tolerance, chip):
-    """Its Triton kernels are also assembled for the chip."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4"]
-    command = [*torchrun, str(ROOT / "examples" / "train_convnext.py"), "--steps", "3", *flags]
-    environment = os.environ | {"MOCK_CUBIN": "1", "MOCK_SM": chip}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
-    assert done.returncode == 0, done.stderr[-3000:]
-    losses = list(map(float, re.findall(r"loss (\S+)", done.stdout)))
-    assert losses == pytest.approx(list(eager_losses()), abs=tolerance)

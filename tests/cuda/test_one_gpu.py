@@ -1,6 +1,9 @@
 """CUDA in one process. These run on a GPU and on mock GPUs."""
 
 import contextlib
+import dataclasses
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import spmd_compiler
 from spmd_compiler.local import shared_ops
 from spmd_compiler.local.site import Site, Tile
+from spmd_compiler.options.machines import PRESETS, machine_for
 from spmd_compiler.rules.builtin import randomness
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.sharding.chunk_layouts import edge_layout
@@ -63,6 +67,43 @@ def test_attention_runs_each_fused_kernel_once(monkeypatch, kernel, form, channe
     name = f"_scaled_dot_product_{kernel}_attention"
     assert fused == [name] * blocks + [f"{name}_backward"] * blocks
     assert form == "masked" or not [x for _, x in calls if isinstance(x, torch.Tensor) and x.shape[-2:] == (70, 70)]
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "efficient"])
+@pytest.mark.parametrize(("tokens", "rows"), [(200, 200), (200, 1), (194, 1)])
+def test_a_ranks_part_of_a_mask_is_aligned(kernel, tokens, rows):
+    """It starts wherever the rank's tokens do. With 194 tokens the last rank has 47, and the others 49."""
+    x = torch.randn(1, 1, tokens, 64, dtype=torch.float16).cuda().requires_grad_()
+    mask = torch.randn(1, 1, rows, 200, dtype=torch.float16).cuda()[..., :tokens]
+    with sdpa_kernel(KERNELS[kernel]):
+        check(lambda x: F.scaled_dot_product_attention(x.sin(), x * 0.5, x.cos(), mask), x, mesh=4, shard=2)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_sums_of_a_run_of_queries_are_aligned(kernel):
+    """With one head, a slice of them is contiguous, and so would not be copied."""
+
+    def attend(grid):
+        x = grid.flatten(2, 3)
+        return F.scaled_dot_product_attention(x.sin(), x * 0.5, x.cos(), is_causal=True)
+
+    with sdpa_kernel(KERNELS[kernel]):
+        check(attend, torch.randn(1, 1, 2, 10, 64, dtype=torch.float16).cuda().requires_grad_(), mesh=2, shard=3)
+
+
+def test_the_default_machine_is_this_one(monkeypatch):
+    def machine(**environment):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        return spmd_compiler.explain(torch.sin, torch.ones(4, 64).cuda(), mesh=16).machine
+
+    for name, major, memory in (("nvlink", 8, 24 << 30), ("h100", 9, 141 << 30)):
+        properties = types.SimpleNamespace(major=major, minor=0, total_memory=memory)
+        with mock.patch("torch.cuda.get_device_properties", return_value=properties):
+            assert machine_for(torch.device("cuda")) == dataclasses.replace(PRESETS[name], memory=memory)
+    alone = machine(WORLD_SIZE="16", LOCAL_WORLD_SIZE="16")
+    assert (alone.memory, alone.ranks_per_node) == (torch.cuda.get_device_properties().total_memory, None)
+    assert machine(LOCAL_WORLD_SIZE="4").ranks_per_node == 4
 
 
 @contextlib.contextmanager

@@ -26,6 +26,16 @@ def own_host(rank, count):
     return {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"} if 0 < torch.cuda.device_count() < count else {}
 
 
+def torchrun(count, *arguments, timeout=1200, **environment):
+    """Run a script as its user would. With too few GPUs, that is by the command in the docs."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(count)]
+    if own_host(0, count):
+        shell = 'NCCL_HOSTID=$RANK NCCL_SOCKET_IFNAME=lo exec "$0" "$@"'
+        command += ["--no-python", "bash", "-c", shell, sys.executable]
+    command += map(str, arguments)
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout)
+
+
 def launch(script, count, directory, *arguments, timeout=1200, environment=lambda rank: {}):
     """Each rank's results. Plain processes stand in for torchrun, which would kill the survivors of a fault."""
     common = {
@@ -80,6 +90,11 @@ class Scenarios(dict):
     def slow(self, function):
         """The decorator for one that only the slow suite runs."""
         function.marks = [pytest.mark.slow]
+        return self(function)
+
+    def short(self, function):
+        """The decorator for one that also runs with a single GPU and with the oldest torch."""
+        function.marks = [pytest.mark.short]
         return self(function)
 
     def cases(self):

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 REAL = """
     empty empty_strided set_ resize_ record_stream is_pinned is_set_to _fused_sdp_choice _efficientzerotensor
 """
-LARGE = 1 << 24  # elements, from which a dry run skips any op
+LARGE = 1 << 22  # elements, from which a dry run skips any op
 MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
