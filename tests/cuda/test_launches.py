@@ -46,7 +46,6 @@ def test_convolutions_run_as_under_plain_inductor(name):
     plain, ours = (trace_step(SMALL_SLABS[name], ranks) for ranks in (None, 8))
     assert convolutions(ours) == convolutions(plain)
     assert not layout_copies(ours)
-    assert len(ours.of("triton")) <= 1.25 * len(plain.of("triton"))
     # Each gradient that needs a halo leaves before its weight's gradient starts, and is awaited after it.
     steps = [event for event in ours if event.kind in ("launch", "wait") or event.name.startswith("convolution")]
     halos = [at for at, event in enumerate(steps) if event.kind == "aten" and event.details[1] == "input"]
@@ -56,6 +55,23 @@ def test_convolutions_run_as_under_plain_inductor(name):
         assert following[0].kind == "launch" and following[0].details[1].startswith("send")
         awaited = following.index(mock_cuda.Event("wait", following[0].name, following[0].details[:1]))
         assert any(event.kind == "aten" and event.details[1] == "weight" for event in following[:awaited])
+
+
+@pytest.mark.parametrize(
+    ("name", "mebibytes"),
+    [
+        ("unet3d", 8594),
+        pytest.param("convnext", 9459, marks=pytest.mark.slow),
+        pytest.param("resnet", 5181, marks=pytest.mark.slow),
+    ],
+)
+def test_a_rank_launches_few_more_kernels_than_plain_inductor(name, mebibytes):
+    """It writes no more than it does with each kernel on its own."""
+    from launches import SLABS, trace_step
+
+    plain, ours = (trace_step(SLABS[name], ranks) for ranks in (None, 8))
+    assert len(ours.of("triton")) <= 1.25 * len(plain.of("triton"))
+    assert round(ours.written_bytes / 2**20) <= mebibytes
 
 
 def test_large_kernels_are_not_joined():
@@ -131,8 +147,6 @@ def test_launch_order_is_requested_only_before_nccl_starts():
     script = """if True:
         import os, mock_cuda, torch, torch.distributed as dist
         from spmd_compiler.runtime import nccl
-from spmd_compiler.runtime.world import join_world
-from spmd_compiler.torch_private import combo_kernels
         with mock_cuda.playing(0, 2):
             print(nccl.request_launch_order(), os.environ.pop(nccl.ORDER_VARIABLE))
             dist.all_reduce(torch.zeros(1).cuda())

@@ -3,6 +3,7 @@
 import sys
 
 # Inductor's probes of the CPU are `python -c` processes, and the launcher needs no GPU either.
-if not {"-c", "torch.distributed.run"} & set(sys.orig_argv[1:3]) or "execnet" in "".join(sys.orig_argv):
+# pytest's workers are such processes too, but read their code from the input.
+if not {"-c", "torch.distributed.run"} & set(sys.orig_argv[1:3]) or "sys.stdin" in "".join(sys.orig_argv):
     import mock_cuda.aten_kernels
     import mock_cuda.triton_kernels  # noqa: F401

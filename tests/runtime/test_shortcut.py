@@ -5,7 +5,7 @@ import math
 import warnings
 
 import pytest
-from meetings import Crowd, MemoryWire, steady_traffic
+from meetings import Crowd, MemoryStore, MemoryWire, steady_traffic
 
 from spmd_compiler import torch_private
 from spmd_compiler.runtime import meeting, shortcut, sketches
@@ -112,6 +112,18 @@ def test_a_late_rank_hears_that_the_others_gave_up(monkeypatch, late):
     assert f"rank {late} did not make this call" in error
     crowd.least_wait = 20
     settle(crowd)
+
+
+def test_waiting_ranks_fetch_no_headers(monkeypatch):
+    """Each is as large as the model's list of weights, and on every probe all ranks would fetch all."""
+    monkeypatch.setattr(meeting, "PROBE_INTERVAL", 0.01)
+    monkeypatch.setattr(torch_private, "has_hung_up", lambda rank: False)
+    crowd, fetched, get = Crowd((6, 1), least_wait=0), [], MemoryStore.get
+    monkeypatch.setattr(MemoryStore, "get", lambda store, key: fetched.append(value := get(store, key)) or value)
+    header = {"call": "a comparison", "prints": "0" * 10_000}
+    errors = crowd.run(lambda channel: channel.rank == 5 or channel.meet(header, len, timeout=1))
+    assert all("rank 5 did not make this call" in error for error in errors[:5])
+    assert sum(map(len, fetched)) < 10_000
 
 
 def test_ranks_that_cannot_connect_stay_with_the_store():
