@@ -57,6 +57,7 @@ def prediction(shape: tuple[int, ...], ranks: int, dtype: str = "float32", links
         f"{1e3 * plan.communication_seconds:.0f}",
         f"{1e3 * plan.exposed_seconds:.1f}",
         f"{plan.exposed_seconds / (plan.compute_seconds + plan.exposed_seconds):.0%}",
+        f"{1e3 * plan.host_seconds:.0f}",
         f"{max(plan.network_bytes_by_node) / 2**30:.1f}",
         f"{plan.peak_bytes_per_rank / 2**30:.1f}",
     ]
@@ -66,7 +67,7 @@ def print_predictions() -> None:
     cases = [(FULL.input_shape, n) for n in (4, 16, 64)] + [((1, 3, 16384, 16384), n) for n in (64, 256, 1024)]
     cases += [(*cases[-1], "bfloat16"), (*cases[-2], "float32", 1)]
     columns = "input", "GPUs", "mesh and dimensions", "compute ms", "communication ms", "exposed ms", "of the step"
-    columns += "GiB from a node", "peak GiB a rank"
+    columns += "host ms", "GiB from a node", "peak GiB a rank"
     print(tabulate([prediction(*case) for case in cases], columns, "github", disable_numparse=True))
 
 

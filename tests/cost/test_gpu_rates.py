@@ -24,16 +24,18 @@ def convolution_rate(dtype):
     return rate_of(F.conv2d, dtype, [(1, 1024, 258, 258), (1024, 1024, 3, 3)], 2 * 9 * 1024**2 * 256**2)
 
 
-def test_only_ops_that_may_round_to_tf32_get_its_rate(monkeypatch):
+def test_only_ops_that_may_round_to_tf32_get_its_rate():
     """An H100's peak is 67 TFLOP/s in float32 and in float64."""
     for rate in (product_rate(torch.float32), product_rate(torch.float64), convolution_rate(torch.float64)):
         assert 30e12 < rate < 67e12
     assert convolution_rate(torch.float32) == pytest.approx(250e12, rel=0.05)
     assert product_rate(torch.bfloat16) == pytest.approx(500e12, rel=0.05)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    assert product_rate(torch.float32) == pytest.approx(250e12, rel=0.05)
-    assert convolution_rate(torch.float32) < 67e12
+    try:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = True, False
+        assert product_rate(torch.float32) == pytest.approx(250e12, rel=0.05)
+        assert convolution_rate(torch.float32) < 67e12
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
 
 
 def plan_of_convolutions(side, machine="h100", **options):

@@ -17,6 +17,11 @@ def plan_of(shape, layers=None, **options):
     return explain(lambda x: model(x).mean(), torch.empty(shape, device="meta"), **options)
 
 
+def replayed(preset):
+    """As under CUDA graphs. Otherwise the host bounds a model this small, and only the number of rounds counts."""
+    return {"preset": preset, "launch_overhead": 0, "message_overhead": 0}
+
+
 @pytest.mark.parametrize("machine", ["cpu", "nvlink", "infiniband"])
 @pytest.mark.parametrize(
     ("shape", "given", "mesh", "shard"),
@@ -31,7 +36,7 @@ def plan_of(shape, layers=None, **options):
     ],
 )
 def test_the_choice_of_mesh_and_dimensions(shape, given, mesh, shard, machine):
-    plan = plan_of(shape, mesh=given, machine=machine)
+    plan = plan_of(shape, mesh=given, machine=replayed(machine))
     assert (plan.mesh, plan.shard) == (mesh, shard)
     assert ("halo" in inner_collectives(plan)) == (shard != (0,))
 
@@ -41,11 +46,11 @@ def test_a_square_image_gets_square_tiles_unless_longer_ones_are_faster(machine)
     def seconds(plan):
         return plan.compute_seconds + plan.communication_seconds - plan.hidden_seconds
 
-    chosen = plan_of((1, 3, 4096, 4096), mesh=64, machine=machine)
+    chosen = plan_of((1, 3, 4096, 4096), mesh=64, machine=replayed(machine))
     # The CPU's link is slow enough to overlap the last axis's exchange. On NVLink, a second exchange's latency
     # outweighs the bytes that it saves.
     if longer := {"cpu": ((4, 16), (3, 2)), "nvlink": ((64,), (3,))}.get(machine):
-        square = plan_of((1, 3, 4096, 4096), mesh=(8, 8), shard=(2, 3), machine=machine)
+        square = plan_of((1, 3, 4096, 4096), mesh=(8, 8), shard=(2, 3), machine=replayed(machine))
         assert (chosen.mesh, chosen.shard) == longer and seconds(chosen) < seconds(square)
     else:
         assert (chosen.mesh, chosen.shard) == ((8, 8), (2, 3))

@@ -28,7 +28,7 @@ def settle(crowd):
 
 
 def took_the_shortcut(crowd):
-    return crowd.messages["store"] <= 8  # the verdict, and the last meeting's keys
+    return crowd.messages["store"] <= 10  # the verdict, and the last meeting's four keys
 
 
 def test_traffic_grows_with_the_logarithm_of_the_ranks():
