@@ -6,6 +6,7 @@ Each rank is a forked process, in a process group of our making. The store is th
 """
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import os
@@ -17,7 +18,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime import process_groups
+from spmd_compiler.runtime import meeting, process_groups, shortcut
 from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.world import join_world
 
@@ -36,6 +37,7 @@ def play(rank: int, ranks: int, port: int, counts: list[int]) -> None:
     process_groups._groups_of(world, (side, ranks // side), Options(), {})
     for _ in range(2):  # the first connects the tree
         channel.meet({"call": "a forward"}, len, routine=Routine())
+    assert not channel.shortcut.failures, "the tree is not connected"
     counts[rank] = open_sockets() - inherited
     with contextlib.suppress(Exception):  # no rank may close its sockets before all have counted
         channel.meet({"call": "the end"}, len)
@@ -60,6 +62,9 @@ def most_sockets(ranks: int) -> int:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # for the store
+    # So many ranks on a few cores are slow.
+    shortcut.CONNECT_TIMEOUT, shortcut.PATIENCE, meeting.POLL_INTERVAL, meeting.PROBE_INTERVAL = 600, 600, 2, 30
+    gc.freeze()  # or each rank's collector would copy the memory that they share
     print("ranks  most sockets of a rank")
     for count in map(int, sys.argv[1:] or [16, 64]):
         print(f"{count:5}  {most_sockets(count)}", flush=True)

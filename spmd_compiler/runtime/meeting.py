@@ -32,7 +32,7 @@ DEFAULT_TIMEOUT = 600.0  # seconds, if the process group has no time-out of the 
 COMPILE_TIMEOUT = 3600.0  # how long a rank that is known to be compiling is waited for
 FAILURE_GRACE = 3.0  # how long a rank that failed in mid-step waits to see whether all did
 EXPLANATION_GRACE = 0.5  # how long a rank whose connections have closed gets to say why
-PROBE_INTERVAL = 1.0
+POLL_INTERVAL, PROBE_INTERVAL = 0.05, 1.0  # between two looks for the verdict, and for why there is none
 STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
 SAME_DATA = (
     "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler "
@@ -180,7 +180,7 @@ class Channel:
         start = probed = active = incomplete = time.monotonic()
         while not self.store.check([key]):
             now = time.monotonic()
-            time.sleep(min((now - start) / 16, 0.05))
+            time.sleep(min((now - start) / 16, POLL_INTERVAL))
             if now - probed < PROBE_INTERVAL:
                 continue
             probed = now
