@@ -124,7 +124,7 @@ def main() -> None:
 
         try:
             while (elapsed := time.time() - args.started) < limit and any(map(is_open, tests + jobs)):
-                is_late = jobs and elapsed > TESTS_END * limit
+                is_late = any(map(is_open, jobs)) and elapsed > TESTS_END * limit
                 awaited = [job for job in jobs if job is not named_jobs[job_name("full", 4)]]  # it compiles longest
                 is_testing = not is_late and (elapsed > TESTS_START * limit or not any(map(is_open, awaited)))
                 start_some(tests + jobs if is_testing else jobs, tests + jobs)

@@ -53,7 +53,7 @@ def main() -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
         if torch.cuda.device_count() < ranks:
-            os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo")
+            os.environ.update(NCCL_HOSTID=str(rank), NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group("cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo")
     dist.all_reduce(torch.zeros(1))
     if rank == 0:

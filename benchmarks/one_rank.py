@@ -94,6 +94,8 @@ def main() -> None:
     sys.stdin.readline()
     count = 1 if args.small else TIMED_STEPS
     figures: dict[str, object] = {**measure(step, args.device, count), "shape": "x".join(map(str, slab.shape))}
+    if args.mode == "reduce-overhead":  # a replay allocates nothing, so only the reserved memory tells
+        figures.pop("peak", None)
     if is_full:
         optimizer = torch.optim.Adam(model.parameters())
         figures["with_adam"] = measure(lambda: step() or optimizer.step(), args.device, count)

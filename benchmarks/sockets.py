@@ -1,16 +1,14 @@
-"""Count the sockets that a rank on GPUs opens beside NCCL's, once it has a square mesh and checks its calls.
+"""Count the sockets that a rank on GPUs opens beside NCCL's, once it has a square mesh and the tree for its meetings.
 
 tests/mock_cuda/run benchmarks/sockets.py [RANKS...]
 
-Each rank is a forked process, in a process group of our making. The store is this process's, as it is torchrun's.
+The second rank is counted, since it has both a parent and children. It makes its groups as in a job of that size. Of
+the others, only those that it connects to exist, and they connect to it alone. If it wanted more, it would time out.
 """
 
-import contextlib
-import gc
 import math
 import multiprocessing
 import os
-import resource
 import socket
 import sys
 from pathlib import Path
@@ -18,53 +16,70 @@ from pathlib import Path
 import torch.distributed as dist
 
 from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime import meeting, process_groups, shortcut
-from spmd_compiler.runtime.summaries import Routine
+from spmd_compiler.runtime import process_groups, shortcut, tree
+from spmd_compiler.runtime.watched import WHOLE
 from spmd_compiler.runtime.world import join_world
+from spmd_compiler.torch_private import gloo
 
 FORK = multiprocessing.get_context("fork")
+COUNTED, TIMEOUT = 1, 120
 
 
 def open_sockets() -> int:
     return sum(each.is_socket() for each in Path("/proc/self/fd").iterdir())
 
 
-def play(rank: int, ranks: int, port: int, counts: list[int]) -> None:
+def ignore_other_ranks() -> None:
+    neighbours = gloo.neighbours
+    gloo.neighbours = lambda group: [each for each in neighbours(group) if dist.get_global_rank(group, each) == COUNTED]
+
+    def family(ranks: list[int], rank: int) -> tuple[int | None, list[int]]:
+        parent, children = tree.family(ranks, rank)
+        return parent if parent == COUNTED else None, [child for child in children if child == COUNTED]
+
+    shortcut.family = family
+
+
+def play(rank: int, ranks: int, port: int, counts: multiprocessing.Queue) -> None:
     environment = {"RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in environment.items()}, TORCHELASTIC_USE_AGENT_STORE="True")
+    if rank != COUNTED:
+        ignore_other_ranks()
     inherited, side = open_sockets(), math.isqrt(ranks)
     channel = (world := join_world()).channel_of(None)
+    channel.is_alone, shortcut.CONNECT_TIMEOUT = True, TIMEOUT  # it must not wait for absent ranks
     process_groups._groups_of(world, (side, ranks // side), Options(), {})
-    for _ in range(2):  # the first connects the tree
-        channel.meet({"call": "a forward"}, len, routine=Routine())
-    assert not channel.shortcut.failures, "the tree is not connected"
-    counts[rank] = open_sockets() - inherited
-    with contextlib.suppress(Exception):  # no rank may close its sockets before all have counted
-        channel.meet({"call": "the end"}, len)
+    channel.shortcut.connect([WHOLE], channel.store, "wires")
+    if rank == COUNTED and not channel.shortcut.failures:
+        counts.put(open_sockets() - inherited)
+    channel.store.wait(["the end"])
 
 
-def most_sockets(ranks: int) -> int:
+def sockets_of_a_rank(ranks: int) -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    counts = FORK.RawArray("i", ranks)
-    processes = [FORK.Process(target=play, args=(rank, ranks, port, counts), daemon=True) for rank in range(ranks)]
-    for process in processes:
-        process.start()
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)  # its thread must not be forked
-    for process in processes:
-        process.join()
-    del store
-    if not all(counts):
-        sys.exit(f"Only {sum(map(bool, counts))} of {ranks} ranks have finished.")
-    return max(counts)
+    present = {
+        COUNTED,
+        *(COUNTED ^ (1 << bit) for bit in range(ranks.bit_length())),
+        *tree.family(range(ranks), COUNTED)[1],
+    }
+    counts = FORK.Queue()
+    processes = [FORK.Process(target=play, args=(rank, ranks, port, counts)) for rank in present if rank < ranks]
+    try:
+        for process in processes:
+            process.start()
+        # As torchrun does. Its thread must not be forked.
+        _store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+        return counts.get(timeout=TIMEOUT)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # for the store
-    # So many ranks on a few cores are slow.
-    shortcut.CONNECT_TIMEOUT, shortcut.PATIENCE, meeting.POLL_INTERVAL, meeting.PROBE_INTERVAL = 600, 600, 2, 30
-    gc.freeze()  # or each rank's collector would copy the memory that they share
-    print("ranks  most sockets of a rank")
-    for count in map(int, sys.argv[1:] or [16, 64]):
-        print(f"{count:5}  {most_sockets(count)}", flush=True)
+    print("ranks  sockets")
+    for count in map(int, sys.argv[1:] or [16, 64, 256, 1024]):
+        if count.bit_count() != 1 or count < 4:
+            sys.exit(f"{count} ranks: give a power of two, from 4 on.")
+        print(f"{count:5}  {sockets_of_a_rank(count)}", flush=True)

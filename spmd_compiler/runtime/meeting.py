@@ -192,7 +192,9 @@ class Channel:
             if cause := self._known_failure(missing or self.members):
                 return self._decide({"error": cause})
             if self.store.add("left/count", 0):
-                return self._decide({"error": _have_ended(sorted(self._ranks_under("left/ranks")))})
+                self.end(together=False)  # they need not wait for this rank
+                left = sorted(self._ranks_under("left/ranks"))
+                return self._decide({"error": _have_ended(left, f"Its script has ended. {SAME_CALLS}")})
             if now - start < COMPILE_TIMEOUT and self.store.add("compiling", 0):
                 active = now
             if missing:
@@ -223,6 +225,13 @@ class Channel:
 
     def all_have_left(self) -> bool:
         return self.is_alone or self.store.add("left/count", 0) == len(self.members)
+
+    def end(self, together: bool) -> bool:
+        """Whether the ranks end their communicators together. The first to say so decides for all."""
+        return self.first_proposal("ending", together)
+
+    def has_ending(self) -> bool:
+        return self.store.check(["ending"])
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
@@ -290,8 +299,8 @@ class Channel:
         return False
 
 
-def _have_ended(ranks: Sequence[int]) -> str:
-    return f"The process of {name_ranks(ranks)} has died or exited. Its own log says why."
+def _have_ended(ranks: Sequence[int], why: str = "Its own log says why.") -> str:
+    return f"The process of {name_ranks(ranks)} has died or exited. {why}"
 
 
 def _timed_out(missing: Sequence[int], header: Header, timeout: float) -> str:

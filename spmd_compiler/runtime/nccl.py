@@ -12,7 +12,7 @@ import os
 import socket
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -71,8 +71,8 @@ def judge_gpus(headers: Mapping[int, Header]) -> int:
     raise SpmdError(
         f"Ranks {clash[0]} and {clash[1]} use the same GPU, which NCCL does not allow. Put the model and its inputs "  # type: ignore[index]
         "on torch.device('cuda', int(os.environ['LOCAL_RANK'])), and start no more ranks than there are GPUs. "
-        "To try a script on fewer GPUs, give each rank an NCCL_HOSTID of its own and NCCL_SOCKET_IFNAME=lo, or from "
-        f"NCCL 2.30 set {SHARING_VARIABLE}=1."
+        "To try a script on fewer GPUs, give each rank an NCCL_HOSTID of its own, with NCCL_NET=Socket and "
+        f"NCCL_SOCKET_IFNAME=lo, or from NCCL 2.30 set {SHARING_VARIABLE}=1."
     )
 
 
@@ -135,24 +135,28 @@ class Links:
             self._started.add(group)
 
     def finish(self) -> bool:
-        """At a clean exit. Whether the other ranks have reached theirs too, so that all messages have been taken.
+        """At a clean exit. Whether all ranks have reached theirs, and now shut down. Otherwise all of them abort.
 
         A send is done once NCCL has buffered it, and an abort would drop that. A shutdown would not, but it may wait
         for ranks that never come, and this one may be the only one that exits.
         """
-        for gpu in self._gpus:
-            torch.cuda.synchronize(gpu)
-        deadline = time.monotonic() + EXIT_GRACE
-        try:
-            for channel in self._channels:
-                channel.leave()
-            while not all(channel.all_have_left() for channel in self._channels):
-                if time.monotonic() > deadline:
-                    return False
+        deadline, channels = time.monotonic() + EXIT_GRACE, self._channels
+
+        def await_that(condition: Callable[[], bool]) -> bool:
+            while not (holds := condition()) and time.monotonic() < deadline:
                 time.sleep(0.05)
-        except dist.DistError:  # the store's host has gone
+            return holds
+
+        try:
+            if await_that(lambda: all(torch.cuda.current_stream(gpu).query() for gpu in self._gpus)):
+                for channel in channels:
+                    channel.leave()
+                await_that(lambda: all(map(Channel.all_have_left, channels)) or any(map(Channel.has_ending, channels)))
+            together = all(map(Channel.all_have_left, channels))
+            endings = [channel.end(together) for channel in channels]
+        except RuntimeError:  # the GPU has failed, or the store's host has gone
             return False
-        return True
+        return all(endings)
 
     def disconnect(self) -> None:
         """End the gradients' communicators. All their ranks must do so."""

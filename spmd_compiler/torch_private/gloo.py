@@ -41,12 +41,16 @@ def connecting_sparsely() -> Iterator[None]:
         os.environ.pop(LAZY_VARIABLE) if chosen is None else os.environ.update({LAZY_VARIABLE: chosen})
     for group in [group for group in dist.distributed_c10d._world.pg_map if group not in earlier]:
         if gloo := _gloo_of(group):
-            neighbours = (gloo.rank() ^ (1 << bit) for bit in range(gloo.size().bit_length()))
-            _greeted[group] = [peer for peer in neighbours if peer < gloo.size()]
+            _greeted[group] = neighbours(group)
             for peer in _greeted[group]:
                 with real_tensors(), profiled(False):
                     post = gloo.send if peer > gloo.rank() else gloo.recv
                     post([torch.zeros(1, device="cpu")], peer, _GREETING_TAG).wait()
+
+
+def neighbours(group: dist.ProcessGroup) -> list[int]:
+    """This rank's, in a hypercube. Every rank lists them by dimension, so none waits in a circle."""
+    return [peer for bit in range(group.size().bit_length()) if (peer := group.rank() ^ (1 << bit)) < group.size()]
 
 
 def _connected(group: dist.ProcessGroup) -> Container[int]:

@@ -22,6 +22,11 @@ RANK = int(os.environ.get("RANK", 0))
 pytestmark = [pytest.mark.ranks, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
+def outlive_the_second_rank():
+    while RANK == 0 and not torch_private.has_hung_up(1):
+        time.sleep(0.1)
+
+
 def sends_last(gpu):
     """The first rank only sends, and reaches its end before the second has posted the receive."""
     comm.broadcast(None if RANK else torch.ones(1).to(gpu))
@@ -33,20 +38,20 @@ def sends_last(gpu):
 
 
 def leaves_early(gpu):
-    """The first rank hears of it at once, though the other's process stays for it."""
+    """The first rank hears of it at once, though the other's process has stayed for it. Then that one goes."""
     comm.broadcast(None if RANK else torch.ones(1).to(gpu))
     nccl.EXIT_GRACE = 1000
     if RANK == 0:
         with pytest.raises(SpmdError, match="rank 1 has died or exited"):
             comm.broadcast(torch.ones(1).to(gpu))
+    outlive_the_second_rank()
 
 
 def stays_long(gpu):
-    """The second rank does not wait for ever. The first ends only after it, since gloo tells when."""
+    """The second rank does not wait for ever. It aborts, so the first must not shut down."""
     comm.broadcast(None if RANK else torch.ones(1).to(gpu))
     nccl.EXIT_GRACE = 1
-    while RANK == 0 and not torch_private.has_hung_up(1):
-        time.sleep(0.1)
+    outlive_the_second_rank()
 
 
 def dies(gpu):
@@ -67,11 +72,11 @@ def test_every_rank_ends_well(tmp_path, script, count):
 
 @pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 def test_a_rank_opens_few_sockets():
-    """Connected to all, each of 64 ranks would have more than 63."""
+    """It is one of 1,024, with ten neighbours in the default group and ten in the groups of its mesh."""
     script = Path(__file__).parents[2] / "benchmarks" / "sockets.py"
-    done = subprocess.run([sys.executable, script, "64"], capture_output=True, text=True, timeout=600)
+    done = subprocess.run([sys.executable, script, "1024"], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert 6 < int(done.stdout.split()[-1]) <= 32
+    assert 20 < int(done.stdout.split()[-1]) <= 40
 
 
 if __name__ == "__main__":

@@ -236,11 +236,15 @@ ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) { *size = comm->siz
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) { *rank = comm->rank; return ncclSuccess; }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { *error = ncclSuccess; return ncclSuccess; }
 ncclResult_t ncclCommFinalize(ncclComm_t comm) { drain_device(comm->device); return ncclSuccess; }
-ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end("destroy", comm); }
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  if (!mock_solo && !access((comm->folder + "/aborted").c_str(), F_OK)) die("a shutdown waits for a rank that has aborted");
+  return end("destroy", comm);
+}
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   comm->aborted = true;
   end("abort", comm);
   drop_sent(comm);
+  if (!mock_solo) write_file(comm->folder + "/aborted", "");
   usleep(200000);  // so that a trace shows which aborts overlap
   note("aborted " + comm->name);
   return ncclSuccess;

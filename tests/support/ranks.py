@@ -23,14 +23,15 @@ def free_port():
 
 def own_host(rank, count):
     """With too few GPUs, each rank tells NCCL that it is on another host. Messages then go through sockets."""
-    return {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"} if 0 < torch.cuda.device_count() < count else {}
+    settings = {"NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+    return settings if 0 < torch.cuda.device_count() < count else {}
 
 
 def torchrun(count, *arguments, timeout=1200, **environment):
     """Run a script as its user would. With too few GPUs, that is by the command in the docs."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(count)]
     if own_host(0, count):
-        shell = 'NCCL_HOSTID=$RANK NCCL_SOCKET_IFNAME=lo exec "$0" "$@"'
+        shell = 'NCCL_HOSTID=$RANK NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo exec "$0" "$@"'
         command += ["--no-python", "bash", "-c", shell, sys.executable]
     command += map(str, arguments)
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout)

@@ -114,6 +114,8 @@ def _with_wide_blocks(kernel, args):
     if "XBLOCK" in blocks and "xnumel" in sizes and set(blocks) <= {"XBLOCK", "YBLOCK", "R0_BLOCK"}:
         others = blocks.get("YBLOCK", 1) * blocks.get("R0_BLOCK", triton.next_power_of_2(sizes.get("r0_numel", 1)))
         blocks["XBLOCK"] = max(blocks["XBLOCK"], min(4096, triton.next_power_of_2(sizes["xnumel"]), 2**18 // others))
+    elif set(blocks) == {"XBLOCK"} and "_poi_" in kernel.fn.__name__:  # a combo kernel, whose sizes are in its code
+        blocks["XBLOCK"] = 4096
     return config
 
 
