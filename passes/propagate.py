@@ -44,15 +44,19 @@ from spmd_compiler.sharding.placements import (
 MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
 
 
-def propagate(program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()) -> None:
+def propagate(
+    program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()
+) -> set[fx.Node]:
     """With `sharded_edges`, plan as if every input and output that ends up split were a DTensor.
 
-    Wishes reach the `free_weights`, whose settled layouts then say how their readers want them.
+    Wishes reach the `free_weights`, whose settled layouts then say how their readers want them. Returns the values
+    that are split only because a parameter is.
     """
-    _Propagation(program, sharded_edges, free_weights).run()
+    (propagation := _Propagation(program, sharded_edges, free_weights)).run()
     if sharded_edges:
         _shard_edges(program)
-        _Propagation(program).run()
+        (propagation := _Propagation(program)).run()
+    return propagation.stored
 
 
 def _shard_edges(program: ir.Program) -> None:

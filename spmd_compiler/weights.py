@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from itertools import pairwise
@@ -14,12 +15,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir, torch_private
-from spmd_compiler.backend.compiled_module import CompiledModule
 from spmd_compiler.backend.graph_setup import watched
+from spmd_compiler.backend.live_ranks import LiveTeam
+from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.structures import Walk, tensors_in
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.options.parse import OF_COMPILE, Options, parse_options
+from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.plans import weight_layouts
 from spmd_compiler.runtime import agreement, comparisons, dtensors, process_groups
 from spmd_compiler.runtime.fingerprints import digest
@@ -32,14 +35,15 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
     """Turn the parameters of `model` into DTensors: sharded where the plan for `model(*inputs)` gains by it, and
     otherwise replicated. Buffers and tensor attributes become DTensors only if they are sharded.
 
-    Every rank calls it, before the optimizer is made, with the options of `spmd_compiler.compile`. The model and the
+    Every rank calls it, with the options of `spmd_compiler.compile`. The model and the
     inputs may be on the meta device. It returns `model`, which a lone process leaves as it is.
     """
     if not isinstance(model, torch.nn.Module):
         raise SpmdError(f"shard_weights takes a module, not {type(model).__name__}. Pass the one that has the weights.")
     parsed = parse_options({name: value for name, value in options.items() if name not in OF_COMPILE})
-    root: Any = vars(model)["_model"] if isinstance(model, CompiledModule) else torch_private.uncompiled(model)
-    if any(isinstance(each, FSDPModule | torch.nn.parallel.DistributedDataParallel) for each in root.modules()):
+    root: Any = torch_private.uncompiled(model)
+    managers = FSDPModule | torch.nn.parallel.DistributedDataParallel
+    if any(isinstance(each, managers) for each in (model, *root.modules())):
         raise SpmdError("FSDP2 or DDP already manages this model's weights. Use either that or shard_weights.")
     if not is_distributed():
         process_groups.warn_of_lone_process(parsed)
@@ -57,9 +61,46 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
         _agree(channel, shape, choice, parsed)
         with join_world().making_groups():
             mesh = mesh or init_device_mesh(_device_type(tensors), shape)
-        new = _divided(root, choice, mesh, parsed.broadcast_weights)
+        team = LiveTeam(dataclasses.replace(parsed, mesh=mesh, only_counts_ranks=False), join_world())
+        own_dtensors.take_over_mesh(mesh, team)
+        new = _divided(root, choice, team.ranks_on(tuple(mesh.shape)), mesh, parsed.broadcast_weights)
         _replace(root, lambda x: new.get(id(x), x))
+        for old, _ in choice:
+            if type(old) is torch.nn.Parameter and id(old) in new:
+                _ReplacedParameter.make(old, new[id(old)])
     return model
+
+
+class _ReplacedParameter(torch.nn.Parameter):
+    """An optimizer or a list may still hold the parameter of before. All that is done to it goes to the new one."""
+
+    replacement: torch.Tensor
+
+    @classmethod
+    def make(cls, old: Any, new: torch.Tensor) -> None:
+        old.grad, old.data = None, old.new_empty(0)
+        old.__class__, old.replacement = cls, new
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = torch_private.pytree.tree_map_only(cls, lambda x: x.replacement, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.replacement, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(self.replacement, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.replacement.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.replacement)
+
+
+torch_private.allow_foreach(_ReplacedParameter)
 
 
 def _for_planning(options: Options, mesh: DeviceMesh | None) -> Options:
@@ -111,7 +152,7 @@ def _agree(channel: Channel, shape: tuple[int, ...], choice: weight_layouts.Choi
 
 
 def _divided(
-    model: torch.nn.Module, choice: weight_layouts.Choice, mesh: DeviceMesh, broadcasts: bool
+    model: torch.nn.Module, choice: weight_layouts.Choice, ranks: Ranks, mesh: DeviceMesh, broadcasts: bool
 ) -> dict[int, torch.Tensor]:
     """What stands in for each of the model's own tensors that changes, by id."""
     own: set[int] = set()
@@ -127,9 +168,11 @@ def _divided(
                 dist.broadcast(whole.view(-1).view(torch.uint8), group=mesh.get_group(axis), group_src=0)
         part = in_order(whole[dtensors.local_slices(x.shape, mesh, dtensors.placements_of(dims))], dim_order(x))
         strides = torch.empty_like(x, device="meta").stride()
-        new = dtensors.put_together(part, mesh, dims, x.shape, strides)
+        new = dtensor.take_over(dtensors.put_together(part, mesh, dims, x.shape, strides), ranks, is_weight=True)
         found[id(x)] = torch.nn.Parameter(new, x.requires_grad) if isinstance(x, torch.nn.Parameter) else new
         torch_private.carry_over(x, found[id(x)])
+        if x.is_leaf and x.grad is not None:
+            found[id(x)].grad = x.grad
     return found
 
 

@@ -17,6 +17,7 @@ from spmd_compiler import torch_private
 from spmd_compiler.backend.graph_setup import watched
 from spmd_compiler.backend.live_ranks import LiveTeam
 from spmd_compiler.eager.boundary import Boundary
+from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.runtime import agreement, comparisons
 from spmd_compiler.runtime.meeting import Header
 from spmd_compiler.runtime.summaries import Routine
@@ -75,7 +76,7 @@ class CallChecks:
             x.register_hook(functools.partial(self._compare_gradient, f"the gradient of output {at}"))
         self.backwards += bool(tracked)
         for at, x in enumerate(outputs):
-            if x.grad_fn is not None and type(x) in (torch.Tensor, DTensor):
+            if x.grad_fn is not None and not isinstance(x, Sharded):
                 is_noted = check != "first" and not any(x is each for _, each in compared)
                 x.register_hook(functools.partial(self._meet_gradient, self.channel.meetings, at, is_noted))
 

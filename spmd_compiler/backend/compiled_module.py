@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,9 +36,9 @@ def compile(
 ) -> Any:
     """Compile a module or function whose inputs may be DTensors. It takes the backend's options as keywords.
 
-    If any input is a DTensor, so are the outputs. A module comes back as a module with the same parameters and
-    the same `state_dict`. `fullgraph` makes a graph break an error. `methods` are split for plain inputs too.
-    The first `compile_after` calls with each input size run op by op.
+    If any input is a DTensor, so are the outputs. A module comes back as an instance of its own class, with the
+    same weights, hooks and attributes. `fullgraph` makes a graph break an error. `methods` are split for plain inputs
+    too. The first `compile_after` calls with each input size run op by op.
     """
     if not callable(model):
         raise SpmdError(f"spmd_compiler.compile takes a module or a function, not {type(model).__name__}.")
@@ -46,9 +47,9 @@ def compile(
     if type(compile_after) is not int or compile_after < 0:
         raise SpmdError(f"compile_after={compile_after!r} must be a number of calls, 0 or more.")
     torch_private.replace_unwritable_cache()
-    settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after)
+    settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after, options)
     if isinstance(model, torch.nn.Module):
-        return CompiledModule(model, settings)
+        return compiled_module(model, settings)
     runner = Runner(model, settings)
     return functools.wraps(model)(lambda *args, **kwargs: runner(*args, **kwargs))
 
@@ -65,31 +66,125 @@ def _method_names(model: Any, methods: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-class CompiledModule(torch.nn.Module):
-    """Shares the model's parameters, buffers and children, under their own names."""
+class CompiledModule(torch_private.PassesAsCompiled):
+    """Comes before the model's own class among the bases of `compile`'s result, which shares the model's `__dict__`.
+
+    So the two have the same weights, hooks and attributes. Only `forward` and the model's own methods differ.
+    """
+
+    _own: _Own
+
+    def __init_subclass__(cls, **_: Any) -> None:
+        """The model's class may keep a register of its subclasses."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)  # which runs the model's hooks
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        return self._own.forward
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward":
+            self._own.forward = value
+        elif name == "__class__":
+            object.__setattr__(self, name, value)
+        elif name != torch_private.ORIGINAL:
+            setattr(self._own.model, name, value)
+        elif value is not self._own.model:
+            _attach(self, value, self._own.settings)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "forward":
+            self._own.forward = self._own.compiled_forward
+        else:
+            delattr(self._own.model, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own.model, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Module:
+        return compiled_module(copy.deepcopy(self._own.model, memo), dataclasses.replace(self._own.settings))
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        return CompiledModule, (self._own.model, dataclasses.replace(self._own.settings))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A pickle names this class. The model's code may name a subclass, as `type(self)(...)`, and mean its own."""
+        if cls is CompiledModule:
+            return compiled_module(*args, **kwargs)
+        return cls._model_class(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def __init__(self, *_: Any) -> None:
+        """Python calls it on what `__new__` has made for a pickle."""
+
+    def original_module(self) -> torch.nn.Module:
+        return self._own.model
+
+    def compile_likewise(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        runner = Runner(function, self._own.settings, self._own.root)
+        return functools.wraps(function)(lambda *args, **kwargs: runner(*args, **kwargs))
+
+    def backend_options(self) -> dict[str, Any]:
+        return self._own.settings.given or {}
+
+
+def compiled_module(model: torch.nn.Module, settings: Settings) -> torch.nn.Module:
+    model = model._own.model if isinstance(model, CompiledModule) else model
+    compiled = object.__new__(_class_for(type(model), settings.methods))
+    _attach(compiled, model, settings)
+    return compiled
+
+
+def _attach(compiled: Any, model: torch.nn.Module, settings: Settings) -> None:
+    object.__setattr__(compiled, "__dict__", vars(model))
+    object.__setattr__(compiled, "_own", _Own(model, settings))
+
+
+@functools.lru_cache(maxsize=256)
+def _class_for(cls: type[torch.nn.Module], methods: tuple[str, ...]) -> Any:
+    """It has the name of `cls`, which libraries write into their files."""
+
+    def method(name: str) -> property:
+        return property(lambda self: self._own.method(name))
+
+    own = (name for name in dir(cls) if inspect.isfunction(inspect.getattr_static(cls, name, None)))
+    names = {name for name in own if not (name.startswith("__") or hasattr(torch.nn.Module, name))}
+    names |= set(methods) - {"forward", "__call__"}
+    attributes = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    attributes |= {"__slots__": ("_own",), "_model_class": cls, **{name: method(name) for name in names}}
+    bases = CompiledModule, *torch_private.bases_of_compiled(cls)
+    return types.new_class(cls.__name__, bases, exec_body=lambda body: body.update(attributes))
+
+
+class _Own:
+    """What a compiled module does not share with its model."""
 
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
-        super().__init__()
-        root = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        shared, runner = torch_private.module_contents(model), Runner(root.forward, settings, root)
-        vars(self).update(shared, _model=model, _root=root, _settings=settings, _runner=runner)
-        vars(self).update(_methods={}, _warned=set())
-        del vars(self)["training"]
+        self.model, self.settings = model, settings
+        self.root = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+        self.runner = Runner(self.root.forward, settings, self.root)
+        self.runners: dict[Any, Runner] = {}  # of other methods
+        self.warned: set[str] = set()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if current_call():  # the outer call splits this one too
-            return self._model(*args, **kwargs)
-        return self._call_model(args, kwargs)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if current_call():  # the outer call splits this one too
+                return model(*args, **kwargs)
+            return self.call_model(args, kwargs)
+
+        with contextlib.suppress(TypeError, ValueError):  # `wraps` would let libraries unwrap it to the eager one
+            forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
+        self.forward = self.compiled_forward = forward
 
     @torch.compiler.disable
-    def _call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A second thread would find the stand-in for `forward`, or run the model whole.
         with join_world().turns.taking(lends=True) if is_distributed() else contextlib.nullcontext():
             return self._call_with_hooks(args, kwargs)
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The outermost hooks run eagerly: those of FSDP and `distribute_module` cannot be traced.
-        attributes = vars(self._root)
+        attributes = vars(self.root)
         own = {name: attributes[name] for name in ["forward"] if name in attributes}
 
         def restore() -> None:
@@ -98,35 +193,31 @@ class CompiledModule(torch.nn.Module):
 
         def run_compiled(*args: Any, **kwargs: Any) -> Any:
             restore()
-            return self._runner(*args, **kwargs)
+            return self.runner(*args, **kwargs)
 
         attributes["forward"] = run_compiled
         try:
-            return self._model(*args, **kwargs)
+            return self.model(*args, **kwargs)
         finally:
             restore()
 
-    def __getattr__(self, name: str) -> Any:
-        if "_model" not in vars(self):
-            return super().__getattr__(name)
-        value = getattr(self._model, name)
-        is_method = inspect.ismethod(value) or name in self._settings.methods
-        return self._splitting(name, value) if is_method else value
-
-    def _splitting(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Left eager, a method such as `encode` would convolve by DTensor's own rules, which can be wrong."""
+    def method(self, name: str) -> Any:
+        """Left eager, a method such as `encode` would convolve the user's DTensor by DTensor's own rules."""
+        method = getattr(self.model, name)
+        if not (inspect.ismethod(method) or name in self.settings.methods):
+            return method
 
         @functools.wraps(method, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             if current_call():
                 return method(*args, **kwargs)
             tensors = tensors_in((args, kwargs))
-            if name in self._settings.methods or any(isinstance(x, DTensor) for x in tensors):
-                if method not in self._methods:
-                    self._methods[method] = Runner(method, self._settings, self._root)
-                return self._methods[method](*args, **kwargs)
-            if name not in self._warned and is_distributed() and any(x.numel() >= LARGE for x in tensors):
-                self._warned.add(name)
+            if name in self.settings.methods or any(isinstance(x, DTensor) for x in tensors):
+                if method not in self.runners:
+                    self.runners[method] = Runner(method, self.settings, self.root)
+                return self.runners[method](*args, **kwargs)
+            if name not in self.warned and is_distributed() and any(x.numel() >= LARGE for x in tensors):
+                self.warned.add(name)
                 warnings.warn(
                     f"{name} gets a large plain tensor, and runs whole on this rank. To split it, pass "
                     f"methods=[{name!r}] to spmd_compiler.compile, and call it on every rank.",
@@ -135,23 +226,3 @@ class CompiledModule(torch.nn.Module):
             return method(*args, **kwargs)
 
         return call
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_ours = "_model" not in vars(self) or name in vars(self) or name in ("__class__", "forward")
-        super().__setattr__(name, value) if is_ours else setattr(self._model, name, value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledModule:
-        return CompiledModule(copy.deepcopy(self._model, memo), dataclasses.replace(self._settings))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModule, (self._model, dataclasses.replace(self._settings))
-
-    def train(self, mode: bool = True) -> CompiledModule:
-        self._model.train(mode)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.load_state_dict(*args, **kwargs)

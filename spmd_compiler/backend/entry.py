@@ -18,6 +18,7 @@ from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
 from spmd_compiler.backend.rank_compiler import choose_mesh
 from spmd_compiler.eager.graphs import Graph
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner import inputs
@@ -40,6 +41,15 @@ def spmd_backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     torch_private.replace_unwritable_cache()
+    return keeping_types(module, examples, lambda plain: _compile_in_turn(module, plain, options, mode))
+
+
+torch_private.trace_subclasses_as_plain("spmd", spmd_backend.__name__)
+
+
+def _compile_in_turn(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None, mode: str | None
+) -> Callable[..., Any]:
     if not is_distributed():
         return _compile(module, examples, options, mode)
     world = join_world()

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -15,7 +18,6 @@ from spmd_compiler import ir, torch_private
 from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
 from spmd_compiler.backend.op_functions import op_function
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.boundary import chunked_part
 from spmd_compiler.eager.graph_plans import GraphPlan
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
@@ -24,9 +26,11 @@ from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
+from spmd_compiler.outside import dtensor, own_dtensors
+from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.planner.inputs import InputRoles, describe_tensor
-from spmd_compiler.runtime import dtensors, process_groups
-from spmd_compiler.runtime.agreement import AgreedGraph
+from spmd_compiler.runtime import comparisons, dtensors, process_groups
+from spmd_compiler.runtime.agreement import AgreedGraph, is_due
 from spmd_compiler.runtime.meeting import Header
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.runtime.watched import Watched
@@ -43,6 +47,7 @@ class LiveTeam(Team):
         super().__init__(process_groups.with_one_machine(options, self.channel), len(self.channel.members))
         self.identity: Header = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
         self.opening: Callable[[], None] | None = None  # what is due before the call's first op or fragment
+        self._operands: Counter[Hashable] = Counter()
 
     def make_ranks(self, mesh: tuple[int, ...]) -> LiveRanks:
         return LiveRanks(self, mesh)
@@ -58,11 +63,22 @@ class LiveTeam(Team):
     def adopt(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, DTensor):
             return x
-        ranks, (local, dims) = self._ranks_of(x.device_mesh), dtensors.take_apart(x)
+        ranks = self._ranks_of(x.device_mesh)
+        if isinstance(x, ShardedDTensor):
+            with torch_private.without_subclass_functions():
+                return dtensor.enter(x, ranks)
+        if x.is_leaf and x.requires_grad and dtensor.is_split(x):
+            own_dtensors.take_over_gradient(x, ranks)
+        local, dims = dtensors.take_apart(x)
         like = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
         sharded = tensor.from_part(local, ranks, edge_layout(x.shape, dims, ranks.mesh), like)
         sharded.value.base.part.agreed = x.is_leaf
         return sharded
+
+    def after_use(self, theirs: torch.Tensor, ours: Sharded, writes: int) -> bool:
+        if is_ours := isinstance(theirs, ShardedDTensor):
+            dtensor.after_use(theirs, ours, writes)
+        return is_ours
 
     def _ranks_of(self, mesh: DeviceMesh) -> Ranks:
         self.channel.require_own_group()
@@ -74,12 +90,10 @@ class LiveTeam(Team):
     def export(self, x: torch.Tensor) -> torch.Tensor:
         mesh = self.options.mesh
         assert isinstance(mesh, DeviceMesh)
-        if isinstance(x := tensor.on_ranks(x, self.ranks_on(tuple(mesh.shape))), DTensor):
+        own_dtensors.take_over_mesh(mesh, self)
+        if isinstance(x := tensor.on_ranks(x, ranks := self.ranks_on(tuple(mesh.shape))), DTensor):
             return x
-        if not isinstance(x, Sharded):
-            return DTensor.from_local(x, mesh)
-        local, dims = chunked_part(x)
-        return dtensors.put_together(local, mesh, dims, x.shape, x.value.geometry.dense().strides)
+        return dtensor.hand_out(x, mesh) if isinstance(x, Sharded) else dtensor.from_plain(x, ranks, mesh)
 
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         if not isinstance(like, DTensor):
@@ -88,9 +102,41 @@ class LiveTeam(Team):
         local = tensor.to_part(x, ranks, edge_layout(x.shape, dims, ranks.mesh), agree=True)
         return dtensors.put_together(local, like.device_mesh, dims, like.shape, like.stride())
 
+    @property
+    def is_current(self) -> bool:
+        return self.channel.group is dist.group.WORLD
+
+    @functools.cached_property
+    def outside(self) -> Team:  # type: ignore[override]
+        return LiveTeam(dataclasses.replace(self.options, strict=False), self.world) if self.options.strict else self
+
+    @contextlib.contextmanager
+    def alone_unless_sending(self, is_allowed: bool) -> Iterator[None]:  # type: ignore[override]
+        channel, trail = self.channel, self.channel.trail
+        ops, progress = trail.ops, (channel.meetings, trail.sends)
+        try:
+            yield
+        finally:
+            if is_allowed and progress == (channel.meetings, trail.sends):
+                trail.ops = ops
+
+    def compare_operands(self, function: Any, tensors: Sequence[torch.Tensor]) -> None:
+        tensors = [x for x in tensors if x.numel() > 1 and x.layout == torch.strided and not x.is_meta]
+        key = function.__name__, *(x.shape for x in tensors)
+        if tensors and is_due(self._operands[key], self.options.check):
+            name = f"a plain tensor that meets a split one at {ir.current_line()}"
+            watched = [Watched(at, name, computed=True) for at in range(len(tensors))]
+            plain = [x.detach().as_subclass(torch.Tensor) for x in tensors]
+            comparisons.compare(watched, plain, (), self.channel, self.options.timeout)
+        self._operands[key] += 1
+
+    def note_step(self) -> None:
+        self.channel.trail.mark(0)
+
 
 class LiveRanks(Ranks):
     team: LiveTeam
+    holds_parts = True
 
     def __init__(self, team: LiveTeam, mesh: tuple[int, ...]) -> None:
         super().__init__(team, mesh, team.channel)
@@ -110,10 +156,19 @@ class LiveRanks(Ranks):
     def held_shape(self, geometry: Geometry, layout: Layout) -> tuple[int, ...]:
         return local_shape(geometry.shape, layout, self.coordinate)
 
+    def cut_out(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
+        for placement, rank in zip(layout, self.coordinate):
+            if isinstance(placement, Shard):
+                x = x.narrow(placement.dim, placement.bounds[rank], len(placement.span(rank)))
+        return x
+
     def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         channel, timeout = self.team.channel, self.team.options.timeout
         channel.require_own_group()
         channel.turns.keep_for_backward()
+        if op.outputs and all(each.geometry.device.type == "meta" for each in op.outputs):
+            shapes = (self.held_shape(each.geometry, each.layout) for each in op.outputs)
+            return [torch.empty(shape, dtype=x.geometry.dtype, device="meta") for shape, x in zip(shapes, op.outputs)]
         if self.team.opening and not op.is_conversion:
             self.team.before_fragment()
         if not (prepared := op.prepared.get(strides := tuple([x.stride() for x in tensors]))):

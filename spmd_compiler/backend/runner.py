@@ -37,6 +37,7 @@ class Settings:
     fullgraph: bool = False
     methods: tuple[str, ...] = ()
     compile_after: int = 0
+    given: dict[str, Any] | None = None  # the options as the user wrote them
     teams: dict[DeviceMesh | None, LiveTeam] = field(default_factory=dict, init=False)
 
     def team_on(self, mesh: DeviceMesh | None) -> LiveTeam:

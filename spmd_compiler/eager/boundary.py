@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Parameter
 
 from spmd_compiler import torch_private
-from spmd_compiler.eager import graphs, sequences, special_functions, tensor
+from spmd_compiler.eager import graphs, sequences, special_functions, tensor, tensor_types
 from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.ranks import Team
+from spmd_compiler.eager.sharing import common_sources
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Value
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.planner.inputs import check_shard
+from spmd_compiler.planner.inputs import LARGE, check_shard
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
 from spmd_compiler.sharding.placements import split_dims
 
@@ -29,6 +33,7 @@ class _Entry(NamedTuple):
     theirs: torch.Tensor
     ours: Sharded
     value: Value  # of `ours`, at the start
+    writes: int  # of its base, at the start
     version: int  # of `theirs`
 
 
@@ -44,9 +49,12 @@ class Boundary:
         self.roots = [*roots, *walk.modules]
         self.modules = list({id(module): module for root in self.roots for module in root.modules()}.values())
         data = (x for x in self.tensors if x.ndim)
-        self.main = max(data, key=lambda x: (not isinstance(x, torch.nn.Parameter), x.numel()), default=None)
+        self.main = max(data, key=lambda x: (not isinstance(x, Parameter), x.numel()), default=None)
         self.split_parameters: list[tuple[dict[str, Any], str]] = []  # where modules keep them
         self._entered: dict[int, _Entry] = {}  # by the id of the user's tensor
+        self._originals: dict[int, torch.Tensor] = {}  # by the id of ours
+        self._sources: dict[Base, Value] = {}  # of results that share memory, the view that leads to them all
+        self._wholes: dict[Base, torch.Tensor] = {}  # those views as plain tensors
         self.gathered: list[torch.Tensor] = []  # the results that have become plain
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
@@ -80,6 +88,8 @@ class Boundary:
         if main is not None and not isinstance(main, Sharded) and (team.options.shard or not call.has_dtensors):
             check_shard(main.shape, team.options.shard)
             self._cut(main)
+        for x in filter(torch_private.is_plain_subclass, self.tensors):
+            self._wrapped(x)
         if op_by_op and main is not None:
             self._cut_peers(self._adopted(main))
         call.may_choose_mesh = team.options.leaves_mesh_open and not call.has_dtensors
@@ -104,14 +114,17 @@ class Boundary:
         dims = split_dims(layout)
         for x in self.tensors:
             is_alike = x.ndim == main.ndim and all(x.shape[dim] == main.shape[dim] for dim in dims)
-            if dims and is_alike and x.numel() and type(self._adopted(x)) is torch.Tensor:
+            is_whole = type(self._adopted(x)) is torch.Tensor or torch_private.is_plain_subclass(x)
+            if dims and is_alike and is_whole and x.numel():
                 self._wrapped(x).value.base.cut = layout
 
     def _wrapped(self, x: torch.Tensor) -> Sharded:
         if not isinstance(ours := self._adopted(x), Sharded):
             ranks = self.team.ranks_on(self.team.mesh)
-            self._note(x, ours := tensor.from_part(x, ranks, ranks.whole))
+            self._note(x, ours := tensor.from_part(tensor_types.plain(x), ranks, ranks.whole))
             ours.value.base.part.agreed = x.is_leaf
+            if kind := tensor_types.kind_of(x):
+                kind.given_to(ours)
         return ours
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
@@ -122,30 +135,38 @@ class Boundary:
     def _note(self, theirs: torch.Tensor, ours: Sharded) -> None:
         if torch.autograd.forward_ad.unpack_dual(theirs).tangent is not None:
             raise SpmdError("An input is a dual tensor, whose tangent would be lost. Use torch.func.jvp in the model.")
-        ours.origin = theirs
-        self._entered[id(theirs)] = _Entry(theirs, ours, ours.value, torch_private.version_of(theirs))
+        base = ours.value.base
+        if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):  # else `ours` is what autograd knows
+            ours.origin, ours.writes_at_origin = theirs, base.writes
+        base.is_weight |= isinstance(theirs, Parameter)
+        self._entered[id(theirs)] = _Entry(theirs, ours, ours.value, base.writes, torch_private.version_of(theirs))
+        self._originals[id(ours)] = theirs
 
     def _original(self, x: torch.Tensor) -> torch.Tensor:
-        origin = x.origin if isinstance(x, Sharded) else None
-        return origin if origin is not None and id(origin) in self._entered else x
+        return self._originals.get(id(x), x)
 
     def _write_back(self) -> None:
-        for theirs, ours, value, version in self._entered.values():
-            is_plain = type(theirs) in (torch.Tensor, torch.nn.Parameter)
-            is_shared = is_plain and value.base.writes and self._has_alias(theirs)
+        for theirs, ours, value, writes, version in self._entered.values():
+            is_replaced = ours.value is not value
+            if not (is_replaced and ours.origin is not None) and self.team.after_use(theirs, ours, writes):
+                continue
+            is_plain, is_written = _is_plain(theirs), value.base.writes != writes
+            is_shared = is_plain and is_written and self._has_alias(theirs)
             if is_shared or torch_private.version_of(theirs) != version:
                 raise SpmdError(
                     f"The model writes an input of shape {tuple(theirs.shape)} that it also gets under another name, "
                     "such as a view of it. The two would not stay equal. Pass a clone for one of them."
                 )
-            if value.base.writes:
-                written = ours if ours.value is value else Sharded(value)
+            if is_written:
+                written = Sharded(value) if is_replaced else ours
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
-                    theirs.copy_(self.team.export_like(written, theirs))
-            if ours.value is not value and not is_plain and theirs.is_leaf and _same_type(ours, theirs):
+                    tensor_types.plain(theirs).copy_(self.team.export_like(written, theirs))
+                if not (is_plain or is_replaced):  # so that an output that is a view of it shares its memory
+                    value.base.part = self.team.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
+            if is_replaced and not is_plain and theirs.is_leaf and _same_type(ours, theirs):
                 with torch.no_grad():  # as for `weight.data = ...`
                     theirs.copy_(self.team.export_like(ours.detach(), theirs))
-            elif ours.value is not value:
+            elif is_replaced:
                 if not (is_plain and theirs.is_leaf):
                     raise SpmdError(
                         f"The model changes shape or `.data` of an input or weight of shape {tuple(theirs.shape)} "
@@ -154,21 +175,26 @@ class Boundary:
                 theirs.data = tensor.whole(ours.detach())
 
     def _has_alias(self, x: torch.Tensor) -> bool:
-        others = (each for each in self.tensors if each is not x and type(each) in (torch.Tensor, torch.nn.Parameter))
+        others = (each for each in self.tensors if each is not x and _is_plain(each))
         return torch_private.storage_id(x) in map(torch_private.storage_id, others)
 
     def _leave(self, outputs: Any) -> Any:
         state: dict[int, Sharded] = {}
+        returned: dict[int, Sharded] = {}
 
-        def note(x: torch.Tensor) -> torch.Tensor:
-            return state.setdefault(id(x), x) if isinstance(x, Sharded) else x
+        def note(found: dict[int, Sharded], x: torch.Tensor) -> torch.Tensor:
+            return found.setdefault(id(x), x) if isinstance(x, Sharded) else x
 
-        seen = self._sweep(note, note).seen
-        walk = Walk(self._output)
-        walk.seen = seen
-        outputs = walk(outputs)
+        seen = self._sweep(*[functools.partial(note, state)] * 2).seen
+        for change in (functools.partial(note, returned), self._output):
+            walk = Walk(change)
+            walk.seen = dict(seen)
+            outputs = walk(outputs)
+            if not (self.call.has_dtensors or self._sources):
+                kept = [x.value for key, x in state.items() if key not in returned]
+                self._sources = common_sources([x.value for x in returned.values()], kept)
         if state:
-            sharers = Counter(x.value.base for x in state.values())
+            sharers = Counter(x.value.base for x in (state | returned).values())
             self._sweep(functools.partial(self._kept, sharers), self._buffer)
         return outputs
 
@@ -189,44 +215,82 @@ class Boundary:
                     buffers[name] = change_buffer(buffer)
 
     def _kept(self, sharers: Counter[Base], x: torch.Tensor) -> torch.Tensor:
-        """State stays split. It keeps our type if no DTensor can hold it, or if a copy would not be the same."""
+        """State stays split. With plain inputs it keeps our type, unless it shares memory with a plain tensor."""
         if not isinstance(x, Sharded) or self._original(x) is not x:
             return self._original(x)
         base, as_dtensor = x.value.base, self.call.has_dtensors
-        if not as_dtensor and (view := self._view_of_input(x)) is not None:
-            return view
-        if sharers[base] > 1 or x.retains_grad or (x.is_leaf and x.requires_grad):
-            return x
-        if (id(x), as_dtensor) in self._left:  # it is an output too
+        if not as_dtensor and self._view_of_input(x) is not None:
+            return self._public(x, False)
+        has_gradient = x.retains_grad or (x.is_leaf and x.requires_grad)
+        if not has_gradient and (base in self._sources or (id(x), as_dtensor) in self._left):
             return self._public(x, as_dtensor)
-        return x if not as_dtensor and (split_dims(base.part.layout) or base.cut) else self._buffer(x)
+        if has_gradient or sharers[base] > 1 or split_dims(base.part.layout) or base.cut:
+            return self._public(x, True, self.team.export_state) if as_dtensor else x
+        return self._public(x, False)
 
     def _buffer(self, x: torch.Tensor) -> torch.Tensor:
         is_split = isinstance(x, Sharded) and bool(split_dims(x.value.base.part.layout))
-        return self._public(x, self.call.has_dtensors and is_split)
+        return self._public(x, self.call.has_dtensors and (is_split or (id(x), True) in self._left))
 
     def _output(self, x: torch.Tensor) -> torch.Tensor:
         x = self._public(x, self.call.has_dtensors)
-        return self.team.export(x) if self.call.has_dtensors else x
+        return self.team.export(x) if self.call.has_dtensors and not tensor_types.kind_of(x) else x
 
-    def _public(self, x: torch.Tensor, as_dtensor: bool) -> torch.Tensor:
+    def _public(self, x: torch.Tensor, as_dtensor: bool, export: Any = None) -> torch.Tensor:
         if not isinstance(x := self._original(x), Sharded):
             return x
-        if not as_dtensor and (view := self._view_of_input(x)) is not None:
-            return view
         if (id(x), as_dtensor) not in self._left:
-            self._left[id(x), as_dtensor] = x, self.team.export(x) if as_dtensor else tensor.whole(x)
-            self.gathered += [] if as_dtensor else [self._left[id(x), as_dtensor][1]]
+            kind = tensor_types.kind_of(x)
+            if kind and as_dtensor and split_dims(x.value.base.part.layout):
+                raise SpmdError(
+                    f"A result of shape {tuple(x.shape)} would be a {kind.cls.__name__} in one process, but with a "
+                    f"DTensor among the inputs it is a DTensor, which cannot be both. {tensor_types.REMEDY}"
+                )
+            with torch_private.without_subclass_functions():
+                public = (export or self.team.export)(x) if as_dtensor and not kind else self._plain(x)
+            self._left[id(x), as_dtensor] = x, tensor_types.checked(kind).given_to(public) if kind else public
         return self._left[id(x), as_dtensor][1]
 
+    def _plain(self, x: Sharded) -> torch.Tensor:
+        if (view := self._view_of_input(x)) is not None:
+            return view
+        if (source := self._sources.get(base := x.value.base)) is None:
+            self.gathered.append(tensor.whole(x))
+            return self.gathered[-1]
+        if base not in self._wholes or (x.requires_grad and not self._wholes[base].requires_grad):
+            self._wholes[base] = self._gather_source(x, source)
+        start = self._wholes[base] if x.requires_grad else self._wholes[base].detach()
+        return functools.reduce(lambda each, view: view.run([each]), x.value.chain[len(source.chain) :], start)
+
+    def _gather_source(self, x: Sharded, source: Value) -> torch.Tensor:
+        """With the history of `x`, which is a view of it."""
+        if math.prod(source.geometry.shape) >= max(LARGE, 4 * x.numel()) and split_dims(source.base.part.layout):
+            warnings.warn(
+                f"Results of the call share memory, so a tensor of shape {source.geometry.shape} becomes whole on "
+                "every rank. Return a clone instead of the view.",
+                stacklevel=2,
+            )
+        root: Any = torch_private.root_of(x)
+        if not (x.requires_grad and root.value in (source, source.base)):
+            root = x if x.value is source else Sharded(source)
+        replayed = () if root.value is source else source.chain
+        whole = tensor.whole(functools.reduce(lambda each, view: view.run([each]), replayed, root))
+        self.gathered.append(whole)
+        return whole
+
     def _view_of_input(self, x: Sharded) -> torch.Tensor | None:
-        for theirs, ours, value, _ in self._entered.values():
-            is_view = x.value.base is value is ours.value and type(theirs) is torch.Tensor
+        for theirs, ours, value, *_ in self._entered.values():
+            is_view = x.value.base is value is ours.value and _is_plain(theirs) and type(theirs) is not Parameter
             if is_view and not any(view.op is torch.ops.aten.as_strided.default for view in x.value.chain):
-                start = theirs if x.requires_grad or not theirs.requires_grad else theirs.detach()
+                start = tensor_types.plain(theirs)
+                start = start if x.requires_grad or not start.requires_grad else start.detach()
                 if start.requires_grad == x.requires_grad:
                     return functools.reduce(lambda tensor, view: view.run([tensor]), x.value.chain, start)
         return None
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return type(x) in (torch.Tensor, Parameter) or torch_private.is_plain_subclass(x)
 
 
 def _same_type(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.cost.footprints import Footprint, peak_in_turn
-from spmd_compiler.eager import sequences, tensor
+from spmd_compiler.eager import sequences, tensor, tensor_types
 from spmd_compiler.eager.changing_numbers import keeps_changing
 from spmd_compiler.eager.graph_edges import Edges
 from spmd_compiler.eager.graph_plans import GraphPlan, Place, plan_graph
@@ -90,7 +90,9 @@ def through_dynamo(
 
     def spmd(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         torch_private.allow_specializing(examples)
-        return backend(module, examples) if backend else Graph(module, examples).run
+        return tensor_types.keeping_types(
+            module, examples, lambda plain: backend(module, plain) if backend else Graph(module, plain).run
+        )
 
     avoid_needless_breaks()
     return torch.compile(with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)

@@ -95,6 +95,7 @@ class Request(NamedTuple):
     signature: Signature
     layouts: tuple[Layout, ...]  # by input
     targets: tuple[tuple[int, Layout], ...] = ()  # by output, where it is not left to the rules
+    weights: tuple[int, ...] = ()  # the inputs that are split only to be stored, as a sharded parameter is
 
 
 class Output(NamedTuple):
@@ -102,6 +103,7 @@ class Output(NamedTuple):
     layout: Layout
     agreed: bool  # whether every copy of it comes straight out of a collective
     view_of: int | None  # the input that it merely rearranges
+    is_weight: bool  # whether it is split only because a weight is
 
 
 @dataclass(eq=False)
@@ -138,21 +140,23 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
         module = _trace(request, options)
         machine = options.machine_on(ir.device_of(map(ir.value_of, module.graph.nodes)))
         program = ir.Program(module, cache.mesh, cache, [], {}, set(), None, machine, {}, is_one_op=True)
-        program.arrivals.update(zip(module.graph.find_nodes(op="placeholder"), map(ir.Edge, request.layouts)))
+        inputs = module.graph.find_nodes(op="placeholder")
+        program.arrivals.update(zip(inputs, map(ir.Edge, request.layouts)))
+        program.parameters = {inputs[at] for at in request.weights}
         program.departures.update(dict.fromkeys(range(len(expected)), ir.Edge(whole)))
         canonicalize(program, options.eager_random)
-        _place_outputs(program, request)
+        stored = _place_outputs(program, request)
         insert_collectives(program)
         choose_swaps(program)
         verify(program)
-    outputs = [_output(program, at, geometry) for at, geometry in enumerate(expected)]
+    outputs = [_output(program, at, geometry, stored[at]) for at, geometry in enumerate(expected)]
     is_creation = signature.call.op.__name__.startswith("new_")
     largest = 0 if is_creation else max((math.prod(each.shape) for each in signature.inputs), default=0)
     grown = [at for at, each in enumerate(outputs) if each.layout == whole and math.prod(each.geometry.shape) > largest]
     communicates = any(step.communicates for step in map(ir.step_of, module.graph.nodes) if step)
     communicates |= any(map(ir.sends_itself, module.graph.nodes))
     types = [(each.shape, each.order, each.dtype) for each in signature.inputs]
-    described = _without_devices(signature.call), types, signature.uses, request.layouts, request.targets
+    described = _without_devices(signature.call), types, signature.uses, *request[1:]
     digest = zlib.crc32(repr(described).encode())
     return OpProgram(request, program, outputs, grown, find_fallbacks(program), communicates, digest)
 
@@ -193,9 +197,13 @@ def _trace(request: Request, options: Options) -> fx.GraphModule:
         return torch_private.trace(lambda *inputs: function(*inputs), fakes, mode, table)
 
 
-def _place_outputs(program: ir.Program, request: Request) -> None:
-    """An output lies as its op makes it. One that would be whole lies as an operand of its shape does."""
-    propagate(program)
+def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
+    """An output lies as its op makes it. One that would be whole lies as an operand of its shape does.
+
+    Returns whether each is split only because a weight is.
+    """
+    stored = propagate(program)
+    are_weights = [node in stored for node in program.outputs]
     made = [resting(ir.settled_layout_of(node)) for node in program.outputs]
     inputs = zip(request.signature.inputs, request.layouts)
     by_shape = {geometry.shape: layout for geometry, layout in inputs if split_dims(layout)}
@@ -207,9 +215,10 @@ def _place_outputs(program: ir.Program, request: Request) -> None:
     program.departures.update({at: ir.Edge(layout) for at, layout in targets.items()})
     if list(targets.values()) != made:
         propagate(program)
+    return are_weights
 
 
-def _output(program: ir.Program, position: int, expected: Geometry) -> Output:
+def _output(program: ir.Program, position: int, expected: Geometry, is_weight: bool) -> Output:
     node, layout = program.outputs[position], program.departure(position)
     traced = Geometry.of(ir.value_of(node))
     geometry = expected if (expected.shape, expected.dtype) == (traced.shape, traced.dtype) else traced
@@ -218,4 +227,4 @@ def _output(program: ir.Program, position: int, expected: Geometry) -> Output:
         copied -= {step.axis} if step and step.communicates else set()
         node = node.all_input_nodes[0]
     source = program.graph.find_nodes(op="placeholder").index(node) if node.op == "placeholder" else None
-    return Output(geometry, layout, not copied, source)
+    return Output(geometry, layout, not copied, source, is_weight)

@@ -21,9 +21,11 @@ from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signatu
 from spmd_compiler.eager.values import Base, Geometry, Part, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
+from spmd_compiler.local.memory_order import in_order, permuted
 from spmd_compiler.options.parse import Options
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.rules.strategies import StrategyCache
+from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial, replicated, split_dims
 from spmd_compiler.torch_private import pytree
 
@@ -65,9 +67,37 @@ class Team(abc.ABC):
         """A DTensor becomes a sharded tensor. Others stay as they are."""
         return x
 
+    def after_use(self, theirs: torch.Tensor, ours: Any, writes: int) -> bool:
+        """For a tensor that was adopted when its base had seen so many `writes`. False if `ours` was only a copy."""
+        return False
+
     @abc.abstractmethod
     def export(self, x: torch.Tensor) -> torch.Tensor:
         """As a DTensor."""
+
+    def export_state(self, x: torch.Tensor) -> torch.Tensor:
+        """As a DTensor that shares its memory and its history."""
+        return self.export(x)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether its process group is still the default one."""
+        return True
+
+    @property
+    def outside(self) -> Team:
+        """The team that runs ops on what this one has handed out."""
+        return self
+
+    def alone_unless_sending(self, is_allowed: bool) -> contextlib.AbstractContextManager[None]:
+        """Ops that need no other rank may run on some ranks alone."""
+        return contextlib.nullcontext()
+
+    def compare_operands(self, function: Any, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
+        """Outside a call, these plain tensors are about to meet a split one."""
+
+    def note_step(self) -> None:  # noqa: B027
+        """A parameter has been written with no plan. All ranks must do so."""
 
     @abc.abstractmethod
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -77,10 +107,12 @@ class Team(abc.ABC):
 class Ranks(abc.ABC):
     """A team in one mesh."""
 
+    holds_parts = False  # or whole tensors, for all ranks
+
     def __init__(self, team: Team, mesh: tuple[int, ...], members: Hashable = None) -> None:
         self.team, self.mesh, self.whole = team, mesh, replicated(len(mesh))
         self.identity = mesh, members  # parts mean the same to all ranks of one identity
-        self.ops_run = 0
+        self.sends = 0  # how many ops have communicated
         # Op by op, nothing tells an `expand` in the backward how its users are split. Its shape does.
         self.layouts_by_shape: dict[tuple[int, ...], Layout] = {}
         self._forget_plans()
@@ -88,6 +120,10 @@ class Ranks(abc.ABC):
     @abc.abstractmethod
     def held_shape(self, geometry: Geometry, layout: Layout) -> tuple[int, ...]:
         """That of this process's part."""
+
+    def cut_out(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
+        """This process's part of a whole tensor, in a layout that a DTensor can have."""
+        return x
 
     @abc.abstractmethod
     def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -170,10 +206,28 @@ class Ranks(abc.ABC):
         part = value.part if isinstance(value, Base) else self.read(value)
         return self.convert(value.geometry, part, self.whole, agree=True).tensor
 
+    def share(self, value: Value, agree: bool) -> Part:
+        """Its part as a DTensor holds it. From now on, writes reach the memory of its base's part.
+
+        Without `agree`, copies are taken to have the same bits.
+        """
+        base, part = value.base, self.read(value)
+        layout = edge_layout(value.geometry.shape, edge_dims(part.layout), self.mesh)
+        chunked = self.convert(value.geometry, part, layout, agree)
+        chunked.agreed = True
+        if value is base and chunked is not part:
+            base.part, base.writes, base.is_shared = chunked, base.writes + base.is_shared, False
+        elif isinstance(value, View) and layout == part.layout:
+            value.part = chunked
+        if not base.is_shared and not permuted(base.part.tensor, base.geometry.order).is_contiguous():
+            base.part = Part(in_order(base.part.tensor, base.geometry.order), base.part.layout, base.part.agreed)
+        base.is_shared = True
+        return base.part if value is base else chunked
+
     def _run(self, op: OpProgram, parts: list[Part]) -> list[Part]:
         if op.fallbacks:
             self.report([dataclasses.replace(each, source=ir.current_line()) for each in op.fallbacks], op)
-        self.ops_run += 1
+        self.sends += op.communicates
         results = []
         with torch_private.with_default_keys(), torch.no_grad(), torch_private.profiled(True):
             tensors = self.execute(op, [part.tensor for part in parts])
@@ -196,14 +250,26 @@ class Ranks(abc.ABC):
             parts = [self.read(x) for x in inputs]
             count = sum(type(leaf) is Geometry for leaf in leaves)
             written = [inputs[at] for at in signature.written] if uses else ()
-            targets = tuple((at, self.whole) for at, x in enumerate(written, count) if isinstance(x, torch.Tensor))
-            op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets))
+            homes = ((at, self._home(x)) for at, x in enumerate(written, count))
+            targets = tuple((at, home) for at, home in homes if home)
+            weights = (at for at, x in enumerate(inputs) if not isinstance(x, torch.Tensor) and x.base.is_weight)
+            stored = tuple([at for at in weights if split_dims(parts[at].layout)])
+            op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets, stored))
             made = self._run(op, parts)
-            bases = (Base(output.geometry, part, self) for output, part in zip(op.outputs, made))
+            bases = (Base(each.geometry, part, self, is_weight=each.is_weight) for each, part in zip(op.outputs, made))
             leaves = [next(bases) if type(leaf) is Geometry else leaf for leaf in leaves]
             for target, part in zip(written, made[count:]):
+                if isinstance(target, Base) and target.is_shared and not split_dims(part.layout):
+                    is_exact = all(each.agreed for each, x in zip(parts, inputs) if not isinstance(x, torch.Tensor))
+                    part = self.convert(target.geometry, part, self.whole, op.communicates or not is_exact)
                 _write(target, part)
         return leaves[0] if results.structure.is_leaf() else pytree.tree_unflatten(leaves, results.structure)
+
+    def _home(self, target: Input) -> Layout | None:
+        """The layout that a write must keep."""
+        if isinstance(target, torch.Tensor):
+            return self.whole
+        return target.base.part.layout if target.base.is_shared else None
 
     def _apply_whole(self, call: OpCall, operands: list[Input]) -> Any:
         """For an op whose shapes depend on values, that has no shape function, or that runs for its effect."""
@@ -257,6 +323,10 @@ def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], 
 def _write(target: Input, part: Part) -> None:
     if isinstance(target, torch.Tensor):
         target.data.copy_(part.tensor)  # autograd has counted the write already, if it counts
+    elif target.base.is_shared:
+        with torch.no_grad():
+            target.base.part.tensor.copy_(part.tensor)
+        target.base.note_write()
     else:
         target.base.part = part
         target.base.writes += 1

@@ -47,9 +47,9 @@ class Replay:
         for at in self.edges.written if self.tracks else ():
             if isinstance(x := args[at], Sharded):
                 part = x.ranks.read(x.value)
-                kept[at] = tensor.from_part(
-                    tensor.holding(x, part, part.layout), x.ranks, part.layout, x.value.geometry
-                )
+                held = tensor.holding(x, part, part.layout)
+                held = held.clone() if x.value.base.is_shared else held
+                kept[at] = tensor.from_part(held, x.ranks, part.layout, x.value.geometry)
             elif x.requires_grad:
                 kept[at] = x.clone()
             else:

@@ -35,9 +35,8 @@ def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, input
     return function(list(map(_edge, outputs)), grads, None if inputs is None else list(map(_edge, inputs)))
 
 
-def _sharded(x: torch.Tensor, like: Sharded) -> torch.Tensor:
-    x = like.ranks.team.adopt(x)
-    return x if isinstance(x, Sharded) else from_part(x, like.ranks, like.ranks.whole)
+def _sharded(x: torch.Tensor, like: Sharded) -> Sharded:
+    return tensor.as_sharded(x, like.ranks)
 
 
 def _edge(x: Any) -> Any:
@@ -46,7 +45,7 @@ def _edge(x: Any) -> Any:
 
 def _origin(x: Any) -> torch.Tensor | None:
     """The user's tensor, if `x` stands for it and is unchanged."""
-    return x.origin if isinstance(x, Sharded) and not x.value.base.writes else None
+    return x.origin if isinstance(x, Sharded) and x.value.base.writes == x.writes_at_origin else None
 
 
 def _is_bypassed(x: Any, outputs: Sequence[Any]) -> bool:
@@ -65,22 +64,22 @@ def _is_bypassed(x: Any, outputs: Sequence[Any]) -> bool:
     return False
 
 
-def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any) -> Any:
+def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any) -> Any:
     def run(edges: Any, grads: Any, sources: Any) -> Any:
         return torch.autograd.grad(edges, sources, grads, **options)
 
     options |= {"allow_unused": True} if materialize_grads else {}
     sources = [x.origin if _is_bypassed(x, listed(outputs)) else x for x in listed(inputs)]
     found = []
-    for x, grad in zip(listed(inputs), _differentiate(run, outputs, grad_outputs, sources)):
-        if grad is None:
+    for x, each in zip(listed(inputs), _differentiate(run, outputs, grad_outputs, sources)):
+        if each is None:
             found.append(torch.zeros_like(x) if materialize_grads else None)
         else:
-            found.append(_sharded(grad, x) if isinstance(x, Sharded) else whole(grad))
+            found.append(_sharded(each, x) if isinstance(x, Sharded) else whole(each))
     return tuple(found)
 
 
-def _backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
+def backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
     def run(edges: Any, grads: Any, sources: Any) -> None:
         torch.autograd.backward(edges, grads, *flags, **options | {"inputs": sources})
 
@@ -139,7 +138,7 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
         return
     if data.dtype != x.dtype or data.device != x.device:
         raise SpmdError(f"`.data` is given another type at {ir.current_line()}. Assign a new tensor instead.")
-    tensor.become(x, _sharded(data.detach(), x).value)  # type: ignore[attr-defined]
+    tensor.become(x, _sharded(data.detach(), x).value)
 
 
 def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
@@ -183,9 +182,9 @@ def install() -> None:
     tensor.SPECIAL_FUNCTIONS.update({each: _as_number(each) for each in numbers})
     tensor.SPECIAL_FUNCTIONS.update(
         {
-            torch.autograd.grad: _grad,
-            torch.autograd.backward: _backward,
-            Tensor.backward: _backward,
+            torch.autograd.grad: grad,
+            torch.autograd.backward: backward,
+            Tensor.backward: backward,
             Tensor.requires_grad_: _require_grad,
             Tensor.requires_grad.__set__: _require_grad,
             Tensor.grad.__get__: _get_grad,

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.eager import op_calls
@@ -47,6 +48,7 @@ WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split(
 class Sharded(torch_private.TracedAsPlain):
     value: Value
     origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
+    writes_at_origin = 0  # of the base, when it was equal to that
 
     @staticmethod
     def __new__(cls, value: Value) -> Sharded:
@@ -67,6 +69,8 @@ class Sharded(torch_private.TracedAsPlain):
     @classmethod
     @untraced
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not DTensor and issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # one that we have handed out comes back here with what it stands for
         if special := SPECIAL_FUNCTIONS.get(function):
             return special(*args, **kwargs or {})
         with torch_private.without_subclass_functions():
@@ -105,6 +109,16 @@ class Sharded(torch_private.TracedAsPlain):
         array = whole(self).numpy(force=force)
         array.flags.writeable = False  # it shares no memory with this tensor, so a write would be lost
         return array
+
+    @untraced
+    def as_subclass(self, cls: type) -> Any:
+        if cls is not torch.Tensor:
+            raise SpmdError(
+                f"{ir.current_line()} makes a {cls.__name__} of a tensor that lies on several ranks. Do that outside "
+                "the compiled call, with a whole tensor."
+            )
+        with torch_private.without_subclass_functions():
+            return aten.alias.default(self)
 
     @untraced
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -194,6 +208,17 @@ def whole(x: torch.Tensor) -> torch.Tensor:
     return to_part(x, x.ranks, x.ranks.whole, agree=True) if isinstance(x, Sharded) else x
 
 
+def as_sharded(x: torch.Tensor, ranks: Ranks) -> Sharded:
+    x = ranks.team.adopt(x)
+    return x if isinstance(x, Sharded) else from_part(x, ranks, ranks.whole)
+
+
+def with_inference_mode_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A view of a normal tensor is normal, also under inference mode."""
+    is_alike = x.is_inference() == torch.is_inference_mode_enabled()
+    return contextlib.nullcontext() if is_alike else torch.inference_mode(x.is_inference())
+
+
 def on_ranks(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     """A tensor that another model has left on another mesh becomes whole."""
     is_foreign = isinstance(x, Sharded) and x.ranks is not ranks and x.ranks.identity != ranks.identity
@@ -206,8 +231,8 @@ def on_ranks(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
     plain = [x for x in tensors if not isinstance(x, Sharded)]
-    if plain and _writes_plain(function, args, kwargs):
-        args, kwargs = pytree.tree_map_only(Sharded, _whole_for_a_write, (args, kwargs))
+    if plain and (targets := [x for x in written_by(function, args, kwargs) if not isinstance(x, Sharded)]):
+        args, kwargs = pytree.tree_map_only(Sharded, functools.partial(_whole_for_a_write, targets[0]), (args, kwargs))
         return function(*args, **kwargs)
     sharded = next((x for x in tensors if isinstance(x, Sharded)), None)
     if sharded is None or function.__name__ == "__set__":
@@ -231,11 +256,11 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _whole_for_a_write(x: Sharded) -> torch.Tensor:
-    if x.numel() >= LARGE and split_dims(x.value.base.part.layout):
+def _whole_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:
+    if max(x.numel(), target.numel()) >= LARGE and split_dims(x.value.base.part.layout):
         warnings.warn(
             f"At {ir.current_line()}, a split tensor of shape {tuple(x.shape)} is written into a plain one, and so "
-            "becomes whole. Make the target with new_zeros of a split tensor.",
+            f"becomes whole, as that one of shape {tuple(target.shape)} is. Make it with new_zeros of a split tensor.",
             stacklevel=2,
         )
     return whole(x)
@@ -245,11 +270,14 @@ def listed(value: Any) -> Sequence[Any]:
     return value if type(value) in (list, tuple) else (value,)
 
 
-def _writes_plain(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    name = function.__name__.partition(".")[0]
-    writes_first = name in WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
-    targets = listed(kwargs.get("out", args[0] if writes_first and args else None))
-    return any(isinstance(x, torch.Tensor) and not isinstance(x, Sharded) for x in targets)
+def writes_first(name: str) -> bool:
+    return name in WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
+
+
+def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    is_in_place = writes_first(function.__name__.partition(".")[0]) or kwargs.get("inplace")
+    targets = listed(kwargs.get("out", args[0] if is_in_place and args else None))
+    return [x for x in targets if isinstance(x, torch.Tensor)]
 
 
 def _entered(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
@@ -313,8 +341,7 @@ def _view(op: Op, args: Any, kwargs: Any) -> Any:
     if others or _writes_plain_gradient():
         return _compute(op, args, kwargs)
     value = x.value
-    # A view of a normal tensor is normal, also under inference mode.
-    with torch.inference_mode(x.is_inference()) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+    with with_inference_mode_of(x) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         if op is aten.detach.default or op is aten.alias.default:
             return Sharded(value)
         if calls := op_calls.single_views(call, value.geometry.shape):

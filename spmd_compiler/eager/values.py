@@ -1,14 +1,15 @@
 """What a sharded tensor stands for.
 
-A rank's part of a view need not be a view of its part of the base: rows may have changed rank. So no part is ever
-written. A write gives the base a new part, and a view is computed from the base when it is next read.
+A rank's part of a view need not be a view of its part of the base: rows may have changed rank. So no op writes
+a part. A write gives the base a new one, and a view is computed from the base when it is next read.
 """
 
 from __future__ import annotations
 
 import functools
+import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -75,6 +76,18 @@ class Base:
     ranks: Ranks
     cut: Layout | None = None  # the layout that it takes once an op reads it
     writes: int = 0
+    is_shared: bool = False  # whether the user holds the part's memory, so that a new part is copied into it
+    is_weight: bool = False  # or computed from weights alone
+    watchers: weakref.WeakValueDictionary[int, Any] | None = None  # DTensors whose history a write may change
+
+    def note_write(self) -> None:
+        """The part's memory has been written."""
+        self.part, self.writes = Part(self.part.tensor, self.part.layout, self.part.agreed), self.writes + 1
+
+    def watch(self, x: torch.Tensor) -> None:
+        if self.watchers is None:
+            self.watchers = weakref.WeakValueDictionary()
+        self.watchers[id(x)] = x
 
     @property
     def base(self) -> Base:

@@ -119,7 +119,7 @@ def _record(model: Callable[..., Any], inputs: Sequence[Any], options: Options, 
     if dtensors := stand_ins.dtensors_of(model, inputs):  # their placements fix the mesh's axes
         options = dataclasses.replace(options, only_counts_ranks=False)
     team = RecordingTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False))
-    with stand_ins.disposable(model, inputs, fakes) as (given, twins), torch.random.fork_rng(devices=[]):
+    with stand_ins.disposable(model, inputs, fakes) as (given, twins):
         weight_layouts.place_dtensors(team, twins, dtensors)
         outputs = [x for x in tensors_in(weight_layouts.wrap(team, model, options)(*given)) if x.requires_grad]
         leaves = [x for x in twins.values() if x.requires_grad]

@@ -76,6 +76,10 @@ class RecordingTeam(Team):
         self.placed[held] = edge_layout(x.shape, dims, self.mesh)
         return held
 
+    def export_state(self, x: Any) -> torch.Tensor:
+        x.ranks.share(x.value, agree=True)
+        return x
+
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         ranks = self.ranks_on(self.mesh)
         return tensor.to_part(x, ranks, self.placed.get(like, ranks.whole), agree=True)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
+import functools
+import inspect
+import operator
+import random
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import torch_private
+from spmd_compiler import ir, torch_private
 from spmd_compiler.eager.structures import Walk, tensors_in
 from spmd_compiler.planner import tables
 from spmd_compiler.planner.capture import modules_used_by
@@ -91,16 +98,69 @@ def disposable(
         return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
 
     stand_ins = {key: stand_in(x) for key, x in holdings.tensors.items()}
-    saved = [(vars(module), dict(vars(module))) for module in holdings.modules]
-    try:
-        for attributes, old in saved:
-            attributes.update({name: copy.copy(value) for name, value in old.items() if type(value) in (list, dict)})
-        with holdings.replaced(stand_ins):
-            yield copied(inputs, lambda x: stand_ins[id(x)]), stand_ins
-    finally:
-        for attributes, old in saved:
-            attributes.clear()
-            attributes.update(old)
+    with restoring([model, *holdings.modules]), holdings.replaced(stand_ins):
+        yield copied(inputs, lambda x: stand_ins[id(x)]), stand_ins
+
+
+@contextlib.contextmanager
+def restoring(roots: Sequence[Any]) -> Iterator[None]:
+    """Afterwards, these modules and functions find their attributes, variables and generators as they were.
+
+    That covers what those hold in turn, as deep as a call looks for tensors. It leaves the values of tensors alone.
+    """
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        walk, variables = Walk(lambda x: x), _variables_of(roots)
+        for module in (each for each in roots if isinstance(each, torch.nn.Module)):
+            for table in (vars(module), *torch_private.tensor_tables(module)):
+                undo.callback(_refill, table, dict(table))
+            walk([value for name, value in vars(module).items() if name not in torch_private.MODULE_INTERNALS])
+        for store, value in variables:
+            undo.callback(store, value)
+            walk(value, 1)
+        for value in (random, np.random, *(value for value, _ in walk.seen.values())):
+            _save(value, undo)
+        yield
+
+
+def _variables_of(roots: Sequence[Any]) -> list[tuple[Callable[[Any], None], Any]]:
+    """The global and enclosed ones that their code names, each with the way to set it."""
+    modules = [each for each in roots if isinstance(each, torch.nn.Module)]
+    code = [*roots, *{type(each).forward for each in modules}, *(x for each in modules for x in vars(each).values())]
+    found: list[tuple[Callable[[Any], None], Any]] = []
+    for function in (each.__func__ if inspect.ismethod(each) else each for each in code):
+        if inspect.isfunction(function) and ir.users_line([(function.__code__.co_filename, 0)]):
+            scope = function.__globals__
+            names = scope.keys() & function.__code__.co_names
+            found += [(functools.partial(scope.__setitem__, name), scope[name]) for name in names]
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # it is not assigned yet
+                    found.append((functools.partial(setattr, cell, "cell_contents"), cell.cell_contents))
+    return found
+
+
+def _save(value: Any, undo: contextlib.ExitStack) -> None:
+    if isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
+        undo.callback(value.set_state, value.get_state())
+    elif value is random or type(value) is random.Random:
+        undo.callback(value.setstate, value.getstate())
+    elif isinstance(value, np.random.Generator):
+        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, list | dict | set | collections.deque):
+        undo.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+    elif type(getattr(value, "__dict__", None)) is dict and not isinstance(value, torch.nn.Module | types.ModuleType):
+        undo.callback(_refill, vars(value), dict(vars(value)))
+
+
+def _refill(table: Any, old: Any) -> None:
+    """One that is unchanged is left alone: it may be frozen, or in use by another thread."""
+
+    def contents(each: Any) -> list[Any]:
+        return [*each, *each.values()] if isinstance(each, dict) else list(each)
+
+    if len(table) != len(old) or any(map(operator.is_not, contents(table), contents(old))):
+        table.clear()
+        (table.update if isinstance(table, dict | set) else table.extend)(old)
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

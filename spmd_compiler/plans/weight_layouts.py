@@ -84,14 +84,17 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     """The mesh, and how each tensor of the model lies that is no DTensor yet."""
     team = _ProbingTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False, memory_budget=None))
     holdings = stand_ins.Holdings(model, inputs)
-    with stand_ins.disposable(model, inputs, fakes=True) as (given, fakes), torch.random.fork_rng(devices=[]):
+    with (
+        stand_ins.disposable(model, inputs, fakes=True) as (given, fakes),
+        torch_private.without_hooks(holdings.modules) as has_hooks,
+    ):
         place_dtensors(team, fakes, list(holdings.tensors.values()))
         parameters = (x for x in fakes.values() if isinstance(x, torch.nn.Parameter))
         team.parameters = {torch_private.storage_id(x): x for x in parameters}
         try:
             team.wrap(model, options.sharded_edges)(*given)
-        except Exception as error:  # what comes after a read of tensor values is divided by size alone
-            if not torch_private.lacks_values(error):
+        except Exception as error:  # what comes after a read of values, or needs a hook, is divided by size alone
+            if not (torch_private.lacks_values(error) or (has_hooks and not isinstance(error, SpmdError))):
                 raise
     found = []
     for key, x in holdings.state.items():

@@ -18,7 +18,7 @@ from spmd_compiler.sharding.chunk_layouts import WHOLE
 from spmd_compiler.sharding.placements import chunk_bounds
 
 
-def _split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
+def split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
     if len(placements) != mesh.ndim:
         raise SpmdError(
             f"The mesh has {mesh.ndim} axes, but there are {len(placements)} placements. Give one for each."
@@ -37,6 +37,14 @@ def _split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) ->
     return tuple(dims)
 
 
+def are_supported(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> bool:
+    try:
+        split_dims(ndim, mesh, placements)
+    except SpmdError:
+        return False
+    return True
+
+
 def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[slice, ...]:
     """The index of this rank's part of a tensor of `shape`, one slice for each dimension.
 
@@ -48,7 +56,7 @@ def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Pl
             "This rank is not in the mesh, so it holds no part. Call local_slices only on the mesh's ranks."
         )
     slices = [slice(0, size) for size in shape]
-    for dim, ranks, rank in zip(_split_dims(len(shape), mesh, placements), mesh.shape, coordinate):
+    for dim, ranks, rank in zip(split_dims(len(shape), mesh, placements), mesh.shape, coordinate):
         if dim != WHOLE:
             slices[dim] = slice(*chunk_bounds(shape[dim], ranks)[rank : rank + 2])
     return tuple(slices)
@@ -62,28 +70,18 @@ class _ToLocal(torch.autograd.Function):
         # For a missing gradient, DTensor's own functions would get plain zeros, and fail on them.
         ctx.set_materialize_grads(isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction))
         ctx.place = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
-        return torch_private.with_version_of(tensor, torch_private.waited(tensor.to_local().detach()))
+        ctx.is_leaf, local = tensor.is_leaf, torch_private.waited(tensor.to_local().detach())
+        return torch_private.with_version_of(tensor, local) if type(tensor) is DTensor else local
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> DTensor | None:
         mesh, placements, shape, strides = ctx.place
         if grad is None:
             return None
+        grad = grad.clone() if ctx.is_leaf else grad  # autograd may hand it to two, and cannot see that in a DTensor
         if all(placement.is_replicate() for placement in placements):
             strides = grad.stride()  # autograd must see them, to give a weight's gradient the weight's strides
         return DTensor.from_local(grad, mesh, placements, shape=shape, stride=strides)
-
-
-class _CountsWrites(torch.autograd.Function):
-    """So that autograd notices if the user writes a result that the backward needs."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor, local: torch.Tensor) -> torch.Tensor:
-        return torch_private.wrapper_with_version_of(local, tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
-        return grad, None
 
 
 def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
@@ -101,7 +99,7 @@ def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
 
 
 def split_dims_of(tensor: DTensor) -> tuple[int, ...]:
-    return _split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
+    return split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
 
 
 def placements_of(dims: Sequence[int]) -> list[Placement]:
@@ -111,8 +109,7 @@ def placements_of(dims: Sequence[int]) -> list[Placement]:
 def put_together(
     local: torch.Tensor, mesh: DeviceMesh, dims: Sequence[int], shape: Sequence[int], strides: tuple[int, ...]
 ) -> DTensor:
-    tensor = DTensor.from_local(local, mesh, placements_of(dims), shape=torch.Size(shape), stride=strides)
-    return _CountsWrites.apply(tensor, local.detach()) if tensor.requires_grad else tensor
+    return DTensor.from_local(local, mesh, placements_of(dims), shape=torch.Size(shape), stride=strides)
 
 
 def check_meshes(mesh: DeviceMesh | None, option: object, of_inputs: Sequence[DeviceMesh]) -> None:

@@ -6,17 +6,16 @@ import contextlib
 import copy
 import functools
 import inspect
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from spmd_compiler import torch_private
 from spmd_compiler.planner.capture import modules_used_by
+from spmd_compiler.plans import stand_ins
 from spmd_compiler.testing.distances import are_equal
 from spmd_compiler.testing.input_copies import copy_inputs, widened
 from spmd_compiler.testing.results import Results, named, plain
@@ -66,7 +65,7 @@ class Step:
             model = copy.deepcopy(model)
         inputs, input_leaves = copy_inputs(self.inputs, wide, self.writes_to_leaves)
         holders = _holders(model, inputs)
-        with _undone(holders, wide):
+        with _undone(model, holders, wide):
             given, state = named("input", inputs, only_tensors=True), _tensors_of(holders)
             before = {name: plain(name, x) for name, x in (given | state).items() if not x.is_meta}
             leaves = {name: input_leaves[id(x)] for name, x in given.items() if id(x) in input_leaves}
@@ -146,19 +145,13 @@ def _buffer_names(holders: dict[str, Any]) -> set[str]:
 
 
 @contextlib.contextmanager
-def _undone(holders: dict[str, Any], wide: bool) -> Iterator[None]:
+def _undone(model: Any, holders: dict[str, Any], wide: bool) -> Iterator[None]:
     """What a function closes over cannot be copied, so it is put back afterwards. So are the generators."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng())
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+        undo.enter_context(stand_ins.restoring([model, *(module for _, module in _modules_of(holders))]))
         undo.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()
-        for generator in (each for each in holders.values() if isinstance(each, torch.Generator)):
-            undo.callback(generator.set_state, generator.get_state())
-        for _, module in _modules_of(holders):
-            for table in (vars(module), *(each for each in vars(module).values() if type(each) in (list, dict))):
-                undo.callback(_refill, table, copy.copy(table))
         for x in _tensors_of(holders).values():
             if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_meta:
                 undo.callback(_restore, x.data, x.detach().clone())
@@ -166,11 +159,6 @@ def _undone(holders: dict[str, Any], wide: bool) -> Iterator[None]:
                     undo.callback(setattr, x, "data", x.data)
                     x.data = widened(x.data)
         yield
-
-
-def _refill(table: Any, old: Any) -> None:
-    table.clear()
-    (table.update if isinstance(table, dict) else table.extend)(old)
 
 
 def _restore(x: torch.Tensor, old: torch.Tensor) -> None:

@@ -2,20 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch._dynamo
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+ORIGINAL = "_orig_mod"
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
-def module_contents(module: torch.nn.Module) -> dict[str, Any]:
-    """The attributes that another module must share to have the same parameters, buffers and children."""
-    return {name: vars(module)[name] for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")}
+class PassesAsCompiled:
+    """The names by which Accelerate, diffusers and Lightning take the result of `torch.compile` apart."""
+
+    original_module: Callable[[], torch.nn.Module]
+    compile_likewise: Callable[..., Any]
+    backend_options: Callable[[], dict[str, Any]]
+
+    _orig_mod = property(lambda self: self.original_module())
+    dynamo_ctx = property(lambda self: self.compile_likewise)
+    _compile_kwargs = property(lambda self: {"backend": "spmd", "options": self.backend_options()})
+
+
+class _OnlyByName(torch._dynamo.OptimizedModule):
+    """It passes `isinstance`, and has nothing of what that class forwards by hand."""
+
+    training = True
+
+    def __bool__(self) -> bool:
+        return type(self).__len__ is torch._dynamo.OptimizedModule.__len__ or len(self) > 0
+
+
+for _name in vars(torch._dynamo.OptimizedModule).keys() & dir(torch.nn.Module):
+    if callable(getattr(torch.nn.Module, _name)):
+        setattr(_OnlyByName, _name, getattr(torch.nn.Module, _name))
+
+
+def bases_of_compiled(cls: type[torch.nn.Module]) -> tuple[type, ...]:
+    if issubclass(cls, torch._dynamo.OptimizedModule):
+        return (cls,)
+    return (_OnlyByName,) if cls is torch.nn.Module else (cls, _OnlyByName)
+
+
+@contextlib.contextmanager
+def without_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[bool]:
+    """Those of calls and of their backwards, global ones too. Yields whether there are any."""
+    everywhere = vars(torch.nn.modules.module)
+    names = [f"_{way}_{when}hooks" for way in ("forward", "backward") for when in ("", "pre_")]
+    tables = [vars(module)[name] for module in modules for name in names]
+    saved = [(table, dict(table)) for table in (*tables, *(everywhere[f"_global{name}"] for name in names)) if table]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield bool(saved)
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
 
 
 def carry_over(old: torch.Tensor, new: torch.Tensor) -> None:

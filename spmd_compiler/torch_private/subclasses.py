@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload as Op
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
-from torch.utils._python_dispatch import TorchDispatchMode
 
 Ints = Sequence[int]
 NEEDS_VALUES = (
@@ -35,6 +35,7 @@ _INNER_TENSORS = ("_nothing",) if torch.__version__ < "2.14" else ()
 
 new_wrapper = torch.Tensor._make_wrapper_subclass
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+with_subclass_functions = torch._C._EnableTorchFunction
 python_dispatcher = enable_python_dispatcher
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 
@@ -59,6 +60,19 @@ class TracedAsPlain(torch.Tensor):
     def _is_view(self) -> bool:
         """Dynamo would replay the view, and expect a subclass of it."""
         return False
+
+
+def is_plain_subclass(x: object) -> bool:
+    """Whether it has memory of its own, and a type that passes to the results of its ops."""
+    cls = type(x)
+    if cls is torch.Tensor or not issubclass(cls, torch.Tensor) or issubclass(cls, torch.nn.Parameter):
+        return False
+    has_function = cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+    return has_function and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def is_method_of(cls: type, name: str) -> bool:
+    return inspect.isfunction(inspect.getattr_static(cls, name))
 
 
 def _meta(shape: Ints, strides: Ints, offset: int, dtype: torch.dtype) -> torch.Tensor:
@@ -191,6 +205,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.layout == other.layout == torch.strided and torch._C._is_alias_of(one, other)
+
+
 def with_version_of(wrapper: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
     """`inner`, detached. Autograd counts a write to the wrapper subclass as a write to it, which torch does not."""
     if wrapper.is_inference() or inner.is_inference():
@@ -199,21 +217,6 @@ def with_version_of(wrapper: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
         result = wrapper.detach()  # a plain tensor with no memory
     result.data = inner
     return result
-
-
-def wrapper_with_version_of(inner: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
-    """The same, the other way round: `wrapper`, detached."""
-    with _AnswersWith(wrapper):
-        return inner.detach()  # whatever this returns gets its operand's counter
-
-
-class _AnswersWith(TorchDispatchMode):
-    def __init__(self, answer: torch.Tensor) -> None:
-        super().__init__()
-        self.answer = answer
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:
-        return self.answer.detach()
 
 
 def copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:

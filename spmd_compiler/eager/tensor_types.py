@@ -1,0 +1,243 @@
+"""Keeps the type and the attributes of a tensor subclass, such as MONAI's MetaTensor, through a call.
+
+Ranks compute on plain data. Beside that, the subclass's own `__torch_function__` sees each call on tensors that have
+no data, and so decides the result's type and attributes, as it would in eager mode.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager import op_calls, tensor
+from spmd_compiler.eager.op_programs import Signature, results_of
+from spmd_compiler.eager.structures import tensors_in
+from spmd_compiler.eager.tensor import Sharded, untraced
+from spmd_compiler.eager.values import Geometry
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.torch_private import is_plain_subclass, pytree, without_subclass_functions
+
+META = torch.device("meta")
+REMEDY = "Pass x.as_subclass(torch.Tensor) instead, and give the result its type yourself."
+_passive: set[tuple[Any, ...]] = set()  # functions and types for which the subclass is known to compute nothing
+
+
+class Kind(NamedTuple):
+    """What a tensor of a subclass has beyond its data."""
+
+    cls: type[torch.Tensor]
+    attributes: dict[str, Any]
+
+    def given_to(self, x: torch.Tensor) -> torch.Tensor:
+        """A sharded tensor is changed in place."""
+        if isinstance(x, Sharded):
+            x.kind, x.__class__ = self, Typed  # type: ignore[attr-defined]
+            return x
+        with without_subclass_functions():
+            result = x.as_subclass(self.cls)
+        result.__dict__ = self.attributes
+        return result
+
+
+class Typed(Sharded):
+    """To the model's code, it is an instance of the subclass."""
+
+    kind: Kind
+
+    @property
+    def __class__(self) -> type:
+        return self.kind.cls
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        vars(object)["__class__"].__set__(self, cls)
+
+    def __getattr__(self, name: str) -> Any:
+        cls, attributes = vars(self)["kind"]
+        if name in attributes:
+            return attributes[name]
+        found = getattr(cls, name)
+        return found.__get__(self) if isinstance(found, property) or torch_private.is_method_of(cls, name) else found
+
+    @classmethod
+    @untraced
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = Sharded.__torch_function__(function, types, args, kwargs)
+        if function in tensor.SPECIAL_FUNCTIONS or not (made := _tensors(result)):
+            return result
+        with without_subclass_functions():
+            operands = pytree.tree_map_only(torch.Tensor, lambda x: _blank(x, kind_of(x)), (args, kwargs or {}))
+            kinds = _kinds_of_results(function, *operands, made, ir.current_line)
+        for x, kind in zip(made, kinds):
+            if kind and isinstance(x, Sharded):
+                kind.given_to(x)
+        return result
+
+
+Typed.__module__, Typed.__name__, Typed.__qualname__ = "torch", "Tensor", "Tensor"
+
+
+def kind_of(x: Any) -> Kind | None:
+    if type(x) is Typed:
+        return x.kind
+    return Kind(type(x), vars(x)) if is_plain_subclass(x) else None
+
+
+def plain(x: Any) -> Any:
+    """It shares the memory and the history of `x`."""
+    if not is_plain_subclass(x):
+        return x
+    with without_subclass_functions():
+        return x.as_subclass(torch.Tensor)
+
+
+def checked(kind: Kind) -> Kind:
+    """For a result that the user is about to get."""
+    if any(x.is_meta for x in tensors_in(kind.attributes)):
+        raise SpmdError(f"{kind.cls.__name__} keeps tensors that it computes from an op's data. {REMEDY}")
+    return kind
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def _blank(x: torch.Tensor, kind: Kind | None) -> torch.Tensor:
+    """With no data. All its floating types are one, since autocast does not reach it."""
+    dtype = torch.float32 if x.is_floating_point() else x.dtype
+    blank = torch.empty(tuple(map(int, x.shape)), dtype=dtype, device=META)
+    return kind.given_to(blank) if kind else blank
+
+
+class _WithoutData(torch_private.TorchDispatchMode):
+    """Answers ops on blanks from remembered shapes, which is many times faster than the meta device."""
+
+    def __init__(self, expected: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.expected, self.ops = expected, []  # type: ignore[var-annotated]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        call, operands = op_calls.take_apart(op, args, kwargs | ({"device": META} if "device" in kwargs else {}))
+        if not any(x.is_meta for x in operands):  # such as a copy of an affine
+            return op(*args, **kwargs)
+        if op not in (torch.ops.aten.alias.default, torch.ops.aten.detach.default):
+            self.ops.append(call)
+        if torch_private.written_names(op)[:1] == ("self",):
+            return args[0]
+        try:
+            results = results_of(Signature(call, tuple(Geometry.of(x)._replace(device=META) for x in operands)))
+        except (RuntimeError, IndexError, ValueError, TypeError):  # the real call has passed
+            results = None
+        if results is None:
+            made = [_blank(x, None) for x in self.expected]
+            return 0 if torch.Tag.data_dependent_output in op.tags else made[0] if len(made) == 1 else tuple(made)
+        return pytree.tree_unflatten(list(map(_on_meta, results.leaves)), results.structure)
+
+
+def _on_meta(leaf: Any) -> Any:
+    return torch.empty_strided(*leaf[:2], dtype=leaf.dtype, device=META) if type(leaf) is Geometry else leaf
+
+
+def _kinds_of_results(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any], made: Sequence[torch.Tensor], line: Callable[[], str]
+) -> list[Kind | None]:
+    """`args` hold blanks, and `made` are the real results."""
+
+    def run(context: Any) -> tuple[Any, list[Any]]:
+        with context, torch.no_grad(), torch_private.profiled(False), _WithoutData(made) as mode:
+            return function(*args, **kwargs), mode.ops
+
+    results, ops = run(torch_private.with_subclass_functions())
+    key = (getattr(function, "args", function), *{type(x) for x in _tensors((args, kwargs))})
+    if key not in _passive:
+        if run(without_subclass_functions())[1] != ops:
+            names = " or ".join(cls.__name__ for cls in key[1:] if cls is not torch.Tensor)
+            raise SpmdError(f"At {line()}, {names} changes what an op computes, or reads its data. {REMEDY}")
+        _passive.add(key)
+    return list(map(kind_of, _tensors(results)))
+
+
+def _call_method(name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(x, name)(*args, **kwargs)
+
+
+def _kinds_of_outputs(module: fx.GraphModule, given: Sequence[Kind | None]) -> list[Kind | None]:
+    """From those of a Dynamo graph's inputs. A node that makes several tensors has a kind for each."""
+    kinds = {node: [kind] for node, kind in zip(module.graph.find_nodes(op="placeholder"), given)}
+
+    def blanks(node: fx.Node) -> Any:
+        remaining, value = iter(kinds.get(node, ())), torch_private.traced_value(node)
+        value = pytree.tree_map_only(torch.SymInt, int, value)
+        return pytree.tree_map_only(torch.Tensor, lambda x: _blank(x, next(remaining, None)), value)
+
+    for node in module.graph.nodes:
+        made = _tensors(torch_private.traced_value(node))
+        if not (node.op.startswith("call") and made and any(any(kinds.get(x, ())) for x in node.all_input_nodes)):
+            continue
+        sources = [x for x in pytree.tree_leaves(node.args) if isinstance(x, fx.Node)]
+        bodies = (getattr(module, x.target) for x in sources if x.op == "get_attr")  # type: ignore[arg-type]
+        if body := next((each for each in bodies if isinstance(each, fx.GraphModule)), None):  # as of a checkpoint
+            count = len(body.graph.find_nodes(op="placeholder"))
+            operands = [None] * count + [kinds.get(x, [None])[0] for x in sources if x.op != "get_attr"]
+            kinds[node] = _kinds_of_outputs(body, operands[-count:])
+        else:
+            function = functools.partial(_call_method, node.target) if node.op == "call_method" else node.target
+            args, kwargs = ir.map_arguments(node, blanks)
+            kinds[node] = _kinds_of_results(function, args, kwargs, made, functools.partial(ir.source_line, node))
+    outputs = pytree.tree_leaves(module.graph.output_node().args)
+    return [next(iter(kinds.get(x, ())), None) if isinstance(x, fx.Node) else None for x in outputs]
+
+
+def keeping_types(
+    module: fx.GraphModule, examples: Sequence[Any], compile_plain: Callable[[Sequence[Any]], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Compiles a Dynamo graph for plain tensors, whatever subclasses its inputs have."""
+    if not (found := [kind for kind in map(kind_of, examples) if kind]):
+        return compile_plain(examples)
+    _leave_eager_if_asked_for_types(found)
+    original = torch_private.copy_dynamo_graph(module)
+    compiled = compile_plain([torch_private.plain_example(x) for x in examples])
+
+    def run(*args: Any) -> list[Any]:
+        given = list(map(plain, args))
+        results, theirs = compiled(*given), {id(x): arg for x, arg in zip(given, args)}
+        with without_subclass_functions():
+            kinds = _kinds_of_outputs(original, list(map(kind_of, args)))
+        ranks = next((x.ranks for x in args if isinstance(x, Sharded)), None)
+
+        def typed(x: Any, kind: Kind | None) -> Any:
+            if id(x) in theirs or not isinstance(x, torch.Tensor):
+                return theirs.get(id(x), x)
+            if kind is None:
+                return x.as_subclass(torch.Tensor) if type(x) is Typed else x
+            return kind.given_to(tensor.as_sharded(x, ranks)) if ranks else checked(kind).given_to(x)
+
+        return list(map(typed, results, kinds))
+
+    return run
+
+
+def _leave_eager_if_asked_for_types(kinds: Sequence[Kind]) -> None:
+    """Dynamo has answered `isinstance` and `hasattr` as for plain tensors."""
+    classes = {cls for kind in kinds for cls in kind.cls.__mro__} - set(torch.Tensor.__mro__)
+    attributes = {name for kind in kinds for name in (*dir(kind.cls), *kind.attributes)} - set(dir(torch.Tensor))
+    for code in torch_private.traced_code():
+        asks = {"hasattr", "getattr"} & set(code.co_names) and attributes.intersection(_strings(code))
+        if (asks or {cls.__name__ for cls in classes} & set(code.co_names)) and ir.users_line([(code.co_filename, 0)]):
+            warnings.warn(
+                f"{code.co_name}, at {code.co_filename}:{code.co_firstlineno}, may ask whether a tensor is a "
+                f"{kinds[0].cls.__name__}, so it is not compiled. What it calls still is.",
+                stacklevel=2,
+            )
+            torch_private.leave_frame_eager()
+
+
+def _strings(code: Any) -> list[str]:
+    return [each for each in code.co_consts if isinstance(each, str)]

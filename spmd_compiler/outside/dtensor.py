@@ -1,0 +1,406 @@
+"""A DTensor that stands for a sharded tensor.
+
+Every torch function on it runs on that tensor, so rules, views and autograd are those of a call. The hand-over is
+above autograd, since below it torch 2.11 runs DTensor's own rules for any subclass. Only autograd's bookkeeping gets
+that far: it detaches, and adds gradients that lie alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.graphs import current_call
+from spmd_compiler.eager.ranks import Ranks, Team
+from spmd_compiler.eager.tensor import Sharded, untraced
+from spmd_compiler.eager.values import Base, Geometry, Part, Value
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.planner.inputs import RANDOM_NAMES
+from spmd_compiler.runtime import dtensors
+from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
+from spmd_compiler.sharding.placements import Layout, split_dims
+from spmd_compiler.torch_private import local_of, pytree, version_of, without_subclass_functions
+
+Tensor: Any = torch.Tensor
+_PROPERTIES = "shape dtype device ndim layout itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested is_quantized"
+_METHODS = "size stride dim numel element_size is_floating_point is_complex is_inference get_device __len__"
+METADATA = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
+    *(torch.is_complex, torch.is_floating_point, torch.numel),
+}
+_READING = ("__get__", "whole", "from_ranks")  # these need the sharded tensor itself
+# Each takes the function and then its arguments. With NotImplemented, it leaves the call to `run`.
+SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """From a DTensor to what it stands for."""
+
+    value: Value
+    tensor: Sharded | None = None  # made when an op first needs it
+    root: ShardedDTensor | None = None  # of which this is a view
+    writes: int = 0  # of the base, when the local tensor was taken
+    # As they were at the last `update`:
+    version: int = 0  # of `tensor`
+    history: Any = None  # its grad_fn, or whether it is a leaf that requires grad
+    node: Any = None  # the DTensor's own grad_fn
+
+    def __deepcopy__(self, _: Any) -> None:
+        """`async_save` copies a tensor's attributes one by one, onto a tensor with other memory."""
+
+
+class _LinkAttribute:
+    """A tensor that gets such a copy is torch's own DTensor from then on."""
+
+    def __set__(self, x: DTensor, link: Link | None) -> None:
+        vars(x)["_link"] = link
+        if link is None:
+            x.__class__ = DTensor
+
+
+class ShardedDTensor(DTensor):
+    _link: Link = _LinkAttribute()  # type: ignore[assignment]
+
+    @classmethod
+    @torch_private.never_a_frame
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in METADATA:
+            with without_subclass_functions():
+                return function(*args, **kwargs or {})
+        if len(types) > 1 and any(issubclass(kind, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # one that `shard_weights` has replaced
+        return _call(function, args, kwargs or {})
+
+    @untraced
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        with without_subclass_functions():
+            update(self)
+            if _is_stale(self):
+                raise SpmdError(
+                    f"{ir.current_line()} asks for the local tensor of a view whose rows lie on other ranks than its "
+                    "base's, and that base has been written since. Take the view anew, or call clone() on all ranks."
+                )
+            return super().to_local(grad_placements=grad_placements)
+
+    @untraced
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        if grad_placements is not None:
+            return super(ShardedDTensor, self.clone()).full_tensor(grad_placements=grad_placements)
+        return run(tensor.whole, (self,), {})
+
+    @untraced
+    def redistribute(
+        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None, **options: Any
+    ) -> DTensor:
+        options.pop("async_op", None)
+        is_usual = placements is not None and dtensors.are_supported(self.ndim, self.device_mesh, placements)
+        if any(options.values()) or not is_usual or device_mesh not in (None, self.device_mesh):
+            return super(ShardedDTensor, self.clone()).redistribute(device_mesh, placements, **options)
+        dims = dtensors.split_dims(self.ndim, self.device_mesh, placements or ())
+        with without_subclass_functions():
+            x = enter(self)
+        return hand_out(moved(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh)), self.device_mesh, placements)
+
+    @untraced
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        local = "<changed on other ranks>" if _is_stale(self) else local_of(self)
+        return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={self.placements})"
+
+
+torch_private.allow_foreach(ShardedDTensor)
+# As for `Sharded`: libraries choose a backend by the type's module.
+ShardedDTensor.__module__ = DTensor.__module__
+
+
+class _Enter(tensor.Entrance):
+    """For a DTensor whose gradient autograd expects at that very object."""
+
+    @staticmethod
+    def forward(ctx: Any, x: ShardedDTensor, ours: list[Sharded]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.place, ctx.is_leaf = (x.device_mesh, x.placements, ours[0].ranks, layout_of(x)), x.is_leaf
+        return ours[0].detach()
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[DTensor | None, None]:
+        if grad is None:
+            return None, None
+        mesh, placements, ranks, layout = ctx.place
+        return hand_out(moved(grad, ranks, layout, is_kept=ctx.is_leaf), mesh, placements), None
+
+
+class _Leave(torch.autograd.Function):
+    """Gives a DTensor the history of its sharded tensor, for autograd functions that take it as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, ours: Sharded, x: list[ShardedDTensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.ranks = ours.ranks
+        return x[0]
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        torch_private.unprofile_nodes((node for node, _ in ctx.next_functions), tensor.Entrance)
+        return None if grad is None else tensor.as_sharded(grad, ctx.ranks), None
+
+
+class _FromPlain(tensor.Entrance):
+    """Unlike `tensor.from_part`, it leaves each rank its own gradient, for the graph before it to compare."""
+
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, ours: list[Sharded]) -> Sharded:
+        ctx.set_materialize_grads(False)
+        ctx.ranks = ours[0].ranks
+        return ours[0]
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return None if grad is None else tensor.to_part(grad, ctx.ranks, ctx.ranks.whole), None
+
+
+def moved(x: torch.Tensor, ranks: Ranks, layout: Layout, is_kept: bool = False) -> Sharded:
+    """`x` in another layout. A gradient that `is_kept` gets memory of its own, since autograd may hand it to two."""
+    x = tensor.as_sharded(x, ranks)
+    part = tensor.to_part(x, ranks, layout, agree=is_kept or (not split_dims(layout) and is_split(x)))
+    result = tensor.from_part(part.clone() if is_kept else part, ranks, layout, x.value.geometry)
+    result.value.base.part.agreed = True
+    return result
+
+
+def is_split(x: Any) -> bool:
+    if isinstance(x, Sharded):
+        return bool(split_dims(x.value.base.part.layout) or x.value.base.cut)
+    return isinstance(x, DTensor) and not all(each.is_replicate() for each in x.placements)
+
+
+def layout_of(x: ShardedDTensor) -> Layout:
+    return edge_layout(x.shape, dtensors.split_dims_of(x), tuple(x.device_mesh.shape))
+
+
+def ranks_of(x: ShardedDTensor) -> Ranks:
+    return x._link.value.base.ranks
+
+
+def hand_out(
+    ours: Sharded, mesh: DeviceMesh, placements: Sequence[Placement] | None = None, agree: bool = True
+) -> ShardedDTensor:
+    """It may communicate, so that `to_local` need not. With `agree`, ranks that hold copies get the same bits."""
+    part, (shape, strides, *_) = ours.ranks.share(ours.value, agree), ours.value.geometry
+    placements = placements or dtensors.placements_of(edge_dims(part.layout))
+    with without_subclass_functions(), tensor.with_inference_mode_of(ours):
+        x = torch_private.new_dtensor(ShardedDTensor, part.tensor.detach(), mesh, placements, shape, strides)
+        x._link = Link(ours.value, ours, None, ours.value.base.writes, version_of(ours))
+        update(x)
+        if ours.grad_fn is not None or torch_private.root_of(ours) is not ours:  # these never become parameters
+            ours.value.base.watch(x)
+    return x
+
+
+def take_over(x: DTensor, ranks: Ranks, is_weight: bool = False) -> ShardedDTensor:
+    """Turns one of torch's own DTensors into ours, in place."""
+    if not isinstance(x, ShardedDTensor):
+        local = torch_private.with_version_of(x, torch_private.waited(local_of(x)))
+        geometry = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
+        part = Part(local, edge_layout(x.shape, dtensors.split_dims_of(x), ranks.mesh), agreed=True)
+        torch_private.set_local(x, local)
+        x.__class__ = ShardedDTensor
+        x._link = Link(Base(geometry, part, ranks, is_shared=True, is_weight=is_weight))  # type: ignore[attr-defined]
+    return x  # type: ignore[return-value]
+
+
+def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
+    """A new tensor that lies as `x` does."""
+    result, base = torch_private.dtensor_like(x, local), x._link.value.base
+    geometry = Geometry(*base.geometry[:3], local.dtype, local.device)
+    part = Part(local, base.part.layout, agreed=True)
+    result._link = Link(Base(geometry, part, base.ranks, is_shared=True, is_weight=base.is_weight))
+    return result
+
+
+def from_whole(local: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
+    placements = dtensors.placements_of(edge_dims(ranks.whole))
+    x = torch_private.new_dtensor(ShardedDTensor, local, mesh, placements, local.shape, local.stride())
+    x._link = Link(Base(Geometry.of(local), Part(local, ranks.whole, agreed=True), ranks, is_shared=True))
+    return x
+
+
+def from_plain(x: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
+    """It shares the memory and the history of `x`."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return from_whole(x.detach(), ranks, mesh)
+    ours = _FromPlain.apply(x, [Sharded(Base(Geometry.of(x), Part(x.detach(), ranks.whole, agreed=True), ranks))])
+    return hand_out(ours, mesh)
+
+
+def keeps_its_gradient(x: ShardedDTensor) -> bool:
+    """Whether `x` itself is autograd's leaf, as a parameter is. For any other, its sharded tensor is what counts."""
+    return x.requires_grad and x.grad_fn is None
+
+
+def enter(x: ShardedDTensor, ranks: Ranks | None = None) -> Sharded:
+    """What stands for `x` in an op or a call, which `ranks` will run. Subclasses' functions must be off."""
+    link = x._link
+    link.value.base.ranks = ranks = ranks or link.value.base.ranks
+    ranks.remember(link.value.base.geometry.shape, link.value.base.part.layout)
+    if link.tensor is None:
+        with tensor.with_inference_mode_of(x):
+            link.tensor = Sharded(link.value)
+    if x.grad_fn is not None and x.grad_fn is not link.node:  # an autograd function has returned it
+        with torch.inference_mode(False):
+            link.tensor = _Enter.apply(x, [link.tensor])
+    update(x)
+    assert link.tensor is not None
+    return _Enter.apply(x, [link.tensor]) if keeps_its_gradient(x) and torch.is_grad_enabled() else link.tensor
+
+
+def update(x: ShardedDTensor) -> None:
+    """After writes to its memory, by any way. It never communicates. Subclasses' functions must be off."""
+    link = x._link
+    base, ours = link.value.base, link.tensor
+    if base.part.version != version_of(base.part.tensor):
+        base.note_write()
+        if ours is not None:
+            increment_version(ours)
+    if ours is None:
+        return
+    if link.version != version_of(ours):
+        link.version = version_of(ours)
+        increment_version(x)
+    history = ours.grad_fn or ours.requires_grad or None
+    if history is not link.history and not (keeps_its_gradient(x) or x.is_inference()):
+        with torch.inference_mode(False):  # this also turns the grad mode on
+            _Leave.apply(ours, [x]) if history else x.detach_()
+        link.history, link.node = history, x.grad_fn
+
+
+def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
+    """All ranks have run an op or a call on `ours`, whose base had seen so many `writes` before."""
+    link, base = x._link, x._link.value.base
+    with without_subclass_functions():
+        if ours.value is not link.value:  # as by `unsqueeze_`
+            set_data(x, hand_out(Sharded(ours.value), x.device_mesh))
+        elif base.writes != writes and not isinstance(link.value, Base):
+            torch_private.set_local(x, ours.ranks.share(link.value, agree=False).tensor.detach())
+            link.writes = base.writes
+        others = [link.root, *base.watchers.values()] if base.writes != writes and base.watchers else ()
+        for each in (x, *others):
+            if each is not None:
+                update(each)
+
+
+def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
+    link = x._link
+    torch_private.set_dtensor_data(x, data)
+    link.value, link.writes = data._link.value, data._link.writes
+    if link.tensor is not None and not link.tensor.requires_grad and link.tensor.value is not link.value:
+        link.tensor, link.version = None, 0
+    elif link.tensor is not None:
+        tensor.become(link.tensor, link.value)
+        link.history = None  # autograd's node holds the old shape
+
+
+def _is_stale(x: ShardedDTensor) -> bool:
+    """Whether its local tensor is a copy of rows that have changed."""
+    base = x._link.value.base
+    return x._link.writes != base.writes and not torch_private.share_memory(local_of(x), base.part.tensor)
+
+
+@untraced
+def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if special := SPECIAL_FUNCTIONS.get(function):
+        with without_subclass_functions():
+            if (result := special(function, *args, **kwargs)) is not NotImplemented:
+                return result
+    return run(function, args, kwargs)
+
+
+def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
+    """Calls `function` on what the DTensors among its arguments stand for. If none is ours, it needs a `team`."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}
+    first = next(x for x in tensors.values() if isinstance(x, DTensor if team else ShardedDTensor))
+    call, is_ours = current_call(), team is None
+    is_inside = call is not None or any(isinstance(x, Sharded) for x in tensors.values())
+    team = call.team if call else (team or ranks_of(first).team).outside
+    with without_subclass_functions():
+        written = tensor.written_by(function, args, kwargs)
+        if torch.is_grad_enabled() and any(isinstance(x, DTensor) and x.is_leaf and x.requires_grad for x in written):
+            raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+        ours: dict[int, Any] = {key: team.adopt(x) for key, x in tensors.items() if isinstance(x, DTensor)}
+        ranks, operands = ours[id(first)].ranks, [ours.get(key, x) for key, x in tensors.items()]
+        if not (is_inside or written) and _is_local(function, operands):
+            result = _run_whole(function, leaves, structure, ours, first.device_mesh)
+            if result is not NotImplemented:
+                return result
+        if not is_inside and any(map(is_split, operands)):
+            team.compare_operands(function, [x for x in operands if not isinstance(x, Sharded)])
+    before, sends = {key: (x.value, x.value.base.writes) for key, x in ours.items()}, ranks.sends
+    given = pytree.tree_unflatten([ours.get(id(x), x) for x in leaves], structure)
+    is_marked = is_inside or any(isinstance(x, torch.nn.Parameter) for x in written)
+    with team.alone_unless_sending(not is_marked):
+        result = Sharded.__torch_function__(function, (), *given)
+        for key, x in ours.items():
+            _write_back(tensors[key], x, *before[key])
+        originals = {id(x): tensors[key] for key, x in ours.items()}
+
+        def leave(x: torch.Tensor) -> torch.Tensor:
+            if id(x) in originals or not isinstance(x, Sharded) or is_inside:
+                return originals.get(id(x), x)
+            # Ranks that compute on the same bits get the same bits, as with plain tensors. So one alone may do that.
+            layout, base = x.ranks.read(x.value).layout, x.value.base
+            base.is_weight |= function.__name__.startswith("new_") and ours[id(first)].value.base.is_weight
+            handed = hand_out(x, first.device_mesh, agree=ranks.sends != sends and not split_dims(layout))
+            with without_subclass_functions():
+                if torch_private.root_of(x) is not x and base is ours[id(first)].value.base and is_ours:
+                    handed._link.root = first if first._link.root is None else first._link.root
+            return handed
+
+        return pytree.tree_map_only(torch.Tensor, leave, result)
+
+
+def _write_back(theirs: DTensor, ours: Sharded, value: Value, writes: int) -> None:
+    if isinstance(theirs, ShardedDTensor):
+        after_use(theirs, ours, writes)
+    elif ours.value is not value:
+        raise SpmdError(f"{ir.current_line()} changes the shape of a DTensor in place. Assign a new tensor instead.")
+    elif value.base.writes != writes:
+        theirs.copy_(ours.ranks.team.export_like(ours, theirs))
+
+
+def _is_local(function: Any, operands: Sequence[torch.Tensor]) -> bool:
+    """Whether each rank can simply call it on its copies."""
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+    name = getattr(function, "__name__", "")
+    if is_tracked or function in tensor.SPECIAL_FUNCTIONS or name in _READING or RANDOM_NAMES.search(name):
+        return False
+    return not any(isinstance(x, Sharded) and (is_split(x) or not isinstance(x.value, Base)) for x in operands)
+
+
+def _run_whole(function: Any, leaves: list[Any], structure: Any, ours: dict[int, Sharded], mesh: DeviceMesh) -> Any:
+    """With no plan, which each new Python number would need. NotImplemented for a view, which needs its base."""
+    held = {key: x.value.base.part.tensor for key, x in ours.items()}
+    args, kwargs = pytree.tree_unflatten([held.get(id(x), x) for x in leaves], structure)
+    result = function(*args, **kwargs)
+    if leaves and result is held.get(id(leaves[0]), leaves):  # as from `to` and `contiguous`
+        return leaves[0]
+    results, structure = pytree.tree_flatten(result)
+    made = [x for x in results if isinstance(x, torch.Tensor)]
+    operands = [held.get(id(x), x) for x in leaves if isinstance(x, torch.Tensor)]
+    if any(torch_private.share_memory(x, each) for x in made for each in operands):
+        return NotImplemented
+    ranks = next(iter(ours.values())).ranks
+    is_dense = {id(x): x.layout == torch.strided and not x.requires_grad for x in made}
+    return pytree.tree_unflatten([from_whole(x, ranks, mesh) if is_dense.get(id(x)) else x for x in results], structure)

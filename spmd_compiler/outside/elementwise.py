@@ -1,0 +1,201 @@
+"""What optimizers, clipping and loading do to many tensors in each step. It runs on the local tensors, with no plan."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler import torch_private
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.graphs import current_call
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.values import Base, Geometry, Part
+from spmd_compiler.outside import dtensor
+from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, ranks_of
+from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
+from spmd_compiler.torch_private import local_of
+
+NAMES = (
+    "add sub mul div neg abs sign sqrt rsqrt reciprocal pow square lerp addcmul addcdiv maximum minimum clamp "
+    "clamp_min clamp_max nan_to_num isfinite isnan zero fill copy clone zeros_like ones_like empty_like full_like"
+)
+OPERATORS = "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow neg"
+FUSED_OPTIMIZERS = ["adam", "adamw", "sgd", "adagrad"]
+_KEEPING_STRIDES = (None, torch.preserve_format)
+_WRITING: set[Any] = set()
+
+
+def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
+    """What this rank needs of `x` for its part of a result that lies as `lead` does, if it holds that."""
+    if isinstance(x, ShardedDTensor):
+        if type(x._link.value) is not Base or (torch.is_grad_enabled() and _is_tracked(x)):
+            return None
+    elif isinstance(x, Sharded) or (x.requires_grad and torch.is_grad_enabled()):
+        return None
+    if isinstance(x, DTensor):
+        if torch_private.lie_alike(x, lead):
+            return local_of(x)
+        if is_split(x):
+            return None
+        x = local_of(x)
+    if x.numel() == 1 and x.ndim <= lead.ndim:
+        return x
+    if x.layout != torch.strided or x.shape != lead.shape or x.stride() != lead.stride():
+        return None
+    base = lead._link.value.base
+    if is_split(lead):
+        base.ranks.team.compare_operands(_part, [x])
+    return base.ranks.cut_out(x, base.part.layout)
+
+
+def _is_tracked(x: ShardedDTensor) -> bool:
+    return x.requires_grad or (x._link.tensor is not None and x._link.tensor.requires_grad)
+
+
+def _lead(row: Sequence[Any], writes: bool) -> ShardedDTensor | None:
+    """The operand that the result lies as."""
+    lead = row[0] if writes or isinstance(row[0], ShardedDTensor) else next(filter(is_split, row), None)
+    return lead if isinstance(lead, ShardedDTensor) and type(lead._link.value) is Base else None
+
+
+def _note_write(x: Any) -> None:
+    if isinstance(x, DTensor):
+        increment_version(x)
+    if isinstance(x, ShardedDTensor):
+        base = x._link.value.base
+        base.writes += 1
+        if isinstance(x, torch.nn.Parameter):
+            base.ranks.team.note_step()
+
+
+def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    writes, row = function in _WRITING or "out" in kwargs, [kwargs["out"]] if "out" in kwargs else args
+    if not row or (lead := _lead(row, writes)) is None or current_call():
+        return NotImplemented
+    if kwargs.get("memory_format") not in _KEEPING_STRIDES or kwargs.get("requires_grad"):
+        return NotImplemented
+    parts = []
+    for x in (*args, *kwargs.values()):
+        if isinstance(x, torch.Tensor) and (x := _part(x, lead)) is None:
+            return NotImplemented
+        parts.append(x)
+    result = function(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :])))
+    if writes:
+        _note_write(lead)
+        return lead
+    return result if result is NotImplemented else dtensor.like(lead, result)
+
+
+def _new(function: Any, x: ShardedDTensor, /, *args: Any, **kwargs: Any) -> Any:
+    """`new_zeros` and its like, for the shape of `x`."""
+    is_alike = len(args) == 1 and isinstance(args[0], list | tuple) and tuple(args[0]) == x.shape and x.is_contiguous()
+    if not is_alike or kwargs.get("requires_grad") or _lead([x], writes=False) is None or current_call():
+        return NotImplemented
+    return dtensor.like(x, function(local_of(x), local_of(x).shape, **kwargs))
+
+
+def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A fused optimizer also writes its later lists, and takes empty ones."""
+    name, writes = function.__name__, function in _WRITING
+    lists = {at: x for at, x in enumerate(args) if type(x) in (list, tuple) and x and torch.is_tensor(x[0])}
+    leads = [_lead(row, writes) for row in zip(*lists.values(), strict=True)]
+    given: list[Any] = [*args, *kwargs.values()]
+    can_run = not (any(lead is None for lead in leads) or current_call())
+    for at, x in enumerate(given if can_run else ()):
+        if at in lists:
+            given[at] = list(map(_part, x, leads))
+            can_run &= not any(each is None for each in given[at])
+        elif isinstance(x, DTensor):
+            given[at] = tensor.whole(ranks_of(leads[0]).team.adopt(x))  # type: ignore[arg-type]
+    if not can_run:
+        return _by_rows(function, args, kwargs) if name.startswith("_foreach_") else NotImplemented
+    results = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+    if not writes:
+        return type(results)(map(dtensor.like, leads, results))
+    for written in lists.values() if name.startswith("_fused_") else args[:1]:
+        for x in written:
+            _note_write(x)
+    return args[0] if results is not None else None
+
+
+def _by_rows(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """One tensor of each list at a time, since each may lie its own way."""
+    count = next(len(x) for x in args if type(x) in (list, tuple))
+    if count == 1:
+        return NotImplemented
+    results: list[Any] = []
+    with torch_private.with_subclass_functions():
+        for at in range(count):
+            results += function(*([x[at]] if type(x) in (list, tuple) else x for x in args), **kwargs) or ()
+    return args[0] if function in _WRITING else tuple(results)
+
+
+def _combined(values: torch.Tensor, like: ShardedDTensor, layout: Layout, op: str) -> torch.Tensor:
+    """Over the ranks that hold different parts of a tensor with this layout."""
+    ranks = ranks_of(like)
+    terms = tuple(REPLICATE if each == REPLICATE else Partial(op) for each in layout)
+    return ranks.convert(Geometry.of(values), Part(values, terms, agreed=True), ranks.whole).tensor
+
+
+def _are_local(tensors: Sequence[Any]) -> bool:
+    return all(isinstance(x, ShardedDTensor) and _part(x, x) is not None for x in tensors)
+
+
+def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    """One message for all tensors that are split along the same axes."""
+    if not (_are_local(tensors) and ord > 0 and ranks_of(tensors[0]).holds_parts):
+        return _by_rows(function, (tensors, ord), {"dtype": dtype})
+    parts = [part if (part := local_of(x)).numel() else part.new_zeros(1) for x in tensors]
+    norms, groups = list(function(parts, ord, dtype=dtype)), defaultdict(list)
+    for at, x in enumerate(tensors):
+        if is_split(x):
+            groups[x.device_mesh, tuple(each.is_shard() for each in x.placements), x.dtype, x.device].append(at)
+    for positions in groups.values():
+        first, own = tensors[positions[0]], torch.stack([norms[at] for at in positions])
+        if ord == math.inf:  # a backend's maximum may drop a NaN
+            both = _combined(torch.stack([own, own.isnan().to(own)]), first, dtensor.layout_of(first), "max")
+            total = both[0].masked_fill(both[1] > 0, math.nan)
+        else:
+            total = _combined(own.double() ** ord, first, dtensor.layout_of(first), "sum") ** (1 / ord)
+        for at, norm in zip(positions, total.to(own).unbind()):
+            norms[at] = norm
+    return tuple(dtensor.from_whole(norm, ranks_of(x), x.device_mesh) for norm, x in zip(norms, tensors))
+
+
+def _unscale(function: Any, grads: Sequence[Any], found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
+    """For `GradScaler`. All ranks must skip a step if one has found an overflow."""
+    function([local_of(x) if isinstance(x, DTensor) else x for x in grads], found_inf, inverse_scale)
+    for x in grads:
+        _note_write(x)
+    for x in {x.device_mesh: x for x in grads if isinstance(x, ShardedDTensor) and is_split(x)}.values():
+        found_inf.copy_(_combined(found_inf, x, (None,) * x.device_mesh.ndim, "max"))  # type: ignore[arg-type]
+
+
+HANDLERS = _single, _new
+
+
+def install() -> None:
+    def add(owner: Any, name: str, special: Any) -> None:
+        if function := getattr(owner, name, None):
+            dtensor.SPECIAL_FUNCTIONS[function] = special
+            if tensor.writes_first(name):
+                _WRITING.add(function)
+
+    for name in (name + ending for name in NAMES.split() for ending in ("", "_")):
+        add(torch, name, _single)
+        add(torch.Tensor, name, _single)
+        add(torch, f"_foreach_{name}", _foreach)
+    for name in OPERATORS.split():
+        add(torch.Tensor, f"__{name}__", _single)
+    for name in ("empty", "zeros", "ones"):
+        add(torch.Tensor, f"new_{name}", _new)
+    for name in FUSED_OPTIMIZERS:
+        add(torch, f"_fused_{name}_", _foreach)
+    add(torch, "_foreach_norm", _norms)
+    add(torch, "_amp_foreach_non_finite_check_and_unscale_", _unscale)

@@ -1,0 +1,98 @@
+"""A user's own DTensors follow our rules too, on a mesh on which we have handed one out.
+
+A library's loss works on the target alone before it meets the output, as MONAI's `one_hot` does. By DTensor's rules
+that raises or is wrong. What DTensor's rules get right for sure is left to them, and so are FSDP2's tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from spmd_compiler import torch_private
+from spmd_compiler.eager.ranks import Ranks, Team
+from spmd_compiler.eager.tensor import Sharded, listed, untraced
+from spmd_compiler.outside import dtensor, elementwise, special_functions
+from spmd_compiler.runtime import dtensors
+from spmd_compiler.torch_private import without_subclass_functions
+
+Tensor: Any = torch.Tensor
+_UNCHANGING = "detach to type cpu cuda float double half bfloat16 long contiguous is_contiguous record_stream"
+_LEFT_TO_TORCH = {getattr(Tensor, name) for name in _UNCHANGING.split()}
+_teams: dict[DeviceMesh, Team] = {}
+_with_hook = WeakTensorKeyDictionary()
+
+
+def take_over_mesh(mesh: DeviceMesh, team: Team) -> None:
+    _teams[mesh] = team
+    _install()
+
+
+@functools.cache
+def _install() -> None:
+    DTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment, method-assign]
+    torch_private.around_coalesced_broadcasts(special_functions.broadcast_buffers)
+
+
+def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
+    """Whatever autograd leaves in the `grad` of this leaf becomes our type."""
+
+    def change_type(x: DTensor) -> None:
+        with without_subclass_functions():
+            if type(x.grad) is DTensor and not any(each.is_partial() for each in x.grad.placements):
+                dtensor.take_over(x.grad, ranks)
+
+    if x not in _with_hook:
+        _with_hook[x] = x.register_post_accumulate_grad_hook(change_type)
+
+
+@torch_private.never_a_frame
+def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if function in dtensor.METADATA or function in _LEFT_TO_TORCH:
+        with without_subclass_functions():
+            return function(*args, **kwargs or {})
+    if any(issubclass(kind, Sharded) for kind in types):
+        return NotImplemented
+    return _call(function, args, kwargs or {})
+
+
+@untraced
+def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    special = dtensor.SPECIAL_FUNCTIONS.get(function)
+    with without_subclass_functions():
+        if special in special_functions.DIFFERENTIATING:
+            return special(function, *args, **kwargs)
+        tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
+        if (team := _team_for(function, special, tensors)) is None:
+            return function(*args, **kwargs)
+    if special is special_functions.read:
+        return special_functions.read_whole(function, args, kwargs, team)
+    return dtensor.run(function, args, kwargs, team=team)
+
+
+def _team_for(function: Any, special: Any, tensors: list[torch.Tensor]) -> Team | None:
+    """None if DTensor's own rules are to run it."""
+    theirs = [x for x in tensors if isinstance(x, DTensor)]
+    name = getattr(function, "__name__", "__get__")
+    if not theirs or name in ("__get__", "__set__") or name.startswith(("_foreach_", "_fused_", "_amp_")):
+        return None
+    team = _teams.get(theirs[0].device_mesh)
+    if team is None or not team.is_current or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):
+        return None
+    is_mixed = any(not isinstance(x, DTensor) and x.numel() > 1 for x in tensors)
+    if special in elementwise.HANDLERS:
+        return team if is_mixed else None
+    is_op = special in (None, special_functions.read)
+    return team if is_op and (is_mixed or any(map(dtensor.is_split, theirs))) else None
+
+
+def _is_data(x: DTensor, mesh: DeviceMesh) -> bool:
+    local = torch_private.local_of(x)
+    if isinstance(x, torch.nn.Parameter) or local.is_meta or torch_private.any_fake([local]):
+        return False
+    return x.device_mesh == mesh and dtensors.are_supported(x.ndim, mesh, x.placements)

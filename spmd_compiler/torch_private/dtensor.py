@@ -1,0 +1,80 @@
+"""What a subclass of DTensor needs of DTensor, and of the code in torch that looks at a tensor's type."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.optim.optimizer import _foreach_supported_types as _types_of_optimizers
+from torch.utils._foreach_utils import _foreach_supported_types as _types_of_utilities
+
+T = TypeVar("T", bound=DTensor)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def new_dtensor(
+    cls: type[T],
+    local: torch.Tensor,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: Sequence[int],
+    strides: Sequence[int],
+) -> T:
+    """Unlike `from_local`, it records nothing for autograd, and leaves `local` on its device."""
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), tuple(strides), local.dtype))
+    return DTensor.__new__(cls, local, spec, requires_grad=False)  # type: ignore[return-value]
+
+
+def dtensor_like(like: T, local: torch.Tensor) -> T:
+    spec = like._spec
+    if local.dtype != like.dtype:
+        return new_dtensor(type(like), local, spec.mesh, spec.placements, spec.shape, spec.stride)
+    return DTensor.__new__(type(like), local, spec, requires_grad=False)  # type: ignore[return-value]
+
+
+def local_of(x: DTensor) -> torch.Tensor:
+    return x._local_tensor
+
+
+def set_local(x: DTensor, local: torch.Tensor) -> None:
+    x._local_tensor = local
+
+
+def lie_alike(one: DTensor, other: DTensor) -> bool:
+    """With the same shape and strides, too."""
+    a, b = one._spec, other._spec
+    return a is b or (a.placements == b.placements and a.shape == b.shape and a.stride == b.stride and a.mesh == b.mesh)
+
+
+def set_dtensor_data(x: DTensor, data: DTensor) -> None:
+    """`x.data = data` alone would leave `x` its old shard."""
+    torch.Tensor.data.__set__(x, data)  # type: ignore[attr-defined]
+    x._local_tensor, x._spec = data._local_tensor, data._spec
+
+
+def root_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor of which autograd takes `x` for a view, or else `x`."""
+    return x if x._base is None else x._base
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Optimizers and clipping go by the exact type."""
+    _types_of_optimizers.append(cls)
+    _types_of_utilities.append(cls)
+
+
+def never_a_frame(function: F) -> F:
+    """Dynamo starts no graph in it. Unlike `torch.compiler.disable`, this costs nothing in a call."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def around_coalesced_broadcasts(wrapper: Callable[..., None]) -> None:
+    """DDP sends weights and buffers through this function. `wrapper` gets the original, and then its arguments."""
+    dist._broadcast_coalesced = functools.partial(wrapper, dist._broadcast_coalesced)

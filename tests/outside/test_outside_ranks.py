@@ -1,0 +1,528 @@
+"""What a script does to outputs, gradients, state and sharded weights, on real ranks."""
+
+import copy
+import io
+import os
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from far_reaching import Net
+from ranks import Scenarios, collectives_of, launch, whole
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import spmd_compiler
+from spmd_compiler import FallbackWarning, SpmdError
+
+scenario = Scenarios()
+pytestmark = pytest.mark.ranks
+OP_BY_OP = {"compile_after": 99}
+
+
+def split(x, dim=-1):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    return distribute_tensor(x, mesh, [Shard(dim % x.ndim)], src_data_rank=None)
+
+
+def image(seed=0, shape=(2, 2, 6, 23)):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def network(width=3):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, width, 3, padding=1), nn.Tanh(), nn.Conv2d(width, 3, 3, padding=1))
+
+
+def sharded(model=None):
+    model = spmd_compiler.shard_weights(model or network(500), image(), shard=-1)
+    assert any(x.placements[0].is_shard() for x in model.parameters())
+    return model
+
+
+def gathered(value):
+    return tree_map_only(torch.Tensor, whole, value)
+
+
+def equals_eager(script, build=network, place=split, prepare=lambda model: model, **options):
+    """`script(call, model, place)` returns tensors or numbers. The weights' gradients are compared too."""
+    reference, model = build(), prepare(build())
+    torch.manual_seed(1)
+    want = script(reference, reference, lambda x, dim=-1: x)
+    torch.manual_seed(1)
+    got = script(spmd_compiler.compile(model, shard=-1, **options or OP_BY_OP), model, place)
+    assert_close(gathered(got), want)
+    assert_close(gathered([x.grad for x in model.parameters()]), [x.grad for x in reference.parameters()])
+    return got
+
+
+def alone(function):
+    """Only the first rank calls it. A later call must find the ranks in step."""
+    result = function() if dist.get_rank() == 0 else None
+    spmd_compiler.compile(torch.sin, **OP_BY_OP)(split(image()))
+    return result
+
+
+OPS = {
+    "loss": lambda y, t: F.mse_loss(y, t) + F.smooth_l1_loss(y, t) + F.cross_entropy(y, t.argmax(1)),
+    "plain operands": lambda y, t: F.conv2d(y * image(2, (6, 23)), image(3, (2, 3, 3, 3)), padding=1),
+    "windows": lambda y, t: F.interpolate(F.max_pool2d(y, 3, 2, 1), scale_factor=2, mode="bilinear"),
+    "movement": lambda y, t: torch.cat([y[..., 3:].flip(-1), F.pad(t * y, (1, 2, 0, 0), "reflect").roll(2, -1)], -1),
+    "reductions": lambda y, t: y.std((2, 3)) + y.amax((2, 3)) + y.norm() + y.diff().abs().mean(),
+    "along the split": lambda y, t: y.softmax(-1).cumsum(-1) + F.group_norm(y, 3),
+    "checkpoint": lambda y, t: checkpoint(torch.sin, checkpoint(torch.cos, y, use_reentrant=True), use_reentrant=False),
+    "reshaped in place": lambda y, t: (y * 2).unsqueeze_(0).transpose_(1, 2) * 2,
+}
+
+
+@scenario
+def ops_are_right_and_stay_split():
+    for name, op in OPS.items():
+
+        def script(call, _, place, op=op):
+            result = op(call(place(image())), place(image(1, (2, 3, 6, 23))))
+            result.square().sum().backward()
+            return result
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", FallbackWarning)
+            got = equals_eager(script)
+        assert isinstance(got, DTensor) and (got.ndim < 4 or got.placements[0].is_shard()), name
+        sent = collectives_of(lambda: script(spmd_compiler.compile(network(), **OP_BY_OP), None, split))
+        assert all(size < 200 for kind, size in sent if "gather" in kind), (name, sent)
+
+
+@scenario
+def a_users_own_dtensors_follow_our_rules():
+    def script(call, _, place):
+        y, labels = call(place(image())), place(image(1, (2, 3, 6, 23))).argmax(1, keepdim=True)
+        hot = torch.zeros(y.shape).scatter_(1, labels, 1)
+        target = place(image(2)).requires_grad_()
+        blurred = F.conv2d(target, image(3, (3, 2, 3, 3)), padding=1)
+        (y * hot + F.mse_loss(target, place(image(4))) + blurred * y).mean().backward()
+        (leaf := place(image(5, (1,))).requires_grad_()).mul(3).backward()
+        return labels.sum().item(), target.detach().max().item(), target.grad, leaf.grad
+
+    equals_eager(script)
+
+
+@scenario
+def values_are_read():
+    def script(call, _, place):
+        y = call(place(image())).detach()
+        with torch.inference_mode():
+            z = call(place(image(1)))[:, 1:] * 2
+            z[..., 0] = 7
+        numbers = (
+            y.max().item(),
+            float(y.mean()),
+            int(y.argmax()),
+            bool(y.sum() > 0),
+            y.sum((0, 2, 3)).tolist(),
+        )
+        arrays = z.cpu().numpy(), np.asarray(z), z.mean().numpy()
+        return numbers, *map(torch.tensor, arrays), len(f"{y.mean():.3f}"), torch.tensor([y.min(), y.max()])
+
+    equals_eager(script)
+
+
+@scenario
+def one_rank_reads_alone():
+    y = spmd_compiler.compile(network(), **OP_BY_OP)(split(image()))
+    loss, tail, want = y.square().mean(), y[..., 2:], network()(image()).square().mean().item()
+
+    def log():
+        total = torch.zeros(())
+        total += loss.detach()
+        assert_close([(loss / 2).item() * 2, total.item(), float(f"{loss:.12f}")], [want] * 3)
+        assert_close([loss.detach().cpu().float().sqrt().item() ** 2], [want], atol=1e-6, rtol=0)
+        assert "DTensor" in repr(tail) and "DTensor" in f"{y}" and tail.shape == (2, 3, 6, 21)
+        assert tail.to_local().shape[-1] == -(-21 // dist.get_world_size())
+        assert y.detach()[0].clamp(0, 1).mul_(255).byte().to_local().ndim == 3
+
+    alone(log)
+
+
+@scenario
+def writes_reach_every_view():
+    def script(call, _, place):
+        y = call(place(image()))
+        tail, channel = y[..., -9:], y[:, 0]
+        y[..., -3:].mul_(0.1)
+        y[:, 1] += channel.sin().detach()
+        tail.add_(1)
+        canvas, theirs = torch.zeros_like(y), place(image(1, y.shape))
+        canvas[..., 2:11].copy_(tail)
+        theirs += y
+        (Squared.apply(canvas).sum() + Squared.apply(channel).sum() + (theirs * y).mean()).backward()
+        return y, tail, channel, canvas, theirs
+
+    y, tail, *_ = equals_eager(script)
+    y.detach().zero_()
+    if dist.get_rank() == 0:  # its part of the view came from the other rank
+        with pytest.raises(SpmdError, match="Take the view anew"):
+            tail.to_local()
+    y.detach().to_local().fill_(3)
+    assert tail.min().item() == 3
+
+
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+@scenario
+def a_write_before_the_backward_is_noticed():
+    y = spmd_compiler.compile(network(), **OP_BY_OP)(split(image())).exp()
+    loss = y.sum()
+    with torch.no_grad():
+        y.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+@scenario
+def gradients_are_ours():
+    def script(call, _, place):
+        x, seen = place(image()).requires_grad_(), []
+        y = call(x)
+        y.retain_grad()
+        y.register_hook(lambda grad: seen.append(grad.norm().item()) or -grad.roll(1, -1))
+        (slope,) = torch.autograd.grad(y.square().mean(), x, create_graph=True)
+        (slope.square().sum() + y.mean()).backward()
+        leaves = [y.detach().requires_grad_() for _ in range(2)]
+        for _ in range(2):
+            (leaves[0] + leaves[1]).sin().sum().backward()
+        leaves[0].grad.mul_(3)
+        return x.grad.norm().item(), slope.max().item(), y.grad, seen, [x.grad for x in leaves], y.is_leaf
+
+    equals_eager(script)
+
+
+@scenario
+def an_output_is_fed_back():
+    def build():
+        return nn.Sequential(nn.ReLU(inplace=True), network(), nn.Conv2d(3, 2, 3))
+
+    def script(call, _, place):
+        first = call(place(image())) * 2
+        second = call(first)
+        (second.square().sum() + first.sum()).backward()
+        return first, second
+
+    equals_eager(script, build)
+
+
+def results_share_memory(**options):
+    def forward(self, x):
+        self.fields = self.net(x) if self.fields is None else self.fields.mul_(2).add_(self.net(x))
+        made = self.fields * 3
+        return self.fields[:, :1], made, made[..., 5:], x[:, 0]
+
+    def script(call, model, place):
+        with torch.no_grad():
+            first, made, part, row = call(x := place(image()))
+            first[..., 0] = 5
+            part.zero_()
+            row.fill_(1)
+            second = call(x)[0]
+        return first, made, second, x, model.fields + 0 if isinstance(second, DTensor) else model.fields
+
+    def with_gradients(call, _, place):
+        _, made, part, _ = call(place(image()))
+        part.mul_(0.5)
+        made.square().sum().backward()
+
+    for place in (split, lambda x: x):
+        for each in (script, with_gradients):
+            equals_eager(each, lambda: Net(forward, net=network(), fields=None), place, **options)
+
+
+@scenario
+def results_share_memory_op_by_op():
+    results_share_memory()
+
+
+@scenario.slow
+def results_share_memory_compiled():
+    results_share_memory(compile_after=0)
+
+
+@scenario
+def distinct_views_stay_apart():
+    def edges(x):
+        y = x * 2
+        return y[..., 0, :], y[..., -1, :]
+
+    sent = collectives_of(lambda: spmd_compiler.compile(edges, shard=-1, **OP_BY_OP)(image()))
+    assert sent and all(size < image().numel() / 6 for _, size in sent)
+
+
+@scenario
+def dtensors_methods_work():
+    def script(call, _, place):
+        y = call(place(image()))
+        if not isinstance(y, DTensor):
+            return (y.sin().sum() + y.sum()).backward()
+        rows = y.redistribute(placements=[Shard(2)])
+        assert rows.placements == (Shard(2),) and y.redistribute(placements=[Replicate()]).to_local().shape == y.shape
+        terms = DTensor.from_local(y.to_local().sum(), y.device_mesh, [Partial()])
+        (rows.sin().sum() + terms).backward()
+
+    equals_eager(script)
+
+
+@scenario
+def different_targets_are_refused():
+    y = spmd_compiler.compile(network(), **OP_BY_OP)(split(image()))
+    with pytest.raises(SpmdError, match=r"plain tensor that meets a split one at .*test_outside_ranks"):
+        F.l1_loss(y, image(dist.get_rank(), y.shape))
+
+
+# Sharded weights
+
+OPTIMIZERS = [
+    lambda weights: torch.optim.SGD(weights, 0.1, 0.9, weight_decay=0.1, nesterov=True),
+    lambda weights: torch.optim.AdamW(weights, 0.01, amsgrad=True),
+    lambda weights: torch.optim.Adam(weights, 0.01, foreach=True),
+    lambda weights: torch.optim.Adam(weights, 0.01, fused=True),
+    lambda weights: torch.optim.RMSprop(weights, centered=True, foreach=True),
+    lambda weights: torch.optim.Adafactor(weights),
+]
+
+
+def train(call, model, optimizer, steps=2):
+    norms = []
+    for number in range(steps):
+        optimizer.zero_grad(set_to_none=False)
+        call(image(number)).square().mean().backward()
+        norms += [nn.utils.clip_grad_norm_(model.parameters(), 0.1, (2, torch.inf)[number % 2]).item()]
+        nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        optimizer.step()
+    return norms, model.state_dict(), [x.grad.norm().item() for x in model.parameters()]
+
+
+def with_sharded_weights(script, **options):
+    return equals_eager(script, lambda: network(500), prepare=sharded, **options)
+
+
+@scenario
+def optimizers_train():
+    for make in OPTIMIZERS:
+        with_sharded_weights(lambda call, model, _, make=make: train(call, model, make(model.parameters())))
+
+
+@scenario
+def a_step_needs_no_plan_and_one_message():
+    model = sharded()
+    call, optimizers = spmd_compiler.compile(model, **OP_BY_OP), [make(model.parameters()) for make in OPTIMIZERS[:5]]
+    train(call, model, optimizers[0], 1)
+    memory = [x.to_local().data_ptr() for x in model.parameters()]
+
+    def step():
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    with mock.patch("spmd_compiler.eager.ranks.plan_op", side_effect=AssertionError):
+        assert len(collectives_of(step)) == 1
+    assert memory == [x.to_local().data_ptr() for x in model.parameters()]
+
+
+@scenario
+def an_early_optimizer_trains():
+    for make in OPTIMIZERS[1:4]:
+        reference, model = network(500), network(500)
+        optimizer = make(model.parameters())
+        got = train(spmd_compiler.compile(sharded(model), **OP_BY_OP), model, optimizer)
+        assert_close(gathered(got), train(reference, reference, make(reference.parameters())))
+
+
+@scenario
+def all_ranks_skip_an_overflow():
+    def script(call, model, _):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+        for number in range(2):
+            optimizer.zero_grad()
+            scaler.scale(call(image()).square().mean()).backward()
+            if number == 0:
+                model[0].weight.grad[-1] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+        return model.state_dict(), scaler.get_scale()
+
+    with_sharded_weights(script)
+
+
+@scenario
+def weights_are_edited_and_copied():
+    def script(call, model, place):
+        average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn())
+        average.update_parameters(model)
+        twin, weight = copy.deepcopy(model), model[0].weight
+        with torch.no_grad():
+            weight[100:400].zero_()
+        backup, weight.data = weight.data, image(4, weight.shape)
+        weight.data.clamp_(-0.5, 0.5)
+        average.update_parameters(model)
+        swapped = call(image())
+        weight.data = backup
+        (call(image()).mean() + sum(x.square().sum() for x in model.parameters())).backward()
+        layer = model[:2](place(image()))
+        half = {name: x.double() for name, x in copy.deepcopy(model).half().state_dict().items()}
+        with pytest.raises(RuntimeError, match="leaf"):
+            weight.mul_(2)
+        return swapped, layer, twin.state_dict(), average.state_dict(), model.state_dict(), half
+
+    assert with_sharded_weights(script)[1].placements == (Shard(3),)
+
+
+def initialise(model):
+    torch.manual_seed(5)
+    model[0].reset_parameters()
+    nn.init.trunc_normal_(model[2].weight, std=0.1)
+    model[2].bias.data.normal_()
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    nn.init.xavier_normal_(model[0].weight)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        nn.init.orthogonal_(model[2].weight)
+    nn.init.zeros_(model[0].bias)
+    return before, model.state_dict(), torch.rand(3)
+
+
+@scenario
+def initialisers_give_the_numbers_of_one_process():
+    with torch.device("meta"):
+        model = network(500)
+    spmd_compiler.shard_weights(model, image().to("meta"), shard=-1)
+    model[0].reset_parameters()
+    assert_close(gathered(initialise(model.to_empty(device="cpu"))), initialise(network(500)))
+
+
+@scenario
+def checkpoints_load_and_save():
+    model, trained = sharded(), network(500)
+    initialise(trained)
+    model.load_state_dict(trained.state_dict())
+    assert_close(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), trained.state_dict())
+
+    def save():
+        with pytest.raises(SpmdError, match=r"test_outside_ranks.* saves .*distributed\.checkpoint"):
+            torch.save(model.state_dict(), io.BytesIO())
+        torch.save({"bias": model[0].bias}, file := io.BytesIO())
+        assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["bias"], trained[0].bias)
+
+    alone(save)
+    folder = os.path.join(os.path.dirname(os.environ["RESULTS"]), "checkpoint")
+    dcp.async_save(model.state_dict(), checkpoint_id=folder).result()
+    dcp.load((resumed := sharded()).state_dict(), checkpoint_id=folder)
+    spmd_compiler.compile(resumed, **OP_BY_OP)(image()).sum().backward()
+    assert_close(gathered(resumed.state_dict()), trained.state_dict())
+
+
+@scenario
+def planning_leaves_no_trace():
+    class Schedule:
+        steps = 0
+
+    calls, fired = 0, []
+
+    def forward(self, x):
+        nonlocal calls
+        calls += 1
+        self.schedule.steps += 1
+        self.log["seen"].append(1)
+        return self.net(x) * self.numbers.random()
+
+    model = Net(forward, net=network(500), schedule=Schedule(), log={"seen": []}, numbers=np.random.default_rng(0))
+    model.net[0].register_forward_hook(lambda *_: fired.append(1))
+    model.register_forward_pre_hook(lambda *_: fired.append(1))
+    sharded(model)
+    assert (calls, fired, model.schedule.steps, model.log) == (0, [], 0, {"seen": []})
+    assert model.numbers.random() == np.random.default_rng(0).random()
+    spmd_compiler.compile(model, **OP_BY_OP)(image())
+    assert fired == [1, 1]
+
+
+def placements_with_sharded_weights(**options):
+    layers = {"wide": nn.Conv2d(2, 500, 3), "mix": nn.Linear(500, 40), "head": nn.Linear(500, 300)}
+
+    def forward(self, x):
+        y = self.wide(x)
+        return y, self.mix(y.movedim(1, -1)), self.head(y.mean((2, 3))).relu()
+
+    model = spmd_compiler.shard_weights(Net(forward, **layers), x := split(image()))
+    return [y.placements for y in spmd_compiler.compile(model, **options)(x)]
+
+
+@scenario
+def a_weights_split_does_not_spread():
+    assert placements_with_sharded_weights(**OP_BY_OP)[:2] == [(Shard(3),), (Shard(2),)]
+
+
+@scenario.slow
+def placements_are_the_same_compiled():
+    assert placements_with_sharded_weights() == placements_with_sharded_weights(**OP_BY_OP)
+
+
+@scenario.slow
+def a_compiled_model_trains_with_the_loss_outside():
+    def script(call, model, place):
+        optimizer = OPTIMIZERS[1](model.parameters())
+        for number in range(2):
+            optimizer.zero_grad()
+            loss = nn.MSELoss()(call(place(image(number))), place(image(2, (2, 3, 6, 23))))
+            loss.backward()
+            optimizer.step()
+        return loss.item(), model.state_dict()
+
+    with_sharded_weights(script, compile_after=0)
+
+
+@scenario
+def ddp_leaves_a_split_buffer_alone():
+    def forward(self, x):
+        self.highest = torch.maximum(self.highest, (y := self.net(x)).detach())
+        return y - self.highest
+
+    def script(call, model, place):
+        for number in range(2):
+            wrapped = nn.parallel.DistributedDataParallel(call) if call is not model else call
+            for _ in range(2):
+                wrapped(place(image(number))).square().sum().backward()
+        return model.highest
+
+    equals_eager(script, lambda: Net(forward, net=network(), highest=torch.zeros(2, 3, 6, 23)))
+
+
+@pytest.fixture(scope="module")
+def results(request, tmp_path_factory):
+    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
+
+
+@pytest.mark.parametrize("name", scenario.cases())
+def test_on_two_ranks(results, name):
+    for rank in results:
+        rank.require_success(name)
+
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
+    scenario.main()
