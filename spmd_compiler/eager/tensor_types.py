@@ -7,7 +7,6 @@ no data, and so decides the result's type and attributes, as it would in eager m
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ from spmd_compiler.torch_private import is_plain_subclass, pytree, without_subcl
 
 META = torch.device("meta")
 REMEDY = "Pass x.as_subclass(torch.Tensor) instead, and give the result its type yourself."
+_ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
 _passive: set[tuple[Any, ...]] = set()  # functions and types for which the subclass is known to compute nothing
 
 
@@ -120,25 +120,36 @@ class _WithoutData(torch_private.TorchDispatchMode):
 
     def __init__(self, expected: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.expected, self.ops = expected, []  # type: ignore[var-annotated]
+        self.expected = expected
+        self.reads = 0  # of values
+        self.made: dict[int, tuple[torch.Tensor, Any]] = {}  # by storage: a result, and how it was computed
+
+    def history_of(self, x: torch.Tensor) -> Any:
+        storage = torch_private.storage_id(x)
+        return self.made[storage][1] if storage in self.made else storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         call, operands = op_calls.take_apart(op, args, kwargs | ({"device": META} if "device" in kwargs else {}))
-        if not any(x.is_meta for x in operands):  # such as a copy of an affine
+        if op in _ALIASES or not any(x.is_meta for x in operands):  # such as a copy of an affine
             return op(*args, **kwargs)
-        if op not in (torch.ops.aten.alias.default, torch.ops.aten.detach.default):
-            self.ops.append(call)
-        if torch_private.written_names(op)[:1] == ("self",):
-            return args[0]
+        history = call, [self.history_of(x) for x in operands if x.is_meta]
+        result = args[0] if torch_private.written_names(op)[:1] == ("self",) else self._answer(call, operands)
+        self.made |= {torch_private.storage_id(x): (x, history) for x in _tensors(result)}
+        return result
+
+    def _answer(self, call: op_calls.OpCall, operands: Sequence[torch.Tensor]) -> Any:
         try:
             results = results_of(Signature(call, tuple(Geometry.of(x)._replace(device=META) for x in operands)))
         except (RuntimeError, IndexError, ValueError, TypeError):  # the real call has passed
             results = None
-        if results is None:
-            made = [_blank(x, None) for x in self.expected]
-            return 0 if torch.Tag.data_dependent_output in op.tags else made[0] if len(made) == 1 else tuple(made)
-        return pytree.tree_unflatten(list(map(_on_meta, results.leaves)), results.structure)
+        if results is not None:
+            return pytree.tree_unflatten(list(map(_on_meta, results.leaves)), results.structure)
+        if torch.Tag.data_dependent_output in call.op.tags:
+            self.reads += 1
+            return 0
+        made = [_blank(x, None) for x in self.expected]
+        return made[0] if len(made) == 1 else tuple(made)
 
 
 def _on_meta(leaf: Any) -> Any:
@@ -150,18 +161,21 @@ def _kinds_of_results(
 ) -> list[Kind | None]:
     """`args` hold blanks, and `made` are the real results."""
 
-    def run(context: Any) -> tuple[Any, list[Any]]:
+    def run(context: Any) -> tuple[list[torch.Tensor], _WithoutData]:
         with context, torch.no_grad(), torch_private.profiled(False), _WithoutData(made) as mode:
-            return function(*args, **kwargs), mode.ops
+            return _tensors(function(*args, **kwargs)), mode
 
-    results, ops = run(torch_private.with_subclass_functions())
+    def computed(results: list[torch.Tensor], mode: _WithoutData) -> Any:
+        return list(map(mode.history_of, results)), mode.reads
+
+    results, mode = run(torch_private.with_subclass_functions())
     key = (getattr(function, "args", function), *{type(x) for x in _tensors((args, kwargs))})
     if key not in _passive:
-        if run(without_subclass_functions())[1] != ops:
+        if computed(*run(without_subclass_functions())) != computed(results, mode):
             names = " or ".join(cls.__name__ for cls in key[1:] if cls is not torch.Tensor)
             raise SpmdError(f"At {line()}, {names} changes what an op computes, or reads its data. {REMEDY}")
         _passive.add(key)
-    return list(map(kind_of, _tensors(results)))
+    return list(map(kind_of, results))
 
 
 def _call_method(name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -199,9 +213,8 @@ def keeping_types(
     module: fx.GraphModule, examples: Sequence[Any], compile_plain: Callable[[Sequence[Any]], Callable[..., Any]]
 ) -> Callable[..., Any]:
     """Compiles a Dynamo graph for plain tensors, whatever subclasses its inputs have."""
-    if not (found := [kind for kind in map(kind_of, examples) if kind]):
+    if not any(map(kind_of, examples)):
         return compile_plain(examples)
-    _leave_eager_if_asked_for_types(found)
     original = torch_private.copy_dynamo_graph(module)
     compiled = compile_plain([torch_private.plain_example(x) for x in examples])
 
@@ -222,22 +235,3 @@ def keeping_types(
         return list(map(typed, results, kinds))
 
     return run
-
-
-def _leave_eager_if_asked_for_types(kinds: Sequence[Kind]) -> None:
-    """Dynamo has answered `isinstance` and `hasattr` as for plain tensors."""
-    classes = {cls for kind in kinds for cls in kind.cls.__mro__} - set(torch.Tensor.__mro__)
-    attributes = {name for kind in kinds for name in (*dir(kind.cls), *kind.attributes)} - set(dir(torch.Tensor))
-    for code in torch_private.traced_code():
-        asks = {"hasattr", "getattr"} & set(code.co_names) and attributes.intersection(_strings(code))
-        if (asks or {cls.__name__ for cls in classes} & set(code.co_names)) and ir.users_line([(code.co_filename, 0)]):
-            warnings.warn(
-                f"{code.co_name}, at {code.co_filename}:{code.co_firstlineno}, may ask whether a tensor is a "
-                f"{kinds[0].cls.__name__}, so it is not compiled. What it calls still is.",
-                stacklevel=2,
-            )
-            torch_private.leave_frame_eager()
-
-
-def _strings(code: Any) -> list[str]:
-    return [each for each in code.co_consts if isinstance(each, str)]

@@ -62,15 +62,11 @@ from spmd_compiler.torch_private.dynamo import (
     is_model_state,
     is_optimizer_state,
     is_part_of_broken_graph,
-    leave_frame_eager,
     naming_graph_breaks,
     noting_graph_breaks,
-    plain_example,
     recompile_unless,
     recompile_unless_input,
     stop_tracing_frame,
-    trace_subclasses_as_plain,
-    traced_code,
     traced_function_name,
     traced_value,
     uncompiled,
@@ -182,6 +178,7 @@ from spmd_compiler.torch_private.subclasses import (
     written_names,
 )
 from spmd_compiler.torch_private.traced_functions import twice_differentiable
+from spmd_compiler.torch_private.traced_subclasses import plain_example, trace_subclasses_as_plain
 from spmd_compiler.torch_private.tracing import (
     TorchDispatchMode,
     any_fake,
@@ -306,7 +303,6 @@ __all__ = [
     "keeping_order_of_calls",
     "lacks_values",
     "leaf_being_accumulated",
-    "leave_frame_eager",
     "lie_alike",
     "local_of",
     "lower_as_call",
@@ -366,7 +362,6 @@ __all__ = [
     "timing_out",
     "trace",
     "trace_subclasses_as_plain",
-    "traced_code",
     "traced_function_name",
     "traced_value",
     "tracing_context_of",

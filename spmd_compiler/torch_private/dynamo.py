@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
-import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -18,7 +16,6 @@ from torch._dynamo import source as sources
 
 from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak, SpmdError
-from spmd_compiler.torch_private.subclasses import is_plain_subclass
 
 
 def _sources(placeholder: fx.Node) -> Iterator[Any]:
@@ -159,50 +156,6 @@ def traced_function_name() -> str:
     """Of the frame that Dynamo is compiling."""
     context = torch._guards.TracingContext.try_get()
     return context.traced_code[0].co_name if context and context.traced_code else ""
-
-
-def traced_code() -> list[types.CodeType]:
-    """Of the frame that Dynamo is compiling, and of all that it has inlined."""
-    context = torch._guards.TracingContext.try_get()
-    return list(context.traced_code) if context else []
-
-
-def leave_frame_eager() -> NoReturn:
-    """For a backend. Dynamo drops the graph, runs the frame as it is, and traces what that calls."""
-    raise torch._subclasses.fake_tensor.UnsupportedFakeTensorException("spmd leaves this frame eager")
-
-
-@functools.cache
-def trace_subclasses_as_plain(*backends: str) -> None:
-    """For these backends, Dynamo no longer traces a subclass's `__torch_function__`.
-
-    It would break the graph at each op on a MetaTensor, and compile anew for each value of an attribute.
-    """
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.variables import builder
-
-    stock = builder.infer_subclass_type
-
-    def infer_subclass_type(value: Any) -> Any:
-        if is_plain_subclass(value):
-            backend = InstructionTranslator.current_tx().output.compiler_fn
-            if getattr(backend, "__name__", None) in backends:
-                return None
-        return stock(value)
-
-    builder.infer_subclass_type = infer_subclass_type
-
-
-def plain_example(x: Any) -> Any:
-    """A backend's example input without its subclass, and with what Dynamo has noted of it."""
-    if not is_plain_subclass(x):
-        return x
-    with torch._C.DisableTorchFunctionSubclass():
-        plain = x.as_subclass(torch.Tensor).detach().requires_grad_(x.requires_grad)
-        plain = plain if x.is_leaf else plain.clone()
-    if (context := torch._guards.TracingContext.try_get()) and x in context.tensor_to_context:
-        context.tensor_to_context[plain] = context.tensor_to_context[x]
-    return plain
 
 
 def stop_tracing_frame() -> None:

@@ -23,6 +23,7 @@ MACHINES = {
     "throttled": {"preset": "cpu", "latency": 0, "link_bandwidth": 1, "flops": 1},
 }
 BREAK = "torch._dynamo.graph_break()"
+RETURN = "# the call returns, and the script goes on"
 
 
 def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0, holes=None, slope=None):
@@ -82,8 +83,20 @@ class Case:
     @property
     def source(self):
         arguments = "".join(f", {name}" for name in self.tensors if name[0] == "x")
-        body = [*self.lines, f"return ({''.join(f'{name}, ' for name in self.outputs)})"]
-        return f"def forward(self{arguments}):\n" + "".join(f"    {line}\n" for line in body)
+        at = self.lines.index(RETURN) if RETURN in self.lines else len(self.lines)
+        made = [name for line in self.lines[:at] if re.fullmatch(r"v\d+", name := line.partition(" = ")[0])]
+        later = set(NAME.findall(" ".join([*self.lines[at:], *self.outputs])))
+        returned = [name for name in made if name in later] if RETURN in self.lines else self.outputs
+
+        def function(header, lines, results):
+            body = [*lines, f"return ({''.join(f'{name}, ' for name in results)})"]
+            return f"def {header}:\n" + "".join(f"    {line}\n" for line in body)
+
+        source = function(f"forward(self{arguments})", self.lines[:at], returned)
+        if RETURN in self.lines:
+            results = "".join(f", {name}" for name in returned)
+            source += function(f"go_on(self{arguments}{results})", self.lines[at:], self.outputs)
+        return source
 
     def as_test(self, name):
         fields = [(each.name, getattr(self, each.name), each.default) for each in dataclasses.fields(self)]
@@ -99,7 +112,8 @@ class Case:
         linecache.cache[file] = len(self.source), None, self.source.splitlines(True), file
         names = {**NAMES, "__name__": "program"}
         exec(compile(self.source, file, "exec"), names)
-        module, tensors = type("Program", (torch.nn.Module,), {"forward": names["forward"]})(), {}
+        methods = {"forward": names["forward"], "go_on": names.get("go_on")}
+        module, tensors = type("Program", (torch.nn.Module,), methods)(), {}
         for name, text in self.tensors.items():
             torch.manual_seed(zlib.crc32(name.encode()))
             tensors[name] = x = _moved(eval(text, dict(NAMES)), device)
@@ -124,7 +138,11 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
     with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
         model = wrap(module)
         tensors |= {name: getattr(module, name) for name in tensors if name[0] == "w"}
-        return _step(case, model, tensors, device, place, whole)
+
+        def script(*inputs):
+            return module.go_on(*inputs, *model(*inputs)) if module.go_on else model(*inputs)
+
+        return _step(case, script, tensors, device, place, whole)
 
 
 def _step(case, model, tensors, device, place, whole):

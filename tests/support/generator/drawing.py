@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from generator.builder import DTYPES, FLOATS, Builder, Statement, Value, is_inexact
-from generator.case import BREAK, NAME, Case, run_step
+from generator.case import BREAK, NAME, RETURN, Case, run_step
 from generator.oracle import widened
 from generator.steps import STEPS, pointwise
 
@@ -47,7 +47,11 @@ def draw(seed, max_ranks=8, device="cpu"):
     lines = [
         each for line in case.lines for each in (line, *[BREAK] * (case.mode == "compile" and builder.chance(0.2)))
     ]
-    return case.but(lines=lines, outputs=[name for name in case.outputs if name not in read or builder.chance(0.25)])
+    outputs = [name for name in case.outputs if name not in read or builder.chance(0.25)]
+    if case.mode != "graph" and builder.chance(0.5):
+        first = next(at for at, line in enumerate(lines) if line.startswith("v") and NAME.fullmatch(line.split()[0]))
+        lines.insert(builder.randint(first + 1, max(first + 1, len(lines) // 2)), RETURN)
+    return case.but(lines=lines, outputs=outputs)
 
 
 def _empty_case(builder, max_ranks):

@@ -21,7 +21,7 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from generator import draw, plans, real_ranks, verify
-from generator.case import BREAK
+from generator.case import BREAK, RETURN
 from generator.shrinking import as_comment, kind_of, shrink
 
 HANG = 300  # seconds for one program
@@ -52,7 +52,7 @@ def examine(seed, seconds):
     case = draw(seed)
     error, verdict = _error_of(case)
     if error is None:
-        return Outcome(seed, sum(line != BREAK for line in case.lines), verdict)
+        return Outcome(seed, sum(line not in (BREAK, RETURN) for line in case.lines), verdict)
     kind, deadline = kind_of(error), time.monotonic() + seconds
 
     def still_fails(smaller):

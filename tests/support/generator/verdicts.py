@@ -7,10 +7,10 @@ import warnings
 import torch
 
 from generator import plans
-from generator.case import MACHINES, run_step
+from generator.case import MACHINES, RETURN, run_step
+from generator.handing_out import HandingTeam, whole
 from generator.oracle import assert_equal
 from generator.shrinking import kind_of
-from spmd_compiler.eager.tensor import whole
 from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.capture import compile_joint
@@ -86,10 +86,18 @@ def simulate_case(case):
     if case.mode == "graph":
         with contextlib.suppress(GraphBreak):
             return _as_one_graph(case, options)
-    team = SimulatedTeam(dataclasses.replace(options, sharded_weights=False))
+    team = (HandingTeam if RETURN in case.lines else SimulatedTeam)(dataclasses.replace(options, sharded_weights=False))
     options = dataclasses.replace(options, sharded_edges=case.dtensors)
+
+    def wrap(module):
+        if not isinstance(team, HandingTeam):
+            return weight_layouts.wrap(team, module, options)
+        if case.sharded_weights:
+            team.shard_weights(module, [x for name, x in case.build()[1].items() if name[0] == "x"], options)
+        return team.wrap(module, case.dtensors)
+
     with stance_of(case):
-        results = run_step(case, lambda module: weight_layouts.wrap(team, module, options), whole=whole)
+        results = run_step(case, wrap, whole=whole)
     return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
 
 

@@ -1,0 +1,77 @@
+"""Has Dynamo trace an instance of a tensor subclass as a plain tensor, and hand the backend the instance itself.
+
+It would trace the subclass's `__torch_function__`. That breaks the graph at each op on a MetaTensor, and compiles anew
+for each value of an attribute.
+"""
+
+from __future__ import annotations
+
+import functools
+import typing
+from typing import Any
+
+import torch
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import BuiltinVariable, TensorVariable, builder
+
+from spmd_compiler.torch_private.subclasses import is_plain_subclass
+
+
+@functools.cache
+def trace_subclasses_as_plain(*backends: str) -> None:
+    """For the backends of these names only."""
+    infer, is_instance, has_attribute = (
+        builder.infer_subclass_type,
+        BuiltinVariable.call_isinstance,
+        TensorVariable.call_obj_hasattr,
+    )
+
+    def infer_subclass_type(value: Any) -> Any:
+        if is_plain_subclass(value) or value.__class__ is not type(value):  # the latter stands for one
+            graph: Any = InstructionTranslator.current_tx().output
+            if getattr(graph.compiler_fn, "__name__", None) in backends:
+                graph.spmd_examples = [*_examples(graph), value]
+                return None
+        return infer(value)
+
+    def call_isinstance(self: Any, tx: Any, arg: Any, classes: Any) -> Any:
+        if isinstance(arg, TensorVariable) and _examples(tx.output):
+            asked = classes.as_python_constant()
+            if any(isinstance(x, asked) for x in _examples(tx.output)) and not isinstance(_PLAIN, asked):
+                _ask_the_real_tensor("isinstance")
+        return is_instance(self, tx, arg, classes)
+
+    def call_obj_hasattr(self: Any, tx: Any, name: str) -> Any:
+        if any(hasattr(x, name) for x in _examples(tx.output)) and not hasattr(torch.Tensor, name):
+            _ask_the_real_tensor("hasattr")
+        return has_attribute(self, tx, name)
+
+    builder.infer_subclass_type = infer_subclass_type
+    BuiltinVariable.call_isinstance = call_isinstance  # type: ignore[method-assign, assignment]
+    TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]
+    BuiltinVariable.call_function_handler_cache.clear()
+
+
+_PLAIN = torch.empty(0, device="cpu")
+
+
+def _examples(graph: Any) -> list[torch.Tensor]:
+    return getattr(graph, "spmd_examples", [])
+
+
+def _ask_the_real_tensor(question: str) -> typing.NoReturn:
+    explanation = "A tensor's subclass is known only once the graph has run."
+    unimplemented(gb_type=f"{question} asks for a tensor subclass", context="", explanation=explanation, hints=[])
+
+
+def plain_example(x: Any) -> Any:
+    """A backend's example input without its subclass, and with what Dynamo has noted of it."""
+    if not is_plain_subclass(x):
+        return x
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = x.as_subclass(torch.Tensor).detach().requires_grad_(x.requires_grad)
+        plain = plain if x.is_leaf else plain.clone()
+    if (context := torch._guards.TracingContext.try_get()) and x in context.tensor_to_context:
+        context.tensor_to_context[plain] = context.tensor_to_context[x]
+    return plain

@@ -1,0 +1,49 @@
+"""Simulated ranks that hand out our DTensors, as real ones do. Each has the whole tensor for its local one."""
+
+import math
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.outside import dtensor
+from spmd_compiler.outside.dtensor import ShardedDTensor
+from spmd_compiler.plans import weight_layouts
+from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.testing.simulated_ranks import SimulatedTeam
+
+
+class HandingTeam(SimulatedTeam):
+    @property
+    def device_mesh(self):
+        return DeviceMesh("cpu", torch.arange(math.prod(self.mesh)).view(self.mesh), _init_backend=False, _rank=0)
+
+    def adopt(self, x):
+        return dtensor.enter(x, self.ranks_on(self.mesh)) if isinstance(x, ShardedDTensor) else super().adopt(x)
+
+    def export(self, x):
+        if isinstance(x, ShardedDTensor) or x in self.placed:
+            return x
+        return dtensor.hand_out(tensor.as_sharded(x, self.ranks_on(self.mesh)), self.device_mesh)
+
+    export_state = export
+
+    def after_use(self, theirs, ours, writes):
+        if is_ours := isinstance(theirs, ShardedDTensor):
+            dtensor.after_use(theirs, ours, writes)
+        return is_ours
+
+    def shard_weights(self, module, inputs, options):
+        for x, dims in weight_layouts.choose(module, inputs, options)[1]:
+            names = [name for name, each in module.state_dict(keep_vars=True).items() if each is x]
+            if names and (isinstance(x, torch.nn.Parameter) or set(dims) != {WHOLE}):
+                layout = edge_layout(x.shape, dims, self.mesh)
+                new = self.export(tensor.from_part(x.detach(), self.ranks_on(self.mesh), layout))
+                new = torch.nn.Parameter(new) if isinstance(x, torch.nn.Parameter) else new
+                self.placed[new] = layout
+                setattr(module, names[0], new)
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, ShardedDTensor) else tensor.whole(x) if isinstance(x, Sharded) else x
