@@ -80,6 +80,9 @@ class LiveTeam(Team):
             dtensor.after_use(theirs, ours, writes)
         return is_ours
 
+    def after_export(self, theirs: torch.Tensor, ours: Sharded) -> None:
+        dtensor.join_history(theirs, ours)
+
     def _ranks_of(self, mesh: DeviceMesh) -> Ranks:
         self.channel.require_own_group()
         self.world.require_current(mesh)

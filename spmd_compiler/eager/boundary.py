@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
 from spmd_compiler import torch_private
@@ -161,7 +162,9 @@ class Boundary:
                 written = Sharded(value) if is_replaced else ours
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
                     tensor_types.plain(theirs).copy_(self.team.export_like(written, theirs))
-                if not (is_plain or is_replaced):  # so that an output that is a view of it shares its memory
+                if (
+                    isinstance(theirs, DTensor) and not is_replaced
+                ):  # so that an output that is a view of it shares its memory
                     value.base.part = self.team.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
             if is_replaced and not is_plain and theirs.is_leaf and _same_type(ours, theirs):
                 with torch.no_grad():  # as for `weight.data = ...`
@@ -196,6 +199,8 @@ class Boundary:
         if state:
             sharers = Counter(x.value.base for x in (state | returned).values())
             self._sweep(functools.partial(self._kept, sharers), self._buffer)
+        for theirs, ours, *_ in self._entered.values():
+            self.team.after_export(theirs, ours)
         return outputs
 
     def _sweep(self, change: Callable[[torch.Tensor], Any], change_buffer: Callable[[torch.Tensor], Any]) -> Walk:

@@ -71,6 +71,9 @@ class Team(abc.ABC):
         """For a tensor that was adopted when its base had seen so many `writes`. False if `ours` was only a copy."""
         return False
 
+    def after_export(self, theirs: torch.Tensor, ours: Any) -> None:  # noqa: B027
+        """For an adopted tensor, once the call's results, which may be views of it, have been exported."""
+
     @abc.abstractmethod
     def export(self, x: torch.Tensor) -> torch.Tensor:
         """As a DTensor."""

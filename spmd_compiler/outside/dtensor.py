@@ -221,6 +221,19 @@ def take_over(x: DTensor, ranks: Ranks, is_weight: bool = False) -> ShardedDTens
     return x  # type: ignore[return-value]
 
 
+def join_history(x: torch.Tensor, ours: Sharded) -> None:
+    """For one of torch's own DTensors, of which a result is a view: a write to either changes the other's gradient."""
+    base = ours.value
+    if type(x) is DTensor and x.grad_fn is not None and isinstance(base, Base) and base.is_shared:
+        with without_subclass_functions():
+            if not any(each.is_partial() for each in x.placements):
+                torch_private.set_local(x, base.part.tensor.detach())
+                x.__class__, ours.origin = ShardedDTensor, None
+                x._link = Link(base, ours, None, base.writes, version_of(ours))  # type: ignore[attr-defined]
+                update(x)  # type: ignore[arg-type]
+                base.watch(x)
+
+
 def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     """A new tensor that lies as `x` does."""
     result, base = torch_private.dtensor_like(x, local), x._link.value.base
@@ -368,7 +381,10 @@ def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team |
                     handed._link.root = first if first._link.root is None else first._link.root
             return handed
 
-        return pytree.tree_map_only(torch.Tensor, leave, result)
+        result = pytree.tree_map_only(torch.Tensor, leave, result)
+    for key, x in ours.items():
+        join_history(tensors[key], x)
+    return result
 
 
 def _write_back(theirs: DTensor, ours: Sharded, value: Value, writes: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir, torch_private
@@ -113,8 +113,8 @@ def _ends(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
         if isinstance(x, ShardedDTensor):
             with torch.enable_grad():
                 outputs[at] = enter(x, ranks_of(x).team.outside.ranks_on(ranks_of(x).mesh))
-        elif isinstance(x, DTensor):  # autograd would hand the call back, if it were given the tensor
-            outputs[at] = get_gradient_edge(x)
+        elif isinstance(x, DTensor):
+            outputs[at] = _source(x)
             grads[at] = torch.ones_like(x) if grad is None and x.numel() == 1 else grad
         elif isinstance(grad, ShardedDTensor):
             grads[at] = enter(grad)
@@ -122,8 +122,13 @@ def _ends(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _source(x: Any) -> Any:
-    holder = _holder(x)
-    return get_gradient_edge(holder) if isinstance(holder, DTensor) else holder
+    """Autograd would hand the call back, if it were given a DTensor."""
+    if not isinstance(holder := _holder(x), DTensor):
+        return holder
+    if not (isinstance(holder, ShardedDTensor) and holder.requires_grad):
+        return get_gradient_edge(holder)
+    with torch.enable_grad():
+        return GradientEdge(*enter(holder).grad_fn.next_functions[0])  # type: ignore[union-attr]
 
 
 def _backward(function: Any, tensors: Any, *args: Any, inputs: Any = None, **options: Any) -> None:
@@ -296,13 +301,14 @@ def install() -> None:
             Tensor.__reduce_ex__: _reduce,
             **each_of("requires_grad_ requires_grad.__set__", _require_grad),
             **each_of("requires_grad.__get__ grad_fn.__get__ is_leaf.__get__ retains_grad.__get__", _ask_holder),
+            Tensor.output_nr.__get__: _ask_holder,
             **each_of("item tolist numpy __array__ __format__ __bool__ __float__ __int__ __index__", read),
             Tensor.__dlpack__: _export,
             Tensor.storage: _refuse_storage,
             **each_of("untyped_storage data_ptr register_post_accumulate_grad_hook _version.__get__", _natively),
             **each_of("_backward_hooks.__get__ _backward_hooks.__set__ _base.__get__ _is_view", _natively),
             **each_of("_post_accumulate_grad_hooks.__get__ _post_accumulate_grad_hooks.__set__", _natively),
-            **each_of("__dir__ _use_count _cdata.__get__ output_nr.__get__", _natively),
+            **each_of("__dir__ _use_count _cdata.__get__", _natively),
             **each_of(" ".join(DRAWS), _draw),
             **dict.fromkeys((torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_), _draw),
         }

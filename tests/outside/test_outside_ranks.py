@@ -265,6 +265,20 @@ def results_share_memory_compiled():
 
 
 @scenario
+def a_view_of_an_input_shares_its_history():
+    def script(call, _, place):
+        leaf = place(image()).requires_grad_()
+        x, other = leaf * 2, leaf * 3
+        view, tail = call(x), other[..., 3:]
+        x.neg_()
+        tail.mul_(5)
+        (view.sin().sum() + other.sin().sum()).backward()
+        return leaf.grad, view, other
+
+    equals_eager(script, lambda: Net(lambda _, x: x[:, 1:]))
+
+
+@scenario
 def distinct_views_stay_apart():
     def edges(x):
         y = x * 2

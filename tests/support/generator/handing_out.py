@@ -23,7 +23,7 @@ class HandingTeam(SimulatedTeam):
         return dtensor.enter(x, self.ranks_on(self.mesh)) if isinstance(x, ShardedDTensor) else super().adopt(x)
 
     def export(self, x):
-        if isinstance(x, ShardedDTensor) or x in self.placed:
+        if isinstance(x, ShardedDTensor):
             return x
         return dtensor.hand_out(tensor.as_sharded(x, self.ranks_on(self.mesh)), self.device_mesh)
 
@@ -33,6 +33,13 @@ class HandingTeam(SimulatedTeam):
         if is_ours := isinstance(theirs, ShardedDTensor):
             dtensor.after_use(theirs, ours, writes)
         return is_ours
+
+    def place(self, x, shard):
+        dims = [x.ndim + dim for dim in shard or range(-len(self.mesh), 0)]
+        if min(dims) < 0:
+            return x
+        layout, ranks = edge_layout(x.shape, dims, self.mesh), self.ranks_on(self.mesh)
+        return self.export(dtensor.moved(x.clone(), ranks, layout))
 
     def shard_weights(self, module, inputs, options):
         for x, dims in weight_layouts.choose(module, inputs, options)[1]:

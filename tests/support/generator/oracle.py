@@ -57,6 +57,9 @@ class _Noisy(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op is torch.ops.aten.topk.default and self.leans:  # torch leaves open which of equal values it picks
+            x, k, dim, largest = (*args, *(-1, True)[len(args) - 2 :])[:4]
+            return tuple(each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True))
         if op.is_view or torch.Tag.inplace_view in op.tags or EXACT.fullmatch(op.overloadpacket.__name__):
             return op(*args, **kwargs)
         if op._schema.is_mutable:

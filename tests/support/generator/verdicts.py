@@ -96,8 +96,11 @@ def simulate_case(case):
             team.shard_weights(module, [x for name, x in case.build()[1].items() if name[0] == "x"], options)
         return team.wrap(module, case.dtensors)
 
+    def place(x):
+        return team.place(x, case.shard) if isinstance(team, HandingTeam) and case.dtensors else x
+
     with stance_of(case):
-        results = run_step(case, wrap, whole=whole)
+        results = run_step(case, wrap, place=place, whole=whole)
     return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
 
 
