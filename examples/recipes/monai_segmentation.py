@@ -19,7 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Segmenter(torch.nn.Module):
-    """With the loss inside, the logits stay split."""
+    """With the loss inside, it is compiled too."""
 
     def __init__(self, channels: tuple[int, ...] = (4, 8)) -> None:
         super().__init__()

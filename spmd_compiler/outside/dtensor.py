@@ -50,6 +50,7 @@ class Link:
     tensor: Sharded | None = None  # made when an op first needs it
     root: ShardedDTensor | None = None  # of which this is a view
     writes: int = 0  # of the base, when the local tensor was taken
+    counts_writes: bool = False  # whether the DTensor has one version counter with its local tensor
     # As they were at the last `update`:
     version: int = 0  # of `tensor`
     history: Any = None  # its grad_fn, or whether it is a leaf that requires grad
@@ -202,7 +203,7 @@ def hand_out(
     placements = placements or dtensors.placements_of(edge_dims(part.layout))
     with without_subclass_functions(), tensor.with_inference_mode_of(ours):
         x = torch_private.new_dtensor(ShardedDTensor, part.tensor.detach(), mesh, placements, shape, strides)
-        x._link = Link(ours.value, ours, None, ours.value.base.writes, version_of(ours))
+        x._link = Link(ours.value, ours, writes=ours.value.base.writes, version=version_of(ours))
         update(x)
         if ours.grad_fn is not None or torch_private.root_of(ours) is not ours:  # these never become parameters
             ours.value.base.watch(x)
@@ -217,7 +218,8 @@ def take_over(x: DTensor, ranks: Ranks, is_weight: bool = False) -> ShardedDTens
         part = Part(local, edge_layout(x.shape, dtensors.split_dims_of(x), ranks.mesh), agreed=True)
         torch_private.set_local(x, local)
         x.__class__ = ShardedDTensor
-        x._link = Link(Base(geometry, part, ranks, is_shared=True, is_weight=is_weight))  # type: ignore[attr-defined]
+        base = Base(geometry, part, ranks, is_shared=True, is_weight=is_weight)
+        x._link = Link(base, counts_writes=True)  # type: ignore[attr-defined]
     return x  # type: ignore[return-value]
 
 
@@ -229,7 +231,7 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
             if not any(each.is_partial() for each in x.placements):
                 torch_private.set_local(x, base.part.tensor.detach())
                 x.__class__, ours.origin = ShardedDTensor, None
-                x._link = Link(base, ours, None, base.writes, version_of(ours))  # type: ignore[attr-defined]
+                x._link = Link(base, ours, None, base.writes, True, version_of(ours))  # type: ignore[attr-defined]
                 update(x)  # type: ignore[arg-type]
                 base.watch(x)
 
@@ -291,7 +293,7 @@ def update(x: ShardedDTensor) -> None:
         return
     if link.version != version_of(ours):
         link.version = version_of(ours)
-        increment_version(x)
+        increment_version([] if link.counts_writes else [x])
     history = ours.grad_fn or ours.requires_grad or None
     if history is not link.history and not (keeps_its_gradient(x) or x.is_inference()):
         with torch.inference_mode(False):  # this also turns the grad mode on
@@ -317,7 +319,7 @@ def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
 def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
     link = x._link
     torch_private.set_dtensor_data(x, data)
-    link.value, link.writes = data._link.value, data._link.writes
+    link.value, link.writes, link.counts_writes = data._link.value, data._link.writes, False
     if link.tensor is not None and not link.tensor.requires_grad and link.tensor.value is not link.value:
         link.tensor, link.version = None, 0
     elif link.tensor is not None:

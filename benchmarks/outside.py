@@ -1,0 +1,122 @@
+"""The cost of code outside the compiled call: a loss's peak, and an optimizer's step beside torch's own DTensors.
+
+    torchrun --standalone --nproc-per-node 4 benchmarks/outside.py loss
+    torchrun --standalone --nproc-per-node 2 benchmarks/outside.py optimizer
+
+It needs the `recipes` extra.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from observe import observe
+from tabulate import tabulate
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+import spmd_compiler
+
+CLASSES, VOLUME = 14, (256, 64, 64)
+STEPS = 15
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "SGD with momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+    "Adam": torch.optim.Adam,
+    "Adam, foreach": functools.partial(torch.optim.Adam, foreach=True),
+    "Adam, fused": functools.partial(torch.optim.Adam, fused=True),
+}
+
+
+def largest(number: float) -> float:
+    dist.all_reduce(value := torch.tensor(float(number)), dist.ReduceOp.MAX)
+    return value.item()
+
+
+def loss_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:
+    from monai.losses import DiceCELoss
+    from monai.networks.nets import BasicUNet, UNet
+
+    yield "model", "loss", "inside, MiB", "outside, MiB", "ratio"
+    torch.manual_seed(0)
+    volumes = torch.randn(1, 1, *VOLUME), torch.randint(CLASSES, (1, 1, *VOLUME))
+    image, labels = (distribute_tensor(x, mesh, [Shard(2)]) for x in volumes)
+    criteria = {
+        "cross_entropy": lambda y, labels: nn.functional.cross_entropy(y, labels[:, 0]),
+        "DiceCELoss": DiceCELoss(to_onehot_y=True, softmax=True),
+    }
+
+    def peak(net: nn.Module, loss: Callable[[], torch.Tensor]) -> float:
+        def step() -> None:
+            loss().backward()
+            net.zero_grad()
+
+        step()
+        return largest(observe(step, [image, labels, *net.parameters()])["peak"]) / 2**20
+
+    def row(net: nn.Module, model: Callable[..., Any], name: str) -> tuple[Any, ...]:
+        whole = spmd_compiler.compile(lambda image, labels: criteria[name](net(image), labels), strict=True)
+        inside, outside = (
+            peak(net, lambda: whole(image, labels)),
+            peak(net, lambda: criteria[name](model(image), labels)),
+        )
+        return type(net).__name__, name, inside, outside, outside / inside
+
+    for net in (
+        BasicUNet(3, 1, CLASSES, (16, 16, 32, 32, 64, 16)),
+        UNet(3, 1, CLASSES, (16, 32, 64), (2, 2), num_res_units=2),
+    ):
+        yield from map(functools.partial(row, net, spmd_compiler.compile(net, strict=True)), criteria)
+
+
+def step_times(weights: list[nn.Parameter]) -> list[float]:
+    """In ms, of clipping and of each optimizer."""
+    for x in weights:
+        x.grad = torch.ones_like(x)
+    steps = [functools.partial(nn.utils.clip_grad_norm_, weights, 1.0)]
+    steps += [make(weights, 1e-3).step for make in OPTIMIZERS.values()]
+
+    def seconds(step: Callable[[], Any]) -> float:
+        dist.barrier()
+        before = time.perf_counter()
+        step()
+        return time.perf_counter() - before
+
+    return [1e3 * largest(statistics.median(seconds(step) for _ in range(STEPS))) for step in steps]
+
+
+def optimizer_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:
+    """The weights are small, so that the host's time shows, as it does on a GPU."""
+    yield "step", "DTensor, ms", "spmd, ms", "ratio"
+
+    def model() -> nn.Module:
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Conv1d(96, 96, 1) for _ in range(100)))
+
+    def as_dtensor(x: torch.Tensor) -> DTensor:
+        return distribute_tensor(x, mesh, [Shard(0)] if x.ndim > 1 else None)
+
+    theirs = step_times([nn.Parameter(as_dtensor(x.detach())) for x in model().parameters()])
+    ours = step_times(list(spmd_compiler.shard_weights(model(), torch.ones(1, 96, 64), mesh=mesh).parameters()))
+    for name, before, after in zip(("clip_grad_norm_", *OPTIMIZERS), theirs, ours):
+        yield name, before, after, after / before
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=("loss", "optimizer"))
+    rows = {"loss": loss_rows, "optimizer": optimizer_rows}[parser.parse_args().what]
+    dist.init_process_group("gloo")
+    table = list(rows(init_device_mesh("cpu", (dist.get_world_size(),))))
+    if dist.get_rank() == 0:
+        print(tabulate(table, "firstrow", "github", floatfmt=".2f"))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
