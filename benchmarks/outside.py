@@ -61,10 +61,8 @@ def loss_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:
 
     def row(net: nn.Module, model: Callable[..., Any], name: str) -> tuple[Any, ...]:
         whole = spmd_compiler.compile(lambda image, labels: criteria[name](net(image), labels), strict=True)
-        inside, outside = (
-            peak(net, lambda: whole(image, labels)),
-            peak(net, lambda: criteria[name](model(image), labels)),
-        )
+        inside = peak(net, lambda: whole(image, labels))
+        outside = peak(net, lambda: criteria[name](model(image), labels))
         return type(net).__name__, name, inside, outside, outside / inside
 
     for net in (

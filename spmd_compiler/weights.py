@@ -55,6 +55,8 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
     with channel.turns.taking():
         with agreement.sharing_failure(channel, "shard the weights", parsed.timeout), channel.compiling():
             dtensors.check_meshes(mesh, parsed.mesh, given)
+            for x in (x for x in tensors if isinstance(x, DTensor) and not any(p.is_partial() for p in x.placements)):
+                dtensors.split_dims_of(x)  # it refuses placements that no plan can have
             planning = process_groups.with_one_machine(_for_planning(parsed, mesh), channel)
             shape, choice = weight_layouts.choose(root, inputs, planning)
             _refuse_aliases(choice)

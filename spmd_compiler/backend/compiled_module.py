@@ -25,6 +25,8 @@ from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.runtime.world import is_distributed, join_world
 
+MAX_METHODS = 64  # of one module. A tool may replace `forward` again and again.
+
 
 def compile(
     model: Callable[..., Any],
@@ -87,6 +89,8 @@ class CompiledModule(torch_private.PassesAsCompiled):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":
             self._own.forward = value
+        elif name == "__class__" and value.__name__.startswith("Parametrized"):
+            raise SpmdError("A compiled module cannot be parametrized. Parametrize the model that you have compiled.")
         elif name == "__class__":
             object.__setattr__(self, name, value)
         elif name != torch_private.ORIGINAL:
@@ -131,7 +135,7 @@ class CompiledModule(torch_private.PassesAsCompiled):
 
 def compiled_module(model: torch.nn.Module, settings: Settings) -> torch.nn.Module:
     model = model._own.model if isinstance(model, CompiledModule) else model
-    compiled = object.__new__(_class_for(type(model), settings.methods))
+    compiled = object.__new__(_class_for(type(model), settings.methods))  # type: ignore[arg-type]
     _attach(compiled, model, settings)
     return compiled
 
@@ -163,8 +167,7 @@ class _Own:
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.root = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        self.runner = Runner(self.root.forward, settings, self.root)
-        self.runners: dict[Any, Runner] = {}  # of other methods
+        self.runner = functools.lru_cache(MAX_METHODS)(lambda method: Runner(method, settings, self.root))
         self.warned: set[str] = set()
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -193,7 +196,7 @@ class _Own:
 
         def run_compiled(*args: Any, **kwargs: Any) -> Any:
             restore()
-            return self.runner(*args, **kwargs)
+            return self.runner(self.root.forward)(*args, **kwargs)
 
         attributes["forward"] = run_compiled
         try:
@@ -213,9 +216,7 @@ class _Own:
                 return method(*args, **kwargs)
             tensors = tensors_in((args, kwargs))
             if name in self.settings.methods or any(isinstance(x, DTensor) for x in tensors):
-                if method not in self.runners:
-                    self.runners[method] = Runner(method, self.settings, self.root)
-                return self.runners[method](*args, **kwargs)
+                return self.runner(method)(*args, **kwargs)
             if name not in self.warned and is_distributed() and any(x.numel() >= LARGE for x in tensors):
                 self.warned.add(name)
                 warnings.warn(

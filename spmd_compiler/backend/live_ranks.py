@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 from collections import Counter
@@ -38,6 +39,8 @@ from spmd_compiler.runtime.world import World
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims
 from spmd_compiler.transport.wiring import Wiring
+
+_may_be_alone = contextvars.ContextVar("may_be_alone", default=False)
 
 
 class LiveTeam(Team):
@@ -114,14 +117,12 @@ class LiveTeam(Team):
         return LiveTeam(dataclasses.replace(self.options, strict=False), self.world) if self.options.strict else self
 
     @contextlib.contextmanager
-    def alone_unless_sending(self, is_allowed: bool) -> Iterator[None]:  # type: ignore[override]
-        channel, trail = self.channel, self.channel.trail
-        ops, progress = trail.ops, (channel.meetings, trail.sends)
+    def on_any_ranks(self, is_allowed: bool) -> Iterator[None]:  # type: ignore[override]
+        token = _may_be_alone.set(is_allowed)
         try:
             yield
         finally:
-            if is_allowed and progress == (channel.meetings, trail.sends):
-                trail.ops = ops
+            _may_be_alone.reset(token)
 
     def compare_operands(self, function: Any, tensors: Sequence[torch.Tensor]) -> None:
         tensors = [x for x in tensors if x.numel() > 1 and x.layout == torch.strided and not x.is_meta]
@@ -184,7 +185,8 @@ class LiveRanks(Ranks):
             prepared = op.prepared[strides] = op_function(op, tensors, position), position.every_group
         function, groups = prepared
         if not op.communicates:
-            channel.trail.mark(op.digest)
+            if not _may_be_alone.get():
+                channel.trail.mark(op.digest)
             return function(*tensors)
         channel.before_sending(op.digest, op.name, ir.current_line, timeout)
         channel.trail.groups = groups

@@ -92,8 +92,8 @@ class Team(abc.ABC):
         """The team that runs ops on what this one has handed out."""
         return self
 
-    def alone_unless_sending(self, is_allowed: bool) -> contextlib.AbstractContextManager[None]:
-        """Ops that need no other rank may run on some ranks alone."""
+    def on_any_ranks(self, is_allowed: bool) -> contextlib.AbstractContextManager[None]:
+        """In this context, ops that send nothing may run on some ranks alone."""
         return contextlib.nullcontext()
 
     def compare_operands(self, function: Any, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027

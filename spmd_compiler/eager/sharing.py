@@ -47,6 +47,6 @@ def _overlap(one: Geometry, other: Geometry) -> bool:
         return as_strided(start, (*geometry.shape, size), (*(stride * size for stride in geometry.strides), 1))
 
     try:
-        return np.shares_memory(addresses(one), addresses(other), MAX_WORK)
+        return np.shares_memory(addresses(one), addresses(other), MAX_WORK)  # type: ignore[arg-type]
     except (RuntimeError, ValueError):  # too hard to tell
         return True

@@ -192,7 +192,7 @@ def install() -> None:
             Tensor.data.__set__: _set_data,
             Tensor.new_tensor: _new_tensor,
             Tensor.record_stream: lambda *_: None,
-            Tensor.__dlpack__: _refuse_memory,
+            **dict.fromkeys((Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_memory),
             pins.pin: _pin,
         }
     )

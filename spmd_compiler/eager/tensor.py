@@ -382,10 +382,12 @@ def become(x: Sharded, value: Value) -> None:
 
 def _refuse_collective(op: Op, args: Any, kwargs: Any) -> Any:
     def held(x: Sharded) -> torch.Tensor:
+        if x.value.base.is_shared and (memory := x._if_whole_here()) is not None:
+            return memory
         if not isinstance(x.value, Base) or split_dims(x.value.part.layout):
             raise SpmdError(
-                f"{op} at {ir.current_line()} sends a tensor that is split over ranks. Reduce it first, or make that "
-                "call outside the compiled model."
+                f"{op} at {ir.current_line()} sends a tensor that is split over ranks. Reduce it first, or send "
+                "its to_local() outside the compiled model."
             )
         x.value.part, x.value.writes = Part(x.value.part.tensor.clone(), x.value.part.layout), x.value.writes + 1
         return x.value.part.tensor

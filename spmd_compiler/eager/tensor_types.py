@@ -65,6 +65,15 @@ class Typed(Sharded):
         found = getattr(cls, name)
         return found.__get__(self) if isinstance(found, property) or torch_private.is_method_of(cls, name) else found
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        cls, attributes = self.kind
+        if name in ("kind", "value") or hasattr(Sharded, name):
+            super().__setattr__(name, value)
+        elif isinstance(found := getattr(cls, name, None), property):
+            found.__set__(self, value)
+        else:
+            attributes[name] = value
+
     @classmethod
     @untraced
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,8 +81,8 @@ class Typed(Sharded):
         if function in tensor.SPECIAL_FUNCTIONS or not (made := _tensors(result)):
             return result
         with without_subclass_functions():
-            operands = pytree.tree_map_only(torch.Tensor, lambda x: _blank(x, kind_of(x)), (args, kwargs or {}))
-            kinds = _kinds_of_results(function, *operands, made, ir.current_line)
+            args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: _blank(x, kind_of(x)), (args, kwargs or {}))
+            kinds = _kinds_of_results(function, args, kwargs, made, ir.current_line)
         for x, kind in zip(made, kinds):
             if kind and isinstance(x, Sharded):
                 kind.given_to(x)

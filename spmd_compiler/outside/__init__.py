@@ -3,7 +3,8 @@
 It may import eager and runtime, and all that they may.
 """
 
-from spmd_compiler.outside import elementwise, special_functions
+from spmd_compiler.outside import calls, elementwise, special_functions
 
+calls.install()
 elementwise.install()
 special_functions.install()

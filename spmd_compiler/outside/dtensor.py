@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.autograd.graph import increment_version
@@ -18,16 +18,14 @@ from torch.distributed.tensor import DTensor, Placement
 
 from spmd_compiler import ir, torch_private
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.graphs import current_call
-from spmd_compiler.eager.ranks import Ranks, Team
+from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Base, Geometry, Part, Value
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.planner.inputs import RANDOM_NAMES
 from spmd_compiler.runtime import dtensors
 from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import local_of, pytree, version_of, without_subclass_functions
+from spmd_compiler.torch_private import local_of, version_of, without_subclass_functions
 
 Tensor: Any = torch.Tensor
 _PROPERTIES = "shape dtype device ndim layout itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested is_quantized"
@@ -37,9 +35,6 @@ METADATA = {
     *(getattr(Tensor, name) for name in _METHODS.split()),
     *(torch.is_complex, torch.is_floating_point, torch.numel),
 }
-_READING = ("__get__", "whole", "from_ranks")  # these need the sharded tensor itself
-# Each takes the function and then its arguments. With NotImplemented, it leaves the call to `run`.
-SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
 @dataclass(eq=False, slots=True)
@@ -71,6 +66,7 @@ class _LinkAttribute:
 
 class ShardedDTensor(DTensor):
     _link: Link = _LinkAttribute()  # type: ignore[assignment]
+    call_function: ClassVar[Callable[..., Any]]  # that of calls.py
 
     @classmethod
     @torch_private.never_a_frame
@@ -80,7 +76,7 @@ class ShardedDTensor(DTensor):
                 return function(*args, **kwargs or {})
         if len(types) > 1 and any(issubclass(kind, torch.nn.Parameter) for kind in types):
             return NotImplemented  # one that `shard_weights` has replaced
-        return _call(function, args, kwargs or {})
+        return ShardedDTensor.call_function(function, args, kwargs or {})
 
     @untraced
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
@@ -96,8 +92,8 @@ class ShardedDTensor(DTensor):
     @untraced
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         if grad_placements is not None:
-            return super(ShardedDTensor, self.clone()).full_tensor(grad_placements=grad_placements)
-        return run(tensor.whole, (self,), {})
+            return DTensor.full_tensor(self.clone(), grad_placements=grad_placements)  # type: ignore[arg-type]
+        return ShardedDTensor.call_function(tensor.whole, (self,), {})
 
     @untraced
     def redistribute(
@@ -106,11 +102,14 @@ class ShardedDTensor(DTensor):
         options.pop("async_op", None)
         is_usual = placements is not None and dtensors.are_supported(self.ndim, self.device_mesh, placements)
         if any(options.values()) or not is_usual or device_mesh not in (None, self.device_mesh):
-            return super(ShardedDTensor, self.clone()).redistribute(device_mesh, placements, **options)
+            return DTensor.redistribute(self.clone(), device_mesh, placements, **options)  # type: ignore[arg-type]
         dims = dtensors.split_dims(self.ndim, self.device_mesh, placements or ())
         with without_subclass_functions():
             x = enter(self)
         return hand_out(moved(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh)), self.device_mesh, placements)
+
+    def __copy__(self) -> torch.Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
 
     @untraced
     def __repr__(self, *, tensor_contents: Any = None) -> str:
@@ -331,94 +330,3 @@ def _is_stale(x: ShardedDTensor) -> bool:
     """Whether its local tensor is a copy of rows that have changed."""
     base = x._link.value.base
     return x._link.writes != base.writes and not torch_private.share_memory(local_of(x), base.part.tensor)
-
-
-@untraced
-def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if special := SPECIAL_FUNCTIONS.get(function):
-        with without_subclass_functions():
-            if (result := special(function, *args, **kwargs)) is not NotImplemented:
-                return result
-    return run(function, args, kwargs)
-
-
-def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
-    """Calls `function` on what the DTensors among its arguments stand for. If none is ours, it needs a `team`."""
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    tensors = {id(x): x for x in leaves if isinstance(x, torch.Tensor)}
-    first = next(x for x in tensors.values() if isinstance(x, DTensor if team else ShardedDTensor))
-    call, is_ours = current_call(), team is None
-    is_inside = call is not None or any(isinstance(x, Sharded) for x in tensors.values())
-    team = call.team if call else (team or ranks_of(first).team).outside
-    with without_subclass_functions():
-        written = tensor.written_by(function, args, kwargs)
-        if torch.is_grad_enabled() and any(isinstance(x, DTensor) and x.is_leaf and x.requires_grad for x in written):
-            raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
-        ours: dict[int, Any] = {key: team.adopt(x) for key, x in tensors.items() if isinstance(x, DTensor)}
-        ranks, operands = ours[id(first)].ranks, [ours.get(key, x) for key, x in tensors.items()]
-        if not (is_inside or written) and _is_local(function, operands):
-            result = _run_whole(function, leaves, structure, ours, first.device_mesh)
-            if result is not NotImplemented:
-                return result
-        if not is_inside and any(map(is_split, operands)):
-            team.compare_operands(function, [x for x in operands if not isinstance(x, Sharded)])
-    before, sends = {key: (x.value, x.value.base.writes) for key, x in ours.items()}, ranks.sends
-    given = pytree.tree_unflatten([ours.get(id(x), x) for x in leaves], structure)
-    is_marked = is_inside or any(isinstance(x, torch.nn.Parameter) for x in written)
-    with team.alone_unless_sending(not is_marked):
-        result = Sharded.__torch_function__(function, (), *given)
-        for key, x in ours.items():
-            _write_back(tensors[key], x, *before[key])
-        originals = {id(x): tensors[key] for key, x in ours.items()}
-
-        def leave(x: torch.Tensor) -> torch.Tensor:
-            if id(x) in originals or not isinstance(x, Sharded) or is_inside:
-                return originals.get(id(x), x)
-            # Ranks that compute on the same bits get the same bits, as with plain tensors. So one alone may do that.
-            layout, base = x.ranks.read(x.value).layout, x.value.base
-            base.is_weight |= function.__name__.startswith("new_") and ours[id(first)].value.base.is_weight
-            handed = hand_out(x, first.device_mesh, agree=ranks.sends != sends and not split_dims(layout))
-            with without_subclass_functions():
-                if torch_private.root_of(x) is not x and base is ours[id(first)].value.base and is_ours:
-                    handed._link.root = first if first._link.root is None else first._link.root
-            return handed
-
-        result = pytree.tree_map_only(torch.Tensor, leave, result)
-    for key, x in ours.items():
-        join_history(tensors[key], x)
-    return result
-
-
-def _write_back(theirs: DTensor, ours: Sharded, value: Value, writes: int) -> None:
-    if isinstance(theirs, ShardedDTensor):
-        after_use(theirs, ours, writes)
-    elif ours.value is not value:
-        raise SpmdError(f"{ir.current_line()} changes the shape of a DTensor in place. Assign a new tensor instead.")
-    elif value.base.writes != writes:
-        theirs.copy_(ours.ranks.team.export_like(ours, theirs))
-
-
-def _is_local(function: Any, operands: Sequence[torch.Tensor]) -> bool:
-    """Whether each rank can simply call it on its copies."""
-    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    name = getattr(function, "__name__", "")
-    if is_tracked or function in tensor.SPECIAL_FUNCTIONS or name in _READING or RANDOM_NAMES.search(name):
-        return False
-    return not any(isinstance(x, Sharded) and (is_split(x) or not isinstance(x.value, Base)) for x in operands)
-
-
-def _run_whole(function: Any, leaves: list[Any], structure: Any, ours: dict[int, Sharded], mesh: DeviceMesh) -> Any:
-    """With no plan, which each new Python number would need. NotImplemented for a view, which needs its base."""
-    held = {key: x.value.base.part.tensor for key, x in ours.items()}
-    args, kwargs = pytree.tree_unflatten([held.get(id(x), x) for x in leaves], structure)
-    result = function(*args, **kwargs)
-    if leaves and result is held.get(id(leaves[0]), leaves):  # as from `to` and `contiguous`
-        return leaves[0]
-    results, structure = pytree.tree_flatten(result)
-    made = [x for x in results if isinstance(x, torch.Tensor)]
-    operands = [held.get(id(x), x) for x in leaves if isinstance(x, torch.Tensor)]
-    if any(torch_private.share_memory(x, each) for x in made for each in operands):
-        return NotImplemented
-    ranks = next(iter(ours.values())).ranks
-    is_dense = {id(x): x.layout == torch.strided and not x.requires_grad for x in made}
-    return pytree.tree_unflatten([from_whole(x, ranks, mesh) if is_dense.get(id(x)) else x for x in results], structure)

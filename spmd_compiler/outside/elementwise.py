@@ -16,7 +16,7 @@ from spmd_compiler.eager import tensor
 from spmd_compiler.eager.graphs import current_call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
-from spmd_compiler.outside import dtensor
+from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, ranks_of
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
 from spmd_compiler.torch_private import local_of
@@ -104,7 +104,7 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A fused optimizer also writes its later lists, and takes empty ones."""
     name, writes = function.__name__, function in _WRITING
     lists = {at: x for at, x in enumerate(args) if type(x) in (list, tuple) and x and torch.is_tensor(x[0])}
-    leads = [_lead(row, writes) for row in zip(*lists.values(), strict=True)]
+    leads: list[Any] = [_lead(row, writes) for row in zip(*lists.values(), strict=True)]
     given: list[Any] = [*args, *kwargs.values()]
     can_run = not (any(lead is None for lead in leads) or current_call())
     for at, x in enumerate(given if can_run else ()):
@@ -112,16 +112,30 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             given[at] = list(map(_part, x, leads))
             can_run &= not any(each is None for each in given[at])
         elif isinstance(x, DTensor):
-            given[at] = tensor.whole(ranks_of(leads[0]).team.adopt(x))  # type: ignore[arg-type]
+            given[at] = tensor.whole(ranks_of(leads[0]).team.adopt(x))
     if not can_run:
         return _by_rows(function, args, kwargs) if name.startswith("_foreach_") else NotImplemented
+    plain_states = _own_copies(lists, given, leads) if name.startswith("_fused_") else []
     results = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+    for state, part in plain_states:
+        state.copy_(part.full_tensor())
     if not writes:
         return type(results)(map(dtensor.like, leads, results))
     for written in lists.values() if name.startswith("_fused_") else args[:1]:
         for x in written:
             _note_write(x)
     return args[0] if results is not None else None
+
+
+def _own_copies(lists: dict[int, Any], given: list[Any], leads: list[Any]) -> list[tuple[Any, ShardedDTensor]]:
+    """An ordinary checkpoint gives an optimizer whole states. Each gets the new values of all ranks' parts."""
+    found = []
+    for at, tensors in lists.items():
+        for row, (x, lead) in enumerate(zip(tensors, leads)):
+            if x.ndim and not isinstance(x, DTensor) and is_split(lead):
+                given[at][row] = torch.empty_like(local_of(lead), dtype=x.dtype).copy_(given[at][row])
+                found.append((x, dtensor.like(lead, given[at][row])))
+    return found
 
 
 def _by_rows(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -183,7 +197,7 @@ HANDLERS = _single, _new
 def install() -> None:
     def add(owner: Any, name: str, special: Any) -> None:
         if function := getattr(owner, name, None):
-            dtensor.SPECIAL_FUNCTIONS[function] = special
+            calls.SPECIAL_FUNCTIONS[function] = special
             if tensor.writes_first(name):
                 _WRITING.add(function)
 

@@ -14,10 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from spmd_compiler import torch_private
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager import tensor
 from spmd_compiler.eager.ranks import Ranks, Team
-from spmd_compiler.eager.tensor import Sharded, listed, untraced
-from spmd_compiler.outside import dtensor, elementwise, special_functions
+from spmd_compiler.eager.tensor import Sharded, listed, untraced, whole
+from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
+from spmd_compiler.outside import calls, dtensor, elementwise, special_functions
 from spmd_compiler.runtime import dtensors
 from spmd_compiler.torch_private import without_subclass_functions
 
@@ -35,8 +37,42 @@ def take_over_mesh(mesh: DeviceMesh, team: Team) -> None:
 
 @functools.cache
 def _install() -> None:
-    DTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment, method-assign]
+    stock = Tensor.data
+    torch_private.give_dtensor_a_function(_torch_function)
+    torch_private.leave_to_eager_mode(dtensor.ShardedDTensor)
+    torch_private.around_torchscript(_call_script)
+    torch_private.before_setting_data(_whole_for_plain)
+    for table in (calls.SPECIAL_FUNCTIONS, tensor.SPECIAL_FUNCTIONS):  # which know `data` by its old descriptor
+        for name in ("__get__", "__set__"):
+            if special := table.get(getattr(stock, name)):
+                table[getattr(Tensor.data, name)] = special
+    DTensor.as_subclass = _as_subclass  # type: ignore[assignment, method-assign]
     torch_private.around_coalesced_broadcasts(special_functions.broadcast_buffers)
+
+
+@untraced
+def _as_subclass(x: DTensor, cls: type[torch.Tensor]) -> torch.Tensor:
+    """MONAI's transforms make a MetaTensor of what they get. That needs all of it."""
+    if (team := _teams.get(x.device_mesh)) is None or not team.is_current:
+        return Tensor.as_subclass(x, cls)
+    if dtensor.is_split(x):
+        remedy = f"A {cls.__name__} cannot be split: use torch's functions instead."
+        report_fallbacks([Fallback("", "as_subclass", ir.current_line(), x.nbytes, remedy)], strict=False)
+    return calls.run(whole, (x,), {}, team).as_subclass(cls)
+
+
+@untraced
+def _call_script(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    is_ours = any(isinstance(x, dtensor.ShardedDTensor) for x in torch_private.pytree.tree_leaves((args, kwargs)))
+    return calls.run(function, args, kwargs) if is_ours else _call(function, args, kwargs)
+
+
+@untraced
+def _whole_for_plain(x: torch.Tensor, data: Any) -> Any:
+    if isinstance(x, DTensor | Sharded) or not isinstance(data, DTensor | Sharded):
+        return data
+    with torch_private.with_subclass_functions():
+        return data.detach().full_tensor() if isinstance(data, DTensor) else whole(data.detach())  # type: ignore[attr-defined]
 
 
 def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
@@ -63,7 +99,7 @@ def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs
 
 @untraced
 def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    special = dtensor.SPECIAL_FUNCTIONS.get(function)
+    special = calls.SPECIAL_FUNCTIONS.get(function)
     with without_subclass_functions():
         if special in special_functions.DIFFERENTIATING:
             return special(function, *args, **kwargs)
@@ -72,7 +108,7 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return function(*args, **kwargs)
     if special is special_functions.read:
         return special_functions.read_whole(function, args, kwargs, team)
-    return dtensor.run(function, args, kwargs, team=team)
+    return calls.run(function, args, kwargs, team=team)
 
 
 def _team_for(function: Any, special: Any, tensors: list[torch.Tensor]) -> Team | None:

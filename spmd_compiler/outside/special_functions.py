@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -18,7 +19,7 @@ from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.tensor import Sharded, listed
 from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.outside import dtensor
+from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_split, keeps_its_gradient, ranks_of
 from spmd_compiler.torch_private import local_of, with_subclass_functions
 
@@ -52,7 +53,8 @@ def _holder(x: Any) -> Any:
 
 
 def _ask_holder(function: Any, x: ShardedDTensor) -> Any:
-    return function(_holder(x))
+    is_new = x.grad_fn is not None and x.grad_fn is not x._link.node  # a module's backward hook looks for its own node
+    return function(x if is_new else _holder(x))
 
 
 def _get_grad(function: Any, x: ShardedDTensor) -> torch.Tensor | None:
@@ -190,7 +192,7 @@ def _draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_weight = isinstance(x, ShardedDTensor) and x._link.value.base.is_weight
     if not is_weight or x.numel() > MAX_WHOLE_DRAW or any(map(torch.is_tensor, others)):
         with with_subclass_functions():
-            return dtensor.run(function, (x, *args[1:]), kwargs)
+            return calls.run(function, (x, *args[1:]), kwargs)
     if not x.is_meta:
         ranks, geometry = ranks_of(x), x._link.value.geometry
         whole = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
@@ -201,7 +203,7 @@ def _draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return x
 
 
-def _deepcopy(function: Any, x: ShardedDTensor, memo: dict[int, Any]) -> ShardedDTensor:
+def _deepcopy(function: Any, x: ShardedDTensor, memo: dict[int, Any]) -> torch.Tensor:
     with with_subclass_functions():
         if not x.is_leaf:
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
@@ -212,7 +214,7 @@ def _deepcopy(function: Any, x: ShardedDTensor, memo: dict[int, Any]) -> Sharded
     return result
 
 
-def _only_copy(x: ShardedDTensor, what: str) -> torch.Tensor:
+def _only_copy(x: Any, what: str) -> torch.Tensor:
     if is_split(x):
         raise SpmdError(
             f"{ir.current_line()} {what} a tensor of shape {tuple(x.shape)}, of which this rank holds only a part. "
@@ -253,27 +255,31 @@ def _prints_placements(function: Any, x: DTensor, *args: Any) -> bool:
 
 
 def read_whole(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
-    def from_ranks(ours: Sharded) -> Any:
-        with with_subclass_functions():
-            return getattr(ours, function.__name__)(*args[1:], **kwargs)
-
-    return repr(args[0]) if _prints_placements(function, *args) else dtensor.run(from_ranks, args[:1], {}, team)
+    if _prints_placements(function, *args):
+        return repr(args[0])
+    x = args[0] if function in (Tensor.numpy, Tensor.__array__) else args[0].detach()
+    if function not in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and x.numel() != 1:
+        return function(torch.empty(x.shape, device="meta"), *args[1:], **kwargs)  # it raises
+    result = function(calls.run(tensor.whole, (x,), {}, team), *args[1:], **kwargs)
+    if isinstance(result, np.ndarray) and is_split(x):
+        result.flags.writeable = False  # it shares no memory with the tensor, so a write would be lost
+    return result
 
 
 def _natively(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def broadcast_buffers(original: Any, group: dist.ProcessGroup, tensors: Sequence[torch.Tensor], *args: Any) -> None:
+def broadcast_buffers(original: Any, group: dist.ProcessGroup, tensors: Sequence[Any], *args: Any) -> None:
     """DDP gives every rank of `group` the first one's buffers. The ranks of one mesh hold one buffer together."""
     members, sent, gathered = set(dist.get_process_group_ranks(group)), [], []
     for x in tensors:
-        if not isinstance(x, ShardedDTensor):
+        if type(x) is not ShardedDTensor:
             sent.append(x)
         elif not is_split(x) or len(members & (holders := set(x.device_mesh.mesh.flatten().tolist()))) == 1:
-            sent.append(x.detach().to_local())
+            sent.append(local_of(x))
         elif not members <= holders:
-            sent.append(x.detach().full_tensor())
+            sent.append(x.full_tensor().detach())
             gathered.append((x, sent[-1]))
     if sent:
         original(group, sent, *args)
@@ -285,7 +291,7 @@ def install() -> None:
     def each_of(names: str, special: Any) -> dict[Any, Any]:
         return {functools.reduce(getattr, name.split("."), Tensor): special for name in names.split()}
 
-    dtensor.SPECIAL_FUNCTIONS.update(
+    calls.SPECIAL_FUNCTIONS.update(
         {
             torch.autograd.grad: _grad,
             torch.autograd.backward: _backward,

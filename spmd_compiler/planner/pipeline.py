@@ -140,7 +140,7 @@ class Planner:
 
     def run(self, split: Split, until: str = "verify") -> ir.Program:
         program = self._canonical(split)
-        passes: dict[str, Callable[[ir.Program], None]] = {
+        passes: dict[str, Callable[[ir.Program], object]] = {
             "find_reaches": functools.partial(find_reaches, found=self._reaches),
             "shard_weights": shard_weights if self.options.sharded_weights and not split.is_probe else lambda _: None,
             "mark_weight_messages": mark_weight_messages,

@@ -141,7 +141,7 @@ def _variables_of(roots: Sequence[Any]) -> list[tuple[Callable[[Any], None], Any
 
 def _save(value: Any, undo: contextlib.ExitStack) -> None:
     if isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
-        undo.callback(value.set_state, value.get_state())
+        undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
     elif value is random or type(value) is random.Random:
         undo.callback(value.setstate, value.getstate())
     elif isinstance(value, np.random.Generator):

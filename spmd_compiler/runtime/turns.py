@@ -100,6 +100,7 @@ def _may_join(own: _Hold, holder: _Hold, is_op: bool) -> bool:
 
 def busy_threads() -> list[str]:
     """The name of this thread, and those of the others, except a pool's workers that have no job."""
-    own, frames = threading.current_thread(), sys._current_frames()
-    others = (each for each in threading.enumerate() if each is not own and each.ident in frames)
-    return [own.name, *(each.name for each in others if frames[each.ident or 0].f_code.co_name != "_worker")]
+    own = threading.current_thread()
+    # A variable that held this thread's frame would keep the callers' tensors until the next garbage collection.
+    busy = {ident for ident, frame in sys._current_frames().items() if frame.f_code.co_name != "_worker"}
+    return [own.name, *(each.name for each in threading.enumerate() if each is not own and each.ident in busy)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim.optimizer import _foreach_supported_types as _types_of_optimizers
+from torch.utils import _pytree as pytree
 from torch.utils._foreach_utils import _foreach_supported_types as _types_of_utilities
+
+from spmd_compiler.torch_private.subclasses import with_default_keys, with_subclass_functions
 
 T = TypeVar("T", bound=DTensor)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,6 +71,51 @@ def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Optimizers and clipping go by the exact type."""
     _types_of_optimizers.append(cls)
     _types_of_utilities.append(cls)
+
+
+def leave_to_eager_mode(cls: type[torch.Tensor]) -> None:
+    """Dynamo breaks the graph at each op on such a tensor. It would trace it by DTensor's rules."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
+
+
+def give_dtensor_a_function(function: Callable[..., Any]) -> None:
+    """It becomes DTensor's `__torch_function__`, except while something is traced."""
+
+    class UnlessTracing:
+        @never_a_frame
+        def __get__(self, _: Any, cls: type) -> Any:
+            return stock if torch._guards.TracingContext.try_get() else types.MethodType(function, cls)
+
+    stock = DTensor.__torch_function__
+    DTensor.__torch_function__ = UnlessTracing()  # type: ignore[assignment, method-assign]
+    DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten.eq.Tensor] = _equal
+
+
+def _equal(_: Any, args: Any, __: Any) -> torch.Tensor:
+    """`==` offers itself to its left operand's `__torch_function__` alone, and `!=` to both."""
+    with with_subclass_functions(), with_default_keys():
+        return ~(args[0] != args[1])
+
+
+def around_torchscript(wrapper: Callable[..., Any]) -> None:
+    """TorchScript passes `__torch_function__` by. `wrapper` gets a function, its arguments and its keywords."""
+
+    def patch(cls: Any) -> None:
+        stock = cls.__call__
+
+        @never_a_frame
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            def script(*args: Any, **kwargs: Any) -> Any:
+                with torch.jit.optimized_execution(False):  # a fused kernel would read the wrappers' memory
+                    return stock(self, *args, **kwargs)
+
+            has_dtensor = any(isinstance(x, DTensor) for x in pytree.tree_leaves((args, kwargs)))
+            return wrapper(script, args, kwargs) if has_dtensor else stock(self, *args, **kwargs)
+
+        cls.__call__ = call
+
+    patch(torch._C.ScriptFunction)
+    patch(torch._C.ScriptMethod)
 
 
 def never_a_frame(function: F) -> F:

@@ -71,6 +71,17 @@ def is_plain_subclass(x: object) -> bool:
     return has_function and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
+def before_setting_data(convert: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
+    """`x.data = y` asks only `x` for a `__torch_function__`, and leaves a plain `x` without memory if `y` has none."""
+    stock = torch._C.TensorBase.data
+
+    def set_data(x: torch.Tensor, data: torch.Tensor) -> None:
+        stock.__set__(x, data if type(data) is torch.Tensor else convert(x, data))  # type: ignore[attr-defined]
+
+    torch._dynamo.eval_frame.skip_code(set_data.__code__)
+    torch.Tensor.data = property(stock.__get__, set_data, doc=stock.__doc__)  # type: ignore[attr-defined, assignment]
+
+
 def is_method_of(cls: type, name: str) -> bool:
     return inspect.isfunction(inspect.getattr_static(cls, name))
 
@@ -206,7 +217,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.layout == other.layout == torch.strided and torch._C._is_alias_of(one, other)
+    return one.layout == other.layout == torch.strided and torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
 def with_version_of(wrapper: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:

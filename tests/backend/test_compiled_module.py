@@ -74,6 +74,22 @@ def test_attributes_come_and_go():
     assert torch.equal(compiled(x), model(x)) and not hasattr(model, "mark")
 
 
+def test_it_follows_a_new_forward_of_its_model():
+    compiled, x = spmd_compiler.compile(model := Cell()), torch.randn(3, 2)
+    before, stock = compiled(x), model.forward
+    model.forward = lambda x: stock(x) * 2
+    assert torch.equal(compiled(x), before * 2)
+
+
+def test_it_is_parametrized_through_its_model():
+    compiled, x = spmd_compiler.compile(model := nn.Linear(2, 2)), torch.randn(3, 2)
+    with pytest.raises(spmd_compiler.SpmdError, match="Parametrize the model"):
+        nn.utils.parametrizations.weight_norm(compiled)
+    compiled = spmd_compiler.compile(model := nn.Linear(2, 2))
+    nn.utils.parametrizations.weight_norm(model)
+    assert torch.equal(compiled(x), model(x)) and torch.equal(compiled.weight, model.weight)
+
+
 def test_a_sequential_is_a_sequence():
     compiled = spmd_compiler.compile(model := nn.Sequential(nn.Linear(2, 3), nn.ReLU()))
     compiled.append(nn.Tanh())

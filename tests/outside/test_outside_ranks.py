@@ -1,9 +1,11 @@
 """What a script does to outputs, gradients, state and sharded weights, on real ranks."""
 
 import copy
+import gc
 import io
 import os
 import warnings
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -309,6 +311,64 @@ def different_targets_are_refused():
         F.l1_loss(y, image(dist.get_rank(), y.shape))
 
 
+def damped_loss(y, target):
+    y[..., -3:].mul_(0.1)
+    return F.mse_loss(y, target) + y.max()
+
+
+@scenario
+def other_compilers_run_it_by_our_rules():
+    layer = torch.jit.script(nn.Conv2d(3, 3, 3, padding=1).requires_grad_(False))
+    compilers = torch.jit.script, lambda function: torch.compile(function, backend="aot_eager")
+    for loss in [each(damped_loss) for each in compilers] + [torch.compile(nn.MSELoss(), backend="aot_eager")]:
+
+        def script(call, _, place, loss=loss):
+            y = layer(call(place(image())))
+            (value := loss(y, image(1, y.shape))).backward()
+            return value.item(), y
+
+        equals_eager(script)
+    theirs = torch.compile(lambda x: (x.sin() * 2).sum(0), backend="aot_eager", fullgraph=True)(split(image()))
+    assert_close(whole(theirs), (image().sin() * 2).sum(0))
+
+
+@scenario
+def a_backward_hook_of_the_model_runs():
+    def script(call, model, place):
+        seen = []
+        model.register_full_backward_hook(lambda _, __, grads: seen.append(grads[0].norm().item()))
+        call(place(image()).requires_grad_()).square().sum().backward()
+        return seen
+
+    equals_eager(script)
+
+
+@scenario
+def a_loss_is_sent_and_kept_in_plain_tensors():
+    y, kept = spmd_compiler.compile(network(), **OP_BY_OP)(split(image())), torch.ones(3)
+    dist.all_gather_into_tensor(losses := torch.zeros(2), y.mean().detach()[None])
+    kept.data = y.mean((0, 2, 3))
+    want = network()(image())
+    assert_close((losses, kept * 1, whole(copy.copy(y))), (want.mean().expand(2), want.mean((0, 2, 3)), want))
+    with pytest.raises(SpmdError, match="memory"):
+        y.detach().apply_(abs)
+
+
+@scenario
+def outputs_are_freed_at_once():
+    model = spmd_compiler.compile(network(), **OP_BY_OP)
+    model(split(image()))[..., 1:].sum().backward()
+    gc.disable()
+    try:
+        for _ in range(3):
+            (y := model(split(image())))[..., 1:].sum().backward()
+            memory = weakref.ref(y.detach().to_local().untyped_storage())
+            del y
+            assert memory() is None
+    finally:
+        gc.enable()
+
+
 # Sharded weights
 
 OPTIMIZERS = [
@@ -366,6 +426,19 @@ def an_early_optimizer_trains():
         optimizer = make(model.parameters())
         got = train(spmd_compiler.compile(sharded(model), **OP_BY_OP), model, optimizer)
         assert_close(gathered(got), train(reference, reference, make(reference.parameters())))
+
+
+@scenario
+def an_ordinary_optimizer_state_loads():
+    for make in OPTIMIZERS[1:4]:
+        earlier = network(500)
+        train(earlier, earlier, saved := make(earlier.parameters()))
+
+        def script(call, model, _, make=make, saved=saved):
+            (optimizer := make(model.parameters())).load_state_dict(copy.deepcopy(saved.state_dict()))
+            return train(call, model, optimizer), optimizer.state_dict()["state"]
+
+        with_sharded_weights(script)
 
 
 @scenario

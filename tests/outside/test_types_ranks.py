@@ -1,5 +1,6 @@
 """Tensor subclasses keep their type and attributes through a call, on real ranks."""
 
+import operator
 import os
 from pathlib import Path
 
@@ -120,7 +121,12 @@ def asks_for_types(compile):
         y = x * 2
         return y.as_tensor() if isinstance(y, MetaTensor) and hasattr(y + 1, "meta") else y + 1
 
-    for function in (scaled, checked):
+    def moved(x):
+        y = x * 2
+        y.affine = x.affine * 3
+        return y + 1
+
+    for function in (scaled, checked, moved):
         compiled = compile(function)
         for x in (scan(1), scan(2)):
             got, want = compiled(x), function(x)
@@ -155,6 +161,15 @@ def what_cannot_be_kept_is_refused():
     parts = distribute_tensor(x, init_device_mesh("cpu", (2,)), [Shard(1)])
     with pytest.raises(SpmdError, match="cannot be both"):
         spmd_compiler.compile(torch.mul, **OP_BY_OP)(parts, measured("K", (2, 13)))
+
+
+@scenario
+def a_subclass_meets_an_output():
+    x = torch.randn(2, 2, 5, 13)
+    y = spmd_compiler.compile(torch.sin, **OP_BY_OP)(distribute_tensor(x, init_device_mesh("cpu", (2,)), [Shard(3)]))
+    for other in (scan(1), picture(0)):
+        for op in (operator.eq, operator.lt, operator.mul):
+            assert_close(op(other, y).sum().item(), op(other, x.sin()).sum().item())
 
 
 def segment(folder, wrap):
@@ -203,7 +218,7 @@ def a_compiled_monai_script():
 
 @scenario
 def monais_losses_and_metrics_on_dtensors():
-    from monai import losses, metrics
+    from monai import losses, metrics, transforms
 
     def measure(y, labels):
         hot = torch.zeros_like(y).scatter_(1, labels, 1)
@@ -213,6 +228,7 @@ def monais_losses_and_metrics_on_dtensors():
         loss = loss + losses.SSIMLoss(2, win_size=3)(y, hot)
         kinds = metrics.DiceMetric, metrics.MeanIoU, metrics.MAEMetric
         scores = [kind()((y > 0).double(), hot) for kind in kinds]
+        scores += [transforms.AsDiscrete(argmax=True)(y[0].detach()), transforms.AsDiscrete(to_onehot=3)(labels[0])]
         return loss.item(), [each.tolist() for each in scores], torch.autograd.grad(loss, net.weight)
 
     net, x, labels = nn.Conv2d(2, 3, 3, padding=1), torch.randn(2, 2, 5, 13), torch.randint(3, (2, 1, 5, 13))

@@ -1,0 +1,136 @@
+"""Runs a torch function on the sharded tensors that its DTensors stand for, and hands out the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler import ir, torch_private
+from spmd_compiler.eager import tensor
+from spmd_compiler.eager.graphs import current_call
+from spmd_compiler.eager.ranks import Team
+from spmd_compiler.eager.tensor import Sharded, untraced
+from spmd_compiler.eager.values import Base, Value
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.outside import dtensor
+from spmd_compiler.outside.dtensor import ShardedDTensor, is_split
+from spmd_compiler.planner.inputs import RANDOM_NAMES
+from spmd_compiler.sharding.placements import split_dims
+from spmd_compiler.torch_private import pytree, without_subclass_functions
+
+# Each takes the function and then its arguments. With NotImplemented, it leaves the call to `run`.
+SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+@untraced
+def call_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if special := SPECIAL_FUNCTIONS.get(function):
+        with without_subclass_functions():
+            if (result := special(function, *args, **kwargs)) is not NotImplemented:
+                return result
+    return run(function, args, kwargs)
+
+
+def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
+    """If none of the DTensors among the arguments is ours, it needs a `team`."""
+    with without_subclass_functions():
+        call = _Call(function, args, kwargs, team)
+        if call.is_local() and (result := call.run_locally()) is not NotImplemented:
+            return result
+    return call.run_planned()
+
+
+class _Call:
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None) -> None:
+        self.function, (self.leaves, self.structure) = function, pytree.tree_flatten((args, kwargs))
+        self.written = tensor.written_by(function, args, kwargs)
+        if torch.is_grad_enabled() and any(map(_is_trained, self.written)):
+            raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+        self.theirs: dict[int, Any] = {id(x): x for x in self.leaves if isinstance(x, torch.Tensor)}
+        first: Any = next(x for x in self.theirs.values() if isinstance(x, DTensor if team else ShardedDTensor))
+        self.first, outer = first, current_call()
+        self.is_inside = outer is not None or any(isinstance(x, Sharded) for x in self.theirs.values())
+        self.team = outer.team if outer else (team or dtensor.ranks_of(first).team).outside
+        given = (x for x in self.theirs.values() if isinstance(x, DTensor))
+        self.ours: dict[int, Any] = {id(x): self.team.adopt(x) for x in given}
+        self.ranks = self.ours[id(self.first)].ranks
+
+    def is_local(self) -> bool:
+        """Whether each rank can simply call the function on its copies."""
+        operands, name = (self.theirs | self.ours).values(), getattr(self.function, "__name__", "")
+        if self.is_inside or self.written or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
+            return False
+        is_special = self.function in tensor.SPECIAL_FUNCTIONS or self.function is tensor.whole
+        if is_special or name == "__get__" or RANDOM_NAMES.search(name):
+            return False
+        return all(isinstance(x.value, Base) and not is_split(x) for x in self.ours.values())
+
+    def run_locally(self) -> Any:
+        """With no plan, which each new Python number would need. NotImplemented for a view, which needs its base."""
+        held = self.theirs | {key: x.value.base.part.tensor for key, x in self.ours.items()}
+        args, kwargs = self._arguments(held)
+        result = self.function(*args, **kwargs)
+        if result is held.get(id(self.leaves[0]), held):  # as from `contiguous`
+            return self.leaves[0]
+        made = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+        if any(torch_private.share_memory(x, each) for x in made for each in held.values()):
+            return NotImplemented
+
+        def leave(x: torch.Tensor) -> torch.Tensor:
+            is_dense = x.layout == torch.strided and not x.requires_grad
+            return dtensor.from_whole(x, self.ranks, self.first.device_mesh) if is_dense else x
+
+        return pytree.tree_map_only(torch.Tensor, leave, result)
+
+    def run_planned(self) -> Any:
+        if not self.is_inside and any(map(is_split, self.ours.values())):
+            with without_subclass_functions():
+                self.team.compare_operands(self.function, [x for key, x in self.theirs.items() if key not in self.ours])
+        before, self.sends = {key: (x.value, x.value.base.writes) for key, x in self.ours.items()}, self.ranks.sends
+        needs_all = self.is_inside or any(isinstance(x, torch.nn.Parameter) for x in self.written)
+        with self.team.on_any_ranks(not needs_all):
+            result = Sharded.__torch_function__(self.function, (), *self._arguments(self.ours))
+            for key, x in self.ours.items():
+                _write_back(self.theirs[key], x, *before[key])
+            result = pytree.tree_map_only(torch.Tensor, self._leave, result)
+        for key, x in self.ours.items():
+            dtensor.join_history(self.theirs[key], x)
+        return result
+
+    def _arguments(self, swaps: dict[int, Any]) -> Any:
+        return pytree.tree_unflatten([swaps.get(id(x), x) for x in self.leaves], self.structure)
+
+    def _leave(self, x: torch.Tensor) -> torch.Tensor:
+        if (key := next((key for key, each in self.ours.items() if each is x), None)) is not None:
+            return self.theirs[key]
+        if self.is_inside or not isinstance(x, Sharded):
+            return x
+        layout, base, source = x.ranks.read(x.value).layout, x.value.base, self.ours[id(self.first)].value.base
+        base.is_weight |= source.is_weight and self.function.__name__.startswith("new_")
+        # Ranks that compute on the same bits get the same bits, as with plain tensors. So one alone may do that.
+        has_sent = self.ranks.sends != self.sends
+        result = dtensor.hand_out(x, self.first.device_mesh, agree=has_sent and not split_dims(layout))
+        with without_subclass_functions():
+            if base is source and isinstance(self.first, ShardedDTensor) and torch_private.root_of(x) is not x:
+                result._link.root = self.first if self.first._link.root is None else self.first._link.root
+        return result
+
+
+def _is_trained(x: torch.Tensor) -> bool:
+    return isinstance(x, DTensor) and x.is_leaf and x.requires_grad
+
+
+def _write_back(theirs: DTensor, ours: Sharded, value: Value, writes: int) -> None:
+    if isinstance(theirs, ShardedDTensor):
+        dtensor.after_use(theirs, ours, writes)
+    elif ours.value is not value:
+        raise SpmdError(f"{ir.current_line()} changes the shape of a DTensor in place. Assign a new tensor instead.")
+    elif value.base.writes != writes:
+        theirs.copy_(ours.ranks.team.export_like(ours, theirs))
+
+
+def install() -> None:
+    ShardedDTensor.call_function = staticmethod(call_function)
