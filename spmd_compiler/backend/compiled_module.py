@@ -135,7 +135,7 @@ class CompiledModule(torch_private.PassesAsCompiled):
 
 def compiled_module(model: torch.nn.Module, settings: Settings) -> torch.nn.Module:
     model = model._own.model if isinstance(model, CompiledModule) else model
-    compiled = object.__new__(_class_for(type(model), settings.methods))  # type: ignore[arg-type]
+    compiled = object.__new__(_class_for(model, settings.methods))
     _attach(compiled, model, settings)
     return compiled
 
@@ -145,14 +145,15 @@ def _attach(compiled: Any, model: torch.nn.Module, settings: Settings) -> None:
     object.__setattr__(compiled, "_own", _Own(model, settings))
 
 
-@functools.lru_cache(maxsize=256)
-def _class_for(cls: type[torch.nn.Module], methods: tuple[str, ...]) -> Any:
-    """It has the name of `cls`, which libraries write into their files."""
+def _class_for(model: torch.nn.Module, methods: tuple[str, ...]) -> Any:
+    """It has the name of the model's class, which libraries write into their files."""
+    cls = type(model)
 
     def method(name: str) -> property:
         return property(lambda self: self._own.method(name))
 
-    own = (name for name in dir(cls) if inspect.isfunction(inspect.getattr_static(cls, name, None)))
+    own = [name for name in dir(cls) if inspect.isfunction(inspect.getattr_static(cls, name, None))]
+    own += [name for name, value in vars(model).items() if inspect.ismethod(value)]
     names = {name for name in own if not (name.startswith("__") or hasattr(torch.nn.Module, name))}
     names |= set(methods) - {"forward", "__call__"}
     attributes = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}

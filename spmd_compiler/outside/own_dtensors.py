@@ -123,7 +123,8 @@ def _team_for(function: Any, special: Any, tensors: list[torch.Tensor]) -> Team 
     is_mixed = any(not isinstance(x, DTensor) and x.numel() > 1 for x in tensors)
     if special in elementwise.HANDLERS:
         return team if is_mixed else None
-    is_op = special in (None, special_functions.read)
+    is_view = special is special_functions.view_as and tensors[0] is not tensors[-1]
+    is_op = is_view or special in (None, special_functions.read)
     return team if is_op and (is_mixed or any(map(dtensor.is_split, theirs))) else None
 
 

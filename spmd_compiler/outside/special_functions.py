@@ -107,6 +107,12 @@ def _detach_in_place(function: Any, x: ShardedDTensor) -> ShardedDTensor:
     return x
 
 
+def view_as(function: Any, x: torch.Tensor, other: torch.Tensor) -> Any:
+    """Torch finds a leaf's node as the one after that of `x.view_as(x)`."""
+    is_leaf = x is other and x.requires_grad and x.grad_fn is None
+    return function(x, x) if is_leaf and torch.is_grad_enabled() else NotImplemented
+
+
 def _ends(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     """As a call would give them to autograd."""
     outputs = list(listed(outputs))
@@ -300,6 +306,7 @@ def install() -> None:
             Tensor.grad.__set__: _set_grad,
             Tensor.register_hook: _register_hook,
             Tensor.retain_grad: _retain_grad,
+            Tensor.view_as: view_as,
             Tensor.detach_: _detach_in_place,
             Tensor.data.__get__: _get_data,
             Tensor.data.__set__: _set_data,

@@ -98,28 +98,35 @@ def disposable(
         return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
 
     stand_ins = {key: stand_in(x) for key, x in holdings.tensors.items()}
-    with restoring([model, *holdings.modules]), holdings.replaced(stand_ins):
+    with restoring(holdings.modules), holdings.replaced(stand_ins):
         yield copied(inputs, lambda x: stand_ins[id(x)]), stand_ins
 
 
 @contextlib.contextmanager
 def restoring(roots: Sequence[Any]) -> Iterator[None]:
-    """Afterwards, these modules and functions find their attributes, variables and generators as they were.
+    """Afterwards, these modules and other objects are as they were, and so are the global random generators.
 
-    That covers what those hold in turn, as deep as a call looks for tensors. It leaves the values of tensors alone.
+    That covers what they hold in turn, as deep as a call looks for tensors. It leaves the values of tensors alone.
     """
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[]))
-        walk, variables = Walk(lambda x: x), _variables_of(roots)
+        (walk := Walk(lambda x: x))(list(roots), 1)
         for module in (each for each in roots if isinstance(each, torch.nn.Module)):
             for table in (vars(module), *torch_private.tensor_tables(module)):
                 undo.callback(_refill, table, dict(table))
             walk([value for name, value in vars(module).items() if name not in torch_private.MODULE_INTERNALS])
-        for store, value in variables:
-            undo.callback(store, value)
-            walk(value, 1)
         for value in (random, np.random, *(value for value, _ in walk.seen.values())):
             _save(value, undo)
+        yield
+
+
+@contextlib.contextmanager
+def restoring_variables(roots: Sequence[Any]) -> Iterator[None]:
+    """The same for the variables that the code of these modules and functions names."""
+    variables = _variables_of(roots)
+    with restoring([value for _, value in variables]), contextlib.ExitStack() as undo:
+        for store, value in variables:
+            undo.callback(store, value)
         yield
 
 

@@ -86,6 +86,7 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     holdings = stand_ins.Holdings(model, inputs)
     with (
         stand_ins.disposable(model, inputs, fakes=True) as (given, fakes),
+        stand_ins.restoring_variables([model, *holdings.modules]),
         torch_private.without_hooks(holdings.modules) as has_hooks,
     ):
         place_dtensors(team, fakes, list(holdings.tensors.values()))

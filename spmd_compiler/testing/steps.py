@@ -65,7 +65,7 @@ class Step:
             model = copy.deepcopy(model)
         inputs, input_leaves = copy_inputs(self.inputs, wide, self.writes_to_leaves)
         holders = _holders(model, inputs)
-        with _undone(model, holders, wide):
+        with _undone(holders, wide):
             given, state = named("input", inputs, only_tensors=True), _tensors_of(holders)
             before = {name: plain(name, x) for name, x in (given | state).items() if not x.is_meta}
             leaves = {name: input_leaves[id(x)] for name, x in given.items() if id(x) in input_leaves}
@@ -145,11 +145,11 @@ def _buffer_names(holders: dict[str, Any]) -> set[str]:
 
 
 @contextlib.contextmanager
-def _undone(model: Any, holders: dict[str, Any], wide: bool) -> Iterator[None]:
+def _undone(holders: dict[str, Any], wide: bool) -> Iterator[None]:
     """What a function closes over cannot be copied, so it is put back afterwards. So are the generators."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng())
-        undo.enter_context(stand_ins.restoring([model, *(module for _, module in _modules_of(holders))]))
+        undo.enter_context(stand_ins.restoring([*holders.values(), *(module for _, module in _modules_of(holders))]))
         undo.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()
         for x in _tensors_of(holders).values():

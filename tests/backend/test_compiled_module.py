@@ -100,7 +100,7 @@ def test_a_sequential_is_a_sequence():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
 def test_a_copy_is_compiled_and_has_its_own_weights(duplicate):
     twin = duplicate(compiled := spmd_compiler.compile(Cell(), compile_after=4))
-    assert type(twin) is type(compiled) and twin.layer is not compiled.layer
+    assert isinstance(twin, torch._dynamo.OptimizedModule) and twin.layer is not compiled.layer
     assert torch.equal(twin(x := torch.randn(3, 2)), compiled(x))
 
 

@@ -30,12 +30,13 @@ def test_only_ops_that_may_round_to_tf32_get_its_rate():
         assert 30e12 < rate < 67e12
     assert convolution_rate(torch.float32) == pytest.approx(250e12, rel=0.05)
     assert product_rate(torch.bfloat16) == pytest.approx(500e12, rel=0.05)
-    try:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = True, False
-        assert product_rate(torch.float32) == pytest.approx(250e12, rel=0.05)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert convolution_rate(torch.float32) < 67e12
+    try:
+        torch.backends.cuda.matmul.allow_tf32 = True
+        assert product_rate(torch.float32) == pytest.approx(250e12, rel=0.05)
     finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def plan_of_convolutions(side, machine="h100", **options):

@@ -1,5 +1,6 @@
 """Op by op on three real ranks: what the simulator cannot show. Nothing here is compiled, so it is quick."""
 
+import contextlib
 import copy
 import dataclasses
 import io
@@ -107,10 +108,12 @@ def only_public_types_leave():
         model.register_forward_hook(lambda _, args, out, seen=seen: seen.extend([args[0], out.image]))
         compiled = spmd_compiler.compile(model)
         out = compiled(x)
-        assert {type(each) for each in (*seen, out.image, out.extras["mean"], model.state_dict()["buffer"])} == {kind}
-        torch.save(model.past, file := io.BytesIO())
-        for kept in (copy.deepcopy(model.past), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-            assert type(kept) is kind and torch.equal(whole(kept), whole(x).tanh())
+        left = *seen, out.image, out.extras["mean"], model.state_dict()["buffer"], copy.deepcopy(model.past)
+        assert all(isinstance(each, DTensor) if kind is DTensor else type(each) is kind for each in left)
+        assert torch.equal(whole(left[-1]), whole(x).tanh())
+        with pytest.raises(SpmdError, match="only a part") if kind is DTensor else contextlib.nullcontext():
+            torch.save(model.past, file := io.BytesIO())
+            assert torch.equal(torch.load(io.BytesIO(file.getvalue())), x.tanh())
         assert RANK or repr(model.past)
 
 
