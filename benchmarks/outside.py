@@ -8,7 +8,6 @@ It needs the `recipes` extra.
 
 import argparse
 import functools
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +23,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 import spmd_compiler
 
 CLASSES, VOLUME = 14, (256, 64, 64)
-STEPS = 15
+STEPS = 100
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "SGD with momentum": functools.partial(torch.optim.SGD, momentum=0.9),
     "Adam": torch.optim.Adam,
@@ -73,7 +72,7 @@ def loss_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:
 
 
 def step_times(weights: list[nn.Parameter]) -> list[float]:
-    """In ms, of clipping and of each optimizer."""
+    """The least, in ms, of clipping and of each optimizer."""
     for x in weights:
         x.grad = torch.ones_like(x)
     steps = [functools.partial(nn.utils.clip_grad_norm_, weights, 1.0)]
@@ -85,7 +84,7 @@ def step_times(weights: list[nn.Parameter]) -> list[float]:
         step()
         return time.perf_counter() - before
 
-    return [1e3 * largest(statistics.median(seconds(step) for _ in range(STEPS))) for step in steps]
+    return [1e3 * largest(min(seconds(step) for _ in range(STEPS))) for step in steps]
 
 
 def optimizer_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:

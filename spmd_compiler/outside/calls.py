@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,15 +12,15 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir, torch_private
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.graphs import current_call
-from spmd_compiler.eager.ranks import Team
+from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.tensor import Sharded, untraced
-from spmd_compiler.eager.values import Base, Value
+from spmd_compiler.eager.values import Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split
 from spmd_compiler.planner.inputs import RANDOM_NAMES
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import pytree, without_subclass_functions
+from spmd_compiler.torch_private import local_of, pytree, without_subclass_functions
 
 # Each takes the function and then its arguments. With NotImplemented, it leaves the call to `run`.
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -54,23 +55,29 @@ class _Call:
         self.first, outer = first, current_call()
         self.is_inside = outer is not None or any(isinstance(x, Sharded) for x in self.theirs.values())
         self.team = outer.team if outer else (team or dtensor.ranks_of(first).team).outside
-        given = (x for x in self.theirs.values() if isinstance(x, DTensor))
-        self.ours: dict[int, Any] = {id(x): self.team.adopt(x) for x in given}
-        self.ranks = self.ours[id(self.first)].ranks
+
+    @functools.cached_property
+    def ours(self) -> dict[int, Any]:
+        with without_subclass_functions():
+            return {key: self.team.adopt(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
+
+    @functools.cached_property
+    def ranks(self) -> Ranks:
+        return self.team.ranks_on(tuple(self.first.device_mesh.shape))
 
     def is_local(self) -> bool:
         """Whether each rank can simply call the function on its copies."""
-        operands, name = (self.theirs | self.ours).values(), getattr(self.function, "__name__", "")
-        if self.is_inside or self.written or (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
+        operands, name = self.theirs.values(), getattr(self.function, "__name__", "")
+        if self.is_inside or self.written or (torch.is_grad_enabled() and any(map(dtensor.is_tracked, operands))):
             return False
         is_special = self.function in tensor.SPECIAL_FUNCTIONS or self.function is tensor.whole
         if is_special or name == "__get__" or RANDOM_NAMES.search(name):
             return False
-        return all(isinstance(x.value, Base) and not is_split(x) for x in self.ours.values())
+        return not any(is_split(x) or (type(x) is ShardedDTensor and dtensor.place_of(x) is None) for x in operands)
 
     def run_locally(self) -> Any:
         """With no plan, which each new Python number would need. NotImplemented for a view, which needs its base."""
-        held = self.theirs | {key: x.value.base.part.tensor for key, x in self.ours.items()}
+        held = self.theirs | {key: local_of(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
         args, kwargs = self._arguments(held)
         result = self.function(*args, **kwargs)
         if result is held.get(id(self.leaves[0]), held):  # as from `contiguous`

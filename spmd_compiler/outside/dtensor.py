@@ -7,6 +7,8 @@ that far: it detaches, and adds gradients that lie alike.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -35,6 +37,8 @@ METADATA = {
     *(getattr(Tensor, name) for name in _METHODS.split()),
     *(torch.is_complex, torch.is_floating_point, torch.numel),
 }
+_GRAD = Tensor.grad
+_numbers = itertools.count(1)
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +47,7 @@ class Link:
 
     value: Value
     tensor: Sharded | None = None  # made when an op first needs it
+    place: int | None = None  # the same for all that lie alike, once `place_of` has been asked
     root: ShardedDTensor | None = None  # of which this is a view
     writes: int = 0  # of the base, when the local tensor was taken
     counts_writes: bool = False  # whether the DTensor has one version counter with its local tensor
@@ -67,6 +72,23 @@ class _LinkAttribute:
 class ShardedDTensor(DTensor):
     _link: Link = _LinkAttribute()  # type: ignore[assignment]
     call_function: ClassVar[Callable[..., Any]]  # that of calls.py
+
+    # An optimizer asks these of every weight, and the way through `__torch_function__` takes three times as long.
+    is_sparse = False
+
+    @property
+    @torch_private.never_a_frame
+    def grad(self) -> Any:
+        if self._link.history is None:
+            with without_subclass_functions():
+                if self.is_leaf and type(grad := _GRAD.__get__(self)) is not DTensor:
+                    return grad
+        return _GRAD.__get__(self)
+
+    @grad.setter
+    @torch_private.never_a_frame
+    def grad(self, grad: torch.Tensor | None) -> None:
+        _GRAD.__set__(self, grad)
 
     @classmethod
     @torch_private.never_a_frame
@@ -186,8 +208,37 @@ def is_split(x: Any) -> bool:
     return isinstance(x, DTensor) and not all(each.is_replicate() for each in x.placements)
 
 
+def is_tracked(x: torch.Tensor) -> bool:
+    """Whether it requires grad, as far as autograd is concerned."""
+    ours = x._link.tensor if type(x) is ShardedDTensor else None
+    return x.requires_grad or (ours is not None and ours.requires_grad)
+
+
 def layout_of(x: ShardedDTensor) -> Layout:
     return edge_layout(x.shape, dtensors.split_dims_of(x), tuple(x.device_mesh.shape))
+
+
+def place_of(x: Any) -> int | None:
+    """A number for its mesh, layout, shape and strides. None for a view, and for any other type."""
+    if type(x) is not ShardedDTensor:
+        return None
+    if (link := x._link).place is None and type(base := link.value) is Base:
+        link.place = _number_for(x.device_mesh, x.placements, *base.geometry[:2])
+    return link.place
+
+
+def places_of(tensors: Sequence[Any]) -> list[int | None]:
+    """The same for many, which have mostly been asked before."""
+    try:
+        places = [x._link.place for x in tensors]
+    except AttributeError:
+        places = [None]
+    return list(map(place_of, tensors)) if None in places else places
+
+
+@functools.lru_cache(maxsize=4096)
+def _number_for(*_: Any) -> int:
+    return next(_numbers)
 
 
 def ranks_of(x: ShardedDTensor) -> Ranks:
@@ -238,9 +289,11 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
 def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     """A new tensor that lies as `x` does."""
     result, base = torch_private.dtensor_like(x, local), x._link.value.base
-    geometry = Geometry(*base.geometry[:3], local.dtype, local.device)
-    part = Part(local, base.part.layout, agreed=True)
-    result._link = Link(Base(geometry, part, base.ranks, is_shared=True, is_weight=base.is_weight))
+    geometry, part = base.geometry, Part(local, base.part.layout, True)
+    if local.dtype != geometry.dtype or local.device != geometry.device:
+        geometry = Geometry(*geometry[:3], local.dtype, local.device)
+    value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight)
+    result.__dict__["_link"] = Link(value, None, x._link.place)
     return result
 
 
@@ -318,7 +371,7 @@ def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
 def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
     link = x._link
     torch_private.set_dtensor_data(x, data)
-    link.value, link.writes, link.counts_writes = data._link.value, data._link.writes, False
+    link.value, link.writes, link.place, link.counts_writes = data._link.value, data._link.writes, None, False
     if link.tensor is not None and not link.tensor.requires_grad and link.tensor.value is not link.value:
         link.tensor, link.version = None, 0
     elif link.tensor is not None:

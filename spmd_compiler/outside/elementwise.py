@@ -17,15 +17,16 @@ from spmd_compiler.eager.graphs import current_call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.outside import calls, dtensor
-from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, ranks_of
+from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, places_of, ranks_of
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
-from spmd_compiler.torch_private import local_of
+from spmd_compiler.torch_private import local_of, locals_of
 
 NAMES = (
     "add sub mul div neg abs sign sqrt rsqrt reciprocal pow square lerp addcmul addcdiv maximum minimum clamp "
     "clamp_min clamp_max nan_to_num isfinite isnan zero fill copy clone zeros_like ones_like empty_like full_like"
 )
 OPERATORS = "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow neg"
+CONVERSIONS = "to cpu cuda float double half bfloat16"
 FUSED_OPTIMIZERS = ["adam", "adamw", "sgd", "adagrad"]
 _KEEPING_STRIDES = (None, torch.preserve_format)
 _WRITING: set[Any] = set()
@@ -34,7 +35,7 @@ _WRITING: set[Any] = set()
 def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
     """What this rank needs of `x` for its part of a result that lies as `lead` does, if it holds that."""
     if isinstance(x, ShardedDTensor):
-        if type(x._link.value) is not Base or (torch.is_grad_enabled() and _is_tracked(x)):
+        if type(x._link.value) is not Base or (torch.is_grad_enabled() and is_tracked(x)):
             return None
     elif isinstance(x, Sharded) or (x.requires_grad and torch.is_grad_enabled()):
         return None
@@ -54,24 +55,27 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
     return base.ranks.cut_out(x, base.part.layout)
 
 
-def _is_tracked(x: ShardedDTensor) -> bool:
-    return x.requires_grad or (x._link.tensor is not None and x._link.tensor.requires_grad)
-
-
 def _lead(row: Sequence[Any], writes: bool) -> ShardedDTensor | None:
     """The operand that the result lies as."""
     lead = row[0] if writes or isinstance(row[0], ShardedDTensor) else next(filter(is_split, row), None)
     return lead if isinstance(lead, ShardedDTensor) and type(lead._link.value) is Base else None
 
 
-def _note_write(x: Any) -> None:
-    if isinstance(x, DTensor):
-        increment_version(x)
-    if isinstance(x, ShardedDTensor):
-        base = x._link.value.base
-        base.writes += 1
-        if isinstance(x, torch.nn.Parameter):
-            base.ranks.team.note_step()
+def _note_writes(tensors: Sequence[Any]) -> None:
+    ours = [x for x in tensors if type(x) is ShardedDTensor]
+    increment_version(ours if len(ours) == len(tensors) else [x for x in tensors if isinstance(x, DTensor)])
+    for x in ours:
+        x._link.value.base.writes += 1
+    if ours and isinstance(ours[0], torch.nn.Parameter):
+        ranks_of(ours[0]).team.note_step()
+
+
+def _parts(tensors: Sequence[Any], leads: Sequence[Any], places: list[int | None]) -> list[Any] | None:
+    """As `_part` for each. An optimizer's lists take the short way."""
+    if not torch.is_grad_enabled() and places_of(tensors) == places:
+        return locals_of(tensors)
+    parts = list(map(_part, tensors, leads))
+    return None if any(each is None for each in parts) else parts
 
 
 def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +91,7 @@ def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         parts.append(x)
     result = function(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :])))
     if writes:
-        _note_write(lead)
+        _note_writes([lead])
         return lead
     return result if result is NotImplemented else dtensor.like(lead, result)
 
@@ -104,13 +108,16 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A fused optimizer also writes its later lists, and takes empty ones."""
     name, writes = function.__name__, function in _WRITING
     lists = {at: x for at, x in enumerate(args) if type(x) in (list, tuple) and x and torch.is_tensor(x[0])}
-    leads: list[Any] = [_lead(row, writes) for row in zip(*lists.values(), strict=True)]
+    leads: Any = next(iter(lists.values()))
+    if None in (places := places_of(leads)):
+        leads = [_lead(row, writes) for row in zip(*lists.values())]
+        places = places_of(leads)
     given: list[Any] = [*args, *kwargs.values()]
-    can_run = not (any(lead is None for lead in leads) or current_call())
+    can_run = None not in places and len(set(map(len, lists.values()))) == 1 and not current_call()
     for at, x in enumerate(given if can_run else ()):
         if at in lists:
-            given[at] = list(map(_part, x, leads))
-            can_run &= not any(each is None for each in given[at])
+            given[at] = _parts(x, leads, places)
+            can_run &= given[at] is not None
         elif isinstance(x, DTensor):
             given[at] = tensor.whole(ranks_of(leads[0]).team.adopt(x))
     if not can_run:
@@ -122,8 +129,7 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not writes:
         return type(results)(map(dtensor.like, leads, results))
     for written in lists.values() if name.startswith("_fused_") else args[:1]:
-        for x in written:
-            _note_write(x)
+        _note_writes(written)
     return args[0] if results is not None else None
 
 
@@ -132,7 +138,7 @@ def _own_copies(lists: dict[int, Any], given: list[Any], leads: list[Any]) -> li
     found = []
     for at, tensors in lists.items():
         for row, (x, lead) in enumerate(zip(tensors, leads)):
-            if x.ndim and not isinstance(x, DTensor) and is_split(lead):
+            if not isinstance(x, DTensor) and x.ndim and is_split(lead):
                 given[at][row] = torch.empty_like(local_of(lead), dtype=x.dtype).copy_(given[at][row])
                 found.append((x, dtensor.like(lead, given[at][row])))
     return found
@@ -158,37 +164,53 @@ def _combined(values: torch.Tensor, like: ShardedDTensor, layout: Layout, op: st
 
 
 def _are_local(tensors: Sequence[Any]) -> bool:
-    return all(isinstance(x, ShardedDTensor) and _part(x, x) is not None for x in tensors)
+    return None not in places_of(tensors) and not (torch.is_grad_enabled() and any(map(is_tracked, tensors)))
 
 
 def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
     """One message for all tensors that are split along the same axes."""
     if not (_are_local(tensors) and ord > 0 and ranks_of(tensors[0]).holds_parts):
         return _by_rows(function, (tensors, ord), {"dtype": dtype})
-    parts = [part if (part := local_of(x)).numel() else part.new_zeros(1) for x in tensors]
-    norms, groups = list(function(parts, ord, dtype=dtype)), defaultdict(list)
-    for at, x in enumerate(tensors):
-        if is_split(x):
-            groups[x.device_mesh, tuple(each.is_shard() for each in x.placements), x.dtype, x.device].append(at)
-    for positions in groups.values():
-        first, own = tensors[positions[0]], torch.stack([norms[at] for at in positions])
-        if ord == math.inf:  # a backend's maximum may drop a NaN
-            both = _combined(torch.stack([own, own.isnan().to(own)]), first, dtensor.layout_of(first), "max")
-            total = both[0].masked_fill(both[1] > 0, math.nan)
-        else:
-            total = _combined(own.double() ** ord, first, dtensor.layout_of(first), "sum") ** (1 / ord)
-        for at, norm in zip(positions, total.to(own).unbind()):
-            norms[at] = norm
-    return tuple(dtensor.from_whole(norm, ranks_of(x), x.device_mesh) for norm, x in zip(norms, tensors))
+    parts = [part if part.numel() else part.new_zeros(1) for part in locals_of(tensors)]
+    norms, alike, groups = list(function(parts, ord, dtype=dtype)), defaultdict(list), defaultdict(list)
+    for at, place in enumerate(places_of(tensors)):
+        alike[place, parts[at].dtype, parts[at].device].append(at)
+    for (_, kind, device), positions in alike.items():
+        x = tensors[positions[0]]
+        groups[x.device_mesh, tuple(each.is_shard() for each in x.placements), kind, device] += positions
+    for (mesh, axes, *_), positions in groups.items():
+        first, own = tensors[positions[0]], [norms[at] for at in positions]
+        own = _norms_over_ranks(torch.stack(own), first, ord).unbind() if any(axes) else own  # type: ignore[assignment]
+        dtensor.place_of(lead := dtensor.from_whole(own[0], ranks_of(first), mesh))
+        for at, norm in zip(positions, own):
+            norms[at] = dtensor.like(lead, norm)
+    return tuple(norms)
+
+
+def _norms_over_ranks(own: torch.Tensor, like: ShardedDTensor, ord: float) -> torch.Tensor:
+    if ord != math.inf:
+        return (_combined(own.double() ** ord, like, dtensor.layout_of(like), "sum") ** (1 / ord)).to(own)
+    both = _combined(torch.stack([own, own.isnan().to(own)]), like, dtensor.layout_of(like), "max")
+    return both[0].masked_fill(both[1] > 0, math.nan)  # a backend's maximum may drop a NaN
 
 
 def _unscale(function: Any, grads: Sequence[Any], found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
     """For `GradScaler`. All ranks must skip a step if one has found an overflow."""
     function([local_of(x) if isinstance(x, DTensor) else x for x in grads], found_inf, inverse_scale)
-    for x in grads:
-        _note_write(x)
+    _note_writes(grads)
     for x in {x.device_mesh: x for x in grads if isinstance(x, ShardedDTensor) and is_split(x)}.values():
         found_inf.copy_(_combined(found_inf, x, (None,) * x.device_mesh.ndim, "max"))  # type: ignore[arg-type]
+
+
+def _convert(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`to` and its like, with no other tensor and no new memory format."""
+    if len(args) == 1 and not kwargs and type(args[0]) is torch.device and args[0] == x.device:
+        return x
+    has_more = any(map(torch.is_tensor, args)) or kwargs.get("memory_format") not in _KEEPING_STRIDES
+    if has_more or not _are_local([x]) or current_call():
+        return NotImplemented
+    local = function(local_of(x), *args, **kwargs)
+    return x if local is local_of(x) else dtensor.like(x, local)
 
 
 HANDLERS = _single, _new
@@ -209,6 +231,8 @@ def install() -> None:
         add(torch.Tensor, f"__{name}__", _single)
     for name in ("empty", "zeros", "ones"):
         add(torch.Tensor, f"new_{name}", _new)
+    for name in CONVERSIONS.split():
+        add(torch.Tensor, name, _convert)
     for name in FUSED_OPTIMIZERS:
         add(torch, f"_fused_{name}_", _foreach)
     add(torch, "_foreach_norm", _norms)

@@ -89,12 +89,20 @@ def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
 
 @torch_private.never_a_frame
 def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if function in dtensor.METADATA or function in _LEFT_TO_TORCH:
+    if len(types) > 1 and any(issubclass(kind, Sharded) for kind in types):
+        return NotImplemented
+    if _is_left_to_torch(function):
         with without_subclass_functions():
             return function(*args, **kwargs or {})
-    if any(issubclass(kind, Sharded) for kind in types):
-        return NotImplemented
     return _call(function, args, kwargs or {})
+
+
+@functools.lru_cache(maxsize=4096)
+@torch_private.never_a_frame
+def _is_left_to_torch(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    is_for_lists = name.startswith(("_foreach_", "_fused_", "_amp_"))
+    return function in dtensor.METADATA or function in _LEFT_TO_TORCH or name in ("__get__", "__set__") or is_for_lists
 
 
 @untraced
@@ -104,20 +112,17 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if special in special_functions.DIFFERENTIATING:
             return special(function, *args, **kwargs)
         tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
-        if (team := _team_for(function, special, tensors)) is None:
+        if (team := _team_for(special, tensors)) is None:
             return function(*args, **kwargs)
     if special is special_functions.read:
         return special_functions.read_whole(function, args, kwargs, team)
     return calls.run(function, args, kwargs, team=team)
 
 
-def _team_for(function: Any, special: Any, tensors: list[torch.Tensor]) -> Team | None:
+def _team_for(special: Any, tensors: list[torch.Tensor]) -> Team | None:
     """None if DTensor's own rules are to run it."""
     theirs = [x for x in tensors if isinstance(x, DTensor)]
-    name = getattr(function, "__name__", "__get__")
-    if not theirs or name in ("__get__", "__set__") or name.startswith(("_foreach_", "_fused_", "_amp_")):
-        return None
-    team = _teams.get(theirs[0].device_mesh)
+    team = _teams.get(theirs[0].device_mesh) if theirs else None
     if team is None or not team.is_current or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):
         return None
     is_mixed = any(not isinstance(x, DTensor) and x.numel() > 1 for x in tensors)

@@ -37,13 +37,17 @@ def new_dtensor(
 
 def dtensor_like(like: T, local: torch.Tensor) -> T:
     spec = like._spec
-    if local.dtype != like.dtype:
+    if local.dtype != like._local_tensor.dtype:
         return new_dtensor(type(like), local, spec.mesh, spec.placements, spec.shape, spec.stride)
     return DTensor.__new__(type(like), local, spec, requires_grad=False)  # type: ignore[return-value]
 
 
 def local_of(x: DTensor) -> torch.Tensor:
     return x._local_tensor
+
+
+def locals_of(tensors: Sequence[DTensor]) -> list[torch.Tensor]:
+    return [x._local_tensor for x in tensors]
 
 
 def set_local(x: DTensor, local: torch.Tensor) -> None:
