@@ -281,7 +281,8 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
             if not any(each.is_partial() for each in x.placements):
                 torch_private.set_local(x, base.part.tensor.detach())
                 x.__class__, ours.origin = ShardedDTensor, None
-                x._link = Link(base, ours, None, base.writes, True, version_of(ours))  # type: ignore[attr-defined]
+                link = Link(base, ours, writes=base.writes, counts_writes=True, version=version_of(ours))
+                x._link = link  # type: ignore[attr-defined]
                 update(x)  # type: ignore[arg-type]
                 base.watch(x)
 
@@ -293,7 +294,7 @@ def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     if local.dtype != geometry.dtype or local.device != geometry.device:
         geometry = Geometry(*geometry[:3], local.dtype, local.device)
     value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight)
-    result.__dict__["_link"] = Link(value, None, x._link.place)
+    result.__dict__["_link"] = Link(value, place=x._link.place)
     return result
 
 

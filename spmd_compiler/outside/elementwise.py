@@ -172,7 +172,8 @@ def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.d
     if not (_are_local(tensors) and ord > 0 and ranks_of(tensors[0]).holds_parts):
         return _by_rows(function, (tensors, ord), {"dtype": dtype})
     parts = [part if part.numel() else part.new_zeros(1) for part in locals_of(tensors)]
-    norms, alike, groups = list(function(parts, ord, dtype=dtype)), defaultdict(list), defaultdict(list)
+    norms, alike = list(function(parts, ord, dtype=dtype)), defaultdict(list)
+    groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for at, place in enumerate(places_of(tensors)):
         alike[place, parts[at].dtype, parts[at].device].append(at)
     for (_, kind, device), positions in alike.items():

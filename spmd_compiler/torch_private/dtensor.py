@@ -95,7 +95,7 @@ def give_dtensor_a_function(function: Callable[..., Any]) -> None:
     DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten.eq.Tensor] = _equal
 
 
-def _equal(_: Any, args: Any, __: Any) -> torch.Tensor:
+def _equal(op_call: Any, args: Any, kwargs: Any) -> torch.Tensor:
     """`==` offers itself to its left operand's `__torch_function__` alone, and `!=` to both."""
     with with_subclass_functions(), with_default_keys():
         return ~(args[0] != args[1])
