@@ -39,9 +39,9 @@ def largest(number: float) -> float:
 
 def loss_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:
     from monai.losses import DiceCELoss
-    from monai.networks.nets import BasicUNet, UNet
+    from monai.networks.nets import UNet
 
-    yield "model", "loss", "inside, MiB", "outside, MiB", "ratio"
+    yield "loss", "inside, MiB", "outside, MiB", "ratio"
     torch.manual_seed(0)
     volumes = torch.randn(1, 1, *VOLUME), torch.randint(CLASSES, (1, 1, *VOLUME))
     image, labels = (distribute_tensor(x, mesh, [Shard(2)]) for x in volumes)
@@ -50,7 +50,10 @@ def loss_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:
         "DiceCELoss": DiceCELoss(to_onehot_y=True, softmax=True),
     }
 
-    def peak(net: nn.Module, loss: Callable[[], torch.Tensor]) -> float:
+    net = UNet(3, 1, CLASSES, (16, 32, 64), (2, 2), num_res_units=2)
+    model = spmd_compiler.compile(net, strict=True)
+
+    def peak(loss: Callable[[], torch.Tensor]) -> float:
         def step() -> None:
             loss().backward()
             net.zero_grad()
@@ -58,17 +61,12 @@ def loss_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:
         step()
         return largest(observe(step, [image, labels, *net.parameters()])["peak"]) / 2**20
 
-    def row(net: nn.Module, model: Callable[..., Any], name: str) -> tuple[Any, ...]:
-        whole = spmd_compiler.compile(lambda image, labels: criteria[name](net(image), labels), strict=True)
-        inside = peak(net, lambda: whole(image, labels))
-        outside = peak(net, lambda: criteria[name](model(image), labels))
-        return type(net).__name__, name, inside, outside, outside / inside
+    def row(name: str) -> tuple[Any, ...]:
+        with_loss = spmd_compiler.compile(lambda image, labels: criteria[name](net(image), labels), strict=True)
+        inside, outside = peak(lambda: with_loss(image, labels)), peak(lambda: criteria[name](model(image), labels))
+        return name, inside, outside, outside / inside
 
-    for net in (
-        BasicUNet(3, 1, CLASSES, (16, 16, 32, 32, 64, 16)),
-        UNet(3, 1, CLASSES, (16, 32, 64), (2, 2), num_res_units=2),
-    ):
-        yield from map(functools.partial(row, net, spmd_compiler.compile(net, strict=True)), criteria)
+    yield from map(row, criteria)
 
 
 def step_times(weights: list[nn.Parameter]) -> list[float]:

@@ -47,7 +47,7 @@ from spmd_compiler.ir.records import (
     note,
     set_recomputed,
 )
-from spmd_compiler.ir.source_lines import current_line, module_path, source_line, users_line
+from spmd_compiler.ir.source_lines import current_line, is_users_file, module_path, source_line, users_line
 from spmd_compiler.torch_private import set_value, value_of
 
 __all__ = [
@@ -75,6 +75,7 @@ __all__ = [
     "is_backward",
     "is_op",
     "is_tensor",
+    "is_users_file",
     "layout_of",
     "map_arguments",
     "module_path",

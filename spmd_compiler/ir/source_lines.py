@@ -29,7 +29,7 @@ def _users_line(stack_trace: str) -> str:
 
 def users_line(frames: Iterable[tuple[str, object]]) -> str:
     """The innermost of these files and lines, outermost first, that is neither torch's nor ours."""
-    return next((f"{file}:{line}" for file, line in reversed(list(frames)) if _is_users(file)), "")
+    return next((f"{file}:{line}" for file, line in reversed(list(frames)) if is_users_file(file)), "")
 
 
 def current_line() -> str:
@@ -39,7 +39,7 @@ def current_line() -> str:
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     is_plumbing = file.startswith("<eval_with_key>") or file == contextlib.__file__
     return not (is_plumbing or Path(file).is_relative_to(Path(torch.__file__).parent) or package.is_ours(file))
 

@@ -19,7 +19,7 @@ from spmd_compiler.eager import tensor
 from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.tensor import Sharded, listed, untraced, whole
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
-from spmd_compiler.outside import calls, dtensor, elementwise, special_functions
+from spmd_compiler.outside import calls, dtensor, elementwise, losses, special_functions
 from spmd_compiler.runtime import dtensors
 from spmd_compiler.torch_private import without_subclass_functions
 
@@ -41,6 +41,7 @@ def _install() -> None:
     torch_private.give_dtensor_a_function(_torch_function)
     torch_private.leave_to_eager_mode(dtensor.ShardedDTensor)
     torch_private.around_torchscript(_call_script)
+    torch_private.around_losses(losses.call_loss)
     torch_private.before_setting_data(_whole_for_plain)
     for table in (calls.SPECIAL_FUNCTIONS, tensor.SPECIAL_FUNCTIONS):  # which know `data` by its old descriptor
         for name in ("__get__", "__set__"):

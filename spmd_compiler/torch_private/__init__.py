@@ -42,6 +42,7 @@ from spmd_compiler.torch_private.distributed import (
 from spmd_compiler.torch_private.dtensor import (
     allow_foreach,
     around_coalesced_broadcasts,
+    around_losses,
     around_torchscript,
     dtensor_like,
     give_dtensor_a_function,
@@ -231,6 +232,7 @@ __all__ = [
     "argument_names",
     "around_backward",
     "around_coalesced_broadcasts",
+    "around_losses",
     "around_torchscript",
     "as_at_top_level",
     "as_overload",

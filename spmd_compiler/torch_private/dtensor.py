@@ -122,6 +122,16 @@ def around_torchscript(wrapper: Callable[..., Any]) -> None:
     patch(torch._C.ScriptMethod)
 
 
+def around_losses(wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets each eager call of a loss module, its arguments and its keywords. Dynamo passes this attribute by."""
+
+    @never_a_frame
+    def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self._call_impl, args, kwargs)
+
+    torch.nn.modules.loss._Loss._compiled_call_impl = call
+
+
 def never_a_frame(function: F) -> F:
     """Dynamo starts no graph in it. Unlike `torch.compiler.disable`, this costs nothing in a call."""
     torch._dynamo.eval_frame.skip_code(function.__code__)

@@ -118,6 +118,38 @@ def a_users_own_dtensors_follow_our_rules():
     equals_eager(script)
 
 
+class OneHotLoss(nn.L1Loss):
+    def __init__(self, features=lambda y: y):
+        super().__init__()
+        self.features = features
+
+    def forward(self, y, labels):
+        self.hot = torch.zeros(size=list(y.shape), device=labels.device).scatter_(1, labels, 1)
+        self.weights = torch.ones(3, 1, 1)
+        return super().forward(self.features(y) * self.weights, self.hot) + whole(y).mean()
+
+
+def losses_make_their_tensors_in_parts(**options):
+    def script(call, model, place):
+        criterion = OneHotLoss(torch.sin if call is model else spmd_compiler.compile(lambda y: y.sin(), **options))
+        loss = criterion(call(place(image())), place(image(1, (2, 3, 6, 23)).argmax(1, keepdim=True)))
+        loss.backward()
+        return loss, criterion.hot, criterion.weights, torch.zeros(2, 3, 6, 23)
+
+    _, hot, *plain = equals_eager(script)
+    assert hot.placements == (Shard(3),) and {type(x) for x in plain} == {torch.Tensor}
+
+
+@scenario
+def losses_make_their_tensors_in_parts_op_by_op():
+    losses_make_their_tensors_in_parts(**OP_BY_OP)
+
+
+@scenario.slow
+def losses_make_their_tensors_in_parts_around_a_graph():
+    losses_make_their_tensors_in_parts(compile_after=0)
+
+
 @scenario
 def values_are_read():
     def script(call, _, place):
