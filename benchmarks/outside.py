@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 import spmd_compiler
 
 CLASSES, VOLUME = 14, (256, 64, 64)
-STEPS = 100
+STEPS = 300
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "SGD with momentum": functools.partial(torch.optim.SGD, momentum=0.9),
     "Adam": torch.optim.Adam,
@@ -82,7 +82,8 @@ def step_times(weights: list[nn.Parameter]) -> list[float]:
         step()
         return time.perf_counter() - before
 
-    return [1e3 * largest(min(seconds(step) for _ in range(STEPS))) for step in steps]
+    rounds = [[seconds(step) for step in steps] for _ in range(STEPS)]  # in turn, as the machine's speed drifts
+    return [1e3 * largest(min(times)) for times in zip(*rounds)]
 
 
 def optimizer_rows(mesh: DeviceMesh) -> Iterator[tuple[Any, ...]]:

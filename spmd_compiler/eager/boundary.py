@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -16,26 +14,17 @@ from torch.nn import Parameter
 
 from spmd_compiler import torch_private
 from spmd_compiler.eager import graphs, sequences, special_functions, tensor, tensor_types
+from spmd_compiler.eager.exports import Entry, Exports, is_plain_tensor
 from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.ranks import Team
-from spmd_compiler.eager.sharing import common_sources
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Base, Value
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.planner.inputs import LARGE, check_shard
+from spmd_compiler.planner.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
 from spmd_compiler.sharding.placements import split_dims
 
 special_functions.install()
-
-
-class _Entry(NamedTuple):
-    theirs: torch.Tensor
-    ours: Sharded
-    value: Value  # of `ours`, at the start
-    writes: int  # of its base, at the start
-    version: int  # of `theirs`
 
 
 class Boundary:
@@ -52,12 +41,9 @@ class Boundary:
         data = (x for x in self.tensors if x.ndim)
         self.main = max(data, key=lambda x: (not isinstance(x, Parameter), x.numel()), default=None)
         self.split_parameters: list[tuple[dict[str, Any], str]] = []  # where modules keep them
-        self._entered: dict[int, _Entry] = {}  # by the id of the user's tensor
+        self._entered: dict[int, Entry] = {}  # by the id of the user's tensor
         self._originals: dict[int, torch.Tensor] = {}  # by the id of ours
-        self._sources: dict[Base, Value] = {}  # of results that share memory, the view that leads to them all
-        self._wholes: dict[Base, torch.Tensor] = {}  # those views as plain tensors
         self.gathered: list[torch.Tensor] = []  # the results that have become plain
-        self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
     def run(self, call: graphs.Call, function: Callable[..., Any], op_by_op: bool) -> Any:
         """`function` takes the arguments, and ends with whatever the ranks must do before they part."""
@@ -140,7 +126,7 @@ class Boundary:
         if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):  # else `ours` is what autograd knows
             ours.origin, ours.writes_at_origin = theirs, base.writes
         base.is_weight |= isinstance(theirs, Parameter)
-        self._entered[id(theirs)] = _Entry(theirs, ours, ours.value, base.writes, torch_private.version_of(theirs))
+        self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, torch_private.version_of(theirs))
         self._originals[id(ours)] = theirs
 
     def _original(self, x: torch.Tensor) -> torch.Tensor:
@@ -151,7 +137,7 @@ class Boundary:
             is_replaced = ours.value is not value
             if not (is_replaced and ours.origin is not None) and self.team.after_use(theirs, ours, writes):
                 continue
-            is_plain, is_written = _is_plain(theirs), value.base.writes != writes
+            is_plain, is_written = is_plain_tensor(theirs), value.base.writes != writes
             is_shared = is_plain and is_written and self._has_alias(theirs)
             if is_shared or torch_private.version_of(theirs) != version:
                 raise SpmdError(
@@ -178,7 +164,7 @@ class Boundary:
                 theirs.data = tensor.whole(ours.detach())
 
     def _has_alias(self, x: torch.Tensor) -> bool:
-        others = (each for each in self.tensors if each is not x and _is_plain(each))
+        others = (each for each in self.tensors if each is not x and is_plain_tensor(each))
         return torch_private.storage_id(x) in map(torch_private.storage_id, others)
 
     def _leave(self, outputs: Any) -> Any:
@@ -189,16 +175,21 @@ class Boundary:
             return found.setdefault(id(x), x) if isinstance(x, Sharded) else x
 
         seen = self._sweep(*[functools.partial(note, state)] * 2).seen
-        for change in (functools.partial(note, returned), self._output):
+
+        def walk_outputs(change: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
             walk = Walk(change)
             walk.seen = dict(seen)
-            outputs = walk(outputs)
-            if not (self.call.has_dtensors or self._sources):
-                kept = [x.value for key, x in state.items() if key not in returned]
-                self._sources = common_sources([x.value for x in returned.values()], kept)
+            return walk(outputs)
+
+        outputs = walk_outputs(functools.partial(note, returned), outputs)
+        exports = Exports(self.call, self._entered.values(), self._original)
+        kept = [x.value for key, x in state.items() if key not in returned]
+        exports.find_shared_memory([x.value for x in returned.values()], kept)
+        outputs = walk_outputs(exports.output, outputs)
         if state:
             sharers = Counter(x.value.base for x in (state | returned).values())
-            self._sweep(functools.partial(self._kept, sharers), self._buffer)
+            self._sweep(functools.partial(exports.state, sharers), exports.buffer)
+        self.gathered = exports.gathered
         for theirs, ours, *_ in self._entered.values():
             self.team.after_export(theirs, ours)
         return outputs
@@ -218,84 +209,6 @@ class Boundary:
             for name, buffer in buffers.items():
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)
-
-    def _kept(self, sharers: Counter[Base], x: torch.Tensor) -> torch.Tensor:
-        """State stays split. With plain inputs it keeps our type, unless it shares memory with a plain tensor."""
-        if not isinstance(x, Sharded) or self._original(x) is not x:
-            return self._original(x)
-        base, as_dtensor = x.value.base, self.call.has_dtensors
-        if not as_dtensor and self._view_of_input(x) is not None:
-            return self._public(x, False)
-        has_gradient = x.retains_grad or (x.is_leaf and x.requires_grad)
-        if not has_gradient and (base in self._sources or (id(x), as_dtensor) in self._left):
-            return self._public(x, as_dtensor)
-        if has_gradient or sharers[base] > 1 or split_dims(base.part.layout) or base.cut:
-            return self._public(x, True, self.team.export_state) if as_dtensor else x
-        return self._public(x, False)
-
-    def _buffer(self, x: torch.Tensor) -> torch.Tensor:
-        is_split = isinstance(x, Sharded) and bool(split_dims(x.value.base.part.layout))
-        return self._public(x, self.call.has_dtensors and (is_split or (id(x), True) in self._left))
-
-    def _output(self, x: torch.Tensor) -> torch.Tensor:
-        x = self._public(x, self.call.has_dtensors)
-        return self.team.export(x) if self.call.has_dtensors and not tensor_types.kind_of(x) else x
-
-    def _public(self, x: torch.Tensor, as_dtensor: bool, export: Any = None) -> torch.Tensor:
-        if not isinstance(x := self._original(x), Sharded):
-            return x
-        if (id(x), as_dtensor) not in self._left:
-            kind = tensor_types.kind_of(x)
-            if kind and as_dtensor and split_dims(x.value.base.part.layout):
-                raise SpmdError(
-                    f"A result of shape {tuple(x.shape)} would be a {kind.cls.__name__} in one process, but with a "
-                    f"DTensor among the inputs it is a DTensor, which cannot be both. {tensor_types.REMEDY}"
-                )
-            with torch_private.without_subclass_functions():
-                public = (export or self.team.export)(x) if as_dtensor and not kind else self._plain(x)
-            self._left[id(x), as_dtensor] = x, tensor_types.checked(kind).given_to(public) if kind else public
-        return self._left[id(x), as_dtensor][1]
-
-    def _plain(self, x: Sharded) -> torch.Tensor:
-        if (view := self._view_of_input(x)) is not None:
-            return view
-        if (source := self._sources.get(base := x.value.base)) is None:
-            self.gathered.append(tensor.whole(x))
-            return self.gathered[-1]
-        if base not in self._wholes or (x.requires_grad and not self._wholes[base].requires_grad):
-            self._wholes[base] = self._gather_source(x, source)
-        start = self._wholes[base] if x.requires_grad else self._wholes[base].detach()
-        return functools.reduce(lambda each, view: view.run([each]), x.value.chain[len(source.chain) :], start)
-
-    def _gather_source(self, x: Sharded, source: Value) -> torch.Tensor:
-        """With the history of `x`, which is a view of it."""
-        if math.prod(source.geometry.shape) >= max(LARGE, 4 * x.numel()) and split_dims(source.base.part.layout):
-            warnings.warn(
-                f"Results of the call share memory, so a tensor of shape {source.geometry.shape} becomes whole on "
-                "every rank. Return a clone instead of the view.",
-                stacklevel=2,
-            )
-        root: Any = torch_private.root_of(x)
-        if not (x.requires_grad and root.value in (source, source.base)):
-            root = x if x.value is source else Sharded(source)
-        replayed = () if root.value is source else source.chain
-        whole = tensor.whole(functools.reduce(lambda each, view: view.run([each]), replayed, root))
-        self.gathered.append(whole)
-        return whole
-
-    def _view_of_input(self, x: Sharded) -> torch.Tensor | None:
-        for theirs, ours, value, *_ in self._entered.values():
-            is_view = x.value.base is value is ours.value and _is_plain(theirs) and type(theirs) is not Parameter
-            if is_view and not any(view.op is torch.ops.aten.as_strided.default for view in x.value.chain):
-                start = tensor_types.plain(theirs)
-                start = start if x.requires_grad or not start.requires_grad else start.detach()
-                if start.requires_grad == x.requires_grad:
-                    return functools.reduce(lambda tensor, view: view.run([tensor]), x.value.chain, start)
-        return None
-
-
-def _is_plain(x: torch.Tensor) -> bool:
-    return type(x) in (torch.Tensor, Parameter) or torch_private.is_plain_subclass(x)
 
 
 def _same_type(one: torch.Tensor, other: torch.Tensor) -> bool:

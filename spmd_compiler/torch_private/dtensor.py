@@ -123,7 +123,7 @@ def around_torchscript(wrapper: Callable[..., Any]) -> None:
 
 
 def around_losses(wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets each eager call of a loss module, its arguments and its keywords. Dynamo passes this attribute by."""
+    """`wrapper` gets each eager call of a loss module, with arguments and keywords. Dynamo ignores this attribute."""
 
     @never_a_frame
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
