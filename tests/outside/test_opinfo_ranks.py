@@ -63,7 +63,8 @@ def sweep():
 @pytest.mark.slow
 @pytest.mark.ranks
 def test_sample_inputs(tmp_path):
-    samples = {"SPMD_SAMPLES": os.environ.get("SPMD_SAMPLES", "1")}
+    # Torch takes some samples from sets of strings, whose order differs between processes.
+    samples = {"SPMD_SAMPLES": os.environ.get("SPMD_SAMPLES", "1"), "PYTHONHASHSEED": "0"}
     for rank in launch(__file__, 2, tmp_path, timeout=3000, environment=lambda _: samples):
         assert rank["sweep"]["failures"] == {} and rank["sweep"]["ran"]
 
