@@ -37,6 +37,12 @@ from spmd_compiler.transport.rings import on_whole_lines
 from spmd_compiler.transport.transfers import in_sendable_type
 from spmd_compiler.transport.wiring import Wiring
 
+_VIEWS_BY_SHAPE = (
+    torch.ops.aten.view.default,
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten._reshape_alias.default,
+)
+
 
 def localize(
     program: ir.Program,
@@ -239,7 +245,7 @@ class _Rank:
                 op, torch_private.bind(op, args, kwargs), tiles, results, kernel, ir.info(node).knowledge.reaches
             )
             result = REGISTRY.local[op](site)
-        elif op is torch.ops.aten.view.default or op is torch.ops.aten._unsafe_view.default:
+        elif op in _VIEWS_BY_SHAPE:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
         else:
             result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]

@@ -203,13 +203,17 @@ def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
     Returns whether each is split only because a weight is.
     """
     stored = propagate(program)
-    are_weights = [node in stored for node in program.outputs]
     made = [resting(ir.settled_layout_of(node)) for node in program.outputs]
     inputs = zip(request.signature.inputs, request.layouts)
     by_shape = {geometry.shape: layout for geometry, layout in inputs if split_dims(layout)}
     wanted = [
         layout if split_dims(layout) else by_shape.get(ir.type_of(node).shape, layout)
         for node, layout in zip(program.outputs, made)
+    ]
+    of_weights = {(request.signature.inputs[at].shape, request.layouts[at]) for at in request.weights}
+    are_weights = [
+        node in stored or (own != layout and (ir.type_of(node).shape, layout) in of_weights)
+        for node, own, layout in zip(program.outputs, made, wanted)
     ]
     targets = dict(enumerate(wanted)) | dict(request.targets)
     program.departures.update({at: ir.Edge(layout) for at, layout in targets.items()})

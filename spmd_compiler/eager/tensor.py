@@ -162,7 +162,7 @@ class _ToPart(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded, part: Part, home: Layout) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.place = x.value.geometry, x.ranks, part.layout, home
+        ctx.place = x.value.geometry, x.ranks, part.layout, home, x.value.base.is_weight
         return part.tensor.detach()
 
     @staticmethod
@@ -171,9 +171,9 @@ class _ToPart(torch.autograd.Function):
         torch_private.unprofile_nodes((node for node, _ in ctx.next_functions), Entrance)
         if grad is None or isinstance(grad, Sharded):
             return grad, None, None
-        like, ranks, layout, home = ctx.place
+        like, ranks, layout, home, is_weight = ctx.place
         result = from_part(torch_private.waited(grad), ranks, layout, like)
-        result.value.base.cut = home if home != layout else None
+        result.value.base.cut, result.value.base.is_weight = home if home != layout else None, is_weight
         return result, None, None
 
 

@@ -255,7 +255,7 @@ def hand_out(
         x = torch_private.new_dtensor(ShardedDTensor, part.tensor.detach(), mesh, placements, shape, strides)
         x._link = Link(ours.value, ours, writes=ours.value.base.writes, version=version_of(ours))
         update(x)
-        if ours.grad_fn is not None or torch_private.root_of(ours) is not ours:  # these never become parameters
+        if torch_private.root_of(ours) is not ours or ours.grad_fn is not None:  # these never become parameters
             ours.value.base.watch(x)
     return x
 
@@ -347,7 +347,12 @@ def update(x: ShardedDTensor) -> None:
     if link.version != version_of(ours):
         link.version = version_of(ours)
         increment_version([] if link.counts_writes else [x])
-    history = ours.grad_fn or ours.requires_grad or None
+    try:
+        history = ours.grad_fn or ours.requires_grad or None
+    except (
+        RuntimeError
+    ):  # autograd refuses a view from `no_grad` or `chunk` after a write, and will again if it is used
+        return
     if history is not link.history and not (keeps_its_gradient(x) or x.is_inference()):
         with torch.inference_mode(False):  # this also turns the grad mode on
             _Leave.apply(ours, [x]) if history else x.detach_()

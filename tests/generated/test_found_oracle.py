@@ -107,3 +107,24 @@ def test_mean_of_shards_that_cancel_is_within_rounding():
 def test_sum_in_a_narrower_type_is_within_its_rounding():
     tensors = {"x0": "noise(98, 12, mean=100, slope=-2)"}
     assert verify(Case(tensors, ["v0 = x0.sum(-2, dtype=torch.float32)"], ["v0"], mesh=(4,), shard=(-2,)))
+
+
+def test_noise_keeps_the_strides_that_a_float8_sum_needs():
+    case = Case(
+        {
+            "x0": "noise(4, 3, 3, 2, dtype=torch.float8_e5m2)[..., 1::2, :, :]",
+            "w18": "noise(1, 1, 2, 2, dtype=torch.float16).requires_grad_()",
+        },
+        [
+            "v0 = x0.roll(6)",
+            "v2 = x0.sum()",
+            "v3 = v0.roll((-1, -2), (-4, -2))",
+            "v7 = v3.sum(-2, dtype=torch.float16)",
+            "v8 = torch.tensor([[-1, -1], [1, -1]]).half() + self.w18",
+            "v9 = F.grid_sample(v7[None], v8, 'bicubic', 'border', False)",
+            "v11 = v9.split([1, 1], -1)[1]",
+        ],
+        outputs=["v2", "v3", "v7", "v11"],
+        shard=(-2,),
+    )
+    verify(case)

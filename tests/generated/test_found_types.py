@@ -186,3 +186,20 @@ def test_split_last_dimension_is_viewed_as_another_type(dtype, other, mode):
 def test_norm_of_a_lone_float8(order):
     tensors = {"x0": "noise(1, dtype=torch.float8_e5m2)"}
     verify(Case(tensors, [f"v0 = torch.linalg.vector_norm(x0, {order}, (-1,))"], ["v0"]))
+
+
+def test_a_complex_convolution_one_column_wide_is_flattened():
+    case = Case(
+        {
+            "x0": "noise(4, 2, 12, 1, dtype=torch.complex128)",
+            "w2": "noise(2, 1, 3, 1, dtype=torch.complex128)",
+            "w3": "noise(2, dtype=torch.complex128)",
+        },
+        [
+            "v2 = F.conv2d(x0, self.w2, self.w3, (1, 3), (0, 0), dilation=(1, 1), groups=2)",
+            "v6 = aten._reshape_alias(v2.contiguous(), [80], [1])",
+        ],
+        outputs=["v6"],
+        kernels=False,
+    )
+    verify(case)

@@ -154,7 +154,8 @@ def _step(case, model, tensors, device, place, whole):
         for _ in range(case.calls):
             with torch.set_grad_enabled(case.order > 0):
                 outputs = model(*(x for name, x in tensors.items() if name[0] == "x"))
-    results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
+    with torch.set_grad_enabled(case.order > 0):
+        results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
     storages = [x.untyped_storage() for x in results.values()]
     results[SHARING] = torch.tensor([[one is other and one.size() > 0 for one in storages] for other in storages])
     if ends := [results[name] for name in case.outputs if results[name].requires_grad and case.order]:

@@ -139,8 +139,8 @@ def _tried(builder, case, device):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             results = run_step(case, device=device, within=RefusingOverflowInNorms())
-            # Under a dispatch mode, `max_pool1d` takes a path that accepts more types.
-            is_known = filled == case.tensors and not any("max_pool1d" in line for line in case.lines)
+            # Under a dispatch mode, `max_pool1d` accepts more types, and a write to a primitive's view goes unnoticed.
+            is_known = filled == case.tensors and not re.search(r"max_pool1d|prims\.", case.source)
             without_holes = results if is_known else run_step(case.but(tensors=filled), device=device)
     except Exception:
         return None

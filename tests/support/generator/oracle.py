@@ -53,7 +53,9 @@ class _Noisy(TorchDispatchMode):
         if self.leans and x.itemsize > 2:  # independent errors cancel in a sum, but a rank's whole term is rounded once
             units = torch.ones_like(units)
         error = (widened(x).abs() + info.tiny).nan_to_num(0, 0) * units.to(x.device) * info.eps
-        return torch.empty_like(x).copy_(widened(x) + error * (1 + 1j if x.is_complex() else 1))
+        # Which kernel runs depends on the strides, and some types have only one.
+        result = torch.empty_like(x) if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride())
+        return result.copy_(widened(x) + error * (1 + 1j if x.is_complex() else 1))
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}

@@ -93,7 +93,10 @@ def simulate_case(case):
         if not isinstance(team, HandingTeam):
             return weight_layouts.wrap(team, module, options)
         if case.sharded_weights:
-            team.shard_weights(module, [x for name, x in case.build()[1].items() if name[0] == "x"], options)
+            inputs = [x for name, x in case.build()[1].items() if name[0] == "x"]
+            team.shard_weights(
+                module, [x.clone() if x.requires_grad and not case.leaves else x for x in inputs], options
+            )
         return team.wrap(module, case.dtensors)
 
     def place(x):

@@ -1,0 +1,61 @@
+"""Drawn programs that once failed, shrunk: code outside the call, and sharded weights."""
+
+import pytest
+from generator import Case, verify
+from generator.case import RETURN
+
+IMAGE = {"x0": "noise(2, 2, 4, 8, dtype=torch.float64).requires_grad_()"}
+
+
+@pytest.mark.parametrize("write", ["x0[..., 0, :].add_(2)", "x0[..., 2:3:2] += 1", "x0.view(-1)[1:].neg_()"])
+def test_a_tensor_with_a_history_is_written_through_a_view_under_no_grad(write):
+    assert verify(Case(IMAGE, [RETURN, write, "v1 = x0 * 2"], outputs=["v1"], mode="ops", dtensors=True, order=0))
+
+
+@pytest.mark.parametrize("place", [1, 2, 3])
+def test_the_base_of_a_chunk_is_written(place):
+    lines = ["v1 = x0 * 2", "v2 = v1.chunk(2, 1)[0]", "v1.add_(1)", "v3 = v1.sin() + v2.detach().sum()"]
+    lines.insert(place, RETURN)
+    assert verify(Case(IMAGE, lines, outputs=["v3"], mode="ops", dtensors=True))
+
+
+def test_the_second_derivative_gathers_a_weights_gradient_as_it_does_the_weight():
+    case = Case(
+        {
+            "x0": "noise(1, 1, 11, 1, dtype=torch.float32, mean=1000)",
+            "w1": "noise(1, dtype=torch.float64)",
+            "w2": "noise(1, 1, 3, dtype=torch.float64)",
+            "w3": "noise(1, dtype=torch.float64)",
+            "w4": "noise(1, 1, 3, dtype=torch.float64).requires_grad_()",
+        },
+        [
+            "v1 = x0.count_nonzero(-1).double()",
+            "v2 = F.group_norm(F.conv1d(v1, self.w2, padding='same'), 1, None, self.w3)",
+            "v3 = F.hardswish(F.batch_norm(v1, None, None, None, self.w1, True) + v2)",
+            "v4 = F.hardswish(v1 - F.conv1d(v3, self.w4, padding='same').mean((0, 2), True) + v3)",
+        ],
+        outputs=["v4"],
+        mode="ops",
+        order=2,
+        sharded_weights=True,
+    )
+    assert verify(case)
+
+
+def test_weights_are_sharded_for_an_input_that_is_written():
+    case = Case(
+        {
+            "x0": "noise(2, 1, 8, 1, dtype=torch.float32).expand([2, 1, 8, 3]).requires_grad_()",
+            "x2": "noise(2, 1, 8, 3, dtype=torch.float32)",
+        },
+        [
+            "x0.transpose(0, -1).mul_(2)",
+            "v1 = torch.add(x0, x2, alpha=3)",
+            RETURN,
+        ],
+        outputs=["v1"],
+        mode="compile",
+        leaves=False,
+        sharded_weights=True,
+    )
+    verify(case)
