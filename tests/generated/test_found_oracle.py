@@ -1,6 +1,7 @@
 """Drawn programs that were right, and that the comparison with eager mode once failed."""
 
 from generator import Case, verify
+from generator.case import RETURN
 
 
 def test_uninitialized_copies_may_differ():
@@ -128,3 +129,8 @@ def test_noise_keeps_the_strides_that_a_float8_sum_needs():
         shard=(-2,),
     )
     verify(case)
+
+
+def test_an_input_with_gaps_is_dense_as_a_dtensor():
+    tensors = {"x0": "noise(3, 2, 7, 9, dtype=torch.float32)[..., 1::2]"}
+    assert verify(Case(tensors, [RETURN, "v1 = x0.contiguous()"], outputs=["v1"], mesh=(1,), mode="ops", dtensors=True))

@@ -136,7 +136,8 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
     """A forward and a backward, with every result by name. `place` and `whole` convert arguments and results."""
     module, tensors = case.build(device)
     with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
-        model = wrap(module)
+        with torch.set_grad_enabled(case.order > 0):  # `shard_weights` makes a call
+            model = wrap(module)
         tensors |= {name: getattr(module, name) for name in tensors if name[0] == "w"}
 
         def script(*inputs):
@@ -147,6 +148,8 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
 
 def _step(case, model, tensors, device, place, whole):
     leaves = {name: x for name, x in tensors.items() if x.requires_grad}
+    if case.dtensors and RETURN in case.lines:  # a DTensor's parts have no gaps
+        tensors |= {name: x.clone() for name, x in tensors.items() if name[0] == "x"}
     tensors |= {name: place(x) for name, x in tensors.items() if name[0] == "x"}
     tensors |= {name: tensors[name].clone() for name in leaves if name[0] == "x" and not case.leaves}
     torch.manual_seed(0)

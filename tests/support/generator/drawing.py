@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from generator.builder import DTYPES, FLOATS, Builder, Statement, Value, is_inexact
 from generator.case import BREAK, NAME, RETURN, Case, run_step
-from generator.oracle import widened
+from generator.oracle import widened, with_memory
 from generator.steps import STEPS, pointwise
 
 MESHES = [(2,)] * 10 + [(3,)] * 9 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), (3, 2), (2, 3), (1, 3), (2, 2, 2)]
@@ -122,7 +122,7 @@ class RefusingOverflowInNorms(TorchDispatchMode):
     """Eager mode's sum of squares can overflow where the variance does not. It then scales by 0, which is no oracle."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        results = op(*args, **kwargs or {})
+        results = with_memory(op)(*args, **kwargs or {})
         if re.fullmatch(r"aten::native_\w+_norm", op.name()) and (results[2] == 0).any():
             raise OverflowError
         return results

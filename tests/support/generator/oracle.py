@@ -40,6 +40,11 @@ def _is_inexact(x):
     return x.is_floating_point() or x.is_complex()
 
 
+def with_memory(op):
+    """The derivative of `sgn` makes zeros that have no memory. Under a dispatch mode, kernels would read them."""
+    return torch.ops.aten.zeros.default if op is torch.ops.aten._efficientzerotensor.default else op
+
+
 class _Noisy(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
@@ -58,7 +63,7 @@ class _Noisy(TorchDispatchMode):
         return result.copy_(widened(x) + error * (1 + 1j if x.is_complex() else 1))
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        op, kwargs = with_memory(op), kwargs or {}
         if op is torch.ops.aten.topk.default and self.leans:  # torch leaves open which of equal values it picks
             x, k, dim, largest = (*args, *(-1, True)[len(args) - 2 :])[:4]
             return tuple(each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True))
