@@ -177,8 +177,6 @@ class Ranks(abc.ABC):
         while isinstance(value, View) and not value.is_current:
             stale.append(value)
             value = value.parent
-        if isinstance(value, Base) and value.cut:
-            value.part, value.cut = self.convert(value.geometry, value.part, value.cut), None
         part = value.part
         assert part is not None
         if part.version != torch_private.version_of(part.tensor) and torch_private.backward_number() >= 0:
@@ -186,6 +184,9 @@ class Ranks(abc.ABC):
                 f"A tensor of shape {value.geometry.shape} that the backward needs has been modified by an inplace "
                 "operation. Change a clone of it instead."
             )
+        if isinstance(value, Base) and value.cut:
+            part = self.convert(value.geometry, part, value.cut)
+            value.part, value.cut = part, None
         for view in reversed(stale):
             request = Request(Signature(view.call, (view.parent.geometry,)), (part.layout,))
             (part,) = self._run(self.plan(request), [part])

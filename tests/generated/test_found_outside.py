@@ -3,6 +3,9 @@
 import pytest
 from generator import Case, verify
 from generator.case import RETURN
+from generator.verdicts import simulate_case
+
+from spmd_compiler import SpmdError
 
 IMAGE = {"x0": "noise(2, 2, 4, 8, dtype=torch.float64).requires_grad_()"}
 
@@ -59,3 +62,9 @@ def test_weights_are_sharded_for_an_input_that_is_written():
         sharded_weights=True,
     )
     verify(case)
+
+
+def test_a_second_derivative_notices_that_the_input_was_written():
+    lines = ["v1 = x0.softmax(-1).square().sum()", RETURN, "x0.neg_()"]
+    with pytest.raises(SpmdError, match="modified by an inplace operation"):
+        simulate_case(Case(IMAGE, lines, outputs=["v1"], mode="compile", order=2, leaves=False))
