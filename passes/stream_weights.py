@@ -61,6 +61,7 @@ def _in_backward(copy: fx.Node) -> fx.Node:
 
 def _gather_early(graph: fx.Graph) -> None:
     last_call: dict[bool, fx.Node] = {}  # by phase
+    in_shared_rounds = {each for node in graph.nodes if (ride := ir.ride_of(node)) for each in (node, ride.carrier)}
     for node in list(graph.nodes):
         if ir.is_op(node) and kind_of(node) is Kind.KERNEL:
             last_call[ir.is_backward(node)] = node
@@ -70,5 +71,5 @@ def _gather_early(graph: fx.Graph) -> None:
                 if (each := pending.pop()) > call:
                     late.add(each)
                     pending += each.all_input_nodes
-            for each in sorted(late):
+            for each in sorted(late) if late.isdisjoint(in_shared_rounds) else ():  # their strips may not exist yet
                 call.prepend(each)

@@ -68,3 +68,26 @@ def test_a_second_derivative_notices_that_the_input_was_written():
     lines = ["v1 = x0.softmax(-1).square().sum()", RETURN, "x0.neg_()"]
     with pytest.raises(SpmdError, match="modified by an inplace operation"):
         simulate_case(Case(IMAGE, lines, outputs=["v1"], mode="compile", order=2, leaves=False))
+
+
+def test_a_weights_message_that_carries_strips_stays_in_place():
+    case = Case(
+        {
+            "x0": "noise(1, 21, 8, dtype=torch.float16)",
+            "w1": "noise(21, 21, 3, dtype=torch.float16)",
+            "w2": "noise(21, dtype=torch.float16)",
+            "w3": "noise(21, 21, 3, dtype=torch.float16)",
+            "w4": "noise(1, 1, 21, 8, dtype=torch.float16).requires_grad_()",
+            "w5": "torch.ones(21, 21).tril().triu(-2) > 0",
+        },
+        [
+            "v1 = F.gelu(F.group_norm(F.conv1d(x0, self.w1, padding='same'), 21, self.w2))",
+            "v2 = F.relu(F.conv1d(v1, self.w3, padding='same') + v1)",
+            "v3 = F.scaled_dot_product_attention(v2[None], self.w4, v2[None], self.w5).detach()",
+        ],
+        outputs=["v3"],
+        mesh=(2, 2),
+        shard=(-2, -1),
+        sharded_weights=True,
+    )
+    assert verify(case)
