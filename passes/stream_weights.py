@@ -71,5 +71,6 @@ def _gather_early(graph: fx.Graph) -> None:
                 if (each := pending.pop()) > call:
                     late.add(each)
                     pending += each.all_input_nodes
-            for each in sorted(late) if late.isdisjoint(in_shared_rounds) else ():  # their strips may not exist yet
-                call.prepend(each)
+            if late.isdisjoint(in_shared_rounds):  # earlier, a round's strips may not exist yet
+                for each in sorted(late):
+                    call.prepend(each)

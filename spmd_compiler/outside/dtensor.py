@@ -349,10 +349,8 @@ def update(x: ShardedDTensor) -> None:
         increment_version([] if link.counts_writes else [x])
     try:
         history = ours.grad_fn or ours.requires_grad or None
-    except (
-        RuntimeError
-    ):  # autograd refuses a view from `no_grad` or `chunk` after a write, and will again if it is used
-        return
+    except RuntimeError:
+        return  # autograd refuses a view from `no_grad` or `chunk` after a write, and will again if it is used
     if history is not link.history and not (keeps_its_gradient(x) or x.is_inference()):
         with torch.inference_mode(False):  # this also turns the grad mode on
             _Leave.apply(ours, [x]) if history else x.detach_()
