@@ -4,6 +4,8 @@ torchrun gives each rank a session of its own, so a job's processes are found by
 """
 
 import contextlib
+import faulthandler
+import fcntl
 import json
 import os
 import shutil
@@ -18,6 +20,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 MARK = "SPMD_JOB_LOG"
+TURN_SECONDS = 90
+
+
+def take_the_gpu() -> None:
+    """In a job: wait until no other has the GPU, and keep it until this process ends. One that hangs says where."""
+    lock = os.open(__file__, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    faulthandler.dump_traceback_later(TURN_SECONDS, exit=True)
+
+
+def await_measurement() -> None:
+    """In a job: return once all others are paused."""
+    print("ready", flush=True)
+    sys.stdin.readline()
 
 
 def signal_all(prefix: Path, number: int) -> bool:
@@ -58,7 +74,7 @@ class Job:
     def start(self) -> None:
         paths = [str(ROOT), str(self.log.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": "2", **os.environ, "OMP_NUM_THREADS": "1"}
-        environment |= {MARK: str(self.log), "PYTHONPATH": os.pathsep.join(paths)}
+        environment |= {MARK: str(self.log), "PYTHONPATH": os.pathsep.join(paths), "PYTHONFAULTHANDLER": "1"}
         with self.log.open("w") as sink:
             streams = {"stdin": subprocess.PIPE, "stdout": sink, "stderr": sink}
             self.process = subprocess.Popen([sys.executable, *self.command], cwd=ROOT, env=environment, **streams)
@@ -76,6 +92,10 @@ class Job:
         return self.log.read_text(errors="replace").splitlines() if self.process else []
 
     @property
+    def is_compiled(self) -> bool:
+        return any(line.startswith("compiled after") for line in self.lines)
+
+    @property
     def is_ready(self) -> bool:
         return self.is_running and "ready" in self.lines
 
@@ -85,7 +105,7 @@ class Job:
 
     @property
     def state(self) -> str:
-        if self.process and (self.process.poll() or 0) not in (0, -signal.SIGKILL):
+        if self.process and (self.process.poll() or 0) not in (0, -signal.SIGKILL, -signal.SIGABRT):
             return f"failed, see {self.log.name}"
         return "finished" if self.has_passed else "not finished" if self.process else "not started"
 
@@ -101,8 +121,16 @@ class Job:
         signal_all(self.log, signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(b"\n", seconds)
-        self.kill()
+        stop([self])
         signal_all(self.log.parent, signal.SIGCONT)
+
+
+def stop(jobs: list[Job]) -> None:
+    """Kill the jobs. Those that still run first write their processes' stacks to their logs."""
+    if [job for job in jobs if job.is_running and signal_all(job.log, signal.SIGABRT)]:
+        time.sleep(1)
+    for job in jobs:
+        job.kill()
 
 
 if __name__ == "__main__":

@@ -1,26 +1,25 @@
 """Run the CUDA tests and measure the cost of partitioning on this machine's GPUs. `scripts/gpu` starts it.
 
-The measurements come first. They compile side by side, and each then has the machine to itself. Those that are not
-ready in their share of the time go on compiling beside the tests, and follow them. The report and the archive of logs
-are written anew after every result, so a run that is cut short still counts.
+The measurements come first. They compile side by side, and each then has the machine to itself. The report and the
+archive of logs are written anew after every result, so a run that is cut short still counts.
 """
 
 import argparse
-import fcntl
 import os
 import platform
 import signal
 import sys
 import tarfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from gpu_jobs import ROOT, Job, job_folder
+from gpu_jobs import Job, job_folder, stop
 from gpu_tables import MODELS, PROGRAMS, job_name, render
 
-TESTS_START, TESTS_END = 0.35, 0.9  # at the latest, as shares of the time
-MEASURING_SECONDS = 60
+FIGURES_SHARE = 0.55  # of the time, at most
+MEASURING_SECONDS = 25
 # A name, a file, pytest's -k, and the processes. The longest come first.
 TESTS = [
     ("far reaching", "far_reaching", "", 3),
@@ -51,13 +50,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def test_jobs(folder: Path) -> dict[str, Job]:
-    pytest = ["-u", "-m", "pytest", "-v", "--noconftest", "-p", "no:cacheprovider", "--tb=short"]
-    return {
-        name: Job(
-            [*pytest, f"tests/cuda/test_{file}.py", "-k", chosen], folder / f"{name.replace(' ', '_')}.log", cores
-        )
-        for name, file, chosen, cores in TESTS
-    }
+    pytest = ["-u", "-m", "pytest", "-v", "--noconftest", "-p", "no:cacheprovider", "--tb=short", "--durations=5"]
+    jobs = {}
+    for name, file, chosen, cores in TESTS:
+        stem = folder / name.replace(" ", "_")
+        command = [*pytest, f"--basetemp={stem}", f"tests/cuda/test_{file}.py", "-k", chosen]
+        jobs[name] = Job(command, stem.with_suffix(".log"), cores)
+    return jobs
 
 
 def measuring_jobs(folder: Path, args: argparse.Namespace) -> dict[str, Job]:
@@ -74,35 +73,29 @@ def measuring_jobs(folder: Path, args: argparse.Namespace) -> dict[str, Job]:
     return {name: Job(command, folder / f"{name}.log") for name, command in ({"messages": ranks} | commands).items()}
 
 
-def start_some(jobs: list[Job], everything: list[Job]) -> None:
-    """As many as there are idle cores for."""
+def run_side_by_side(jobs: list[Job], deadline: float, save_report: Callable[[], None]) -> None:
+    """Run as many at a time as there are cores for, and measure each that is ready for it."""
     cores = max(len(os.sched_getaffinity(0)), 2)
-    for job in [job for job in jobs if not job.process]:
-        if sum(each.cores for each in everything if each.is_running and not each.is_ready) < cores:
-            job.start()
-
-
-def measure_one(jobs: list[Job], seconds: float) -> None:
-    """Only while no job is warming up, since pausing one does not stop the kernels that it has launched."""
-    if ready := next((job for job in jobs if job.is_ready), None):
-        with (ROOT / "benchmarks" / "one_rank.py").open() as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return
-            ready.measure_alone(seconds)
-
-
-def is_open(job: Job) -> bool:
-    return not job.process or job.is_running
+    try:
+        while time.time() < deadline and any(not job.process or job.is_running for job in jobs):
+            for job in [job for job in jobs if not job.process]:
+                if sum(each.cores for each in jobs if each.is_running and not each.is_compiled) < cores:
+                    job.start()
+            if ready := next((job for job in jobs if job.is_ready), None):
+                ready.measure_alone(min(MEASURING_SECONDS, deadline - time.time()))
+            save_report()
+            time.sleep(0.2)
+    finally:
+        stop(jobs)
 
 
 def save(out: Path, report: str, folder: Path) -> None:
     """Each file is whole at any moment."""
     draft = out / ".draft"
     with tarfile.open(draft, "w:gz") as archive:
-        for log in sorted(folder.glob("*.log")):
-            archive.add(log, f"logs/{log.name}")
+        for pattern in ("*.log", "*/*[0-9]/*.log", "*/*[0-9]/*.json"):  # of the jobs, and of the tests' ranks
+            for log in sorted(folder.glob(pattern)):
+                archive.add(log, f"logs/{log.relative_to(folder)}")
     draft.replace(out / "logs.tar.gz")
     draft.write_text(report)
     draft.replace(out / "report.md")
@@ -117,27 +110,20 @@ def main() -> None:
     with job_folder() as folder:
         named_tests, named_jobs = {} if args.no_tests else test_jobs(folder), measuring_jobs(folder, args)
         tests, jobs = list(named_tests.values()), [] if args.no_figures else list(named_jobs.values())
-        limit, saved = args.minutes * 60, None
+        saved = None
 
         def report() -> str:
             return render(f"{hardware}. {time.time() - args.started:.0f} s.", named_tests, named_jobs)
 
+        def save_changes() -> None:
+            nonlocal saved
+            if saved != (saved := render("", named_tests, named_jobs)):
+                save(args.out, report(), folder)
+
         try:
-            while (elapsed := time.time() - args.started) < limit and any(map(is_open, tests + jobs)):
-                is_late = any(map(is_open, jobs)) and elapsed > TESTS_END * limit
-                awaited = [job for job in jobs if job is not named_jobs[job_name("full", 4)]]  # it compiles longest
-                is_testing = not is_late and (elapsed > TESTS_START * limit or not any(map(is_open, awaited)))
-                start_some(tests + jobs if is_testing else jobs, tests + jobs)
-                for job in [job for job in tests if is_late and job.is_running]:
-                    job.kill()
-                if not any(job.is_running for job in tests):
-                    measure_one(jobs, min(MEASURING_SECONDS, limit - elapsed))
-                if saved != (saved := render("", named_tests, named_jobs)):
-                    save(args.out, report(), folder)
-                time.sleep(0.2)
+            run_side_by_side(jobs, args.started + args.minutes * 60 * (FIGURES_SHARE if tests else 1), save_changes)
+            run_side_by_side(tests, args.started + args.minutes * 60, save_changes)
         finally:
-            for job in tests + jobs:
-                job.kill()
             save(args.out, report(), folder)
             print(report())
         sys.exit(not (all(job.has_passed for job in tests) and all(job.figures for job in jobs)))

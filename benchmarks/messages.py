@@ -7,12 +7,12 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from gpu_jobs import await_measurement, take_the_gpu
 from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
 
 from spmd_compiler.torch_private import FUNCTIONAL
@@ -57,8 +57,8 @@ def main() -> None:
     dist.init_process_group("cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo")
     dist.all_reduce(torch.zeros(1))
     if rank == 0:
-        print("ready", flush=True)
-        sys.stdin.readline()
+        take_the_gpu()
+        await_measurement()
     dist.all_reduce(torch.zeros(1))  # on the host, since NCCL's kernel would spin while other jobs are timed
     dist.all_reduce(torch.zeros(1, device=device))
     figures = {name: [microseconds(start)] for name, start in messages(device).items()}

@@ -4,16 +4,18 @@ Ranks other than this one do not exist: messages are posted to torch's fake proc
 """
 
 import argparse
-import fcntl
+import functools
 import json
 import statistics
-import sys
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from gpu_jobs import await_measurement, take_the_gpu
 from slabs import SLABS, SMALL_SLABS, Slab, make_step
+from torch._inductor.output_code import CompiledFxGraph
 from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
 from workloads import PRESETS
 
@@ -26,14 +28,29 @@ WARM_UP_STEPS, TIMED_STEPS = 4, 9
 
 def warm_up(step: Callable[[], None], device: torch.device, count: int) -> None:
     """Jobs compile side by side, but take turns to run: together they would fill the GPU and upset autotuning."""
-    with open(__file__) as lock, torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        torch._dynamo.callback_handler.register_end_callback(lambda _: fcntl.flock(lock, fcntl.LOCK_EX))
+    start = time.monotonic()
+
+    @functools.cache
+    def take_a_turn() -> None:
+        print(f"compiled after {time.monotonic() - start:.0f} s", flush=True)
+        take_the_gpu()
+        print(f"has the GPU after {time.monotonic() - start:.0f} s", flush=True)
+
+    def run_in_turn(graph: CompiledFxGraph, inputs: list[object]) -> object:
+        take_a_turn()
+        return run(graph, inputs)
+
+    run = CompiledFxGraph.__call__
+    with (
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        mock.patch.object(CompiledFxGraph, "__call__", run_in_turn),
+    ):
         for _ in range(count):
             step()
-        torch._dynamo.callback_handler.clear()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    print(f"warm after {time.monotonic() - start:.0f} s", flush=True)
 
 
 def measure(step: Callable[[], None], device: torch.device, count: int) -> dict[str, float]:
@@ -90,8 +107,7 @@ def main() -> None:
     slab = whole if is_full else (SMALL_SLABS if args.small else SLABS)[args.model]
     step, model = make_step(slab, args.device, args.ranks, half=not is_full, mode=args.mode)
     warm_up(step, args.device, WARM_UP_STEPS)
-    print("ready", flush=True)
-    sys.stdin.readline()
+    await_measurement()
     count = 1 if args.small else TIMED_STEPS
     figures: dict[str, object] = {**measure(step, args.device, count), "shape": "x".join(map(str, slab.shape))}
     if args.mode == "reduce-overhead":  # a replay allocates nothing, so only the reserved memory tells
