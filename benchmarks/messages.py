@@ -15,7 +15,7 @@ import torch.distributed as dist
 from gpu_jobs import await_measurement, take_the_gpu
 from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
 
-from spmd_compiler.torch_private import FUNCTIONAL
+from spmd_compiler.torch_private.distributed import FUNCTIONAL
 from spmd_compiler.transport.neighbours import send_receive
 
 ELEMENTS, CALLS = 1024, 50  # few enough that the host never waits for room in the GPU's queue

@@ -15,9 +15,10 @@ import operator
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.kernels import gpu
 from spmd_compiler.local.memory_order import channels_last
+from spmd_compiler.torch_private import inductor
 
 aten = torch.ops.aten
 
@@ -29,7 +30,7 @@ def arrange_convolutions(program: ir.Program) -> None:
     )
     turned = {node for node in forwards + backwards if _is_image(node.all_input_nodes[0])}
     forward = [node for node in program.graph.nodes if not ir.is_backward(node) and not ir.step_of(node)]
-    if turned and not torch_private.prefers_channels_last(forward, is_inference=not program.tangents):
+    if turned and not inductor.prefers_channels_last(forward, is_inference=not program.tangents):
         turned = set()
     for node in turned:
         for halo in [*_halos_before(node), *_halos_after(node)]:

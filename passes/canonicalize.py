@@ -16,10 +16,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import edge_markers, shared_ops
 from spmd_compiler.rules.registry import is_random
+from spmd_compiler.torch_private import node_meta, schemas, tracing
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -50,8 +52,8 @@ def _has_effect(node: fx.Node, eager_random: bool) -> bool:
 def _constant(value: Any) -> Any:
     """The number behind a symbolic scalar, or None if it depends on tensor data."""
     if isinstance(value, torch.SymInt):
-        torch_private.specialize(value)
-    expression = torch_private.symbolic_expression(value)
+        tracing.specialize(value)
+    expression = tracing.symbolic_expression(value)
     if expression.free_symbols:
         return None
     return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](expression)
@@ -106,9 +108,9 @@ def _mark_phases(program: ir.Program) -> None:
     needed = {value for position, value in enumerate(program.outputs) if position not in program.gradients}
     for node in reversed(program.graph.nodes):
         # An inference graph has no backward, whatever its tags say.
-        is_autograds = bool(program.tangents) and torch_private.is_tagged_backward(node)
+        is_autograds = bool(program.tangents) and node_meta.is_tagged_backward(node)
         backward = node in downstream or (node not in needed and is_autograds)
-        user_op = str(torch_private.undecomposed_op(node) or ir.op_name(node)).removesuffix(".default")
+        user_op = str(node_meta.undecomposed_op(node) or ir.op_name(node)).removesuffix(".default")
         ir.note(node, ir.Origin(backward, user_op))
         if not backward and node.op != "output":
             needed.update(node.all_input_nodes)
@@ -134,7 +136,7 @@ def _replay_aliases(program: ir.Program, of_outputs: bool) -> None:
 
 
 def _storage(node: fx.Node) -> int:
-    return torch_private.storage_id(ir.value_of(node))
+    return tracing.storage_id(ir.value_of(node))
 
 
 def _replay(view: fx.Node, limits: ir.Limits) -> fx.Node:
@@ -142,7 +144,7 @@ def _replay(view: fx.Node, limits: ir.Limits) -> fx.Node:
     base = view.args[0] if view.op == "call_function" and view.args else None
     if not (isinstance(base, fx.Node) and ir.is_tensor(base) and _storage(base) == _storage(view)):
         return view
-    if torch_private.is_mutable(view.target):
+    if schemas.is_mutable(view.target):
         return view
     replayed_base = _replay(base, limits)
     with view.graph.inserting_before(view):
@@ -183,7 +185,7 @@ def _on_the_way_to_a_gpu(draw: fx.Node) -> tuple[set[fx.Node], torch.device] | N
     while pending:
         if (node := pending.pop()) in nodes:
             continue
-        if node.op != "call_function" or not ir.is_tensor(node) or torch_private.is_mutable(node.target):
+        if node.op != "call_function" or not ir.is_tensor(node) or schemas.is_mutable(node.target):
             return None
         if ir.value_of(node).is_cpu:
             nodes.add(node)
@@ -200,9 +202,9 @@ def _seed_random_ops(graph: fx.Graph) -> None:
         kinds[ir.value_of(draw).device, ir.value_of(draw).dtype].append(draw)
     first = next((node for node in graph.nodes if node.op != "placeholder"), None)
 
-    def insert(draw: fx.Node | None, op: torch_private.Op, *args: Any, **kwargs: Any) -> fx.Node:
+    def insert(draw: fx.Node | None, op: Op, *args: Any, **kwargs: Any) -> fx.Node:
         """As a part of `draw`, or else of all draws."""
-        with graph.inserting_before(draw or first), torch_private.fake_mode_of(graph):
+        with graph.inserting_before(draw or first), tracing.fake_mode_of(graph):
             node = graph.call_function(op, args, kwargs)
             ir.set_value(node, op(*fx.map_arg(args, ir.value_of), **kwargs))
         if draw:

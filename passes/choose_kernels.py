@@ -12,11 +12,12 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.kernels.kernel_set import KernelSet
 from spmd_compiler.local.memory_order import channels_last
 from spmd_compiler.sharding.placements import Cut, largest_shape
+from spmd_compiler.torch_private import tracing
 
 aten = torch.ops.aten
 REARRANGEMENTS = (aten.view.default, aten._unsafe_view.default, aten.permute.default, aten.t.default)
@@ -93,6 +94,6 @@ def _local(node: fx.Node) -> torch.Tensor | None:
     """A tensor without memory, in the shape that the fullest rank holds."""
     if not ir.is_tensor(node):
         return None
-    with torch_private.real_tensors():
+    with tracing.real_tensors():
         tensor = ir.type_of(node)
         return torch.empty(largest_shape(tensor.shape, ir.layout_of(node)), dtype=tensor.dtype, device="meta")

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.ir.constants import Constants
 from spmd_compiler.ir.value_bounds import KnownNode
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.reach import Reaches
+from spmd_compiler.torch_private import schemas, tracing
 
 
 def find_reaches(program: ir.Program, found: dict[str, Reaches]) -> None:
@@ -25,9 +26,9 @@ def find_reaches(program: ir.Program, found: dict[str, Reaches]) -> None:
         def known(node: fx.Node) -> KnownNode:
             return KnownNode(node, constants, ir.type_of(node).shape, ir.type_of(node).dtype)
 
-        with torch_private.real_tensors(), torch_private.without_autocast():
+        with tracing.real_tensors(), tracing.without_autocast():
             for node in unknown:
-                arguments = torch_private.bind(node.target, *ir.map_arguments(node, known))
+                arguments = schemas.bind(node.target, *ir.map_arguments(node, known))
                 pairs = REGISTRY.reaches[node.target](arguments)
                 found[node.name] = tuple((key, reach) for key, reach in pairs if reach)
     for node in nodes:

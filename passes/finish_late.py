@@ -12,7 +12,8 @@ from __future__ import annotations
 
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
+from spmd_compiler.torch_private import schemas
 from spmd_compiler.transport import collectives
 
 
@@ -23,7 +24,7 @@ def finish_late(graph: fx.Graph) -> None:
             {collective: None},
             collective.next,
         )
-        while node.op != "output" and not torch_private.has_effects(node):
+        while node.op != "output" and not schemas.has_effects(node):
             is_chained = node.target in (*collectives.COLLECTIVES, collectives.keep)
             reads = any(x in waiting for x in (node.all_input_nodes[:1] if is_chained else node.all_input_nodes))
             if (reads and (is_chained or not (is_gradient or _is_marked(node)))) or (

@@ -16,10 +16,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.kernels import gpu
 from spmd_compiler.local.fused_attention import KERNELS, TOKENS_FIRST
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, is_channels_last
+from spmd_compiler.torch_private import inductor, tracing
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 ACTIVATIONS = {aten.convolution.default: 1, aten.convolution_backward.default: 2}  # how many operands, from the first
@@ -42,7 +44,7 @@ def fix_strides(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         x, weight = (ir.value_of(operand) for operand in node.args[1:3])
         if _is_gpu_channels_last(x) and weight.shape[1] == 1:
-            torch_private.lower_as_call(gpu.backward_as_given, node.target)
+            inductor.lower_as_call(gpu.backward_as_given, node.target)
             node.target = gpu.backward_as_given
     for node in graph.find_nodes(op="call_function", target=KERNELS["efficient"][1]):
         if not _arrives_in_order(result := node.args[5], TOKENS_FIRST):
@@ -55,7 +57,7 @@ def _is_gpu_channels_last(x: torch.Tensor) -> bool:
 
 def _dense(x: fx.Node, order: tuple[int, ...]) -> torch.Tensor:
     value = ir.value_of(x)
-    with torch_private.fake_mode_of(x.graph):
+    with tracing.fake_mode_of(x.graph):
         return torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
 
 
@@ -73,10 +75,10 @@ def _arrives_in_order(x: fx.Node, order: tuple[int, ...]) -> bool:
 
 def _stored(x: fx.Node, order: tuple[int, ...]) -> fx.Node:
     dense = _dense(x, order)
-    return _after(x, torch_private.force_stride_order(), dense, list(dense.stride()))
+    return _after(x, inductor.force_stride_order(), dense, list(dense.stride()))
 
 
-def _after(x: fx.Node, op: torch_private.Op, value: torch.Tensor, *args: Any) -> fx.Node:
+def _after(x: fx.Node, op: Op, value: torch.Tensor, *args: Any) -> fx.Node:
     with x.graph.inserting_before(ir.first_slot_after(x)):
         node = x.graph.call_function(op, (x, *args))
     ir.inherit(node, x)

@@ -14,9 +14,10 @@ from collections import defaultdict
 
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Layout, Overlap, replicated, with_placement
 from spmd_compiler.sharding.routes import Step, find_route, route_cost
+from spmd_compiler.torch_private import schemas
 
 
 def insert_collectives(program: ir.Program) -> None:
@@ -76,7 +77,7 @@ def insert_collectives(program: ir.Program) -> None:
         if ir.is_tensor(node):
             versions[node][ir.layout_of(node)] = node
             # What leaves the graph is converted at once, and so in the phase that made it.
-            written = [whole for user in node.users if torch_private.is_mutable(user.target)]
+            written = [whole for user in node.users if schemas.is_mutable(user.target)]
             following = ir.first_slot_after(node)
             for target in (ir.settled_layout_of(node), *departures[node], *written):
                 convert(node, target, node, following)

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
 from spmd_compiler.local import complex_scatters, running_totals, storage_types, terms
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
@@ -32,6 +32,8 @@ from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
 from spmd_compiler.rules.factors import Lines
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import Layout, Partial, holds_terms, local_shape
+from spmd_compiler.torch_private import node_meta, patches, pytree, schemas, tracing
+from spmd_compiler.torch_private.schemas import Decompositions, Op
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.rings import on_whole_lines
 from spmd_compiler.transport.transfers import in_sendable_type
@@ -48,16 +50,16 @@ def localize(
     program: ir.Program,
     coordinate: tuple[int, ...],
     wiring: Wiring,
-    decompositions: torch_private.Decompositions | None = None,
+    decompositions: Decompositions | None = None,
 ) -> fx.GraphModule:
-    mode = torch_private.fake_mode_of(program.graph)
+    mode = tracing.fake_mode_of(program.graph)
     with mode:
         placeholders = program.graph.find_nodes(op="placeholder")
         inputs = [_static(_arriving(program, node, coordinate)) for node in placeholders]
     table = {**(decompositions or {}), **{op: _run_whole(op) for op in REGISTRY.local if op.namespace == "spmd"}}
     # An op that was left whole would meet torch's Python definition here, which may pick other pixels than ATen.
-    with torch_private.redefining({op: None for op, definition in REGISTRY.composites.items() if not definition}):
-        module = torch_private.trace(lambda *args: _Rank(program, coordinate, wiring).run(args), inputs, mode, table)
+    with patches.redefining({op: None for op, definition in REGISTRY.composites.items() if not definition}):
+        module = tracing.trace(lambda *args: _Rank(program, coordinate, wiring).run(args), inputs, mode, table)
     own = dict(zip(placeholders, module.graph.find_nodes(op="placeholder")))
     for old, new in own.items():
         ir.note(new, ir.info(old).origin)
@@ -87,16 +89,16 @@ def _static(value: Any) -> Any:
     return storage.as_strided(shape, strides, offset)
 
 
-def _run_whole(op: torch_private.Op) -> Callable[..., Any]:
+def _run_whole(op: Op) -> Callable[..., Any]:
     """For our own ops in the branches of control flow, which are retraced but not partitioned."""
 
     def tile(value: Any) -> Tile | None:
         return Tile(tuple(value.shape), value.dtype, value.device, (), ()) if isinstance(value, torch.Tensor) else None
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch_private.untraced():
-            results = torch_private.pytree.tree_leaves(op(*args, **kwargs))
-        bound = torch_private.bind(op, args, kwargs)
+        with tracing.untraced():
+            results = pytree.tree_leaves(op(*args, **kwargs))
+        bound = schemas.bind(op, args, kwargs)
         return REGISTRY.local[op](Site(op, bound, {k: tile(v) for k, v in bound.items()}, list(map(tile, results))))
 
     return run
@@ -117,7 +119,7 @@ class _Rank:
         )
 
     def run(self, inputs: tuple[Any, ...]) -> list[Any]:
-        graph, traced = self.program.graph, torch_private.graph_being_traced()
+        graph, traced = self.program.graph, tracing.graph_being_traced()
         self.values.update(zip(graph.find_nodes(op="placeholder"), inputs))
         writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         self.written = dict(self._storages(x) for each in writes if (x := each.all_input_nodes[0]).op == "placeholder")
@@ -160,7 +162,7 @@ class _Rank:
 
     def _storages(self, node: fx.Node) -> tuple[int, int]:
         """That of its value on this rank, and that in one process."""
-        return torch_private.storage_id(self.values[node]), torch_private.storage_id(ir.value_of(node))
+        return tracing.storage_id(self.values[node]), tracing.storage_id(ir.value_of(node))
 
     def _evaluate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
@@ -224,7 +226,7 @@ class _Rank:
             nothing = [tile and _nothing(tile) for tile in results]
             return nothing[0] if ir.is_tensor(node) else nothing
         widened = [value for value, tile in zip(values, results) if tile and tile.dtype != value.dtype]
-        if isinstance(op, torch_private.Op):
+        if isinstance(op, Op):
             # A GPU's fused attention and a user's op may have no float32 kernel.
             if widened and (op.namespace == "aten" or (op.namespace == "spmd" and widened[0].is_cpu)):
                 kernel = terms.in_float32(op, kernel)
@@ -240,10 +242,8 @@ class _Rank:
             args, kwargs = ir.map_arguments(node, self._as_in_one_process)
         if op in REGISTRY.local and (share.spans or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
             layouts = iter(share.layouts)
-            tiles = torch_private.bind(op, *ir.map_arguments(node, lambda x: tile_of(ir.value_of(x), layouts)))
-            site = Site(
-                op, torch_private.bind(op, args, kwargs), tiles, results, kernel, ir.info(node).knowledge.reaches
-            )
+            tiles = schemas.bind(op, *ir.map_arguments(node, lambda x: tile_of(ir.value_of(x), layouts)))
+            site = Site(op, schemas.bind(op, args, kwargs), tiles, results, kernel, ir.info(node).knowledge.reaches)
             result = REGISTRY.local[op](site)
         elif op in _VIEWS_BY_SHAPE:
             result = args[0].reshape(args[1])  # a gathered operand may have other strides
@@ -306,18 +306,18 @@ class _Rank:
                 value = self._as_in_one_process(node) if isinstance(node, fx.Node) else node
             if isinstance(value, torch.Tensor) and not (backward or self.program.is_one_op):
                 # A rank's part of a copy can be a view. Whoever wrote the one later would change the other.
-                shared = torch_private.storage_id(ir.value_of(node))
-                if owners.setdefault(torch_private.storage_id(value), shared) != shared:
+                shared = tracing.storage_id(ir.value_of(node))
+                if owners.setdefault(tracing.storage_id(value), shared) != shared:
                     value = in_order(value, dim_order(value))
             if isinstance(value, torch.Tensor) and backward in self.chain_ends:
                 value = collectives.keep(value, [self.chain_ends.pop(backward)])
             outputs.append(value)
             for new in _traced_after(traced, last):
                 ir.note(new, ir.Origin(backward))
-                torch_private.tag_phase(new, backward)
+                node_meta.tag_phase(new, backward)
         # A graph that only updates its inputs ends its chain in the last update.
         for backward, end in self.chain_ends.items():
-            _tie_to_last_write(traced, torch_private.node_of(end), backward)
+            _tie_to_last_write(traced, tracing.node_of(end), backward)
         return outputs
 
 
@@ -327,7 +327,7 @@ def _tie_to_last_write(graph: fx.Graph, end: fx.Node, backward: bool) -> None:
         source = write.all_input_nodes[-1]
         with graph.inserting_before(write):
             kept = graph.call_function(collectives.keep, (source, [end]))
-        torch_private.copy_meta(kept, source)
+        node_meta.copy_meta(kept, source)
         write.update_arg(1, kept)
 
 
@@ -358,7 +358,7 @@ def _overlaps(node: fx.Node) -> bool:
 
 @contextlib.contextmanager
 def _tracing_for(source: fx.Node) -> Iterator[None]:
-    graph = torch_private.graph_being_traced()
+    graph = tracing.graph_being_traced()
     last = next(iter(reversed(graph.nodes)), None)
     yield
     for new in _traced_after(graph, last):
@@ -375,11 +375,11 @@ def _describe(new: fx.Node, source: fx.Node) -> None:
     # A kernel's backward rearranges an operand just as its forward did, so the forward need not keep the copy.
     is_copy = new.target is torch.ops.aten.clone.default or getattr(new.target, "is_view", False)
     if info.recomputed or (is_copy and info.kernel and not info.origin.backward):
-        torch_private.tag_recomputed(new)
-    torch_private.tag_phase(new, info.origin.backward)
+        node_meta.tag_recomputed(new)
+    node_meta.tag_phase(new, info.origin.backward)
     ir.inherit(new, source)
     # The partitioner rates a residual sum as high as its two terms, and might keep those instead.
     is_sum = new.target is source.target is torch.ops.aten.add.Tensor and not (info.recomputed or info.origin.backward)
     maker = source.all_input_nodes[0] if source.target is operator.getitem else source
     if is_sum or new.target in collectives.COLLECTIVES or ir.sends_itself(maker):
-        torch_private.tag_saved(new)
+        node_meta.tag_saved(new)

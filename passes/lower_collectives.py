@@ -14,8 +14,9 @@ from itertools import pairwise
 
 from torch import fx
 
-from spmd_compiler import ir, torch_private
-from spmd_compiler.torch_private import FUNCTIONAL
+from spmd_compiler import ir
+from spmd_compiler.torch_private import node_meta, tracing
+from spmd_compiler.torch_private.distributed import FUNCTIONAL
 from spmd_compiler.transport import collectives, neighbours
 from spmd_compiler.transport.wiring import Wiring
 
@@ -43,7 +44,7 @@ def lower_collectives(graph: fx.Graph, wiring: Wiring) -> None:
         users = list(node.users)
         with graph.inserting_before(min([*users, deadlines.get(node, graph.output_node())], key=order.__getitem__)):
             wait = graph.call_function(FUNCTIONAL.wait_tensor.default, (node,))
-        torch_private.copy_meta(wait, node)
+        node_meta.copy_meta(wait, node)
         for user in users:
             user.replace_input_with(node, wait)
     if wiring.captured and on_nccl:
@@ -73,5 +74,5 @@ def _next_on_another_group(calls: list[fx.Node]) -> dict[fx.Node, fx.Node]:
 
 def _announce_before(collective: fx.Node) -> None:
     graph, x = collective.graph, collective.all_input_nodes[0]
-    with graph.inserting_before(collective), torch_private.fake_mode_of(graph):
+    with graph.inserting_before(collective), tracing.fake_mode_of(graph):
         ir.set_value(graph.call_function(neighbours.announce, (x,)), neighbours.announce(ir.value_of(x)))

@@ -17,12 +17,13 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost import timing, topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.ir import rowwise
 from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, overflows_early
 from spmd_compiler.sharding.routes import MAX_PAIRWISE_RANKS, Step
+from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
 SUMS = (aten.sum.default, aten.sum.dim_IntList)
@@ -54,7 +55,7 @@ class _Rounds:
         self.members: dict[fx.Node, list[fx.Node]] = {}  # by carrier
         self.postponed: set[fx.Node] = set()  # nodes that run only after a later round
         self.known: set[tuple[fx.Node, int, object]] = set()  # tensors whose strips ranks have: axis and windows
-        self.writes = [place for place, node in enumerate(self.nodes) if torch_private.has_effects(node)]
+        self.writes = [place for place, node in enumerate(self.nodes) if schemas.has_effects(node)]
 
     def run(self) -> None:
         messages = [node for node in self.nodes if (step := ir.step_of(node)) and step.communicates]

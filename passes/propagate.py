@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.ir.splice import inline
 from spmd_compiler.passes.propagate_weights import decide
 from spmd_compiler.rules.factors import Port, is_split
@@ -40,6 +40,7 @@ from spmd_compiler.sharding.placements import (
     split_dims,
     with_placement,
 )
+from spmd_compiler.torch_private import node_meta, schemas
 
 MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
 
@@ -236,13 +237,13 @@ def _is_split_alike(one: Placement, other: Placement) -> bool:
 
 def _gradients_of(program: ir.Program, values: list[fx.Node]) -> dict[fx.Node, fx.Node]:
     """What flows into the backward of the ops that made `values`, each with its value."""
-    makers = {torch_private.sequence_number(value): value for value in values}
+    makers = {node_meta.sequence_number(value): value for value in values}
     return {
         operand: value
         for node in (program.graph.nodes if values else ())
-        if ir.is_backward(node) and (value := makers.get(torch_private.sequence_number(node)))
+        if ir.is_backward(node) and (value := makers.get(node_meta.sequence_number(node)))
         for operand in ir.operands_of(node)
-        if ir.is_backward(operand) and torch_private.sequence_number(operand) != torch_private.sequence_number(node)
+        if ir.is_backward(operand) and node_meta.sequence_number(operand) != node_meta.sequence_number(node)
         if ir.type_of(operand).shape == ir.type_of(value).shape
     }
 
@@ -278,7 +279,7 @@ def _query(node: fx.Node) -> Query:
     op = None if ir.info(node).limits.opaque else node.target
     arguments: tuple[tuple[str, Hashable], ...] = ()
     if rule := REGISTRY.rule_for(op):
-        bound = torch_private.bind(op, args, kwargs)  # type: ignore[arg-type]
+        bound = schemas.bind(op, args, kwargs)  # type: ignore[arg-type]
         first = next(iter(bound.values()), None)
         bound.setdefault("x", first if isinstance(first, Port) else None)  # a scalar there stays out of the key
         bound |= {"operands": operands, "out": results[0] if ir.is_tensor(node) else results}

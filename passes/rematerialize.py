@@ -18,13 +18,14 @@ from itertools import accumulate
 import networkx
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost.memory import peak_bytes, stored_bytes
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.errors import OverBudget
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import Halo
+from spmd_compiler.torch_private import autograd, schemas
 
 SEGMENT_SIZES = [2 ** (-step / 2) for step in range(2, 13)]  # as shares of what the forward would keep
 
@@ -67,7 +68,7 @@ class _Planner:
             if (message := ir.info(node).communication) and message.holds_shard:  # its strips are kept anyway
                 self.sizes[node] = stored_bytes(node.all_input_nodes[0])
         self.needed = [node for node in self.forward if any(map(ir.is_backward, _readers(node)))]
-        self.written = {node.all_input_nodes[0] for node in nodes if torch_private.is_mutable(node.target)}
+        self.written = {node.all_input_nodes[0] for node in nodes if schemas.is_mutable(node.target)}
         self.levels: dict[fx.Node, int] = {}
         for node in self.forward:
             if self.kinds[node] is Kind.VIEW and node.all_input_nodes[0] in self.written:
@@ -103,13 +104,13 @@ class _Planner:
         return kept
 
     def _stretch(self, node: fx.Node, ends: list[int]) -> tuple[str, int]:
-        if (checkpoint := torch_private.checkpoint_of(node)) is not None:
+        if (checkpoint := autograd.checkpoint_of(node)) is not None:
             return "checkpoint", checkpoint
         segment = bisect.bisect_left(ends, self.levels[node])
         return ("segment", segment) if segment < len(ends) else ("level", self.levels[node])
 
     def _base(self, node: fx.Node) -> fx.Node:
-        while self.kinds[node] is Kind.VIEW and not torch_private.is_mutable(node.target):
+        while self.kinds[node] is Kind.VIEW and not schemas.is_mutable(node.target):
             node = node.all_input_nodes[0]
         return node
 
@@ -121,7 +122,7 @@ class _Planner:
         is_known = REGISTRY.rule_for(op.target) and not ir.info(op).limits.opaque and not is_random(op.target)
         if ir.sends_itself(op):
             return False
-        if not is_known or torch_private.is_mutable(op.target) or not self.written.isdisjoint(op.all_input_nodes):
+        if not is_known or schemas.is_mutable(op.target) or not self.written.isdisjoint(op.all_input_nodes):
             return False
         return self.kinds[op] is Kind.FUSED or (with_calls and self.kinds[op] in (Kind.KERNEL, Kind.REDUCTION))
 
@@ -134,7 +135,7 @@ class _Planner:
                 continue
             seen.add(node)
             # Only a tensor can be kept, and none that the user's checkpoint drops.
-            is_dropped = node in repeatable and torch_private.checkpoint_of(node) is not None
+            is_dropped = node in repeatable and autograd.checkpoint_of(node) is not None
             can_keep = node in kept or node not in repeatable or (ir.is_tensor(node) and not is_dropped)
             limit = {"capacity": 0 if node in kept else self.sizes[node]} if can_keep else {}
             flow.add_edge((node, "in"), (node, "out"), **limit)

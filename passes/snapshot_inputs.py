@@ -17,8 +17,9 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.local import own_ops
+from spmd_compiler.torch_private import node_meta, tracing
 from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
@@ -41,7 +42,7 @@ def snapshot_inputs(graph: fx.Graph, written_afterwards: list[fx.Node]) -> None:
     others = {_storage(node) for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)} - written
     for node in forward:
         if getattr(node.target, "is_view", False) and _storage(node) in others:
-            torch_private.tag_recomputed(node)
+            node_meta.tag_recomputed(node)
 
 
 def take_snapshots(graph: fx.Graph) -> None:
@@ -50,18 +51,18 @@ def take_snapshots(graph: fx.Graph) -> None:
 
 
 def _storage(node: fx.Node) -> int:
-    return torch_private.storage_id(ir.value_of(node))
+    return tracing.storage_id(ir.value_of(node))
 
 
 def _read_through_snapshot(alias: fx.Node, exempt: set[fx.Node]) -> None:
     if not (readers := [user for user in alias.users if user not in exempt and user.target not in NEED_THE_INPUT]):
         return
     graph = alias.graph
-    with graph.inserting_before(ir.first_slot_after(alias)), torch_private.fake_mode_of(graph):
+    with graph.inserting_before(ir.first_slot_after(alias)), tracing.fake_mode_of(graph):
         copy = graph.call_function(snapshot, (alias,))
         ir.set_value(copy, snapshot(ir.value_of(alias)))
     ir.inherit(copy, alias)
-    torch_private.tag_phase(copy, backward=False)
-    torch_private.tag_saved(copy)
+    node_meta.tag_phase(copy, backward=False)
+    node_meta.tag_saved(copy)
     for reader in readers:
         reader.replace_input_with(alias, copy)

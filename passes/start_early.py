@@ -13,7 +13,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
+from spmd_compiler.torch_private import schemas
 from spmd_compiler.transport import collectives
 
 aten = torch.ops.aten
@@ -41,7 +42,7 @@ def start_early(graph: fx.Graph) -> None:
 def _is_barrier(node: fx.Node) -> bool:
     if node.op not in ("call_function", "get_attr") or node.target in collectives.COLLECTIVES:
         return True
-    return torch_private.has_effects(node)
+    return schemas.has_effects(node)
 
 
 def _is_library_call(node: fx.Node) -> bool:

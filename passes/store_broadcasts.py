@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.placements import REPLICATE
+from spmd_compiler.torch_private import inductor
 
 MIN_ELEMENTS = 1 << 14  # of the loop
 MIN_REPEATS = 64
@@ -55,4 +56,4 @@ def _behind_views(node: fx.Node) -> fx.Node:
 
 def _stored(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     result = op(*args, **kwargs)
-    return torch_private.materialized(result, result.stride())
+    return inductor.materialized(result, result.stride())

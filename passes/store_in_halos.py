@@ -16,10 +16,11 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.sharding.placements import Halo
 from spmd_compiler.sharding.routes import Step
+from spmd_compiler.torch_private import autograd
 
 aten = torch.ops.aten
 ALIASES = (aten.detach.default, aten.alias.default)
@@ -37,7 +38,7 @@ def store_in_halos(program: ir.Program) -> None:
             continue
         back = Step(message.step.axis, message.step.target, message.step.source)
         is_stored = any(user.target is aten.convolution.default for user in halo.users)
-        is_checkpointed = any(torch_private.checkpoint_of(each) is not None for each in (shard, halo))
+        is_checkpointed = any(autograd.checkpoint_of(each) is not None for each in (shard, halo))
         if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed or shard in aliased:
             continue
         readers = [reader for reader in _readers(shard) if reader is not halo]

@@ -15,8 +15,9 @@ from dataclasses import replace
 
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
+from spmd_compiler.torch_private import node_meta
 
 
 def stream_weights(program: ir.Program) -> None:
@@ -53,7 +54,7 @@ def _gather_again(graph: fx.Graph) -> None:
 def _in_backward(copy: fx.Node) -> fx.Node:
     ir.note(copy, replace(ir.info(copy).origin, backward=True))
     ir.set_recomputed(copy, False)
-    torch_private.drop_tags(copy)
+    node_meta.drop_tags(copy)
     if message := ir.info(copy).communication:
         ir.note(copy, replace(message, ride=None, overlaps=False))
     return copy

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.rows import resized
 from spmd_compiler.runtime import nccl
@@ -23,6 +22,7 @@ from spmd_compiler.runtime.agreement import sharing_failure
 from spmd_compiler.runtime.meeting import Channel, Header, require_same
 from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.sharding.placements import chunk_bounds
+from spmd_compiler.torch_private import distributed, point_to_point
 
 __all__ = ["broadcast", "gather", "scatter"]
 
@@ -105,7 +105,7 @@ class _Call:
         with sharing_failure(self.channel, f"call comm.{name}", None):
             numbers = {key: _integers(key, value) for key, value in arguments.items()}
             described = {"tensor": _describe(tensor), "out": _describe(out)}
-        self.backends = torch_private.backend_names(self.group)
+        self.backends = distributed.backend_names(self.group)
         self.has_nccl = self.backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available()
         self.own_gpu = next((each.device for each in (out, tensor) if each is not None and each.is_cuda), None)
         self.gpus = nccl.candidate_gpus(self.own_gpu) if self.has_nccl else []
@@ -162,7 +162,7 @@ class _Call:
             for function, wire, peer in messages:
                 if not wire.numel():
                     continue
-                (data,) = torch_private.unowned_parts(wire.view(-1).view(torch.uint8), [wire.nbytes])
+                (data,) = point_to_point.unowned_parts(wire.view(-1).view(torch.uint8), [wire.nbytes])
                 if function is not dist.broadcast and self.spans_group:  # alone, each pair would get a communicator
                     dist.batch_isend_irecv([dist.P2POp(function, data, peer, self.group)])[0].wait()
                 elif work := function(data, peer, group=self.group):

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.backend.graph_setup import watched
 from spmd_compiler.backend.live_ranks import LiveTeam
 from spmd_compiler.eager.ranks import Ranks
@@ -29,6 +29,8 @@ from spmd_compiler.runtime.fingerprints import digest
 from spmd_compiler.runtime.meeting import Channel, require_same
 from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.sharding.chunk_layouts import WHOLE
+from spmd_compiler.torch_private import dynamo, modules, pytree, tracing
+from spmd_compiler.torch_private.dtensor import allow_foreach
 
 
 def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch.nn.Module:
@@ -41,7 +43,7 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
     if not isinstance(model, torch.nn.Module):
         raise SpmdError(f"shard_weights takes a module, not {type(model).__name__}. Pass the one that has the weights.")
     parsed = parse_options({name: value for name, value in options.items() if name not in OF_COMPILE})
-    root: Any = torch_private.uncompiled(model)
+    root: Any = dynamo.uncompiled(model)
     managers = FSDPModule | torch.nn.parallel.DistributedDataParallel
     if any(isinstance(each, managers) for each in (model, *root.modules())):
         raise SpmdError("FSDP2 or DDP already manages this model's weights. Use either that or shard_weights.")
@@ -86,7 +88,7 @@ class _ReplacedParameter(torch.nn.Parameter):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = torch_private.pytree.tree_map_only(cls, lambda x: x.replacement, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(cls, lambda x: x.replacement, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -102,7 +104,7 @@ class _ReplacedParameter(torch.nn.Parameter):
         return repr(self.replacement)
 
 
-torch_private.allow_foreach(_ReplacedParameter)
+allow_foreach(_ReplacedParameter)
 
 
 def _for_planning(options: Options, mesh: DeviceMesh | None) -> Options:
@@ -126,7 +128,7 @@ def _changes(x: torch.Tensor, dims: list[int]) -> bool:
 def _refuse_aliases(choice: weight_layouts.Choice) -> None:
     def extent(x: torch.Tensor) -> tuple[int, int, int]:
         last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        return torch_private.storage_id(x), int(x.storage_offset()) * x.itemsize, int(last + 1) * x.itemsize
+        return tracing.storage_id(x), int(x.storage_offset()) * x.itemsize, int(last + 1) * x.itemsize
 
     dense = [(x, dims) for x, dims in choice if x.layout == torch.strided and x.numel()]
     for (one, its_dims), (other, other_dims) in pairwise(sorted(dense, key=lambda pair: extent(pair[0]))):
@@ -172,7 +174,7 @@ def _divided(
         strides = torch.empty_like(x, device="meta").stride()
         new = dtensor.take_over(dtensors.put_together(part, mesh, dims, x.shape, strides), ranks, is_weight=True)
         found[id(x)] = torch.nn.Parameter(new, x.requires_grad) if isinstance(x, torch.nn.Parameter) else new
-        torch_private.carry_over(x, found[id(x)])
+        modules.carry_over(x, found[id(x)])
         if x.is_leaf and x.grad is not None:
             found[id(x)].grad = x.grad
     return found
@@ -183,5 +185,5 @@ def _replace(model: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tens
     walk = Walk(change)
     for module in model.modules():
         walk.attributes_of(module)
-        for table in torch_private.tensor_tables(module):
+        for table in modules.tensor_tables(module):
             walk(table)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import package, torch_private
+from spmd_compiler import package
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.fingerprints import digest
+from spmd_compiler.torch_private import node_meta
 
 aten = torch.ops.aten
 
@@ -36,5 +37,5 @@ def graph_digest(module: fx.GraphModule, examples: Sequence[Any]) -> str:
     autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     state = torch.__version__, torch.is_grad_enabled(), torch.get_default_dtype(), autocast
     graphs = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-    code = [(each.code, list(map(torch_private.stack_trace, each.graph.nodes))) for each in graphs]
+    code = [(each.code, list(map(node_meta.stack_trace, each.graph.nodes))) for each in graphs]
     return digest(code, inputs, state)

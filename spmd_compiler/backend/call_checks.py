@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from spmd_compiler import torch_private
 from spmd_compiler.backend.graph_setup import watched
 from spmd_compiler.backend.live_ranks import LiveTeam
 from spmd_compiler.eager.boundary import Boundary
@@ -22,6 +21,8 @@ from spmd_compiler.runtime import agreement, comparisons
 from spmd_compiler.runtime.meeting import Header
 from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.watched import Watched
+from spmd_compiler.torch_private import distributed, subclasses
+from spmd_compiler.torch_private.modules import tensor_tables
 
 
 class CallChecks:
@@ -37,7 +38,7 @@ class CallChecks:
         team, weights = self.team, _weights_of(boundary.modules)
         instance = agreement.instance_of([x for _, x in weights])
         is_new = instance not in self.known_weights
-        states = torch_private.generator_states()
+        states = subclasses.generator_states()
         header = {
             **team.identity,
             "call": "the start of a call",
@@ -107,7 +108,7 @@ class CallChecks:
         texts = self.channel.meet(header, _only_states, self.timeout, Routine(("states",)))
         self.channel.trail.point = point
         firsts = [torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8) for text in texts]
-        with contextlib.nullcontext() if is_first else torch_private.using_generator_states(firsts):
+        with contextlib.nullcontext() if is_first else subclasses.using_generator_states(firsts):
             yield
 
 
@@ -118,7 +119,7 @@ def _watching(inputs: list[tuple[str, Any]], weights: list[tuple[str, Any]]) -> 
         if isinstance(x, DTensor) and all(type(each) in (Shard, Replicate) for each in x.placements):
             axes = tuple(axis for axis, each in enumerate(x.placements) if isinstance(each, Shard))
             seen.append(Watched(at, name, False, not x.is_leaf, axes))
-            x = torch_private.waited(x.to_local().detach())
+            x = distributed.waited(x.to_local().detach())
         elif _is_plain(x):
             seen.append(watched(at, name, x, is_weight=at >= len(inputs)))
         values.append(x)
@@ -145,7 +146,7 @@ def _weights_of(modules: Sequence[torch.nn.Module]) -> list[tuple[str, torch.Ten
     return [
         (f"{type(module).__name__}'s {name!r}", x)
         for module in modules
-        for table in torch_private.tensor_tables(module)
+        for table in tensor_tables(module)
         for name, x in table.items()
         if _is_plain(x)
     ]

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import torch_private
 from spmd_compiler.backend.runner import Runner, Settings
 from spmd_compiler.eager.graphs import current_call
 from spmd_compiler.eager.structures import tensors_in
@@ -24,6 +23,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.runtime.world import is_distributed, join_world
+from spmd_compiler.torch_private import cache_folder, modules
 
 MAX_METHODS = 64  # of one module. A tool may replace `forward` again and again.
 
@@ -48,7 +48,7 @@ def compile(
         raise SpmdError(f"fullgraph={fullgraph!r} must be True or False.")
     if type(compile_after) is not int or compile_after < 0:
         raise SpmdError(f"compile_after={compile_after!r} must be a number of calls, 0 or more.")
-    torch_private.replace_unwritable_cache()
+    cache_folder.replace_unwritable_cache()
     settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after, options)
     if isinstance(model, torch.nn.Module):
         return compiled_module(model, settings)
@@ -68,7 +68,7 @@ def _method_names(model: Any, methods: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-class CompiledModule(torch_private.PassesAsCompiled):
+class CompiledModule(modules.PassesAsCompiled):
     """Comes before the model's own class among the bases of `compile`'s result, which shares the model's `__dict__`.
 
     So the two have the same weights, hooks and attributes. Only `forward` and the model's own methods differ.
@@ -93,7 +93,7 @@ class CompiledModule(torch_private.PassesAsCompiled):
             raise SpmdError("A compiled module cannot be parametrized. Parametrize the model that you have compiled.")
         elif name == "__class__":
             object.__setattr__(self, name, value)
-        elif name != torch_private.ORIGINAL:
+        elif name != modules.ORIGINAL:
             setattr(self._own.model, name, value)
         elif value is not self._own.model:
             _attach(self, value, self._own.settings)
@@ -158,7 +158,7 @@ def _class_for(model: torch.nn.Module, methods: tuple[str, ...]) -> Any:
     names |= set(methods) - {"forward", "__call__"}
     attributes = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     attributes |= {"__slots__": ("_own",), "_model_class": cls, **{name: method(name) for name in names}}
-    bases = CompiledModule, *torch_private.bases_of_compiled(cls)
+    bases = CompiledModule, *modules.bases_of_compiled(cls)
     return types.new_class(cls.__name__, bases, exec_body=lambda body: body.update(attributes))
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import fx
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.backend import cache_keys
 from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
 from spmd_compiler.backend.rank_compiler import choose_mesh
@@ -28,6 +28,7 @@ from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph, sharing_failure
 from spmd_compiler.runtime.world import is_distributed, join_world
+from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches, traced_subclasses
 
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
@@ -40,11 +41,11 @@ def spmd_backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    torch_private.replace_unwritable_cache()
+    cache_folder.replace_unwritable_cache()
     return keeping_types(module, examples, lambda plain: _compile_in_turn(module, plain, options, mode))
 
 
-torch_private.trace_subclasses_as_plain("spmd", spmd_backend.__name__)
+traced_subclasses.trace_subclasses_as_plain("spmd", spmd_backend.__name__)
 
 
 def _compile_in_turn(
@@ -71,14 +72,14 @@ def _refusing_once(error: SpmdError, examples: Sequence[Any]) -> Callable[..., A
         has_run = True
         raise error
 
-    torch_private.allow_specializing(examples)
-    torch_private.recompile_unless(lambda: not has_run, "the refusal is yet to be raised")
+    patches.allow_specializing(examples)
+    dynamo.recompile_unless(lambda: not has_run, "the refusal is yet to be raised")
     return refuse
 
 
 def _recompile_for_a_new_group() -> None:
     group = dist.group.WORLD
-    torch_private.recompile_unless(lambda: dist.group.WORLD is group, "the default process group is unchanged")
+    dynamo.recompile_unless(lambda: dist.group.WORLD is group, "the default process group is unchanged")
 
 
 def _compile(
@@ -88,7 +89,7 @@ def _compile(
         parsed = parse_options(options, mode)
     if any(isinstance(example, Sharded) for example in examples):  # state that spmd_compiler.compile has left
         return Graph(module, examples).run
-    is_fragment = torch_private.is_part_of_broken_graph(module)
+    is_fragment = dynamo.is_part_of_broken_graph(module)
     compiled = _compile_graph(module, examples, parsed, is_fragment, has_compiled=id(options) in _options_in_use)
     _options_in_use[id(options)] = options
     return compiled
@@ -113,11 +114,11 @@ def _compile_graph(
         process_groups.warn_of_lone_process(options)
     # With no data to split and no random numbers to share, as in an optimizer step, all ranks just do the same.
     if not roles.has_start and not inputs.draws(module):
-        return torch_private.plain_inductor(module, examples, options.inductor)
+        return inductor.plain_inductor(module, examples, options.inductor)
     _recompile_for_a_new_group()
     if not is_distributed():
-        return torch_private.plain_inductor(module, examples, options.inductor)
-    device = ir.device_of([*examples, *map(torch_private.traced_value, module.graph.nodes)])
+        return inductor.plain_inductor(module, examples, options.inductor)
+    device = ir.device_of([*examples, *map(dynamo.traced_value, module.graph.nodes)])
     with sharing_compile_failure(options.mesh, options.timeout):
         _refuse_dtensors(examples)
         if roles.main is not None and not (is_fragment or has_compiled):
@@ -140,7 +141,7 @@ def _compile_graph(
             _warn_of_break(module, ranks)
             compiled, record = compile_and_report(module, examples, roles, options, position, device)
         if REGISTRY.user_rules:
-            torch_private.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
+            dynamo.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
     watched = watched_inputs(examples, roles, is_fragment)
     output_axes = [()] * len(ir.outputs_of(module.graph))
     return AgreedGraph(
@@ -149,8 +150,8 @@ def _compile_graph(
 
 
 def _warn_of_break(module: fx.GraphModule, ranks: int) -> None:
-    stack, reason = torch_private.graph_break_of(module)
-    values = map(torch_private.traced_value, module.graph.output_node().all_input_nodes)
+    stack, reason = dynamo.graph_break_of(module)
+    values = map(dynamo.traced_value, module.graph.output_node().all_input_nodes)
     largest = max((x for x in values if isinstance(x, torch.Tensor)), key=lambda x: x.numel(), default=None)
     if reason and ranks > 1 and largest is not None and largest.numel() >= inputs.LARGE:
         warnings.warn(

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import torch_private
 from spmd_compiler.backend.plan_records import PlanRecord
 from spmd_compiler.backend.rank_compiler import compile_rank
 from spmd_compiler.ir.fallbacks import report_fallbacks
@@ -20,6 +19,7 @@ from spmd_compiler.planner.inputs import InputRoles, describe_data
 from spmd_compiler.planner.search import Split
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.runtime.watched import Watched
+from spmd_compiler.torch_private import node_meta
 
 MANY_COMPILATIONS = 8
 _compilations: Counter[int] = Counter()
@@ -48,7 +48,7 @@ def compile_and_report(
 
 
 def _lines_of(module: fx.GraphModule) -> frozenset[str]:
-    return frozenset(map(torch_private.stack_trace, module.graph.nodes))
+    return frozenset(map(node_meta.stack_trace, module.graph.nodes))
 
 
 def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:

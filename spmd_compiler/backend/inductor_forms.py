@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local import variance
 from spmd_compiler.local.own_ops import per_dim
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Decompositions
 
 aten = torch.ops.aten
 
@@ -43,9 +44,9 @@ def _bernoulli(chances: torch.Tensor, **options: Any) -> torch.Tensor:
     return aten.bernoulli.Tensor(chances.contiguous(), chances, **options)
 
 
-def decompositions() -> torch_private.Decompositions:
+def decompositions() -> Decompositions:
     return {
-        **torch_private.inductor_decompositions(),
+        **schemas.inductor_decompositions(),
         aten.bernoulli.default: _bernoulli,
         **variance.DECOMPOSITIONS,
         aten.avg_pool2d_backward.default: partial(_average_pool_backward, 2),

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
 from spmd_compiler.backend.op_functions import op_function
 from spmd_compiler.eager import tensor
@@ -38,6 +38,7 @@ from spmd_compiler.runtime.watched import Watched
 from spmd_compiler.runtime.world import World
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims
+from spmd_compiler.torch_private import dynamo, subclasses
 from spmd_compiler.transport.wiring import Wiring
 
 _may_be_alone = contextvars.ContextVar("may_be_alone", default=False)
@@ -68,7 +69,7 @@ class LiveTeam(Team):
             return x
         ranks = self._ranks_of(x.device_mesh)
         if isinstance(x, ShardedDTensor):
-            with torch_private.without_subclass_functions():
+            with subclasses.without_subclass_functions():
                 return dtensor.enter(x, ranks)
         if x.is_leaf and x.requires_grad and dtensor.is_split(x):
             own_dtensors.take_over_gradient(x, ranks)
@@ -195,7 +196,7 @@ class LiveRanks(Ranks):
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
         team, roles, is_whole_call = self.team, plan.roles, plan.place.is_whole_call
-        device = ir.device_of([*plan.examples, *map(torch_private.traced_value, plan.module.graph.nodes)])
+        device = ir.device_of([*plan.examples, *map(dynamo.traced_value, plan.module.graph.nodes)])
         position = self.position_on(device)
         with plan.compiling():
             compiled, record = compile_and_report(

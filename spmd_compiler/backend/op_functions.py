@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
 from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.torch_private import subclasses, tracing
 
 aten = torch.ops.aten
 
@@ -22,10 +23,10 @@ def op_function(
 ) -> Callable[..., list[torch.Tensor]]:
     """For parts with the strides of `tensors`."""
     program, wiring = op.program, dataclasses.replace(position.wiring, captured=False)
-    with torch_private.as_at_top_level():
-        mode = torch_private.fake_mode_of(program.graph)
+    with subclasses.as_at_top_level():
+        mode = tracing.fake_mode_of(program.graph)
         arrivals = {
-            node: ir.Edge(edge.layout, torch_private.strided_fake(mode, x.shape, x.stride(), 0, x.dtype, x.device))
+            node: ir.Edge(edge.layout, subclasses.strided_fake(mode, x.shape, x.stride(), 0, x.dtype, x.device))
             for (node, edge), x in zip(program.arrivals.items(), tensors)
         }
         module = localize(dataclasses.replace(program, arrivals=arrivals), position.coordinate, wiring)
@@ -44,10 +45,10 @@ def op_function(
 
 def _copy_aliases(graph: fx.Graph) -> None:
     """The user may hold an operand, and write it later."""
-    given = {torch_private.storage_id(ir.value_of(node)) for node in graph.find_nodes(op="placeholder")}
+    given = {tracing.storage_id(ir.value_of(node)) for node in graph.find_nodes(op="placeholder")}
     outputs = ir.outputs_of(graph)
     for at, node in enumerate(outputs):
-        if torch_private.storage_id(ir.value_of(node)) in given:
+        if tracing.storage_id(ir.value_of(node)) in given:
             with graph.inserting_before(graph.output_node()):
                 outputs[at] = graph.call_function(aten.clone.default, (node,))
     graph.output_node().args = (outputs,)

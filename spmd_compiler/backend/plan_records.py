@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.backend.cache_keys import compiler_digest
 from spmd_compiler.cost.footprints import Footprint, footprint
 from spmd_compiler.cost.whole_tensors import warning_for
@@ -22,6 +22,7 @@ from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.options.parse import Options
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.fingerprints import digest, fingerprints
+from spmd_compiler.torch_private import inductor, schemas, tracing
 
 aten = torch.ops.aten
 
@@ -50,7 +51,7 @@ def _plan_digest(program: ir.Program) -> str:
         elif step or node.target in _SAME_ELEMENTS or (node.target is aten.slice.Tensor and _is_full_slice(node)):
             names[node] = args[0]
         elif node.target is aten.slice.Tensor:
-            x, dim, *bounds = torch_private.bind(aten.slice.Tensor, node.args, node.kwargs).values()
+            x, dim, *bounds = schemas.bind(aten.slice.Tensor, node.args, node.kwargs).values()
             names[node] = digest(args[0], types, range(ir.type_of(x).shape[dim])[slice(*bounds)][:1], bounds[-1])
         elif node.op == "output":
             effects.append([names[output] for output in ir.operands_of(node)])
@@ -59,7 +60,7 @@ def _plan_digest(program: ir.Program) -> str:
             names[node] = digest(
                 ir.op_name(node), [a for a in args if not isinstance(a, torch.device)], settings, types
             )
-        if (step and step.communicates) or node.target is ir.reduce_bucket or torch_private.is_mutable(node.target):
+        if (step and step.communicates) or node.target is ir.reduce_bucket or schemas.is_mutable(node.target):
             effects.append((names[node], step, types, list(map(dim_order, tensors))))
         if ir.sends_itself(node):
             effects.append((names[node], ir.choice_of(node).sends))
@@ -71,7 +72,7 @@ def _is_full_slice(node: fx.Node) -> bool:
 
 
 def _constant_digest(value: object) -> object:
-    with torch_private.real_tensors():
+    with tracing.real_tensors():
         return fingerprints([(value, False)]) if type(value) is torch.Tensor else None
 
 
@@ -118,4 +119,4 @@ def load(key: str) -> Any:
 
 
 def _record_file(key: str) -> Path:
-    return torch_private.inductor_cache_dir() / "spmd" / f"{key}.json"
+    return inductor.inductor_cache_dir() / "spmd" / f"{key}.json"

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.backend import cache_keys, inductor_forms, plan_records
 from spmd_compiler.backend.plan_records import PlanRecord
 from spmd_compiler.cost.memory import MAX_SHARED_READS
@@ -28,6 +28,7 @@ from spmd_compiler.planner.search import Split
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.torch_private import autograd, dynamo, inductor, tracing
 from spmd_compiler.transport import neighbours
 from spmd_compiler.transport.wiring import Wiring
 
@@ -42,14 +43,14 @@ def _settings(module: fx.GraphModule, roles: InputRoles, options: Options) -> tu
     chosen = (
         options.shard,
         options.strict,
-        options.machine_on(ir.device_of(map(torch_private.traced_value, module.graph.nodes))),
+        options.machine_on(ir.device_of(map(dynamo.traced_value, module.graph.nodes))),
         tf32_settings(),
         options.memory_budget,
         options.frugal,
         options.kernels,
         options.gradient_dtype,
         options.eager_random,
-        torch_private.attention_settings(),
+        tracing.attention_settings(),
     )
     inputs = (
         roles.main,
@@ -69,7 +70,7 @@ def choose_mesh(
         return options.mesh_shape(ranks)
     key = fingerprints.digest(_settings(module, roles, options), ranks, cache_keys.graph_digest(module, examples))
     if REGISTRY.has_halo_functions or not (shape := plan_records.load(key)):
-        joint = joint_graph_of(torch_private.copy_module(module), examples, options)
+        joint = joint_graph_of(autograd.copy_module(module), examples, options)
         plan_records.store(key, shape := pipeline.Planner(joint, roles, options).choose_mesh(ranks))
     return tuple(shape)
 
@@ -89,7 +90,7 @@ def compile_rank(
     records: list[PlanRecord] = []
 
     def on_joint_graph(end_tracing: Callable[[], None], graph: fx.Graph) -> None:
-        if not torch_private.is_root_graph(graph):
+        if not autograd.is_root_graph(graph):
             return
         end_tracing()
         assert graph.owning_module is not None
@@ -104,9 +105,9 @@ def compile_rank(
 
     def run_inductor(traces_anew: bool) -> Callable[..., Any]:
         table, patches = pipeline.decompositions(options), _inductor_patches(options, wiring)
-        with pipeline.tracing() as end_tracing, torch_private.retracing() if traces_anew else contextlib.nullcontext():
+        with pipeline.tracing() as end_tracing, autograd.retracing() if traces_anew else contextlib.nullcontext():
             passes = functools.partial(on_joint_graph, end_tracing), functools.partial(finish, wiring=wiring)
-            return torch_private.inductor_with_passes(module, examples, patches, table, *passes, cache_key, on_cpu)
+            return inductor.inductor_with_passes(module, examples, patches, table, *passes, cache_key, on_cpu)
 
     compiled = run_inductor(traces_anew=REGISTRY.has_halo_functions)
     record = records[0] if records else PlanRecord.load(record_key)
@@ -117,10 +118,10 @@ def compile_rank(
 
 def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
     patches = {"realize_reads_threshold": MAX_SHARED_READS, **options.inductor}
-    patches |= torch_private.protecting_parts_of_concatenations(patches)
-    patches |= torch_private.keeping_order_of_calls(patches)
+    patches |= inductor.protecting_parts_of_concatenations(patches)
+    patches |= inductor.keeping_order_of_calls(patches)
     if wiring.point_to_point:
-        torch_private.lower_as_collectives(neighbours.RUNTIME_OPS)
+        inductor.lower_as_collectives(neighbours.RUNTIME_OPS)
     if options.cuda_graphs:
-        patches |= torch_private.capturing_whole_graphs(wiring.captured)
+        patches |= inductor.capturing_whole_graphs(wiring.captured)
     return patches

@@ -15,7 +15,6 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from spmd_compiler import torch_private
 from spmd_compiler.backend.call_checks import CallChecks
 from spmd_compiler.backend.live_ranks import LiveTeam, describe_inputs
 from spmd_compiler.eager import graphs
@@ -27,6 +26,7 @@ from spmd_compiler.planner import capture
 from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.agreement import sharing_failure
 from spmd_compiler.runtime.world import World, is_distributed, join_world
+from spmd_compiler.torch_private import dynamo, inductor, patches, subclasses
 
 
 @dataclass
@@ -101,9 +101,9 @@ class Runner:
                 return self._call(boundary, graphs.Call(team, has_dtensors=bool(given)), team, kind, op_by_op)
 
     def _runs_op_by_op(self, kind: str) -> bool:
-        if self.settings.compile_after and torch_private.backward_number() < 0:  # a checkpoint repeats the last call
+        if self.settings.compile_after and subclasses.backward_number() < 0:  # a checkpoint repeats the last call
             self.calls[kind] += 1
-        return torch_private.dynamo_is_off() or 0 < self.calls[kind] <= self.settings.compile_after
+        return subclasses.dynamo_is_off() or 0 < self.calls[kind] <= self.settings.compile_after
 
     def _call(self, boundary: Boundary, call: graphs.Call, team: LiveTeam, kind: str, op_by_op: bool) -> Any:
         """One graph holds its own meeting. If the last call of this kind was one, the opening waits until needed."""
@@ -128,15 +128,15 @@ class Runner:
     @functools.cached_property
     def _on_one_device(self) -> Callable[..., Any]:
         def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            return torch_private.plain_inductor(module, examples, self.settings.options.inductor)
+            return inductor.plain_inductor(module, examples, self.settings.options.inductor)
 
         return graphs.through_dynamo(self.function, self.settings.fullgraph, spmd)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        naming = torch_private.naming_graph_breaks if self.settings.fullgraph else torch_private.allowing_graph_breaks
+        naming = dynamo.naming_graph_breaks if self.settings.fullgraph else dynamo.allowing_graph_breaks
         try:
-            with naming(), torch_private.with_own_recompile_limits():
+            with naming(), patches.with_own_recompile_limits():
                 yield
         except RuntimeError as error:
             if not isinstance(error, SpmdError) and "mixed torch.Tensor and DTensor" in str(error):

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from spmd_compiler import torch_private
 from spmd_compiler.cli import model_file, spelling
 from spmd_compiler.cli.inspection import RANK_PASSES
 from spmd_compiler.cli.subjects import examine
@@ -27,6 +26,7 @@ from spmd_compiler.plans import report
 from spmd_compiler.plans.explanation import planning_options
 from spmd_compiler.plans.page import render_page
 from spmd_compiler.plans.plan import Plan
+from spmd_compiler.torch_private import dynamo
 
 FORMATS = ("table", "json", "html")
 
@@ -174,9 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback:
             raise
-        message = (
-            error if isinstance(error, SpmdError) else f"The model fails on these inputs: {torch_private.brief(error)}"
-        )
+        message = error if isinstance(error, SpmdError) else f"The model fails on these inputs: {dynamo.brief(error)}"
         print(f"spmd-dump-graph: error: {message}", file=sys.stderr)
         return 1
     finally:

@@ -11,8 +11,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from spmd_compiler import torch_private
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private import pytree, tracing
 
 Result = TypeVar("Result")
 SMALL = 1 << 12  # elements. Constructors read the values of small tensors, such as a schedule of drop rates.
@@ -34,8 +33,8 @@ class WithoutGpu(TorchFunctionMode):
         if function is torch.Tensor.to and len(args) > 1 and (_is_gpu(args[1]) or type(args[1]) is int):
             args = [args[0], args[0].device, *args[2:]]
         device = kwargs.get("device")
-        if device is None and torch_private.is_factory(function):
-            device = torch_private.default_device()
+        if device is None and tracing.is_factory(function):
+            device = tracing.default_device()
         if _is_gpu(device) or type(device) is int:
             kwargs["device"] = args[0].device if function is torch.Tensor.to else torch.device("cpu")
         return function(*args, **kwargs)
@@ -69,7 +68,7 @@ class WithoutMemory(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if torch_private.is_factory(function) and not tensors:
+        if tracing.is_factory(function) and not tensors:
             shape = function(*args, **{**kwargs, "device": "meta"})
             return shape if shape.numel() > SMALL else function(*args, **kwargs)
         if function in (torch.Tensor.to, torch.Tensor.cpu) and args[0].is_meta:

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.cli import spelling
 from spmd_compiler.cli.deviceless import WithoutMemory, without_gpu
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.torch_private import dynamo
 
 Model = tuple[Callable[..., Any], tuple[Any, ...]]
 _runs = itertools.count()
@@ -76,7 +76,7 @@ def _read(path: Path, expression: str | None, inputs: tuple[Any, ...]) -> Model:
         with _blaming("Building example_inputs"):
             given = _built(names["example_inputs"])
         inputs = tuple(given) if isinstance(given, list | tuple) else (given,)
-    return torch_private.uncompiled(model), inputs
+    return dynamo.uncompiled(model), inputs
 
 
 def _execute(path: Path) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
-from spmd_compiler import torch_private
 from spmd_compiler.eager import graphs, sequences, special_functions, tensor, tensor_types
 from spmd_compiler.eager.exports import Entry, Exports, is_plain_tensor
 from spmd_compiler.eager.factories import SplitFactories
@@ -23,6 +22,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
 from spmd_compiler.sharding.placements import split_dims
+from spmd_compiler.torch_private import modules, subclasses, tracing
 
 special_functions.install()
 
@@ -75,7 +75,7 @@ class Boundary:
         if main is not None and not isinstance(main, Sharded) and (team.options.shard or not call.has_dtensors):
             check_shard(main.shape, team.options.shard)
             self._cut(main)
-        for x in filter(torch_private.is_plain_subclass, self.tensors):
+        for x in filter(subclasses.is_plain_subclass, self.tensors):
             self._wrapped(x)
         if op_by_op and main is not None:
             self._cut_peers(self._adopted(main))
@@ -101,7 +101,7 @@ class Boundary:
         dims = split_dims(layout)
         for x in self.tensors:
             is_alike = x.ndim == main.ndim and all(x.shape[dim] == main.shape[dim] for dim in dims)
-            is_whole = type(self._adopted(x)) is torch.Tensor or torch_private.is_plain_subclass(x)
+            is_whole = type(self._adopted(x)) is torch.Tensor or subclasses.is_plain_subclass(x)
             if dims and is_alike and is_whole and x.numel():
                 self._wrapped(x).value.base.cut = layout
 
@@ -126,7 +126,7 @@ class Boundary:
         if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):  # else `ours` is what autograd knows
             ours.origin, ours.writes_at_origin = theirs, base.writes
         base.is_weight |= isinstance(theirs, Parameter)
-        self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, torch_private.version_of(theirs))
+        self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, subclasses.version_of(theirs))
         self._originals[id(ours)] = theirs
 
     def _original(self, x: torch.Tensor) -> torch.Tensor:
@@ -139,7 +139,7 @@ class Boundary:
                 continue
             is_plain, is_written = is_plain_tensor(theirs), value.base.writes != writes
             is_shared = is_plain and is_written and self._has_alias(theirs)
-            if is_shared or torch_private.version_of(theirs) != version:
+            if is_shared or subclasses.version_of(theirs) != version:
                 raise SpmdError(
                     f"The model writes an input of shape {tuple(theirs.shape)} that it also gets under another name, "
                     "such as a view of it. The two would not stay equal. Pass a clone for one of them."
@@ -165,7 +165,7 @@ class Boundary:
 
     def _has_alias(self, x: torch.Tensor) -> bool:
         others = (each for each in self.tensors if each is not x and is_plain_tensor(each))
-        return torch_private.storage_id(x) in map(torch_private.storage_id, others)
+        return tracing.storage_id(x) in map(tracing.storage_id, others)
 
     def _leave(self, outputs: Any) -> Any:
         state: dict[int, Sharded] = {}
@@ -205,7 +205,7 @@ class Boundary:
     def _sweep_modules(self, walk: Walk, change_buffer: Callable[[torch.Tensor], Any]) -> None:
         for module in self.modules:
             walk.attributes_of(module)
-            buffers = torch_private.tensor_tables(module)[1]
+            buffers = modules.tensor_tables(module)[1]
             for name, buffer in buffers.items():
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)

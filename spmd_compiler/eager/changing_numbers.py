@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import torch_private
+from spmd_compiler.torch_private import dynamo
 
 PATIENCE = 3  # calls in which Dynamo traces the same code again
 NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(e[-+]?\d+)?")
@@ -36,7 +36,7 @@ def keeps_changing(module: fx.GraphModule, examples: Sequence[Any], call: Any, l
         history.calls, history.last_call = history.calls + 1, weakref.ref(call)
     if history.calls < PATIENCE:
         return False
-    torch_private.stop_tracing_frame()
+    dynamo.stop_tracing_frame()
     warnings.warn(
         f"The code from {line} on uses a Python number that changes in every call, so that function now runs op by op. "
         "To have it compiled, keep the number in a 0-d tensor.",

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Parameter
 
-from spmd_compiler import torch_private
 from spmd_compiler.eager import graphs, tensor, tensor_types
 from spmd_compiler.eager.sharing import common_sources
 from spmd_compiler.eager.tensor import Sharded
@@ -20,6 +19,7 @@ from spmd_compiler.eager.values import Base, Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
+from spmd_compiler.torch_private import dtensor, subclasses
 
 
 class Entry(NamedTuple):
@@ -81,7 +81,7 @@ class Exports:
                     f"A result of shape {tuple(x.shape)} would be a {kind.cls.__name__} in one process, but with a "
                     f"DTensor among the inputs it is a DTensor, which cannot be both. {tensor_types.REMEDY}"
                 )
-            with torch_private.without_subclass_functions():
+            with subclasses.without_subclass_functions():
                 public = (export or self.team.export)(x) if as_dtensor and not kind else self._plain(x)
             self._left[id(x), as_dtensor] = x, tensor_types.checked(kind).given_to(public) if kind else public
         return self._left[id(x), as_dtensor][1]
@@ -105,7 +105,7 @@ class Exports:
                 "every rank. Return a clone instead of the view.",
                 stacklevel=2,
             )
-        root: Any = torch_private.root_of(x)
+        root: Any = dtensor.root_of(x)
         if not (x.requires_grad and root.value in (source, source.base)):
             root = x if x.value is source else Sharded(source)
         replayed = () if root.value is source else source.chain
@@ -125,4 +125,4 @@ class Exports:
 
 
 def is_plain_tensor(x: torch.Tensor) -> bool:
-    return type(x) in (torch.Tensor, Parameter) or torch_private.is_plain_subclass(x)
+    return type(x) in (torch.Tensor, Parameter) or subclasses.is_plain_subclass(x)

@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry
-from spmd_compiler.torch_private import pytree, traced_value
+from spmd_compiler.torch_private import dynamo, pytree, subclasses, traced_functions, tracing
+from spmd_compiler.torch_private.dynamo import traced_value
 
 NORMS = re.compile("batch_norm|instance_norm")
 CHANGE_GEOMETRY = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "detach_"}
@@ -29,23 +30,21 @@ class Edges:
     """`module` returns the tensors that the graph makes, and then the new values of the inputs in `returned`."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool) -> None:
-        self.module = torch_private.copy_dynamo_graph(module)
+        self.module = dynamo.copy_dynamo_graph(module)
         for each in self.module.modules():
             if isinstance(each, fx.GraphModule):
                 _keep_copies(each)
         graph = self.module.graph
         self._inputs, self._outputs = graph.find_nodes(op="placeholder"), ir.outputs_of(graph)
         values = {at: traced_value(node) for at, node in enumerate(self._inputs) if torch.is_tensor(examples[at])}
-        self.written = [at for at, value in values.items() if torch_private.was_written(value)]
+        self.written = [at for at, value in values.items() if dynamo.was_written(value)]
         self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or not values[at].is_leaf]
         names = {getattr(node.target, "__name__", node.target) for node in graph.nodes if node.op.startswith("call")}
         norms = [node for node in graph.nodes if NORMS.search(str(node.target)) and node.op == "call_function"]
         operands = {source for node in norms for source in node.all_input_nodes[1:]}
         # Running statistics are written, but no version counter says so.
         self.statistics = [at for at, x in values.items() if self._inputs[at] in operands and not x.requires_grad]
-        self.has_open_shapes = any(
-            _is_tensor(x) and torch_private.depends_on_data(traced_value(x)) for x in graph.nodes
-        )
+        self.has_open_shapes = any(_is_tensor(x) and subclasses.depends_on_data(traced_value(x)) for x in graph.nodes)
         self.reads_memory = any("as_strided" in str(name) for name in names)
         roots = {node: node if names & CHANGE_GEOMETRY else _root(node) for node in self._outputs if _is_tensor(node)}
         sharers = Counter(roots.values())
@@ -60,7 +59,7 @@ class Edges:
         self.geometries = [_dense_geometry(traced_value(node)) if _is_tensor(node) else None for node in results]
         graph.output_node().args = (tuple(results),)
         self.module.recompile()
-        self.as_python = torch_private.twice_differentiable(self.module)
+        self.as_python = traced_functions.twice_differentiable(self.module)
 
     def finish(self, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         """The outputs of the original graph, from the results of `module`."""
@@ -78,7 +77,7 @@ def _is_tensor(node: object) -> bool:
 
 def _dense_geometry(value: torch.Tensor) -> Geometry | None:
     sizes = [*value.shape, *value.stride()]
-    numbers = [size if isinstance(size, int) else torch_private.specialize(size) for size in sizes]
+    numbers = [size if isinstance(size, int) else tracing.specialize(size) for size in sizes]
     if None in numbers:  # planning refuses it by name
         return None
     shape, strides = tuple(numbers[: value.ndim]), tuple(numbers[value.ndim :])
@@ -93,7 +92,7 @@ def _is_dense(value: torch.Tensor) -> bool:
 
 def _storages(node: fx.Node) -> set[int]:
     leaves = pytree.tree_leaves(traced_value(node))
-    return {torch_private.storage_id(x) for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+    return {tracing.storage_id(x) for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided}
 
 
 def _keep_copies(module: fx.GraphModule) -> None:
@@ -106,7 +105,7 @@ def _keep_copies(module: fx.GraphModule) -> None:
         if not (source and _is_tensor(source) and _storages(source) & gapped and not _storages(node) & gapped):
             continue
         is_new = not any(_storages(node) & _storages(each) for each in node.all_input_nodes)
-        if is_new and any(torch_private.was_written(traced_value(each)) for each in (node, source)):
+        if is_new and any(dynamo.was_written(traced_value(each)) for each in (node, source)):
             with graph.inserting_before(node):
                 copy = graph.call_method("clone", (source,))
             ir.inherit(copy, node)

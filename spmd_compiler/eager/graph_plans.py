@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager.graph_edges import Edges
 from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.values import Geometry, Part
@@ -24,6 +24,7 @@ from spmd_compiler.planner.search import Split
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
+from spmd_compiler.torch_private import autograd, dynamo, subclasses
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class GraphPlan:
     draws: bool
 
     def compiling(self) -> contextlib.AbstractContextManager[Any]:
-        return torch_private.tracing_context_of(self.examples)
+        return subclasses.tracing_context_of(self.examples)
 
 
 def plan_graph(
@@ -66,15 +67,15 @@ def plan_graph(
 
     `chunked` asks for outputs that DTensors can hold.
     """
-    module, options = torch_private.copy_dynamo_graph(edges.module), team.options
+    module, options = dynamo.copy_dynamo_graph(edges.module), team.options
     options = dataclasses.replace(options, frugal=not place.is_whole_call)
     _mark_inputs(module, edges, args, parts)
     held = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
-    examples = torch_private.fakes_of(held, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
+    examples = subclasses.fakes_of(held, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
     # Only the search for a split needs the backward.
     searches = roles.has_start and options.shard is None
-    with torch_private.tracing_context_of(examples), torch.set_grad_enabled(searches and torch.is_grad_enabled()):
-        joint = joint_graph_of(torch_private.copy_module(module), examples, options)
+    with subclasses.tracing_context_of(examples), torch.set_grad_enabled(searches and torch.is_grad_enabled()):
+        joint = joint_graph_of(autograd.copy_module(module), examples, options)
     planner = pipeline.Planner(joint, roles, options, aliases=False)
     ranks = ranks or team.ranks_on(planner.choose_mesh(team.count))
     split = planner.choose_split(ranks.mesh)

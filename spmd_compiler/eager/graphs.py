@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost.footprints import Footprint, peak_in_turn
 from spmd_compiler.eager import sequences, tensor, tensor_types
 from spmd_compiler.eager.changing_numbers import keeps_changing
@@ -31,6 +31,7 @@ from spmd_compiler.planner.flex import spell_out_flex_attention
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
+from spmd_compiler.torch_private import dynamo, patches, traced_functions, tracing
 
 HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
@@ -89,7 +90,7 @@ def through_dynamo(
         return function(*args, **kwargs)
 
     def spmd(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        torch_private.allow_specializing(examples)
+        patches.allow_specializing(examples)
         return tensor_types.keeping_types(
             module, examples, lambda plain: backend(module, plain) if backend else Graph(module, plain).run
         )
@@ -118,12 +119,10 @@ class Graph:
         self.roles = inputs.classify_inputs(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         calls = [node for node in module.graph.nodes if node.op.startswith("call")]
-        is_whole_call = (
-            not torch_private.graph_break_of(module)[1] and torch_private.traced_function_name() == "spmd_call"
-        )
+        is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
         lines = list(map(ir.source_line, calls))
         line = next((each for each in lines if ":" in each), "".join(lines[:1]))
-        self.module, self.edges = torch_private.twice_differentiable(module), Edges(module, examples, is_whole_call)
+        self.module, self.edges = traced_functions.twice_differentiable(module), Edges(module, examples, is_whole_call)
         self.place, self.key = Place(is_whole_call, line), object()
         call = current_call()
         self.is_fleeting = not is_whole_call and call is not None and keeps_changing(module, examples, call, line)
@@ -247,7 +246,7 @@ def _cut_of(plan: GraphPlan, shape: Sequence[int]) -> Layout:
 def _memory_of(x: Any) -> object:
     if isinstance(x, Sharded):
         return x.value.base
-    return torch_private.storage_id(x) if isinstance(x, torch.Tensor) else None
+    return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
 
 
 def _base(result: Any, geometry: Geometry | None, layout: Layout, ranks: Ranks, stays_plain: bool) -> Base | None:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spmd_compiler import torch_private
+from spmd_compiler.torch_private import pytree, schemas, subclasses
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 TENSOR = ...  # stands for the next operand
@@ -27,7 +28,7 @@ class _Number:
 
 
 class OpCall(NamedTuple):
-    op: torch_private.Op
+    op: Op
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...] = ()
 
@@ -40,7 +41,7 @@ class OpCall(NamedTuple):
         return self.op(*args, **kwargs)
 
 
-def take_apart(op: torch_private.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[OpCall, list[Any]]:
+def take_apart(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[OpCall, list[Any]]:
     """The call, and its tensors in order."""
     operands: list[Any] = []
     return OpCall(op, _frozen(args, operands), tuple((k, _frozen(v, operands)) for k, v in kwargs.items())), operands
@@ -75,16 +76,16 @@ def positions_of(call: OpCall, names: Sequence[str]) -> tuple[int, ...]:
 
 
 def _bound(call: OpCall) -> dict[str, Any]:
-    count = sum(leaf is TENSOR for leaf in torch_private.pytree.tree_leaves((call.args, call.kwargs)))
-    return torch_private.bind(call.op, *call.arguments([_Position(at) for at in range(count)]))
+    count = sum(leaf is TENSOR for leaf in pytree.tree_leaves((call.args, call.kwargs)))
+    return schemas.bind(call.op, *call.arguments([_Position(at) for at in range(count)]))
 
 
 @functools.cache
-def may_write(op: torch_private.Op) -> bool:
-    return torch_private.is_mutable(op) or _hides_writes(op)
+def may_write(op: Op) -> bool:
+    return schemas.is_mutable(op) or _hides_writes(op)
 
 
-def _hides_writes(op: torch_private.Op) -> bool:
+def _hides_writes(op: Op) -> bool:
     """The schemas of batch norm do not own up to updating its statistics."""
     return op.overloadpacket in (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 
@@ -92,7 +93,7 @@ def _hides_writes(op: torch_private.Op) -> bool:
 @functools.lru_cache(maxsize=4096)
 def written_positions(call: OpCall) -> tuple[int, ...]:
     is_updating = _hides_writes(call.op) and _bound(call)["training"]
-    return positions_of(call, [*torch_private.written_names(call.op), *RUNNING_STATISTICS * is_updating])
+    return positions_of(call, [*subclasses.written_names(call.op), *RUNNING_STATISTICS * is_updating])
 
 
 def single_views(call: OpCall, shape: Sequence[int]) -> list[OpCall] | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import OpCall
 from spmd_compiler.eager.values import Geometry
@@ -28,7 +28,7 @@ from spmd_compiler.planner import pipeline
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.placements import REPLICATE, Layout, replicated, resting, split_dims
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private import pytree, subclasses, tracing
 
 
 class Use(NamedTuple):
@@ -71,12 +71,12 @@ class Results(NamedTuple):
 @functools.lru_cache(maxsize=16384)
 def results_of(signature: Signature) -> Results | None:
     """None if only running the op can tell. An op that is wrong for these operands raises."""
-    with torch_private.as_at_top_level(), (mode := torch_private.new_static_fake_mode()):
-        operands = signature.operands([torch_private.strided_fake(mode, *each) for each in signature.inputs])
+    with subclasses.as_at_top_level(), (mode := subclasses.new_static_fake_mode()):
+        operands = signature.operands([subclasses.strided_fake(mode, *each) for each in signature.inputs])
         shapes = [x.shape for x in operands]
         try:
             leaves, structure = pytree.tree_flatten(signature.call.run(operands))
-        except (*torch_private.NEEDS_VALUES, *torch_private.HAS_NO_SHAPE_FUNCTION):
+        except (*subclasses.NEEDS_VALUES, *subclasses.HAS_NO_SHAPE_FUNCTION):
             return None
     if shapes != [x.shape for x in operands]:
         raise SpmdError(f"{signature.call.op} at {ir.current_line()} resizes a tensor. Assign its result instead.")
@@ -136,7 +136,7 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
     assert results is not None
     expected = [leaf for leaf in results.leaves if isinstance(leaf, Geometry)]
     expected += [signature.inputs[at] for at in signature.written]
-    with torch_private.as_at_top_level():
+    with subclasses.as_at_top_level():
         module = _trace(request, options)
         machine = options.machine_on(ir.device_of(map(ir.value_of, module.graph.nodes)))
         program = ir.Program(module, cache.mesh, cache, [], {}, set(), None, machine, {}, is_one_op=True)
@@ -176,7 +176,7 @@ def outputs_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[tor
 
 
 def _trace(request: Request, options: Options) -> fx.GraphModule:
-    signature, mode = request.signature, torch_private.new_static_fake_mode()
+    signature, mode = request.signature, subclasses.new_static_fake_mode()
 
     def compute(*inputs: torch.Tensor) -> list[torch.Tensor]:
         return outputs_of(signature, inputs)
@@ -191,10 +191,10 @@ def _trace(request: Request, options: Options) -> fx.GraphModule:
         *_, wanted = signature.call.arguments(signature.inputs)[0]
         stays_whole &= wanted[0]
     table = {} if stays_whole else pipeline.decompositions(options)
-    fakes = [torch_private.strided_fake(mode, *each) for each in signature.inputs]
+    fakes = [subclasses.strided_fake(mode, *each) for each in signature.inputs]
     with pipeline.tracing():
-        function = torch_private.functionalized(compute) if op_calls.may_write(op) else compute
-        return torch_private.trace(lambda *inputs: function(*inputs), fakes, mode, table)
+        function = subclasses.functionalized(compute) if op_calls.may_write(op) else compute
+        return tracing.trace(lambda *inputs: function(*inputs), fakes, mode, table)
 
 
 def _place_outputs(program: ir.Program, request: Request) -> list[bool]:

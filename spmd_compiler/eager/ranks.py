@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost.footprints import Footprint
 from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import TENSOR, OpCall
@@ -27,7 +27,7 @@ from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial, replicated, split_dims
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private import patches, profiler, pytree, subclasses
 
 if TYPE_CHECKING:
     from spmd_compiler.eager.graph_plans import GraphPlan
@@ -42,7 +42,7 @@ Input = Value | torch.Tensor
 class CompiledGraph(NamedTuple):
     run: Callable[..., Sequence[Any]]
     footprint: Footprint | None = None
-    node_of: Callable[..., Any] = torch_private.compiled_node  # autograd's, from a run's results and inputs
+    node_of: Callable[..., Any] = patches.compiled_node  # autograd's, from a run's results and inputs
 
 
 class Team(abc.ABC):
@@ -179,7 +179,7 @@ class Ranks(abc.ABC):
             value = value.parent
         part = value.part
         assert part is not None
-        if part.version != torch_private.version_of(part.tensor) and torch_private.backward_number() >= 0:
+        if part.version != subclasses.version_of(part.tensor) and subclasses.backward_number() >= 0:
             raise SpmdError(
                 f"A tensor of shape {value.geometry.shape} that the backward needs has been modified by an inplace "
                 "operation. Change a clone of it instead."
@@ -233,7 +233,7 @@ class Ranks(abc.ABC):
             self.report([dataclasses.replace(each, source=ir.current_line()) for each in op.fallbacks], op)
         self.sends += op.communicates
         results = []
-        with torch_private.with_default_keys(), torch.no_grad(), torch_private.profiled(True):
+        with subclasses.with_default_keys(), torch.no_grad(), profiler.profiled(True):
             tensors = self.execute(op, [part.tensor for part in parts])
         for tensor, output in zip(tensors, op.outputs):
             agreed = output.agreed or (output.view_of is not None and parts[output.view_of].agreed)
@@ -284,7 +284,7 @@ class Ranks(abc.ABC):
         written = op_calls.written_positions(call)
         tensors = [x if isinstance(x, torch.Tensor) else self.gather(x) for x in operands]
         tensors = [x.clone() if at in written else x for at, x in enumerate(tensors)]
-        with torch_private.profiled(True):
+        with profiler.profiled(True):
             result = call.run(tensors)
 
         def held(x: torch.Tensor) -> Base:

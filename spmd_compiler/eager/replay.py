@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.graph_edges import Edges
 from spmd_compiler.eager.graph_plans import Place
@@ -23,6 +22,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
+from spmd_compiler.torch_private import patches, subclasses
 
 _has_warned = False
 
@@ -33,7 +33,7 @@ class Replay:
     def __init__(self, edges: Edges, draws: bool, options: Options, place: Place) -> None:
         self.edges, self.place = edges, place
         self.has_own_draws = draws and not options.eager_random
-        self.generators = torch_private.generator_states() if draws and options.eager_random else None
+        self.generators = subclasses.generator_states() if draws and options.eager_random else None
         self.tracks = torch.is_grad_enabled()
         self.autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
@@ -55,7 +55,7 @@ class Replay:
             else:
                 buffers[x.dtype, x.device].append(at)
         for positions in buffers.values():
-            for at, copy in zip(positions, torch_private.copies([args[at] for at in positions])):
+            for at, copy in zip(positions, subclasses.copies([args[at] for at in positions])):
                 kept[at] = copy
         return kept
 
@@ -118,7 +118,7 @@ class Replay:
             for kind, dtype, enabled in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             if self.generators:
-                stack.enter_context(torch_private.using_generator_states(self.generators))
+                stack.enter_context(subclasses.using_generator_states(self.generators))
             yield
 
 
@@ -137,7 +137,7 @@ class _Join(tensor.Entrance):
     @torch.compiler.disable
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         replay, differentiates = ctx.replay, torch.is_grad_enabled()
-        torch_private.skip_backward(replay.compiled, differentiates or all(grad is None for grad in grads))
+        patches.skip_backward(replay.compiled, differentiates or all(grad is None for grad in grads))
         if differentiates:
             return None, None, *replay.differentiate(ctx.saved_tensors, grads), *[None] * len(grads)
         pairs = zip(grads, replay.layouts)

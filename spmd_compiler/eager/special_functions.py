@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.tensor import Sharded, from_part, listed, whole
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner import pins
 from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.torch_private import profiler, subclasses
 
 Tensor: Any = torch.Tensor
 
@@ -31,7 +32,7 @@ def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, input
         if grad is None and (output.numel() != 1 or not output.is_floating_point()):
             raise RuntimeError("grad can be implicitly created only for real scalar outputs")
         grads[at] = _sharded(torch.ones_like(output) if grad is None else grad, output)
-    torch_private.unprofile_nodes((x.grad_fn for x in outputs if isinstance(x, Sharded)), tensor.Entrance)
+    profiler.unprofile_nodes((x.grad_fn for x in outputs if isinstance(x, Sharded)), tensor.Entrance)
     return function(list(map(_edge, outputs)), grads, None if inputs is None else list(map(_edge, inputs)))
 
 
@@ -105,7 +106,7 @@ class _Follow(torch.autograd.Function):
 
 
 def _require_grad(x: Sharded, requires_grad: bool = True) -> torch.Tensor:
-    with torch_private.without_subclass_functions():
+    with subclasses.without_subclass_functions():
         if (origin := _origin(x)) is None:
             return Tensor.requires_grad_(x, requires_grad)
         origin.requires_grad_(requires_grad)
@@ -116,7 +117,7 @@ def _require_grad(x: Sharded, requires_grad: bool = True) -> torch.Tensor:
 
 
 def _get_grad(x: Sharded) -> torch.Tensor | None:
-    with torch_private.without_subclass_functions():
+    with subclasses.without_subclass_functions():
         if x.origin is None or not x.origin.is_leaf:
             return x.grad
     return None if x.origin.grad is None else x.ranks.team.adopt(x.origin.grad)
@@ -128,7 +129,7 @@ def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:
         return
     if grad is not None:
         grad = _sharded(grad, x) if isinstance(x, Sharded) else whole(grad)
-    with torch_private.without_subclass_functions():
+    with subclasses.without_subclass_functions():
         x.grad = grad
 
 
@@ -163,7 +164,7 @@ def _as_number(convert: Callable[[torch.Tensor], Any]) -> Callable[[Sharded], An
     """`torch.tensor([x.mean()])` reads its elements with subclasses' ops switched off."""
 
     def read(x: Sharded) -> Any:
-        with torch_private.with_default_keys():
+        with subclasses.with_default_keys():
             return convert(x.ranks.gather(x.value) if x.numel() == 1 else torch.empty(x.shape, device="meta"))
 
     return read

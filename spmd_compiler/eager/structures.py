@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
+from spmd_compiler.torch_private import modules
 
 MAX_OBJECT_DEPTH = 3  # of objects within objects, beyond which may lie a whole trainer with its data
 LONG = 256  # a longer list that starts with a number or a string is taken to hold nothing else
@@ -45,7 +45,7 @@ class Walk:
     def attributes_of(self, module: torch.nn.Module) -> None:
         """Its own tensors, containers and dataclasses, apart from parameters and buffers."""
         attributes = vars(module)
-        for name in attributes.keys() - torch_private.MODULE_INTERNALS:
+        for name in attributes.keys() - modules.MODULE_INTERNALS:
             if type(old := attributes[name]) not in _ATOMS and (new := self(old, 0)) is not old:
                 attributes[name] = new
 

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import OpCall
 from spmd_compiler.eager.op_programs import Operand, Signature, results_of
@@ -29,7 +29,8 @@ from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.placements import Layout, describe, split_dims
-from spmd_compiler.torch_private import Op, pytree
+from spmd_compiler.torch_private import distributed, profiler, pytree, subclasses, tracing
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 untraced = torch.compiler.disable
@@ -45,7 +46,7 @@ SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # those of special_functi
 WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
-class Sharded(torch_private.TracedAsPlain):
+class Sharded(subclasses.TracedAsPlain):
     value: Value
     origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
     writes_at_origin = 0  # of the base, when it was equal to that
@@ -53,7 +54,7 @@ class Sharded(torch_private.TracedAsPlain):
     @staticmethod
     def __new__(cls, value: Value) -> Sharded:
         shape, strides, offset, dtype, device = value.geometry
-        tensor = torch_private.new_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
+        tensor = subclasses.new_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
         tensor.value = value
         return tensor
 
@@ -73,10 +74,10 @@ class Sharded(torch_private.TracedAsPlain):
             return NotImplemented  # one that we have handed out comes back here with what it stands for
         if special := SPECIAL_FUNCTIONS.get(function):
             return special(*args, **kwargs or {})
-        with torch_private.without_subclass_functions():
+        with subclasses.without_subclass_functions():
             if getattr(function, "__name__", "") == "__get__":
                 return function(*args)
-            with torch_private.profiled(False):
+            with profiler.profiled(False):
                 return _call(function, args, kwargs or {})
 
     @untraced
@@ -97,7 +98,7 @@ class Sharded(torch_private.TracedAsPlain):
         base = self.value.base
         if split_dims(base.part.layout):
             return None
-        with torch_private.with_default_keys():
+        with subclasses.with_default_keys():
             return functools.reduce(lambda x, view: view.run([x]), self.value.chain, base.part.tensor)
 
     @untraced
@@ -117,7 +118,7 @@ class Sharded(torch_private.TracedAsPlain):
                 f"{ir.current_line()} makes a {cls.__name__} of a tensor that lies on several ranks. Do that outside "
                 "the compiled call, with a whole tensor."
             )
-        with torch_private.without_subclass_functions():
+        with subclasses.without_subclass_functions():
             return aten.alias.default(self)
 
     @untraced
@@ -168,11 +169,11 @@ class _ToPart(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[Sharded | None, None, None]:
-        torch_private.unprofile_nodes((node for node, _ in ctx.next_functions), Entrance)
+        profiler.unprofile_nodes((node for node, _ in ctx.next_functions), Entrance)
         if grad is None or isinstance(grad, Sharded):
             return grad, None, None
         like, ranks, layout, home, is_weight = ctx.place
-        result = from_part(torch_private.waited(grad), ranks, layout, like)
+        result = from_part(distributed.waited(grad), ranks, layout, like)
         result.value.base.cut, result.value.base.is_weight = home if home != layout else None, is_weight
         return result, None, None
 
@@ -245,7 +246,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if entered:
         args, kwargs = swapped(tuple(args)), {name: swapped(value) for name, value in kwargs.items()}
     if function in COMPOSITES or (function is F.pad and "circular" in (*args[2:3], kwargs.get("mode"))):
-        with pipeline.tracing(), torch_private.python_dispatcher():
+        with pipeline.tracing(), subclasses.python_dispatcher():
             return function(*args, **kwargs)
     result = function(*args, **kwargs)
     for x in plain if entered else ():
@@ -294,7 +295,7 @@ def _entered(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
 def _handler_of(op: Op) -> Callable[[Op, Any, Any], Any]:
     if op in _READS:
         return _READS[op]
-    if REGISTRY.composites.get(op) or torch_private.is_only_composite(op):
+    if REGISTRY.composites.get(op) or subclasses.is_only_composite(op):
         return _decompose  # only under inference mode do these come this far
     if torch.Tag.inplace_view in op.tags:
         return _change_geometry
@@ -302,14 +303,14 @@ def _handler_of(op: Op) -> Callable[[Op, Any, Any], Any]:
 
 
 def _decompose(op: Op, args: Any, kwargs: Any) -> Any:
-    function = REGISTRY.composites.get(op) or functools.partial(torch_private.stock_composite, op)
+    function = REGISTRY.composites.get(op) or functools.partial(tracing.stock_composite, op)
     return function(*args, **kwargs)
 
 
 def _compute(op: Op, args: Any, kwargs: Any) -> Any:
     call, tensors = op_calls.take_apart(op, args, kwargs)
     ranks = next(x for x in tensors if isinstance(x, Sharded)).ranks
-    with torch_private.with_default_keys():
+    with subclasses.with_default_keys():
         if _writes_plain_gradient():
             return call.run([x.ranks.gather(x.value) if isinstance(x, Sharded) else x for x in tensors])
         return _wrapped(ranks.apply(call, [_input(x, ranks) for x in tensors]), tensors)
@@ -332,7 +333,7 @@ def _wrapped(result: Any, operands: list[torch.Tensor]) -> Any:
 
 def _writes_plain_gradient() -> bool:
     """A custom autograd function may hand a plain weight a sharded gradient."""
-    leaf = torch_private.leaf_being_accumulated()
+    leaf = subclasses.leaf_being_accumulated()
     return leaf is not None and not isinstance(leaf, Sharded)
 
 
@@ -377,7 +378,7 @@ def _change_geometry(op: Op, args: Any, kwargs: Any) -> Any:
 
 def become(x: Sharded, value: Value) -> None:
     x.value = value
-    torch_private.set_geometry(x, *value.geometry[:3])
+    subclasses.set_geometry(x, *value.geometry[:3])
 
 
 def _refuse_collective(op: Op, args: Any, kwargs: Any) -> Any:
@@ -397,7 +398,7 @@ def _refuse_collective(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 def _item(op: Op, args: Any, kwargs: Any) -> Any:
-    with torch_private.with_default_keys():
+    with subclasses.with_default_keys():
         return args[0].ranks.gather(args[0].value).item()
 
 

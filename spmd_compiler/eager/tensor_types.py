@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import op_calls, tensor
 from spmd_compiler.eager.op_programs import Signature, results_of
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Geometry
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.torch_private import is_plain_subclass, pytree, without_subclass_functions
+from spmd_compiler.torch_private import dynamo, profiler, pytree, subclasses, traced_subclasses, tracing
+from spmd_compiler.torch_private.subclasses import is_plain_subclass, without_subclass_functions
+from spmd_compiler.torch_private.tracing import TorchDispatchMode
 
 META = torch.device("meta")
 REMEDY = "Pass x.as_subclass(torch.Tensor) instead, and give the result its type yourself."
@@ -63,7 +65,7 @@ class Typed(Sharded):
         if name in attributes:
             return attributes[name]
         found = getattr(cls, name)
-        return found.__get__(self) if isinstance(found, property) or torch_private.is_method_of(cls, name) else found
+        return found.__get__(self) if isinstance(found, property) or subclasses.is_method_of(cls, name) else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         cls, attributes = self.kind
@@ -124,7 +126,7 @@ def _blank(x: torch.Tensor, kind: Kind | None) -> torch.Tensor:
     return kind.given_to(blank) if kind else blank
 
 
-class _WithoutData(torch_private.TorchDispatchMode):
+class _WithoutData(TorchDispatchMode):
     """Answers ops on blanks from remembered shapes, which is many times faster than the meta device."""
 
     def __init__(self, expected: Sequence[torch.Tensor]) -> None:
@@ -134,7 +136,7 @@ class _WithoutData(torch_private.TorchDispatchMode):
         self.made: dict[int, tuple[torch.Tensor, Any]] = {}  # by storage: a result, and how it was computed
 
     def history_of(self, x: torch.Tensor) -> Any:
-        storage = torch_private.storage_id(x)
+        storage = tracing.storage_id(x)
         return self.made[storage][1] if storage in self.made else storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,8 +145,8 @@ class _WithoutData(torch_private.TorchDispatchMode):
         if op in _ALIASES or not any(x.is_meta for x in operands):  # such as a copy of an affine
             return op(*args, **kwargs)
         history = call, [self.history_of(x) for x in operands if x.is_meta]
-        result = args[0] if torch_private.written_names(op)[:1] == ("self",) else self._answer(call, operands)
-        self.made |= {torch_private.storage_id(x): (x, history) for x in _tensors(result)}
+        result = args[0] if subclasses.written_names(op)[:1] == ("self",) else self._answer(call, operands)
+        self.made |= {tracing.storage_id(x): (x, history) for x in _tensors(result)}
         return result
 
     def _answer(self, call: op_calls.OpCall, operands: Sequence[torch.Tensor]) -> Any:
@@ -171,13 +173,13 @@ def _kinds_of_results(
     """`args` hold blanks, and `made` are the real results."""
 
     def run(context: Any) -> tuple[list[torch.Tensor], _WithoutData]:
-        with context, torch.no_grad(), torch_private.profiled(False), _WithoutData(made) as mode:
+        with context, torch.no_grad(), profiler.profiled(False), _WithoutData(made) as mode:
             return _tensors(function(*args, **kwargs)), mode
 
     def computed(results: list[torch.Tensor], mode: _WithoutData) -> Any:
         return list(map(mode.history_of, results)), mode.reads
 
-    results, mode = run(torch_private.with_subclass_functions())
+    results, mode = run(subclasses.with_subclass_functions())
     key = (getattr(function, "args", function), *{type(x) for x in _tensors((args, kwargs))})
     if key not in _passive:
         if computed(*run(without_subclass_functions())) != computed(results, mode):
@@ -196,12 +198,12 @@ def _kinds_of_outputs(module: fx.GraphModule, given: Sequence[Kind | None]) -> l
     kinds = {node: [kind] for node, kind in zip(module.graph.find_nodes(op="placeholder"), given)}
 
     def blanks(node: fx.Node) -> Any:
-        remaining, value = iter(kinds.get(node, ())), torch_private.traced_value(node)
+        remaining, value = iter(kinds.get(node, ())), dynamo.traced_value(node)
         value = pytree.tree_map_only(torch.SymInt, int, value)
         return pytree.tree_map_only(torch.Tensor, lambda x: _blank(x, next(remaining, None)), value)
 
     for node in module.graph.nodes:
-        made = _tensors(torch_private.traced_value(node))
+        made = _tensors(dynamo.traced_value(node))
         if not (node.op.startswith("call") and made and any(any(kinds.get(x, ())) for x in node.all_input_nodes)):
             continue
         sources = [x for x in pytree.tree_leaves(node.args) if isinstance(x, fx.Node)]
@@ -224,8 +226,8 @@ def keeping_types(
     """Compiles a Dynamo graph for plain tensors, whatever subclasses its inputs have."""
     if not any(map(kind_of, examples)):
         return compile_plain(examples)
-    original = torch_private.copy_dynamo_graph(module)
-    compiled = compile_plain([torch_private.plain_example(x) for x in examples])
+    original = dynamo.copy_dynamo_graph(module)
+    compiled = compile_plain([traced_subclasses.plain_example(x) for x in examples])
 
     def run(*args: Any) -> list[Any]:
         given = list(map(plain, args))

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.eager.op_calls import OpCall
 from spmd_compiler.local.memory_order import order_of_strides
 from spmd_compiler.sharding.placements import Layout
+from spmd_compiler.torch_private import subclasses
 
 if TYPE_CHECKING:
     from spmd_compiler.eager.ranks import Ranks
@@ -64,7 +64,7 @@ class Part:
     version: int = field(init=False)  # the user may hold `tensor` too, and write it
 
     def __post_init__(self) -> None:
-        self.version = torch_private.version_of(self.tensor)
+        self.version = subclasses.version_of(self.tensor)
 
 
 @dataclass(eq=False, slots=True)

@@ -48,7 +48,7 @@ from spmd_compiler.ir.records import (
     set_recomputed,
 )
 from spmd_compiler.ir.source_lines import current_line, is_users_file, module_path, source_line, users_line
-from spmd_compiler.torch_private import set_value, value_of
+from spmd_compiler.torch_private.node_meta import set_value, value_of
 
 __all__ = [
     "OF_WEIGHTS",

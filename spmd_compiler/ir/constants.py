@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.rules.registry import is_random
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Op
 
 MAX_DEPTH = 100  # of the ops that are followed
 NAMESPACES = ("aten", "prims", "spmd")  # of those ops
@@ -59,6 +61,6 @@ class Constants:
 
 def _is_repeatable(node: fx.Node) -> bool:
     op = node.target
-    if not (isinstance(op, torch_private.Op) and ir.is_tensor(node)) or op.namespace not in NAMESPACES:
+    if not (isinstance(op, Op) and ir.is_tensor(node)) or op.namespace not in NAMESPACES:
         return False
-    return not (is_random(op) or torch_private.is_mutable(op) or "empty" in op.__name__ or "strided" in op.__name__)
+    return not (is_random(op) or schemas.is_mutable(op) or "empty" in op.__name__ or "strided" in op.__name__)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import torch_private
 from spmd_compiler.ir.records import OF_WEIGHTS, Communication, Decision, Placed, Ride, info, note
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import Layout, TensorType
 from spmd_compiler.sharding.routes import Step
-from spmd_compiler.torch_private import set_value, value_of
+from spmd_compiler.torch_private import node_meta
+from spmd_compiler.torch_private.node_meta import set_value, value_of
 
 
 def halo_exchange(tensor: torch.Tensor) -> torch.Tensor:
@@ -161,7 +161,7 @@ def first_slot_after(node: fx.Node) -> fx.Node:
 
 def inherit(node: fx.Node, source: fx.Node) -> None:
     """Have `node` count as part of `source`: same phase, same line of the user's, same checkpoint."""
-    torch_private.copy_provenance(node, source)
+    node_meta.copy_provenance(node, source)
     note(node, info(source).origin)
 
 

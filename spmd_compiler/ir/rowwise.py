@@ -7,9 +7,11 @@ from collections.abc import Container
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.placements import REPLICATE, Halo, Placement, Shard
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -39,13 +41,13 @@ def is_resting(placement: Placement) -> bool:
 def is_rowwise(node: fx.Node, axis: int) -> bool:
     """Pointwise on floats, with each operand split as the result is or the same for all rows; or such a reshape."""
     op = node.target
-    if not (ir.is_op(node) and ir.is_tensor(node) and isinstance(op, torch_private.Op)):
+    if not (ir.is_op(node) and ir.is_tensor(node) and isinstance(op, Op)):
         return False
     if op in RESHAPES:
         return _keeps_rows(node, axis)
     is_pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket in LINEAR_IN_FIRST
     is_plain = op.namespace in ("aten", "prims") and op not in REGISTRY.local and not is_random(op)
-    if not (is_pointwise and is_plain) or torch_private.is_mutable(op) or not (operands := split_operands(node, axis)):
+    if not (is_pointwise and is_plain) or schemas.is_mutable(op) or not (operands := split_operands(node, axis)):
         return False
     value, layout = ir.value_of(node), ir.layout_of(node)
     is_float = value.dtype in FLOATS or all(ir.value_of(x).dtype in FLOATS for x in operands)

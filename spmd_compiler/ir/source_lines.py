@@ -13,12 +13,13 @@ from pathlib import Path
 import torch
 from torch import fx
 
-from spmd_compiler import package, torch_private
+from spmd_compiler import package
+from spmd_compiler.torch_private import node_meta
 
 
 def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that made the node."""
-    line = _users_line(torch_private.stack_trace(node))
+    line = _users_line(node_meta.stack_trace(node))
     return line or (f"module {module_path(node)}" if module_path(node) else "an unknown line")
 
 
@@ -45,5 +46,5 @@ def is_users_file(file: str) -> bool:
 
 
 def module_path(node: fx.Node) -> str:
-    path = re.sub(r"getattr\(|\._modules|\)", "", torch_private.innermost_module(node))
+    path = re.sub(r"getattr\(|\._modules|\)", "", node_meta.innermost_module(node))
     return ".".join(re.findall(r"\w+", path)[2:])

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
+from spmd_compiler.torch_private import node_meta, tracing
+from spmd_compiler.torch_private.schemas import Decompositions
 
 
 def _copy_body(source: fx.GraphModule, inputs: Sequence[fx.Node], before: fx.Node) -> tuple[list[fx.Node], Any]:
@@ -23,7 +25,7 @@ def _copy_body(source: fx.GraphModule, inputs: Sequence[fx.Node], before: fx.Nod
                 name = next(name for n in itertools.count() if not hasattr(graph.owning_module, name := f"_spmd_{n}"))
                 setattr(graph.owning_module, name, operator.attrgetter(node.target)(source))
                 copies[node] = graph.create_node("get_attr", name)
-                torch_private.copy_meta(copies[node], node)
+                node_meta.copy_meta(copies[node], node)
             elif node.op == "call_function":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
             else:
@@ -42,9 +44,7 @@ def replace_body(graph: fx.Graph, source: fx.GraphModule) -> None:
         graph.erase_node(node)
 
 
-def inline(
-    node: fx.Node, function: Callable[..., Any], decompositions: torch_private.Decompositions
-) -> list[fx.Node] | None:
+def inline(node: fx.Node, function: Callable[..., Any], decompositions: Decompositions) -> list[fx.Node] | None:
     """Replace an op by the ops of `function`, and return those. None if it answers NotImplemented."""
     inputs, declined = node.all_input_nodes, []
 
@@ -55,9 +55,9 @@ def inline(
         return [] if declined[0] else list(result) if isinstance(result, list | tuple) else [result]
 
     graph = node.graph
-    with (mode := torch_private.fake_mode_of(graph)):
+    with (mode := tracing.fake_mode_of(graph)):
         values = [ir.value_of(each).detach() if ir.is_tensor(each) else ir.value_of(each) for each in inputs]
-    traced = torch_private.trace(call, values, mode, decompositions)
+    traced = tracing.trace(call, values, mode, decompositions)
     if declined[0]:
         return None
     traced.graph.eliminate_dead_code()

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.ir.constants import NAMESPACES, Constants
 from spmd_compiler.ir.interval_arithmetic import (
     ANY,
@@ -34,6 +34,8 @@ from spmd_compiler.ir.interval_arithmetic import (
 )
 from spmd_compiler.rules.known import Spans
 from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Op
 
 Box = tuple[Spans, ...]  # by dimension
 SMALL_CONSTANT, LARGE_CONSTANT = 1 << 16, 1 << 26  # elements that are computed rather than bounded, and at most
@@ -107,7 +109,7 @@ class _Question:
         if op is operator.getitem and node.args[1] == 0 and (maker := node.all_input_nodes[0]).target in EXTREMES:
             x, dim = maker.args[:2]
             return self._reduced(node, EXTREMES[maker.target], x, dim, box) or ANY  # type: ignore[arg-type]
-        name = op.overloadpacket.__name__ if isinstance(op, torch_private.Op) and op.namespace in NAMESPACES else ""
+        name = op.overloadpacket.__name__ if isinstance(op, Op) and op.namespace in NAMESPACES else ""
         # A comparison or cast of floats could come out otherwise in a compiled kernel, so it is bounded.
         may_compute = ir.value_of(node).is_floating_point() or not self.constants.is_rounded(node)
         if may_compute and (table := self.constants.value(node, SMALL_CONSTANT)) is not None:
@@ -135,7 +137,7 @@ class _Question:
         return self.bounds(x, tuple(span if size > 1 else _span(0, 0) for size, span in own))
 
     def _follow(self, node: Any, name: str, box: Box) -> Interval | None:
-        given = torch_private.bind(node.target, node.args, node.kwargs)
+        given = schemas.bind(node.target, node.args, node.kwargs)
         x: Any = next(iter(given.values()), None)
         is_logic = name in ON_BOOLEANS and ir.value_of(node).dtype == torch.bool
         if function := ON_BOOLEANS[name] if is_logic else ARITHMETIC.get(name):

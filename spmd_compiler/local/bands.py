@@ -9,9 +9,9 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local import nearest
 from spmd_compiler.sharding.placements import Rows
+from spmd_compiler.torch_private import schemas, tracing
 
 ADAPTIVE_MEAN = "adaptive_mean"
 ADAPTIVE_WINDOWS = "adaptive_windows"
@@ -82,11 +82,11 @@ def _measure(kind: str, size: int, count: int, align_corners: bool, scale: float
     The response to a ramp tells which tooth that was. A comb of NaN also shows the rows that are read with weight 0.
     """
     op = getattr(torch.ops.aten, kind).default
-    names = torch_private.argument_names(op)
+    names = schemas.argument_names(op)
     scales = [name for name in names if name.startswith("scale")]
     stretch = math.ceil(max(size / count, 1 / (scale or math.inf), 1)) if kind.endswith("_aa") else 1
     teeth = min(12 * stretch + 3, size)
-    with torch_private.real_tensors(), torch.autocast("cpu", enabled=False):
+    with tracing.real_tensors(), torch.autocast("cpu", enabled=False):
         ramp = torch.arange(size, device="cpu")
         combs = ramp % teeth == ramp[:teeth, None]
         probes = torch.cat([ramp[None].to(dtype), combs.to(dtype), torch.where(combs, math.nan, 0.0).to(dtype)])

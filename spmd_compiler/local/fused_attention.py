@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from spmd_compiler import torch_private
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.sharding.reach import Reach, run_length
+from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -116,7 +116,7 @@ class Attention:
     def _forward(self, queries: range, keys: range, is_causal: bool) -> tuple[Tensor, Tensor]:
         kernel, arguments = self._arguments(queries, keys, is_causal)
         arguments |= {"compute_log_sumexp": True, "return_debug_mask": False}
-        result, sums, *_ = torch_private.call(KERNELS[kernel][0], arguments)
+        result, sums, *_ = schemas.call(KERNELS[kernel][0], arguments)
         return result[..., : self.value.shape[3]], sums.flatten(2)[..., : len(queries), None]
 
     def _backward(
@@ -133,7 +133,7 @@ class Attention:
         arguments |= {"out": _prepared(result, kernel), "logsumexp": _aligned(sums.contiguous())}
         arguments |= {"philox_seed": state, "philox_offset": state, "grad_input_mask": [True, True, True, False]}
         arguments |= {"cum_seq_q": None, "cum_seq_k": None, "max_q": len(queries), "max_k": len(keys)}
-        gradients = torch_private.call(KERNELS[kernel][1], arguments)
+        gradients = schemas.call(KERNELS[kernel][1], arguments)
         return [each[..., : like.shape[3]] for each, like in zip(gradients, (self.query, self.key, self.value))]
 
 

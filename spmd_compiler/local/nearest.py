@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from spmd_compiler import torch_private
+from spmd_compiler.torch_private import schemas, tracing
 
 SMALL_RESULT = 128  # up to this sum of a result's sizes, a CPU takes the kernel of channels-last tensors
 MANY_CHANNELS = 4  # and from so many channels on, if they are last
@@ -43,7 +43,7 @@ def picked_rows(
 ) -> np.ndarray:
     """For each row of the result, its row of the operand. `kind` names the op, or its backward."""
     op = getattr(torch.ops.aten, kind).default
-    scales = [name for name in torch_private.argument_names(op) if name.startswith("scale")]
+    scales = [name for name in schemas.argument_names(op) if name.startswith("scale")]
     others, ones = int(len(scales) > 1), [1] * (len(scales) - 2)
     sizes = [1, around.channels, *ones, *[around.other_size] * others, size]
     counts = [1, around.channels, *ones, *[around.other_count] * others, count]
@@ -54,7 +54,7 @@ def picked_rows(
         x = x if around.channels > 1 else x.flatten().view(shape)
         return op(x, *arguments, **{scales[-1]: scale})[0, 0].reshape(-1, arguments[-1][-1]).cpu().double()
 
-    with torch_private.real_tensors(), torch_private.without_autocast():
+    with tracing.real_tensors(), tracing.without_autocast():
         if kind.endswith("backward"):  # each row sums a run of rows
             lengths = probe(torch.ones(()), counts, counts[2:], sizes).sum(0) / around.other_count**others
             return np.repeat(np.arange(size), lengths.round().long().numpy())[:count]

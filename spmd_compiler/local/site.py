@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.sharding.placements import Cut, Halo, Layout, Overlap, Partial, Rows, Shard, local_shape
 from spmd_compiler.sharding.reach import Reaches
-from spmd_compiler.torch_private import Op
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Op
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Site:
         return next(tile for tile in self.results if tile)
 
     def run(self, /, **changes: Any) -> Any:
-        return torch_private.call(self.op, self.args | changes, self.kernel)
+        return schemas.call(self.op, self.args | changes, self.kernel)
 
 
 def wide(index: torch.Tensor) -> torch.Tensor:

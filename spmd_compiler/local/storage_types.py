@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 WIDER = {
@@ -23,7 +23,7 @@ LACKING = (*ORDERING, aten.logical_not, aten.sum, aten.index_put, aten._unsafe_i
 TOP_BIT = torch.iinfo(torch.int64).min
 
 
-def lacks_kernel(op: torch_private.Op, args: Any, kwargs: Any) -> bool:
+def lacks_kernel(op: Op, args: Any, kwargs: Any) -> bool:
     if op.overloadpacket is aten.sum and kwargs.get("dtype") in WIDER:
         return True
     if op.overloadpacket in (aten.add, aten.mul):
@@ -31,14 +31,14 @@ def lacks_kernel(op: torch_private.Op, args: Any, kwargs: Any) -> bool:
     return op.overloadpacket in LACKING and args[0].dtype in WIDER
 
 
-def adds_booleans(op: torch_private.Op, args: Any) -> bool:
+def adds_booleans(op: Op, args: Any) -> bool:
     """Inductor's vectorized C++ for that does not compile."""
     if op.overloadpacket in (aten.index_put, aten._unsafe_index_put):
         return args[0].dtype == torch.bool and any(args[3:])
     return op.overloadpacket in (aten.scatter_add, aten.scatter_reduce) and args[0].dtype == torch.bool
 
 
-def counting(op: torch_private.Op) -> Callable[..., torch.Tensor]:
+def counting(op: Op) -> Callable[..., torch.Tensor]:
     """Such an op, on integers."""
 
     def run(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -48,7 +48,7 @@ def counting(op: torch_private.Op) -> Callable[..., torch.Tensor]:
     return run
 
 
-def in_wider_type(op: torch_private.Op, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+def in_wider_type(op: Op, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     """`op` for operands of such a type. Its result has `dtype`."""
 
     def reordered(x: torch.Tensor, own: torch.dtype) -> torch.Tensor:

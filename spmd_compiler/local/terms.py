@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.sharding.placements import overflows_early
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private import pytree, tracing
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
 
-def in_float32(op: torch_private.Op, kernel: Callable[..., Any] | None) -> Callable[..., Any]:
+def in_float32(op: Op, kernel: Callable[..., Any] | None) -> Callable[..., Any]:
     """`op`, or the kernel that stands for it, with results that are not rounded."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def _has_wide_products(device: torch.device) -> bool:
     """Not every backend that calls itself CUDA has them, and a plan may be made with no GPU."""
     if device.type != "cuda" or not torch.cuda.is_available():
         return False
-    with torch_private.real_tensors():
+    with tracing.real_tensors():
         one = torch.ones(1, 1, dtype=torch.float16, device=device)
         try:
             aten.mm.dtype(one, one, torch.float32)

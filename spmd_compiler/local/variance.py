@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local.memory_order import dim_order
+from spmd_compiler.torch_private.schemas import Decompositions
 
 aten = torch.ops.aten
 Moments = tuple[torch.Tensor, torch.Tensor]
@@ -73,4 +73,4 @@ def _var(
     return results if results is NotImplemented else results[0]
 
 
-DECOMPOSITIONS: torch_private.Decompositions = {aten.var_mean.correction: _var_mean, aten.var.correction: _var}
+DECOMPOSITIONS: Decompositions = {aten.var_mean.correction: _var_mean, aten.var.correction: _var}

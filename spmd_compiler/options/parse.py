@@ -12,10 +12,15 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import parse_size
 from spmd_compiler.options.machines import Machine, bare, machine_for, parse_machine
+from spmd_compiler.torch_private.inductor import (
+    conflicting_settings,
+    inductor_option_names,
+    inductor_options,
+    inductor_setting,
+)
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 14
@@ -81,11 +86,11 @@ class Options:
     @property
     def eager_random(self) -> bool:
         """Inductor's `fallback_random` asks for the very numbers that eager mode draws."""
-        return bool(torch_private.inductor_setting("fallback_random", self.inductor))
+        return bool(inductor_setting("fallback_random", self.inductor))
 
     @property
     def cuda_graphs(self) -> bool:
-        return bool(torch_private.inductor_setting("triton.cudagraphs", self.inductor))
+        return bool(inductor_setting("triton.cudagraphs", self.inductor))
 
     def mesh_shape(self, ranks: int) -> tuple[int, ...]:
         """The mesh's shape. `ranks` is the size of the default mesh."""
@@ -179,7 +184,7 @@ def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:
 
 
 def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    known = torch_private.inductor_option_names() if options else []
+    known = inductor_option_names() if options else []
     for name in options:
         if str(name).replace("-", "_") not in known:
             if name in OF_COMPILE:
@@ -191,10 +196,10 @@ def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, An
                 f"The options are {', '.join(OWN)}, and those of torch._inductor.list_options()."
             )
     try:
-        patches = torch_private.inductor_options(mode, options)
+        patches = inductor_options(mode, options)
     except RuntimeError as error:
         raise SpmdError(str(error)) from None
-    for name in torch_private.conflicting_settings(patches):
+    for name in conflicting_settings(patches):
         raise SpmdError(
             f"Inductor's option {name}={patches[name]!r} is unsafe when ranks run different graphs. Remove it."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.graphs import current_call
 from spmd_compiler.eager.ranks import Ranks, Team
@@ -20,7 +20,9 @@ from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split
 from spmd_compiler.planner.inputs import RANDOM_NAMES
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import local_of, pytree, without_subclass_functions
+from spmd_compiler.torch_private import pytree, subclasses
+from spmd_compiler.torch_private.dtensor import local_of, root_of
+from spmd_compiler.torch_private.subclasses import without_subclass_functions
 
 # Each takes the function and then its arguments. With NotImplemented, it leaves the call to `run`.
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -83,7 +85,7 @@ class _Call:
         if result is held.get(id(self.leaves[0]), held):  # as from `contiguous`
             return self.leaves[0]
         made = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
-        if any(torch_private.share_memory(x, each) for x in made for each in held.values()):
+        if any(subclasses.share_memory(x, each) for x in made for each in held.values()):
             return NotImplemented
 
         def leave(x: torch.Tensor) -> torch.Tensor:
@@ -121,7 +123,7 @@ class _Call:
         has_sent = self.ranks.sends != self.sends
         result = dtensor.hand_out(x, self.first.device_mesh, agree=has_sent and not split_dims(layout))
         with without_subclass_functions():
-            if base is source and isinstance(self.first, ShardedDTensor) and torch_private.root_of(x) is not x:
+            if base is source and isinstance(self.first, ShardedDTensor) and root_of(x) is not x:
                 result._link.root = self.first if self.first._link.root is None else self.first._link.root
         return result
 

@@ -18,7 +18,7 @@ from torch.autograd.graph import increment_version
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.tensor import Sharded, untraced
@@ -27,7 +27,9 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime import dtensors
 from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import local_of, version_of, without_subclass_functions
+from spmd_compiler.torch_private import distributed, dtensor, profiler, subclasses
+from spmd_compiler.torch_private.dtensor import local_of
+from spmd_compiler.torch_private.subclasses import version_of, without_subclass_functions
 
 Tensor: Any = torch.Tensor
 _PROPERTIES = "shape dtype device ndim layout itemsize nbytes is_cpu is_cuda is_meta is_sparse is_nested is_quantized"
@@ -77,7 +79,7 @@ class ShardedDTensor(DTensor):
     is_sparse = False
 
     @property
-    @torch_private.never_a_frame
+    @dtensor.never_a_frame
     def grad(self) -> Any:
         if self._link.history is None:
             with without_subclass_functions():
@@ -86,12 +88,12 @@ class ShardedDTensor(DTensor):
         return _GRAD.__get__(self)
 
     @grad.setter
-    @torch_private.never_a_frame
+    @dtensor.never_a_frame
     def grad(self, grad: torch.Tensor | None) -> None:
         _GRAD.__set__(self, grad)
 
     @classmethod
-    @torch_private.never_a_frame
+    @dtensor.never_a_frame
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in METADATA:
             with without_subclass_functions():
@@ -139,7 +141,7 @@ class ShardedDTensor(DTensor):
         return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={self.placements})"
 
 
-torch_private.allow_foreach(ShardedDTensor)
+dtensor.allow_foreach(ShardedDTensor)
 # As for `Sharded`: libraries choose a backend by the type's module.
 ShardedDTensor.__module__ = DTensor.__module__
 
@@ -174,7 +176,7 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        torch_private.unprofile_nodes((node for node, _ in ctx.next_functions), tensor.Entrance)
+        profiler.unprofile_nodes((node for node, _ in ctx.next_functions), tensor.Entrance)
         return None if grad is None else tensor.as_sharded(grad, ctx.ranks), None
 
 
@@ -252,10 +254,10 @@ def hand_out(
     part, (shape, strides, *_) = ours.ranks.share(ours.value, agree), ours.value.geometry
     placements = placements or dtensors.placements_of(edge_dims(part.layout))
     with without_subclass_functions(), tensor.with_inference_mode_of(ours):
-        x = torch_private.new_dtensor(ShardedDTensor, part.tensor.detach(), mesh, placements, shape, strides)
+        x = dtensor.new_dtensor(ShardedDTensor, part.tensor.detach(), mesh, placements, shape, strides)
         x._link = Link(ours.value, ours, writes=ours.value.base.writes, version=version_of(ours))
         update(x)
-        if torch_private.root_of(ours) is not ours or ours.grad_fn is not None:  # these never become parameters
+        if dtensor.root_of(ours) is not ours or ours.grad_fn is not None:  # these never become parameters
             ours.value.base.watch(x)
     return x
 
@@ -263,10 +265,10 @@ def hand_out(
 def take_over(x: DTensor, ranks: Ranks, is_weight: bool = False) -> ShardedDTensor:
     """Turns one of torch's own DTensors into ours, in place."""
     if not isinstance(x, ShardedDTensor):
-        local = torch_private.with_version_of(x, torch_private.waited(local_of(x)))
+        local = subclasses.with_version_of(x, distributed.waited(local_of(x)))
         geometry = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
         part = Part(local, edge_layout(x.shape, dtensors.split_dims_of(x), ranks.mesh), agreed=True)
-        torch_private.set_local(x, local)
+        dtensor.set_local(x, local)
         x.__class__ = ShardedDTensor
         base = Base(geometry, part, ranks, is_shared=True, is_weight=is_weight)
         x._link = Link(base, counts_writes=True)  # type: ignore[attr-defined]
@@ -279,7 +281,7 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
     if type(x) is DTensor and x.grad_fn is not None and isinstance(base, Base) and base.is_shared:
         with without_subclass_functions():
             if not any(each.is_partial() for each in x.placements):
-                torch_private.set_local(x, base.part.tensor.detach())
+                dtensor.set_local(x, base.part.tensor.detach())
                 x.__class__, ours.origin = ShardedDTensor, None
                 link = Link(base, ours, writes=base.writes, counts_writes=True, version=version_of(ours))
                 x._link = link  # type: ignore[attr-defined]
@@ -289,7 +291,7 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
 
 def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     """A new tensor that lies as `x` does."""
-    result, base = torch_private.dtensor_like(x, local), x._link.value.base
+    result, base = dtensor.dtensor_like(x, local), x._link.value.base
     geometry, part = base.geometry, Part(local, base.part.layout, True)
     if local.dtype != geometry.dtype or local.device != geometry.device:
         geometry = Geometry(*geometry[:3], local.dtype, local.device)
@@ -300,7 +302,7 @@ def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
 
 def from_whole(local: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
     placements = dtensors.placements_of(edge_dims(ranks.whole))
-    x = torch_private.new_dtensor(ShardedDTensor, local, mesh, placements, local.shape, local.stride())
+    x = dtensor.new_dtensor(ShardedDTensor, local, mesh, placements, local.shape, local.stride())
     x._link = Link(Base(Geometry.of(local), Part(local, ranks.whole, agreed=True), ranks, is_shared=True))
     return x
 
@@ -364,7 +366,7 @@ def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
         if ours.value is not link.value:  # as by `unsqueeze_`
             set_data(x, hand_out(Sharded(ours.value), x.device_mesh))
         elif base.writes != writes and not isinstance(link.value, Base):
-            torch_private.set_local(x, ours.ranks.share(link.value, agree=False).tensor.detach())
+            dtensor.set_local(x, ours.ranks.share(link.value, agree=False).tensor.detach())
             link.writes = base.writes
         others = [link.root, *base.watchers.values()] if base.writes != writes and base.watchers else ()
         for each in (x, *others):
@@ -374,7 +376,7 @@ def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
 
 def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
     link = x._link
-    torch_private.set_dtensor_data(x, data)
+    dtensor.set_dtensor_data(x, data)
     link.value, link.writes, link.place, link.counts_writes = data._link.value, data._link.writes, None, False
     if link.tensor is not None and not link.tensor.requires_grad and link.tensor.value is not link.value:
         link.tensor, link.version = None, 0
@@ -386,4 +388,4 @@ def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
 def _is_stale(x: ShardedDTensor) -> bool:
     """Whether its local tensor is a copy of rows that have changed."""
     base = x._link.value.base
-    return x._link.writes != base.writes and not torch_private.share_memory(local_of(x), base.part.tensor)
+    return x._link.writes != base.writes and not subclasses.share_memory(local_of(x), base.part.tensor)

@@ -11,7 +11,6 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import torch_private
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.graphs import current_call
 from spmd_compiler.eager.tensor import Sharded
@@ -19,7 +18,8 @@ from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, places_of, ranks_of
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
-from spmd_compiler.torch_private import local_of, locals_of
+from spmd_compiler.torch_private import subclasses
+from spmd_compiler.torch_private.dtensor import lie_alike, local_of, locals_of
 
 NAMES = (
     "add sub mul div neg abs sign sqrt rsqrt reciprocal pow square lerp addcmul addcdiv maximum minimum clamp "
@@ -40,7 +40,7 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
     elif isinstance(x, Sharded) or (x.requires_grad and torch.is_grad_enabled()):
         return None
     if isinstance(x, DTensor):
-        if torch_private.lie_alike(x, lead):
+        if lie_alike(x, lead):
             return local_of(x)
         if is_split(x):
             return None
@@ -150,7 +150,7 @@ def _by_rows(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if count == 1:
         return NotImplemented
     results: list[Any] = []
-    with torch_private.with_subclass_functions():
+    with subclasses.with_subclass_functions():
         for at in range(count):
             results += function(*([x[at]] if type(x) in (list, tuple) else x for x in args), **kwargs) or ()
     return args[0] if function in _WRITING else tuple(results)

@@ -14,14 +14,24 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.tensor import Sharded, listed, untraced, whole
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.outside import calls, dtensor, elementwise, losses, special_functions
 from spmd_compiler.runtime import dtensors
-from spmd_compiler.torch_private import without_subclass_functions
+from spmd_compiler.torch_private import pytree, subclasses, tracing
+from spmd_compiler.torch_private.dtensor import (
+    around_coalesced_broadcasts,
+    around_losses,
+    around_torchscript,
+    give_dtensor_a_function,
+    leave_to_eager_mode,
+    local_of,
+    never_a_frame,
+)
+from spmd_compiler.torch_private.subclasses import without_subclass_functions
 
 Tensor: Any = torch.Tensor
 _UNCHANGING = "detach to type cpu cuda float double half bfloat16 long contiguous is_contiguous record_stream"
@@ -38,17 +48,17 @@ def take_over_mesh(mesh: DeviceMesh, team: Team) -> None:
 @functools.cache
 def _install() -> None:
     stock = Tensor.data
-    torch_private.give_dtensor_a_function(_torch_function)
-    torch_private.leave_to_eager_mode(dtensor.ShardedDTensor)
-    torch_private.around_torchscript(_call_script)
-    torch_private.around_losses(losses.call_loss)
-    torch_private.before_setting_data(_whole_for_plain)
+    give_dtensor_a_function(_torch_function)
+    leave_to_eager_mode(dtensor.ShardedDTensor)
+    around_torchscript(_call_script)
+    around_losses(losses.call_loss)
+    subclasses.before_setting_data(_whole_for_plain)
     for table in (calls.SPECIAL_FUNCTIONS, tensor.SPECIAL_FUNCTIONS):  # which know `data` by its old descriptor
         for name in ("__get__", "__set__"):
             if special := table.get(getattr(stock, name)):
                 table[getattr(Tensor.data, name)] = special
     DTensor.as_subclass = _as_subclass  # type: ignore[assignment, method-assign]
-    torch_private.around_coalesced_broadcasts(special_functions.broadcast_buffers)
+    around_coalesced_broadcasts(special_functions.broadcast_buffers)
 
 
 @untraced
@@ -64,7 +74,7 @@ def _as_subclass(x: DTensor, cls: type[torch.Tensor]) -> torch.Tensor:
 
 @untraced
 def _call_script(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    is_ours = any(isinstance(x, dtensor.ShardedDTensor) for x in torch_private.pytree.tree_leaves((args, kwargs)))
+    is_ours = any(isinstance(x, dtensor.ShardedDTensor) for x in pytree.tree_leaves((args, kwargs)))
     return calls.run(function, args, kwargs) if is_ours else _call(function, args, kwargs)
 
 
@@ -72,7 +82,7 @@ def _call_script(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _whole_for_plain(x: torch.Tensor, data: Any) -> Any:
     if isinstance(x, DTensor | Sharded) or not isinstance(data, DTensor | Sharded):
         return data
-    with torch_private.with_subclass_functions():
+    with subclasses.with_subclass_functions():
         return data.detach().full_tensor() if isinstance(data, DTensor) else whole(data.detach())  # type: ignore[attr-defined]
 
 
@@ -88,7 +98,7 @@ def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
         _with_hook[x] = x.register_post_accumulate_grad_hook(change_type)
 
 
-@torch_private.never_a_frame
+@never_a_frame
 def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if len(types) > 1 and any(issubclass(kind, Sharded) for kind in types):
         return NotImplemented
@@ -99,7 +109,7 @@ def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs
 
 
 @functools.lru_cache(maxsize=4096)
-@torch_private.never_a_frame
+@never_a_frame
 def _is_left_to_torch(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     is_for_lists = name.startswith(("_foreach_", "_fused_", "_amp_"))
@@ -135,7 +145,7 @@ def _team_for(special: Any, tensors: list[torch.Tensor]) -> Team | None:
 
 
 def _is_data(x: DTensor, mesh: DeviceMesh) -> bool:
-    local = torch_private.local_of(x)
-    if isinstance(x, torch.nn.Parameter) or local.is_meta or torch_private.any_fake([local]):
+    local = local_of(x)
+    if isinstance(x, torch.nn.Parameter) or local.is_meta or tracing.any_fake([local]):
         return False
     return x.device_mesh == mesh and dtensors.are_supported(x.ndim, mesh, x.placements)

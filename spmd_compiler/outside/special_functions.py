@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager import special_functions, tensor
 from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.tensor import Sharded, listed
@@ -21,7 +21,9 @@ from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_split, keeps_its_gradient, ranks_of
-from spmd_compiler.torch_private import local_of, with_subclass_functions
+from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private.dtensor import dtensor_like, local_of
+from spmd_compiler.torch_private.subclasses import with_subclass_functions
 
 Tensor: Any = torch.Tensor
 MAX_WHOLE_DRAW = 1 << 28  # elements of a weight that is initialised with the numbers of one process
@@ -179,7 +181,7 @@ DIFFERENTIATING = _backward, _grad
 def _get_data(function: Any, x: ShardedDTensor) -> Any:
     if not isinstance(x._link.value, Base):
         return NotImplemented
-    result = torch_private.dtensor_like(x, local_of(x).data)
+    result = dtensor_like(x, local_of(x).data)
     result._link = Link(x._link.value)
     return result
 
@@ -194,7 +196,7 @@ def _set_data(function: Any, x: Any, data: torch.Tensor) -> None:
 def _draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An initialiser gives a weight the numbers that one process would, and leaves the generator as that would."""
     x = args[0] if args else kwargs.pop("tensor")
-    others = torch_private.pytree.tree_leaves((args[1:], kwargs))
+    others = pytree.tree_leaves((args[1:], kwargs))
     is_weight = isinstance(x, ShardedDTensor) and x._link.value.base.is_weight
     if not is_weight or x.numel() > MAX_WHOLE_DRAW or any(map(torch.is_tensor, others)):
         with with_subclass_functions():

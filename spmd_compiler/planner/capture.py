@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import GraphBreak
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.flex import spell_out_flex_attention
 from spmd_compiler.planner.inputs import InputRoles, check_shard, classify_inputs
 from spmd_compiler.planner.tables import guard_tables
+from spmd_compiler.torch_private import autograd, dynamo, subclasses
 
 Halves = tuple[Callable[..., Any], Callable[..., Any]]
 
@@ -36,8 +36,8 @@ def compile_joint(
     """
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        values = map(torch_private.traced_value, module.graph.nodes)
-        if not captures_values and any(map(torch_private.depends_on_data, values)):
+        values = map(dynamo.traced_value, module.graph.nodes)
+        if not captures_values and any(map(subclasses.depends_on_data, values)):
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
         spell_out_flex_attention(module)
         roles = classify_inputs(module, examples).reading(examples)
@@ -53,7 +53,7 @@ def compile_joint(
     compiled = torch.compile(with_own_code(call), backend=backend, fullgraph=True, dynamic=False)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch_private.naming_graph_breaks():
+        with dynamo.naming_graph_breaks():
             return compiled(*args, **kwargs)
 
     return run
@@ -67,7 +67,7 @@ def replace_joint_graph(
         return receive(joint)
 
     with pipeline.tracing() as end_tracing:
-        return torch_private.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
+        return autograd.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
 
 
 def avoid_needless_breaks() -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import torch_private
 from spmd_compiler.planner.tables import called_name
+from spmd_compiler.torch_private import dynamo, subclasses, tracing
 
 MIN_GROWTH = 3  # what a graph computes, over the size of its fields; with less, a split would save nothing
 MANY_ELEMENTS = 1 << 20  # computed by a graph that has none of the ops below
@@ -20,21 +20,21 @@ _LAYERS = re.compile("conv|linear|norm|embedding|prelu|matmul|mm$|einsum|attenti
 
 
 def _size(node: fx.Node) -> int:
-    value = torch_private.traced_value(node)
-    is_known = isinstance(value, torch.Tensor) and not torch_private.depends_on_data(value)
-    return math.prod(map(torch_private.size_hint, value.shape)) if is_known else 0
+    value = dynamo.traced_value(node)
+    is_known = isinstance(value, torch.Tensor) and not subclasses.depends_on_data(value)
+    return math.prod(map(tracing.size_hint, value.shape)) if is_known else 0
 
 
 def _is_computed(node: fx.Node) -> bool:
-    return node.op.startswith("call") and not torch_private.is_view(torch_private.traced_value(node))
+    return node.op.startswith("call") and not tracing.is_view(dynamo.traced_value(node))
 
 
 def find_field(module: fx.GraphModule, examples: Sequence[Any], weights: Collection[int]) -> int | None:
     """The position of the largest among the inputs of a Dynamo graph. An optimizer's step has none."""
     graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
     for at in weights:
-        is_updated = torch_private.was_written(torch_private.traced_value(placeholders[at]))
-        if torch_private.is_optimizer_state(placeholders[at]) or (is_updated and examples[at].requires_grad):
+        is_updated = dynamo.was_written(dynamo.traced_value(placeholders[at]))
+        if dynamo.is_optimizer_state(placeholders[at]) or (is_updated and examples[at].requires_grad):
             return None
     samples = {graph.output_node()}
     for node in reversed(graph.nodes):

@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from spmd_compiler import ir, torch_private
-from spmd_compiler.torch_private import traced_value
+from spmd_compiler import ir
+from spmd_compiler.torch_private import node_meta
+from spmd_compiler.torch_private.dynamo import traced_value
 
 MAX_SCORES = 1 << 30  # that may be computed as a tensor, for a `score_mod` that does more than add
 NO_BLOCKS = 1 << 30  # the block size of a call without a block mask
@@ -33,10 +34,10 @@ def spell_out_flex_attention(module: fx.GraphModule) -> None:
         if results is None:
             continue
         while (previous := previous.next) is not node:
-            torch_private.copy_provenance(previous, node)
+            node_meta.copy_provenance(previous, node)
         for user in list(node.users):
             result = results[user.args[1]].node  # type: ignore[index]
-            torch_private.copy_meta(result, user)
+            node_meta.copy_meta(result, user)
             user.replace_all_uses_with(result)
             graph.erase_node(user)
         graph.erase_node(node)

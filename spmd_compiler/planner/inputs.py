@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.fields import find_field
 from spmd_compiler.planner.tables import Table, find_tables, read_tables
+from spmd_compiler.torch_private import dynamo, patches, tracing
 
 LARGE = 1 << 20  # elements of a tensor that should not be whole unnoticed
 RANDOM_NAMES = re.compile(
@@ -49,12 +49,10 @@ class InputRoles:
 def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRoles:
     placeholders = module.graph.find_nodes(op="placeholder")
     tensors = {index: example for index, example in enumerate(examples) if isinstance(example, torch.Tensor)}
-    weights = {
-        index for index, example in tensors.items() if torch_private.is_model_state(placeholders[index], example)
-    }
+    weights = {index for index, example in tensors.items() if dynamo.is_model_state(placeholders[index], example)}
     data = [index for index, example in tensors.items() if index not in weights and example.ndim]
     main = max(data, key=lambda index: math.prod(examples[index].shape), default=None)
-    names: dict[int | None, str] = {at: torch_private.input_name(placeholders[at]) for at in tensors}
+    names: dict[int | None, str] = {at: dynamo.input_name(placeholders[at]) for at in tensors}
     # Between graphs, a sharded tensor stands in for the user's.
     parameters = (at for at in weights if isinstance(getattr(tensors[at], "origin", tensors[at]), torch.nn.Parameter))
     return InputRoles(
@@ -87,13 +85,13 @@ def draws(module: fx.GraphModule) -> bool:
 
 def specialize_sizes(module: fx.GraphModule, examples: Sequence[Any]) -> None:
     """From the second input size on, Dynamo hands over sympy symbols. Bounds are integers, so guard on each value."""
-    torch_private.allow_specializing(examples)
+    patches.allow_specializing(examples)
     for placeholder in module.graph.find_nodes(op="placeholder"):
-        value = torch_private.traced_value(placeholder)
+        value = dynamo.traced_value(placeholder)
         sizes = (*value.shape, *value.stride(), value.storage_offset()) if isinstance(value, torch.Tensor) else (value,)
         for size in sizes:
-            if isinstance(size, torch.SymInt) and torch_private.symbolic_expression(size).free_symbols:
-                torch_private.specialize(size)
+            if isinstance(size, torch.SymInt) and tracing.symbolic_expression(size).free_symbols:
+                tracing.specialize(size)
 
 
 def has_dimensions(shape: Sequence[int], shard: Sequence[int]) -> bool:

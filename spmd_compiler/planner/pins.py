@@ -9,10 +9,11 @@ import torch
 from torch import fx
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import has_dimensions
 from spmd_compiler.sharding.chunk_layouts import WHOLE
+from spmd_compiler.torch_private import node_meta, subclasses
 
 _KEY = "spmd_pin"
 Axis = int | Placement | None
@@ -25,7 +26,7 @@ def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
     """
     axes = tuple(map(_plain, shard if isinstance(shard, list | tuple) else (shard,)))
     if not torch.compiler.is_compiling():
-        is_sharded = isinstance(tensor, torch_private.TracedAsPlain)
+        is_sharded = isinstance(tensor, subclasses.TracedAsPlain)
         return torch.overrides.handle_torch_function(pin, (tensor,), tensor, axes) if is_sharded else tensor
     with torch.fx.traceback.annotate({_KEY: axes}):
         return tensor.view_as(tensor)
@@ -39,7 +40,7 @@ def _plain(axis: Any) -> Any:
 
 def find_pins(graph: fx.Graph) -> dict[fx.Node, tuple[Any, ...]]:
     """What the user wrote at each pinned node, of a Dynamo graph or of a joint one."""
-    annotated = {node: torch_private.annotations_of(node) for node in graph.nodes}
+    annotated = {node: node_meta.annotations_of(node) for node in graph.nodes}
     return {node: annotations[_KEY] for node, annotations in annotated.items() if _KEY in annotations}
 
 

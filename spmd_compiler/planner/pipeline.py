@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from spmd_compiler import ir, rules, torch_private
+from spmd_compiler import ir, rules
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
@@ -37,6 +37,8 @@ from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
 from spmd_compiler.sharding.placements import Layout, resting
 from spmd_compiler.sharding.reach import Reaches
+from spmd_compiler.torch_private import autograd, patches
+from spmd_compiler.torch_private.schemas import Decompositions
 
 PASSES = (
     "canonicalize",
@@ -61,10 +63,10 @@ PROBED_RANKS, CLEARLY_LESS = 4, 0.75  # in the comparison of two starts
 
 def tracing() -> contextlib.AbstractContextManager[Callable[[], None]]:
     """The context in which AOTAutograd must trace for a `Planner`. Call what it yields once the joint graph exists."""
-    return torch_private.redefining(rules.REGISTRY.composites)
+    return patches.redefining(rules.REGISTRY.composites)
 
 
-def decompositions(options: Options) -> torch_private.Decompositions:
+def decompositions(options: Options) -> Decompositions:
     return rules.REGISTRY.decompositions(options.eager_random)
 
 
@@ -84,7 +86,7 @@ class Planner:
     def _main_input(self, joint: fx.GraphModule, from_weight: bool) -> fx.Node | None:
         position = self.roles.sample_weight if from_weight else self.roles.main
         placeholders = joint.graph.find_nodes(op="placeholder") if position is not None else ()
-        return next((node for node in placeholders if torch_private.input_index(node) == position), None)
+        return next((node for node in placeholders if autograd.input_index(node) == position), None)
 
     def _shape_of(self, from_weight: bool) -> tuple[int, ...]:
         main = self._main_input(self.joint, from_weight)
@@ -170,26 +172,26 @@ class Planner:
         return program
 
     def _canonical(self, split: Split) -> ir.Program:
-        joint = torch_private.copy_module(self.joint)
+        joint = autograd.copy_module(self.joint)
         placeholders = joint.graph.find_nodes(op="placeholder")
         program = ir.Program(
             joint,
             split.mesh,
             StrategyCache(split.mesh, enabled=self.memoize),
-            tangents=[node for node in placeholders if torch_private.is_tangent(node)],
-            gradients=torch_private.differentiated_inputs(joint.graph),
-            weights={node for node in placeholders if torch_private.input_index(node) in self.roles.weights},
+            tangents=[node for node in placeholders if autograd.is_tangent(node)],
+            gradients=autograd.differentiated_inputs(joint.graph),
+            weights={node for node in placeholders if autograd.input_index(node) in self.roles.weights},
             main=self._main_input(joint, split.from_weight),
-            parameters={node for node in placeholders if torch_private.input_index(node) in self.roles.parameters},
+            parameters={node for node in placeholders if autograd.input_index(node) in self.roles.parameters},
             machine=self.machine,
             gradient_dtype=self.options.gradient_dtype,
-            input_names={node.name: self.roles.names.get(torch_private.input_index(node), "") for node in placeholders},
+            input_names={node.name: self.roles.names.get(autograd.input_index(node), "") for node in placeholders},
         )
         for node in placeholders:
-            if (table := self.roles.tables.get(torch_private.input_index(node))) and (x := table.tensor()) is not None:  # type: ignore[arg-type]
+            if (table := self.roles.tables.get(autograd.input_index(node))) and (x := table.tensor()) is not None:  # type: ignore[arg-type]
                 program.tables[node] = x
-        program.written_afterwards = torch_private.inputs_written_afterwards(joint.graph)
-        program.written_afterwards += [x for x in placeholders if torch_private.input_index(x) in self.roles.written]
+        program.written_afterwards = autograd.inputs_written_afterwards(joint.graph)
+        program.written_afterwards += [x for x in placeholders if autograd.input_index(x) in self.roles.written]
         canonicalize(program, self.options.eager_random, self.aliases)
         if split.is_probe:  # these lie on the real mesh
             program.arrivals.clear()
@@ -209,7 +211,7 @@ class Planner:
 
 def output_layouts(program: ir.Program) -> dict[int, Layout]:
     """After `propagate`: how the tensor outputs lie as they are made, by their place among Dynamo's."""
-    outputs = zip(torch_private.output_numbers(program.graph), program.outputs)
+    outputs = zip(autograd.output_numbers(program.graph), program.outputs)
     values = {number: node for number, node in outputs if number is not None and ir.is_tensor(node)}
     return {number: resting(ir.settled_layout_of(x)) for number, x in values.items()}
 

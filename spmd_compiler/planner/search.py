@@ -16,7 +16,7 @@ from itertools import permutations
 import sympy
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost import host, overlap, timing, topology
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.cost.whole_tensors import has_undivided_activation
@@ -26,6 +26,7 @@ from spmd_compiler.options.parse import MAX_AXES
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
 from spmd_compiler.sharding.placements import Halo, Shard
 from spmd_compiler.sharding.routes import exchange_of
+from spmd_compiler.torch_private import node_meta
 
 PLANNED_IN_FULL = 3
 CLOSE = 1.1  # estimates within this factor of the best may be in the wrong order
@@ -197,7 +198,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
     for node in filter(ir.is_op, program.graph.nodes):
         (bounds,) = ir.choice_of(node).work
         part = timing.whole_seconds(node, machine), max(bounds[-1], 1) if bounds else 1
-        parts.setdefault((torch_private.sequence_number(node), ir.info(node).origin), []).append(part)
+        parts.setdefault((node_meta.sequence_number(node), ir.info(node).origin), []).append(part)
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for message in timing.messages(program):

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from spmd_compiler import torch_private
+from spmd_compiler.torch_private import dynamo, pytree, subclasses, tracing
 
 MAX_CONTENTS = 4  # of one table of one graph; a table that keeps changing is then taken for data
 _INDEXES = re.compile("getitem|setitem|index|gather|scatter|embedding|take")
@@ -39,10 +39,10 @@ def called_name(node: fx.Node) -> str:
 def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
     name = called_name(node)
     if _SAMPLES.search(name):
-        leaves = torch_private.pytree.tree_leaves((node.args[1 if "grid" in name else 3 :], node.kwargs))
+        leaves = pytree.tree_leaves((node.args[1 if "grid" in name else 3 :], node.kwargs))
         yield from (each for each in leaves if isinstance(each, fx.Node))
     elif _INDEXES.search(name):
-        values = ((each, torch_private.traced_value(each)) for each in node.all_input_nodes)
+        values = ((each, dynamo.traced_value(each)) for each in node.all_input_nodes)
         yield from (each for each, x in values if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64))
 
 
@@ -57,8 +57,8 @@ def find_tables(module: fx.GraphModule, examples: Sequence[Any], weights: Contai
         at
         for at, (node, x) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples))
         if node in reached and isinstance(x, torch.Tensor) and x.ndim and not x.requires_grad
-        if at in weights or torch_private.is_captured(node)
-        if not torch_private.was_written(torch_private.traced_value(node))
+        if at in weights or dynamo.is_captured(node)
+        if not dynamo.was_written(dynamo.traced_value(node))
     )
 
 
@@ -67,10 +67,10 @@ def digest_of(x: Any) -> str | None:
     x = ORIGINALS.get(x, x) if isinstance(x, torch.Tensor) else x
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta or x.layout != torch.strided:
         return None
-    state = None if x.is_cpu or x.is_inference() else (x.data_ptr(), torch_private.version_of(x))
+    state = None if x.is_cpu or x.is_inference() else (x.data_ptr(), subclasses.version_of(x))
     if state and (known := _on_gpus.get(x)) and known[0] == state:
         return known[1]
-    with torch_private.real_tensors():
+    with tracing.real_tensors():
         digest = hashlib.sha1(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
     if state:
         _on_gpus[x] = state, digest
@@ -94,4 +94,4 @@ def guard_tables(module: fx.GraphModule, tables: dict[int, Table]) -> None:
     placeholders = module.graph.find_nodes(op="placeholder")
     for at, table in tables.items():
         holds = functools.partial(lambda digest, x: digest_of(x) == digest, table.digest)
-        torch_private.recompile_unless_input(placeholders[at], holds, "the contents of an index table are unchanged")
+        dynamo.recompile_unless_input(placeholders[at], holds, "the contents of an index table are unchanged")

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import GraphBreak, NeedsValues, SpmdError
 from spmd_compiler.ir.fallbacks import report_fallbacks
@@ -25,6 +25,7 @@ from spmd_compiler.plans.plan import Plan
 from spmd_compiler.plans.recording import RecordingTeam
 from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.plans.summary import summarize, with_optimizer
+from spmd_compiler.torch_private import subclasses
 
 NO_OPS = "The model ran no tensor op, so there is nothing to plan."
 
@@ -72,13 +73,13 @@ def planning_options(given: Mapping[str, Any], dtensors: bool, weights: str = "r
 
 def trace(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> pipeline.Planner | RecordingTeam:
     """A planner if the model is one graph, and otherwise what its ranks would run."""
-    if not (torch_private.dynamo_is_off() or stand_ins.dtensors_of(model, inputs)):
+    if not (subclasses.dynamo_is_off() or stand_ins.dtensors_of(model, inputs)):
         with contextlib.suppress(GraphBreak):
             return pipeline.Planner(*joint_graph(model, inputs, options), options)
     try:
         return record(model, inputs, options)
     except NeedsValues:
-        with contextlib.suppress(SpmdError, *torch_private.NEEDS_VALUES):  # as `fullgraph=True` would run it
+        with contextlib.suppress(SpmdError, *subclasses.NEEDS_VALUES):  # as `fullgraph=True` would run it
             return pipeline.Planner(*joint_graph(model, inputs, options, captures_values=True), options)
         raise
 
@@ -102,7 +103,7 @@ def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     try:
         return _record(model, inputs, options, fakes=True)
     except Exception as error:
-        if not torch_private.lacks_values(error):
+        if not subclasses.lacks_values(error):
             raise
         frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
         if stand_ins.has_meta(model, inputs) or stand_ins.dtensors_of(model, inputs):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost.footprints import footprint
 from spmd_compiler.cost.timing import local_bytes
 from spmd_compiler.eager import graphs, op_programs, tensor
@@ -29,6 +29,7 @@ from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import Split
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
+from spmd_compiler.torch_private import autograd, dynamo, modules, patches, subclasses, tracing
 
 
 @dataclass(eq=False)
@@ -90,22 +91,22 @@ class RecordingTeam(Team):
         roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
 
         def run(*args: Any) -> Any:
-            boundary, op_by_op = Boundary((args, {}), roots), torch_private.dynamo_is_off()
-            weights = {torch_private.storage_id(x): x for root in boundary.roots for x in root.parameters()}
+            boundary, op_by_op = Boundary((args, {}), roots), subclasses.dynamo_is_off()
+            weights = {tracing.storage_id(x): x for root in boundary.roots for x in root.parameters()}
             self.weight_storages = set(weights)
             trained = [x for x in weights.values() if x.requires_grad and torch.is_grad_enabled()]
             self.trained_bytes = sum(x.nbytes for x in trained)
             self.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), self.placed.get(x, ())) for x in trained)
-            tables = (torch_private.tensor_tables(module)[0] for module in boundary.modules)
+            tables = (modules.tensor_tables(module)[0] for module in boundary.modules)
             slots = ((table, name, x) for table in tables for name, x in table.items() if x is not None)
             boundary.split_parameters = [(table, name) for table, name, x in slots if x in self.placed]
             call = graphs.Call(self, has_dtensors=dtensors)
             if dtensors and boundary.main is not None:
                 self._place(boundary.main, boundary.tensors)
             with (
-                torch_private.allowing_graph_breaks(),
-                torch_private.with_own_recompile_limits(),
-                torch_private.noting_graph_breaks(self.breaks),
+                dynamo.allowing_graph_breaks(),
+                patches.with_own_recompile_limits(),
+                dynamo.noting_graph_breaks(self.breaks),
             ):
                 outputs = boundary.run(call, model if op_by_op else traced, op_by_op)
             if self.input_layout is None and (main := boundary.main) is not None:
@@ -143,11 +144,11 @@ class RecordingRanks(Ranks):
         results = self.compute(op, tensors)
         inputs = zip(tensors, op.request.layouts)
         weights = {
-            torch_private.storage_id(x): x.nbytes
+            tracing.storage_id(x): x.nbytes
             for x, layout in inputs
-            if not split_dims(layout) and torch_private.storage_id(x) in self.team.weight_storages
+            if not split_dims(layout) and tracing.storage_id(x) in self.team.weight_storages
         }
-        backward = torch_private.backward_number() >= 0
+        backward = subclasses.backward_number() >= 0
         self.team.runs.append(OpRun(op, ir.current_line(), backward, weights, [weakref.ref(x) for x in results]))
         return results
 
@@ -161,7 +162,7 @@ class RecordingRanks(Ranks):
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
         with plan.compiling():
-            joint = joint_graph_of(torch_private.copy_module(plan.module), plan.examples, plan.options)
+            joint = joint_graph_of(autograd.copy_module(plan.module), plan.examples, plan.options)
         run = self.planned(plan, joint)
         return self.recorded(run, plan.module)._replace(node_of=lambda *_: None)
 
@@ -171,7 +172,7 @@ class RecordingRanks(Ranks):
 
     def recorded(self, run: GraphRun, function: Callable[..., Any]) -> CompiledGraph:
         def call(*args: Any) -> Any:
-            self.team.runs += [run] * (torch_private.backward_number() < 0)
+            self.team.runs += [run] * (subclasses.backward_number() < 0)
             return function(*args)
 
         return CompiledGraph(call, footprint(run.program) if run.planner.options.frugal else None)

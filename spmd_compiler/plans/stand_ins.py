@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager.structures import Walk, tensors_in
 from spmd_compiler.planner import tables
 from spmd_compiler.planner.capture import modules_used_by
-from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private import pytree, subclasses, tracing
+from spmd_compiler.torch_private.modules import MODULE_INTERNALS, tensor_tables
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -76,7 +77,7 @@ def dtensors_of(model: Any, inputs: Sequence[Any]) -> list[DTensor]:
 def meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """Each tensor on the meta device is a fake one on the device of the others. Yields the inputs."""
     holdings = Holdings(model, inputs)
-    with torch_private.new_fake_mode():
+    with tracing.new_fake_mode():
         fakes = {key: _fake(x, holdings.device) for key, x in holdings.tensors.items() if x.is_meta}
     with holdings.replaced(fakes):
         yield copied(inputs, lambda x: fakes.get(id(x), x))
@@ -87,7 +88,7 @@ def disposable(
     model: Any, inputs: Sequence[Any], fakes: bool
 ) -> Iterator[tuple[Sequence[Any], dict[int, torch.Tensor]]]:
     """What a run does to the model and the inputs is undone. Yields the inputs, and each tensor's stand-in by id."""
-    holdings, mode = Holdings(model, inputs), torch_private.new_static_fake_mode()
+    holdings, mode = Holdings(model, inputs), subclasses.new_static_fake_mode()
 
     def stand_in(x: torch.Tensor) -> torch.Tensor:
         if fakes:
@@ -112,9 +113,9 @@ def restoring(roots: Sequence[Any]) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng(devices=[]))
         (walk := Walk(lambda x: x))(list(roots), 1)
         for module in (each for each in roots if isinstance(each, torch.nn.Module)):
-            for table in (vars(module), *torch_private.tensor_tables(module)):
+            for table in (vars(module), *tensor_tables(module)):
                 undo.callback(_refill, table, dict(table))
-            walk([value for name, value in vars(module).items() if name not in torch_private.MODULE_INTERNALS])
+            walk([value for name, value in vars(module).items() if name not in MODULE_INTERNALS])
         for value in (random, np.random, *(value for value, _ in walk.seen.values())):
             _save(value, undo)
         yield

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.cost import host, memory, overlap, timing
 from spmd_compiler.cost.whole_tensors import LISTED_SHARE, find_whole
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
 from spmd_compiler.plans.plan import CacheFigures, Collective, MemorySample, Move, Node, Plan
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
+from spmd_compiler.torch_private import node_meta
 
 
 def summarize(program: ir.Program) -> Plan:
@@ -108,6 +109,6 @@ def _describe(node: fx.Node, input_names: dict[str, str], settled: bool) -> Node
         tuple(map(str, layout)),
         _phase(node),
         input_names.get(node.name) or ir.module_path(maker),
-        ir.source_line(maker) if torch_private.stack_trace(maker) else "",
+        ir.source_line(maker) if node_meta.stack_trace(maker) else "",
         ir.info(node).recomputed,
     )

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
-from spmd_compiler import torch_private
 from spmd_compiler.eager.graph_plans import GraphPlan
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks
 from spmd_compiler.eager.tensor import Sharded
@@ -22,6 +21,7 @@ from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import stand_ins
 from spmd_compiler.plans.recording import RecordingRanks, RecordingTeam
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.torch_private import autograd, modules, subclasses, tracing
 
 Choice = list[tuple[torch.Tensor, list[int]]]  # each tensor with the dimension that each mesh axis splits, or WHOLE
 
@@ -34,7 +34,7 @@ class _ProbingTeam(RecordingTeam):
 
     def parameter_behind(self, x: Any) -> torch.Tensor | None:
         is_plain = isinstance(x, torch.Tensor) and not isinstance(x, Sharded)
-        return self.parameters.get(torch_private.storage_id(x)) if is_plain else None
+        return self.parameters.get(tracing.storage_id(x)) if is_plain else None
 
     def note(self, x: torch.Tensor, dims: list[int]) -> None:
         """A split that is wanted of a parameter's view, as after a graph break, is one of the parameter."""
@@ -54,11 +54,11 @@ class _ProbingRanks(RecordingRanks):
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
         with plan.compiling():
-            joint = joint_graph_of(torch_private.copy_module(plan.module), plan.examples, plan.options)
+            joint = joint_graph_of(autograd.copy_module(plan.module), plan.examples, plan.options)
         views = {at for at, x in enumerate(args) if at != plan.roles.main and self.team.parameter_behind(x) is not None}
         roles = dataclasses.replace(plan.roles, weights=plan.roles.weights | views)
         program = Planner(joint, roles, plan.options).run(plan.split, "find_reaches")
-        chosen = {torch_private.input_index(node): dims for node, dims in wanted_dims(program).items()}
+        chosen = {autograd.input_index(node): dims for node, dims in wanted_dims(program).items()}
 
         def call(*given: Any) -> Any:  # one graph may serve many layers
             for at, dims in chosen.items():
@@ -87,15 +87,15 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     with (
         stand_ins.disposable(model, inputs, fakes=True) as (given, fakes),
         stand_ins.restoring_variables([model, *holdings.modules]),
-        torch_private.without_hooks(holdings.modules) as has_hooks,
+        modules.without_hooks(holdings.modules) as has_hooks,
     ):
         place_dtensors(team, fakes, list(holdings.tensors.values()))
         parameters = (x for x in fakes.values() if isinstance(x, torch.nn.Parameter))
-        team.parameters = {torch_private.storage_id(x): x for x in parameters}
+        team.parameters = {tracing.storage_id(x): x for x in parameters}
         try:
             team.wrap(model, options.sharded_edges)(*given)
         except Exception as error:  # what comes after a read of values, or needs a hook, is divided by size alone
-            if not (torch_private.lacks_values(error) or (has_hooks and not isinstance(error, SpmdError))):
+            if not (subclasses.lacks_values(error) or (has_hooks and not isinstance(error, SpmdError))):
                 raise
     found = []
     for key, x in holdings.state.items():

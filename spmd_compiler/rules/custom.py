@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.rules.factors import Factor, Hint, Port, Role, Window
 from spmd_compiler.rules.registry import REGISTRY, Rule
 from spmd_compiler.sharding.placements import SUM, Rows
+from spmd_compiler.torch_private import pytree, schemas
 
 Radius = int | tuple[int, int]
 
@@ -36,8 +36,8 @@ def register_rule(
     (before, after) pair, or a function of the op's other arguments, by name. Letters in `periodic` wrap around.
     Results that lack a letter in `summed` are sums over it. Letters in `whole` are never split.
     """
-    overload, radii = torch_private.as_overload(op), {letter: r for key, r in (halo or {}).items() for letter in key}
-    if overload is None or torch_private.is_composite(overload) or torch_private.is_mutable(overload):
+    overload, radii = schemas.as_overload(op), {letter: r for key, r in (halo or {}).items() for letter in key}
+    if overload is None or schemas.is_composite(overload) or schemas.is_mutable(overload):
         raise SpmdError(
             f"{op!r} cannot have a rule. Pass one overload of an op that has a kernel of its own and changes no "
             "argument, such as a function under torch.library.custom_op(..., mutates_args=())."
@@ -49,7 +49,7 @@ def register_rule(
         if not callable(radius):
             _sides(radius, letter, overload)
     named = [name for radius in radii.values() if callable(radius) for name in inspect.signature(radius).parameters]
-    if unknown := set(named) - set(torch_private.argument_names(overload)):
+    if unknown := set(named) - set(schemas.argument_names(overload)):
         raise SpmdError(f"A halo function asks for {sorted(unknown)}, but {overload} has no such argument.")
 
     def reach(letter: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
@@ -84,7 +84,7 @@ def register_rule(
         # The op takes the ends of a window for the ends of the domain, and spoils the rows there: the halo's.
         result = site.run()
         tiles = [tile for tile in site.results if tile]
-        values = [value for value in torch_private.pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
+        values = [value for value in pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
         # A halo function must see the whole tensors' shapes, as it did when the halo was planned.
         whole_args = {name: Port(-1, x.whole, x.dtype) for name, x in site.tiles.items() if isinstance(x, Tile)}
         for letter in radii:

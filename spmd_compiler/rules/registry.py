@@ -21,11 +21,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.rules.factors import Hint
 from spmd_compiler.sharding.reach import Reach
-from spmd_compiler.torch_private import Op
+from spmd_compiler.torch_private import schemas, tracing
+from spmd_compiler.torch_private.schemas import Op
 
 if TYPE_CHECKING:
     from spmd_compiler.local.site import Site
@@ -81,7 +81,7 @@ class Registry:
 
     def decompositions(self, eager_random: bool = False) -> dict[Op, Callable[..., Any]]:
         """What tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
-        stock = torch_private.stock_decompositions()
+        stock = schemas.stock_decompositions()
         table = {
             op: _unaliased(function, op) for op, function in stock.items() if is_random(op) or not self.rule_for(op)
         }
@@ -103,7 +103,7 @@ def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
 
 
 def _checked_rule(function: Callable[..., Iterable[Hint]], op: Op) -> Rule:
-    known = [*torch_private.argument_names(op), "x", "operands", "out", "reaches"]
+    known = [*schemas.argument_names(op), "x", "operands", "out", "reaches"]
     for name, parameter in inspect.signature(function).parameters.items():
         if name not in known and parameter.default is parameter.empty:
             raise TypeError(f"The rule {function.__name__} asks for {name!r}, but {op} has only {', '.join(known)}.")
@@ -114,7 +114,7 @@ def _registrar(
     table: dict[Any, Any], ops: Iterable[Any], family: Family | None = None, wrap: Any = None
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        for op in torch_private.functional_overloads(ops):
+        for op in schemas.functional_overloads(ops):
             table[op] = wrap(function, op) if wrap else function
             if family:
                 REGISTRY.families.setdefault(op, family)
@@ -130,7 +130,7 @@ def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]
         result = function(*args, **kwargs)
         if result is NotImplemented or op.is_view:
             return result
-        with torch_private.untraced():
+        with tracing.untraced():
             expected = op(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             return with_order_of(result, expected)
@@ -142,13 +142,13 @@ def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]
 @functools.cache
 def _unaliased(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
     """At some shapes torch's decomposition returns a view, although the op makes a new tensor."""
-    if not isinstance(op, Op) or op.is_view or torch_private.is_mutable(op):
+    if not isinstance(op, Op) or op.is_view or schemas.is_mutable(op):
         return function
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         pair = [x for x in (result, *args[:1]) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-        return result.clone() if len({*map(torch_private.storage_id, pair)}) < len(pair) else result
+        return result.clone() if len({*map(tracing.storage_id, pair)}) < len(pair) else result
 
     return run
 

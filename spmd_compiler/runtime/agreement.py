@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime.comparisons import compare, meet_with_notes
@@ -18,6 +17,7 @@ from spmd_compiler.runtime.meeting import Channel, Header, require_same
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.watched import Watched
+from spmd_compiler.torch_private import cuda_graphs, dynamo, patches, tracing
 
 
 @dataclass
@@ -38,7 +38,7 @@ class AgreedGraph:
     backward_guarded: bool = False
 
     def __call__(self, *args: Any) -> Any:
-        if torch_private.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
+        if tracing.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
             return self.compiled(*args)
         self.channel.turns.keep_for_backward()
         with self.channel.turns.taking():
@@ -58,11 +58,11 @@ class AgreedGraph:
         self.forwards += 1
         with self._running():
             outputs = self.compiled(*args)
-        if node := torch_private.compiled_node(outputs, args):
+        if node := patches.compiled_node(outputs, args):
             node.origin = origin
             if not self.backward_guarded:
                 self.backward_guarded = True
-                torch_private.around_backward(outputs, args, self._backward)
+                patches.around_backward(outputs, args, self._backward)
         return outputs
 
     @contextlib.contextmanager
@@ -70,7 +70,7 @@ class AgreedGraph:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.channel.communicating(self.position.every_group, self.options.timeout))
             if self.position.wiring.captured:
-                stack.enter_context(torch_private.asking_before_captures(self._agree_on_capture))
+                stack.enter_context(cuda_graphs.asking_before_captures(self._agree_on_capture))
             yield
 
     def _agree_on_capture(self, intent: str) -> int | None:
@@ -119,7 +119,7 @@ def is_due(earlier_calls: int, check: str) -> bool:
 
 def instance_of(weights: Sequence[torch.Tensor]) -> int:
     parameters = (x for x in weights if isinstance(x, torch.nn.Parameter) or x.requires_grad)
-    return hash(tuple(map(torch_private.storage_id, parameters)))
+    return hash(tuple(map(tracing.storage_id, parameters)))
 
 
 def broadcast(weights: Sequence[torch.Tensor], position: MeshPosition, channel: Channel, timeout: float | None) -> None:
@@ -154,7 +154,7 @@ def sharing_failure(channel: Channel, action: str, timeout: float | None) -> Ite
     try:
         yield
     except Exception as error:
-        if torch_private.is_control_flow(error):
+        if dynamo.is_control_flow(error):
             raise
         if channel.failures == failures and not channel.broken:
             if channel.trail.is_on_track:  # the others may be waiting for a message, and never come
@@ -164,6 +164,6 @@ def sharing_failure(channel: Channel, action: str, timeout: float | None) -> Ite
                 channel.meet(
                     {"failed": f"failed to {action}: {type(error).__name__}: {error}"[:4000]}, lambda _: None, timeout
                 )
-        if torch_private.would_run_eagerly(error):
+        if dynamo.would_run_eagerly(error):
             raise SpmdError(f"Failed to {action}: {type(error).__name__}: {error}") from error
         raise

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import CHECKS, Options
 from spmd_compiler.runtime import fingerprints, sketches, turns
@@ -15,6 +14,7 @@ from spmd_compiler.runtime.history import Note
 from spmd_compiler.runtime.meeting import SAME_DATA, Channel, Header, Judge, name_ranks
 from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.watched import SAME_WEIGHTS, Watched, differences
+from spmd_compiler.torch_private import subclasses
 
 MAX_NOTES = 64  # beyond that, they do not wait for the next call
 
@@ -26,7 +26,7 @@ def meet_with_notes(
     history = channel.history
     history.note_caller()
     header = {**header, "compare": header["compare"] or history.is_in_doubt, "check": CHECKS.index(options.check)}
-    if (opens_call and torch_private.backward_number() < 0) or len(history.notes) > MAX_NOTES:
+    if (opens_call and subclasses.backward_number() < 0) or len(history.notes) > MAX_NOTES:
         header["notes"] = {label: note.read() for label, note in history.notes.items()}
 
     def judge_all(headers: dict[int, Header]) -> list[Any]:
@@ -75,7 +75,7 @@ def compare(
     found = fingerprints.fingerprints([(values[each.position], each.computed) for each in shared.values()])
     prints = {each.key(number, coordinate): own for (number, each), own in zip(shared.items(), found)}
     header: Header = {"call": "a comparison of tensors", "prints": prints}
-    if any(each.split_axes for each in tensors) and torch_private.backward_number() < 0:
+    if any(each.split_axes for each in tensors) and subclasses.backward_number() < 0:
         header["threads"] = turns.busy_threads()
     point = channel.trail.point  # whether a call compares must not make its ops seem new
     try:
@@ -84,7 +84,7 @@ def compare(
         channel.history.notes.clear()  # one error is enough for a step
         raise
     channel.trail.point = point
-    channel.history.is_in_doubt &= torch_private.backward_number() >= 0  # gradients say nothing of the weights
+    channel.history.is_in_doubt &= subclasses.backward_number() >= 0  # gradients say nothing of the weights
 
 
 def _judge_tensors(headers: dict[int, Header], tensors: Sequence[Watched]) -> None:

@@ -12,10 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.sharding.chunk_layouts import WHOLE
 from spmd_compiler.sharding.placements import chunk_bounds
+from spmd_compiler.torch_private import distributed, subclasses
+from spmd_compiler.torch_private.modules import tensor_tables
 
 
 def split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
@@ -70,8 +71,8 @@ class _ToLocal(torch.autograd.Function):
         # For a missing gradient, DTensor's own functions would get plain zeros, and fail on them.
         ctx.set_materialize_grads(isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction))
         ctx.place = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
-        ctx.is_leaf, local = tensor.is_leaf, torch_private.waited(tensor.to_local().detach())
-        return torch_private.with_version_of(tensor, local) if type(tensor) is DTensor else local
+        ctx.is_leaf, local = tensor.is_leaf, distributed.waited(tensor.to_local().detach())
+        return subclasses.with_version_of(tensor, local) if type(tensor) is DTensor else local
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> DTensor | None:
@@ -140,7 +141,7 @@ def distributed_state(modules: Sequence[torch.nn.Module]) -> list[Slot]:
     slots = []
     of_fsdp = {id(each) for module in modules if isinstance(module, FSDPModule) for each in module.modules()}
     for module in modules:
-        parameters, buffers = torch_private.tensor_tables(module)
+        parameters, buffers = tensor_tables(module)
         if id(module) not in of_fsdp:
             slots += [Slot(parameters, name, x) for name, x in parameters.items() if isinstance(x, DTensor)]
         slots += [Slot(buffers, name, x) for name, x in buffers.items() if isinstance(x, DTensor) and _is_whole(x)]

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.runtime.sketches import Reading, Sketch
 from spmd_compiler.runtime.watched import Cut, Watched
+from spmd_compiler.torch_private import subclasses
 
 
 @dataclass
@@ -44,16 +44,16 @@ class History:
 
     def note_caller(self) -> None:
         """After a change of threads, ranks may be in the calls of different ones."""
-        if torch_private.backward_number() < 0 and self.caller is not threading.current_thread():
+        if subclasses.backward_number() < 0 and self.caller is not threading.current_thread():
             self.caller, self.is_in_doubt = threading.current_thread(), True
 
     def note_origin(self, meeting: int) -> None:
         """The running backward has reached the forward that held this meeting."""
-        self.origins.add((torch_private.backward_number(), meeting))
+        self.origins.add((subclasses.backward_number(), meeting))
 
     def hand_in_origins(self) -> list[int]:
         origins, self.origins = self.origins, set()
-        return sorted(meeting for backward, meeting in origins if backward == torch_private.backward_number())
+        return sorted(meeting for backward, meeting in origins if backward == subclasses.backward_number())
 
     def note(
         self,

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime import fingerprints, summaries
 from spmd_compiler.runtime.history import History
@@ -24,6 +23,7 @@ from spmd_compiler.runtime.shortcut import Shortcut, cuts_to_connect
 from spmd_compiler.runtime.summaries import Header, Routine, Summary
 from spmd_compiler.runtime.trail import Trail
 from spmd_compiler.runtime.turns import OVERLAP, Turns
+from spmd_compiler.torch_private import cache_folder, distributed, dynamo, gloo, subclasses
 
 Judge = Callable[[dict[int, Header]], Any]
 """Runs on one rank, with every rank's header. Returns what all ranks get, or raises the SpmdError that all raise."""
@@ -54,7 +54,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 def default_timeout() -> float:
-    return torch_private.chosen_timeout() or DEFAULT_TIMEOUT
+    return distributed.chosen_timeout() or DEFAULT_TIMEOUT
 
 
 class Channel:
@@ -88,7 +88,7 @@ class Channel:
 
     def before_sending(self, op: int, name: str, line: Callable[[], str], timeout: float | None) -> None:
         """For one op, which `op` identifies."""
-        if is_unexpected := bool(self.broken) or not self.trail.expects(op, torch_private.backward_number()):
+        if is_unexpected := bool(self.broken) or not self.trail.expects(op, subclasses.backward_number()):
             self._hold({"call": name, "op": op, "line": line()}, _judge_ops, timeout, Routine(("line",)))
         self.trail.follow(op, is_unexpected)
 
@@ -105,7 +105,7 @@ class Channel:
     def _attend(self, header: Header, judge: Judge, timeout: float | None, routine: Routine | None) -> Any:
         self.meetings += 1
         origins = self.history.hand_in_origins()
-        header = {**header, "trail": self.trail.hand_in(torch_private.backward_number()), "origins": origins}
+        header = {**header, "trail": self.trail.hand_in(subclasses.backward_number()), "origins": origins}
         try:
             if self.is_alone:
                 verdict = _judged(judge, {self.rank: json.loads(json.dumps(header))})
@@ -129,7 +129,7 @@ class Channel:
 
     def _hang_up(self, groups: Sequence[dist.ProcessGroup]) -> None:
         self.shortcut.close()
-        torch_private.hang_up(groups)
+        gloo.hang_up(groups)
 
     def _take_shortcut(self, header: Header, judge: Judge, timeout: float, routine: Routine | None) -> bytes | None:
         def decide(summary: Summary) -> bytes:
@@ -205,7 +205,7 @@ class Channel:
 
     def _known_failure(self, suspects: Sequence[int]) -> str | None:
         # A rank that gives up records why before it hangs up, so look at the connections first.
-        dead = [rank for rank in suspects if rank != self.rank and torch_private.has_hung_up(rank)]
+        dead = [rank for rank in suspects if rank != self.rank and gloo.has_hung_up(rank)]
         if self.store.check(["failure"]):
             return self.store.get("failure").decode()
         return _have_ended(dead) if dead else None
@@ -237,7 +237,7 @@ class Channel:
     def compiling(self) -> Iterator[None]:
         """Tell waiting ranks that this one is slow for a reason."""
         self.require_own_group()
-        torch_private.replace_unwritable_cache()
+        cache_folder.replace_unwritable_cache()
         with self._counting_compilations(1):
             yield
 
@@ -262,10 +262,10 @@ class Channel:
         """
         timeout = timeout or default_timeout()
         try:
-            with self.turns.taking(is_op=True), torch_private.timing_out(groups, timeout):
+            with self.turns.taking(is_op=True), distributed.timing_out(groups, timeout):
                 yield
         except Exception as error:
-            if len(self.members) == 1 or torch_private.is_control_flow(error):
+            if len(self.members) == 1 or dynamo.is_control_flow(error):
                 raise
             self.failures += 1
             cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime.meeting import Channel, Header, default_timeout
+from spmd_compiler.torch_private import cuda_graphs, distributed, patches, tracing
 
 ORDER_VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
 FIRST_ORDERING_VERSION = (2, 26)
@@ -42,7 +42,7 @@ def request_launch_order() -> bool:
     """Whether NCCL orders the kernels of all communicators. It is asked to, unless it is too late or the user chose."""
     if torch.cuda.nccl.version() < FIRST_ORDERING_VERSION:
         return False
-    if not torch_private.nccl_may_have_started():
+    if not distributed.nccl_may_have_started():
         os.environ.setdefault(ORDER_VARIABLE, "1")
     return os.environ.get(ORDER_VARIABLE) == "1"
 
@@ -104,17 +104,17 @@ class Links:
         )
         gpu = torch.device("cuda", gpus[place][0])
         gradient_group = None
-        if ordered and len(channel.members) > 1 and torch_private.is_nccl(groups[0]):
+        if ordered and len(channel.members) > 1 and distributed.is_nccl(groups[0]):
             store = dist.PrefixStore(f"gradients/{channel.meetings}", channel.store)
-            name = f"spmd gradients {' '.join(map(torch_private.group_name, key[0]))} {device}"
-            gradient_group = torch_private.new_nccl_group(name, store, channel.members, timeout or default_timeout())
+            name = f"spmd gradients {' '.join(map(distributed.group_name, key[0]))} {device}"
+            gradient_group = distributed.new_nccl_group(name, store, channel.members, timeout or default_timeout())
         elif not ordered and ORDER_VARIABLE not in os.environ and channel.rank == channel.members[0]:
             warnings.warn(
                 "NCCL was in use before the model's first call, so halos will queue behind gradients. Instead, "
                 f"export {ORDER_VARIABLE}=1 before the launch.",
                 stacklevel=2,
             )
-        torch_private.before_shutdown(self._disconnect)
+        patches.before_shutdown(self._disconnect)
         self.note_use(channel, gpu)
         self._links[key] = Link(gpu, key[0], gradient_group)
         every_group = [*key[0], *filter(None, [gradient_group])]
@@ -130,7 +130,7 @@ class Links:
     def start_communicator(self, group: dist.ProcessGroup, gpu: torch.device) -> None:
         """A group's first call makes its communicator, and all its ranks must join that. A halo involves only some."""
         if group not in self._started:
-            with torch_private.real_tensors(), torch.cuda.device(gpu):
+            with tracing.real_tensors(), torch.cuda.device(gpu):
                 dist.all_reduce(torch.zeros(1, device=gpu), group=group)
             self._started.add(group)
 
@@ -166,13 +166,13 @@ class Links:
     def abort(self, default_group: dist.ProcessGroup | None) -> None:
         """Unlike a shutdown, this needs no other rank. With the default group it ends all, and else the gradients'."""
         ours = [link.gradient_group for link in self._links.values() if link.gradient_group]
-        torch_private.release_captures()
-        torch_private.abort_communicators([default_group, *self._started] if default_group else ours)
+        cuda_graphs.release_captures()
+        distributed.abort_communicators([default_group, *self._started] if default_group else ours)
 
     def _disconnect(self, group: dist.ProcessGroup) -> None:
         self._started.discard(group)
         for key in [key for key, link in self._links.items() if group in link.groups]:
             link = self._links.pop(key)
-            torch_private.release_captures()  # NCCL would wait for the graphs that hold its calls
+            cuda_graphs.release_captures()  # NCCL would wait for the graphs that hold its calls
             if link.gradient_group is not None:
-                torch_private.end_group(link.gradient_group)
+                distributed.end_group(link.gradient_group)

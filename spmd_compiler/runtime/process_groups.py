@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime.meeting import Channel, Header, default_timeout
 from spmd_compiler.runtime.world import Groups, World
+from spmd_compiler.torch_private import distributed, tracing
 from spmd_compiler.transport.wiring import Nodes, Wiring
 
 
@@ -79,8 +79,8 @@ def find_position(
         position = _position_in(options.mesh)
     else:
         position = MeshPosition(shape, coordinate_in(options, shape), _groups_of(world, shape, options, identity))
-    names = {axes: torch_private.group_name(group) for axes, group in position.groups.items()}
-    backends = torch_private.backend_names(position.groups[0,])
+    names = {axes: distributed.group_name(group) for axes, group in position.groups.items()}
+    backends = distributed.backend_names(position.groups[0,])
     stages = "cpu" not in backends and "cuda" in backends
     if stages and backends["cuda"] == "gloo":
         raise SpmdError(
@@ -95,7 +95,7 @@ def find_position(
     gpu = device if device.type == "cuda" else None
     link = world.links.connect(world.channel_of(options.mesh), position.every_group, gpu, identity, options.timeout)
     world.adopt_gpu(link.gpu)
-    gradients = torch_private.group_name(link.gradient_group) if link.gradient_group else None
+    gradients = distributed.group_name(link.gradient_group) if link.gradient_group else None
     wiring = Wiring(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
     return dataclasses.replace(position, wiring=wiring, gradient_group=link.gradient_group)
 
@@ -109,7 +109,7 @@ def _with_nodes(position: MeshPosition, world: World, options: Options, identity
         return dataclasses.replace(position, wiring=position.wiring.over_network(None))
     groups = _groups_of(world, (ranks // size, size), options, identity)
     within, across = groups[1,], groups[0,]
-    nodes = Nodes(size, torch_private.group_name(within), torch_private.group_name(across))
+    nodes = Nodes(size, distributed.group_name(within), distributed.group_name(across))
     return dataclasses.replace(position, wiring=position.wiring.over_network(nodes), node_groups=(within, across))
 
 
@@ -126,7 +126,7 @@ def _make_groups(world: World, shape: tuple[int, ...], options: Options, identit
         world.channel_of(None).meet(header, lambda _: None, options.timeout)
     timeout = timedelta(seconds=options.timeout or default_timeout())
     groups: dict[tuple[int, ...], Any] = {tuple(range(len(shape))): world.group}
-    with torch_private.real_tensors(), world.making_groups():
+    with tracing.real_tensors(), world.making_groups():
         grid = torch.arange(ranks).view(shape)
         for axis, size in enumerate(shape):
             lines = grid.movedim(axis, -1).reshape(-1, size).tolist()
@@ -136,7 +136,7 @@ def _make_groups(world: World, shape: tuple[int, ...], options: Options, identit
 
 def _position_in(mesh: DeviceMesh) -> MeshPosition:
     groups: Groups = {(axis,): mesh.get_group(axis) for axis in range(mesh.ndim)}
-    with torch_private.real_tensors():
+    with tracing.real_tensors():
         if any((mesh.mesh.diff(dim=axis) < 0).any() for axis in range(mesh.ndim)):
             raise SpmdError(f"The ranks of the mesh {mesh.mesh.tolist()} must increase along each axis. Sort them.")
     if mesh.ndim > 1 and math.prod(mesh.shape) == dist.get_world_size() and dist.group.WORLD is not None:

@@ -14,8 +14,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.torch_private import subclasses
 
 UNWINDING = 0.2  # seconds in which autograd's thread drops a backward whose error the caller has already
 SAME_ORDER = "Make all compiled calls and their backwards from one thread, or from one thread after another."
@@ -54,10 +54,10 @@ class Turns:
 
     def keep_for_backward(self) -> None:
         """Until the running backward ends, if there is one. Its ops and graphs must follow each other."""
-        backward = torch_private.backward_number()
+        backward = subclasses.backward_number()
         if backward >= 0 and not any(hold.backward == backward for hold in self._live()):
             hold = self._take(lends=True, is_op=False)
-            torch_private.after_backward(lambda: self._release(hold))
+            subclasses.after_backward(lambda: self._release(hold))
 
     def refuse(self) -> None:
         self.is_refused = True
@@ -65,7 +65,7 @@ class Turns:
             tell()
 
     def _take(self, lends: bool, is_op: bool) -> _Hold:
-        own = _Hold(threading.get_ident(), torch_private.backward_number(), lends, torch_private.is_autograds_thread())
+        own = _Hold(threading.get_ident(), subclasses.backward_number(), lends, subclasses.is_autograds_thread())
         if self._try(own, is_op):
             return own
         if any(hold.is_autograds for hold in self._live()):

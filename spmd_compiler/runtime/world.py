@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.runtime.meeting import Channel
 from spmd_compiler.runtime.nccl import Links
 from spmd_compiler.runtime.shortcut import Shortcut
 from spmd_compiler.runtime.turns import Turns
+from spmd_compiler.torch_private import distributed, gloo, tracing
 
 Groups = dict[tuple[int, ...], dist.ProcessGroup]
 """By the mesh axes that they span."""
@@ -46,7 +46,7 @@ class World:
 
     def channel_of(self, mesh: object) -> Channel:
         """For the ranks of a DeviceMesh, or else for all."""
-        with torch_private.real_tensors():
+        with tracing.real_tensors():
             members = tuple(mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else range(self.group.size()))
         if isinstance(mesh, DeviceMesh) and self._is_outdated(mesh):
             if dist.get_rank() in members and max(members) < self.group.size():  # it may still fit some of them
@@ -61,8 +61,8 @@ class World:
     def _channel(self, members: tuple[int, ...]) -> Channel:
         with _joining:
             if members not in self.channels:
-                shortcut = Shortcut(members, dist.get_rank(), torch_private.GlooWire)
-                is_alone = len(members) == 1 or torch_private.is_fake_world()
+                shortcut = Shortcut(members, dist.get_rank(), gloo.GlooWire)
+                is_alone = len(members) == 1 or distributed.is_fake_world()
                 self.channels[members] = Channel(_new_store(members), shortcut, self.turns, is_alone)
             return self.channels[members]
 
@@ -86,7 +86,7 @@ class World:
             channel.shortcut.close()
 
     def making_groups(self) -> contextlib.AbstractContextManager[None]:
-        return _making_groups(torch_private.is_nccl(self.group))
+        return _making_groups(distributed.is_nccl(self.group))
 
     def close(self) -> None:
         """End what this package made, at exit."""
@@ -94,7 +94,7 @@ class World:
         if self.group is not dist.group.WORLD:
             return
         has_failed = hasattr(sys, "last_value") or any(channel.broken for channel in self.channels.values())
-        if self.is_ours and not has_failed and torch_private.has_communicator(self.group):  # the user may have sent
+        if self.is_ours and not has_failed and distributed.has_communicator(self.group):  # the user may have sent
             self.links.note_use(self.channel_of(None), torch.device("cuda", torch.cuda.current_device()))
         if not has_failed and self.links.finish():
             self.links.disconnect()
@@ -106,19 +106,19 @@ class World:
 
 def _making_groups(has_nccl: bool) -> contextlib.AbstractContextManager[None]:
     """Beside NCCL, gloo carries little. Alone, it carries collectives that need every pair of ranks anyway."""
-    return torch_private.connecting_sparsely() if has_nccl else contextlib.nullcontext()
+    return gloo.connecting_sparsely() if has_nccl else contextlib.nullcontext()
 
 
 def _new_store(members: tuple[int, ...]) -> dist.Store:
     """A store outlives process groups and restarts, so each use of it gets a prefix of its own."""
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", torch_private.default_store())
+    store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", distributed.default_store())
     return dist.PrefixStore(str(store.add(f"joined/{dist.get_rank()}", 1)), store)
 
 
 def _fits_this_rank(mesh: DeviceMesh) -> bool:
     """Whether its coordinate and its groups are right in today's process group."""
-    with torch_private.real_tensors():
+    with tracing.real_tensors():
         grid, place = mesh.mesh, tuple(mesh.get_coordinate() or ())
         if not place:
             return dist.get_rank() not in grid.flatten().tolist()
@@ -149,7 +149,7 @@ def join_world() -> World:
             assert dist.group.WORLD is not None
             if _world is not None:
                 _world.drop_wires()
-                torch_private.forget_dtensor_layouts()
+                distributed.forget_dtensor_layouts()
             _world = World(dist.group.WORLD, is_new, Turns(dist.get_world_size() > 1), is_remade=_world is not None)
         return _world
 

@@ -14,7 +14,6 @@ import torch
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import GraphBreak, SpmdError
 from spmd_compiler.options.parse import Options, parse_options, wants_sharded
 from spmd_compiler.planner import pipeline
@@ -31,6 +30,7 @@ from spmd_compiler.testing.rounding import judge
 from spmd_compiler.testing.simulated_ranks import SimulatedTeam, report_unless_drawn
 from spmd_compiler.testing.simulator import Simulator
 from spmd_compiler.testing.steps import Outcome, Step
+from spmd_compiler.torch_private import subclasses
 
 DOUBLE_TOLERANCE = 1e-6  # for a model that is known to amplify rounding
 NO_OPS = "The model ran no tensor op, so there is nothing to check."
@@ -71,7 +71,7 @@ def check(
         raise SpmdError(f"tolerance={tolerance!r} must be a relative error of 0 or more, such as 1e-4.")
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": True})
     options = dataclasses.replace(options, sharded_weights=wants_sharded(weights))
-    if not (dtensors or calls > 1 or torch_private.dynamo_is_off()):
+    if not (dtensors or calls > 1 or subclasses.dynamo_is_off()):
         with contextlib.suppress(GraphBreak):
             return simulate_and_compare(model, inputs, options, tolerance, weigh_rounding=True)
     options = dataclasses.replace(options, sharded_edges=dtensors)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.plans import stand_ins
+from spmd_compiler.torch_private import tracing
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
@@ -32,7 +32,7 @@ def copy_inputs(inputs: Sequence[Any], wide: bool, writable: bool) -> tuple[Sequ
     sharing: dict[int, dict[torch.dtype, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
     for x in tensors_in(inputs):
         if _is_plain_memory(x):
-            sharing[torch_private.storage_id(x)][x.dtype].append(x)
+            sharing[tracing.storage_id(x)][x.dtype].append(x)
         else:
             leaf = (widened(x.detach()) if wide else x.detach()).clone().requires_grad_(x.requires_grad)
             copies[id(x)] = leaf.clone() if writable else leaf

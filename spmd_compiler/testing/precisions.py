@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.testing.distances import is_inexact
 from spmd_compiler.testing.input_copies import wide_type, widened
-from spmd_compiler.torch_private import TorchDispatchMode, pytree
+from spmd_compiler.torch_private import pytree, schemas
+from spmd_compiler.torch_private.tracing import TorchDispatchMode
 
 
 class RandomRounding(TorchDispatchMode):
@@ -30,7 +30,7 @@ class RandomRounding(TorchDispatchMode):
         self.types |= {x.dtype.to_real() for x in _floats((args, result))}
         if _needs_own_types(op, args, kwargs):
             self.kept_types[op].append([x.dtype for x in _floats((args, kwargs))])
-        elif not (op.is_view or torch_private.is_mutable(op)) and any(map(_is_narrow, _floats(result))):
+        elif not (op.is_view or schemas.is_mutable(op)) and any(map(_is_narrow, _floats(result))):
             with contextlib.suppress(RuntimeError):  # it has no kernel for float64
                 # Batch norm writes to its statistics without saying so.
                 copies = pytree.tree_map_only(torch.Tensor, torch.clone, _wide((args, kwargs)))
@@ -68,7 +68,7 @@ class InFloat64(TorchDispatchMode):
         else:
             cast = _wide(given)
         result = op(*cast[0], **cast[1])
-        if torch_private.is_mutable(op):
+        if schemas.is_mutable(op):
             for x, stand_in in zip(_floats(given), _floats(cast)):
                 if stand_in is not x and any(stand_in is each for each in _floats(result)):
                     x.copy_(stand_in)
@@ -80,7 +80,7 @@ class InFloat64(TorchDispatchMode):
 def _needs_own_types(op: Any, args: Any, kwargs: Any) -> bool:
     """In another type, a random op draws other numbers, and nearest interpolation picks other pixels."""
     if is_random(op):
-        arguments = torch_private.bind(op, args, kwargs)
+        arguments = schemas.bind(op, args, kwargs)
         return arguments.get("dropout_p") != 0 and arguments.get("dropout") != 0
     return "upsample_nearest" in op.name()
 

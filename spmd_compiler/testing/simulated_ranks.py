@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.eager.graph_plans import GraphPlan
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks
@@ -19,6 +19,7 @@ from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.capture import Halves, replace_joint_graph
 from spmd_compiler.plans.recording import GraphRun, RecordingRanks, RecordingTeam
 from spmd_compiler.testing.simulator import Simulator
+from spmd_compiler.torch_private import patches, subclasses
 
 
 class SimulatedTeam(RecordingTeam):
@@ -39,7 +40,7 @@ class _SimulatedRanks(RecordingRanks):
 
     def compute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         if not op.prepared:
-            with torch_private.as_at_top_level():
+            with subclasses.as_at_top_level():
                 op.prepared[()] = Simulator(op.program)
         outputs = op.prepared[()].forward(*tensors)
         op.prepared[()].values = {}
@@ -66,11 +67,11 @@ class _SimulatedRanks(RecordingRanks):
         def call(*args: Any) -> Any:
             nonlocal is_guarded
             results = function(*args)
-            if node := torch_private.compiled_node(results, args):
+            if node := patches.compiled_node(results, args):
                 node.simulated = simulator.values, simulator.versions
                 if not is_guarded:
                     is_guarded = True
-                    torch_private.around_backward(results, args, resuming)
+                    patches.around_backward(results, args, resuming)
             return results
 
         return self.recorded(run, call)

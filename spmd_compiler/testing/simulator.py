@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.placements import Layout, Shard, split_dims
 from spmd_compiler.testing.network import KINDS, Coordinate, Message, Network
-from spmd_compiler.torch_private import FUNCTIONAL
+from spmd_compiler.torch_private import autograd, subclasses, tracing
+from spmd_compiler.torch_private.distributed import FUNCTIONAL
 
 UNINITIALIZED = ("aten.empty", "aten.new_empty")  # the ranks' copies of these would differ
 ROUNDING = 8  # units in the last place of a tensor's largest element
@@ -48,11 +49,11 @@ class Simulator:
         inputs = {at: [_copy(primal) for primal in primals] if any(at) else primals for at in self.graphs}
         outputs = self._run(inputs, backward=False)
         _assert_ranks_agree("input or buffer", inputs)
-        self.versions = [(primals[at], torch_private.version_of(primals[at])) for at in self.kept]
+        self.versions = [(primals[at], subclasses.version_of(primals[at])) for at in self.kept]
         return outputs
 
     def backward(self, *tangents: Any) -> list[Any]:
-        if any(torch_private.version_of(x) != version for x, version in self.versions):
+        if any(subclasses.version_of(x) != version for x, version in self.versions):
             raise SpmdError(CHANGED_INPUT)
         return self._run(dict.fromkeys(self.graphs, tangents), backward=True)
 
@@ -91,7 +92,7 @@ class Simulator:
                 elif node.target is FUNCTIONAL.wait_tensor.default:
                     values[node] = args[0]
                 else:
-                    with torch.no_grad(), torch_private.without_autocast(), _own_generator(node.target, at):
+                    with torch.no_grad(), tracing.without_autocast(), _own_generator(node.target, at):
                         values[node] = _call(node.target, args, kwargs)
         outputs, count = ir.outputs_of(module.graph), self.program.forward_outputs
         return list(fx.map_arg(outputs[count:] if backward else outputs[:count], value_of))
@@ -100,7 +101,7 @@ class Simulator:
 def _recomputed(graph: fx.Graph) -> list[fx.Node]:
     """What a real rank computes again for the backward, from inputs that may have changed."""
     forward = (node for node in graph.nodes if not ir.is_backward(node) and not is_random(node.target))
-    return [node for node in forward if torch_private.checkpoint_of(node) is not None]
+    return [node for node in forward if autograd.checkpoint_of(node) is not None]
 
 
 def _inputs_of_backward(graph: fx.Graph) -> list[int]:

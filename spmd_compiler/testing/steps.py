@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.planner.capture import modules_used_by
 from spmd_compiler.plans import stand_ins
 from spmd_compiler.testing.distances import are_equal
 from spmd_compiler.testing.input_copies import copy_inputs, widened
 from spmd_compiler.testing.results import Results, named, plain
 from spmd_compiler.torch_private import pytree
+from spmd_compiler.torch_private.modules import MODULE_INTERNALS
 
 Wrap = Callable[[Any], Callable[..., Any]]
 
@@ -133,7 +133,7 @@ def _tensors_of(holders: dict[str, Any]) -> Results:
     known = set(map(id, found.values()))
     for path, module in _modules_of(holders):
         for name, value in vars(module).items():
-            if name not in torch_private.MODULE_INTERNALS and isinstance(value, torch.Tensor | list | tuple | dict):
+            if name not in MODULE_INTERNALS and isinstance(value, torch.Tensor | list | tuple | dict):
                 held = named(f"{path}.{name}".lstrip("."), value, only_tensors=True)
                 found |= {key: x for key, x in held.items() if id(x) not in known}
     return found

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local import own_ops
+from spmd_compiler.torch_private import cuda_graphs, point_to_point
 
 
 @own_ops.define("send_receive(Tensor x, int[] readers, int[] sent, int[] owners, int[] received, str group) -> Tensor")
@@ -24,7 +24,7 @@ def _post(
 ) -> torch.Tensor:
     result = x.new_empty(sum(received))
     if readers or owners:
-        torch_private.post_messages(group, x, readers, sent, result, owners, received)
+        point_to_point.post_messages(group, x, readers, sent, result, owners, received)
     return result
 
 
@@ -35,7 +35,7 @@ def announce(x: torch.Tensor, *_: Any) -> torch.Tensor:
 
 
 def _announce(x: torch.Tensor) -> torch.Tensor:
-    torch_private.announce_plain_run()
+    cuda_graphs.announce_plain_run()
     return x.new_empty(0)
 
 

@@ -72,24 +72,24 @@ def test_a_group_that_we_made_is_ended_at_exit(results):
 def test_torch_still_has_what_we_patch():
     from torch._inductor import sizevars
 
-    from spmd_compiler import torch_private
+    from spmd_compiler.torch_private import patches
 
     stock = sizevars.simplify_index_in_vec_range
     for on_cpu in (True, False):
-        with torch_private.taking_affine_indices_as_they_are(on_cpu):
+        with patches.taking_affine_indices_as_they_are(on_cpu):
             assert (sizevars.simplify_index_in_vec_range is not stock) == on_cpu
     assert sizevars.simplify_index_in_vec_range is stock
 
 
 def test_a_backward_that_cannot_be_guarded_is_an_error():
-    from spmd_compiler import torch_private
+    from spmd_compiler.torch_private import patches
 
     class Unknown(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
 
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(spmd_compiler.SpmdError, match="Unknown"):
-        torch_private.around_backward([Unknown.apply(x).view(1, 2)], [x], None)
+        patches.around_backward([Unknown.apply(x).view(1, 2)], [x], None)
 
 
 if __name__ == "__main__":

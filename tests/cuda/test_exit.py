@@ -15,15 +15,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import spmd_compiler
-from spmd_compiler import SpmdError, comm, torch_private
+from spmd_compiler import SpmdError, comm
 from spmd_compiler.runtime import nccl
+from spmd_compiler.torch_private import gloo, point_to_point
 
 RANK = int(os.environ.get("RANK", 0))
 pytestmark = [pytest.mark.ranks, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 def outlive_the_second_rank():
-    while RANK == 0 and not torch_private.has_hung_up(1):
+    while RANK == 0 and not gloo.has_hung_up(1):
         time.sleep(0.1)
 
 
@@ -31,8 +32,8 @@ def sends_last(gpu):
     """The first rank only sends, and reaches its end before the second has posted the receive."""
     comm.broadcast(None if RANK else torch.ones(1).to(gpu))
     x = DTensor.from_local(torch.full((4,), RANK + 1.0).to(gpu), DeviceMesh("cuda", [0, 1]), [Shard(0)])
-    post = torch_private.post_messages
-    torch_private.post_messages = lambda *args: time.sleep(3 * RANK) or post(*args)
+    post = point_to_point.post_messages
+    point_to_point.post_messages = lambda *args: time.sleep(3 * RANK) or post(*args)
     y = spmd_compiler.compile(lambda x: F.pad(x, [1, -1]), compile_after=1)(x)
     assert y.to_local().tolist() == [[0, 1, 1, 1], [1, 2, 2, 2]][RANK]
 

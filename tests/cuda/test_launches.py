@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import spmd_compiler
-from spmd_compiler import SpmdError, torch_private
+from spmd_compiler import SpmdError
 from spmd_compiler.passes import bucket_gradients
 from spmd_compiler.runtime import nccl
 from spmd_compiler.runtime.world import join_world
-from spmd_compiler.torch_private import combo_kernels
+from spmd_compiler.torch_private import combo_kernels, gloo
 
 pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 
@@ -179,7 +179,7 @@ spmd_compiler.register_rule(explode, "hw->hw")
 
 
 def test_after_a_fault_all_communicators_are_aborted_together(monkeypatch):
-    monkeypatch.setattr(torch_private, "has_hung_up", lambda rank: False)
+    monkeypatch.setattr(gloo, "has_hung_up", lambda rank: False)
     with mock_cuda.playing(0, 4), mock_cuda.tracing() as trace, pytest.raises(SpmdError, match="no room"):
         try:
             third_step(explode, torch.zeros(8, 8).cuda(), mesh=(2, 2), shard=(0, 1))

@@ -19,12 +19,12 @@ from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
 from spmd_compiler import SpmdError, comm
-from spmd_compiler.backend import rank_compiler
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime import meeting, shortcut
 from spmd_compiler.runtime.agreement import AgreedGraph
 from spmd_compiler.runtime.summaries import Routine
 from spmd_compiler.runtime.world import join_world
+from spmd_compiler.torch_private import inductor
 
 scenario, fatal = Scenarios(), Scenarios()
 RANK = int(os.environ.get("RANK", 0))
@@ -251,7 +251,7 @@ def compilation_fails_on_one_rank():
         refused("disk full" if RANK == 1 else "Rank 1 failed to compile.*disk full"),
     ):
         if RANK == 1:
-            patch.setattr(rank_compiler.torch_private, "inductor_with_passes", fail)
+            patch.setattr(inductor, "inductor_with_passes", fail)
         spmd(layer())(data())
 
 

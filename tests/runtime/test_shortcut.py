@@ -7,9 +7,9 @@ import warnings
 import pytest
 from meetings import Crowd, MemoryStore, MemoryWire, steady_traffic
 
-from spmd_compiler import torch_private
 from spmd_compiler.runtime import meeting, shortcut, sketches
 from spmd_compiler.runtime.summaries import Routine
+from spmd_compiler.torch_private import gloo
 
 AGREED = [False, False]
 
@@ -99,7 +99,7 @@ def test_a_wire_that_fails_at_any_moment_changes_no_verdict(monkeypatch, rank):
 def test_a_late_rank_hears_that_the_others_gave_up(monkeypatch, late):
     """The first rank finds every summary waiting for it."""
     monkeypatch.setattr(meeting, "PROBE_INTERVAL", 0.05)
-    monkeypatch.setattr(torch_private, "has_hung_up", lambda rank: False)
+    monkeypatch.setattr(gloo, "has_hung_up", lambda rank: False)
     crowd = connected((6, 1))
     crowd.least_wait = 0
     verdict = crowd.written[f"{crowd.channels[0].meetings + 1}/verdict"]
@@ -117,7 +117,7 @@ def test_a_late_rank_hears_that_the_others_gave_up(monkeypatch, late):
 def test_waiting_ranks_fetch_no_headers(monkeypatch):
     """Each is as large as the model's list of weights, and on every probe all ranks would fetch all."""
     monkeypatch.setattr(meeting, "PROBE_INTERVAL", 0.01)
-    monkeypatch.setattr(torch_private, "has_hung_up", lambda rank: False)
+    monkeypatch.setattr(gloo, "has_hung_up", lambda rank: False)
     crowd, fetched, get = Crowd((6, 1), least_wait=0), [], MemoryStore.get
     monkeypatch.setattr(MemoryStore, "get", lambda store, key: fetched.append(value := get(store, key)) or value)
     header = {"call": "a comparison", "prints": "0" * 10_000}

@@ -8,7 +8,7 @@ from harness import simulate, tensor
 from spmd_compiler.planner import rank_pipeline
 from spmd_compiler.testing import CollectiveMismatch, check, simulator
 from spmd_compiler.testing.network import Message, Network
-from spmd_compiler.torch_private import FUNCTIONAL
+from spmd_compiler.torch_private.distributed import FUNCTIONAL
 from spmd_compiler.transport.neighbours import send_receive
 
 aten = torch.ops.aten

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from spmd_compiler import torch_private
 from spmd_compiler.kernels.cpu import cpp_ops
 from spmd_compiler.kernels.cpu.reductions import total
 from spmd_compiler.local.memory_order import as_channels_last
 from spmd_compiler.local.own_ops import per_dim
+from spmd_compiler.torch_private import inductor
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -121,7 +121,7 @@ def _spread(x: Tensor, shape: Ints, stride: Ints) -> Tensor:
     pixels = x.movedim(1, -1).reshape(len(x), *(size for extent in x.shape[2:] for size in (extent, 1)), x.shape[1])
     patches = F.pad(pixels, [0, 0, *(side for step in reversed(stride) for side in (0, step - 1, 0, 0))]).contiguous()
     # Left to its readers, the interleaving would make Inductor store their results channels-first.
-    patches = torch_private.materialized(patches, patches.stride())
+    patches = inductor.materialized(patches, patches.stride())
     spread = patches.view(len(x), *map(operator.mul, x.shape[2:], stride), x.shape[1])
     return _padded_to(spread.movedim(-1, 1), shape)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local.memory_order import channels_last, dim_order, in_order
+from spmd_compiler.torch_private import inductor
 
 aten = torch.ops.aten
 
@@ -28,4 +28,4 @@ def max_pool_backward(*arguments: Any, **options: Any) -> torch.Tensor:
 
 def _stored_channels_last(x: torch.Tensor) -> torch.Tensor:
     x = in_order(x, channels_last(x.ndim))
-    return torch_private.materialized(x, x.stride()) if x.numel() else x
+    return inductor.materialized(x, x.stride()) if x.numel() else x

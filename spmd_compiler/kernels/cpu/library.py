@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.kernels.cpu import gelu
+from spmd_compiler.torch_private import inductor
 
 FILES = ("common.h", "product.cpp", "depthwise.cpp")
 
@@ -37,7 +37,7 @@ def load() -> ctypes.CDLL | None:
     if not is_supported():
         return None
     try:
-        return torch_private.compiled_library(source())
+        return inductor.compiled_library(source())
     except (RuntimeError, OSError) as error:
         warnings.warn(
             "The CPU kernels of spmd-compiler did not build, so ATen's slower ones run. Point CXX at g++ or clang++, "

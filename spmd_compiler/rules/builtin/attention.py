@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from spmd_compiler import torch_private
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, additive, causal_blocks, reached_blocks
 from spmd_compiler.local.memory_order import with_order_of
@@ -21,13 +20,14 @@ from spmd_compiler.rules.known import reach_of_mask
 from spmd_compiler.rules.registry import Cost, Family, local, merge, reach
 from spmd_compiler.sharding.placements import SUM
 from spmd_compiler.sharding.reach import Reach, Reaches
+from spmd_compiler.torch_private import schemas, tracing
 
 aten = torch.ops.aten
 ATTENTION = Family("attention", Cost.LIBRARY_CALL)
 Tensor = torch.Tensor
 ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, str kernel"
 MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are more scattered builds a mask
-_stock_attention = partial(torch_private.stock_composite, aten.scaled_dot_product_attention.default)
+_stock_attention = partial(tracing.stock_composite, aten.scaled_dot_product_attention.default)
 
 
 @own_ops.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
@@ -80,7 +80,7 @@ def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | Non
     def attend(*given: Any) -> Tensor:
         return _stock_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
 
-    return _kernel_among(torch_private.stock_calls(attend, *tensors)[1])
+    return _kernel_among(tracing.stock_calls(attend, *tensors)[1])
 
 
 def _kernel_among(called: Container[Any]) -> str | None:
@@ -108,9 +108,9 @@ def _attend_plainly(
 
 @ATTENTION.composite(aten.scaled_dot_product_attention)
 def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
-    given = torch_private.bind(aten.scaled_dot_product_attention.default, args, kwargs)
+    given = schemas.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, mask, *options, grouped = given.values()
-    stock, called = torch_private.stock_calls(_stock_attention, *args, **kwargs)
+    stock, called = tracing.stock_calls(_stock_attention, *args, **kwargs)
     if not torch.is_grad_enabled() or _kernel_among(called):
         return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), stock)
     # Eager mode's plain form keeps none of these for its backward, so the model may write to them. A kernel does.
@@ -219,7 +219,7 @@ def _multi_head(inputs: Sequence[Tensor], heads: int, *weights: Tensor) -> Tenso
 
 @ATTENTION.rewrite(aten._native_multi_head_attention)
 def fused_attention(*args: Any, **kwargs: Any) -> Any:
-    given = torch_private.bind(aten._native_multi_head_attention.default, args, kwargs)
+    given = schemas.bind(aten._native_multi_head_attention.default, args, kwargs)
     if given["mask"] is not None or given["need_weights"]:
         return NotImplemented
     return _multi_head(args[:3], args[4], *args[5:9]), args[0].new_empty(0)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local.memory_order import inverse
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Hint, Port, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
+from spmd_compiler.torch_private import schemas
 
 aten, prims = torch.ops.aten, torch.ops.prims
 CREATION = Family("creation", Cost.FUSED)
@@ -71,4 +71,4 @@ def empty_strided(size: list[int], stride: list[int], **options: Any) -> torch.T
 
 
 for _op in (aten.arange.default, aten.arange.start, aten.arange.start_step):
-    CREATION.rewrite(_op)(torch_private.stock_decomposition(_op))
+    CREATION.rewrite(_op)(schemas.stock_decomposition(_op))

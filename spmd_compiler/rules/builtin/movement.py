@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.site import Site
@@ -20,6 +19,7 @@ from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, Window, unto
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.exchange import slice_rows
 from spmd_compiler.sharding.placements import Bounds, Rows, Shard, even_bounds, row_count
+from spmd_compiler.torch_private import schemas, tracing
 
 aten = torch.ops.aten
 MOVEMENT = Family("movement", Cost.FUSED)
@@ -207,7 +207,7 @@ def unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
-MOVEMENT.rewrite(aten.glu)(torch_private.stock_decomposition(aten.glu.default))
+MOVEMENT.rewrite(aten.glu)(schemas.stock_decomposition(aten.glu.default))
 
 
 # Joining
@@ -291,8 +291,8 @@ for _name, _padding in (("reflection", _reflected), ("replication", _replicated)
 
 @MOVEMENT.composite(aten._pad_circular)
 def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
-    stock = partial(torch_private.stock_composite, aten._pad_circular.default)
-    expected = torch_private.stock_result(stock, x, [*map(int, pads)])  # it refuses what eager mode refuses
+    stock = partial(tracing.stock_composite, aten._pad_circular.default)
+    expected = tracing.stock_result(stock, x, [*map(int, pads)])  # it refuses what eager mode refuses
     if (padded := _pad(_wrapped, x, pads)).shape != expected.shape:
         raise SpmdError(f"A circular padding of {pads} crops all rows of {tuple(x.shape)} that it should wrap.")
     return padded.contiguous()

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import is_half, widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 NORMALIZATION = Family("normalization", Cost.FUSED)
@@ -50,7 +51,7 @@ def layer_norm_backward_of_shard(site: Site) -> Any:
 
 
 for _op in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
-    NORMALIZATION.expansion(_op)(torch_private.stock_decomposition(_op))
+    NORMALIZATION.expansion(_op)(schemas.stock_decomposition(_op))
 
 
 @NORMALIZATION.rewrite(aten.native_layer_norm)
@@ -67,10 +68,10 @@ def wide_layer_norm_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
     return _narrow(aten.native_layer_norm_backward(*_widen_all([grad, x, *args])), [x, *args[3:5]])
 
 
-def _wide_batch_norm(op: torch_private.Op) -> None:
+def _wide_batch_norm(op: Op) -> None:
     @NORMALIZATION.rewrite(op)
     def batch_norm(x: Tensor, *args: Any) -> Any:
-        result, *statistics = torch_private.stock_decomposition(op)(widen(x), *args)
+        result, *statistics = schemas.stock_decomposition(op)(widen(x), *args)
         return result.to(x.dtype), *statistics
 
 
@@ -87,7 +88,7 @@ def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: A
     """Torch's own form, except that both sums travel in one message."""
     _, _, mean, rstd, training, _, wanted = rest
     if not (training and x.numel()):
-        return torch_private.stock_decomposition(aten.native_batch_norm_backward.default)(grad, x, weight, *rest)
+        return schemas.stock_decomposition(aten.native_batch_norm_backward.default)(grad, x, weight, *rest)
     dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
     grad, centred, rstd = widen(grad), widen(x) - _per_channel(mean, x), widen(rstd)
     grad_bias, product = torch.stack([grad.sum(dims), (grad * centred).sum(dims)]).unbind()

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local import candidates, own_ops, storage_types
 from spmd_compiler.local.shared_ops import moments
 from spmd_compiler.local.site import Site
@@ -17,6 +16,7 @@ from spmd_compiler.local.variance import by_channel, without_overflow
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Lines, Port
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import Partial
+from spmd_compiler.torch_private import schemas
 
 aten, prims = torch.ops.aten, torch.ops.prims
 REDUCTIONS = Family("reductions", Cost.REDUCTION)
@@ -223,4 +223,4 @@ def top_of_candidates(x: torch.Tensor, k: int, dim: int = -1, largest: bool = Tr
 
 
 for _op in (aten.linalg_vector_norm.default, aten.logsumexp.default, aten._softmax.default, aten._log_softmax.default):
-    REDUCTIONS.rewrite(_op)(torch_private.stock_decomposition(_op))
+    REDUCTIONS.rewrite(_op)(schemas.stock_decomposition(_op))

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local import bands, nearest, own_ops
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, Window, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 RESAMPLING = Family("resampling", Cost.RESAMPLING)
@@ -123,8 +124,8 @@ def _separably(
     return x.clone() if result is x else result.to(x.dtype)
 
 
-def _upsample(op: torch_private.Op, kind: str, *args: Any, **kwargs: Any) -> Tensor:
-    given = torch_private.bind(op, args, kwargs)
+def _upsample(op: Op, kind: str, *args: Any, **kwargs: Any) -> Tensor:
+    given = schemas.bind(op, args, kwargs)
     x, counts = args[0], given["output_size"]
     scales = [value for name, value in given.items() if name.startswith("scale")]
     corners = [given.get("align_corners", False)] * len(counts)

@@ -8,11 +8,11 @@ from itertools import product
 
 import torch
 
-from spmd_compiler import torch_private
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, inverse
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Part, Port, broadcast_roles, numel, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
+from spmd_compiler.torch_private import schemas
 
 aten, prims = torch.ops.aten, torch.ops.prims
 VIEWS = Family("views", Cost.FUSED)
@@ -30,7 +30,7 @@ RESHAPES = (
     prims.squeeze,
     prims.view_of,
 )
-REGISTRY.reshapes += torch_private.functional_overloads(RESHAPES)
+REGISTRY.reshapes += schemas.functional_overloads(RESHAPES)
 
 
 def _extents(shape: Sequence[int]) -> list[tuple[int, int]]:

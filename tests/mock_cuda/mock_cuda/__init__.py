@@ -134,13 +134,13 @@ class _StoreOfAbsentPeers(dist.Store):
 @contextlib.contextmanager
 def playing(rank, ranks):
     """Be one rank of an NCCL group whose other ranks are absent. Messages are traced, and carry nothing."""
-    from spmd_compiler import torch_private
+    from spmd_compiler.torch_private import distributed
 
     store = _StoreOfAbsentPeers()  # torch does not keep it alive
     with _setting("mock_solo"):
         dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks)
         try:
-            with dry(), mock.patch.object(torch_private, "is_fake_world", lambda: True):
+            with dry(), mock.patch.object(distributed, "is_fake_world", lambda: True):
                 yield
         finally:
             dist.destroy_process_group()

@@ -6,11 +6,12 @@ import re
 
 import torch
 
-from spmd_compiler import ir, torch_private
+from spmd_compiler import ir
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.rules.factors import Tour
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.placements import Halo, Partial, Shard, split_dims
+from spmd_compiler.torch_private import schemas
 
 FAR_REACHING = [
     *(f"aten.{name}" for name in ("index", "index_put", "gather", "scatter_add")),
@@ -59,7 +60,7 @@ def _name(op):
 def required():
     """Every op that has a rule of its own, and every kind of exchange."""
     built_in = (op for op in REGISTRY.rules if op.namespace in ("aten", "prims", "spmd"))
-    return {_name(op) for op in built_in if not torch_private.is_composite(op)} | EXCHANGES
+    return {_name(op) for op in built_in if not schemas.is_composite(op)} | EXCHANGES
 
 
 def _nodes(programs):
