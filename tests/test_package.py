@@ -20,7 +20,7 @@ def run(*command, **options):
 
 
 def test_the_cache_key_reads_every_source_file():
-    files = {*(ROOT / "spmd_compiler").rglob("*.py"), *(ROOT / "passes").glob("*.py")}
+    files = {*(ROOT / "spmd_compiler").rglob("*.py"), *(ROOT / "passes").rglob("*.py")}
     assert {file.resolve() for file in package.source_files()} == {file.resolve() for file in files}
 
 
@@ -34,6 +34,7 @@ def test_a_wheel_trains_convnext_with_its_kernels(tmp_path):
     shutil.rmtree(source)
     installed = sorted(file.relative_to(site / "spmd_compiler") for file in (site / "spmd_compiler").rglob("*.py"))
     assert installed == [file.relative_to(package.ROOT) for file in package.source_files()]
+    assert (site / "spmd_compiler" / "py.typed").exists() and not (site / "passes").exists()
 
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}}
     probe = "from spmd_compiler.kernels.cpu import library as l; print(l.__file__, bool(l.load()) == l.is_supported())"
