@@ -1,4 +1,4 @@
-"""Checks what the user asks for: options, machines and sizes.
+"""Parsing and validation of what the user asks for: options, machines and byte sizes.
 
 It may import torch_private.
 """

@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Parsing and formatting of byte counts, such as "40GiB"."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ PREFIXES = "KMGTP"
 
 
 def parse_size(name: str, value: object) -> int:
-    """Bytes, from a number or from text such as "40GiB" or "512 MB"."""
+    """Parse a number of bytes, or text such as "40GiB" or "512 MB". `name` is the option's, for errors."""
     text = re.sub(r"(?<=\d)_(?=\d)", "", str(value).upper())
     if re.search(r"\d,\d", text):
         raise SpmdError(

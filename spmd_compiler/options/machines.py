@@ -18,7 +18,7 @@ from spmd_compiler.options.byte_sizes import parse_size
 
 @dataclass(frozen=True)
 class Machine:
-    """One rank's sustained rates. Without `ranks_per_node`, all links are alike."""
+    """The sustained rates of one rank and of its links. Without `ranks_per_node`, all links are alike."""
 
     name: str
     flops: float  # per second, in float32, with TF32 on a GPU
@@ -40,20 +40,21 @@ class Machine:
         return not self.name.startswith("cpu")
 
     def rate(self, dtype: torch.dtype, tf32: bool) -> float:
-        """Operations per second in this type. `tf32` says whether float32 may be rounded to that."""
-        rate = self.flops * 4 / (real := dtype.to_real()).itemsize
+        """Return the operations per second in this dtype. `tf32` says whether float32 may be rounded to TF32."""
+        real = dtype.to_real()
+        rate = self.flops * 4 / real.itemsize
         limit = {torch.float32: None if tf32 else self.float32_flops, torch.float64: self.float64_flops}.get(real)
-        return min(rate, limit or rate) / (1 + dtype.is_complex)
+        return min(rate, limit or rate) / (2 if dtype.is_complex else 1)
 
     def spans_nodes(self, ranks: int) -> bool:
         return ranks > (self.ranks_per_node or ranks)
 
     def posts_to_peers(self, ranks: int) -> bool:
-        """Whether a halo involves only the ranks that trade rows, and does not wait for the gradients."""
+        """Return whether halos go by point-to-point messages, which involve only neighbours, instead of all-to-all."""
         return self.has_gpus or self.spans_nodes(ranks)
 
     def equal_nodes(self, ranks: int) -> int | None:
-        """The ranks of a node, if `ranks` fill several nodes with several each."""
+        """Return the ranks per node if `ranks` exactly fill two or more nodes of two or more ranks, or else None."""
         size = self.ranks_per_node or 1
         return size if 1 < size < ranks and ranks % size == 0 else None
 
@@ -83,14 +84,14 @@ MAX_SECONDS = 1e30  # for one byte, operation or collective, so that no predicte
 
 
 def preset_for(device: torch.device) -> str:
-    """The nearest for one node of such devices."""
+    """Name the preset that is closest to one node of such devices."""
     if device.type in ("cpu", "meta"):
         return "cpu"
     return "h100" if _is_present(device) and torch.cuda.get_device_capability(device)[0] in FAST_CHIPS else "nvlink"
 
 
 def machine_for(device: torch.device) -> Machine:
-    """With the device's kind and memory, and the nodes that the launcher tells of."""
+    """Describe the machine from the device's kind and memory, and from the nodes that the launcher reports."""
     name = preset_for(device)
     if not _is_present(device):
         return PRESETS[name]
@@ -102,27 +103,29 @@ def machine_for(device: torch.device) -> Machine:
 
 
 def _is_present(device: torch.device) -> bool:
-    """A plan may be for fake tensors on a GPU that this machine lacks."""
+    """Return whether the device is a GPU of this host. Fake tensors may name a GPU that it lacks."""
     return device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
 
 
 def bare(name: object) -> str:
-    """A name without its case and separators, in which its spellings differ."""
+    """Lower-case a name and drop its separators, so that all its spellings compare equal."""
     return re.sub(r"[\s_+'\"-]", "", str(name)).lower()
 
 
 def parse_machine(value: Any) -> Machine:
-    """A preset's name, or a mapping of figures that replace those of its `preset`."""
+    """Parse the `machine` option: a preset's name, or a mapping of figures that override those of its `preset`."""
     known = {bare(each): each for each in ("preset", *FIGURES)} | {"gpuspernode": "ranks_per_node"}
     figures: dict[str, Any] = {}
-    for given, figure in value.items() if isinstance(value, Mapping) else [("preset", value)]:
+    pairs = value.items() if isinstance(value, Mapping) else [("preset", value)]
+    for given, figure in pairs:
         if (key := known.get(bare(given))) is None:
             raise SpmdError(f"A machine has no figure {given!r}. It has preset, {', '.join(FIGURES)}.")
         if key in figures:
             raise SpmdError(f"The machine's {key} is given twice, as {figures[key]!r} and {figure!r}. Give one.")
         figures[key] = figure
     preset = figures.pop("preset", "nvlink")
-    if not isinstance(preset, str) or not (name := {bare(each): each for each in PRESETS}.get(bare(preset))):
+    name = {bare(each): each for each in PRESETS}.get(bare(preset))
+    if not isinstance(preset, str) or name is None:
         raise SpmdError(f"There is no machine {preset!r}. Choose from {', '.join(PRESETS)}, or give your own figures.")
     if not figures:
         return PRESETS[name]
@@ -130,7 +133,8 @@ def parse_machine(value: Any) -> Machine:
     machine = dataclasses.replace(PRESETS[name], name=f"{name}, with own figures", **checked)
     if machine.ranks_per_node and not machine.network_bandwidth:
         raise SpmdError("A machine with ranks_per_node needs network_bandwidth too: the bytes a second between nodes.")
-    if not machine.ranks_per_node and (key := next((key for key in figures if key.startswith("network")), None)):
+    key = next((key for key in figures if key.startswith("network")), None)
+    if key and not machine.ranks_per_node:
         raise SpmdError(f"The machine's {key} holds between nodes. Give ranks_per_node too, or a preset that has it.")
     return machine
 

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import parse_size
+from spmd_compiler.options.keywords import BackendOptions
 from spmd_compiler.options.machines import Machine, bare, machine_for, parse_machine
 from spmd_compiler.torch_private.inductor import (
     conflicting_settings,
@@ -24,20 +25,7 @@ from spmd_compiler.torch_private.inductor import (
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 14
-OWN = (
-    "mesh",
-    "shard",
-    "strict",
-    "mode",
-    "check",
-    "broadcast_weights",
-    "timeout",
-    "machine",
-    "memory_budget",
-    "kernels",
-    "keep_freed_memory",
-    "gradient_dtype",
-)
+OPTION_NAMES = tuple(BackendOptions.__annotations__)
 CHECKS = ("first", "late", "always")  # ever stricter
 WEIGHTS = ("replicated", "sharded")
 OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}  # tensors for each trained weight
@@ -46,6 +34,8 @@ OF_COMPILE = ("fullgraph", "methods", "compile_after")  # the keywords that only
 
 @dataclass(frozen=True)
 class Options:
+    """The parsed `BackendOptions`, and a few settings that the compiler adds to them."""
+
     mesh: DeviceMesh | tuple[int, ...] | None = None
     shard: tuple[int, ...] | None = None
     strict: bool = False
@@ -58,26 +48,30 @@ class Options:
     kernels: bool = True
     keep_freed_memory: bool = True
     only_counts_ranks: bool = False  # whether `mesh` was a plain number, which leaves its shape open
-    sharded_edges: bool = False  # for `explain`, which has no DTensors to show it
-    sharded_weights: bool = False  # likewise, as if `shard_weights` had been called
+    sharded_edges: bool = False  # plan as if inputs and outputs were DTensors; for `explain`, which has none
+    sharded_weights: bool = False  # plan as if `shard_weights` had been called
     frugal: bool = False  # whether the graph shares `memory_budget` with others
     gradient_dtype: torch.dtype | None = None  # in which the weights' gradients are summed, if narrower than float32
-    agree_on_machine: Callable[[Machine], Machine] | None = None  # real ranks may see different ones, but plan for one
+    agree_on_machine: Callable[[Machine], Machine] | None = None  # picks one machine for ranks whose GPUs differ
 
     def machine_on(self, device: torch.device) -> Machine:
-        """The one to plan for, if the tensors are on this device."""
+        """Return the machine to plan for when the tensors are on this device."""
         machine = self.machine or machine_for(device)
         if self.agree_on_machine and not self.machine and machine.has_gpus:
             machine = self.agree_on_machine(machine)
         return replace(machine, launch_overhead=0, message_overhead=0) if self.cuda_graphs else machine
 
     def describe(self, ranks: int) -> str:
-        """Those that all ranks must share. `ranks` is the size of the default mesh."""
+        """Describe the options that must be equal on all ranks. `ranks` is the size of the default mesh."""
         mesh = "chosen" if self.leaves_mesh_open else self.mesh_shape(ranks)
         text = f"mesh={mesh} shard={self.shard} strict={self.strict} broadcast_weights={self.broadcast_weights}"
-        text += " with CUDA graphs" * self.cuda_graphs
-        text += f" gradient_dtype={self.gradient_dtype}" * bool(self.gradient_dtype)
-        return text + f" machine={self.machine}" * bool(self.machine) + " kernels=False" * (not self.kernels)
+        if self.cuda_graphs:
+            text += " with CUDA graphs"
+        if self.gradient_dtype:
+            text += f" gradient_dtype={self.gradient_dtype}"
+        if self.machine:
+            text += f" machine={self.machine}"
+        return text if self.kernels else f"{text} kernels=False"
 
     @property
     def leaves_mesh_open(self) -> bool:
@@ -85,7 +79,7 @@ class Options:
 
     @property
     def eager_random(self) -> bool:
-        """Inductor's `fallback_random` asks for the very numbers that eager mode draws."""
+        """Return whether random ops must give eager mode's numbers, as Inductor's `fallback_random` asks."""
         return bool(inductor_setting("fallback_random", self.inductor))
 
     @property
@@ -93,7 +87,7 @@ class Options:
         return bool(inductor_setting("triton.cudagraphs", self.inductor))
 
     def mesh_shape(self, ranks: int) -> tuple[int, ...]:
-        """The mesh's shape. `ranks` is the size of the default mesh."""
+        """Validate and return the mesh's shape. `ranks` is the size of the default mesh."""
         shape = tuple(self.mesh.shape) if isinstance(self.mesh, DeviceMesh) else self.mesh or (ranks,)
         if len(shape) > MAX_AXES:
             raise SpmdError(f"The mesh {shape} has {len(shape)} axes. Merge some: at most {MAX_AXES} are supported.")
@@ -108,46 +102,30 @@ class Options:
 
 
 def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
-    rest = dict(given or {})
-    mesh, shard, strict = rest.pop("mesh", None), rest.pop("shard", None), rest.pop("strict", False)
-    only_counts_ranks = isinstance(mesh, int)
-    if mesh is not None and not isinstance(mesh, DeviceMesh):
-        mesh = _integers("mesh", mesh, "a DeviceMesh or its shape, such as (2, 4)")
-        if min(mesh) < 1:
-            raise SpmdError(f"mesh={mesh} has an axis without ranks. Every size must be 1 or more.")
+    """Validate the user's options. Any name that `BackendOptions` lacks must be an option of Inductor."""
+    given = given or {}
+    mesh, shard, machine, budget = (given.get(name) for name in ("mesh", "shard", "machine", "memory_budget"))
     if shard is not None:
         shard = _integers("shard", shard, "a dimension for each mesh axis, such as -1 or (0, -1)")
-    check, broadcast, timeout = (
-        rest.pop("check", "late"),
-        rest.pop("broadcast_weights", False),
-        rest.pop("timeout", None),
-    )
-    machine, budget, kernels = rest.pop("machine", None), rest.pop("memory_budget", None), rest.pop("kernels", True)
-    keeps_memory = rest.pop("keep_freed_memory", kernels)
-    gradient_dtype = _gradient_dtype(rest.pop("gradient_dtype", None))
-    flags = {"strict": strict, "broadcast_weights": broadcast, "kernels": kernels, "keep_freed_memory": keeps_memory}
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise SpmdError(f"{name}={flag!r} must be True or False.")
+    check = given.get("check", "late")
     if not isinstance(check, str) or check.lower() not in CHECKS:
         raise SpmdError(f"check={check!r} must be 'late', 'first' or 'always'.")
-    timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
-        raise SpmdError(f"timeout={timeout!r} must be a positive number of seconds, or a timedelta.")
+    kernels = _flag(given, "kernels", True)
+    for_inductor = {name: value for name, value in given.items() if name not in OPTION_NAMES}
     return Options(
-        mesh,
-        shard,
-        strict,
-        _inductor_patches(rest.pop("mode", mode), rest),
-        check.lower(),
-        broadcast,
-        timeout,
-        None if machine is None else parse_machine(machine),
-        None if budget is None else parse_size("memory_budget", budget),
-        kernels,
-        keeps_memory,
-        only_counts_ranks,
-        gradient_dtype=gradient_dtype,
+        mesh=_mesh(mesh),
+        shard=shard,
+        strict=_flag(given, "strict", False),
+        inductor=_inductor_patches(given.get("mode", mode), for_inductor),
+        check=check.lower(),
+        broadcast_weights=_flag(given, "broadcast_weights", False),
+        timeout=_timeout(given.get("timeout")),
+        machine=None if machine is None else parse_machine(machine),
+        memory_budget=None if budget is None else parse_size("memory_budget", budget),
+        kernels=kernels,
+        keep_freed_memory=_flag(given, "keep_freed_memory", kernels),
+        only_counts_ranks=isinstance(mesh, int),
+        gradient_dtype=_gradient_dtype(given.get("gradient_dtype")),
     )
 
 
@@ -169,6 +147,29 @@ def parse_optimizer(value: Any) -> str:
     return parse_choice("optimizer", "none" if value is None else value, OPTIMIZER_STATES, aliases)
 
 
+def _mesh(value: Any) -> DeviceMesh | tuple[int, ...] | None:
+    if value is None or isinstance(value, DeviceMesh):
+        return value
+    shape = _integers("mesh", value, "a DeviceMesh or its shape, such as (2, 4)")
+    if min(shape) < 1:
+        raise SpmdError(f"mesh={shape} has an axis without ranks. Every size must be 1 or more.")
+    return shape
+
+
+def _flag(given: Mapping[str, Any], name: str, default: bool) -> bool:
+    value = given.get(name, default)
+    if not isinstance(value, bool):
+        raise SpmdError(f"{name}={value!r} must be True or False.")
+    return value
+
+
+def _timeout(value: Any) -> float | None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise SpmdError(f"timeout={seconds!r} must be a positive number of seconds, or a timedelta.")
+    return seconds
+
+
 def _gradient_dtype(value: Any) -> torch.dtype | None:
     name = bare(value).removeprefix("torch.")
     if value is not None and name not in ("bfloat16", "bf16", "float32", "fp32"):
@@ -184,16 +185,18 @@ def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:
 
 
 def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Turn a mode and Inductor's options into config patches. Refuse unknown and unsafe options."""
     known = inductor_option_names() if options else []
     for name in options:
         if str(name).replace("-", "_") not in known:
             if name in OF_COMPILE:
                 raise SpmdError(f"{name!r} is no option of the backend. Pass it to spmd_compiler.compile.")
-            own = difflib.get_close_matches(str(name), OWN + OF_COMPILE, 1)
+            own = difflib.get_close_matches(str(name), OPTION_NAMES + OF_COMPILE, 1)
             close = own or difflib.get_close_matches(str(name), known, 1)
+            suggestion = f" Did you mean {close[0]!r}?" if close else ""
             raise SpmdError(
-                f"Unknown option {name!r}.{f' Did you mean {close[0]!r}?' if close else ''} "
-                f"The options are {', '.join(OWN)}, and those of torch._inductor.list_options()."
+                f"Unknown option {name!r}.{suggestion} "
+                f"The options are {', '.join(OPTION_NAMES)}, and those of torch._inductor.list_options()."
             )
     try:
         patches = inductor_options(mode, options)
