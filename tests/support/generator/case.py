@@ -132,6 +132,28 @@ def _moved(x, device):
     return moved.requires_grad_(x.requires_grad)
 
 
+@torch.enable_grad()
+def _prepare_arguments(case, tensors, place):
+    """Return the model's arguments by name. Eager mode and the ranks both get theirs here, so their strides agree."""
+    arguments = {}
+    for name, x in tensors.items():
+        if name[0] != "x":
+            continue
+        if case.dtensors and RETURN in case.lines:
+            x = x.clone()  # a DTensor's shards are dense, which code outside the call can observe
+        x = place(x)
+        if x.requires_grad and not case.leaves:
+            x = x.clone()  # autograd forbids writes to a leaf
+        arguments[name] = x
+    return arguments
+
+
+def example_arguments(case, device="cpu", place=lambda x: x):
+    """Make a second set of arguments for `shard_weights`, whose own call may write to them."""
+    _, tensors = case.build(device)
+    return list(_prepare_arguments(case, tensors, place).values())
+
+
 def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, whole=lambda x: x, within=None):
     """A forward and a backward, with every result by name. `place` and `whole` convert arguments and results."""
     module, tensors = case.build(device)
@@ -148,15 +170,13 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
 
 def _step(case, model, tensors, device, place, whole):
     leaves = {name: x for name, x in tensors.items() if x.requires_grad}
-    if case.dtensors and RETURN in case.lines:  # a DTensor's parts have no gaps
-        tensors |= {name: x.clone() for name, x in tensors.items() if name[0] == "x"}
-    tensors |= {name: place(x) for name, x in tensors.items() if name[0] == "x"}
-    tensors |= {name: tensors[name].clone() for name in leaves if name[0] == "x" and not case.leaves}
+    arguments = _prepare_arguments(case, tensors, place)
+    tensors |= arguments
     torch.manual_seed(0)
     with torch.autocast(torch.device(device).type, getattr(torch, case.autocast or "bfloat16"), bool(case.autocast)):
         for _ in range(case.calls):
             with torch.set_grad_enabled(case.order > 0):
-                outputs = model(*(x for name, x in tensors.items() if name[0] == "x"))
+                outputs = model(*arguments.values())
     with torch.set_grad_enabled(case.order > 0):
         results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
     storages = [x.untyped_storage() for x in results.values()]

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import spmd_compiler
 from generator import Case, draw
-from generator.case import run_step
+from generator.case import example_arguments, run_step
 from generator.oracle import assert_equal
 from generator.shrinking import as_comment, kind_of, shrink
 from generator.verdicts import is_excused, keywords_of, stance_of
@@ -99,8 +99,7 @@ def _run(case, device, budget):
 
     def wrap(module):
         if case.sharded_weights:
-            inputs = [place(x) for name, x in case.build(device)[1].items() if name[0] == "x"]
-            spmd_compiler.shard_weights(module, *inputs, **keywords)
+            spmd_compiler.shard_weights(module, *example_arguments(case, device, place), **keywords)
         elif case.mode == "graph":
             return torch.compile(module, backend="spmd", options=keywords)
         return spmd_compiler.compile(module, **keywords)

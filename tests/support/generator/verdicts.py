@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from generator import plans
-from generator.case import MACHINES, RETURN, run_step
+from generator.case import MACHINES, RETURN, example_arguments, run_step
 from generator.handing_out import HandingTeam, whole
 from generator.oracle import assert_equal
 from generator.shrinking import kind_of
@@ -93,10 +93,7 @@ def simulate_case(case):
         if not isinstance(team, HandingTeam):
             return weight_layouts.wrap(team, module, options)
         if case.sharded_weights:
-            inputs = [x for name, x in case.build()[1].items() if name[0] == "x"]
-            team.shard_weights(
-                module, [x.clone() if x.requires_grad and not case.leaves else x for x in inputs], options
-            )
+            team.shard_weights(module, example_arguments(case), options)
         return team.wrap(module, case.dtensors)
 
     def place(x):
