@@ -12,14 +12,14 @@ IMAGE = {"x0": "noise(2, 2, 4, 8, dtype=torch.float64).requires_grad_()"}
 
 @pytest.mark.parametrize("write", ["x0[..., 0, :].add_(2)", "x0[..., 2:3:2] += 1", "x0.view(-1)[1:].neg_()"])
 def test_a_tensor_with_a_history_is_written_through_a_view_under_no_grad(write):
-    assert verify(Case(IMAGE, [RETURN, write, "v1 = x0 * 2"], outputs=["v1"], mode="ops", dtensors=True, order=0))
+    verify(Case(IMAGE, [RETURN, write, "v1 = x0 * 2"], outputs=["v1"], mode="ops", dtensors=True, order=0))
 
 
 @pytest.mark.parametrize("place", [1, 2, 3])
 def test_the_base_of_a_chunk_is_written(place):
     lines = ["v1 = x0 * 2", "v2 = v1.chunk(2, 1)[0]", "v1.add_(1)", "v3 = v1.sin() + v2.detach().sum()"]
     lines.insert(place, RETURN)
-    assert verify(Case(IMAGE, lines, outputs=["v3"], mode="ops", dtensors=True))
+    verify(Case(IMAGE, lines, outputs=["v3"], mode="ops", dtensors=True))
 
 
 def test_the_second_derivative_gathers_a_weights_gradient_as_it_does_the_weight():
@@ -42,7 +42,7 @@ def test_the_second_derivative_gathers_a_weights_gradient_as_it_does_the_weight(
         order=2,
         sharded_weights=True,
     )
-    assert verify(case)
+    verify(case)
 
 
 def test_weights_are_sharded_for_an_input_that_is_written():
@@ -90,4 +90,4 @@ def test_a_weights_message_that_carries_strips_stays_in_place():
         shard=(-2, -1),
         sharded_weights=True,
     )
-    assert verify(case)
+    verify(case)

@@ -165,21 +165,19 @@ def test_upper_half_of_uint64_meets_floats():
     lines = ["v0 = x0.sum(-1, dtype=torch.float32)", "v1 = x0.sum(0, dtype=torch.complex128)"]
     edges = "torch.tensor([1, 2**62, 2**63 + 2**62], dtype=torch.uint64)"
     lines += ["v2 = torch.searchsorted(self.w2, x0.double())"]
-    assert verify(
-        Case({"x0": "noise(2, 11, 4, dtype=torch.uint64, scale=4e18)", "w2": edges}, lines, ["v0", "v1", "v2"])
-    )
+    verify(Case({"x0": "noise(2, 11, 4, dtype=torch.uint64, scale=4e18)", "w2": edges}, lines, ["v0", "v1", "v2"]))
 
 
 def test_shard_of_uint8_with_one_column_and_many_channels():
     line = "v0 = F.interpolate(x0.gt(0).mul(255).byte(), (9, 4), mode='bicubic')"
-    assert verify(Case({"x0": "noise(2, 6, 61, 39, dtype=torch.float32)"}, [line], ["v0"], mesh=(3,)))
+    verify(Case({"x0": "noise(2, 6, 61, 39, dtype=torch.float32)"}, [line], ["v0"], mesh=(3,)))
 
 
 @pytest.mark.parametrize("mode", ["graph", "ops"])
 @pytest.mark.parametrize(("dtype", "other"), [("complex64", "uint8"), ("int16", "int64"), ("float32", "int32")])
 def test_split_last_dimension_is_viewed_as_another_type(dtype, other, mode):
     tensors = {"x0": f"noise(1, 28, dtype=torch.{dtype}, scale=99)"}
-    assert verify(Case(tensors, [f"v0 = x0.view(torch.{other}) + 1"], ["v0"], mesh=(3,), mode=mode))
+    verify(Case(tensors, [f"v0 = x0.view(torch.{other}) + 1"], ["v0"], mesh=(3,), mode=mode))
 
 
 @pytest.mark.parametrize("order", ["inf", "-inf", "2", "0"])

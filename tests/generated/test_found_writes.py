@@ -173,10 +173,10 @@ def test_write_after_an_attention_that_eager_mode_does_not_fuse(write, mode):
         "v1 = F.scaled_dot_product_attention(v0, v0, x0, v2)",
         write,
     ]
-    assert verify(Case({"x0": "noise(2, 2, 8, 6).mT.requires_grad_()"}, lines, ["v0", "v1"], shard=(2,), mode=mode))
+    verify(Case({"x0": "noise(2, 2, 8, 6).mT.requires_grad_()"}, lines, ["v0", "v1"], shard=(2,), mode=mode))
 
 
 def test_written_input_links_the_backwards_of_two_calls():
     lines = ["x0[x0 > 0] = 1", "v0 = x0.roll(3, 0)", "x0.neg_()"]
     tensors = {"x0": "noise(8, 7, mean=1000).requires_grad_()"}
-    assert verify(Case(tensors, lines, ["v0"], shard=(0,), calls=2, leaves=False))
+    verify(Case(tensors, lines, ["v0"], shard=(0,), calls=2, leaves=False))

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from generator import Case, draw, real_ranks, soak, verify
-from generator.case import run_step
+from generator.case import RETURN, run_step
 from generator.drawing import RefusingOverflowInNorms
 from generator.oracle import assert_equal
 
+from spmd_compiler import SpmdError
 from spmd_compiler.rules import REGISTRY
 
 
@@ -20,6 +21,20 @@ def test_simulated(seed):
 def test_through_inductor_on_real_ranks():
     cases = {seed: real_ranks.compiled_case(seed, max_ranks=2) for seed in range(3)}
     assert real_ranks.failures_on_ranks(cases) == dict.fromkeys(cases)
+
+
+def test_an_excused_case_raises_unless_excuses_are_allowed():
+    lines = ["v0 = x0.softmax(-1)", RETURN, "x0.neg_()"]
+    case = Case({"x0": "noise(4, 6).requires_grad_()"}, lines, ["v0"], mode="compile", leaves=False)
+    with pytest.raises(SpmdError, match="modified by an inplace operation"):
+        verify(case)
+    assert verify(case, allow_excuses=True) is None
+
+
+@pytest.mark.parametrize(("compared", "excused", "passes"), [(93, 7, True), (92, 8, False), (0, 1, False)])
+def test_a_soak_fails_if_it_excuses_too_many_programs(compared, excused, passes):
+    outcomes = [soak.Outcome(0, verdict=object())] * compared + [soak.Outcome(0)] * excused
+    assert soak.has_passed(outcomes) == passes
 
 
 def test_a_seed_always_draws_the_same_program():

@@ -26,6 +26,9 @@ from generator.shrinking import as_comment, kind_of, shrink
 
 HANG = 300  # seconds for one program
 SHRINKING = 60  # seconds for one failure
+# The shares of programs that may be excused. Usually 2% are on simulated ranks, and 12% through Inductor.
+MAX_EXCUSED, MAX_EXCUSED_COMPILED = 0.05, 0.25
+EXCUSED_BY_CHANCE = 2  # allowed on top of the share, so that a short run does not fail by bad luck
 
 
 @dataclasses.dataclass
@@ -36,11 +39,15 @@ class Outcome:
     failure: str | None = None  # the kind of it
     report: str = ""
 
+    @property
+    def is_excused(self):
+        return self.verdict is None and self.failure is None
+
 
 def _error_of(case):
     faulthandler.dump_traceback_later(HANG, exit=True)
     try:
-        return None, verify(case)
+        return None, verify(case, allow_excuses=True)
     except Exception as error:
         return error, None
     finally:
@@ -98,7 +105,7 @@ def summary(outcomes, seconds):
     failures = collections.Counter(each.failure for each in outcomes if each.failure)
     lines = [f"{len(outcomes)} programs in {seconds:.0f} s, of which {failures.total()} failed."]
     lines += [f"  {count} x {kind}" for kind, count in failures.most_common()]
-    excused = len(outcomes) - len(passed) - failures.total()
+    excused = sum(each.is_excused for each in outcomes)
     lines += [f"{excused} failed as plain torch.compile does, or raised for a write to an earlier graph's input."]
     if passed:
         needed, weak = plans.required(), sum(each.verdict.is_weak for each in passed)
@@ -113,6 +120,21 @@ def summary(outcomes, seconds):
     return "\n".join(lines)
 
 
+def _has_few_excuses(excused, total, share):
+    """Say whether few enough programs were excused. An excused program tests nothing, so many would hide faults."""
+    limit = int(share * total) + EXCUSED_BY_CHANCE
+    if excused > limit:
+        print(f"Too many programs were excused: {excused}, where the limit is {limit}.")
+    return excused <= limit
+
+
+def has_passed(outcomes):
+    """Say whether a run on simulated ranks compared some program, had no failure, and excused only a few."""
+    if any(each.failure for each in outcomes) or not any(each.verdict for each in outcomes):
+        return False
+    return _has_few_excuses(sum(each.is_excused for each in outcomes), len(outcomes), MAX_EXCUSED)
+
+
 def _on_ranks(seeds, args):
     cases, start = {seed: real_ranks.compiled_case(seed) for seed in seeds}, time.monotonic()
     found = real_ranks.failures_on_ranks(cases, args.device, args.shrink)
@@ -122,7 +144,7 @@ def _on_ranks(seeds, args):
         print(f"# Seed {seed}. {found[seed]}" if seed in excused else f"# Seed {seed}.\n{found[seed]}")
     print(f"{len(cases)} programs on real ranks in {time.monotonic() - start:.0f} s, of which {len(failures)} failed.")
     print(f"{len(excused)} failed as plain torch.compile does, or raised for a write to an earlier graph's input.")
-    return not failures
+    return _has_few_excuses(len(excused), len(cases), MAX_EXCUSED_COMPILED) and not failures
 
 
 def main():
@@ -148,4 +170,4 @@ def main():
         for job in [pool.submit(_work, seeds, start + 60 * args.minutes, args, outcomes) for _ in range(args.jobs)]:
             job.result()
     print(summary(outcomes, time.monotonic() - start))
-    sys.exit(not outcomes or any(each.failure for each in outcomes))
+    sys.exit(not has_passed(outcomes))

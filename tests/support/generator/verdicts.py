@@ -39,17 +39,18 @@ def stance_of(case):
     return torch.compiler.set_stance("force_eager") if case.mode == "ops" else contextlib.nullcontext()
 
 
-def verify(case):
-    """Raises unless the ranks compute what one eager process does, and gather only what they must.
+def verify(case, allow_excuses=False):
+    """Run the case on simulated ranks, and raise unless they match one eager process and gather only what they must.
 
-    None if they raise, and so does `torch.compile` in one process.
+    With `allow_excuses`, return None instead of raising an error that `is_excused` accepts. Nothing has been compared
+    then, so the caller must limit how often that happens.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             got, programs = simulate_case(case)
         except Exception as error:
-            if is_excused(case, error):
+            if allow_excuses and is_excused(case, error):
                 return None
             raise
         expected = simulate_case(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_draws else run_step(case)
