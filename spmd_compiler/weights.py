@@ -82,6 +82,7 @@ class _ReplacedParameter(torch.nn.Parameter):
 
     @classmethod
     def make(cls, old: Any, new: torch.Tensor) -> None:
+        allow_foreach(cls)
         old.grad, old.data = None, old.new_empty(0)
         old.__class__, old.replacement = cls, new
 
@@ -102,9 +103,6 @@ class _ReplacedParameter(torch.nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.replacement)
-
-
-allow_foreach(_ReplacedParameter)
 
 
 def _for_planning(options: Options, mesh: DeviceMesh | None) -> Options:

@@ -3,6 +3,15 @@
 It may import eager, planner, runtime and all that those may, and kernels.
 """
 
-from spmd_compiler.backend.entry import spmd_backend
+from typing import Any
 
-__all__ = ["spmd_backend"]
+from spmd_compiler.backend import entry
+from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
+
+
+def __getattr__(name: str) -> Any:
+    """Return `spmd_backend`, the entry point. `torch.compile` loads it before it traces, so Dynamo is patched here."""
+    if name != "spmd_backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    trace_subclasses_as_plain()
+    return entry.spmd_backend

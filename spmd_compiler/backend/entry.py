@@ -28,7 +28,7 @@ from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph, sharing_failure
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches, traced_subclasses
+from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches
 
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
@@ -43,9 +43,6 @@ def spmd_backend(
 ) -> Callable[..., Any]:
     cache_folder.replace_unwritable_cache()
     return keeping_types(module, examples, lambda plain: _compile_in_turn(module, plain, options, mode))
-
-
-traced_subclasses.trace_subclasses_as_plain("spmd", spmd_backend.__name__)
 
 
 def _compile_in_turn(

@@ -31,7 +31,8 @@ from spmd_compiler.planner.flex import spell_out_flex_attention
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import dynamo, patches, traced_functions, tracing
+from spmd_compiler.torch_private import cache_folder, dynamo, patches, traced_functions, tracing
+from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
 
 HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
@@ -96,6 +97,8 @@ def through_dynamo(
         )
 
     avoid_needless_breaks()
+    trace_subclasses_as_plain()
+    cache_folder.replace_unwritable_cache()  # torch.compile raises if it cannot make the folder
     return torch.compile(with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)
 
 

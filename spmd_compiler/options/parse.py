@@ -22,6 +22,7 @@ from spmd_compiler.torch_private.inductor import (
     inductor_options,
     inductor_setting,
 )
+from spmd_compiler.torch_private.versions import warn_if_untested
 
 MAX_AXES = 4
 MAX_RANKS = 1 << 14
@@ -103,6 +104,7 @@ class Options:
 
 def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
     """Validate the user's options. Any name that `BackendOptions` lacks must be an option of Inductor."""
+    warn_if_untested()  # here, because every entry point of the package parses options first
     given = given or {}
     mesh, shard, machine, budget = (given.get(name) for name in ("mesh", "shard", "machine", "memory_budget"))
     if shard is not None:

@@ -141,7 +141,6 @@ class ShardedDTensor(DTensor):
         return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={self.placements})"
 
 
-dtensor.allow_foreach(ShardedDTensor)
 # As for `Sharded`: libraries choose a backend by the type's module.
 ShardedDTensor.__module__ = DTensor.__module__
 

@@ -23,6 +23,7 @@ from spmd_compiler.outside import calls, dtensor, elementwise, losses, special_f
 from spmd_compiler.runtime import dtensors
 from spmd_compiler.torch_private import pytree, subclasses, tracing
 from spmd_compiler.torch_private.dtensor import (
+    allow_foreach,
     around_coalesced_broadcasts,
     around_losses,
     around_torchscript,
@@ -49,6 +50,7 @@ def take_over_mesh(mesh: DeviceMesh, team: Team) -> None:
 def _install() -> None:
     stock = Tensor.data
     give_dtensor_a_function(_torch_function)
+    allow_foreach(dtensor.ShardedDTensor)
     leave_to_eager_mode(dtensor.ShardedDTensor)
     around_torchscript(_call_script)
     around_losses(losses.call_loss)
@@ -95,6 +97,7 @@ def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
                 dtensor.take_over(x.grad, ranks)
 
     if x not in _with_hook:
+        allow_foreach(dtensor.ShardedDTensor)
         _with_hook[x] = x.register_post_accumulate_grad_hook(change_type)
 
 

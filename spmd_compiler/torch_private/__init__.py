@@ -5,6 +5,9 @@ It may import no other folder. Import its submodules: the only name here is `pyt
 
 import torch.utils._pytree as pytree
 
-from spmd_compiler.torch_private import cache_folder  # noqa: F401 (must run before Dynamo is imported)
+from spmd_compiler.torch_private import cache_folder
 
 __all__ = ["pytree"]
+
+# Importing Dynamo raises if it cannot make the cache folder. Where the folder can be written, this changes nothing.
+cache_folder.replace_unwritable_cache()

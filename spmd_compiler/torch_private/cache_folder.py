@@ -1,7 +1,4 @@
-"""Keeps a rank going whose Inductor cache folder cannot be written. Its peers would wait for it.
-
-Importing Dynamo makes that folder, and so does `torch.compile` before it looks for its backend.
-"""
+"""A fallback for a rank that cannot write Inductor's cache folder. It would fail alone, and its peers would wait."""
 
 from __future__ import annotations
 
@@ -11,7 +8,6 @@ import os
 import shutil
 import tempfile
 import warnings
-from typing import Any
 
 import torch.distributed as dist
 
@@ -23,7 +19,7 @@ def _is_a_rank() -> bool:
 
 
 def _cache_folder() -> str:
-    """As Inductor's `cache_dir` names it. Importing that would import Dynamo."""
+    """Return the folder that Inductor's `cache_dir` would. Importing that function would import Dynamo."""
     if VARIABLE in os.environ:
         return os.path.abspath(os.environ[VARIABLE])
     try:
@@ -34,7 +30,10 @@ def _cache_folder() -> str:
 
 
 def replace_unwritable_cache() -> None:
-    """With a temporary folder. If there is none either, the compiler's own error reaches the peers."""
+    """Point Inductor at a temporary folder if this process is a rank and cannot write the usual one.
+
+    If no temporary folder can be made either, do nothing: the compiler's own error then reaches the peers.
+    """
     if not _is_a_rank():
         return
     try:
@@ -53,23 +52,3 @@ def replace_unwritable_cache() -> None:
             f"nothing. Point {VARIABLE} at a folder that it can write.",
             stacklevel=2,
         )
-
-
-def _guard_torch_compile() -> None:
-    """The bisector's look at the folder is the first in `torch.compile`."""
-    from torch._inductor.compiler_bisector import CompilerBisector
-
-    stock = CompilerBisector.get_dir
-
-    def get_dir(_: Any) -> str:
-        try:
-            return stock()
-        except OSError:
-            replace_unwritable_cache()
-            return stock()
-
-    CompilerBisector.get_dir = classmethod(get_dir)  # type: ignore[method-assign, assignment]
-
-
-replace_unwritable_cache()
-_guard_torch_compile()

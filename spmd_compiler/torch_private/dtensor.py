@@ -71,6 +71,7 @@ def root_of(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 
 
+@functools.cache
 def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Optimizers and clipping go by the exact type."""
     _types_of_optimizers.append(cls)

@@ -17,10 +17,13 @@ from torch._dynamo.variables import BuiltinVariable, TensorVariable, builder
 
 from spmd_compiler.torch_private.subclasses import is_plain_subclass
 
+BACKEND_NAMES = ("spmd", "spmd_backend")
+_PLAIN = torch.empty(0, device="cpu")
+
 
 @functools.cache
-def trace_subclasses_as_plain(*backends: str) -> None:
-    """For the backends of these names only."""
+def trace_subclasses_as_plain() -> None:
+    """Patch Dynamo, for our backends only. Call it before Dynamo traces for one of them."""
     infer, is_instance, has_attribute = (
         builder.infer_subclass_type,
         BuiltinVariable.call_isinstance,
@@ -30,7 +33,7 @@ def trace_subclasses_as_plain(*backends: str) -> None:
     def infer_subclass_type(value: Any) -> Any:
         if is_plain_subclass(value) or value.__class__ is not type(value):  # the latter stands for one
             graph: Any = InstructionTranslator.current_tx().output
-            if getattr(graph.compiler_fn, "__name__", None) in backends:
+            if getattr(graph.compiler_fn, "__name__", None) in BACKEND_NAMES:
                 graph.spmd_examples = [*_examples(graph), value]
                 return None
         return infer(value)
@@ -51,9 +54,6 @@ def trace_subclasses_as_plain(*backends: str) -> None:
     BuiltinVariable.call_isinstance = call_isinstance  # type: ignore[method-assign, assignment]
     TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]
     BuiltinVariable.call_function_handler_cache.clear()
-
-
-_PLAIN = torch.empty(0, device="cpu")
 
 
 def _examples(graph: Any) -> list[torch.Tensor]:

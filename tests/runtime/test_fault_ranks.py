@@ -163,7 +163,8 @@ def threads_come_in_different_orders():
 
 @scenario
 def a_cache_folder_cannot_be_written():
-    for compile in (spmd, spmd_compiler.compile):
+    bare = spmd(torch.t)  # torch.compile itself raises if the folder is lost between the import and this line
+    for compile in (lambda _: bare, spmd_compiler.compile):
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if RANK == 1:
