@@ -135,8 +135,9 @@ def stub_messages(rank: int, ranks: int, device: str) -> None:
 
 def time_our_passes() -> list[float]:
     """A cell that adds up the seconds spent in this project's passes, with the traces that only they need."""
-    from spmd_compiler.backend import entry, rank_compiler
-    from spmd_compiler.eager import graphs
+    from spmd_compiler import backend
+    from spmd_compiler.executors import inductor
+    from spmd_compiler.frontend import graphs
     from spmd_compiler.planner import pipeline
 
     total, depth = [0.0], [0]
@@ -154,9 +155,9 @@ def time_our_passes() -> list[float]:
 
     for owner, names in (
         (pipeline.Planner, ["partition", "run"]),
-        (rank_compiler, ["localize", "replace_body", "finish"]),
-        (rank_compiler.PlanRecord, ["of"]),
-        (entry, ["choose_mesh"]),
+        (inductor, ["localize", "replace_body", "finish"]),
+        (inductor.PlanRecord, ["of"]),
+        (backend, ["choose_mesh"]),
         (graphs, ["plan_graph"]),
     ):
         for name in names:

@@ -5,8 +5,8 @@ and `-m spmd_compiler.measure`. Every other module is internal, and may change i
 """
 
 from spmd_compiler import comm
-from spmd_compiler.backend.compiled_module import compile
 from spmd_compiler.errors import FallbackError, FallbackWarning, SpmdError
+from spmd_compiler.frontend.compiled_module import compile
 from spmd_compiler.planner.pins import pin
 from spmd_compiler.plans.explanation import explain
 from spmd_compiler.plans.plan import Plan

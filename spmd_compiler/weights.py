@@ -15,11 +15,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.backend.graph_setup import watched
-from spmd_compiler.backend.live_ranks import LiveTeam
 from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.structures import Walk, tensors_in
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.executors.graph_setup import watched
+from spmd_compiler.executors.live_ranks import LiveTeam
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.options.parse import OF_COMPILE, Options, parse_options
 from spmd_compiler.outside import dtensor, own_dtensors

@@ -12,13 +12,13 @@ from spmd_compiler.cli.deviceless import with_gpu_calls_ignored
 from spmd_compiler.cli.model_file import Model
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import NeedsValues, OverBudget, SpmdError
+from spmd_compiler.executors.dry_run import GraphRun, RecordingTeam
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import fit_ranks
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import explanation, segments
 from spmd_compiler.plans.plan import Node, Plan
-from spmd_compiler.plans.recording import GraphRun, RecordingTeam
 from spmd_compiler.plans.summary import summarize
 
 Load = Callable[..., Model]  # it takes `real`

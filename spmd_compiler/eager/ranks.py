@@ -9,7 +9,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,14 +23,12 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.local.memory_order import in_order, permuted
 from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial, replicated, split_dims
 from spmd_compiler.torch_private import patches, profiler, pytree, subclasses
-
-if TYPE_CHECKING:
-    from spmd_compiler.eager.graph_plans import GraphPlan
 
 aten = torch.ops.aten
 MAX_PLANS = 8192

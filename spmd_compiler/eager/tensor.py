@@ -28,6 +28,7 @@ from spmd_compiler.local.memory_order import in_order, permuted
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.rules.registry import REGISTRY
+from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import Layout, describe, split_dims
 from spmd_compiler.torch_private import distributed, profiler, pytree, subclasses, tracing
 from spmd_compiler.torch_private.schemas import Op
@@ -198,6 +199,12 @@ def to_part(x: torch.Tensor, ranks: Ranks, layout: Layout, agree: bool = False) 
     if not permuted(part.tensor, order).is_contiguous():
         part = Part(in_order(part.tensor, order), layout, part.agreed)
     return holding(x, part, source.layout)
+
+
+def chunked_part(x: Sharded) -> tuple[torch.Tensor, list[int]]:
+    """This process's part as a DTensor would hold it, and the dimension that each mesh axis splits."""
+    dims = edge_dims(x.ranks.read(x.value).layout)
+    return to_part(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh), agree=True), dims
 
 
 def holding(x: Sharded, part: Part, home: Layout) -> torch.Tensor:

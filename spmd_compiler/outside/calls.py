@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.graphs import current_call
+from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Value

@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.graphs import current_call
+from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.outside import calls, dtensor

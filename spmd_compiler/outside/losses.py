@@ -14,8 +14,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler import ir
+from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.factories import FILLS, SplitFactories
-from spmd_compiler.eager.graphs import current_call
 from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.outside import dtensor

@@ -15,14 +15,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd_compiler import ir
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import GraphBreak, NeedsValues, SpmdError
+from spmd_compiler.executors.dry_run import RecordingTeam
+from spmd_compiler.frontend.capture import compile_joint
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.options.parse import OPTIMIZER_STATES, Options, parse_optimizer, parse_options, wants_sharded
 from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.capture import Captured, Halves, compile_joint
 from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.planner.joint_graphs import Captured, Halves
 from spmd_compiler.plans import stand_ins, weight_layouts
 from spmd_compiler.plans.plan import Plan
-from spmd_compiler.plans.recording import RecordingTeam
 from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.plans.summary import summarize, with_optimizer
 from spmd_compiler.torch_private import subclasses

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
-from spmd_compiler.eager.graph_plans import GraphPlan
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Part
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.executors.dry_run import RecordingRanks, RecordingTeam
+from spmd_compiler.frontend.recording import recorded
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.shard_weights import by_size, wanted_dims
-from spmd_compiler.planner.capture import joint_graph_of
+from spmd_compiler.planner.graph_plan import GraphPlan
+from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import stand_ins
-from spmd_compiler.plans.recording import RecordingRanks, RecordingTeam
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
 from spmd_compiler.torch_private import autograd, modules, subclasses, tracing
 
@@ -93,7 +94,7 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
         parameters = (x for x in fakes.values() if isinstance(x, torch.nn.Parameter))
         team.parameters = {tracing.storage_id(x): x for x in parameters}
         try:
-            team.wrap(model, options.sharded_edges)(*given)
+            recorded(team, model, options.sharded_edges)(*given)
         except Exception as error:  # what comes after a read of values, or needs a hook, is divided by size alone
             if not (subclasses.lacks_values(error) or (has_hooks and not isinstance(error, SpmdError))):
                 raise
@@ -107,8 +108,8 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
 
 
 def wrap(team: RecordingTeam, model: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    """`team.wrap`, after `shard_weights` if the options ask for that."""
-    run, is_due = team.wrap(model, options.sharded_edges), options.sharded_weights
+    """`recorded`, after `shard_weights` if the options ask for that."""
+    run, is_due = recorded(team, model, options.sharded_edges), options.sharded_weights
 
     def call(*args: Any) -> Any:
         nonlocal is_due

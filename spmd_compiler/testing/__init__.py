@@ -3,7 +3,7 @@
 It may import plans, eager, planner and all that those may.
 """
 
+from spmd_compiler.executors.network import CollectiveMismatch
 from spmd_compiler.testing.comparison import Report, check
-from spmd_compiler.testing.network import CollectiveMismatch
 
 __all__ = ["CollectiveMismatch", "Report", "check"]

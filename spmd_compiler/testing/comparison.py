@@ -15,10 +15,13 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler.errors import GraphBreak, SpmdError
+from spmd_compiler.executors.simulated import SimulatedTeam, report_unless_drawn
+from spmd_compiler.executors.simulator import Simulator
+from spmd_compiler.frontend.capture import compile_joint
 from spmd_compiler.options.parse import Options, parse_options, wants_sharded
 from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.capture import Halves, compile_joint
 from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.planner.joint_graphs import Halves
 from spmd_compiler.planner.search import Split
 from spmd_compiler.plans import stand_ins, weight_layouts
 from spmd_compiler.plans.plan import Plan
@@ -27,8 +30,6 @@ from spmd_compiler.plans.summary import summarize
 from spmd_compiler.testing.distances import NOTHING, compare
 from spmd_compiler.testing.results import Results
 from spmd_compiler.testing.rounding import judge
-from spmd_compiler.testing.simulated_ranks import SimulatedTeam, report_unless_drawn
-from spmd_compiler.testing.simulator import Simulator
 from spmd_compiler.testing.steps import Outcome, Step
 from spmd_compiler.torch_private import subclasses
 

@@ -13,6 +13,7 @@ from spmd_compiler import SpmdError, ir, measure
 from spmd_compiler.cli import spelling
 from spmd_compiler.cost import overlap, timing
 from spmd_compiler.cost.topology import Group, bucket_price, price, step_price
+from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.options.machines import PRESETS, parse_machine
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.pipeline import Planner
@@ -21,7 +22,6 @@ from spmd_compiler.plans.report import render_json
 from spmd_compiler.plans.summary import summarize
 from spmd_compiler.sharding.placements import REPLICATE, Halo, Overlap, Shard, TensorType, even_bounds
 from spmd_compiler.sharding.routes import Step, exchange_of, step_bytes
-from spmd_compiler.testing.simulator import Simulator
 
 PAIRS = {"preset": "cpu", "ranks_per_node": 2, "network_bandwidth": 1e6}
 CLUSTER = PRESETS["a100-cluster"]

@@ -18,13 +18,14 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401, it regist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spmd_compiler
+from spmd_compiler.executors import simulator
 from spmd_compiler.local import shared_ops
 from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.options.machines import PRESETS, machine_for
 from spmd_compiler.rules.builtin import randomness
 from spmd_compiler.runtime import fingerprints
 from spmd_compiler.sharding.chunk_layouts import edge_layout
-from spmd_compiler.testing import check, simulator
+from spmd_compiler.testing import check
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

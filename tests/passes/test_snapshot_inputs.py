@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from harness import simulate, trace_with_aot
 
+from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.pipeline import Planner
-from spmd_compiler.testing.simulator import Simulator
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])

@@ -8,12 +8,12 @@ from harness import inner_collectives, placements_of, simulate, tensor, trace_wi
 from torch.nn.attention.flex_attention import flex_attention
 
 from spmd_compiler import explain
+from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.local import fused_attention
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.sharding import reach
 from spmd_compiler.testing import check
-from spmd_compiler.testing.simulator import Simulator
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 QUICK = {"neighbours-index", "anywhere-add", "stations", "hardest-True", "banded-band", "flex-bias", "many_heads"}

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from harness import trace_with_aot
 
+from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.plans.summary import summarize
-from spmd_compiler.testing.simulator import Simulator
 
 
 def run(function, x, mesh=(3,), shard=-1, seed=0):

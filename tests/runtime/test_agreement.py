@@ -5,7 +5,7 @@ import torch
 
 import spmd_compiler
 from spmd_compiler import SpmdError
-from spmd_compiler.backend import plan_records
+from spmd_compiler.planner import plan_records
 from spmd_compiler.runtime import nccl, sketches
 from spmd_compiler.runtime.fingerprints import CPU_CHUNK, fingerprints, match
 

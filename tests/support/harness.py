@@ -6,8 +6,8 @@ import torch
 import torch.utils._pytree as pytree
 
 from spmd_compiler.options.parse import Options, parse_options
-from spmd_compiler.planner.capture import joint_graph_of, replace_joint_graph
 from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.planner.joint_graphs import joint_graph_of, replace_joint_graph
 from spmd_compiler.testing.comparison import simulate_and_compare
 from spmd_compiler.transport.wiring import Wiring
 

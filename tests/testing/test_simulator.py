@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from harness import simulate, tensor
 
+from spmd_compiler.executors import simulator
+from spmd_compiler.executors.network import Message, Network
 from spmd_compiler.planner import rank_pipeline
-from spmd_compiler.testing import CollectiveMismatch, check, simulator
-from spmd_compiler.testing.network import Message, Network
+from spmd_compiler.testing import CollectiveMismatch, check
 from spmd_compiler.torch_private.distributed import FUNCTIONAL
 from spmd_compiler.transport.neighbours import send_receive
 

@@ -7,11 +7,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.executors.simulated import SimulatedTeam
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.plans import weight_layouts
 from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
-from spmd_compiler.testing.simulated_ranks import SimulatedTeam
 
 
 class HandingTeam(SimulatedTeam):

@@ -12,13 +12,14 @@ from generator.handing_out import HandingTeam, whole
 from generator.oracle import assert_equal
 from generator.shrinking import kind_of
 from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
+from spmd_compiler.executors.dry_run import GraphRun
+from spmd_compiler.executors.simulated import SimulatedTeam
+from spmd_compiler.executors.simulator import Simulator
+from spmd_compiler.frontend.capture import compile_joint
+from spmd_compiler.frontend.recording import recorded
 from spmd_compiler.options.parse import parse_options
-from spmd_compiler.planner.capture import compile_joint
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import weight_layouts
-from spmd_compiler.plans.recording import GraphRun
-from spmd_compiler.testing.simulated_ranks import SimulatedTeam
-from spmd_compiler.testing.simulator import Simulator
 
 
 @dataclasses.dataclass
@@ -95,7 +96,7 @@ def simulate_case(case):
             return weight_layouts.wrap(team, module, options)
         if case.sharded_weights:
             team.shard_weights(module, example_arguments(case), options)
-        return team.wrap(module, case.dtensors)
+        return recorded(team, module, case.dtensors)
 
     def place(x):
         return team.place(x, case.shard) if isinstance(team, HandingTeam) and case.dtensors else x

@@ -15,14 +15,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from spmd_compiler.backend.call_checks import CallChecks
-from spmd_compiler.backend.live_ranks import LiveTeam, describe_inputs
-from spmd_compiler.eager import graphs
-from spmd_compiler.eager.boundary import Boundary
+from spmd_compiler.eager.calls import Call, current_call
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.executors.live_ranks import LiveTeam, describe_inputs
+from spmd_compiler.frontend import capture, graphs
+from spmd_compiler.frontend.boundary import Boundary
+from spmd_compiler.frontend.call_checks import CallChecks
 from spmd_compiler.options.parse import Options
-from spmd_compiler.planner import capture
 from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.agreement import sharing_failure
 from spmd_compiler.runtime.world import World, is_distributed, join_world
@@ -60,7 +60,7 @@ class Runner:
         self.world: World | None = None  # that of the last call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if graphs.current_call():  # the outer call splits this one too
+        if current_call():  # the outer call splits this one too
             return self.function(*args, **kwargs)
         return self._run(args, kwargs)
 
@@ -98,14 +98,14 @@ class Runner:
             team = self.settings.team_on(mesh)
             team.identity = team.identity | {"inputs": inputs}
             with self._tracing():
-                return self._call(boundary, graphs.Call(team, has_dtensors=bool(given)), team, kind, op_by_op)
+                return self._call(boundary, Call(team, has_dtensors=bool(given)), team, kind, op_by_op)
 
     def _runs_op_by_op(self, kind: str) -> bool:
         if self.settings.compile_after and subclasses.backward_number() < 0:  # a checkpoint repeats the last call
             self.calls[kind] += 1
         return subclasses.dynamo_is_off() or 0 < self.calls[kind] <= self.settings.compile_after
 
-    def _call(self, boundary: Boundary, call: graphs.Call, team: LiveTeam, kind: str, op_by_op: bool) -> Any:
+    def _call(self, boundary: Boundary, call: Call, team: LiveTeam, kind: str, op_by_op: bool) -> Any:
         """One graph holds its own meeting. If the last call of this kind was one, the opening waits until needed."""
         checks = self.checks(team)
         if op_by_op and team.options.memory_budget is not None and torch.is_grad_enabled():

@@ -10,15 +10,15 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.eager.graph_plans import GraphPlan
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks
 from spmd_compiler.eager.values import Part
+from spmd_compiler.executors.dry_run import GraphRun, RecordingRanks, RecordingTeam
+from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks, report_fallbacks
 from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.capture import Halves, replace_joint_graph
-from spmd_compiler.plans.recording import GraphRun, RecordingRanks, RecordingTeam
-from spmd_compiler.testing.simulator import Simulator
+from spmd_compiler.planner.graph_plan import GraphPlan
+from spmd_compiler.planner.joint_graphs import Halves, replace_joint_graph
 from spmd_compiler.torch_private import patches, subclasses
 
 

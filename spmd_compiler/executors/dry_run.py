@@ -13,23 +13,20 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from spmd_compiler import ir
 from spmd_compiler.cost.footprints import footprint
-from spmd_compiler.cost.timing import local_bytes
-from spmd_compiler.eager import graphs, op_programs, tensor
-from spmd_compiler.eager.boundary import Boundary, chunked_part, longest_dims
-from spmd_compiler.eager.graph_plans import GraphPlan, Place
+from spmd_compiler.eager import op_programs, tensor
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
-from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.tensor import Sharded, chunked_part
 from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.options.parse import Options
-from spmd_compiler.planner.capture import joint_graph_of, modules_used_by
-from spmd_compiler.planner.inputs import check_shard
+from spmd_compiler.planner.graph_plan import GraphPlan, Place
+from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import Split
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import autograd, dynamo, modules, patches, subclasses, tracing
+from spmd_compiler.torch_private import autograd, subclasses, tracing
 
 
 @dataclass(eq=False)
@@ -84,46 +81,6 @@ class RecordingTeam(Team):
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         ranks = self.ranks_on(self.mesh)
         return tensor.to_part(x, ranks, self.placed.get(like, ranks.whole), agree=True)
-
-    def wrap(self, model: Callable[..., Any], dtensors: bool) -> Callable[..., Any]:
-        """As `spmd_compiler.compile` would. With `dtensors`, the inputs that are as large as the main one are split."""
-        traced = graphs.through_dynamo(model)
-        roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
-
-        def run(*args: Any) -> Any:
-            boundary, op_by_op = Boundary((args, {}), roots), subclasses.dynamo_is_off()
-            weights = {tracing.storage_id(x): x for root in boundary.roots for x in root.parameters()}
-            self.weight_storages = set(weights)
-            trained = [x for x in weights.values() if x.requires_grad and torch.is_grad_enabled()]
-            self.trained_bytes = sum(x.nbytes for x in trained)
-            self.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), self.placed.get(x, ())) for x in trained)
-            tables = (modules.tensor_tables(module)[0] for module in boundary.modules)
-            slots = ((table, name, x) for table in tables for name, x in table.items() if x is not None)
-            boundary.split_parameters = [(table, name) for table, name, x in slots if x in self.placed]
-            call = graphs.Call(self, has_dtensors=dtensors)
-            if dtensors and boundary.main is not None:
-                self._place(boundary.main, boundary.tensors)
-            with (
-                dynamo.allowing_graph_breaks(),
-                patches.with_own_recompile_limits(),
-                dynamo.noting_graph_breaks(self.breaks),
-            ):
-                outputs = boundary.run(call, model if op_by_op else traced, op_by_op)
-            if self.input_layout is None and (main := boundary.main) is not None:
-                base = call.main
-                self.input_shape = tuple(main.shape)
-                self.input_layout = (base.cut or base.part.layout) if base else self.placed.get(main)
-            return outputs
-
-        return run
-
-    def _place(self, main: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
-        check_shard(main.shape, shard := self.options.shard)
-        dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(self.mesh))
-        for x in inputs:
-            if x.ndim == main.ndim and x not in self.placed and not isinstance(x, Sharded):
-                own = [dim if x.shape[dim] == main.shape[dim] else WHOLE for dim in dims]
-                self.placed[x] = edge_layout(x.shape, own, self.mesh)
 
     def end_forward(self) -> None:
         for run in self.runs:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.backend.plan_records import PlanRecord
-from spmd_compiler.backend.rank_compiler import compile_rank
+from spmd_compiler.executors.inductor import compile_rank
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.inputs import InputRoles, describe_data
+from spmd_compiler.planner.plan_records import PlanRecord
 from spmd_compiler.planner.search import Split
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.runtime.watched import Watched

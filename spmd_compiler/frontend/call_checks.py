@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from spmd_compiler.backend.graph_setup import watched
-from spmd_compiler.backend.live_ranks import LiveTeam
-from spmd_compiler.eager.boundary import Boundary
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.executors.graph_setup import watched
+from spmd_compiler.executors.live_ranks import LiveTeam
+from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.runtime import agreement, comparisons
 from spmd_compiler.runtime.meeting import Header
 from spmd_compiler.runtime.summaries import Routine

@@ -16,19 +16,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
-from spmd_compiler.backend.op_functions import op_function
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.graph_plans import GraphPlan
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.executors.graph_setup import compile_and_report, watched_inputs
+from spmd_compiler.executors.op_by_op import op_function
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.outside.dtensor import ShardedDTensor
+from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import InputRoles, describe_tensor
 from spmd_compiler.runtime import comparisons, dtensors, process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph, is_due

@@ -11,18 +11,18 @@ import sympy
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.backend import cache_keys, inductor_forms, plan_records
-from spmd_compiler.backend.plan_records import PlanRecord
 from spmd_compiler.cost.memory import MAX_SHARED_READS
 from spmd_compiler.cost.op_kinds import tf32_settings
+from spmd_compiler.executors import inductor_forms
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.localize import localize
-from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.capture import joint_graph_of
+from spmd_compiler.planner import cache_keys, pipeline, plan_records
 from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pins import find_pins
+from spmd_compiler.planner.plan_records import PlanRecord
 from spmd_compiler.planner.rank_pipeline import finish
 from spmd_compiler.planner.search import Split
 from spmd_compiler.rules import REGISTRY

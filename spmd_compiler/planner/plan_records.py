@@ -14,12 +14,12 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.backend.cache_keys import compiler_digest
 from spmd_compiler.cost.footprints import Footprint, footprint
 from spmd_compiler.cost.whole_tensors import warning_for
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.cache_keys import compiler_digest
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.fingerprints import digest, fingerprints
 from spmd_compiler.torch_private import inductor, schemas, tracing

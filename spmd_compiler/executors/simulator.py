@@ -15,11 +15,11 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.executors.network import KINDS, Coordinate, Message, Network
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.placements import Layout, Shard, split_dims
-from spmd_compiler.testing.network import KINDS, Coordinate, Message, Network
 from spmd_compiler.torch_private import autograd, subclasses, tracing
 from spmd_compiler.torch_private.distributed import FUNCTIONAL
 

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Parameter
 
-from spmd_compiler.eager import graphs, tensor, tensor_types
-from spmd_compiler.eager.sharing import common_sources
+from spmd_compiler.eager import tensor, tensor_types
+from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Value
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.frontend.sharing import common_sources
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import dtensor, subclasses
@@ -36,7 +37,7 @@ class Exports:
     """For one call. `original` gives the user's tensor for one that stands for it, and any other unchanged."""
 
     def __init__(
-        self, call: graphs.Call, entries: Collection[Entry], original: Callable[[torch.Tensor], torch.Tensor]
+        self, call: Call, entries: Collection[Entry], original: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
         self.call, self.team, self._entries, self._original = call, call.team, entries, original
         self.gathered: list[torch.Tensor] = []  # the results that have become plain

@@ -12,15 +12,17 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
-from spmd_compiler.eager import graphs, sequences, special_functions, tensor, tensor_types
-from spmd_compiler.eager.exports import Entry, Exports, is_plain_tensor
+from spmd_compiler.eager import special_functions, tensor, tensor_types
+from spmd_compiler.eager.calls import Call, making
 from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.planner.inputs import check_shard
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
+from spmd_compiler.frontend import sequences
+from spmd_compiler.frontend.exports import Entry, Exports, is_plain_tensor
+from spmd_compiler.frontend.inputs import check_shard
+from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import modules, subclasses, tracing
 
@@ -45,13 +47,13 @@ class Boundary:
         self._originals: dict[int, torch.Tensor] = {}  # by the id of ours
         self.gathered: list[torch.Tensor] = []  # the results that have become plain
 
-    def run(self, call: graphs.Call, function: Callable[..., Any], op_by_op: bool) -> Any:
+    def run(self, call: Call, function: Callable[..., Any], op_by_op: bool) -> Any:
         """`function` takes the arguments, and ends with whatever the ranks must do before they part."""
         self.call, self.team = call, call.team
         arguments = self._enter(op_by_op)
         mode = _op_by_op(call.team) if op_by_op else sequences.written_out(self.modules)
         try:
-            with self._with_parameters_adopted(), graphs.making(call), mode:
+            with self._with_parameters_adopted(), making(call), mode:
                 outputs = function(*arguments[0], **arguments[1])
         except BaseException:
             self._sweep(self._original, self._original)
@@ -219,12 +221,6 @@ def longest_dims(shape: Sequence[int], count: int) -> list[int]:
     """With no graph to put a price on, the split goes where halos are smallest. Channels come last."""
     order = sorted(range(len(shape)), key=lambda dim: (dim == 1 and len(shape) > 3, -shape[dim], -dim))
     return [*[dim for dim in order if shape[dim] > 1], *[WHOLE] * count][:count]
-
-
-def chunked_part(x: Sharded) -> tuple[torch.Tensor, list[int]]:
-    """This process's part as a DTensor would hold it, and the dimension that each mesh axis splits."""
-    dims = edge_dims(x.ranks.read(x.value).layout)
-    return tensor.to_part(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh), agree=True), dims
 
 
 @contextlib.contextmanager

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.backend.runner import Runner, Settings
-from spmd_compiler.eager.graphs import current_call
+from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.frontend.runner import Runner, Settings
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.runtime.world import is_distributed, join_world

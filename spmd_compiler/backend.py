@@ -13,22 +13,23 @@ from torch import fx
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.backend import cache_keys
-from spmd_compiler.backend.graph_setup import compile_and_report, watched_inputs
-from spmd_compiler.backend.rank_compiler import choose_mesh
-from spmd_compiler.eager.graphs import Graph
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.executors.graph_setup import compile_and_report, watched_inputs
+from spmd_compiler.executors.inductor import choose_mesh
+from spmd_compiler.frontend import inputs
+from spmd_compiler.frontend.flex import spell_out_flex_attention
+from spmd_compiler.frontend.graphs import Graph
+from spmd_compiler.frontend.tables import guard_tables, with_tables
 from spmd_compiler.options.parse import Options, parse_options
-from spmd_compiler.planner import inputs
-from spmd_compiler.planner.flex import spell_out_flex_attention
-from spmd_compiler.planner.tables import guard_tables
+from spmd_compiler.planner import cache_keys
+from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.agreement import AgreedGraph, sharing_failure
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches
+from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches, traced_subclasses
 
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
@@ -43,6 +44,10 @@ def spmd_backend(
 ) -> Callable[..., Any]:
     cache_folder.replace_unwritable_cache()
     return keeping_types(module, examples, lambda plain: _compile_in_turn(module, plain, options, mode))
+
+
+# `torch.compile` imports this module before it traces. `import spmd_compiler` does not, and leaves Dynamo as it is.
+traced_subclasses.trace_subclasses_as_plain()
 
 
 def _compile_in_turn(
@@ -126,10 +131,10 @@ def _compile_graph(
         spell_out_flex_attention(module)
         roles = inputs.classify_inputs(module, examples)
         if roles.table_positions and not options.broadcast_weights:  # a broadcast would change them under the plan
-            roles = roles.reading(examples, cache_keys.graph_digest(module, examples))
+            roles = with_tables(roles, examples, cache_keys.graph_digest(module, examples))
         guard_tables(module, roles.tables)
         ranks = len(channel.members)
-        identity = {"options": options.describe(ranks), "inputs": inputs.describe_data(examples, roles)}
+        identity = {"options": options.describe(ranks), "inputs": describe_data(examples, roles)}
         process_groups.check_rank_count(options)
         with channel.compiling():
             shape = choose_mesh(module, examples, roles, options, ranks)
@@ -150,7 +155,7 @@ def _warn_of_break(module: fx.GraphModule, ranks: int) -> None:
     stack, reason = dynamo.graph_break_of(module)
     values = map(dynamo.traced_value, module.graph.output_node().all_input_nodes)
     largest = max((x for x in values if isinstance(x, torch.Tensor)), key=lambda x: x.numel(), default=None)
-    if reason and ranks > 1 and largest is not None and largest.numel() >= inputs.LARGE:
+    if reason and ranks > 1 and largest is not None and largest.numel() >= LARGE:
         warnings.warn(
             f"At the graph break at {ir.users_line(stack)}, a tensor of shape {tuple(map(int, largest.shape))} becomes "
             "whole on every rank. spmd_compiler.compile(model) keeps it split.",

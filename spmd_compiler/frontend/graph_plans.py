@@ -2,55 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.eager.graph_edges import Edges
 from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.values import Geometry, Part
+from spmd_compiler.frontend.graph_edges import Edges
 from spmd_compiler.local import edge_markers
-from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.capture import joint_graph_of
+from spmd_compiler.planner.graph_plan import GraphPlan, Place
 from spmd_compiler.planner.inputs import InputRoles
-from spmd_compiler.planner.search import Split
+from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
 from spmd_compiler.torch_private import autograd, dynamo, subclasses
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where in the user's code a graph lies."""
-
-    is_whole_call: bool
-    line: str  # of its first op
-
-
-@dataclass
-class GraphPlan:
-    """A Dynamo graph that takes and returns parts."""
-
-    module: fx.GraphModule
-    examples: list[Any]  # fakes of the parts
-    roles: InputRoles
-    options: Options
-    place: Place
-    ranks: Ranks
-    split: Split
-    outputs: list[Layout]
-    draws: bool
-
-    def compiling(self) -> contextlib.AbstractContextManager[Any]:
-        return subclasses.tracing_context_of(self.examples)
 
 
 def plan_graph(
@@ -92,7 +63,7 @@ def plan_graph(
         layouts = [edge_layout(each.shape, edge_dims(layout), ranks.mesh) if each else layout for each, layout in pairs]
     _mark_outputs(module, edges.geometries, layouts, ranks)
     draws = any(is_random(node.target) for node in joint.graph.nodes)
-    return GraphPlan(module, examples, roles, options, place, ranks, split, layouts, draws)
+    return GraphPlan(module, examples, roles, options, place, split, layouts, draws)
 
 
 def _mark_inputs(module: fx.GraphModule, edges: Edges, args: Sequence[Any], parts: dict[int, Part]) -> None:

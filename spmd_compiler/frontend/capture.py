@@ -14,14 +14,13 @@ import torch
 from torch import fx
 
 from spmd_compiler.errors import GraphBreak
+from spmd_compiler.frontend.flex import spell_out_flex_attention
+from spmd_compiler.frontend.inputs import check_shard, classify_inputs
+from spmd_compiler.frontend.tables import guard_tables, with_tables
 from spmd_compiler.options.parse import Options
-from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.flex import spell_out_flex_attention
-from spmd_compiler.planner.inputs import InputRoles, check_shard, classify_inputs
-from spmd_compiler.planner.tables import guard_tables
-from spmd_compiler.torch_private import autograd, dynamo, subclasses
-
-Halves = tuple[Callable[..., Any], Callable[..., Any]]
+from spmd_compiler.planner.inputs import InputRoles
+from spmd_compiler.planner.joint_graphs import Halves, replace_joint_graph
+from spmd_compiler.torch_private import dynamo, subclasses
 
 
 def compile_joint(
@@ -40,7 +39,7 @@ def compile_joint(
         if not captures_values and any(map(subclasses.depends_on_data, values)):
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
         spell_out_flex_attention(module)
-        roles = classify_inputs(module, examples).reading(examples)
+        roles = with_tables(classify_inputs(module, examples), examples)
         guard_tables(module, roles.tables)
         if roles.main is not None:
             check_shard(examples[roles.main].shape, options.shard)
@@ -59,36 +58,10 @@ def compile_joint(
     return run
 
 
-def replace_joint_graph(
-    module: Any, examples: Sequence[Any], options: Options, receive: Callable[[fx.GraphModule], Halves]
-) -> Callable[..., Any]:
-    def on_joint_graph(joint: fx.GraphModule) -> Halves:
-        end_tracing()
-        return receive(joint)
-
-    with pipeline.tracing() as end_tracing:
-        return autograd.with_joint_graph(module, examples, pipeline.decompositions(options), on_joint_graph)
-
-
 def avoid_needless_breaks() -> None:
     """opt_einsum asks for the thread's id to find a cache. Every contraction of tensorly's would end a graph."""
     if asks := getattr(sys.modules.get("opt_einsum.sharing"), "currently_sharing", None):
         torch.compiler.assume_constant_result(asks)
-
-
-class Captured(Exception):
-    """Carries a joint graph out of the tracer before anything runs."""
-
-
-def joint_graph_of(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> fx.GraphModule:
-    def stop(joint: fx.GraphModule) -> Halves:
-        raise Captured(joint)
-
-    try:
-        replace_joint_graph(module, examples, options, stop)
-    except Captured as captured:
-        return captured.args[0]
-    raise AssertionError("AOTAutograd hands every graph to its compiler")
 
 
 def with_own_code(function: Any) -> Callable[..., Any]:

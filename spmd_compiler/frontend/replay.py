@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.graph_edges import Edges
-from spmd_compiler.eager.graph_plans import Place
 from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.frontend.graph_edges import Edges
 from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.graph_plan import Place
 from spmd_compiler.torch_private import patches, subclasses
 
 _has_warned = False

@@ -8,13 +8,14 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from spmd_compiler.planner.inputs import InputRoles, Table
 from spmd_compiler.torch_private import dynamo, pytree, subclasses, tracing
 
 MAX_CONTENTS = 4  # of one table of one graph; a table that keeps changing is then taken for data
@@ -24,12 +25,6 @@ _UNBOUNDED = re.compile("conv|linear|norm")  # nothing is known of their results
 ORIGINALS = WeakTensorKeyDictionary()  # by fake tensor: the real one that it stands in for
 _on_gpus = WeakTensorKeyDictionary()  # by tensor: its address and version, and its digest then
 _seen: dict[Hashable, set[str]] = defaultdict(set)
-
-
-@dataclass(frozen=True)
-class Table:
-    digest: str
-    tensor: weakref.ref[torch.Tensor] = field(repr=False, compare=False)
 
 
 def called_name(node: fx.Node) -> str:
@@ -87,6 +82,11 @@ def read_tables(positions: Sequence[int], args: Sequence[Any], graph: Hashable |
             if len(seen) <= MAX_CONTENTS:
                 found[at] = Table(digest, weakref.ref(ORIGINALS.get(args[at], args[at])))
     return found
+
+
+def with_tables(roles: InputRoles, args: Sequence[Any], graph: Hashable | None = None) -> InputRoles:
+    """Return `roles` with the tables among `args`. `graph` is that of `read_tables`."""
+    return replace(roles, tables=read_tables(roles.table_positions, args, graph)) if roles.table_positions else roles
 
 
 def guard_tables(module: fx.GraphModule, tables: dict[int, Table]) -> None:

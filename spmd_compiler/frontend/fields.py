@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.planner.tables import called_name
+from spmd_compiler.frontend.tables import called_name
 from spmd_compiler.torch_private import dynamo, subclasses, tracing
 
 MIN_GROWTH = 3  # what a graph computes, over the size of its fields; with less, a split would save nothing

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,20 +12,22 @@ from torch import fx
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.cost.footprints import Footprint, peak_in_turn
-from spmd_compiler.eager import sequences, tensor, tensor_types
-from spmd_compiler.eager.changing_numbers import keeps_changing
-from spmd_compiler.eager.graph_edges import Edges
-from spmd_compiler.eager.graph_plans import GraphPlan, Place, plan_graph
-from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
-from spmd_compiler.eager.replay import Replay
+from spmd_compiler.eager import tensor, tensor_types
+from spmd_compiler.eager.calls import Call, current_call
+from spmd_compiler.eager.ranks import CompiledGraph, Ranks
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
-from spmd_compiler.errors import OverBudget, SpmdError
-from spmd_compiler.options.byte_sizes import format_size
-from spmd_compiler.planner import inputs
-from spmd_compiler.planner.capture import avoid_needless_breaks, with_own_code
-from spmd_compiler.planner.flex import spell_out_flex_attention
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.frontend import inputs, sequences
+from spmd_compiler.frontend.capture import avoid_needless_breaks, with_own_code
+from spmd_compiler.frontend.changing_numbers import keeps_changing
+from spmd_compiler.frontend.flex import spell_out_flex_attention
+from spmd_compiler.frontend.graph_edges import Edges
+from spmd_compiler.frontend.graph_plans import plan_graph
+from spmd_compiler.frontend.replay import Replay
+from spmd_compiler.frontend.tables import with_tables
+from spmd_compiler.planner.graph_plan import GraphPlan, Place
+from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
@@ -38,48 +38,6 @@ HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
     "an argument, or keep it on the module. Pass a module with DTensor weights as an argument too."
 )
-
-
-@dataclass(eq=False)
-class Call:
-    """One call of a model, with all its graphs and the code between them."""
-
-    team: Team
-    has_dtensors: bool = False
-    main: Base | None = None  # the main input, if the split is to start from it
-    has_split: bool = False  # whether an argument or a graph has started the split
-    may_choose_mesh: bool = False
-    graphs: int = 0
-    is_one_graph: bool = False
-    footprints: list[Footprint] = field(default_factory=list)  # of the graphs whose backward is to come
-
-    def spend(self, footprint: Footprint | None, line: str) -> None:
-        """Refuses a graph that would take the call past `memory_budget`."""
-        if footprint is None or (budget := self.team.options.memory_budget) is None:
-            return
-        if (peak := peak_in_turn([*self.footprints, footprint])) > budget:
-            raise OverBudget(
-                f"memory_budget is {format_size(budget)}, but up to the graph at {line} a rank needs "
-                f"{format_size(peak)}, since what crosses a graph break is kept. Raise the budget, or use more ranks.",
-                peak,
-            )
-        self.footprints += [footprint] * bool(footprint.kept)
-
-
-_current = threading.local()
-
-
-def current_call() -> Call | None:
-    return getattr(_current, "call", None)
-
-
-@contextlib.contextmanager
-def making(call: Call) -> Iterator[None]:
-    outer, _current.call = current_call(), call
-    try:
-        yield
-    finally:
-        _current.call = outer
 
 
 def through_dynamo(
@@ -186,7 +144,7 @@ class Graph:
             return main
         # What has become whole, by a fallback or a trip through NumPy, is split again.
         was_split = call.team.ranks_on(call.team.mesh).layout_by_shape(args[main].shape)
-        return main if was_split or args[main].numel() >= inputs.LARGE else None
+        return main if was_split or args[main].numel() >= LARGE else None
 
     def _is_first(self, call: Call, args: Sequence[Any], main: int | None) -> bool:
         """Whether the call's split starts from `main`."""
@@ -216,7 +174,7 @@ class Graph:
             (at, (split_dims(part.layout) and part.layout) or (), part.tensor.stride()) for at, part in parts.items()
         )
         chunked, team = call.has_dtensors and self.place.is_whole_call, call.team
-        roles = self.roles if team.options.broadcast_weights else self.roles.reading(args, self.key)
+        roles = self.roles if team.options.broadcast_weights else with_tables(self.roles, args, self.key)
         if not self._may_start_from_weight(call, args, main):
             roles = dataclasses.replace(roles, sample_weight=None)
         key = ranks and ranks.identity, main, chunked, lie, roles.sample_weight, *roles.tables.items()
@@ -227,10 +185,11 @@ class Graph:
             roles = dataclasses.replace(roles, main=main, written=frozenset(self.edges.returned))
             with team.compiling():
                 plan = plan_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
-                compiled = plan.ranks.compile(plan, args, parts)
+                ranks = ranks or team.ranks_on(plan.split.mesh)
+                compiled = ranks.compile(plan, args, parts)
             from_weight, is_current = plan.split.from_weight, REGISTRY.watch_user_rules()
             cut = None if main is None or from_weight or not plan.split.dims else _cut_of(plan, args[main].shape)
-            variants[key] = _Variant(compiled, plan.ranks, plan.outputs, cut, from_weight, plan.draws, is_current)
+            variants[key] = _Variant(compiled, ranks, plan.outputs, cut, from_weight, plan.draws, is_current)
         return variants[key]
 
     def _adopt_split(self, call: Call, variant: _Variant) -> None:

@@ -1,0 +1,1 @@
+"""Runs plans: on real ranks, on simulated ranks, or as a dry run."""
