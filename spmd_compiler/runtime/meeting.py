@@ -37,7 +37,7 @@ STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launche
 SAME_DATA = (
     "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler "
     "and seed the loaders alike, or pass each rank's part as a DTensor to spmd_compiler.compile. With Lightning, pass "
-    "use_distributed_sampler=False to the Trainer. With Accelerate, do not prepare the loader. See docs/recipes.md."
+    "use_distributed_sampler=False to the Trainer. With Accelerate, do not prepare the loader. See docs/libraries.md."
 )
 SAME_CALLS = "Every rank must make the same calls in the same order."
 SAME_OPS = "No code that works on the model's tensors may depend on the rank, or on a value that differs between ranks."

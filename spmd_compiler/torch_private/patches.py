@@ -1,4 +1,4 @@
-"""Changes to torch itself, which the whole process sees. docs/process.md lists how long each lasts."""
+"""Changes to torch itself, which the whole process sees. docs/api.md lists how long each lasts."""
 
 from __future__ import annotations
 

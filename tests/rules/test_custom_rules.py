@@ -20,7 +20,7 @@ def define(name, function):
 
 @pytest.mark.parametrize(("mesh", "shard"), [((2,), -1), ((2, 3), (-2, -1))])
 def test_the_documented_stencil(mesh, shard):
-    page = (Path(__file__).parents[2] / "docs" / "custom-ops.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {"__name__": "docs"})
     plan = simulate(lambda x: names["laplacian"](x.sin()).cos(), tensor(1, 2, 5, 7), mesh=mesh, shard=shard)
     assert inner_collectives(plan) == {"halo": 2 * len(mesh)}
