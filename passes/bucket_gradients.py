@@ -20,7 +20,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.sharding.placements import REPLICATE, SUM, replicated, with_placement
-from spmd_compiler.sharding.routes import Step
+from spmd_compiler.sharding.routes import RouteStep
 
 aten = torch.ops.aten
 BUCKET_BYTES = 4 << 20
@@ -120,7 +120,7 @@ def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:
         for term in members:
             for axis, ranks in enumerate(program.mesh):
                 if ranks > 1 and (layout := ir.layout_of(term))[axis] != SUM:
-                    step = Step(axis, layout, with_placement(layout, axis, SUM))
+                    step = RouteStep(axis, layout, with_placement(layout, axis, SUM))
                     term = graph.create_node("call_function", ir.redistribute, (term,), name="mask")
                     ir.set_step(term, step, ir.value_of(term.all_input_nodes[0]))
                     ir.note(term, origin)

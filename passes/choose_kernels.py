@@ -16,7 +16,7 @@ from spmd_compiler import ir
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.kernels.kernel_set import KernelSet
 from spmd_compiler.local.memory_order import channels_last
-from spmd_compiler.sharding.placements import Cut, largest_shape
+from spmd_compiler.sharding.placements import RowPlacement, largest_shape
 from spmd_compiler.torch_private import tracing
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ def _keep_channels_last(graph: fx.Graph) -> None:
         if not (ir.is_tensor(node) and (ndim := ir.value_of(node).ndim) in (4, 5)):
             continue
         if step := ir.step_of(node):
-            if step.kind == "halo" and isinstance(step.before, Cut) and step.before.dim > 1:
+            if step.kind == "halo" and isinstance(step.before, RowPlacement) and step.before.dim > 1:
                 ir.set_wire_order(node, channels_last(ndim))
         elif (form := _kernels(node).channels_last_forms.get(node.target)) and ir.value_of(node).dtype == torch.float32:
             joins_branches = ir.is_backward(node) and len(node.users) > 1

@@ -16,7 +16,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Layout, Overlap, replicated, with_placement
-from spmd_compiler.sharding.routes import Step, find_route, route_cost
+from spmd_compiler.sharding.routes import RouteStep, find_route, route_cost
 from spmd_compiler.torch_private import schemas
 
 
@@ -27,7 +27,7 @@ def insert_collectives(program: ir.Program) -> None:
     for position, value in enumerate(program.outputs):
         departures[value].append(program.departure(position))
 
-    def add(step: Step, source: fx.Node, reason: fx.Node, before: fx.Node) -> fx.Node:
+    def add(step: RouteStep, source: fx.Node, reason: fx.Node, before: fx.Node) -> fx.Node:
         with graph.inserting_before(before):
             function = ir.halo_exchange if step.kind == "halo" else ir.redistribute
             node = graph.create_node("call_function", function, (source,), name=step.kind)
@@ -64,7 +64,7 @@ def insert_collectives(program: ir.Program) -> None:
         layout = tuple(REPLICATE if axis in idling else placement for axis, placement in enumerate(target))
         node = convert(value, layout, op, op)
         for axis in idling:
-            node = add(Step(axis, layout, layout := with_placement(layout, axis, SUM)), node, op, op)
+            node = add(RouteStep(axis, layout, layout := with_placement(layout, axis, SUM)), node, op, op)
         return node
 
     for node in list(graph.nodes):

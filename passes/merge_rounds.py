@@ -22,7 +22,7 @@ from spmd_compiler.cost import timing, topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.ir import rowwise
 from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, overflows_early
-from spmd_compiler.sharding.routes import MAX_PAIRWISE_RANKS, Step
+from spmd_compiler.sharding.routes import MAX_PAIRWISE_RANKS, RouteStep
 from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
@@ -34,7 +34,7 @@ def merge_rounds(program: ir.Program) -> None:
     _Rounds(program).run()
 
 
-def _step(message: fx.Node) -> Step:
+def _step(message: fx.Node) -> RouteStep:
     step = ir.step_of(message)
     assert step
     return step

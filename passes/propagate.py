@@ -25,7 +25,7 @@ from spmd_compiler.passes.propagate_weights import decide
 from spmd_compiler.rules.factors import Port, is_split
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.rules.strategies import Choice, Query
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims, edge_layout
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
@@ -204,7 +204,7 @@ class _Propagation:
         for source, layout in (arrivals | self.program.pins).items():
             if source.op != "placeholder":
                 continue
-            dims = [placement.dim if isinstance(placement, Shard) else WHOLE for placement in layout]
+            dims = [placement.dim if isinstance(placement, Shard) else NO_DIM for placement in layout]
             if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not ir.info(output).limits.whole:
                 return edge_layout(shape, dims, self.program.mesh)
         return self.whole

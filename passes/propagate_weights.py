@@ -17,7 +17,7 @@ from spmd_compiler import ir
 from spmd_compiler.rules.factors import is_split, numel
 from spmd_compiler.rules.registry import REGISTRY, Cost
 from spmd_compiler.rules.strategies import Choice, Query, StrategyCache
-from spmd_compiler.sharding.placements import Cut, Shard, replicated, split_dims
+from spmd_compiler.sharding.placements import RowPlacement, Shard, replicated, split_dims
 
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
@@ -54,4 +54,4 @@ def _leader(node: fx.Node, query: Query, stored: Sequence[int]) -> int | None:
 
 def _stays(query: Query, choice: Choice, operand: int) -> bool:
     pairs = zip(query.layouts[operand], choice.layouts[operand])
-    return all(isinstance(new, Cut) and new.dim == old.dim for old, new in pairs if isinstance(old, Shard))
+    return all(isinstance(new, RowPlacement) and new.dim == old.dim for old, new in pairs if isinstance(old, Shard))

@@ -16,7 +16,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.passes.propagate import propagate
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims, edge_layout
 
 MIN_ELEMENTS = 1 << 13  # of a parameter that is worth three messages of its own in each step
 
@@ -26,7 +26,7 @@ def shard_weights(program: ir.Program) -> None:
     for node, wanted in wanted_dims(program).items():
         shape = ir.type_of(node).shape
         dims = by_size(shape, program.mesh, wanted) if node in program.parameters else wanted
-        if node not in program.arrivals and set(dims) != {WHOLE}:
+        if node not in program.arrivals and set(dims) != {NO_DIM}:
             chosen[node] = ir.Edge(edge_layout(shape, dims, program.mesh))
     program.arrivals |= chosen
     for position, primal in program.gradients.items():
@@ -35,7 +35,7 @@ def shard_weights(program: ir.Program) -> None:
 
 
 def wanted_dims(program: ir.Program) -> dict[fx.Node, list[int]]:
-    """For each weight that may be split, the dimension that its readers slice on each mesh axis, or WHOLE."""
+    """For each weight that may be split, the dimension that its readers slice on each mesh axis, or NO_DIM."""
     free = {x for x in program.weights - program.written - program.tables.keys() if ir.is_tensor(x)}
     propagate(program, free_weights=free)
     return {node: edge_dims(ir.settled_layout_of(node)) for node in program.graph.nodes if node in free}
@@ -46,6 +46,6 @@ def by_size(shape: Sequence[int], mesh: Sequence[int], wanted: Sequence[int]) ->
     dims = list(wanted)
     for axis, ranks in enumerate(mesh):
         free = [dim for dim, size in enumerate(shape) if size > 1 and dim not in dims]
-        if dims[axis] == WHOLE and ranks > 1 and free and math.prod(shape) >= MIN_ELEMENTS:
+        if dims[axis] == NO_DIM and ranks > 1 and free and math.prod(shape) >= MIN_ELEMENTS:
             dims[axis] = min(free, key=lambda dim: round(math.ceil(shape[dim] / ranks) / shape[dim] * ranks, 1))
     return dims

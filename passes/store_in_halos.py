@@ -19,7 +19,7 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.sharding.placements import Halo
-from spmd_compiler.sharding.routes import Step
+from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.torch_private import autograd
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ def store_in_halos(program: ir.Program) -> None:
         message, shard = ir.info(halo).communication, halo.all_input_nodes[0]
         if not message or message.overlaps or not isinstance(message.step.after, Halo) or ir.is_backward(halo):
             continue
-        back = Step(message.step.axis, message.step.target, message.step.source)
+        back = RouteStep(message.step.axis, message.step.target, message.step.source)
         is_stored = any(user.target is aten.convolution.default for user in halo.users)
         is_checkpointed = any(autograd.checkpoint_of(each) is not None for each in (shard, halo))
         if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed or shard in aliased:

@@ -12,7 +12,16 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
-from spmd_compiler.sharding.placements import REPLICATE, SUM, Cut, Layout, Shard, describe, is_coherent, with_placement
+from spmd_compiler.sharding.placements import (
+    REPLICATE,
+    SUM,
+    Layout,
+    RowPlacement,
+    Shard,
+    describe,
+    is_coherent,
+    with_placement,
+)
 
 
 def verify(program: ir.Program) -> None:
@@ -88,7 +97,7 @@ def _layout_problems(shape: tuple[int, ...], layout: Layout, mesh: tuple[int, ..
     if len(layout) != len(mesh):
         yield f"it has {len(layout)} placements for {len(mesh)} mesh axes"
     for placement, ranks in zip(layout, mesh):
-        if not isinstance(placement, Cut):
+        if not isinstance(placement, RowPlacement):
             continue
         if not 0 <= placement.dim < len(shape):
             yield f"{placement} names no dimension of shape {shape}"

@@ -28,7 +28,7 @@ from spmd_compiler.runtime import agreement, comparisons, dtensors, process_grou
 from spmd_compiler.runtime.fingerprints import digest
 from spmd_compiler.runtime.meeting import Channel, require_same
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.sharding.chunk_layouts import WHOLE
+from spmd_compiler.sharding.chunk_layouts import NO_DIM
 from spmd_compiler.torch_private import dynamo, modules, pytree, tracing
 from spmd_compiler.torch_private.dtensor import allow_foreach
 
@@ -120,7 +120,7 @@ def _device_type(tensors: list[torch.Tensor]) -> str:
 
 
 def _changes(x: torch.Tensor, dims: list[int]) -> bool:
-    return isinstance(x, torch.nn.Parameter) or set(dims) != {WHOLE}
+    return isinstance(x, torch.nn.Parameter) or set(dims) != {NO_DIM}
 
 
 def _refuse_aliases(choice: weight_layouts.Choice) -> None:
@@ -147,7 +147,7 @@ def _agree(channel: Channel, shape: tuple[int, ...], choice: weight_layouts.Choi
     remedy = "Every rank must pass the same model, inputs and options."
     problem = "Ranks would shard their weights differently"
     channel.meet(header, lambda headers: require_same(headers, "plan", problem, remedy, show=False), options.timeout)
-    split = [x for x, dims in choice if set(dims) != {WHOLE} and not x.is_meta]
+    split = [x for x, dims in choice if set(dims) != {NO_DIM} and not x.is_meta]
     if split and not options.broadcast_weights:
         seen = [watched(at, f"the weight of shape {tuple(x.shape)}", x, is_weight=True) for at, x in enumerate(split)]
         comparisons.compare(seen, split, (), channel, options.timeout)

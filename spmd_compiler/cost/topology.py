@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.sharding.placements import Overlap, Shard, TensorType
-from spmd_compiler.sharding.routes import Step, exchange_of, gathers_pairwise, ring_passes, sent_bytes_by_rank
+from spmd_compiler.sharding.routes import RouteStep, exchange_of, gathers_pairwise, ring_passes, sent_bytes_by_rank
 
 BETWEEN_NEIGHBOURS = ("halo", "ring")
 # From NCCL's src/graph/paths.cc: the bytes a second that it expects of a channel, and the peers that can share one.
@@ -57,14 +57,14 @@ def price(kind: str, group: Group, machine: Machine) -> Price:
     return _priced(kind, group, machine, sent, _share_leaving(kind, group, machine), _share_of_peer(kind, group))
 
 
-def step_price(kind: str, tensor: TensorType, step: Step, mesh: tuple[int, ...], machine: Machine) -> Price:
+def step_price(kind: str, tensor: TensorType, step: RouteStep, mesh: tuple[int, ...], machine: Machine) -> Price:
     """Of a change of placement that travels as `kind`, with each rank's true bytes and peers."""
     group = Group.along(mesh, (step.axis,))
     return _step_price(kind, tensor, step, mesh, machine) if _crosses(group, machine) else price(kind, group, machine)
 
 
 @lru_cache(maxsize=1024)
-def _step_price(kind: str, tensor: TensorType, step: Step, mesh: tuple[int, ...], machine: Machine) -> Price:
+def _step_price(kind: str, tensor: TensorType, step: RouteStep, mesh: tuple[int, ...], machine: Machine) -> Price:
     group, sent = Group.along(mesh, (step.axis,)), sent_bytes_by_rank(tensor, step, mesh).ravel()
     if kind == "all_gather" and isinstance(step.before, Shard) and gathers_pairwise(step.before):
         kind = "all_to_all"
@@ -161,7 +161,7 @@ def _share_leaving(kind: str, group: Group, machine: Machine) -> np.ndarray:
     return 1.0 * _is_elsewhere(group, per_node, (places + 1) % group.size - places)
 
 
-def _shares_of_rows(step: Step, group: Group, machine: Machine) -> tuple[np.ndarray, float]:
+def _shares_of_rows(step: RouteStep, group: Group, machine: Machine) -> tuple[np.ndarray, float]:
     """`_share_leaving` and `_share_of_peer` for an exchange of rows, whose peers may lie anywhere on the axis."""
     exchange, per_node = exchange_of(step.before, step.after), machine.ranks_per_node
     assert exchange and per_node

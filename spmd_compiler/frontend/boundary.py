@@ -22,7 +22,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend import sequences
 from spmd_compiler.frontend.exports import Entry, Exports, is_plain_tensor
 from spmd_compiler.frontend.inputs import check_shard
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import modules, subclasses, tracing
 
@@ -220,7 +220,7 @@ def _same_type(one: torch.Tensor, other: torch.Tensor) -> bool:
 def longest_dims(shape: Sequence[int], count: int) -> list[int]:
     """With no graph to put a price on, the split goes where halos are smallest. Channels come last."""
     order = sorted(range(len(shape)), key=lambda dim: (dim == 1 and len(shape) > 3, -shape[dim], -dim))
-    return [*[dim for dim in order if shape[dim] > 1], *[WHOLE] * count][:count]
+    return [*[dim for dim in order if shape[dim] > 1], *[NO_DIM] * count][:count]
 
 
 @contextlib.contextmanager

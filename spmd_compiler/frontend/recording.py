@@ -16,7 +16,7 @@ from spmd_compiler.frontend import graphs
 from spmd_compiler.frontend.boundary import Boundary, longest_dims
 from spmd_compiler.frontend.capture import modules_used_by
 from spmd_compiler.frontend.inputs import check_shard
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, tracing
 
 
@@ -58,5 +58,5 @@ def _place(team: RecordingTeam, main: torch.Tensor, inputs: Sequence[torch.Tenso
     dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(team.mesh))
     for x in inputs:
         if x.ndim == main.ndim and x not in team.placed and not isinstance(x, Sharded):
-            own = [dim if x.shape[dim] == main.shape[dim] else WHOLE for dim in dims]
+            own = [dim if x.shape[dim] == main.shape[dim] else NO_DIM for dim in dims]
             team.placed[x] = edge_layout(x.shape, own, team.mesh)

@@ -13,7 +13,7 @@ from torch import fx
 from spmd_compiler.ir.records import OF_WEIGHTS, Communication, Decision, Placed, Ride, info, note
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import Layout, TensorType
-from spmd_compiler.sharding.routes import Step
+from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.torch_private import node_meta
 from spmd_compiler.torch_private.node_meta import set_value, value_of
 
@@ -33,7 +33,7 @@ def reduce_bucket(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     raise TypeError("A partitioned graph runs only after localize.")
 
 
-def step_of(node: fx.Node) -> Step | None:
+def step_of(node: fx.Node) -> RouteStep | None:
     communication = info(node).communication
     return communication.step if communication else None
 
@@ -43,7 +43,7 @@ def ride_of(node: fx.Node) -> Ride | None:
     return communication.ride if communication else None
 
 
-def set_step(node: fx.Node, step: Step, value: torch.Tensor) -> None:
+def set_step(node: fx.Node, step: RouteStep, value: torch.Tensor) -> None:
     set_value(node, value)
     note(node, Communication(step), Placed(step.target, step.target))
 

@@ -14,7 +14,7 @@ from torch import fx
 from spmd_compiler.rules.strategies import Choice, Query
 from spmd_compiler.sharding.placements import Layout
 from spmd_compiler.sharding.reach import Reaches
-from spmd_compiler.sharding.routes import Step
+from spmd_compiler.sharding.routes import RouteStep
 
 _KEY = "spmd"
 OF_WEIGHTS = "weights"  # the `user_op` of the messages that `mark_weight_messages` finds
@@ -74,7 +74,7 @@ class Ride:
 class Communication:
     """On every change of placement. Written by `insert_collectives` and `bucket_gradients`."""
 
-    step: Step
+    step: RouteStep
     wire_order: tuple[int, ...] | None = None  # of dimensions in memory; by `choose_kernels` or `arrange_convolutions`
     swaps: bool = False  # whether two ranks trade terms and both reduce them; by `choose_kernels`
     ride: Ride | None = None  # by `merge_rounds`

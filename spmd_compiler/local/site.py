@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.sharding.placements import Cut, Halo, Layout, Overlap, Partial, Rows, Shard, local_shape
+from spmd_compiler.sharding.placements import Halo, Layout, Overlap, Partial, RowPlacement, Rows, Shard, local_shape
 from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
@@ -31,7 +31,7 @@ class Tile:
 
     @property
     def cut_dims(self) -> list[int]:
-        return sorted({placement.dim for placement in self.layout if isinstance(placement, Cut)})
+        return sorted({placement.dim for placement in self.layout if isinstance(placement, RowPlacement)})
 
     @property
     def is_partial(self) -> bool:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import has_dimensions
-from spmd_compiler.sharding.chunk_layouts import WHOLE
+from spmd_compiler.sharding.chunk_layouts import NO_DIM
 from spmd_compiler.torch_private import node_meta, subclasses
 
 _KEY = "spmd_pin"
@@ -45,7 +45,7 @@ def find_pins(graph: fx.Graph) -> dict[fx.Node, tuple[Any, ...]]:
 
 
 def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:
-    """For each pinned value of the forward, the dimension that each mesh axis splits, or WHOLE."""
+    """For each pinned value of the forward, the dimension that each mesh axis splits, or NO_DIM."""
     pinned = {}
     for node, axes in find_pins(program.graph).items():
         if ir.is_tensor(node) and not ir.is_backward(node) and not ir.info(node).limits.replays:
@@ -62,4 +62,4 @@ def checked_dims(axes: tuple[Any, ...], shape: tuple[int, ...], mesh: tuple[int,
             f"pin(..., {axes}) at {line} does not suit the shape {shape} on the mesh {mesh}. For each mesh axis, give "
             "another dimension of the tensor, or None."
         )
-    return tuple(WHOLE if dim is None else dim % len(shape) for dim in axes)
+    return tuple(NO_DIM if dim is None else dim % len(shape) for dim in axes)

@@ -34,7 +34,7 @@ from spmd_compiler.planner.pins import find_pins, pinned_dims
 from spmd_compiler.planner.search import Search, Split
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 from spmd_compiler.sharding.placements import Layout, resting
 from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.torch_private import autograd, patches
@@ -107,7 +107,7 @@ class Planner:
             return False
 
         def peak(search: Search, from_weight: bool) -> int:
-            splits = [Split((PROBED_RANKS,), (dim,), (), True, from_weight) for dim in search.dims[:2] or [WHOLE]]
+            splits = [Split((PROBED_RANKS,), (dim,), (), True, from_weight) for dim in search.dims[:2] or [NO_DIM]]
             return min(peak_bytes(self.run(split, "bucket_gradients")) for split in splits)
 
         return peak(weight, True) < CLEARLY_LESS * peak(data, False)

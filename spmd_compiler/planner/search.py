@@ -23,7 +23,7 @@ from spmd_compiler.cost.whole_tensors import has_undivided_activation
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import MAX_AXES
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
 from spmd_compiler.sharding.placements import Halo, Shard
 from spmd_compiler.sharding.routes import exchange_of
 from spmd_compiler.torch_private import node_meta
@@ -88,7 +88,7 @@ class Search:
         for factors in factorizations(ranks, len(self.dims)):
             cuts = sorted((dim, factor) for dim, factor in zip(self.dims, factors) if factor > 1)
             if 0 < len(cuts) <= (axes or MAX_AXES):
-                cuts += [(WHOLE, 1)] * ((axes or 0) - len(cuts))
+                cuts += [(NO_DIM, 1)] * ((axes or 0) - len(cuts))
                 orders = dict.fromkeys(permutations(cuts)) if axes or self.machine.spans_nodes(ranks) else [(*cuts,)]
                 splits = [Split(tuple(size for _, size in order), tuple(dim for dim, _ in order)) for order in orders]
                 yield from splits if axes else [self._best_order(splits)]
@@ -103,9 +103,9 @@ class Search:
         if not active or not self.dims:
             return Split(mesh)
         candidates: dict[frozenset[tuple[int, int]], list[Split]] = {}
-        for chosen in permutations([*self.dims, *[WHOLE] * (len(active) - len(self.dims))], len(active)):
-            division = frozenset((dim, mesh[axis]) for axis, dim in zip(active, chosen) if dim != WHOLE)
-            split = Split(mesh, tuple(dict(zip(active, chosen)).get(axis, WHOLE) for axis in range(len(mesh))))
+        for chosen in permutations([*self.dims, *[NO_DIM] * (len(active) - len(self.dims))], len(active)):
+            division = frozenset((dim, mesh[axis]) for axis, dim in zip(active, chosen) if dim != NO_DIM)
+            split = Split(mesh, tuple(dict(zip(active, chosen)).get(axis, NO_DIM) for axis in range(len(mesh))))
             candidates.setdefault(division, []).append(split)
         splits = list(map(self._best_order, candidates.values()))
         best = min(splits if len(active) == 1 else self._shortlist(self._ranked(splits)), key=self._price)
@@ -148,7 +148,7 @@ class Search:
         return work
 
     def _estimate(self, split: Split) -> Price:
-        cuts = [(dim, ranks) for dim, ranks in zip(split.dims or (), split.mesh) if dim != WHOLE]
+        cuts = [(dim, ranks) for dim, ranks in zip(split.dims or (), split.mesh) if dim != NO_DIM]
         # Where all links are alike, the order of the axes must decide nothing.
         division = dict(cuts if self.machine.spans_nodes(math.prod(split.mesh)) else sorted(cuts))
         sizes = [division.get(dim, 1) for dim in self.dims]
@@ -217,7 +217,7 @@ def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:
         roomiest = sorted(
             (dim for dim in free if dim != 1), key=lambda dim: (math.ceil(shape[dim] / ranks) / shape[dim], dim)
         )
-        for dim in (*roomiest[:1], *(dim for dim in free if dim == 1), WHOLE):
+        for dim in (*roomiest[:1], *(dim for dim in free if dim == 1), NO_DIM):
             move = value.name, (*dims[:axis], dim, *dims[axis + 1 :])
             yield replace(split, moves=tuple((dict(split.moves) | dict([move])).items()))
 

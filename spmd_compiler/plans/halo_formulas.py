@@ -11,9 +11,9 @@ import sympy
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.rules.factors import Factor, Window
+from spmd_compiler.rules.factors import Factor, RowWindow
 from spmd_compiler.rules.strategies import hints_for
-from spmd_compiler.sharding.placements import Cut, Halo, Shard, TensorType
+from spmd_compiler.sharding.placements import Halo, RowPlacement, Shard, TensorType
 from spmd_compiler.sharding.routes import exchange_of
 
 FIRST, STOP = sympy.symbols("a b", integer=True)
@@ -45,7 +45,9 @@ def halo_sizes(program: ir.Program) -> Iterator[HaloSize]:
         line = _line(window, work) if window and work else None
         received = tuple(exchange.rows_received())
         cuts = tuple(
-            (axis, each.dim) for axis, each in enumerate(step.source) if isinstance(each, Cut) and axis != step.axis
+            (axis, each.dim)
+            for axis, each in enumerate(step.source)
+            if isinstance(each, RowPlacement) and axis != step.axis
         )
         ends = [[row for span in rows for row in (span[0], span[-1])] for rows in step.after.rows]
         yield HaloSize(
@@ -60,7 +62,7 @@ def halo_sizes(program: ir.Program) -> Iterator[HaloSize]:
         )
 
 
-def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, Window | None]:
+def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, RowWindow | None]:
     while ir.step_of(reader := next(iter(halo.users))):
         halo = reader
     if not ir.is_op(reader):
@@ -68,10 +70,10 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, Window | None]:
     query = ir.decision_of(reader).query
     port = query.ports[ir.operands_of(reader).index(halo)]
     roles = (hint.ports.get(port) for hint in hints_for(query) if isinstance(hint, Factor))
-    return reader, next((role for role in roles if isinstance(role, Window) and role.dim == dim), None)
+    return reader, next((role for role in roles if isinstance(role, RowWindow) and role.dim == dim), None)
 
 
-def _line(window: Window, work: tuple[int, ...]) -> tuple[int, int, int] | None:
+def _line(window: RowWindow, work: tuple[int, ...]) -> tuple[int, int, int] | None:
     """(slope, start, stop) if outputs [a, b) read rows [slope * a + start, slope * b + stop)."""
     spans = [(0, 1), (1, 2), *((a, b) for a, b in pairwise(work) if a < b)]
     reads = [window.rows(a, b) for a, b in spans]

@@ -15,7 +15,7 @@ from spmd_compiler.cost.whole_tensors import LISTED_SHARE
 from spmd_compiler.executors.dry_run import GraphRun, OpRun, RecordingTeam
 from spmd_compiler.plans.plan import Break, CacheFigures, MemorySample, Node, Plan, Segment
 from spmd_compiler.plans.summary import summarize
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
 
 Stretch = Sequence[OpRun]
 
@@ -43,11 +43,11 @@ def summarize_runs(team: RecordingTeam) -> Plan:
     footprints = [_footprint(segment, on_one_device=False) for segment in segments]
     programs = [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
     caches, seconds = {id(each.cache): each.cache for each in programs}, sum(part.compute_seconds for part in parts)
-    dims = edge_dims(team.input_layout) if team.input_layout else [WHOLE] * len(team.mesh)
+    dims = edge_dims(team.input_layout) if team.input_layout else [NO_DIM] * len(team.mesh)
     return Plan(
         mesh=team.mesh,
         input_shape=team.input_shape,
-        shard=tuple(None if dim == WHOLE else dim for dim in dims),
+        shard=tuple(None if dim == NO_DIM else dim for dim in dims),
         moves=tuple(move for part in parts for move in part.moves),
         machine=parts[0].machine,
         peak_bytes_per_rank=(peak := peak_in_turn(footprints)),

@@ -13,13 +13,13 @@ from spmd_compiler.cost.whole_tensors import LISTED_SHARE, find_whole
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
 from spmd_compiler.plans.plan import CacheFigures, Collective, MemorySample, Move, Node, Plan
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_dims
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
 from spmd_compiler.torch_private import node_meta
 
 
 def summarize(program: ir.Program) -> Plan:
     main, machine = program.main, program.machine
-    dims = edge_dims(program.pins.get(main) or program.arrival(main)) if main else [WHOLE] * len(program.mesh)
+    dims = edge_dims(program.pins.get(main) or program.arrival(main)) if main else [NO_DIM] * len(program.mesh)
     slowest, mean = timing.compute_seconds(program, machine)
     samples: list[MemorySample] = []
     backward = False
@@ -31,7 +31,7 @@ def summarize(program: ir.Program) -> Plan:
     return Plan(
         mesh=program.mesh,
         input_shape=ir.type_of(main).shape if main else (),
-        shard=tuple(None if dim == WHOLE else dim for dim in dims),
+        shard=tuple(None if dim == NO_DIM else dim for dim in dims),
         moves=tuple(
             Move(node.name, ir.source_line(node), tuple(map(str, layout)), not ir.info(node).limits.movable)
             for node, layout in program.pins.items()

@@ -21,10 +21,10 @@ from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import stand_ins
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 from spmd_compiler.torch_private import autograd, modules, subclasses, tracing
 
-Choice = list[tuple[torch.Tensor, list[int]]]  # each tensor with the dimension that each mesh axis splits, or WHOLE
+Choice = list[tuple[torch.Tensor, list[int]]]  # each tensor with the dimension that each mesh axis splits, or NO_DIM
 
 
 class _ProbingTeam(RecordingTeam):
@@ -41,9 +41,9 @@ class _ProbingTeam(RecordingTeam):
         """A split that is wanted of a parameter's view, as after a graph break, is one of the parameter."""
         if (base := self.parameter_behind(x)) is not None and base is not x:
             by_stride = {stride: dim for dim, stride in enumerate(base.stride()) if base.shape[dim] > 1}
-            x, dims = base, [WHOLE if dim == WHOLE else by_stride.get(x.stride(dim), WHOLE) for dim in dims]
+            x, dims = base, [NO_DIM if dim == NO_DIM else by_stride.get(x.stride(dim), NO_DIM) for dim in dims]
         earlier = self.chosen.get(id(x), [])
-        if len(earlier) != len(dims) or set(earlier) == {WHOLE}:
+        if len(earlier) != len(dims) or set(earlier) == {NO_DIM}:
             self.chosen[id(x)] = dims
 
     def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
@@ -77,7 +77,7 @@ def place_dtensors(team: RecordingTeam, stand_in_for: Mapping[int, torch.Tensor]
                 raise SpmdError(
                     f"A DTensor is placed {x.placements}, which does not suit mesh={team.mesh}. Pass its mesh."
                 )
-            dims = [each.dim % x.ndim if isinstance(each, Shard) else WHOLE for each in x.placements]
+            dims = [each.dim % x.ndim if isinstance(each, Shard) else NO_DIM for each in x.placements]
             team.placed[stand_in_for[id(x)]] = edge_layout(x.shape, dims, team.mesh)
 
 
@@ -101,7 +101,7 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     found = []
     for key, x in holdings.state.items():
         wanted = team.chosen.get(id(fakes[key]), [])
-        dims = wanted if len(wanted) == len(team.mesh) else [WHOLE] * len(team.mesh)
+        dims = wanted if len(wanted) == len(team.mesh) else [NO_DIM] * len(team.mesh)
         if not isinstance(x, DTensor):
             found.append((x, by_size(x.shape, team.mesh, dims) if isinstance(x, torch.nn.Parameter) else dims))
     return team.mesh, found
@@ -117,7 +117,7 @@ def wrap(team: RecordingTeam, model: Callable[..., Any], options: Options) -> Ca
             team.mesh, choice = choose(model, args, options)
             team.options, is_due = dataclasses.replace(team.options, mesh=team.mesh, only_counts_ranks=False), False
             for x, dims in choice:
-                if set(dims) != {WHOLE}:
+                if set(dims) != {NO_DIM}:
                     team.placed[x] = edge_layout(x.shape, dims, team.mesh)
         return run(*args)
 

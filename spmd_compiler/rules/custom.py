@@ -12,7 +12,7 @@ import torch
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.site import Site, Tile
-from spmd_compiler.rules.factors import Factor, Hint, Port, Role, Window
+from spmd_compiler.rules.factors import Factor, Hint, Port, Role, RowWindow
 from spmd_compiler.rules.registry import REGISTRY, Rule
 from spmd_compiler.sharding.placements import SUM, Rows
 from spmd_compiler.torch_private import pytree, schemas
@@ -136,13 +136,13 @@ def _letter_sizes(op: object, signature: str, words: list[str], ports: list[Port
     return sizes
 
 
-def _window(dim: int, size: int, before: int, after: int, wraps: bool) -> Window:
+def _window(dim: int, size: int, before: int, after: int, wraps: bool) -> RowWindow:
     def rows(start: int, stop: int) -> Rows:
         start, stop = start - before, stop + after
         laps = range(start // size, -(-stop // size)) if wraps else [0]
         return tuple(range(max(start - lap * size, 0), min(stop - lap * size, size)) for lap in laps)
 
-    return Window(dim, rows)
+    return RowWindow(dim, rows)
 
 
 def _crop(value: torch.Tensor, tile: Tile, word: str, letter: str, before: int, wraps: bool) -> torch.Tensor:

@@ -14,11 +14,11 @@ from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
     Bounds,
-    Cut,
     Halo,
     Overlap,
     Partial,
     Placement,
+    RowPlacement,
     Rows,
     Shard,
     even_bounds,
@@ -39,7 +39,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Part:
+class SubDim:
     """The factor is the middle of a dimension of size outer x extent x inner."""
 
     dim: int
@@ -48,7 +48,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Window:
+class RowWindow:
     """Work items [a, b) touch `rows(a, b)` of `dim`: an operand's rows are read, a result's are added into."""
 
     dim: int
@@ -63,7 +63,7 @@ class Scattered:
     dim: int
 
 
-Role = int | Part | Window | Partial | Scattered
+Role = int | SubDim | RowWindow | Partial | Scattered
 
 
 @dataclass(frozen=True)
@@ -111,14 +111,14 @@ class Factor:
         ports = {port: role for port, role in self.roles.items() if isinstance(port, Port)}
         for port, role in ports.items():
             if isinstance(role, int):
-                ports[port] = Part(role % port.ndim)
+                ports[port] = SubDim(role % port.ndim)
             elif not isinstance(role, Partial) and role.dim < 0:
                 ports[port] = replace(role, dim=role.dim % port.ndim)
         object.__setattr__(self, "ports", ports)
 
     @property
     def extent(self) -> int:
-        port, part = next((port, role) for port, role in self.ports.items() if isinstance(role, Part))
+        port, part = next((port, role) for port, role in self.ports.items() if isinstance(role, SubDim))
         return port.shape[part.dim] // max(part.outer * part.inner, 1)
 
     @property
@@ -128,10 +128,10 @@ class Factor:
     def follow(self, port: Port, shard: Shard) -> Shard | None:
         """The division of the factor that suits `port` being placed as `shard`. Its `dim` means nothing."""
         role, ranks = self.ports.get(port), len(shard.bounds) - 1
-        if not isinstance(role, Part | Window) or role.dim != shard.dim or self.leader not in (None, port):
+        if not isinstance(role, SubDim | RowWindow) or role.dim != shard.dim or self.leader not in (None, port):
             return None
         even = Shard(0, even_bounds(self.extent, ranks))
-        if isinstance(role, Window):
+        if isinstance(role, RowWindow):
             if shard.repeats > 1:
                 return even
             if self.suggest:
@@ -140,7 +140,7 @@ class Factor:
         period, rest = divmod(shard.period, role.inner)
         if rest or self.extent % period or period == 1 < self.extent + role.inner + role.outer - 2:
             return None
-        if period < self.extent and any(isinstance(other, Window) for other in self.ports.values()):
+        if period < self.extent and any(isinstance(other, RowWindow) for other in self.ports.values()):
             return even
         return Shard(0, tuple((bound + role.inner // 2) // role.inner for bound in shard.bounds), self.extent // period)
 
@@ -155,7 +155,7 @@ class Factor:
             role = self.ports.get(port)
             if role is None:
                 raise PlanError(f"A rule's factor gives no role to result {port.index - operands}.")
-            if isinstance(role, Scattered | Window):
+            if isinstance(role, Scattered | RowWindow):
                 dim, size = role.dim, port.shape[role.dim]
                 fitting = (shard.bounds for shard in near if (shard.dim, shard.period) == (dim, size))
                 settled[port.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
@@ -195,9 +195,9 @@ Hint = Factor | Linear | Diverges | Ring | Lines
 
 
 def _place(port: Port, role: Role | None, work: Shard, is_result: bool) -> Placement:
-    if isinstance(role, Part):
+    if isinstance(role, SubDim):
         return Shard(role.dim, tuple(bound * role.inner for bound in work.bounds), work.repeats * role.outer)
-    if isinstance(role, Window):
+    if isinstance(role, RowWindow):
         rows = tuple(tuple(filter(None, role.rows(a, b))) if a < b else () for a, b in pairwise(work.bounds))
         if bounds := _tiling(rows, port.shape[role.dim]):
             return Shard(role.dim, bounds)
@@ -249,7 +249,7 @@ def einsum(equation: str, ports: Sequence[Port | None], summed: str = "") -> lis
 
 def is_split(placement: Placement) -> bool:
     """Whether ranks hold real parts. A dimension of size 1 has a single owner, whose copy is all there is."""
-    return isinstance(placement, Cut) and not (isinstance(placement, Shard) and placement.period <= 1)
+    return isinstance(placement, RowPlacement) and not (isinstance(placement, Shard) and placement.period <= 1)
 
 
 def numel(port: Port) -> int:

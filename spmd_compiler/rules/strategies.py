@@ -15,10 +15,10 @@ from spmd_compiler.rules.factors import (
     Hint,
     Linear,
     Lines,
-    Part,
     Port,
     Ring,
     Strategy,
+    SubDim,
     Tour,
     is_split,
     numel,
@@ -28,12 +28,12 @@ from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
     Bounds,
-    Cut,
     Halo,
     Layout,
     Overlap,
     Partial,
     Placement,
+    RowPlacement,
     Shard,
     TensorType,
     even_bounds,
@@ -259,7 +259,7 @@ def _detours(
     source = max((query.ports[index] for index in split), key=numel)
     home = placements[source.index]
     assert isinstance(home, Shard)
-    usable = [factor for factor in factors if isinstance(factor.ports.get(source), Part) and factor.extent > 1]
+    usable = [factor for factor in factors if isinstance(factor.ports.get(source), SubDim) and factor.extent > 1]
     elsewhere = [factor for factor in usable if factor.ports[source].dim != home.dim]  # type: ignore[union-attr]
     # Failing that, the same dimension may do if it is cut otherwise.
     usable = elsewhere or [factor for factor in usable if not factor.follow(source, home)]
@@ -268,7 +268,7 @@ def _detours(
         strategy = factor.divide(Shard(0, even_bounds(factor.extent, ranks)), query.ports, query.operands)
         settled = list(strategy.settled)
         for port in query.ports[query.operands :]:
-            if port.ndim == source.ndim and isinstance(settled[port.index], Cut) and port.shape[home.dim] > 1:
+            if port.ndim == source.ndim and isinstance(settled[port.index], RowPlacement) and port.shape[home.dim] > 1:
                 same = port.shape[home.dim] == source.shape[home.dim]
                 settled[port.index] = home if same else Shard(home.dim, even_bounds(port.shape[home.dim], ranks))
         there_and_back.append(_Candidate(replace(strategy, settled=tuple(settled)), detour=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from spmd_compiler.rules.factors import Factor, Lines, Part, Port, Ring, Strategy, Tour, Window, is_split, numel
+from spmd_compiler.rules.factors import Factor, Lines, Port, Ring, RowWindow, Strategy, SubDim, Tour, is_split, numel
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     Halo,
@@ -72,7 +72,7 @@ def small_ports(hints: Sequence[object], ports: Sequence[Port], ranks: int) -> l
     masks = [
         port
         for port in ports
-        if all(isinstance(f.ports.get(port), Part) for f in (rings[0].staying, rings[0].visiting))
+        if all(isinstance(f.ports.get(port), SubDim) for f in (rings[0].staying, rings[0].visiting))
     ]
     largest = max(numel(port) for port in ports if port not in masks)
     return [port for port in ports if 2 * numel(port) * ranks <= largest]
@@ -111,16 +111,16 @@ def splits_worth_having(
     split = {port: held.dim for port, held in zip(ports, strategy.placements) if isinstance(held, Shard)}
 
     def is_in_use(factor: Factor) -> bool:
-        return any(isinstance(role, Part) and split.get(port) == role.dim for port, role in factor.ports.items())
+        return any(isinstance(role, SubDim) and split.get(port) == role.dim for port, role in factor.ports.items())
 
     factors = [hint for hint in hints if isinstance(hint, Factor) and is_in_use(hint)]
     even = {id(each): Shard(0, even_bounds(each.extent, ranks)) for each in factors}
     near = [each for each in factors if is_near(each.divide(even[id(each)], ports, operands), ports, small)]
-    roles: list[tuple[Port, Window | Part]] = [
-        (port, role) for each in near for port, role in each.ports.items() if isinstance(role, Window)
+    roles: list[tuple[Port, RowWindow | SubDim]] = [
+        (port, role) for each in near for port, role in each.ports.items() if isinstance(role, RowWindow)
     ]
     visits = (hint.visiting.ports.items() for hint in hints if isinstance(hint, Ring) and is_in_use(hint.staying))
-    parts = [(port, role) for each in visits for port, role in each if isinstance(role, Part)]
+    parts = [(port, role) for each in visits for port, role in each if isinstance(role, SubDim)]
     roles += sorted(parts, key=lambda pair: -pair[0].shape[pair[1].dim])
     for port, role in roles:
         is_whole = port.index < operands and strategy.placements[port.index] == REPLICATE

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.sharding.chunk_layouts import WHOLE
+from spmd_compiler.sharding.chunk_layouts import NO_DIM
 from spmd_compiler.sharding.placements import chunk_bounds
 from spmd_compiler.torch_private import distributed, subclasses
 from spmd_compiler.torch_private.modules import tensor_tables
@@ -29,7 +29,7 @@ def split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> 
         if type(placement) is Shard and -ndim <= placement.dim < ndim and placement.dim % ndim not in dims:
             dims.append(placement.dim % ndim)
         elif isinstance(placement, Replicate):
-            dims.append(WHOLE)
+            dims.append(NO_DIM)
         else:
             raise SpmdError(
                 f"The placements {tuple(placements)} are not supported for a tensor with {ndim} dimensions. Give each "
@@ -58,7 +58,7 @@ def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Pl
         )
     slices = [slice(0, size) for size in shape]
     for dim, ranks, rank in zip(split_dims(len(shape), mesh, placements), mesh.shape, coordinate):
-        if dim != WHOLE:
+        if dim != NO_DIM:
             slices[dim] = slice(*chunk_bounds(shape[dim], ranks)[rank : rank + 2])
     return tuple(slices)
 
@@ -104,7 +104,7 @@ def split_dims_of(tensor: DTensor) -> tuple[int, ...]:
 
 
 def placements_of(dims: Sequence[int]) -> list[Placement]:
-    return [Replicate() if dim == WHOLE else Shard(dim) for dim in dims]
+    return [Replicate() if dim == NO_DIM else Shard(dim) for dim in dims]
 
 
 def put_together(

@@ -1,6 +1,6 @@
 """Layouts at a graph's edge, where tensors are cut as `torch.chunk` and DTensor cut them.
 
-`dims` name, for each mesh axis, the dimension that it splits, or WHOLE.
+`dims` name, for each mesh axis, the dimension that it splits, or NO_DIM.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Shard, chunk_bounds
 
-WHOLE = -1
+NO_DIM = -1
 
 
 def edge_layout(shape: Sequence[int], dims: Sequence[int], mesh: Sequence[int]) -> Layout:
     return tuple(
-        REPLICATE if dim == WHOLE or ranks == 1 else Shard(dim, chunk_bounds(shape[dim], ranks))
+        REPLICATE if dim == NO_DIM or ranks == 1 else Shard(dim, chunk_bounds(shape[dim], ranks))
         for dim, ranks in zip(dims, mesh)
     )
 
@@ -23,9 +23,9 @@ def edge_dims(layout: Layout) -> list[int]:
     """The nearest that a DTensor can get to `layout`. It cannot split two factors of one dimension."""
     dims: list[int] = []
     for placement in layout:
-        dims.append(placement.dim if isinstance(placement, Shard) and placement.dim not in dims else WHOLE)
+        dims.append(placement.dim if isinstance(placement, Shard) and placement.dim not in dims else NO_DIM)
     return dims
 
 
 def split_axes(dims: Sequence[int]) -> tuple[int, ...]:
-    return tuple(axis for axis, dim in enumerate(dims) if dim != WHOLE)
+    return tuple(axis for axis, dim in enumerate(dims) if dim != NO_DIM)

@@ -94,8 +94,8 @@ class Overlap:
         return f"Overlap({self.dim})"
 
 
-Cut = Shard | Halo | Overlap
-Placement = Replicate | Partial | Cut
+RowPlacement = Shard | Halo | Overlap
+Placement = Replicate | Partial | RowPlacement
 Layout = tuple[Placement, ...]
 
 REPLICATE = Replicate()
@@ -158,7 +158,7 @@ def largest_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
     """The local shape on the rank that holds most."""
 
     def fullest(placement: Placement) -> int:
-        if not isinstance(placement, Cut):
+        if not isinstance(placement, RowPlacement):
             return 0
         sizes = placement.sizes if isinstance(placement, Shard) else tuple(map(row_count, placement.rows))
         return sizes.index(max(sizes))
@@ -171,7 +171,7 @@ def is_coherent(layout: Layout) -> bool:
     for one, other in combinations(layout, 2):
         if isinstance(one, Partial) and isinstance(other, Partial) and one.op != other.op:
             return False
-        if isinstance(one, Cut) and isinstance(other, Cut) and one.dim == other.dim:
+        if isinstance(one, RowPlacement) and isinstance(other, RowPlacement) and one.dim == other.dim:
             if not (isinstance(one, Shard) and isinstance(other, Shard)):
                 return False
             coarse, fine = (one, other) if one.period > other.period else (other, one)

@@ -16,13 +16,13 @@ from spmd_compiler.sharding.exchange import Exchange, plan_exchange
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
-    Cut,
     Halo,
     Layout,
     Overlap,
     Partial,
     Placement,
     Replicate,
+    RowPlacement,
     Shard,
     TensorType,
     describe,
@@ -45,7 +45,7 @@ MESSAGE_BYTES = 4096  # a collective's latency, as the bytes that could have bee
 
 
 @dataclass(frozen=True)
-class Step:
+class RouteStep:
     """A change of placement on one mesh axis."""
 
     axis: int
@@ -117,10 +117,10 @@ def communicates(before: Placement, after: Placement) -> bool:
     return any(exchange.rows_received()) if exchange else step_kind(before, after) not in LOCAL_KINDS
 
 
-def _sent_shares(tensor: TensorType, step: Step, ranks: int) -> list[float]:
+def _sent_shares(tensor: TensorType, step: RouteStep, ranks: int) -> list[float]:
     """What each rank of the step's axis hands over for the others, as a share of what they hold together."""
     before, after = step.before, step.after
-    if (exchange := exchange_of(before, after)) and isinstance(before, Cut):
+    if (exchange := exchange_of(before, after)) and isinstance(before, RowPlacement):
         period = before.period if isinstance(before, Shard) else tensor.shape[before.dim]
         rows = exchange.rows_received() if isinstance(before, Overlap) else exchange.rows_sent()
         return [count / max(period, 1) for count in rows]
@@ -138,7 +138,7 @@ def _sent_shares(tensor: TensorType, step: Step, ranks: int) -> list[float]:
     return [ranks - 1 if step.kind == "all_gather" else 1 + has_nan_flags] * ranks
 
 
-def step_bytes(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> int:
+def step_bytes(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> int:
     """The bytes that the busiest rank hands to the step's collective for other ranks."""
     if not step.communicates:
         return 0
@@ -148,7 +148,7 @@ def step_bytes(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> int:
     )
 
 
-def sent_bytes_by_rank(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> np.ndarray:
+def sent_bytes_by_rank(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> np.ndarray:
     """The same for each rank, in an array of the mesh's shape."""
 
     def shares(axis: int, placement: Placement) -> list[float]:
@@ -181,12 +181,14 @@ def ring_passes(kind: str | None, ranks: int) -> float:
 
 def _waypoints(tensor: TensorType, source: Placement, target: Placement, ranks: int) -> list[Placement]:
     ends = [source, target]
-    shards = [Shard(end.dim, even_bounds(tensor.shape[end.dim], ranks)) for end in ends if isinstance(end, Cut)]
+    shards = [
+        Shard(end.dim, even_bounds(tensor.shape[end.dim], ranks)) for end in ends if isinstance(end, RowPlacement)
+    ]
     detours = [SUM] if isinstance(source, Overlap) else []
     return list(dict.fromkeys([*ends, REPLICATE, *([] if step_kind(source, target) else shards + detours)]))
 
 
-def _is_sound(step: Step) -> bool:
+def _is_sound(step: RouteStep) -> bool:
     """Padding that is not zero would be counted once per term of a sum that is still pending."""
     pending = any(isinstance(placement, Partial | Overlap) for placement in step.target)
     padded = isinstance(step.after, Halo) and step.after.fill != 0
@@ -194,7 +196,7 @@ def _is_sound(step: Step) -> bool:
 
 
 @lru_cache(maxsize=16384)
-def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[int, ...]) -> tuple[Step, ...]:
+def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[int, ...]) -> tuple[RouteStep, ...]:
     if source == target:
         return ()
     # Only when nothing else works does an axis move aside that stays as it is, or that a halo exchange serves.
@@ -210,7 +212,7 @@ def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[i
         for layout in list(graph):
             for axis, placements in enumerate(stops):
                 for placement in placements:
-                    step = Step(axis, layout, with_placement(layout, axis, placement))
+                    step = RouteStep(axis, layout, with_placement(layout, axis, placement))
                     if placement != layout[axis] and step.target in graph and _is_sound(step):
                         graph.add_edge(layout, step.target, step=step, weight=_step_cost(tensor, step, mesh))
         if source in graph and target in graph and networkx.has_path(graph, source, target):
@@ -218,7 +220,7 @@ def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[i
     raise PlanError(f"No route from [{describe(source)}] to [{describe(target)}] for shape {tensor.shape}.")
 
 
-def _step_cost(tensor: TensorType, step: Step, mesh: tuple[int, ...]) -> float:
+def _step_cost(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> float:
     # The last term breaks ties towards small intermediate tensors.
     held = math.prod(largest_shape(tensor.shape, step.target)) / max(math.prod(tensor.shape), 1)
     passes = ring_passes(step.kind, mesh[step.axis])

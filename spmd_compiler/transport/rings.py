@@ -9,7 +9,7 @@ import torch
 
 from spmd_compiler.local import rows
 from spmd_compiler.sharding.placements import Shard, even_bounds
-from spmd_compiler.sharding.routes import Step
+from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.trades import Collective
 from spmd_compiler.transport.transfers import Transfer
@@ -70,7 +70,7 @@ def on_whole_lines(
 
     def transposed(matrix: Tensor, shard: Shard, forward: bool) -> Tensor:
         ends = [(Shard(1, shard.bounds, shard.repeats),), (by_line,)]
-        step, size = Step(0, *(ends if forward else ends[::-1])), (count, shard.period * shard.repeats)
+        step, size = RouteStep(0, *(ends if forward else ends[::-1])), (count, shard.period * shard.repeats)
         return Transfer(step, (rank,), ranks, size, (0, 1), collective).run(matrix)
 
     lines = transposed(x.movedim(dim, -1).reshape(count, x.shape[dim]), shards[0], forward=True)

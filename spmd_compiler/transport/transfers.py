@@ -15,17 +15,17 @@ from spmd_compiler.sharding.exchange import plan_exchange
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
-    Cut,
     Halo,
     Overlap,
     Partial,
     Placement,
     Replicate,
+    RowPlacement,
     Shard,
     local_view,
     with_placement,
 )
-from spmd_compiler.sharding.routes import MERGED_BY_ALL, SENDABLE, Step, exchange_of, gathers_pairwise
+from spmd_compiler.sharding.routes import MERGED_BY_ALL, SENDABLE, RouteStep, exchange_of, gathers_pairwise
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.halos import Window
 from spmd_compiler.transport.trades import ByPeer, Collective, Parcel, Trade
@@ -92,7 +92,7 @@ def merge_moments(parts: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Transfer:
-    step: Step
+    step: RouteStep
     coordinate: tuple[int, ...]
     ranks: int
     size: tuple[int, ...]  # the global shape
@@ -110,7 +110,7 @@ class Transfer:
         """Of a halo exchange, or of its adjoint."""
         before, after = self._local(self.step.before), self._local(self.step.after)
         exchange = exchange_of(before, after)
-        assert exchange and isinstance(before, Cut)
+        assert exchange and isinstance(before, RowPlacement)
         return Window(exchange, self.rank, before.dim, self.order)
 
     def trade(self, x: torch.Tensor) -> Trade:

@@ -21,7 +21,7 @@ from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.plans.report import render_json
 from spmd_compiler.plans.summary import summarize
 from spmd_compiler.sharding.placements import REPLICATE, Halo, Overlap, Shard, TensorType, even_bounds
-from spmd_compiler.sharding.routes import Step, exchange_of, step_bytes
+from spmd_compiler.sharding.routes import RouteStep, exchange_of, step_bytes
 
 PAIRS = {"preset": "cpu", "ranks_per_node": 2, "network_bandwidth": 1e6}
 CLUSTER = PRESETS["a100-cluster"]
@@ -65,7 +65,7 @@ def test_an_exchange_loads_the_nodes_as_its_messages_do_one_by_one(mesh, axis, p
     shard, rows = Shard(0, even_bounds(24, mesh[axis])), TensorType((24,), torch.uint8)
     reads = tuple((range(shard.bounds[at] - 5, shard.bounds[at + 1] + 1), range(1)) for at in range(mesh[axis]))
     for ends in ((shard, Halo(0, reads)), (Overlap(0, reads), shard)):
-        step = Step(axis, *(tuple(end if at == axis else REPLICATE for at in range(len(mesh))) for end in ends))
+        step = RouteStep(axis, *(tuple(end if at == axis else REPLICATE for at in range(len(mesh))) for end in ends))
         expected = np.zeros(-(-ranks.size // per_node))
         for line in np.moveaxis(ranks, axis, -1).reshape(-1, mesh[axis]) // per_node:
             for owner, reader in np.argwhere(line[:, None] != line):

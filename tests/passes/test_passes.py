@@ -20,7 +20,7 @@ from spmd_compiler.passes.start_early import start_early
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner import pipeline
 from spmd_compiler.plans.summary import summarize
-from spmd_compiler.sharding.placements import REPLICATE, SUM, Cut, Shard
+from spmd_compiler.sharding.placements import REPLICATE, SUM, RowPlacement, Shard
 from spmd_compiler.transport import collectives
 
 
@@ -48,7 +48,7 @@ def after(*passes):
 
 
 def show(placement):
-    if not isinstance(placement, Cut):
+    if not isinstance(placement, RowPlacement):
         return str(placement)
     cuts = (
         placement.bounds if isinstance(placement, Shard) else [(rows[0].start, rows[0].stop) for rows in placement.rows]

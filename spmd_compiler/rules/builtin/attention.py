@@ -15,7 +15,7 @@ from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, addi
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.local.running_totals import running_softmax
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, Window, broadcast_roles
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, RowWindow, broadcast_roles
 from spmd_compiler.rules.known import reach_of_mask
 from spmd_compiler.rules.registry import Cost, Family, local, merge, reach
 from spmd_compiler.sharding.placements import SUM
@@ -157,7 +157,7 @@ def attention_rule(
     keys: dict[Port | None, Role] = dict.fromkeys([key, value, *of_keys], tokens)
     yield (by_query := Factor({**queries, **dict.fromkeys(of_keys, SUM)}, may_gather=False))
     for _, seen in reaches:
-        yield Factor({**queries, **dict.fromkeys(keys, Window(tokens, seen.rows))})
+        yield Factor({**queries, **dict.fromkeys(keys, RowWindow(tokens, seen.rows))})
     if mask and mask.ndim and mask.shape[-1] == key.shape[-2] > 1:
         keys[mask] = -1
     by_key = Factor({**dict.fromkeys(out, SUM), **keys})

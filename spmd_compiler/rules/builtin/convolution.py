@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.windows import sliding, with_skipped_rows, zero_where_cut
-from spmd_compiler.rules.factors import Factor, Hint, Part, Port, Role, Scattered, Window, untouched
+from spmd_compiler.rules.factors import Factor, Hint, Port, Role, RowWindow, Scattered, SubDim, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
 
@@ -23,7 +23,7 @@ Tensor = torch.Tensor
 
 def _spatial_roles(
     x: Port, weight: Port, stride: Ints, padding: Ints, dilation: Ints, transposed: bool
-) -> Iterator[tuple[int | Window, int | Window]]:
+) -> Iterator[tuple[int | RowWindow, int | RowWindow]]:
     """For each spatial dimension, its role in the input and in the output. Transposing swaps the two."""
     geometry = zip(weight.shape[2:], *(per_dim(values, weight.ndim - 2) for values in (stride, padding, dilation)))
     for dim, numbers in enumerate(geometry, 2):
@@ -34,7 +34,7 @@ def _spatial_roles(
 
 
 def _by_group(groups: int, dims: dict[Port | None, int]) -> Factor:
-    return Factor({port: Part(dim, inner=port.shape[dim] // groups) for port, dim in dims.items() if port})
+    return Factor({port: SubDim(dim, inner=port.shape[dim] // groups) for port, dim in dims.items() if port})
 
 
 @CONVOLUTION.rule(aten.convolution)

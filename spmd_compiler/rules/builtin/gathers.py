@@ -11,7 +11,7 @@ from spmd_compiler.local import rows
 from spmd_compiler.local.indices import localized
 from spmd_compiler.local.site import Site, identity_of
 from spmd_compiler.rules.builtin.indexing import INDEXING, can_travel, unless_gathering
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Window, untouched
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, RowWindow, untouched
 from spmd_compiler.rules.known import reach_of_index
 from spmd_compiler.rules.registry import local, reach
 from spmd_compiler.sharding.placements import SUM
@@ -45,7 +45,7 @@ def gather(x: Port, index: Port, out: Port, dim: int, reaches: Reaches) -> Itera
         yield (by_index := unless_gathering({index: dim, out: dim}))
         yield (by_owner := unless_gathering({x: dim, out: SUM}))
         if can_travel(x):
-            yield from (Factor({index: dim, out: dim, x: Window(dim, near.rows)}) for _, near in reaches)
+            yield from (Factor({index: dim, out: dim, x: RowWindow(dim, near.rows)}) for _, near in reaches)
             yield Ring(by_index, by_owner)
 
 
@@ -75,7 +75,7 @@ def scatter(
     yield (by_owner := unless_gathering({x: dim, out: dim}))
     if can_travel(x) and (src is None or src.shape[dim] == index.shape[dim]):
         for _, near in reaches:
-            yield Factor({x: dim, out: dim, **dict.fromkeys([index, src], Window(dim, near.work))})
+            yield Factor({x: dim, out: dim, **dict.fromkeys([index, src], RowWindow(dim, near.work))})
         if include_self and reduce != "mean":
             yield Ring(by_owner, Factor({index: dim, src: dim, out: SUM}), updated=x)
 

@@ -11,7 +11,7 @@ import torch
 from spmd_compiler.local.sampling import BICUBIC, REFLECTION, sample, to_pixels
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.indexing import INDEXING, Roles, unless_gathering
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Window
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, RowWindow
 from spmd_compiler.rules.known import in_blocks, reach_between
 from spmd_compiler.rules.registry import local, reach
 from spmd_compiler.sharding.placements import SUM
@@ -53,7 +53,7 @@ def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reache
         yield (by_owner := unless_gathering({**dict.fromkeys(of_rows, source), last: SUM}))
         for dim, roles in enumerate(of_points, 2):
             if near := dict(reaches).get((dim, source)):
-                yield Factor(roles | dict.fromkeys(of_rows, Window(source, near.rows)))
+                yield Factor(roles | dict.fromkeys(of_rows, RowWindow(source, near.rows)))
             yield from [Ring(by_point[dim - 2], by_owner)] * (by_point[dim - 2].extent > 1)
 
 

@@ -17,7 +17,7 @@ from spmd_compiler.local import rows, storage_types
 from spmd_compiler.local.indices import localized
 from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.rules.builtin.reductions import widen
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, Window, broadcast_roles, untouched
+from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, RowWindow, broadcast_roles, untouched
 from spmd_compiler.rules.known import reach_of_index
 from spmd_compiler.rules.registry import Cost, Family, local, reach
 from spmd_compiler.sharding.placements import SUM
@@ -83,7 +83,7 @@ def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) 
         yield (by_result := unless_gathering({out: dim, **(of_indices if kept is None else {x: kept})}))
         for source in indexed if kept is None else ():
             if near := _near(reaches, indices, source, of_indices):
-                yield unless_gathering({out: dim, **of_indices, x: Window(source, near.rows)})
+                yield unless_gathering({out: dim, **of_indices, x: RowWindow(source, near.rows)})
             yield from [Ring(by_result, owners[source])] * (out.shape[dim] > 1)
     yield from owners.values()
 
@@ -127,7 +127,7 @@ def index_put(
             yield unless_gathering({**of_indices, **of_values, x: SUM, out: SUM})
         for source in indexed:
             if near := _near(reaches, indices, source, of_indices):
-                windows = {port: Window(at, near.work) for port, at in (of_indices | of_values).items()}  # type: ignore[arg-type]
+                windows = {port: RowWindow(at, near.work) for port, at in (of_indices | of_values).items()}  # type: ignore[arg-type]
                 yield unless_gathering({x: source, out: source, **windows})
             yield Ring(owners[source], Factor({**of_indices, **of_values, out: SUM}), updated=x)
     yield from owners.values()

@@ -15,7 +15,7 @@ import torch
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, Window, untouched
+from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, RowWindow, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.exchange import slice_rows
 from spmd_compiler.sharding.placements import Bounds, Rows, Shard, even_bounds, row_count
@@ -79,7 +79,7 @@ def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
 
 
 def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iterator[Hint]:
-    window = Window(dim, partial(slice_rows, spans), fill)
+    window = RowWindow(dim, partial(slice_rows, spans), fill)
     yield Factor({x: window, out: dim}, suggest=partial(_bounds_in_place, spans))
     yield from untouched([x, out], x.ndim, [dim])
     if fill == 0 and row_count(spans) <= x.shape[dim]:
@@ -99,7 +99,7 @@ def read_local_rows(site: Site) -> torch.Tensor:
 
 @MOVEMENT.rule(write_rows)
 def write_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int]) -> Iterator[Hint]:
-    yield Factor({x: dim, out: Window(dim, partial(slice_rows, _decode(spans)))})
+    yield Factor({x: dim, out: RowWindow(dim, partial(slice_rows, _decode(spans)))})
     yield from untouched([x, out], x.ndim, [dim])
 
 
@@ -150,7 +150,7 @@ def slice_scatter(x: Port, src: Port, out: Port, dim: int, start: int | None, en
     if src.shape == x.shape:
         return untouched([x, src, out], x.ndim)
     span = _sliced(x.shape[dim], start, end, step)
-    window = Window(dim % x.ndim, lambda a, b: (_within(span, a, b),))
+    window = RowWindow(dim % x.ndim, lambda a, b: (_within(span, a, b),))
     return [Factor({x: dim, out: dim, src: window}), *untouched([x, src, out], x.ndim, [dim])]
 
 
@@ -219,7 +219,7 @@ def cat(tensors: Sequence[Port], out: Port, dim: int) -> Iterator[Hint]:
     parts = [port for port in tensors if port.ndim == out.ndim and port.shape[dim]]
     starts = accumulate([0, *(port.shape[dim] for port in parts)])
     spans = [range(start, start + port.shape[dim]) for start, port in zip(starts, parts)]
-    windows = [Window(dim, lambda a, b, span=span: (_within(span, a, b),)) for span in spans]  # type: ignore[misc]
+    windows = [RowWindow(dim, lambda a, b, span=span: (_within(span, a, b),)) for span in spans]  # type: ignore[misc]
     yield Factor({out: dim, **dict(zip(parts, windows))})
     yield from untouched([*parts, out], out.ndim, [dim])
     if all(port.dtype == out.dtype != torch.bool for port in tensors):

@@ -14,7 +14,7 @@ from spmd_compiler.local import bands, nearest, own_ops
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.reductions import widen
-from spmd_compiler.rules.factors import Factor, Hint, Port, Window, untouched
+from spmd_compiler.rules.factors import Factor, Hint, Port, RowWindow, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
@@ -67,8 +67,8 @@ def resample_rule(
 ) -> Iterator[Hint]:
     band = _band(x.dtype, kind, size, count, adjoint, align_corners, scale, around)
     # Either fetch the rows that a rank's outputs read, or send what its inputs add. The cheaper one wins.
-    yield Factor({x: Window(dim, band.reach), out: dim})
-    yield Factor({x: dim, out: Window(dim, band.transposed().reach)})
+    yield Factor({x: RowWindow(dim, band.reach), out: dim})
+    yield Factor({x: dim, out: RowWindow(dim, band.transposed().reach)})
     yield from untouched([x, out], x.ndim, [dim])
 
 

@@ -10,7 +10,7 @@ import torch
 
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, inverse
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Factor, Hint, Linear, Part, Port, broadcast_roles, numel, untouched
+from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, SubDim, broadcast_roles, numel, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
 from spmd_compiler.torch_private import schemas
 
@@ -51,8 +51,8 @@ def reshape(x: Port, out: Port) -> Iterator[Hint]:
         if wrap > step and wrap % step == 0:
             yield Factor(
                 {
-                    x: Part(dim, old_wrap // wrap, step // old_step),
-                    out: Part(new_dim, new_wrap // wrap, step // new_step),
+                    x: SubDim(dim, old_wrap // wrap, step // old_step),
+                    out: SubDim(new_dim, new_wrap // wrap, step // new_step),
                 }
             )
     # Dimensions of size 1 pair up in order, where both shapes have some at the same place.

@@ -6,27 +6,27 @@ from collections.abc import Sequence
 
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Tile
-from spmd_compiler.rules.factors import Window
+from spmd_compiler.rules.factors import RowWindow
 from spmd_compiler.sharding.placements import Rows
 
 
-def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int = 1, fill: float = 0) -> Window:
+def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int = 1, fill: float = 0) -> RowWindow:
     # Position i covers rows i*stride - padding + dilation*j for j < kernel. So positions [a, b) reach from
     # the first row of position a to the last row of position b - 1.
     def rows(a: int, b: int) -> Rows:
         return (range(a * stride - padding, (b - 1) * stride - padding + dilation * (kernel - 1) + 1),)
 
-    return Window(dim, rows, fill)
+    return RowWindow(dim, rows, fill)
 
 
-def with_skipped_rows(window: Window, stride: int, size: int) -> Window:
+def with_skipped_rows(window: RowWindow, stride: int, size: int) -> RowWindow:
     """A stride may skip rows after a shard's last window. If the rank has them, reading them spares a copy."""
 
     def rows(a: int, b: int) -> Rows:
         (span,) = window.rows(a, b)
         return (range(span.start, max(span.stop, min(span.start + (b - a) * stride, size))),)
 
-    return Window(window.dim, rows, window.fill)
+    return RowWindow(window.dim, rows, window.fill)
 
 
 def zero_where_cut(values: int | Sequence[int], tile: Tile, count: int) -> list[int]:

@@ -11,7 +11,7 @@ from spmd_compiler.executors.simulated import SimulatedTeam
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.plans import weight_layouts
-from spmd_compiler.sharding.chunk_layouts import WHOLE, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 
 
 class HandingTeam(SimulatedTeam):
@@ -44,7 +44,7 @@ class HandingTeam(SimulatedTeam):
     def shard_weights(self, module, inputs, options):
         for x, dims in weight_layouts.choose(module, inputs, options)[1]:
             names = [name for name, each in module.state_dict(keep_vars=True).items() if each is x]
-            if names and (isinstance(x, torch.nn.Parameter) or set(dims) != {WHOLE}):
+            if names and (isinstance(x, torch.nn.Parameter) or set(dims) != {NO_DIM}):
                 layout = edge_layout(x.shape, dims, self.mesh)
                 new = self.export(tensor.from_part(x.detach(), self.ranks_on(self.mesh), layout))
                 new = torch.nn.Parameter(new) if isinstance(x, torch.nn.Parameter) else new
