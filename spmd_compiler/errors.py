@@ -6,11 +6,11 @@ class SpmdError(RuntimeError):
 
 
 class FallbackError(SpmdError):
-    """Under `strict`, an op would gather a sharded tensor for want of a rule."""
+    """Under `strict`, an op would gather a sharded tensor because it has no sharding rule."""
 
 
 class FallbackWarning(UserWarning):
-    """An op gathers a sharded tensor for want of a rule. The result is still correct."""
+    """An op gathers a sharded tensor because it has no sharding rule. The result is still correct."""
 
 
 class PlanError(SpmdError):
@@ -18,7 +18,7 @@ class PlanError(SpmdError):
 
 
 class GraphBreak(SpmdError):
-    """Code that had to be one graph is not."""
+    """Code that had to be one graph has a graph break."""
 
 
 class NeedsValues(SpmdError):

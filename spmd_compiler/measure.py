@@ -30,13 +30,13 @@ Figures = dict[str, Any]
 
 
 class Bench:
-    """All ranks work at once, as in a step, and agree on the slowest one's time."""
+    """Benchmarks that all ranks run at once, as in a training step. Each reports the slowest rank's time."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """For one call: the median of a few trials, after one call that warms up."""
+        """Time one call of `work`: the median of a few trials, after one call that warms up."""
         work()
         calls = min(math.ceil(TRIAL_SECONDS / self._trial(work, 1)), 1000)
         return statistics.median(self._trial(work, calls) for _ in range(TRIALS))
@@ -57,7 +57,7 @@ class Bench:
         return value.item()
 
     def flops(self) -> float:
-        """Of a 3x3 convolution in float32, for which cuDNN uses TF32."""
+        """Measure the rate of a 3x3 convolution in float32, for which cuDNN uses TF32."""
         channels, side = (256, 512) if self.on_gpu else (64, 96)
         x, weight = (
             torch.randn(shape, device=self.device).to(memory_format=torch.channels_last)
@@ -66,12 +66,12 @@ class Bench:
         return 2 * weight.numel() * side**2 / self.seconds(lambda: torch.conv2d(x, weight, padding=1))
 
     def product_flops(self, dtype: torch.dtype) -> float:
-        """Torch leaves TF32 off for products."""
+        """Measure the rate of a matrix product, for which torch leaves TF32 off."""
         x = torch.randn(4096, 4096, dtype=dtype, device=self.device)
         return 2 * len(x) ** 3 / self.seconds(lambda: x @ x)
 
     def launch_overhead(self) -> float:
-        """A GPU keeps up with kernels this small, so their time is the host's."""
+        """Measure the host's time for one kernel launch, with kernels so small that the GPU keeps up."""
         x = torch.zeros(1, device=self.device)
         return self.seconds(lambda: x + x)
 
@@ -80,16 +80,16 @@ class Bench:
         return 3 * x.nbytes / self.seconds(lambda: torch.add(x, y, out=out))
 
     def smallest_memory(self) -> int:
-        """In MiB, of any rank's GPU."""
+        """Return the memory of the smallest GPU among the ranks, in MiB."""
         return round(-self._largest(-float(torch.cuda.get_device_properties(self.device).total_memory >> 20)))
 
     def latency(self, group: dist.ProcessGroup) -> float:
-        """Of an all-to-all, which is what carries a halo, for each doubling of the group."""
+        """Measure the latency of an all-to-all, which is what carries a halo, per doubling of the group's size."""
         x, out = torch.zeros(2, group.size(), device=self.device)
         return self.seconds(lambda: dist.all_to_all_single(out, x, group=group)) / math.log2(group.size())
 
     def bandwidth(self, group: dist.ProcessGroup, takes_part: bool = True) -> float:
-        """The bytes a second that a rank sends in an all-reduce, which grows until its latency does not count."""
+        """Measure the bytes a second that a rank sends in an all-reduce that is large enough to hide its latency."""
 
         def summing(size: int) -> Callable[[], object]:
             x = torch.zeros(size // 4, device=self.device)
@@ -104,8 +104,9 @@ class Bench:
     def ranks_per_node(self) -> int:
         ranks, rank = dist.get_world_size(), dist.get_rank()
         size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        is_in_turn = int(os.environ.get("LOCAL_RANK", rank)) == rank % size and ranks % size == 0
-        if self._largest(float(self._largest(size) != size or not is_in_turn)):
+        is_consecutive = int(os.environ.get("LOCAL_RANK", rank)) == rank % size and ranks % size == 0
+        is_irregular = self._largest(size) != size or not is_consecutive
+        if self._largest(float(is_irregular)):  # on any rank
             raise SpmdError(
                 "A machine has the same number of consecutive ranks on each node, but by LOCAL_WORLD_SIZE and "
                 "LOCAL_RANK this launch has not. Give each node's torchrun the same --nproc-per-node."
@@ -118,7 +119,7 @@ def _own_group(rows: torch.Tensor) -> Any:
 
 
 def measure(device: torch.device) -> Figures:
-    """The `machine` option, the same on every rank. What the launch cannot show is left to the preset."""
+    """Measure the figures of the `machine` option, equal on all ranks. The preset supplies those it cannot measure."""
     bench, ranks = Bench(device), dist.get_world_size() if dist.is_initialized() else 1
     size = bench.ranks_per_node() if ranks > 1 else 1
     figures: Figures = {"flops": bench.flops(), "memory_bandwidth": bench.memory_bandwidth()}
@@ -132,7 +133,7 @@ def measure(device: torch.device) -> Figures:
     if ranks > size:
         across = _own_group(grid.T)
         figures |= {"ranks_per_node": size, "network_latency": bench.latency(across)}
-        # A node has as many links as its ranks together outrun one of them.
+        # The number of links is the bandwidth of all of a node's ranks together, over that of one rank alone.
         together, alone = size * bench.bandwidth(across), bench.bandwidth(across, dist.get_rank() % size == 0)
         links = min(max(round(together / alone), 1), size)
         figures |= {"network_bandwidth": together / links, "network_links": links}
@@ -146,8 +147,10 @@ def render(figures: Figures) -> str:
     texts = {name: f"{value:.3g}" if isinstance(value, float) else json.dumps(value) for name, value in figures.items()}
     python = ", ".join(f'"{name}": {text}' for name, text in texts.items())
     flag = ",".join(f"{name}={text}" for name, text in texts.items()).replace('"', "").removeprefix("preset=")
-    note = "\n# No two ranks share a node, so link_bandwidth and latency are the preset's."
-    return f"machine = {{{python}}}\n# --machine {flag}" + note * ("latency" not in figures)
+    lines = [f"machine = {{{python}}}", f"# --machine {flag}"]
+    if "latency" not in figures:
+        lines.append("# No two ranks share a node, so link_bandwidth and latency are the preset's.")
+    return "\n".join(lines)
 
 
 def _device(kind: str) -> torch.device:

@@ -1,4 +1,4 @@
-"""Where this package's own files are."""
+"""The location of this package's own files."""
 
 from __future__ import annotations
 
@@ -13,6 +13,6 @@ def is_ours(file: str) -> bool:
 
 
 def source_files() -> list[Path]:
-    """Every Python file, in the same order in a checkout, where `passes` is a link, and in an installed wheel."""
+    """List every Python file, in the same order in a checkout, where `passes` is a link, and in an installed wheel."""
     walk = os.walk(ROOT, followlinks=True)
     return sorted(Path(folder, name) for folder, _, names in walk for name in names if name.endswith(".py"))

@@ -1,4 +1,4 @@
-"""AOTAutograd's joint graph."""
+"""Access to AOTAutograd's joint graph, which holds the forward and the backward together."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from spmd_compiler.torch_private.schemas import Decompositions
 
 
 def is_root_graph(graph: fx.Graph) -> bool:
-    """Inductor also runs graph passes on the branches of control flow ops."""
+    """Return whether this is the model's own graph. Inductor also runs passes on the branches of control flow ops."""
     return "desc" in graph.output_node().meta
 
 
 def input_index(placeholder: fx.Node) -> int | None:
-    """The position of a joint graph's placeholder among the inputs of the Dynamo graph."""
+    """Return the position of a joint graph's placeholder among the inputs of the Dynamo graph, if it is one."""
     description = placeholder.meta.get("desc")
     description = getattr(description, "base_of", None) or getattr(description, "base", description)
     return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
@@ -32,7 +32,7 @@ def is_tangent(placeholder: fx.Node) -> bool:
 
 
 def differentiated_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
-    """For each position of the output that holds a gradient, the placeholder that it belongs to."""
+    """Map each output position that holds a gradient to the placeholder whose gradient it is."""
     placeholders = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
     descriptions = graph.output_node().meta.get("desc") or ()
     return {
@@ -43,24 +43,25 @@ def differentiated_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
 
 
 def inputs_written_afterwards(graph: fx.Graph) -> list[fx.Node]:
-    """The placeholders whose new values the graph returns, for AOTAutograd to copy into them."""
+    """List the mutated placeholders whose new values the graph returns, for AOTAutograd to copy into them."""
     descriptions = graph.output_node().meta.get("desc") or ()
     written = {each.mutated_input for each in descriptions if isinstance(each, descriptors.InputMutationAOTOutput)}
     return [node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in written]
 
 
 def output_numbers(graph: fx.Graph) -> list[int | None]:
-    """For each output, its position among the outputs of the Dynamo graph, if it is one."""
+    """List, for each output of the joint graph, its position among the Dynamo graph's outputs, or None."""
     descriptions = graph.output_node().meta["desc"]
     return [each.idx if isinstance(each, descriptors.PlainAOTOutput) else None for each in descriptions]
 
 
 def retracing() -> contextlib.AbstractContextManager[Any]:
+    """Turn AOTAutograd's caches off, so that it traces again and our passes run."""
     return torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def checkpoint_of(node: fx.Node) -> int | None:
-    """The number of the user's activation checkpoint that drops this value, if any does."""
+    """Return the id of the user's activation checkpoint that drops this value, if any does."""
     return node.meta.get("ac_graph_id", 0) if must_recompute(node) else None
 
 
@@ -72,8 +73,8 @@ def with_joint_graph(
 ) -> Callable[..., Any]:
     """Run AOTAutograd without Inductor. `receive` turns the joint graph into a forward and a backward function.
 
-    The forward function takes the primals and gives the forward outputs. The backward one takes the tangents and
-    gives the gradients. What passes between the two is their own business.
+    The forward maps the primals to the outputs, and the backward maps the tangents to the gradients. They must keep
+    any saved tensors themselves: AOTAutograd gets only empty placeholders for those.
     """
     halves: list[Callable[..., Any]] = []
     saved = 0
@@ -109,7 +110,7 @@ def with_joint_graph(
 
 
 def copy_module(module: fx.GraphModule) -> fx.GraphModule:
-    """A graph that can be changed freely. Fake values and constants are shared."""
+    """Copy a graph module so that it can be changed freely. Fake values and constants are shared."""
     graph = fx.Graph()
     output = graph.output(graph.graph_copy(module.graph, {}))
     output.meta.update(module.graph.output_node().meta)

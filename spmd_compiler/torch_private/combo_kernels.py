@@ -1,8 +1,8 @@
-"""Which Triton kernels Inductor launches as one, a combo kernel.
+"""The choice of which Triton kernels Inductor launches together, as one combo kernel.
 
-Its own choice joins kernels of any size from all over a graph. That allocates large results long before their use,
-with no limit in torch 2.11, and makes a large kernel share its block size and registers. A rank's extra kernels are
-all small: they pack messages, merge statistics and fill buckets. So only small ones are joined here.
+Inductor's own choice joins kernels of any size from all over a graph. That allocates large results long before their
+use, with no limit in torch 2.11, and makes a large kernel share its block size and registers. The kernels that sharding
+adds are all small: they pack messages, merge statistics and fill buckets. So only small ones are joined here.
 """
 
 from __future__ import annotations
@@ -16,18 +16,19 @@ from typing import Any
 import torch._inductor.config
 
 SMALL = 1 << 20  # elements that a kernel loops over. An H100 needs less time for those than the host for a launch.
-MAX_EARLY = 4 * SMALL  # of all kernels that run ahead of their place at one time, which bounds the extra memory
+MAX_EARLY = 4 * SMALL  # elements of all kernels that are moved earlier at one time; it bounds the extra memory
 MAX_MEMBERS = 16
 
 
 def small_kernel_settings() -> dict[str, Any]:
-    """Inductor's options. Its own check of the peak, which torch 2.11 lacks, would only cost time."""
+    """Return the Inductor options for combo kernels. Its check of peak memory, which torch 2.11 lacks, is left off."""
     check = "combo_kernel_peak_memory_pct_threshold"
     return {"combo_kernels": True, **({check: None} if hasattr(torch._inductor.config, check) else {})}
 
 
 @contextlib.contextmanager
 def combining_small_kernels() -> Iterator[None]:
+    """Replace Inductor's grouping of combo kernels, which raises peak memory, with `_groups`."""
     from torch._inductor.scheduler import ForeachKernelSchedulerNode as Combo
 
     before = Combo.group_algorithm_for_combo_kernels
@@ -39,7 +40,7 @@ def combining_small_kernels() -> Iterator[None]:
 
 
 def _groups(scheduler: Any) -> list[list[Any]]:
-    """Each small kernel takes along the later ones of its kind whose operands exist by then."""
+    """Group each small kernel with the later small kernels of its kind whose operands are ready by then."""
     from torch._inductor.scheduler import ForeachKernelSchedulerNode as Combo
     from torch._inductor.utils import is_wait
 
@@ -58,7 +59,7 @@ def _groups(scheduler: Any) -> list[list[Any]]:
         group = [node]
         early.pop(node, None)
         if pending.pop(node, None) is not None:
-            if is_wait(following.node) and is_ready(following):  # a small kernel hides next to nothing of a message
+            if is_wait(following.node) and is_ready(following):  # so small a kernel cannot hide a message's latency
                 unwritten.difference_update(following.get_buffer_names())
             room: float = MAX_EARLY - sum(early.values())
             for other, size in pending.items():
@@ -72,7 +73,7 @@ def _groups(scheduler: Any) -> list[list[Any]]:
 
 
 def _size(node: Any) -> float:
-    """Infinite for what cannot share a kernel, such as a scan or a sort."""
+    """Count the elements that a kernel loops over. Return infinity if it cannot be combined, as a scan or a sort."""
     from torch._inductor import ir
 
     count: Any = math.prod(node.group[1])
@@ -83,5 +84,5 @@ def _size(node: Any) -> float:
 
 
 def _kind(node: Any) -> object:
-    """Reductions share their block sizes, so they must have one shape."""
+    """Return a key that is equal for kernels that may be combined. Reductions share block sizes, so need one shape."""
     return node.group if node.is_reduction() else node.get_device()

@@ -1,4 +1,4 @@
-"""Has Inductor compile a graph's C++ kernels in a few files, instead of one each.
+"""A patch that makes Inductor compile a graph's C++ kernels in a few files, instead of one file each.
 
 The C++ compiler takes over a second for any file, however small, and every collective cuts a kernel in two.
 """
@@ -25,7 +25,7 @@ class _Kernel:
 
 
 def _source(kernels: Sequence[_Kernel], width: int) -> str:
-    """One entry point, which takes a kernel's number and `width` pointers."""
+    """Write one C++ file whose entry point takes a kernel's number and `width` pointers, and calls that kernel."""
     lines, cases = [kernels[0].include], []
     for number, kernel in enumerate(kernels):
         lines.append(f"namespace k{number} {{\n__attribute__((noinline)) static {kernel.definition}\n}}")
@@ -43,13 +43,17 @@ def _call(entry: Callable[..., None], number: int, spare: int, *tensors: Any) ->
 
 @contextlib.contextmanager
 def batching_cpp_kernels() -> Iterator[None]:
-    """A generated module asks for its kernels one by one, and then waits for them all."""
+    """Patch `AsyncCompile` to batch C++ kernels, since one compiler run for each makes compiling slow.
+
+    A generated module requests its kernels one by one, and then waits for them all. The requests are only recorded
+    here, and the wait compiles them.
+    """
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codecache import CodeCacheFuture
 
     bind, wait = AsyncCompile.cpp_pybinding, AsyncCompile.wait
 
-    def note(self: AsyncCompile, types: list[str], source: str) -> Any:
+    def record(self: AsyncCompile, types: list[str], source: str) -> Any:
         plain = _PLAIN.fullmatch(source)
         if plain and types and all(kind.endswith("*") for kind in types):
             return _Kernel(types, *plain.groups())
@@ -68,5 +72,5 @@ def batching_cpp_kernels() -> Iterator[None]:
                 scope[name] = functools.partial(_call, function, number, width - len(kernel.types))
         wait(self, scope)
 
-    with mock.patch.multiple(AsyncCompile, cpp_pybinding=note, wait=build):
+    with mock.patch.multiple(AsyncCompile, cpp_pybinding=record, wait=build):
         yield

@@ -1,4 +1,4 @@
-"""Process groups, and how NCCL's communicators start and end."""
+"""Process groups, and the start and end of NCCL's communicators."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def default_store() -> dist.Store:
 
 
 def forget_dtensor_layouts() -> None:
-    """DTensor caches the layouts of results with their mesh, and a new process group's mesh equals the old one."""
+    """Clear DTensor's cache of layouts. Its entries hold old meshes, which compare equal to a new process group's."""
     from torch.distributed.tensor import debug
 
     debug._clear_sharding_prop_cache()
 
 
 def is_fake_world() -> bool:
-    """Whether this process only pretends to have peers."""
+    """Return whether the default process group is torch's fake one, which has no peers."""
     return dist.get_backend() == "fake"
 
 
@@ -43,7 +43,7 @@ def backends_of(group: dist.ProcessGroup) -> list[Any]:
 
 
 def backend_names(group: dist.ProcessGroup) -> dict[str, str]:
-    """By device type."""
+    """Map each device type to the name of the group's backend for it."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))  # type: ignore[misc]
 
 
@@ -56,7 +56,7 @@ def is_nccl(group: dist.ProcessGroup) -> bool:
 
 
 def nccl_may_have_started() -> bool:
-    """Whether torch has made a communicator. It numbers its NCCL groups, so a gap tells of one that is gone."""
+    """Return whether torch may have made a communicator. A gap in the ids of its NCCL groups shows a destroyed one."""
     live = {b.uid: b for group in dist.distributed_c10d._world.pg_map for b in backends_of(group) if is_nccl_backend(b)}
     return sorted(live) != list(range(len(live))) or any(backend._is_initialized() for backend in live.values())
 
@@ -66,9 +66,10 @@ def has_communicator(group: dist.ProcessGroup) -> bool:
 
 
 def new_nccl_group(name: str, store: dist.Store, members: Sequence[int], timeout: float) -> dist.ProcessGroup:
-    """Unlike `new_group`, this involves no other ranks, and leaves the names of the user's later groups as they are."""
+    """Make an NCCL group. Unlike `new_group`, this needs no other ranks and leaves later groups' names unchanged."""
     rank, options = members.index(dist.get_rank()), dist.ProcessGroupNCCL.Options()
-    options._timeout, options.global_ranks_in_group, options.group_name = timedelta(seconds=timeout), [*members], name  # type: ignore[assignment]
+    options._timeout = timedelta(seconds=timeout)
+    options.global_ranks_in_group, options.group_name = [*members], name  # type: ignore[assignment]
     group, kind = dist.ProcessGroup(store, rank, len(members)), dist.ProcessGroup.BackendType.NCCL
     group._set_default_backend(kind)
     group._register_backend(torch.device("cuda"), kind, dist.ProcessGroupNCCL(store, rank, len(members), options))
@@ -78,14 +79,14 @@ def new_nccl_group(name: str, store: dist.Store, members: Sequence[int], timeout
 
 
 def end_group(group: dist.ProcessGroup) -> None:
-    """For one that `new_nccl_group` made."""
+    """Shut down and unregister a group that `new_nccl_group` made."""
     group.shutdown()
     torch._C._distributed_c10d._unregister_process_group(group.group_name)
 
 
 @contextlib.contextmanager
 def timing_out(groups: Sequence[dist.ProcessGroup], seconds: float) -> Iterator[None]:
-    """A collective keeps the time-out that its group had when it started."""
+    """Set the groups' time-out in this context. A collective keeps the time-out that held when it started."""
     backends = [
         b for group in groups for b in backends_of(group) if is_nccl_backend(b) or isinstance(b, dist.ProcessGroupGloo)
     ]
@@ -104,16 +105,16 @@ def _set_timeout(backend: Any, timeout: timedelta) -> None:
 
 
 def chosen_timeout() -> float | None:
-    """The default process group's time-out in seconds, unless it is one that torch chose."""
+    """Return the default process group's time-out in seconds if the user set one, or else None."""
     options = getattr(backends_of(dist.distributed_c10d._get_default_group())[0], "options", None)
     timeout = getattr(options, "_timeout", None)
     return None if timeout in (None, dist.default_pg_timeout) else timeout.total_seconds()
 
 
 def abort_communicators(groups: Sequence[dist.ProcessGroup]) -> None:
-    """All at once, since one abort can wait for a stuck kernel of another communicator.
+    """Abort the groups' NCCL communicators, each in a thread, since one abort can wait for another's stuck kernel.
 
-    An NCCL group around them would not do: it holds for one thread, and torch starts a new one for each abort.
+    `ncclGroupStart` around them would not do: it holds for one thread, and torch starts a new one for each abort.
     """
     backends = {
         b.uid: b for group in groups for b in backends_of(group) if is_nccl_backend(b) and b.uid not in _aborted
@@ -129,7 +130,7 @@ def abort_communicators(groups: Sequence[dist.ProcessGroup]) -> None:
 
 
 def waited(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor, from what may be the pending result of a functional collective."""
+    """Return a plain tensor for what may be the pending result of a functional collective."""
     if not isinstance(tensor, torch.distributed._functional_collectives.AsyncCollectiveTensor):
         return tensor
     return tensor.clone() if tensor.requires_grad else tensor.wait()

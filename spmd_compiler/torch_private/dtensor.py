@@ -1,4 +1,4 @@
-"""What a subclass of DTensor needs of DTensor, and of the code in torch that looks at a tensor's type."""
+"""DTensor's internals, and patches of the places in torch that would bypass a DTensor subclass."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def new_dtensor(
     shape: Sequence[int],
     strides: Sequence[int],
 ) -> T:
-    """Unlike `from_local`, it records nothing for autograd, and leaves `local` on its device."""
+    """Make a DTensor of type `cls`. Unlike `from_local`, this records no history and does not move `local`."""
     spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), tuple(strides), local.dtype))
     return DTensor.__new__(cls, local, spec, requires_grad=False)  # type: ignore[return-value]
 
@@ -55,67 +55,67 @@ def set_local(x: DTensor, local: torch.Tensor) -> None:
 
 
 def lie_alike(one: DTensor, other: DTensor) -> bool:
-    """With the same shape and strides, too."""
+    """Return whether two DTensors have the same mesh, placements, shape and strides."""
     a, b = one._spec, other._spec
     return a is b or (a.placements == b.placements and a.shape == b.shape and a.stride == b.stride and a.mesh == b.mesh)
 
 
 def set_dtensor_data(x: DTensor, data: DTensor) -> None:
-    """`x.data = data` alone would leave `x` its old shard."""
+    """Do `x.data = data`, and also replace the local tensor and the spec, which that assignment leaves as they were."""
     torch.Tensor.data.__set__(x, data)  # type: ignore[attr-defined]
     x._local_tensor, x._spec = data._local_tensor, data._spec
 
 
 def root_of(x: torch.Tensor) -> torch.Tensor:
-    """The tensor of which autograd takes `x` for a view, or else `x`."""
+    """Return the tensor that autograd takes `x` to be a view of, or else `x`."""
     return x if x._base is None else x._base
 
 
 @functools.cache
 def allow_foreach(cls: type[torch.Tensor]) -> None:
-    """Optimizers and clipping go by the exact type."""
+    """Let optimizers and gradient clipping use foreach kernels on `cls`. They test the exact type, not `isinstance`."""
     _types_of_optimizers.append(cls)
     _types_of_utilities.append(cls)
 
 
 def leave_to_eager_mode(cls: type[torch.Tensor]) -> None:
-    """Dynamo breaks the graph at each op on such a tensor. It would trace it by DTensor's rules."""
+    """Make Dynamo break the graph at each op on a `cls`, which it would otherwise trace by DTensor's rules."""
     torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
 
 def give_dtensor_a_function(function: Callable[..., Any]) -> None:
-    """It becomes DTensor's `__torch_function__`, except while something is traced."""
+    """Make `function` DTensor's `__torch_function__`, except during tracing. DTensor has none that could be hooked."""
 
     class UnlessTracing:
         @never_a_frame
         def __get__(self, _: Any, cls: type) -> Any:
-            return stock if torch._guards.TracingContext.try_get() else types.MethodType(function, cls)
+            return original if torch._guards.TracingContext.try_get() else types.MethodType(function, cls)
 
-    stock = DTensor.__torch_function__
+    original = DTensor.__torch_function__
     DTensor.__torch_function__ = UnlessTracing()  # type: ignore[assignment, method-assign]
     DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten.eq.Tensor] = _equal
 
 
 def _equal(op_call: Any, args: Any, kwargs: Any) -> torch.Tensor:
-    """`==` offers itself to its left operand's `__torch_function__` alone, and `!=` to both."""
+    """Compute `==` through `!=`. `==` asks only its left operand's `__torch_function__`, whereas `!=` asks both."""
     with with_subclass_functions(), with_default_keys():
         return ~(args[0] != args[1])
 
 
 def around_torchscript(wrapper: Callable[..., Any]) -> None:
-    """TorchScript passes `__torch_function__` by. `wrapper` gets a function, its arguments and its keywords."""
+    """Route TorchScript calls on DTensors through `wrapper(function, args, kwargs)`. They skip `__torch_function__`."""
 
     def patch(cls: Any) -> None:
-        stock = cls.__call__
+        original = cls.__call__
 
         @never_a_frame
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             def script(*args: Any, **kwargs: Any) -> Any:
                 with torch.jit.optimized_execution(False):  # a fused kernel would read the wrappers' memory
-                    return stock(self, *args, **kwargs)
+                    return original(self, *args, **kwargs)
 
             has_dtensor = any(isinstance(x, DTensor) for x in pytree.tree_leaves((args, kwargs)))
-            return wrapper(script, args, kwargs) if has_dtensor else stock(self, *args, **kwargs)
+            return wrapper(script, args, kwargs) if has_dtensor else original(self, *args, **kwargs)
 
         cls.__call__ = call
 
@@ -124,7 +124,10 @@ def around_torchscript(wrapper: Callable[..., Any]) -> None:
 
 
 def around_losses(wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets each eager call of a loss module, with arguments and keywords. Dynamo ignores this attribute."""
+    """Route eager calls of loss modules through `wrapper(function, args, kwargs)`. Dynamo ignores this attribute.
+
+    A loss may call `torch.zeros(y.shape)`. That has no DTensor operand, so every rank would allocate all of it.
+    """
 
     @never_a_frame
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,11 +137,11 @@ def around_losses(wrapper: Callable[..., Any]) -> None:
 
 
 def never_a_frame(function: F) -> F:
-    """Dynamo starts no graph in it. Unlike `torch.compiler.disable`, this costs nothing in a call."""
+    """Stop Dynamo from starting a graph in `function`. Unlike `torch.compiler.disable`, this costs nothing per call."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
     return function
 
 
 def around_coalesced_broadcasts(wrapper: Callable[..., None]) -> None:
-    """DDP sends weights and buffers through this function. `wrapper` gets the original, and then its arguments."""
+    """Route DDP's broadcast of weights and buffers through `wrapper(original, *args)`. It cannot send a DTensor."""
     dist._broadcast_coalesced = functools.partial(wrapper, dist._broadcast_coalesced)

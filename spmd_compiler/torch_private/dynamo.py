@@ -17,9 +17,11 @@ from torch._dynamo import source as sources
 from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak, SpmdError
 
+_PATH_NOISE = ("L", "G", "_modules", "_parameters", "_buffers", "__self__", "getattr")
+
 
 def _sources(placeholder: fx.Node) -> Iterator[Any]:
-    """How Dynamo reached this input, from the last step to the first."""
+    """Yield the chain of sources by which Dynamo reached this input, from the last access to the first."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None) or getattr(placeholder, "_dynamo_source", None)
     while source is not None:
         yield source
@@ -27,7 +29,7 @@ def _sources(placeholder: fx.Node) -> Iterator[Any]:
 
 
 def is_model_state(placeholder: fx.Node, example: torch.Tensor) -> bool:
-    """Whether Dynamo reached this input through a module or an optimizer."""
+    """Return whether this input is a parameter or a buffer, or was reached through a module or an optimizer."""
     holders = (sources.NNModuleSource, sources.OptimizerSource, sources.GradSource)
     is_held = any(isinstance(source, holders) for source in _sources(placeholder))
     return is_held or isinstance(example, torch.nn.Parameter | torch.nn.Buffer)
@@ -38,7 +40,7 @@ def is_optimizer_state(placeholder: fx.Node) -> bool:
 
 
 def is_captured(placeholder: fx.Node) -> bool:
-    """Whether this input is a global variable, or one that a function closes over."""
+    """Return whether this input is a global variable, or one that a function closes over."""
     return any(
         isinstance(source, sources.GlobalSource) or getattr(source, "is_derefed_cell_contents", False)
         for source in _sources(placeholder)
@@ -46,18 +48,18 @@ def is_captured(placeholder: fx.Node) -> bool:
 
 
 def input_name(placeholder: fx.Node) -> str:
-    """As the user would write it, such as `stem.0.weight`."""
+    """Name an input as the user would write it, such as `stem.0.weight`."""
     source = getattr(placeholder, "_dynamo_source", None)
-    path = placeholder.name if source is None else source.name() if callable(source.name) else source.name
+    name = placeholder.name if source is None else source.name
+    path = name() if callable(name) else name  # a method in older releases
     words = [word for word in re.findall(r"\w+", path) if word not in _PATH_NOISE]
-    return ".".join(words[words[:1] in (["self"], ["fn"], ["function"], ["model"]) :]) or path
-
-
-_PATH_NOISE = ("L", "G", "_modules", "_parameters", "_buffers", "__self__", "getattr")
+    if words and words[0] in ("self", "fn", "function", "model"):
+        del words[0]
+    return ".".join(words) or path
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
-    """What was passed to `torch.compile`, if anything was."""
+    """Return the model or function that was passed to `torch.compile`, or `model` itself if it is not compiled."""
     if isinstance(model, torch._dynamo.OptimizedModule):
         return uncompiled(model._orig_mod)
     return getattr(model, "_torchdynamo_orig_callable", model)
@@ -68,12 +70,12 @@ def was_written(tensor: torch.Tensor) -> bool:
 
 
 def is_control_flow(error: BaseException) -> bool:
-    """Whether torch raises this to itself: for Dynamo to trace again, or for a checkpoint to stop recomputing."""
+    """Return whether torch raises this error to itself: for Dynamo to trace again, or for a checkpoint to stop."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch.utils.checkpoint._StopRecomputationError)
 
 
 def would_run_eagerly(error: BaseException) -> bool:
-    """Whether Dynamo answers this error of a backend by running the graph eagerly, on this rank alone."""
+    """Return whether Dynamo answers this error of a backend by running the graph eagerly, on this rank alone."""
     return isinstance(error, torch._dynamo.exc.exceptions_allowed_to_be_fallback)
 
 
@@ -85,21 +87,20 @@ def allowing_graph_breaks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def naming_graph_breaks() -> Iterator[None]:
-    """The context for a call that must be one graph."""
+    """Turn Dynamo's errors under `fullgraph=True` into ours, which name the user's line."""
     try:
         with allowing_graph_breaks():
             yield
     except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError) as error:
         root = Path(torch.__file__).parent
-        frames = [
-            each for each in getattr(error, "real_stack", None) or () if not Path(each.filename).is_relative_to(root)
-        ]
+        stack = getattr(error, "real_stack", None) or ()
+        frames = [each for each in stack if not Path(each.filename).is_relative_to(root)]
         place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
         if re.match(r"\s*(Observed exception|Data-dependent assertion failed)", str(error)):
             raised = re.search(r"raised exception (.*)", str(error))
             cause = re.sub(r"ConstantVariable\(\w+: (.*)\)\]", r"\1]", raised[1]) if raised else "an error"
-            is_theirs = frames and not package.is_ours(frames[-1].filename)
-            raise SpmdError(f"The model raises {cause}{place if is_theirs else ''}. Check its inputs.") from error
+            is_users_line = frames and not package.is_ours(frames[-1].filename)
+            raise SpmdError(f"The model raises {cause}{place if is_users_line else ''}. Check its inputs.") from error
         raise GraphBreak(
             f"The model has a graph break{place}: {str(error).strip().splitlines()[0]}. Leave out fullgraph=True, move "
             "that line out of the compiled code, or rewrite it with tensor ops."
@@ -107,20 +108,20 @@ def naming_graph_breaks() -> Iterator[None]:
 
 
 def brief(error: BaseException) -> str:
-    """One line for an error that Dynamo has wrapped in advice."""
+    """Summarize in one line an error that Dynamo has wrapped in advice."""
     text = str(error).strip()
     inner = re.search(r"got \w+\((['\"])(.*?)\1\)", text, re.DOTALL)
     return (inner[2] if inner else f"{type(error).__name__}: {text}").splitlines()[0]
 
 
 def _uncut_under_ddp() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo would cut the graph at DDP's buckets."""
+    """Stop Dynamo from cutting the graph at DDP's buckets."""
     under_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
     return torch._dynamo.config.patch(optimize_ddp=False) if under_ddp else contextlib.nullcontext()
 
 
 def copy_dynamo_graph(module: fx.GraphModule) -> fx.GraphModule:
-    """With what tells AOTAutograd which inputs are weights, whose addresses a CUDA graph may keep."""
+    """Copy a Dynamo graph with its inputs' sources. They tell AOTAutograd which inputs are weights, for CUDA graphs."""
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
     graph.output(graph.graph_copy(module.graph, copies))
     for old in module.graph.find_nodes(op="placeholder"):
@@ -133,13 +134,13 @@ def copy_dynamo_graph(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def graph_break_of(module: fx.GraphModule) -> tuple[list[tuple[str, int | None]], str]:
-    """The user's frames and the reason, if a graph break has ended this graph."""
+    """Return the user's frames and the reason, if a graph break ended this graph. Otherwise both are empty."""
     return _frames_and_cause(getattr(module, "compile_subgraph_reason", None))
 
 
 @contextlib.contextmanager
 def noting_graph_breaks(found: list[tuple[list[tuple[str, int | None]], str]]) -> Iterator[None]:
-    """Also those before which a frame has no graph, and which no backend hears of."""
+    """Add the graph breaks in this context to `found`, even those with no op before them, which no backend sees."""
     reasons = torch._dynamo.utils.graph_break_reasons
     known = len(reasons)
     yield
@@ -153,13 +154,13 @@ def _frames_and_cause(reason: Any) -> tuple[list[tuple[str, int | None]], str]:
 
 
 def traced_function_name() -> str:
-    """Of the frame that Dynamo is compiling."""
+    """Return the name of the function that Dynamo is compiling, or ""."""
     context = torch._guards.TracingContext.try_get()
     return context.traced_code[0].co_name if context and context.traced_code else ""
 
 
 def stop_tracing_frame() -> None:
-    """From now on, Dynamo leaves eager the frame that it is compiling. It still traces what that calls."""
+    """Make Dynamo run the frame that it is compiling eagerly from now on. It still traces what that frame calls."""
     torch._dynamo.eval_frame.skip_code(torch._guards.TracingContext.get().traced_code[0])
 
 
@@ -168,7 +169,7 @@ def traced_value(placeholder: fx.Node) -> Any:
 
 
 def is_part_of_broken_graph(module: fx.GraphModule) -> bool:
-    """Whether Dynamo ended this graph at a break, or began it after one."""
+    """Return whether Dynamo ended this graph at a break, or began it after one."""
     return "torch_dynamo_resume_in" in traced_function_name() or bool(graph_break_of(module)[1])
 
 
@@ -195,7 +196,7 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
 
 
 def recompile_unless_input(placeholder: fx.Node, holds: Callable[[Any], bool], description: str) -> None:
-    """The same for a test of one of its inputs."""
+    """Add a guard on the value of one input to the graph that Dynamo is compiling."""
     from torch._dynamo.guards import install_guard
 
     def add(builder: Any, guard: Any) -> None:

@@ -26,9 +26,8 @@ from spmd_compiler.torch_private.schemas import Decompositions
 
 
 def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Inductor's config patches for a mode and options, checked as `torch.compile` checks them."""
-    wrapper = torch._TorchCompileInductorWrapper(mode, dict(options), None)
-    return wrapper.config
+    """Return Inductor's config patches for a mode and options, validated as `torch.compile` validates them."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
 
 
 def inductor_option_names() -> list[str]:
@@ -40,19 +39,19 @@ def inductor_setting(name: str, patches: Mapping[str, Any]) -> Any:
 
 
 def force_stride_order() -> Op:
-    """An op that has Inductor store its operand in the order of the strides that it is given."""
+    """Return the op that makes Inductor store its operand in the order of the given strides."""
     from torch._inductor import inductor_prims
 
     return inductor_prims.force_stride_order
 
 
 def materialized(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """Have Inductor store `x`, instead of computing it again in each loop that reads it."""
+    """Make Inductor store `x`, instead of computing it again in each loop that reads it."""
     return force_stride_order()(x, list(strides))
 
 
 def prefers_channels_last(forward: Sequence[fx.Node], is_inference: bool) -> bool:
-    """Whether Inductor would run the 2-D convolutions among these nodes channels-last."""
+    """Return whether Inductor would run the 2-D convolutions among these nodes channels-last."""
     from torch._inductor.graph import GraphLowering
 
     module: Any = types.SimpleNamespace(graph=types.SimpleNamespace(nodes=forward))
@@ -61,7 +60,7 @@ def prefers_channels_last(forward: Sequence[fx.Node], is_inference: bool) -> boo
 
 @functools.cache
 def lower_as_collectives(ops: tuple[Op, ...]) -> None:
-    """Inductor then keeps these ops in order, and their operands untouched until the result is awaited."""
+    """Lower `ops` as collectives: Inductor keeps them in order, and leaves their operands intact until the wait."""
     from torch._inductor import ir, lowering
 
     def lower(op: Op, x: Any, *args: Any) -> Any:
@@ -75,7 +74,7 @@ def lower_as_collectives(ops: tuple[Op, ...]) -> None:
 
 @functools.cache
 def lower_as_call(op: Op, target: Op) -> None:
-    """For `op`, Inductor then calls `target`, on operands in the memory order that the graph records."""
+    """Lower `op` to a call of `target`, on operands in the memory order that the graph records."""
     from torch._inductor import lowering
 
     lowering.add_layout_constraint(op, lowering.constrain_to_fx_strides)
@@ -97,44 +96,50 @@ def inductor_cache_dir() -> Path:
 
 
 class _GraphPass(CustomGraphPass):
-    """Ours, then those that the user had set."""
+    """A custom pass of Inductor that runs our function, and then the passes that the user had set."""
 
-    def __init__(self, function: Callable[[fx.Graph], None], key: str, theirs: Any) -> None:
+    def __init__(self, function: Callable[[fx.Graph], None], key: str, user_passes: Any) -> None:
         self.function, self.key = function, key
-        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+        self.user_passes = (
+            list(user_passes) if isinstance(user_passes, list | tuple) else [user_passes] if user_passes else []
+        )
 
     def __call__(self, graph: fx.Graph) -> None:
-        for graph_pass in (self.function, *self.theirs):
+        for graph_pass in (self.function, *self.user_passes):
             graph_pass(graph)
 
     def uuid(self) -> Any:
-        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.theirs]
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.user_passes]
         return None if None in keys else (self.key, *keys)
 
     def __reduce__(self) -> Any:
         # Inductor pickles and copies its config for logs and cache keys; only the key matters there.
-        return type(self), (id, self.key, self.theirs)
+        return type(self), (id, self.key, self.user_passes)
 
     def __deepcopy__(self, memo: Any) -> _GraphPass:
         return self
 
 
 class _SchedulerPass(_GraphPass, getattr(custom_graph_pass, "CustomSchedulerPass", object)):  # type: ignore[misc]
-    """It changes the scheduler's nodes in place."""
+    """A `_GraphPass` over the scheduler's nodes instead of an FX graph."""
 
     def __call__(self, nodes: Any) -> Any:
-        for schedule_pass in (self.function, *self.theirs):
+        for schedule_pass in (self.function, *self.user_passes):
             nodes = schedule_pass(nodes)
         return nodes
 
 
 def _chain_calls(nodes: Any) -> Any:
+    """Make each library call, collective and wait depend on the one before, so that the scheduler cannot swap them.
+
+    Kernels that write into a concatenation depend on the last call too. See `keeping_order_of_calls` for the faults.
+    """
     from torch._inductor import dependencies, ir
 
     call = None
     for node in nodes:
         is_call = isinstance(node.node, ir.ExternKernel) and type(node.node) is not ir.MultiOutput
-        # Of a flat bucket's parts, only zeros: fused with an early sum, another would drag all calls ahead.
+        # In a flat bucket, chain only the zero fills. Other parts may fuse with an early sum, and pull all calls ahead.
         layouts = (each.node.get_output_spec() for each in node.get_outputs())
         is_filled = not node.read_writes.reads
         is_part = any(isinstance(each, ir.NonOwningLayout) and (len(each.size) > 1 or is_filled) for each in layouts)
@@ -147,7 +152,7 @@ def _chain_calls(nodes: Any) -> Any:
 
 
 def _update_ancestors(nodes: Any) -> None:
-    """The scheduler's own method fails once it has grouped nodes, as it does a concatenation's parts on a GPU."""
+    """Recompute each node's ancestors. The scheduler's own method fails on grouped nodes, as of a `cat` on a GPU."""
     earlier: dict[str, Any] = {}
     for node in nodes:
         for dependency in node.unmet_dependencies:
@@ -167,7 +172,7 @@ def _protect_parts(nodes: Any) -> Any:
 
 
 def protecting_parts_of_concatenations(patches: Mapping[str, Any]) -> dict[str, Any]:
-    """Patches under which no result overwrites a tensor that was computed straight into a concatenation.
+    """Return config patches that stop ops from running in place on a tensor that lives inside a concatenation.
 
     Inductor would forget that the result lives there, and give the concatenation's memory to another tensor.
     """
@@ -176,17 +181,17 @@ def protecting_parts_of_concatenations(patches: Mapping[str, Any]) -> dict[str, 
 
 
 def keeping_order_of_calls(patches: Mapping[str, Any]) -> dict[str, Any]:
-    """Patches under which collectives, waits and library calls run in the graph's order.
+    """Return config patches that make collectives, waits and library calls run in the graph's order.
 
-    To free memory early, the scheduler would move a wait right behind its collective. It takes the parts of
-    a concatenation for free, and would write the padding of every halo first, which allocates them all.
+    To free memory early, the scheduler would move a wait right behind its collective. It also counts the parts of a
+    concatenation as free, so it would write the padding of every halo first, which allocates all the halos at once.
     """
     name = "_pre_fusion_custom_pass"
     return {name: _SchedulerPass(_chain_calls, "keeping the order of calls", inductor_setting(name, patches))}
 
 
 def capturing_whole_graphs(enabled: bool) -> dict[str, Any]:
-    """Patches under which a CUDA graph holds a whole forward or backward, or nothing."""
+    """Return config patches under which a CUDA graph holds a whole forward or backward, or nothing."""
     return {"triton.cudagraphs": enabled, "triton.cudagraph_trees": True, "graph_partition": False}
 
 
@@ -196,8 +201,8 @@ def plain_inductor(module: fx.GraphModule, examples: Sequence[Any], patches: Map
     return compile_fx(module, examples, config_patches=dict(patches))  # type: ignore[return-value]
 
 
-def _drop_unused_draws(backward: fx.GraphModule) -> None:
-    """The forward's draws are copied here if their operands are at hand, and would move the generator on."""
+def _drop_unused_random_ops(backward: fx.GraphModule) -> None:
+    """Erase unused random ops from the backward. The partitioner copies them there, and they advance the generator."""
     for node in reversed(backward.graph.nodes):
         if not node.users and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             backward.graph.erase_node(node)
@@ -220,12 +225,12 @@ def inductor_with_passes(
 
     def inner_compile(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("is_backward"):
-            _drop_unused_draws(part)
+            _drop_unused_random_ops(part)
         if "get_decomp_fn" in kwargs:
             kwargs["get_decomp_fn"] = select_decomp_table
         return compile_fx_inner(part, *args, **kwargs)
 
-    # Where Inductor drops a no-op such as `x * 1`, x gets its tags. An input or a collective would be recomputed.
+    # When Inductor drops a no-op such as `x * 1`, x inherits its tags, and a collective could then be recomputed.
     restorers: dict[fx.Graph, Callable[[], None]] = {}
 
     def before_joint_passes(graph: fx.Graph) -> None:

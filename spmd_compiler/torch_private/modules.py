@@ -1,4 +1,4 @@
-"""What a module holds."""
+"""The internals of `nn.Module`, and of the wrapper that `torch.compile` returns."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 
 
 class PassesAsCompiled:
-    """The names by which Accelerate, diffusers and Lightning take the result of `torch.compile` apart."""
+    """A mixin with the attributes through which Accelerate, diffusers and Lightning unwrap a compiled module."""
 
     original_module: Callable[[], torch.nn.Module]
     compile_likewise: Callable[..., Any]
@@ -29,8 +29,8 @@ class PassesAsCompiled:
     _compile_kwargs = property(lambda self: {"backend": "spmd", "options": self.backend_options()})
 
 
-class _OnlyByName(torch._dynamo.OptimizedModule):
-    """It passes `isinstance`, and has nothing of what that class forwards by hand."""
+class _NominalOptimizedModule(torch._dynamo.OptimizedModule):
+    """A base class that passes `isinstance(x, OptimizedModule)`, but keeps `nn.Module`'s own methods."""
 
     training = True
 
@@ -40,22 +40,23 @@ class _OnlyByName(torch._dynamo.OptimizedModule):
 
 for _name in vars(torch._dynamo.OptimizedModule).keys() & dir(torch.nn.Module):
     if callable(getattr(torch.nn.Module, _name)):
-        setattr(_OnlyByName, _name, getattr(torch.nn.Module, _name))
+        setattr(_NominalOptimizedModule, _name, getattr(torch.nn.Module, _name))
 
 
 def bases_of_compiled(cls: type[torch.nn.Module]) -> tuple[type, ...]:
+    """Return the base classes for a compiled version of `cls`, so that it is both a `cls` and an `OptimizedModule`."""
     if issubclass(cls, torch._dynamo.OptimizedModule):
         return (cls,)
-    return (_OnlyByName,) if cls is torch.nn.Module else (cls, _OnlyByName)
+    return (_NominalOptimizedModule,) if cls is torch.nn.Module else (cls, _NominalOptimizedModule)
 
 
 @contextlib.contextmanager
 def without_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[bool]:
-    """Those of calls and of their backwards, global ones too. Yields whether there are any."""
-    everywhere = vars(torch.nn.modules.module)
+    """Remove the modules' forward and backward hooks, and the global ones, in this context. Yield whether any exist."""
+    global_tables = vars(torch.nn.modules.module)
     names = [f"_{way}_{when}hooks" for way in ("forward", "backward") for when in ("", "pre_")]
     tables = [vars(module)[name] for module in modules for name in names]
-    saved = [(table, dict(table)) for table in (*tables, *(everywhere[f"_global{name}"] for name in names)) if table]
+    saved = [(table, dict(table)) for table in (*tables, *(global_tables[f"_global{name}"] for name in names)) if table]
     for table, _ in saved:
         table.clear()
     try:

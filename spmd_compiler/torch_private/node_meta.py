@@ -1,4 +1,4 @@
-"""What torch itself records on an FX node."""
+"""Readers and writers of the entries that torch itself keeps in an FX node's `meta`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 _TAGS = ("partitioner_tag", "recompute", "ac_graph_id")  # that the partitioner obeys
 
-# What describes where a node came from, rather than what it computes.
+# The entries that say where a node came from, rather than what it computes.
 _PROVENANCE = (
     "stack_trace",
     "nn_module_stack",
@@ -24,7 +24,7 @@ _PROVENANCE = (
 
 
 def value_of(node: fx.Node) -> Any:
-    """The node's fake result, at the shape that its graph was traced with. None if it has none."""
+    """Return the node's fake result, at the shape that its graph was traced with, or None."""
     return node.meta.get("val")
 
 
@@ -45,13 +45,13 @@ def stack_trace(node: fx.Node) -> str:
 
 
 def innermost_module(node: fx.Node) -> str:
-    """As Dynamo spells it, such as `L['self']._modules['stem']`."""
+    """Return the path of the module that made the node, as Dynamo spells it: `L['self']._modules['stem']`."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     return list(stack.values())[-1][0] if stack else ""
 
 
 def sequence_number(node: fx.Node) -> int | None:
-    """An op of the forward shares it with the ops of its backward."""
+    """Return autograd's sequence number, which an op of the forward shares with the ops of its backward."""
     return node.meta.get("seq_nr")
 
 
@@ -60,7 +60,7 @@ def undecomposed_op(node: fx.Node) -> object:
 
 
 def annotations_of(node: fx.Node) -> dict[str, Any]:
-    """Those of `torch.fx.traceback.annotate`."""
+    """Return what `torch.fx.traceback.annotate` has put on the node."""
     return node.meta.get("custom") or {}
 
 
@@ -81,7 +81,7 @@ def drop_tags(node: fx.Node) -> None:
 
 
 def remember_tags(graph: fx.Graph) -> Callable[[], None]:
-    """A function that gives the nodes back the tags that they have now."""
+    """Return a function that restores the partitioner tags that the nodes have now."""
     tags = {node: {key: node.meta[key] for key in _TAGS if key in node.meta} for node in graph.nodes}
 
     def restore() -> None:

@@ -20,7 +20,11 @@ _redefining = threading.RLock()
 
 @contextlib.contextmanager
 def _redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[None]:
-    """While tracing, replace ops' definitions above autograd. None restores the op's C++ definition."""
+    """Replace ops' definitions above autograd, for tracing. None restores the op's C++ definition.
+
+    Torch decomposes ops such as attention and upsampling before any graph records them, which hides the structure
+    that their sharding rules need. It has no public way to stop that, so this edits `py_kernels`.
+    """
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
     saved = {op: dict(op.py_kernels) for op in composites}
 
@@ -41,7 +45,7 @@ def _redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[N
 
 @contextlib.contextmanager
 def redefining(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[Callable[[], None]]:
-    """The same, for one thread at a time. Yields a function that ends it early, once the graph is traced."""
+    """Enter `_redefined`, one thread at a time. Yield a function that leaves it early, once the graph is traced."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_redefining)
         stack.enter_context(_redefined(composites))
@@ -53,7 +57,10 @@ _own_limits = {"recompile_limit": 32, "accumulated_recompile_limit": 256}
 
 @contextlib.contextmanager
 def with_own_recompile_limits() -> Iterator[None]:
-    """They rise with `allow_specializing`. Only a frame with no graph, such as one that logs a loss, reaches them."""
+    """Give Dynamo our own recompile limits, so that `allow_specializing` does not raise the user's for good.
+
+    Only a frame with no graph, such as one that logs a loss, ever reaches them.
+    """
     with torch._dynamo.config.patch(_own_limits):
         try:
             yield
@@ -62,8 +69,11 @@ def with_own_recompile_limits() -> Iterator[None]:
 
 
 def allow_specializing(examples: Sequence[Any]) -> None:
-    """Let every input size have a program of its own, with no drop to eager and no complaint from `mark_dynamic`."""
-    # A bare backend is never on the stack when Dynamo checks its limits, so those can only be kept ahead of the need.
+    """Let every input size get a program of its own, by raising Dynamo's limits and dropping `mark_dynamic`'s claims.
+
+    At its recompile limit Dynamo would run the model eagerly, unsharded. It raises if a marked size is specialized.
+    """
+    # The backend is not on the stack when Dynamo checks its limits, so they must be raised in advance.
     # The factor leaves room for frames that recompile alongside, but have no graph.
     compile_id, config = torch._guards.CompileContext.current_compile_id(), torch._dynamo.config
     needed = 2 * (1 + (getattr(compile_id, "frame_compile_id", None) or 0))
@@ -79,7 +89,7 @@ def allow_specializing(examples: Sequence[Any]) -> None:
 
 
 def compiled_node(outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    """Autograd's node for the run of a compiled graph that returned `outputs`, if it has one."""
+    """Find the autograd node of the compiled graph that returned `outputs`, or None if it has none."""
     upstream = {x.grad_fn for x in inputs if isinstance(x, torch.Tensor)}
     pending = [x.grad_fn for x in outputs if isinstance(x, torch.Tensor)]
     while pending:
@@ -105,7 +115,8 @@ def around_backward(
 ) -> None:
     """Make every backward of the compiled graph that returned `outputs` run inside `context`.
 
-    The context gets autograd's node, the incoming gradients, and the position among them of the first output's.
+    Autograd's hooks cannot enclose a backward or see its errors, so this patches AOTAutograd's generated function.
+    The context gets the autograd node, the incoming gradients, and the index among them of the first output's.
     """
     if node := compiled_node(outputs, inputs):
         if node._forward_cls.metadata.bw_donated_idxs is None:  # a second backward would take that for "some"
@@ -114,7 +125,7 @@ def around_backward(
 
 
 def skip_backward(node: Any, skips: bool) -> None:
-    """For a graph that `around_backward` has seen."""
+    """Set whether this node's backward returns no gradients, without running. It needs `around_backward` first."""
     if node is not None:
         node.is_skipped = skips
 
@@ -132,10 +143,12 @@ def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], fun
 
 
 def taking_affine_indices_as_they_are(on_cpu: bool) -> contextlib.AbstractContextManager[Any]:
-    """To find a loop's strides, the C++ backend has sympy simplify each index. That can take most of its time."""
+    """Skip the C++ backend's sympy simplification of indices that are affine already. It can take most of a compile."""
     from torch._inductor import sizevars
 
-    if not on_cpu or not (original := getattr(sizevars, name := "simplify_index_in_vec_range", None)):
+    name = "simplify_index_in_vec_range"
+    original = getattr(sizevars, name, None)
+    if not on_cpu or original is None:
         return contextlib.nullcontext()
 
     def simplify(index: Any, *args: Any) -> Any:
@@ -149,7 +162,10 @@ _shutdown_callback: Callable[[dist.ProcessGroup], None] | None = None
 
 
 def before_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None:
-    """From now on, `destroy_process_group` tells `callback`, and no earlier one, of each group that it is to end."""
+    """Make `destroy_process_group` call `callback` before it ends each group. This replaces any earlier callback.
+
+    NCCL's shutdown hangs while CUDA graphs hold its calls, and torch has no hook in which to release them.
+    """
     global _shutdown_callback
     shutdown = dist.ProcessGroup.shutdown
 

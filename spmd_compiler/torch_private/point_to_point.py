@@ -1,4 +1,4 @@
-"""Sends and receives, posted straight to a process group's backend. Each call of torch's costs the host time."""
+"""Sends and receives that go straight to a process group's backend, since torch's wrappers cost host time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MIN_PEERS_OF_ALL_TO_ALL = 3  # a halo has two
 
 
 class _Messages(dist.Work):
-    """Holds the tensors until the wait, after which the current stream may use their memory again."""
+    """A `Work` for several messages. It holds their tensors until the wait, after which the memory may be reused."""
 
     def __init__(self, works: Sequence[dist.Work], tensors: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -39,21 +39,23 @@ def post_messages(
     owners: Sequence[int],
     received: Sequence[int],
 ) -> None:
-    """Send consecutive parts of the flat `x`, and fill those of `result`. `wait_tensor(result)` awaits all of them.
+    """Send consecutive slices of the flat `x` to `readers`, and fill consecutive slices of `result` from `owners`.
 
-    Peers are in order. On NCCL the messages are one kernel of the group's own communicator.
+    `sent` and `received` are the slices' lengths, and the peers must be sorted. `wait_tensor(result)` awaits all the
+    messages. On NCCL they are one kernel on the group's own communicator.
     """
     backend = _c10d._resolve_process_group(group_name)._get_backend(x.device)
     sends, receives = (backend.send, x, readers, sent), (backend.recv, result, owners, received)
     if not backend.supports_coalescing:
-        # Gloo sends once it hears that the peer receives, and that word must not queue behind the peer's own data.
+        # Gloo sends only once the peer announces its receive. That notice must not queue behind the peer's own data.
         works = [*_post(*receives), *_post(*sends)]
     elif len(readers) >= MIN_PEERS_OF_ALL_TO_ALL and _is_all_to_all(backend, readers, owners):
         rank = backend.rank()  # NCCL gets the same sends and receives, from one call
         works = [backend.alltoall_base(result, x, *([*side[:rank], 0, *side[rank:]] for side in (received, sent)))]
     else:
         backend._start_coalescing()
-        _post(*sends), _post(*receives)
+        _post(*sends)
+        _post(*receives)
         works = [backend._end_coalescing()]
     _c10d._register_work(result, _Messages(works, (x, result)))
 
@@ -68,7 +70,7 @@ def _post(post: Any, x: torch.Tensor, peers: Sequence[int], counts: Sequence[int
 
 
 def unowned_parts(x: torch.Tensor, counts: Sequence[int]) -> Sequence[torch.Tensor]:
-    """Consecutive parts of the flat `x`, which the caller must hold until it has awaited their messages.
+    """Split the flat `x` into aliases that do not own its memory. The caller must hold `x` until the messages end.
 
     Torch calls `recordStream` on what NCCL sends or receives. The allocator then keeps that block from reuse until it
     sees the message finished, so never within a CUDA graph, and late if the host is ahead. It ignores these aliases.
@@ -83,6 +85,6 @@ def unowned_parts(x: torch.Tensor, counts: Sequence[int]) -> Sequence[torch.Tens
 def _aliases(
     address: int, offset: int, counts: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Sequence[torch.Tensor]:
-    """From the block's first address, by which the allocator `cudaMallocAsync` looks it up."""
+    """Build the aliases from the block's first address, which is how the `cudaMallocAsync` allocator looks it up."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, (offset + sum(counts)) * dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=device).set_(storage, offset, [sum(counts)], [1]).split_with_sizes(counts)

@@ -1,4 +1,4 @@
-"""A profile should show the ops that a rank runs, and not a second one around each at the shape of the whole tensor."""
+"""Switches that keep a profile to the ops that a rank runs, without a second op around each at the global shape."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ _set_recording = torch._C._autograd._enable_record_function  # type: ignore[attr
 
 
 def profiled(is_shown: bool) -> contextlib.AbstractContextManager[None]:
+    """Show or hide the ops in this context, if the profiler is on."""
     return _switched(is_shown) if torch.autograd.profiler._is_profiler_enabled else _NOTHING
 
 
 @contextlib.contextmanager
 def _switched(is_shown: bool) -> Iterator[None]:
-    outer, _thread.is_shown = getattr(_thread, "is_shown", None), is_shown  # torch cannot be asked
+    outer, _thread.is_shown = getattr(_thread, "is_shown", None), is_shown  # torch has no getter for it
     _set_recording(is_shown)
     try:
         yield
@@ -31,13 +32,13 @@ def _switched(is_shown: bool) -> Iterator[None]:
 
 
 def unprofile_nodes(nodes: Iterable[Any], end: type) -> None:
-    """Hide what torch's own autograd nodes call, from `nodes` up to the subclasses of `end`."""
+    """Hide from the profiler what torch's own autograd nodes call, from `nodes` up to the subclasses of `end`."""
     pending = list(nodes) if torch.autograd.profiler._is_profiler_enabled else []
     while pending:
         node = pending.pop()
         if node is None or issubclass(getattr(node, "_forward_cls", object), end) or "unprofiled" in node.metadata:
             continue
-        node.metadata["unprofiled"] = is_torchs = not hasattr(node, "_forward_cls")
-        if is_torchs:
+        node.metadata["unprofiled"] = is_builtin = not hasattr(node, "_forward_cls")
+        if is_builtin:
             node.register_prehook(lambda _: _set_recording(False))  # the engine undoes it after the node
         pending += [source for source, _ in node.next_functions]

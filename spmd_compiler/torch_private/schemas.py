@@ -30,7 +30,7 @@ def functional_overloads(ops: Iterable[Any]) -> list[Op]:
 
 
 def as_overload(op: Any) -> Op | None:
-    """The overload behind a `torch.ops` entry or a `torch.library.custom_op` function."""
+    """Return the overload behind a `torch.ops` entry or a `torch.library.custom_op` function, or None."""
     if isinstance(op, OpOverloadPacket) and len(op.overloads()) == 1:
         op = getattr(op, op.overloads()[0])
     op = getattr(op, "_opoverload", op)
@@ -42,12 +42,12 @@ def is_mutable(op: object) -> bool:
 
 
 def has_effects(node: fx.Node) -> bool:
-    """Whether its place in a graph matters, beyond its operands. Control flow may hide anything."""
+    """Return whether the node's position matters beyond its operands. Control flow may hide any effect."""
     return node.is_impure() or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def is_composite(op: Op) -> bool:
-    """Whether torch replaces the op by others before any graph records it."""
+    """Return whether torch decomposes the op before any graph records it."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
@@ -56,13 +56,16 @@ def argument_names(op: Op) -> list[str]:
 
 
 def bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """All arguments by schema name, defaults included."""
+    """Map the op's schema names to the given arguments, with defaults filled in."""
     given = dict(zip(argument_names(op), args)) | dict(kwargs)
     return {each.name: given.get(each.name, each.default_value) for each in op._schema.arguments}
 
 
 def call(op: Op, arguments: Mapping[str, Any], stand_in: Callable[..., Any] | None = None) -> Any:
-    """The inverse of `bind`. Graph patterns expect positional arguments, and no keyword that is at its default."""
+    """Call `op`, or `stand_in` in its place, with arguments as `bind` returns them.
+
+    Inductor's patterns expect positional arguments, and no keyword that is at its default.
+    """
     schema = op._schema.arguments
     keywords = {a.name: arguments[a.name] for a in schema if a.kwarg_only and arguments[a.name] is not a.default_value}
     return (stand_in or op)(*(arguments[a.name] for a in schema if not a.kwarg_only), **keywords)
@@ -80,7 +83,7 @@ def inductor_decompositions() -> dict[Op, Callable[..., Any]]:
 
 @functools.cache
 def stock_decompositions() -> dict[Op, Callable[..., Any]]:
-    """Torch's device-neutral decompositions of the ops that Inductor would take apart anyway."""
+    """Return torch's device-neutral decompositions of the ops that Inductor would decompose anyway."""
     from torch._inductor.decomposition import decompositions, extra_random_decomps
 
     table: dict[Any, Callable[..., Any]] = torch._decomp.decomposition_table

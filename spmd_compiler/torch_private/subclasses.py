@@ -1,4 +1,4 @@
-"""What a tensor subclass without memory of its own needs of the dispatcher and of autograd."""
+"""What a wrapper subclass, which has no memory of its own, needs of the dispatcher, of autograd and of fakes."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 
 
 class TracedAsPlain(torch.Tensor):
-    """Dynamo takes an instance for a plain tensor of its shape, and hands the backend the instance itself."""
+    """A subclass that Dynamo traces as a plain tensor of its shape, while it passes the backend the instance itself."""
 
     _nothing = torch.empty(0, device="cpu")
 
@@ -54,16 +54,15 @@ class TracedAsPlain(torch.Tensor):
             # AOTAutograd is at work for another backend. Dynamo answers this error by running the function eagerly.
             raise fake_tensor.UnsupportedFakeTensorException("only the backend spmd compiles for sharded tensors")
         dtype, device, offset = context
-        mode: Any = torch._guards.detect_fake_mode()
-        return mode.fake_tensor_converter.from_meta_and_device(mode, _meta(shape, strides, offset, dtype), device)
+        return strided_fake(torch._guards.detect_fake_mode(), shape, strides, offset, dtype, device)
 
     def _is_view(self) -> bool:
-        """Dynamo would replay the view, and expect a subclass of it."""
+        """Deny being a view. Dynamo would replay the view, and expect a subclass as its result."""
         return False
 
 
 def is_plain_subclass(x: object) -> bool:
-    """Whether it has memory of its own, and a type that passes to the results of its ops."""
+    """Return whether `x` is a subclass instance with memory of its own, whose type passes to the results of its ops."""
     cls = type(x)
     if cls is torch.Tensor or not issubclass(cls, torch.Tensor) or issubclass(cls, torch.nn.Parameter):
         return False
@@ -72,32 +71,32 @@ def is_plain_subclass(x: object) -> bool:
 
 
 def before_setting_data(convert: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
-    """`x.data = y` asks only `x` for a `__torch_function__`, and leaves a plain `x` without memory if `y` has none."""
-    stock = torch._C.TensorBase.data
+    """Make `x.data = y` assign `convert(x, y)` if `y` is of a subclass.
+
+    Torch asks only `x` for a `__torch_function__`, and would leave a plain `x` without memory if `y` is a wrapper.
+    """
+    original = torch._C.TensorBase.data
 
     def set_data(x: torch.Tensor, data: torch.Tensor) -> None:
-        stock.__set__(x, data if type(data) is torch.Tensor else convert(x, data))  # type: ignore[attr-defined]
+        original.__set__(x, data if type(data) is torch.Tensor else convert(x, data))  # type: ignore[attr-defined]
 
     torch._dynamo.eval_frame.skip_code(set_data.__code__)
-    torch.Tensor.data = property(stock.__get__, set_data, doc=stock.__doc__)  # type: ignore[attr-defined, assignment]
+    torch.Tensor.data = property(original.__get__, set_data, doc=original.__doc__)  # type: ignore[attr-defined, assignment]
 
 
 def is_method_of(cls: type, name: str) -> bool:
     return inspect.isfunction(inspect.getattr_static(cls, name))
 
 
-def _meta(shape: Ints, strides: Ints, offset: int, dtype: torch.dtype) -> torch.Tensor:
+def strided_fake(mode: Any, shape: Ints, strides: Ints, offset: int, dtype: torch.dtype, device: Any) -> torch.Tensor:
     extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides) if size)
     storage = torch.empty(extent, dtype=dtype, device="meta").untyped_storage()
-    return torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides).data  # version 0
-
-
-def strided_fake(mode: Any, shape: Ints, strides: Ints, offset: int, dtype: torch.dtype, device: Any) -> torch.Tensor:
-    return mode.fake_tensor_converter.from_meta_and_device(mode, _meta(shape, strides, offset, dtype), device)
+    meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides).data  # version 0
+    return mode.fake_tensor_converter.from_meta_and_device(mode, meta, device)
 
 
 def set_geometry(wrapper: torch.Tensor, shape: Ints, strides: Ints, offset: int) -> None:
-    """As `unsqueeze_` and its like change it."""
+    """Change a wrapper's shape, strides and offset in place, as `unsqueeze_` and similar ops do."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         was_included = torch._C._meta_in_tls_dispatch_include()
         torch._C._set_meta_in_tls_dispatch_include(True)
@@ -108,13 +107,13 @@ def set_geometry(wrapper: torch.Tensor, shape: Ints, strides: Ints, offset: int)
 
 
 def with_default_keys() -> contextlib.AbstractContextManager[Any]:
-    """As at the top of a program. Inside `__torch_dispatch__`, a lazy conjugate or negation would be ignored."""
+    """Restore the top-level dispatch keys. Inside `__torch_dispatch__`, lazy conjugation and negation are ignored."""
     return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
 
 
 @contextlib.contextmanager
 def as_at_top_level() -> Iterator[None]:
-    """The context in which to trace, from wherever the user's code has called an op."""
+    """Suspend the caller's modes, hooks and grad mode, so that an op can be traced from anywhere in the user's code."""
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
     try:
         with (
@@ -123,7 +122,7 @@ def as_at_top_level() -> Iterator[None]:
             torch.utils._python_dispatch._disable_current_modes(),
             with_default_keys(),
             torch._C._EnableTorchFunction(),
-            _without_hooks(),
+            without_saved_tensor_hooks(),
             # FX would patch nn.Module for each trace, which takes longer than the trace of one op.
             mock.patch.object(torch.fx._symbolic_trace._Patcher, "patch_method", lambda *_, **__: None),
         ):
@@ -134,56 +133,55 @@ def as_at_top_level() -> Iterator[None]:
 
 
 def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It leaves its operands as they are. An operand that it returns has the value that it wrote there."""
+    """Wrap `function` so that it mutates no operand. An operand that it returns holds the values written to it."""
     return functional_tensor.dispatch_functionalize(function, functional_tensor.FunctionalTensorMode())
 
 
 def fakes_of(values: Sequence[Any], require_grad: Sequence[bool]) -> list[Any]:
-    """Leaves with fixed sizes, in a new mode."""
+    """Make fake leaves with fixed sizes for the tensors among `values`, in a new fake mode."""
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
     def fake(x: torch.Tensor, flag: bool) -> torch.Tensor:
         with torch.inference_mode(False):
-            return strided_fake(mode, x.shape, x.stride(), int(x.storage_offset()), x.dtype, x.device).requires_grad_(
-                flag
-            )
+            leaf = strided_fake(mode, x.shape, x.stride(), int(x.storage_offset()), x.dtype, x.device)
+            return leaf.requires_grad_(flag)
 
     return [fake(x, flag) if isinstance(x, torch.Tensor) else x for x, flag in zip(values, require_grad)]
 
 
 @contextlib.contextmanager
 def tracing_context_of(fakes: Sequence[Any]) -> Iterator[None]:
-    """What Dynamo provides for a backend, for one that compiles later. Inductor's caches need it."""
+    """Enter the `TracingContext` that Dynamo gives a backend, for a later compile. Inductor's caches need one."""
     modes = [x.fake_mode for x in fakes if isinstance(x, fake_tensor.FakeTensor)]
     mode = modes[0] if modes else fakes_of([torch.empty(0)], [False])[0].fake_mode
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
     with (
         torch._guards.tracing(torch._guards.TracingContext(mode)),
-        _without_hooks() if hooks else contextlib.nullcontext(),
+        without_saved_tensor_hooks() if hooks else contextlib.nullcontext(),
     ):
         yield
 
 
-def _without_hooks() -> contextlib.AbstractContextManager[Any]:
-    """A user's checkpoint must not count what fakes save. Under `torch.func`, no hooks are allowed."""
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Mask the saved-tensor hooks, so that a user's checkpoint does not count what fakes save."""
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        return contextlib.nullcontext()
+        return contextlib.nullcontext()  # as under `torch.func`, which allows no hooks
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
 
 
 def lacks_values(error: BaseException) -> bool:
-    """Whether code has failed because its tensors are fakes."""
+    """Return whether code raised this error because its tensors are fakes."""
     return isinstance(error, NEEDS_VALUES) or ".numpy() is not supported for tensor subclasses" in str(error)
 
 
 def depends_on_data(value: Any) -> bool:
-    """Whether a traced number, or the shape of a traced tensor, does."""
+    """Return whether a traced number, or the shape of a traced tensor, depends on tensor values."""
     is_traced = isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
     return is_traced and bool(free_unbacked_symbols(value))
 
 
 def new_static_fake_mode() -> Any:
-    """An op whose shape depends on values raises one of NEEDS_VALUES in it."""
+    """Make a fake mode in which an op whose shape depends on values raises one of NEEDS_VALUES."""
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
@@ -192,12 +190,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def is_autograds_thread() -> bool:
-    """Whether this is a backward on a thread that Python did not start, as that of a GPU is."""
+    """Return whether this is a backward on a thread that Python did not start, as a GPU's is."""
     return backward_number() >= 0 and isinstance(threading.current_thread(), threading._DummyThread)
 
 
 def leaf_being_accumulated() -> torch.Tensor | None:
-    """The tensor whose `grad` autograd is writing just now."""
+    """Return the tensor whose `grad` autograd is writing now, if any."""
     return getattr(torch._C._current_autograd_node(), "variable", None)
 
 
@@ -207,7 +205,7 @@ def written_names(op: Op) -> tuple[str, ...]:
 
 
 def is_only_composite(op: Op) -> bool:
-    """Whether autograd would have replaced it by other ops."""
+    """Return whether the op has no kernel of its own, so that autograd would have decomposed it."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
 
@@ -221,7 +219,7 @@ def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def with_version_of(wrapper: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
-    """`inner`, detached. Autograd counts a write to the wrapper subclass as a write to it, which torch does not."""
+    """Detach `inner` and give it the wrapper's version counter, so that a write to either counts for both."""
     if wrapper.is_inference() or inner.is_inference():
         return inner.detach()
     with torch._C._DisableTorchDispatch():
@@ -231,14 +229,14 @@ def with_version_of(wrapper: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
 
 
 def copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Of tensors of one type and device, in one launch if it is a usual type."""
+    """Copy tensors of one dtype and device, in one kernel launch if the dtype allows it."""
     if tensors[0].dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64):
         return [x.clone() for x in tensors]
     return torch._foreach_mul(tensors, True)
 
 
 def generator_states() -> list[torch.Tensor]:
-    """Of the CPU, and of this rank's GPU if it uses one."""
+    """Return the state of the CPU's random generator, and that of this rank's GPU if it uses one."""
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 

@@ -1,4 +1,7 @@
-"""Dynamo turns a `torch.autograd.Function` into two graphs, and switches gradients off in that of the backward."""
+"""Second derivatives through a `torch.autograd.Function` that Dynamo has traced.
+
+Dynamo turns such a function into two graphs, and switches gradients off in the backward one.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from torch import fx
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private.dynamo import copy_dynamo_graph
 
-# What a backward does with these leaves no trace in its graph, but decides its own derivative.
+# A backward's use of these decides its derivative, but does not show in its traced graph.
 _LOST_NAMES = {"apply", "no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "inference_mode"}
 
 
 def twice_differentiable(module: fx.GraphModule) -> fx.GraphModule:
-    """The graph that Dynamo is compiling, for running as Python. A second derivative of it is right, or refused."""
+    """Rewrite the Dynamo graph, for running as Python, so that a second derivative of it is either right or refused."""
     if not any(_applications(each) for each in module.modules() if isinstance(each, fx.GraphModule)):
         return module
     copy = copy_dynamo_graph(module)
@@ -39,6 +42,7 @@ def _frames(node: fx.Node) -> Iterator[tuple[str, str, str]]:
 
 
 def _refusal(application: fx.Node, backward: fx.GraphModule) -> str:
+    """Return the error message for `create_graph=True` if the traced backward has lost information, or else ""."""
     outer = list(_frames(application))
     called = {(file, name) for node in backward.graph.nodes for file, _, name in list(_frames(node))[len(outer) :]}
     codes = torch._guards.TracingContext.get().traced_code

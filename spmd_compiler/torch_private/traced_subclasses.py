@@ -1,7 +1,7 @@
-"""Has Dynamo trace an instance of a tensor subclass as a plain tensor, and hand the backend the instance itself.
+"""A patch that makes Dynamo trace a tensor subclass as a plain tensor, and pass the backend the instance itself.
 
-It would trace the subclass's `__torch_function__`. That breaks the graph at each op on a MetaTensor, and compiles anew
-for each value of an attribute.
+Dynamo would trace the subclass's `__torch_function__`. That breaks the graph at each op on MONAI's MetaTensor, and
+compiles anew for each value of an attribute.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def trace_subclasses_as_plain() -> None:
     )
 
     def infer_subclass_type(value: Any) -> Any:
-        if is_plain_subclass(value) or value.__class__ is not type(value):  # the latter stands for one
+        if is_plain_subclass(value) or value.__class__ is not type(value):  # the latter poses as a subclass
             graph: Any = InstructionTranslator.current_tx().output
             if getattr(graph.compiler_fn, "__name__", None) in BACKEND_NAMES:
                 graph.spmd_examples = [*_examples(graph), value]
@@ -66,7 +66,7 @@ def _ask_the_real_tensor(question: str) -> typing.NoReturn:
 
 
 def plain_example(x: Any) -> Any:
-    """A backend's example input without its subclass, and with what Dynamo has noted of it."""
+    """Strip the subclass from a backend's example input, and keep Dynamo's record of its dynamic sizes."""
     if not is_plain_subclass(x):
         return x
     with torch._C.DisableTorchFunctionSubclass():

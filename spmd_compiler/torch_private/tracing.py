@@ -19,6 +19,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from spmd_compiler.torch_private.schemas import Decompositions
+from spmd_compiler.torch_private.subclasses import without_saved_tensor_hooks
+
+without_autocast = torch._C._DisableAutocast
+untraced = proxy_tensor.disable_proxy_modes_tracing
 
 
 def new_fake_mode() -> FakeTensorMode:
@@ -31,12 +35,12 @@ def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
 
 
 def is_factory(function: object) -> bool:
-    """Whether it makes a tensor on the default device, as `torch.zeros` does."""
+    """Return whether the function makes a tensor on the default device, as `torch.zeros` does."""
     return function in torch.utils._device._device_constructors()
 
 
 def default_device() -> torch.device | None:
-    """That of the innermost `with torch.device(...)`. The public function would start the GPU."""
+    """Return the device of the innermost `with torch.device(...)`. The public getter would initialize the GPU."""
     return torch.utils._device.CURRENT_DEVICE
 
 
@@ -56,23 +60,19 @@ def real_tensors() -> Iterator[None]:
 
 
 def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A fake of what torch's own definition of an op returns, while `redefining` is in force."""
+    """Run `function` on fakes of its arguments, with torch's own op definitions even while `redefining` is in force."""
 
     def fake(x: torch.Tensor) -> torch.Tensor:
         shape, strides = tuple(map(int, x.shape)), tuple(map(int, x.stride()))
         return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
 
-    # A user's checkpoint must not count what these fakes save. Under `torch.func`, no hooks are allowed.
-    hooks: Any = contextlib.nullcontext()
-    if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
-    with real_tensors(), FakeTensorMode(), hooks:
+    with real_tensors(), FakeTensorMode(), without_saved_tensor_hooks():
         args, kwargs = pytree.tree_map_only(torch.Tensor, fake, (args, kwargs))
         return function(*args, **kwargs)
 
 
 def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, set[Op]]:
-    """The `stock_result`, and the ops that torch's own definitions come down to."""
+    """Return the `stock_result`, and the set of ops that torch's own definitions dispatched for it."""
     called = set()
 
     class Recorder(TorchDispatchMode):
@@ -88,7 +88,7 @@ def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tupl
 
 
 def attention_settings() -> object:
-    """What `sdpa_kernel` sets."""
+    """List the attention backends that `sdpa_kernel` allows, in order of priority."""
     return [each.name for each in torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)]
 
 
@@ -128,19 +128,13 @@ def node_of(tensor: torch.Tensor) -> fx.Node:
     return proxy_tensor.get_proxy_slot(tensor, proxy_tensor.get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
 
 
-without_autocast = torch._C._DisableAutocast
-
-
-untraced = proxy_tensor.disable_proxy_modes_tracing
-
-
 def symbolic_expression(value: Any) -> Any:
-    """The sympy expression of a SymInt, SymFloat or SymBool."""
+    """Return the sympy expression of a SymInt, SymFloat or SymBool."""
     return value.node.expr
 
 
 def size_hint(size: Any) -> int:
-    """A size's current value, without a guard on it."""
+    """Return a size's current value, without adding a guard on it."""
     return size if isinstance(size, int) else int(size.node.hint)
 
 
@@ -149,5 +143,5 @@ def is_view(value: object) -> bool:
 
 
 def specialize(value: torch.SymInt) -> int | None:
-    """Guard on a size's current value. None if it depends on tensor data."""
+    """Guard on a size's current value and return it. Return None if it depends on tensor data."""
     return int(value) if value.node.has_hint() else None

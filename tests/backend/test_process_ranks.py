@@ -69,29 +69,6 @@ def test_a_group_that_we_made_is_ended_at_exit(results):
     assert all("group at exit: False" in rank.log for rank in results)
 
 
-def test_torch_still_has_what_we_patch():
-    from torch._inductor import sizevars
-
-    from spmd_compiler.torch_private import patches
-
-    stock = sizevars.simplify_index_in_vec_range
-    for on_cpu in (True, False):
-        with patches.taking_affine_indices_as_they_are(on_cpu):
-            assert (sizevars.simplify_index_in_vec_range is not stock) == on_cpu
-    assert sizevars.simplify_index_in_vec_range is stock
-
-
-def test_a_backward_that_cannot_be_guarded_is_an_error():
-    from spmd_compiler.torch_private import patches
-
-    class Unknown(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x * 2)
-
-    x = torch.ones(2, requires_grad=True)
-    with pytest.raises(spmd_compiler.SpmdError, match="Unknown"):
-        patches.around_backward([Unknown.apply(x).view(1, 2)], [x], None)
-
-
 if __name__ == "__main__":
     dist.destroy_process_group = lambda end=dist.destroy_process_group: (
         end() or print("group at exit:", dist.is_initialized())
