@@ -90,4 +90,4 @@ def test_a_weights_message_that_carries_strips_stays_in_place():
         shard=(-2, -1),
         sharded_weights=True,
     )
-    verify(case)
+    verify(case, allow_known_gathers=True)

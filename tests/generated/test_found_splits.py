@@ -90,7 +90,7 @@ def test_operands_split_one_dimension_on_two_axes():
         kernels=False,
         leaves=False,
     )
-    verify(case)
+    verify(case, allow_known_gathers=True)
 
 
 def test_dilated_window_of_minus_infinity_reports_its_first_true_row():

@@ -189,5 +189,5 @@ def _step(case, model, tensors, device, place, whole):
         if slopes := [x for x in gradients if x is not None and x.requires_grad]:
             gradients = torch.autograd.grad(sum(x.abs().square().sum() for x in slopes), sources, allow_unused=True)
         for (name, leaf), gradient in zip(leaves.items(), gradients):
-            results[f"{name}.grad"] = torch.zeros_like(leaf) if gradient is None else whole(gradient)
+            results[f"{name}.grad"] = whole(torch.zeros_like(leaf) if gradient is None else gradient)
     return {name: x.detach().resolve_conj().resolve_neg().cpu() for name, x in results.items()}

@@ -1,16 +1,9 @@
-"""What the plans of a case show: which rules and exchanges ran sharded, and what was gathered."""
-
-import itertools
-import math
-import re
-
-import torch
+"""What the plans of a case show: which rules and exchanges ran sharded."""
 
 from spmd_compiler import ir
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.rules.factors import Tour
-from spmd_compiler.rules.registry import is_random
-from spmd_compiler.sharding.placements import Halo, Partial, Shard, split_dims
+from spmd_compiler.sharding.placements import Halo, Partial
 from spmd_compiler.torch_private import schemas
 
 FAR_REACHING = [
@@ -46,12 +39,6 @@ EXCHANGES = {
     *(f"{op} {how}" for op in FAR_REACHING for how in ("by a halo", "round a ring")),
 }
 
-# These need some dimension whole. They move the split to another, and may find none that is free.
-NEEDS_A_FREE_DIMENSION = re.compile(
-    r"_fft_\w+|cum\w+|logcumsumexp|sort|topk|kthvalue|\w*median|mode|max_unpool\dd|grid_sampler\w+|diagonal"
-    r"|gather|scatter\w*|(_unsafe_)?index(_put)?|embedding|bucketize|attention\w*|view_as_complex|resample_bytes"
-)
-
 
 def _name(op):
     return str(getattr(op, "overloadpacket", op))
@@ -63,13 +50,13 @@ def required():
     return {_name(op) for op in built_in if not schemas.is_composite(op)} | EXCHANGES
 
 
-def _nodes(programs):
+def nodes_of(programs):
     return (node for program in {id(each): each for each in programs}.values() for node in program.graph.nodes)
 
 
 def coverage(programs):
     covered = set()
-    for node in _nodes(programs):
+    for node in nodes_of(programs):
         if step := ir.step_of(node):
             before, after = (p if isinstance(p, Partial) else type(p).__name__ for p in (step.before, step.after))
             covered.add(f"{step.kind} from {before} to {after}")
@@ -94,35 +81,4 @@ def coverage(programs):
 
 
 def count_ops(programs):
-    return sum(map(ir.is_op, _nodes(programs)))
-
-
-def assert_no_needless_fallback(programs):
-    for node in _nodes(programs):
-        if ir.is_op(node) and ir.choice_of(node).gathered and not _may_gather(node):
-            layouts = [tuple(map(str, layout)) for layout in ir.decision_of(node).query.layouts]
-            raise AssertionError(f"{node.target} falls back, although it has a rule: {layouts}")
-
-
-def _is_interleaved(layout):
-    return any(isinstance(placement, Shard) and placement.repeats > 1 for placement in layout)
-
-
-def _has_too_few_factors(query):
-    """A reshape from [405, 62] to [31, 810] cuts across both dimensions, so only one can stay split."""
-    steps = sorted(math.prod(port.shape[dim:]) for port in query.ports for dim in range(port.ndim))
-    return len(split_dims(query.layouts[0])) > 1 and any(larger % step for step, larger in itertools.pairwise(steps))
-
-
-def _may_gather(node):
-    if not REGISTRY.rule_for(node.target) or is_random(node.target):
-        return True
-    if any(len(set(dims)) < len(dims) for dims in map(split_dims, ir.decision_of(node).query.layouts)):
-        return True  # a view has merged two split dimensions, and a window can follow only one
-    if any(len(layout) > 1 and _is_interleaved(layout) for layout in ir.decision_of(node).query.layouts):
-        return True  # such a split has to move, and another axis may hold the only free dimension
-    if node.target is torch.ops.aten.view.dtype and min(ir.type_of(x).shape[-1] for x in (node, node.args[0])) == 1:
-        return True  # the parts of one element must be on one rank
-    if node.target in REGISTRY.reshapes and _has_too_few_factors(ir.decision_of(node).query):
-        return True
-    return bool(NEEDS_A_FREE_DIMENSION.fullmatch(node.target.overloadpacket.__name__))
+    return sum(map(ir.is_op, nodes_of(programs)))

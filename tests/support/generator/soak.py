@@ -47,7 +47,7 @@ class Outcome:
 def _error_of(case):
     faulthandler.dump_traceback_later(HANG, exit=True)
     try:
-        return None, verify(case, allow_excuses=True)
+        return None, verify(case, allow_excuses=True, allow_known_gathers=True)
     except Exception as error:
         return error, None
     finally:
@@ -110,10 +110,12 @@ def summary(outcomes, seconds):
     if passed:
         needed, weak = plans.required(), sum(each.verdict.is_weak for each in passed)
         missed = needed.difference(*(each.verdict.covered for each in passed))
+        known_gathers = collections.Counter(name for each in passed for name in each.verdict.known_gathers)
         lines += [
             f"The median program has {statistics.median(each.lines for each in passed):g} lines, which become "
             f"{statistics.median(each.verdict.ops for each in passed):g} ops with their backward.",
             f"In {weak}, a result differed, but rounding alone moves it as much as its size.",
+            *(f"{count} x a known gather: {name}" for name, count in known_gathers.most_common()),
             f"{len(needed) - len(missed)} of {len(needed)} rules and exchanges ran sharded.",
             *[textwrap.shorten(f"Missed: {'; '.join(sorted(missed))}", 1500)] * bool(missed),
         ]

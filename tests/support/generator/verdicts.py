@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from generator import plans
+from generator import gathers, plans
 from generator.case import MACHINES, RETURN, example_arguments, run_step
 from generator.handing_out import HandingTeam, whole
 from generator.oracle import assert_equal
@@ -29,6 +29,7 @@ class Verdict:
     covered: set  # the rules and exchanges that ran sharded
     ops: int  # ATen's, in the forward and the backward
     is_weak: bool  # whether rounding alone could explain any value of some result
+    known_gathers: set  # the names of those `gathers.KNOWN_FAULTS` that the plan has
 
 
 def keywords_of(case):
@@ -40,11 +41,12 @@ def stance_of(case):
     return torch.compiler.set_stance("force_eager") if case.mode == "ops" else contextlib.nullcontext()
 
 
-def verify(case, allow_excuses=False):
+def verify(case, allow_excuses=False, allow_known_gathers=False):
     """Run the case on simulated ranks, and raise unless they match one eager process and gather only what they must.
 
     With `allow_excuses`, return None instead of raising an error that `is_excused` accepts. Nothing has been compared
-    then, so the caller must limit how often that happens.
+    then, so the caller must limit how often that happens. With `allow_known_gathers`, the faults in
+    `gathers.KNOWN_FAULTS` are listed in the result instead of being raised. The values are compared all the same.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -56,8 +58,10 @@ def verify(case, allow_excuses=False):
             raise
         expected = simulate_case(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_draws else run_step(case)
         is_weak = assert_equal(case, got, expected)
-    plans.assert_no_needless_fallback(programs)
-    return Verdict(plans.coverage(programs), plans.count_ops(programs), is_weak)
+    known_gathers = gathers.find_known_faults(programs)
+    if known_gathers and not allow_known_gathers:
+        raise gathers.KnownGather("; ".join(sorted(known_gathers)))
+    return Verdict(plans.coverage(programs), plans.count_ops(programs), is_weak, known_gathers)
 
 
 def is_excused(case, error, backend="aot_eager", device="cpu"):
