@@ -1,4 +1,4 @@
-"""Runs eager code with other rounding than its own, whatever types it casts to or closes over."""
+"""Dispatch modes that change how eager code rounds, whatever dtypes it casts to or closes over."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ from spmd_compiler.torch_private.tracing import TorchDispatchMode
 
 
 class RandomRounding(TorchDispatchMode):
-    """Each op's exact result is rounded up or down by chance, as another order of operations might round it."""
+    """Rounds each op's exact result up or down at random, as another order of operations might round it."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
-        self.types: set[torch.dtype] = set()  # that any op has made
+        self.dtypes: set[torch.dtype] = set()  # the floating-point ones that any op has read or made
         self.kept_types: dict[Any, list[list[torch.dtype]]] = defaultdict(list)  # of each call that `_needs_own_types`
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs := kwargs or {}))
-        self.types |= {x.dtype.to_real() for x in _floats((args, result))}
+        self.dtypes |= {x.dtype.to_real() for x in _floats((args, result))}
         if _needs_own_types(op, args, kwargs):
             self.kept_types[op].append([x.dtype for x in _floats((args, kwargs))])
         elif not (op.is_view or schemas.is_mutable(op)) and any(map(_is_narrow, _floats(result))):
-            with contextlib.suppress(RuntimeError):  # it has no kernel for float64
+            with contextlib.suppress(RuntimeError):  # the op has no kernel for float64
                 # Batch norm writes to its statistics without saying so.
                 copies = pytree.tree_map_only(torch.Tensor, torch.clone, _wide((args, kwargs)))
                 for own, exact in zip(_floats(result), _floats(op(*copies[0], **copies[1]))):
@@ -48,12 +48,12 @@ class RandomRounding(TorchDispatchMode):
 
 
 class InFloat64(TorchDispatchMode):
-    """Each op computes in float64. Those that `_needs_own_types` get the types that an earlier run has noted."""
+    """Runs each op in float64. An op that `_needs_own_types` gets the dtypes that an earlier run has recorded."""
 
-    def __init__(self, noted: RandomRounding) -> None:
+    def __init__(self, earlier: RandomRounding) -> None:
         super().__init__()
         self.kept_types: dict[Any, Iterator[list[torch.dtype]]] = {
-            op: iter(calls) for op, calls in noted.kept_types.items()
+            op: iter(calls) for op, calls in earlier.kept_types.items()
         }
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,7 +78,7 @@ class InFloat64(TorchDispatchMode):
 
 
 def _needs_own_types(op: Any, args: Any, kwargs: Any) -> bool:
-    """In another type, a random op draws other numbers, and nearest interpolation picks other pixels."""
+    """Say whether a wider dtype would change more than rounding: random numbers, or the nearest pixels."""
     if is_random(op):
         arguments = schemas.bind(op, args, kwargs)
         return arguments.get("dropout_p") != 0 and arguments.get("dropout") != 0

@@ -1,10 +1,12 @@
-"""Tells rounding from faults, by what rounding does to one eager process."""
+"""Tells a rounding error from a fault, by measuring how far other rounding moves eager mode's own results."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -16,40 +18,66 @@ from spmd_compiler.testing.results import Results
 from spmd_compiler.testing.steps import Outcome, Step
 
 OWN_ERRORS = 3  # our error may be this many times eager's own
-TRIAL_ERRORS = 2  # or this many times that of a run with random rounding, as eager may have been lucky
-TRIALS = 8
+TRIAL_ERRORS = 2  # or this many times that of a trial, as eager may have been lucky
+TRIALS = 8  # eager runs with random rounding
 DOUBTFUL = 2e-2  # in half precision, an error that could hide a fault even if rounding explains it
+
+
+def measure_error(
+    have: torch.Tensor,
+    want: torch.Tensor,
+    exact: torch.Tensor,
+    trials: Iterable[torch.Tensor],
+    tolerance: float,
+    excuses_nan: bool = False,
+) -> tuple[float, float]:
+    """Return the absolute error of one result, and the largest error that rounding explains.
+
+    `want` is eager mode's result, and `exact` the best estimate of the true one. `trials` are the results of eager runs
+    that round differently, and are read only until they explain the error. An integer, such as an index, may differ
+    where it differs in a trial. With `excuses_nan`, so may a float that a trial turns into inf or NaN.
+    """
+    errors = distance(have, exact).masked_fill(distance(have, want) == 0, 0)
+    limit = max(tolerance, OWN_ERRORS * _finite_peak(distance(want, exact)))
+    remaining = iter(trials)
+    while peak(errors) > limit and (trial := next(remaining, None)) is not None:
+        moved = distance(trial, exact)
+        if is_inexact(want.dtype):
+            limit = max(limit, TRIAL_ERRORS * _finite_peak(moved))
+            errors = errors.masked_fill(moved.isinf(), 0) if excuses_nan else errors
+        else:
+            errors = errors.masked_fill(moved > 0, 0)
+    return peak(errors), limit
 
 
 def judge(
     got: Results, eager: Outcome, step: Step, least: float = 0, wide: bool = False
 ) -> tuple[dict[str, float], bool]:
-    """The relative errors, and whether any is doubtful. Raises AssertionError for one that rounding does not explain.
+    """Raise AssertionError unless rounding explains how `got` differs from the `eager` run of `step`.
 
-    Errors up to `least` need no explanation. `wide` says how the step was run.
+    Return each result's relative error, and whether any is so large that it could hide a fault. Relative errors up to
+    `least` always pass. `wide` says that both runs had float64 inputs and weights.
     """
     errors = distances.relative_errors(got, eager.results)
     limits = {name: max(_always_allowed(x.dtype), least * is_inexact(x.dtype)) for name, x in eager.results.items()}
-    measured, yardstick = dict(errors), _Yardstick(step, eager, wide)
-    for name in sorted(errors, key=errors.__getitem__, reverse=True):
+    failures, reruns = dict.fromkeys(errors, 0.0), _Reruns(step, eager, wide)
+    for name in errors:
         if errors[name] > limits[name]:
-            measured[name], limit = yardstick.measure(name, got[name])
+            error, limit = reruns.measure(name, got[name])
             limits[name] = max(limits[name], limit)
-    if failures := {name for name in errors if measured[name] > limits[name]}:
-        shown = {name: max(errors[name], measured[name]) if name in failures else 0 for name in errors}
-        distances.assert_within(shown, limits)
-    worst = max(errors.values())
-    return errors, worst > (DOUBTFUL if yardstick.uses_half() else default_tolerance(torch.float32))
+            failures[name] = max(errors[name], error) if error > limits[name] else 0
+    distances.assert_within(failures, limits)
+    return errors, max(errors.values()) > (DOUBTFUL if reruns.uses_half() else default_tolerance(torch.float32))
 
 
 def _always_allowed(dtype: torch.dtype) -> float:
-    """Two steps between half-precision numbers, and for other types the default."""
+    """Return the relative error that needs no explanation: two units in the last place in half precision."""
     is_half = dtype.to_real() in (torch.float16, torch.bfloat16)
     return 2 * torch.finfo(dtype).eps if is_half else default_tolerance(dtype)
 
 
-class _Yardstick:
-    """More eager runs of a step, each made when it is first needed."""
+class _Reruns:
+    """Repeats the eager run of a step, in float64 and with random rounding. Each run is made when first needed."""
 
     def __init__(self, step: Step, eager: Outcome, wide: bool) -> None:
         self.step, self.eager, self.wide, self.scales = step, eager, wide, distances.scales(eager.results)
@@ -57,40 +85,35 @@ class _Yardstick:
         self.trials: dict[int, Results] = {}
 
     def measure(self, name: str, have: torch.Tensor) -> tuple[float, float]:
-        """The result's error against the float64 run, and how much of it rounding explains."""
+        """Return the relative error of a result against the float64 run, and how much of it rounding explains."""
         want, scale = self.eager.results[name], self.scales[name]
-        self._trial(0)
-        exact, types = self.in_float64.get(name), self.modes[0].types
-        differs = distance(have, want) > 0
-        if not is_inexact(want.dtype):
-            return self._unexplained_choices(name, have, differs) / scale, 0
-        # A float32 gradient under autocast is a half-precision one, cast back.
-        fitting = [dtype for dtype in types if distances.are_equal(_rounded(want, dtype), widened(want))]
-        limit = max(map(default_tolerance if exact is None else _always_allowed, [want.dtype, *fitting]))
-        exact = want if exact is None else exact
-        error = peak(distance(have, exact)[differs]) / scale
-        limit = max(limit, OWN_ERRORS * _finite_peak(distance(want, exact)) / scale)
-        for number in range(TRIALS if types - {torch.float64} else 0):
-            if error > limit and (trial := self._trial(number).get(name)) is not None:
-                limit = max(limit, TRIAL_ERRORS * _finite_peak(distance(trial, exact)) / scale)
-        return error, limit
+        self._trial(0)  # records the dtypes that the step uses
+        exact, dtypes = self.in_float64.get(name), self.modes[0].dtypes
+        if is_inexact(want.dtype):
+            # A float32 gradient under autocast is a half-precision one, cast back.
+            fitting = [dtype for dtype in dtypes if distances.are_equal(_rounded(want, dtype), widened(want))]
+            tolerance = max(map(default_tolerance if exact is None else _always_allowed, [want.dtype, *fitting]))
+            trials = self._trials_of(name) if dtypes - {torch.float64} else ()
+            error, limit = measure_error(have, want, want if exact is None else exact, trials, tolerance * scale)
+        else:
+            # Only in half precision may rounding change an index or a mask.
+            others = itertools.chain([want if exact is None else exact], self._trials_of(name))
+            error, limit = measure_error(have, want, want, others if self.uses_half() else (), 0)
+        return error / scale, limit / scale
 
     def uses_half(self) -> bool:
-        """As far as the runs so far have shown."""
-        types = self.modes[0].types | {x.dtype.to_real() for x in self.eager.results.values() if is_inexact(x.dtype)}
-        return any(dtype.itemsize < 4 for dtype in types)
-
-    def _unexplained_choices(self, name: str, have: torch.Tensor, differs: torch.Tensor) -> float:
-        """In half precision, an index or a mask may differ where rounding sways one process too."""
-        want = self.eager.results[name]
-        if self.uses_half():
-            for other in (self.in_float64, *map(self._trial, range(TRIALS))):
-                differs = differs & (distance(other.get(name, want), want) == 0)
-        return peak(distance(have, want)[differs])
+        """Say whether the runs so far have shown a floating-point type narrower than float32."""
+        dtypes = self.modes[0].dtypes | {x.dtype.to_real() for x in self.eager.results.values() if is_inexact(x.dtype)}
+        return any(dtype.itemsize < 4 for dtype in dtypes)
 
     @functools.cached_property
     def in_float64(self) -> Results:
         return self._run(InFloat64(self.modes[0]), wide=True)
+
+    def _trials_of(self, name: str) -> Iterator[torch.Tensor]:
+        for number in range(TRIALS):
+            if name in (results := self._trial(number)):
+                yield results[name]
 
     def _trial(self, number: int) -> Results:
         if number not in self.trials:
@@ -98,7 +121,7 @@ class _Yardstick:
         return self.trials[number]
 
     def _run(self, mode: InFloat64 | RandomRounding, wide: bool) -> Results:
-        """No results if the model cannot run so, or draws other numbers: they would excuse anything."""
+        """Run the step under `mode`. A run that fails or gets other random numbers has no results to excuse with."""
         with contextlib.suppress(Exception):
             outcome, own = self.step.run(wide=wide, mode=mode), self.eager.results
             if torch.equal(outcome.draws, self.eager.draws):
@@ -112,5 +135,5 @@ def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _finite_peak(x: torch.Tensor) -> float:
-    """An overflow in one process excuses no other element."""
+    """Return the largest finite element, so that an overflow in one element excuses no other."""
     return peak(x[x < math.inf])

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from generator.builder import DTYPES, FLOATS, Builder, Statement, Value, is_inexact
 from generator.case import BREAK, NAME, RETURN, Case, run_step
-from generator.oracle import widened, with_memory
+from generator.noisy_ops import magnitudes, with_memory
 from generator.steps import STEPS, pointwise
 
 MESHES = [(2,)] * 10 + [(3,)] * 9 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), (3, 2), (2, 3), (1, 3), (2, 2, 2)]
@@ -115,7 +115,7 @@ def _magnitude(builder, dtype, split):
 def _is_far_from_overflow(x):
     """One of 8 ranks may have 8 times the variance of the whole. Terms of narrow types have float32's range."""
     widest = torch.float64 if x.dtype in (torch.float64, torch.complex128) else torch.float32
-    return bool((widened(x).abs() < torch.finfo(widest).max / 8).all())
+    return bool((magnitudes(x) < torch.finfo(widest).max / 8).all())
 
 
 class RefusingOverflowInNorms(TorchDispatchMode):

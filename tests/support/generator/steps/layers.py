@@ -3,7 +3,7 @@
 import sympy
 
 from generator.builder import step
-from generator.oracle import widened
+from generator.noisy_ops import magnitudes
 
 ACTIVATED = ("{}", "{}", "F.gelu({})")  # a product's kernel may take the GELU on the way
 
@@ -87,5 +87,5 @@ def attention(b, x):
         f", {b.weight([tokens, tokens], x.dtype)}",
     )
     # A fused backward computes the scores again, so their rounding is an error in the exponent. A plain one does not.
-    is_large = any(widened(each.tensor).abs().gt(30).any() for each in b.values)
+    is_large = any(magnitudes(each.tensor).gt(30).any() for each in b.values)
     return f"F.scaled_dot_product_attention({x}, {key}, {value}{options}){'.detach()' * is_large}"
