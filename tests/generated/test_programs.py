@@ -5,7 +5,6 @@ import torch
 from generator import Case, draw, real_ranks, soak, verify
 from generator.case import RETURN, run_step
 from generator.drawing import RefusingOverflowInNorms
-from generator.oracle import assert_equal
 
 from spmd_compiler import SpmdError
 from spmd_compiler.rules import REGISTRY
@@ -41,22 +40,6 @@ def test_a_soak_fails_if_it_excuses_too_many_programs(compared, excused, passes)
 
 def test_a_seed_always_draws_the_same_program():
     assert draw(7) == draw(7) != draw(8)
-
-
-@pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-9), ("float32", 1e-3), ("bfloat16", 0.25)])
-def test_the_oracle_tells_an_error_from_rounding(dtype, error):
-    case = Case({"x0": f"noise(4, 50, dtype=torch.{dtype})"}, ["v0 = x0.tanh().softmax(-1)"], ["v0"])
-    expected = run_step(case)
-    assert_equal(case, expected | {"v0": expected["v0"].nextafter(expected["v0"] * 2)}, expected)
-    with pytest.raises(AssertionError, match="v0 differs"):
-        assert_equal(case, expected | {"v0": expected["v0"] * (1 + error)}, expected)
-
-
-def test_the_oracle_excuses_nan_only_where_rounding_can_cause_it():
-    case = Case({"x0": "noise(4, 9)"}, ["v0 = x0.relu().sqrt()"], ["v0"])
-    expected = run_step(case)
-    with pytest.raises(AssertionError, match="v0 differs"):
-        assert_equal(case, expected | {"v0": expected["v0"] * torch.nan}, expected)
 
 
 def test_no_program_is_drawn_whose_norm_overflows_in_eager_mode():

@@ -1,7 +1,7 @@
 """Runs a program in eager mode with noise of the size of rounding errors, as trials for `measure_error`.
 
 `check`'s `RandomRounding` cannot serve here. It leaves float64 and an op's operands alone, so it does not show the
-error of a sum whose terms cancel, which `check` covers by tolerances 100 times the generator's. It also rounds casts at
+error of a sum whose terms cancel, which `check` covers by its far wider tolerances. It also rounds casts at
 random, which would excuse a wrong cast.
 """
 

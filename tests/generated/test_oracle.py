@@ -1,0 +1,58 @@
+"""The comparison with eager mode notices small planted errors, and accepts rounding."""
+
+import pytest
+import torch
+from generator import Case
+from generator.case import run_step
+from generator.oracle import assert_equal
+
+
+def assert_noticed(case, change, name="v0"):
+    """Pretend that the ranks returned eager mode's results, with `change` applied to one."""
+    expected = run_step(case)
+    with pytest.raises(AssertionError, match=f"{name} differs"):
+        assert_equal(case, expected | {name: change(expected[name])}, expected)
+
+
+def softmax_of(dtype):
+    return Case({"x0": f"noise(4, 50, dtype=torch.{dtype}).requires_grad_()"}, ["v0 = x0.tanh().softmax(-1)"], ["v0"])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_an_error_in_the_last_place_is_rounding(dtype):
+    expected = run_step(case := softmax_of(dtype))
+    is_weak = assert_equal(case, expected | {"v0": expected["v0"].nextafter(expected["v0"] * 2)}, expected)
+    assert not is_weak
+
+
+@pytest.mark.parametrize("name", ["v0", "x0.grad"])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("float64", 3e-12), ("float32", 1e-4), ("float16", 0.04), ("bfloat16", 0.25)]
+)
+def test_a_small_relative_error_is_noticed(dtype, error, name):
+    assert_noticed(softmax_of(dtype), lambda x: x * (1 + error), name)
+
+
+PLANTED = {
+    "tiny values": ("noise(4, 9, scale=1e-150)", "x0 * 3", lambda x: x * (1 + 1e-11)),
+    "complex values": ("noise(4, 9, dtype=torch.complex64)", "x0 * x0", lambda x: x * (1 + 1e-4j)),
+    "a cast to float16": ("noise(4, 9, dtype=torch.float32)", "x0.half().float()", lambda x: x * (1 + 1e-4)),
+    "a cast to float8": ("noise(4, 9)", "x0.to(torch.float8_e5m2)", lambda x: (x.float() * 1.2).to(x.dtype)),
+    "an index among ties": ("noise(4, 9).sign()", "x0.half().argmax(-1)", lambda x: x + 1),
+    "a large integer": ("noise(4, 9, dtype=torch.int64, scale=2**62)", "x0 - 1", lambda x: x + 1),
+    "NaN that rounding cannot cause": ("noise(4, 9)", "x0.relu().sqrt()", lambda x: x * torch.nan),
+    "beside a NaN that rounding can cause": ("noise(4, 9)", "(x0.abs() - x0).sqrt()", lambda x: x * (1 + 1e-6)),
+}
+
+
+@pytest.mark.parametrize(("tensor", "expression", "change"), PLANTED.values(), ids=PLANTED)
+def test_a_planted_error_is_noticed(tensor, expression, change):
+    assert_noticed(Case({"x0": tensor}, [f"v0 = {expression}"], ["v0"]), change)
+
+
+def test_other_random_numbers_in_eager_mode_excuse_no_error():
+    case = Case({"x0": "noise(4, 9)"}, ["v0 = x0 + torch.rand_like(x0)"], ["v0"], own_draws=True)
+    expected = run_step(case)
+    expected["v0"] = expected["v0"].flip(0)  # as if on one rank, with our own random numbers
+    with pytest.raises(AssertionError, match="v0 differs"):
+        assert_equal(case, expected | {"v0": expected["v0"] + 1e-9}, expected)
