@@ -1,4 +1,4 @@
-"""`shard_weights`: divide a model's parameters among the ranks, in place."""
+"""`shard_weights`: shard a model's parameters over the ranks, in place."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from typing_extensions import Unpack
 
 from spmd_compiler import ir
 from spmd_compiler.eager.ranks import Ranks
@@ -21,6 +22,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.graph_setup import watched
 from spmd_compiler.executors.live_ranks import LiveTeam
 from spmd_compiler.local.memory_order import dim_order, in_order
+from spmd_compiler.options.keywords import BackendOptions
 from spmd_compiler.options.parse import OF_COMPILE, Options, parse_options
 from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.plans import weight_layouts
@@ -33,12 +35,24 @@ from spmd_compiler.torch_private import dynamo, modules, pytree, tracing
 from spmd_compiler.torch_private.dtensor import allow_foreach
 
 
-def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch.nn.Module:
-    """Turn the parameters of `model` into DTensors: sharded where the plan for `model(*inputs)` gains by it, and
-    otherwise replicated. Buffers and tensor attributes become DTensors only if they are sharded.
+def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Unpack[BackendOptions]) -> torch.nn.Module:
+    """Turn the parameters of `model` into DTensors, in place. Every rank must call it.
 
-    Every rank calls it, with the options of `spmd_compiler.compile`. The model and the
-    inputs may be on the meta device. It returns `model`, which a lone process leaves as it is.
+    A parameter is sharded where the plan for `model(*inputs)` gains by it, and otherwise replicated. Buffers and
+    tensor attributes become DTensors only if they are sharded. In a lone process the model stays as it is.
+
+    Args:
+        model: The module, compiled or not. It may be on the meta device.
+        *inputs: Example arguments of one call, which is planned but not computed. They may be on the meta device.
+        **options: The options that you give `spmd_compiler.compile`, such as `mesh` and `shard`.
+
+    Returns:
+        `model` itself.
+
+    Example:
+        >>> spmd_compiler.shard_weights(model, image, shard=-1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> spmd_compiler.compile(model, shard=-1)(image).mean().backward()
     """
     if not isinstance(model, torch.nn.Module):
         raise SpmdError(f"shard_weights takes a module, not {type(model).__name__}. Pass the one that has the weights.")
@@ -57,8 +71,9 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
     with channel.turns.taking():
         with agreement.sharing_failure(channel, "shard the weights", parsed.timeout), channel.compiling():
             dtensors.check_meshes(mesh, parsed.mesh, given)
-            for x in (x for x in tensors if isinstance(x, DTensor) and not any(p.is_partial() for p in x.placements)):
-                dtensors.split_dims_of(x)  # it refuses placements that no plan can have
+            for x in tensors:
+                if isinstance(x, DTensor) and not any(each.is_partial() for each in x.placements):
+                    dtensors.split_dims_of(x)  # it refuses placements that no plan can have
             planning = process_groups.with_one_machine(_for_planning(parsed, mesh), channel)
             shape, choice = weight_layouts.choose(root, inputs, planning)
             _refuse_aliases(choice)
@@ -67,7 +82,7 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
             mesh = mesh or init_device_mesh(_device_type(tensors), shape)
         team = LiveTeam(dataclasses.replace(parsed, mesh=mesh, only_counts_ranks=False), join_world())
         own_dtensors.take_over_mesh(mesh, team)
-        new = _divided(root, choice, team.ranks_on(tuple(mesh.shape)), mesh, parsed.broadcast_weights)
+        new = _make_dtensors(root, choice, team.ranks_on(tuple(mesh.shape)), mesh, parsed.broadcast_weights)
         _replace(root, lambda x: new.get(id(x), x))
         for old, _ in choice:
             if type(old) is torch.nn.Parameter and id(old) in new:
@@ -76,7 +91,7 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Any) -> torch
 
 
 class _ReplacedParameter(torch.nn.Parameter):
-    """An optimizer or a list may still hold the parameter of before. All that is done to it goes to the new one."""
+    """An old parameter that an optimizer or a list may still hold. It forwards everything to its replacement."""
 
     replacement: torch.Tensor
 
@@ -153,10 +168,10 @@ def _agree(channel: Channel, shape: tuple[int, ...], choice: weight_layouts.Choi
         comparisons.compare(seen, split, (), channel, options.timeout)
 
 
-def _divided(
+def _make_dtensors(
     model: torch.nn.Module, choice: weight_layouts.Choice, ranks: Ranks, mesh: DeviceMesh, broadcasts: bool
 ) -> dict[int, torch.Tensor]:
-    """What stands in for each of the model's own tensors that changes, by id."""
+    """Build the DTensor for each of the model's own tensors that changes, keyed by the old tensor's id."""
     own: set[int] = set()
     _replace(model, lambda x: own.add(id(x)) or x)  # type: ignore[func-returns-value]
     found: dict[int, torch.Tensor] = {}
@@ -179,7 +194,7 @@ def _divided(
 
 
 def _replace(model: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Wherever its modules keep a tensor, containers included."""
+    """Apply `change` to every tensor that the model's modules hold, in containers too."""
     walk = Walk(change)
     for module in model.modules():
         walk.attributes_of(module)

@@ -1,4 +1,4 @@
-"""Tensor code for one rank, with no messages.
+"""Tensor code that one rank runs on its own shards, without communication.
 
 It may import torch_private and sharding.
 """

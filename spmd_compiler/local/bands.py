@@ -19,7 +19,7 @@ ADAPTIVE_WINDOWS = "adaptive_windows"
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """out[row] += weight * x[column] for each entry. Entries are sorted by row."""
+    """A sparse matrix, as entries sorted by row. Each means out[row] += weight * x[column]."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -30,12 +30,12 @@ class Band:
         return Band(self.columns[order], self.rows[order], self.weights[order])
 
     def reach(self, start: int, stop: int) -> Rows:
-        """The columns that rows [start, stop) read."""
+        """Return the columns that rows [start, stop) read."""
         columns = self.columns[slice(*np.searchsorted(self.rows, [start, stop]))]
         return (range(int(columns.min()), int(columns.max()) + 1),) if len(columns) else ()
 
     def table(self, rows: range, columns: range) -> tuple[np.ndarray, np.ndarray]:
-        """A block of the matrix as [row, tap] columns and weights. Short rows are filled up with NaN weights."""
+        """Return a block of the matrix as [row, tap] arrays of columns and of weights. NaN weights pad short rows."""
         row, column = self.rows - rows.start, self.columns - columns.start
         inside = (row >= 0) & (row < len(rows)) & (column >= 0) & (column < len(columns))
         row = row[inside]
@@ -47,7 +47,7 @@ class Band:
 
 
 def adaptive_window(position: np.ndarray | torch.Tensor, size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where windows of adaptive pooling start and stop."""
+    """Return where the windows of adaptive pooling at `position` start and stop."""
     return position * size // count, -(-(position + 1) * size // count)  # type: ignore[return-value]
 
 
@@ -60,7 +60,7 @@ def adaptive_taps(size: int, count: int) -> int:
 def band(
     kind: str, size: int, count: int, align_corners: bool, scale: float | None, double: bool, around: tuple[int, ...]
 ) -> Band:
-    """The matrix that resamples `size` rows to `count`. `kind` is a constant above, or an upsampling op's name."""
+    """Build the matrix that resamples `size` rows to `count`. `kind` is a constant above, or an op's name."""
     dtype = torch.float64 if double else torch.float32
     if "nearest" in kind:
         picked = nearest.picked_rows(kind, size, count, scale, dtype, nearest.Surroundings(*around))
@@ -76,10 +76,11 @@ def band(
 
 
 def _measure(kind: str, size: int, count: int, align_corners: bool, scale: float | None, dtype: torch.dtype) -> Band:
-    """Read the matrix off eager mode's own kernel, so that it rounds coordinates just as one process does.
+    """Recover the matrix by probing eager mode's own kernel, so that it rounds coordinates just as one process does.
 
-    The response to a comb gives one weight for each row, if its teeth are further apart than a row is wide.
-    The response to a ramp tells which tooth that was. A comb of NaN also shows the rows that are read with weight 0.
+    A comb is an input with a 1 in every n-th row. If its teeth are further apart than an output reads, its response is
+    one weight for each output. The response to a ramp tells which tooth that was. A comb of NaN also shows the rows
+    that are read with weight 0.
     """
     op = getattr(torch.ops.aten, kind).default
     names = schemas.argument_names(op)

@@ -1,5 +1,7 @@
-"""Inductor always turns these scatters into a write through a view. It does not see that a complex view shares its
-base's memory, and may read the base before the write. So they run on pairs of real numbers.
+"""Scatters on complex tensors, rewritten to run on pairs of real numbers.
+
+Inductor turns these scatters into a write through a view. It does not see that a complex view shares its base's
+memory, and may read the base before the write.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""Sharded inputs and outputs, without a tensor subclass in the graph.
+"""Two marker ops that give a graph sharded inputs and outputs without a tensor subclass.
 
-Two marker ops, each the other's backward, let Dynamo and autograd see a rank's own shape at a graph's edge and
-the global shape inside. `canonicalize` erases them. Their `layout` is written by `encode`.
+`to_global` and `to_local` are each other's backward. With them, Dynamo and autograd see local shapes at a graph's
+inputs and outputs, and global shapes inside. `canonicalize` erases them. `encode` writes their `layout` argument.
 """
 
 from __future__ import annotations
@@ -31,20 +31,20 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.inverse = list(inputs[0].shape), *inputs[2:]
 
 
-def _of_whole(x: torch.Tensor, shape: list[int], order: list[int], layout: list[int]) -> torch.Tensor:
-    """Where one process stands for all ranks, it holds whole tensors."""
+def _simulated_kernel(x: torch.Tensor, shape: list[int], order: list[int], layout: list[int]) -> torch.Tensor:
+    """Copy `x`. A marker only runs where one process simulates all ranks, and holds tensors at their global shape."""
     return in_order(x, order)
 
 
 for _marker, _inverse in ((to_global, to_local), (to_local, to_global)):
-    own_ops.implement(_marker, _of_whole)
+    own_ops.implement(_marker, _simulated_kernel)
     torch.library.register_autograd(
         _marker, lambda ctx, grad, op=_inverse: (op(grad, *ctx.inverse), None, None, None), setup_context=_remember
     )
 
 
 def encode(layout: Layout) -> list[int]:
-    """For each mesh axis: how many numbers follow, and then a shard's dimension, repeats and bounds."""
+    """Flatten a layout to integers. Each mesh axis has a count, and then a shard's dimension, repeats and bounds."""
     fields = ([p.dim, p.repeats, *p.bounds] if isinstance(p, Shard) else [] for p in layout)
     return [number for numbers in fields for number in (len(numbers), *numbers)]
 

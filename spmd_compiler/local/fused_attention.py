@@ -1,7 +1,7 @@
 """Torch's fused attention kernels, called on one rank's queries.
 
-Each kernel returns, beside its result, the logarithm of every query's sum of weights. With those, results over
-separate blocks of keys can be merged, and a block's backward needs no second forward.
+Each kernel returns, beside its result, every query's log-sum-exp of scores. With those, results over separate blocks
+of keys can be merged, and a block's backward needs no second forward.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
-TOKENS_FIRST = (0, 2, 1, 3)  # the efficient backward takes its forward's result to lie so, whatever its strides say
+TOKENS_FIRST = (0, 2, 1, 3)  # the efficient backward assumes this memory order of the result, whatever its strides
 ALIGNMENT = 16  # bytes, which the kernels of a GPU load at a time
 Blocks = Sequence[tuple[range, Sequence[tuple[range, bool]]]]
-"""Runs of a rank's queries, each with the runs of its keys that they see, and whether they see only a triangle."""
+"""Ranges of a rank's queries. Each comes with the ranges of keys that it sees, and whether it sees them causally."""
 KERNELS = {
     "cpu": (
         aten._scaled_dot_product_flash_attention_for_cpu.default,
@@ -41,7 +41,7 @@ KERNELS = {
 
 @dataclass(frozen=True)
 class Attention:
-    """Tensors are [batch, head, token, channel]."""
+    """Attention on one rank, computed block by block. Tensors are [batch, head, token, channel]."""
 
     kernel: str
     query: Tensor
@@ -51,15 +51,13 @@ class Attention:
     scale: float
     blocks: Blocks
 
-    def forward(self, is_a_term: bool) -> tuple[Tensor, Tensor]:
-        """The result, and the sums of `running_softmax`. It `is_a_term` if more keys are still to come."""
+    def forward(self, is_partial: bool) -> tuple[Tensor, Tensor]:
+        """Return the result, and the sums that `running_softmax` takes. It `is_partial` if more keys will follow."""
         results, sums = [], []
         for queries, blocks in self.blocks:
             if not blocks:
-                shape, wide = (
-                    (*self.query.shape[:2], len(queries)),
-                    torch.promote_types(self.query.dtype, torch.float32),
-                )
+                shape = (*self.query.shape[:2], len(queries))
+                wide = torch.promote_types(self.query.dtype, torch.float32)
                 results.append(self.query.new_zeros(*shape, self.value.shape[3]))
                 sums.append(self.query.new_zeros(*shape, 2, dtype=wide))
                 continue
@@ -69,7 +67,7 @@ class Attention:
             if len(parts) > 1:  # `total` is rounded, so shares of it would not add up to 1 where scores are large
                 terms = list(map(torch.mul, terms, torch.stack([part for _, part in parts]).softmax(0).unbind()))
             result, factor = functools.reduce(torch.add, terms).to(self.query.dtype), torch.ones_like(total)
-            if is_a_term and self.mask is not None:
+            if is_partial and self.mask is not None:
                 result, total, factor = _with_hidden_rows(result, total, self._mask(queries, blocks[0][0]))
             results.append(result)
             sums.append(torch.cat([total, factor], 3))
@@ -92,7 +90,7 @@ class Attention:
         return query, key, value
 
     def _mask(self, queries: range, keys: range) -> Tensor:
-        """Only this block of it is ever computed, if Inductor can fuse the ops that make it."""
+        """Return one block of the mask, in additive form. If Inductor fuses the mask's ops, only this is computed."""
         mask = self.mask
         assert mask is not None
         for dim, span in ((2, queries), (3, keys)):
@@ -124,7 +122,7 @@ class Attention:
     ) -> list[Tensor]:
         kernel, arguments = self._arguments(queries, keys, is_causal)
         if kernel != "cudnn":
-            sums = rows.pad(sums.squeeze(3), 2, 0, -len(queries) % 32 * (kernel == "efficient"))
+            sums = rows.pad(sums.squeeze(3), 2, 0, -len(queries) % 32 if kernel == "efficient" else 0)
         if kernel == "efficient":
             result = in_order(result, TOKENS_FIRST)
         # Kernels read their generator's state only with dropout.
@@ -138,9 +136,9 @@ class Attention:
 
 
 def _with_hidden_rows(result: Tensor, logarithm: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Kernels make up a logarithm for a query that sees no key. Its block must get no weight beside others.
+    """Correct the sums of queries that see no key in this block. Kernels return an arbitrary log-sum-exp for those.
 
-    A mask's huge negative number swallows the scores, and then every key that has it weighs the same.
+    Under -inf the block gets no weight. A huge finite mask value absorbs the scores, so its keys weigh the same.
     """
     best = mask.amax(3, keepdim=True)
     is_hidden = best.to(logarithm.dtype) < -1 / torch.finfo(logarithm.dtype).eps
@@ -154,19 +152,23 @@ def _count_before(spans: Sequence[range], row: int) -> int:
 
 
 def causal_blocks(queries: Sequence[range], keys: Sequence[range]) -> Blocks:
-    """From the global places of both. Queries [a, b) see all keys before a, and a triangle of keys [a, b)."""
+    """Split causal attention into blocks, from the global positions of a rank's queries and keys.
+
+    Queries [a, b) see all keys before a, and a triangle of keys [a, b).
+    """
     blocks, start = [], 0
     for span in queries:
         edges = {edge for run in keys for edge in (run.start, run.stop) if edge in span}
         for first, stop in itertools.pairwise(sorted({span.start, span.stop, *edges})):
             before, upto = _count_before(keys, first), _count_before(keys, stop)
             seen = [(range(before), False), (range(before, upto), True)]
-            blocks.append((range(start, start := start + stop - first), [each for each in seen if each[0]]))
+            blocks.append((range(start, start + stop - first), [each for each in seen if each[0]]))
+            start += stop - first
     return blocks
 
 
 def reached_blocks(queries: range, keys: Sequence[range], reach: Reach) -> Blocks:
-    """The same under a mask. Each run of queries gets only the keys within its reach, so a band costs linear time."""
+    """Split masked attention into blocks with only the keys in the mask's index range, so a band costs linear time."""
     step, blocks = run_length(len(queries)), []
     for start in range(0, len(queries), step):
         run = queries[start : start + step]
@@ -184,7 +186,7 @@ def _prepared(x: Tensor, kernel: str) -> Tensor:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """A slice, or a tensor that has travelled behind others, may start anywhere."""
+    """Copy `x` if it starts at an address that GPU kernels reject, as a slice or a part of a received buffer may."""
     if not x.is_cuda or x.storage_offset() * x.itemsize % ALIGNMENT == 0:
         return x
     order = dim_order(x)

@@ -1,4 +1,4 @@
-"""Indices into a whole tensor, as indices into a rank's part of it."""
+"""Translation of global indices into indices into a rank's shard."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ Tensor = torch.Tensor
 
 
 def localized(tile: Tile, dim: int, index: Tensor, wraps: bool = False) -> tuple[Tensor, Tensor]:
-    """The local rows, and which of them are meant. The others are valid, and spread so that atomics do not collide.
+    """Return the local rows for a global `index`, and a mask of those that this rank must serve.
 
-    An index that is out of range stays so, even with a spare row, and so does one outside a halo: both must raise.
+    The other rows are valid too, and spread out so that atomics do not collide. An index that is out of range, or
+    outside a halo, stays out of range even with a spare row, so that it raises.
     """
     size, own, index = tile.whole[dim], tile.shape[dim], index.long()
     index = torch.where(index < 0, index + size, index) if wraps else index

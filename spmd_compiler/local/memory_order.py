@@ -12,7 +12,7 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def order_of_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """Dimensions from the outermost in memory to the innermost. Broadcast and size-1 ones keep their place."""
+    """List the dimensions from outermost to innermost in memory. Broadcast and size-1 ones keep their position."""
     movable = [dim for dim in range(len(shape)) if strides[dim] and shape[dim] != 1]
     moved = iter(sorted(movable, key=lambda dim: -strides[dim]))
     return tuple(next(moved) if dim in movable else dim for dim in range(len(shape)))
@@ -31,7 +31,7 @@ def permuted(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    """A dense copy whose dimensions lie in `order`."""
+    """Make a dense copy whose memory order is `order`."""
     return permuted(permuted(tensor, order).clone(memory_format=torch.contiguous_format), inverse(order))
 
 
@@ -45,12 +45,12 @@ def as_channels_last(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_dim_cut(order: Sequence[int], dim: int) -> list[int]:
-    """The order once `dim` has become two dimensions."""
+    """Return the memory order after `dim` has been unflattened into two dimensions."""
     return [new for old in order for new in ([dim, dim + 1] if old == dim else [old + (old > dim)])]
 
 
 def unflattened(tensor: torch.Tensor, dim: int, sizes: tuple[int, int]) -> torch.Tensor:
-    """`unflatten`, in the order of memory. A plain one would have Inductor store the tensor contiguously."""
+    """Unflatten `dim` and keep the memory order. A plain `unflatten` makes Inductor store the tensor contiguously."""
     order = dim_order(tensor)
     return permuted(permuted(tensor, order).unflatten(order.index(dim), sizes), inverse(with_dim_cut(order, dim)))
 

@@ -1,7 +1,7 @@
-"""Which rows nearest interpolation picks, read off eager mode's own kernels.
+"""The rows that nearest interpolation picks, found by probing eager mode's own kernels.
 
-They round in several ways: by device, by type, by the size of the whole result, by memory order, and in the backward
-otherwise than in the forward. So each dimension is measured in a small call that takes the same way as the real one.
+The kernels round differently by device, dtype, result size and memory order, and in the backward than in the forward.
+So each dimension is probed with a small call that takes the same code path as the real one.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ MANY_CHANNELS = 4  # and from so many channels on, if they are last
 
 
 class Surroundings(NamedTuple):
-    """Of one dimension in a call. One other dimension stands for all."""
+    """What else decides the code path for one dimension of a call. One other dimension stands for all the others."""
 
     other_size: int
     other_count: int
@@ -28,11 +28,12 @@ class Surroundings(NamedTuple):
 
 
 def surroundings(x: torch.Tensor, sizes: Sequence[int], counts: Sequence[int], at: int) -> Surroundings:
-    """`x` is the op's operand. Of the dimensions that go from `sizes` to `counts`, number `at` is meant."""
+    """Describe spatial dimension number `at` of a call that resizes the operand `x` from `sizes` to `counts`."""
     others = sum(counts) - counts[at] - (len(counts) - 2)
     other_count = max(min(others, SMALL_RESULT + 1 - counts[at]), 1)
-    # A call that changes no size may be a plain copy.
-    other_size = other_count + (list(sizes) != list(counts)) if sizes[at] == counts[at] else 1
+    other_size = 1
+    if sizes[at] == counts[at]:  # a call that changes no size may be a plain copy, so the probe must match in that
+        other_size = other_count if list(sizes) == list(counts) else other_count + 1
     last = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
     is_last = x.ndim > 3 and x.shape[1] >= MANY_CHANNELS and x.is_contiguous(memory_format=last)
     return Surroundings(other_size, other_count, MANY_CHANNELS if is_last else 1, int(x.is_cuda))
@@ -41,7 +42,7 @@ def surroundings(x: torch.Tensor, sizes: Sequence[int], counts: Sequence[int], a
 def picked_rows(
     kind: str, size: int, count: int, scale: float | None, dtype: torch.dtype, around: Surroundings
 ) -> np.ndarray:
-    """For each row of the result, its row of the operand. `kind` names the op, or its backward."""
+    """Return, for each row of the result, the operand's row that it copies. `kind` names the op, or its backward."""
     op = getattr(torch.ops.aten, kind).default
     scales = [name for name in schemas.argument_names(op) if name.startswith("scale")]
     others, ones = int(len(scales) > 1), [1] * (len(scales) - 2)

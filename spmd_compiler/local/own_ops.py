@@ -1,4 +1,4 @@
-"""How ops of our own are declared. One without a kernel exists only between passes, and Inductor never compiles it."""
+"""Helpers that define our own ops. One without a kernel exists only between passes, and never reaches Inductor."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LIBRARY = torch.library.Library("spmd", "FRAGMENT")
 
 
 def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Declare `spmd::<schema>`. The decorated function gives the result's shape, and is replaced by the op."""
+    """Declare `spmd::<schema>`. The decorated function becomes its fake kernel, and is replaced by the op."""
 
     def declare(shape_function: Callable[..., Any]) -> Any:
         name = _LIBRARY.define(schema)
@@ -29,12 +29,12 @@ def implement(op: Any, kernel: Callable[..., Any]) -> None:
 
 
 def empty_resized(x: torch.Tensor, dim: int, size: int) -> torch.Tensor:
-    """For shape functions: a tensor like `x`, in the same memory order, with another size along `dim`."""
+    """Make an empty tensor like `x`, in the same memory order, with another size along `dim`. For fake kernels."""
     order = dim_order(x)
     return x.new_empty([size if each == dim else x.shape[each] for each in order]).permute(inverse(order))
 
 
 def per_dim(values: int | Sequence[int], count: int) -> list[int]:
-    """ATen lets one value stand for all dimensions."""
+    """Expand an argument such as `stride` to `count` values. ATen lets one value stand for all dimensions."""
     values = [values] if isinstance(values, int) else list(values)
     return values * count if len(values) == 1 else values

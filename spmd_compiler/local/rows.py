@@ -1,4 +1,4 @@
-"""Local tensor code for rows of one dimension: cutting, joining, and packing for the wire."""
+"""Local operations on the rows of one dimension: slicing, concatenating, adding, and packing into message buffers."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ def join(
         return like.new_empty(resized(like.shape, dim, 0))
     if len(pieces) == 1:
         return pieces[0]
-    if like.ndim in (4, 5) and (order := channels_last(like.ndim)) in (dim_order(like), wanted):
+    order = channels_last(like.ndim)
+    if like.ndim in (4, 5) and order in (dim_order(like), wanted):
         # With 4 or 5 dimensions, Inductor guesses the result's order from the strides of thin pieces.
         joined = torch.cat([permuted(piece, order)[None, None] for piece in pieces], order.index(dim) + 2)
         return permuted(joined.squeeze((0, 1)), inverse(order))
@@ -57,7 +58,7 @@ def join(
 
 
 def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.Tensor:
-    """`rows` of a dimension that this rank holds whole."""
+    """Read `rows` of a dimension that is not sharded. Rows outside it are `fill`."""
     pieces = split_by_owner(rows, (0, x.shape[dim]))
     if len(rows) == 1 and rows[0].step == 1 and rows[0].start <= 0 < x.shape[dim] <= rows[0].stop:
         return pad(x, dim, -rows[0].start, rows[0].stop - x.shape[dim], fill)
@@ -65,7 +66,7 @@ def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.T
 
 
 def put_at(x: torch.Tensor, dim: int, start: int, part: torch.Tensor) -> torch.Tensor:
-    """`x` with `part` from row `start` on. Inductor does it in place, and so touches no other row."""
+    """Return `x` with `part` written from row `start` on. Inductor does this in place, and touches no other row."""
     index = torch.arange(start, start + part.shape[dim], device=x.device)
     return torch.ops.aten.index_put(x, [*[None] * dim, index], part)
 
@@ -75,7 +76,7 @@ def add_at(x: torch.Tensor, dim: int, start: int, term: torch.Tensor) -> torch.T
 
 
 def add_all_at(x: torch.Tensor, dim: int, terms: Sequence[tuple[int, torch.Tensor]]) -> torch.Tensor:
-    """`add_at` for each start and term. On a GPU, two equal terms that lie apart, as a halo's do, take one kernel."""
+    """Apply `add_at` for each start and term. On a GPU, two disjoint terms of one size take one kernel."""
     if x.is_cuda and len(terms) == 2:
         (start, first), (other, second) = terms
         if (size := first.shape[dim]) == second.shape[dim] <= other - start:
@@ -96,7 +97,7 @@ def add_rows(
     size: int,
     wanted: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """A tensor of `size` rows, with each term added into its span."""
+    """Make a tensor of `size` rows that is the sum of the terms, each in its span."""
     dense: list[tuple[range, torch.Tensor]] = []
     for span, term in sorted(terms, key=lambda pair: -len(pair[0])):
         if span.step < 0:
@@ -105,7 +106,7 @@ def add_rows(
             zeros = like.new_zeros(resized(like.shape, dim, size))
             span, term = range(size), torch.slice_scatter(zeros, term, dim, span[0], span[-1] + 1, span.step)
         dense.append((range(span[0], span[-1] + 1), term))
-    # Stretch by stretch. Padded terms would leave a mask in every loop that reads the sum, and a CPU runs those slowly.
+    # Sum each interval separately. Padded terms would put a mask in every loop that reads the sum, which slows a CPU.
     edges = sorted({0, size, *(edge for span, _ in dense for edge in (span.start, span.stop))})
     parts: list[torch.Tensor | int] = []
     for start, stop in itertools.pairwise(edges):
@@ -115,7 +116,7 @@ def add_rows(
 
 
 def write_rows(x: torch.Tensor, dim: int, rows: Rows, size: int) -> torch.Tensor:
-    """The adjoint of `read_rows`."""
+    """Add the rows of `x` into `rows` of a new dimension of `size`. This is the adjoint of `read_rows`."""
     pieces = split_by_owner(rows, (0, size))
     parts = split(x, dim, [len(piece.rows) for piece in pieces])
     return add_rows([(p.rows, part) for p, part in zip(pieces, parts) if p.owner is not None], x, dim, size)
@@ -137,9 +138,8 @@ def unfold_periods(x: torch.Tensor, shard: Shard, period: int) -> torch.Tensor:
 def take_shard(x: torch.Tensor, shard: Shard, rank: int) -> torch.Tensor:
     if shard.repeats == 1:
         return take(x, shard.dim, shard.span(rank))
-    return take(unfold_periods(x, shard, shard.period), shard.dim + 1, shard.span(rank)).flatten(
-        shard.dim, shard.dim + 1
-    )
+    unfolded = unfold_periods(x, shard, shard.period)
+    return take(unfolded, shard.dim + 1, shard.span(rank)).flatten(shard.dim, shard.dim + 1)
 
 
 def join_shards(parts: Sequence[torch.Tensor], shard: Shard) -> torch.Tensor:
@@ -150,7 +150,7 @@ def join_shards(parts: Sequence[torch.Tensor], shard: Shard) -> torch.Tensor:
 
 
 def pack(parts: Sequence[torch.Tensor], order: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """One flat buffer. `order` is the order in memory, so that channels-last stays channels-last."""
+    """Flatten `parts` into one buffer, each in the memory order `order`, so that channels-last needs no transpose."""
     flat = [permuted(part, order).flatten() for part in parts if part.numel()]
     return join(flat, flat[0], 0) if flat else like.new_empty(0)
 

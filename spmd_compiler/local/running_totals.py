@@ -1,6 +1,6 @@
-"""Merges of what a rank has so far with its next part.
+"""Ops that merge a rank's running total with the partial result of the next ring step.
 
-They are ops of their own because Inductor would fuse a chain of them into one loop, and keep every part until then.
+They are custom ops because Inductor would fuse a chain of them into one loop, and keep every partial result until then.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def add(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> list[Tensor]:
 
 @own_ops.define("running_softmax(Tensor total, Tensor total_sums, Tensor term, Tensor term_sums) -> (Tensor, Tensor)")
 def running_softmax(total: Tensor, total_sums: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over two blocks of keys. A query's sum of weights is exp(sums[0]) * sums[1]."""
+    """Merge attention over two blocks of keys. A query's sum of weights is exp(sums[0]) * sums[1]."""
     return total.new_empty(total.shape, dtype=total_sums.dtype), total_sums.new_empty(total_sums.shape)
 
 

@@ -1,8 +1,8 @@
-"""`grid_sample` from the rows that a rank holds. All other rows count as zeros.
+"""`grid_sample` on the rows that a rank holds. All other rows count as zeros.
 
 ATen's kernel runs on those rows, with a margin around them and a grid that is rescaled to match. The rescaling rounds,
-and at a pixel's centre the last bit decides the gradient. So each point is first placed in the whole input, as ATen
-would place it, and then kept between the same two rows.
+and at a pixel's centre the last bit decides the gradient. So each point is first located in the global input, as ATen
+would locate it, and then kept between the same two rows.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
-# `cuts` has three numbers for each split dimension: the dimension, its whole size, and the row at which `x` starts.
+# `cuts` has three numbers for each sharded dimension: the dimension, its global size, and the row at which `x` starts.
 ARGUMENTS = "Tensor x, Tensor grid, int[] cuts, int mode, int padding, bool align_corners"
 
 
@@ -28,7 +28,7 @@ def to_pixels(coordinate: Any, size: int, align_corners: bool) -> Any:
 
 
 def sample(x: Tensor, tile: Tile, grid: Tensor, grad: Tensor | None, modes: tuple[int, int, bool], for_x: bool) -> Any:
-    """The forward, or with `grad` the gradients of `x` and the grid."""
+    """Sample from the shard `x`. With `grad`, return the gradients of `x` and of the grid instead."""
     block, cuts, layouts = x, [], {}
     for dim in [dim for dim in tile.cut_dims if dim > 1]:
         first, layouts[dim] = _with_margin(tile, dim, *modes)
@@ -37,13 +37,15 @@ def sample(x: Tensor, tile: Tile, grid: Tensor, grad: Tensor | None, modes: tupl
     if grad is None:
         return sample_block(block, grid, cuts, *modes)
     grad_x, grad_grid = sample_block_backward(grad, block, grid, cuts, *modes, for_x)
-    for dim, spans in layouts.items() if for_x else ():
+    if not for_x:
+        return None, grad_grid
+    for dim, spans in layouts.items():
         grad_x = rows.write_rows(grad_x, dim, spans, x.shape[dim])
-    return grad_x if for_x else None, grad_grid
+    return grad_x, grad_grid
 
 
 def _with_margin(tile: Tile, dim: int, mode: int, padding: int, align_corners: bool) -> tuple[int, Rows]:
-    """The first row of the block, and the local rows that fill it. Beyond the input's ends, they are its padding."""
+    """Return the block's first global row, and the local rows that fill it. Beyond the input, those are its padding."""
     size, spans, margin = tile.whole[dim], tile.spans(dim), 4 if mode == BICUBIC else 2
     local = {row: at for at, row in enumerate(row for span in spans for row in span)}
     lap, runs = max(2 * (size - align_corners), 1), list[range]()
@@ -51,15 +53,17 @@ def _with_margin(tile: Tile, dim: int, mode: int, padding: int, align_corners: b
         if padding == REFLECTION:
             row = min(row % lap, lap - row % lap - (not align_corners))
         at = local.get(row if padding == ZEROS else min(max(row, 0), size - 1))
-        if at is None:  # negative rows are zeros
-            runs.append(range(-1 - (len(runs.pop()) if runs and runs[-1].start < 0 else 0), 0))
+        if at is None:  # negative rows stand for zeros
+            zeros = len(runs.pop()) if runs and runs[-1].start < 0 else 0
+            runs.append(range(-1 - zeros, 0))
         else:
-            runs.append(range(runs.pop().start if runs and runs[-1].start >= 0 and runs[-1].stop == at else at, at + 1))
+            continues = runs and runs[-1].start >= 0 and runs[-1].stop == at
+            runs.append(range(runs.pop().start if continues else at, at + 1))
     return spans[0].start - margin, tuple(runs)
 
 
 def _padded(place: Tensor, size: int, mode: int, padding: int, align_corners: bool) -> tuple[Tensor, Any]:
-    """Where a place outside the input reads, and the derivative of that."""
+    """Map a position outside the input to the one that it reads. Also return the derivative of that map."""
     sign: Any = 1
     low, span = (0, size - 1) if align_corners else (-0.5, size)
     if padding == REFLECTION and span:
@@ -73,7 +77,7 @@ def _padded(place: Tensor, size: int, mode: int, padding: int, align_corners: bo
 
 
 def _rescaled(x: Tensor, grid: Tensor, cuts: list[int], *modes: Any) -> tuple[Tensor, list[tuple[int, Any, float]]]:
-    """The grid for the block. Also, for each component that has changed, the sign and size of its derivative."""
+    """Rescale the grid to the block. Also return, for each changed component, the sign and size of its derivative."""
     (mode, _, align_corners), grid, slopes = modes, grid.clone(memory_format=torch.contiguous_format), []
     for dim, size, first in zip(cuts[::3], cuts[1::3], cuts[2::3]):
         component, count = x.ndim - 1 - dim, x.shape[dim]
@@ -93,7 +97,7 @@ def _rescaled(x: Tensor, grid: Tensor, cuts: list[int], *modes: Any) -> tuple[Te
     return grid, slopes
 
 
-# Ops of their own, or Inductor would rescale the grid for all visits of a ring at once.
+# These are custom ops, or Inductor would rescale the grid for all steps of a ring at once.
 
 
 @own_ops.define(f"sample_block({ARGUMENTS}) -> Tensor")

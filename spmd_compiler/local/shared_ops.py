@@ -1,4 +1,4 @@
-"""Ops of our own that passes and kernels know, beside their rules."""
+"""Our own ops that passes and kernels refer to, and not only their rules."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from spmd_compiler.local import own_ops
 
 @own_ops.define("moments(Tensor x, int[] dims, bool may_be_huge) -> Tensor")
 def moments(x: torch.Tensor, dims: list[int], may_be_huge: bool) -> torch.Tensor:
-    """Count, mean and variance, stacked in front. The reduced dimensions stay, with size 1."""
+    """Stack the count, mean and variance along a new first dimension. The reduced dimensions stay, with size 1."""
     return x.new_empty([3, *(1 if dim in dims else size for dim, size in enumerate(x.shape))])
 
 

@@ -1,4 +1,4 @@
-"""What a local implementation sees: one op on one rank."""
+"""The argument of an op's local implementation: one call of the op on one rank, and the shards that it works on."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from spmd_compiler.torch_private.schemas import Op
 
 @dataclass(frozen=True)
 class Tile:
-    """One rank's part of a tensor."""
+    """The part of a tensor that the rank at `coordinate` holds: its shape, and its rows in global indices."""
 
     whole: tuple[int, ...]
     dtype: torch.dtype
@@ -41,7 +41,7 @@ class Tile:
         return bool(self.whole) and dim % len(self.whole) in self.cut_dims
 
     def rows(self, dim: int) -> Rows:
-        """The rows that the rank holds of a dimension that a window divides."""
+        """Return the global rows of `dim` that the rank holds. For a shard with several periods, use `spans`."""
         for placement, rank in zip(self.layout, self.coordinate):
             if isinstance(placement, Shard) and placement.dim == dim:
                 return (placement.span(rank),)
@@ -50,14 +50,14 @@ class Tile:
         return (range(self.whole[dim]),)
 
     def has_window(self, dim: int) -> bool:
-        """Whether those rows are no shard, but a halo or its adjoint."""
+        """Return whether the rank's rows of `dim` are a `Halo` or an `Overlap`, and not a plain shard."""
         return any(isinstance(each, Halo | Overlap) and each.dim == dim for each in self.layout)
 
     def start(self, dim: int) -> int:
         return self.rows(dim)[0].start
 
     def positions(self, dim: int, rows: torch.Tensor | None = None) -> torch.Tensor:
-        """The global index of these local rows, or of all."""
+        """Return the global index of each of these local rows, or of all local rows."""
         index = wide(torch.arange(self.shape[dim], device=self.device)) if rows is None else rows
         if self.has_window(dim):
             spans = self.rows(dim) or [range(0)]
@@ -70,7 +70,7 @@ class Tile:
         return index
 
     def spans(self, dim: int) -> list[range]:
-        """The same as runs of consecutive indices."""
+        """List the global indices of all local rows, as ranges."""
         spans = list(self.rows(dim)) if self.has_window(dim) else [range(self.whole[dim])]
         for shard, held in reversed(self._splits(dim)):
             spans = [
@@ -82,7 +82,7 @@ class Tile:
         return spans
 
     def locate(self, dim: int, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The inverse of `positions`: the local row of each global index, and whether this rank holds it at all."""
+        """Return the local row of each global index, and whether this rank holds it. This inverts `positions`."""
         if self.has_window(dim):
             local, start = torch.full_like(index, -1), 0
             for span in self.rows(dim):
@@ -97,7 +97,7 @@ class Tile:
         return index, held
 
     def _splits(self, dim: int) -> list[tuple[Shard, range]]:
-        """The shards of a dimension, from fine to coarse, each with this rank's span."""
+        """List the shards of a dimension, from the shortest period to the longest, each with this rank's span."""
         shards = [(p, rank) for p, rank in zip(self.layout, self.coordinate) if isinstance(p, Shard) and p.dim == dim]
         return sorted(((shard, shard.span(rank)) for shard, rank in shards), key=lambda pair: pair[0].period)
 
@@ -108,9 +108,11 @@ class Tile:
 
 @dataclass(frozen=True)
 class Site:
+    """One call of an op on one rank. `x` is its first argument, and `out` describes its first result."""
+
     op: Op
     args: dict[str, Any]  # by schema name, with local tensors
-    tiles: dict[str, Any]  # by schema name: a Tile, or a list of them
+    tiles: dict[str, Any]  # by schema name: a ShardInfo, or a list of them
     results: list[Tile | None]
     kernel: Callable[..., Any] | None = None  # runs in place of `op`
     reaches: Reaches = ()
@@ -128,20 +130,21 @@ class Site:
         return next(tile for tile in self.results if tile)
 
     def run(self, /, **changes: Any) -> Any:
+        """Call the op on the local arguments, with `changes` replacing some of them."""
         return schemas.call(self.op, self.args | changes, self.kernel)
 
 
 def wide(index: torch.Tensor) -> torch.Tensor:
-    """Local int64 indices, ready for arithmetic that makes them global.
+    """Keep local int64 indices in 64 bits, ahead of the arithmetic that makes them global.
 
     Inductor folds such arithmetic into a loop's own indices, which have 32 bits on a GPU if the shard is small
-    enough. It folds no bitwise op.
+    enough. It does not fold a bitwise op.
     """
     return index if index.is_cpu else index | 0
 
 
 def identity_of(reduction: str, dtype: torch.dtype) -> float:
-    """The value that leaves a reduction unchanged."""
+    """Return the value that leaves a reduction unchanged."""
     if reduction not in ("max", "min", "top"):
         return int(reduction.endswith("prod"))
     if dtype == torch.bool:

@@ -1,4 +1,7 @@
-"""Types such as uint16 and float8 have few kernels. An op that has one may decompose into ops that have none."""
+"""Ops on narrow dtypes, run in wider ones.
+
+Dtypes such as uint16 and float8 have few kernels. An op that has one may decompose into ops that have none.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,15 @@ LACKING = (*ORDERING, aten.logical_not, aten.sum, aten.index_put, aten._unsafe_i
 TOP_BIT = torch.iinfo(torch.int64).min
 
 
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    """Convert a float that is narrower than float32 to float32."""
+    return x.float() if is_half(x.dtype) else x
+
+
 def lacks_kernel(op: Op, args: Any, kwargs: Any) -> bool:
     if op.overloadpacket is aten.sum and kwargs.get("dtype") in WIDER:
         return True
@@ -32,14 +44,14 @@ def lacks_kernel(op: Op, args: Any, kwargs: Any) -> bool:
 
 
 def adds_booleans(op: Op, args: Any) -> bool:
-    """Inductor's vectorized C++ for that does not compile."""
+    """Return whether the op accumulates into booleans. Inductor's vectorized C++ for that does not compile."""
     if op.overloadpacket in (aten.index_put, aten._unsafe_index_put):
         return args[0].dtype == torch.bool and any(args[3:])
     return op.overloadpacket in (aten.scatter_add, aten.scatter_reduce) and args[0].dtype == torch.bool
 
 
 def counting(op: Op) -> Callable[..., torch.Tensor]:
-    """Such an op, on integers."""
+    """Wrap an op that `adds_booleans`, so that it runs on integers."""
 
     def run(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         args = tuple(each.int() if isinstance(each, torch.Tensor) and each.dtype == x.dtype else each for each in args)
@@ -49,10 +61,10 @@ def counting(op: Op) -> Callable[..., torch.Tensor]:
 
 
 def in_wider_type(op: Op, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
-    """`op` for operands of such a type. Its result has `dtype`."""
+    """Wrap an op that `lacks_kernel`, so that it runs in the WIDER dtypes and returns `dtype`."""
 
     def reordered(x: torch.Tensor, own: torch.dtype) -> torch.Tensor:
-        """Flipping the top bit makes signed integers compare as the unsigned ones do."""
+        """Flip the top bit, so that int64 values compare as the uint64 ones do."""
         return x ^ TOP_BIT if own == torch.uint64 and op.overloadpacket in ORDERING else x
 
     def widened(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A rank's term of a float16 or float8 sum or product is held in float32. It may overflow where the result does not."""
+"""Partial sums and products of float16 or float8, held in float32. One may overflow where the total does not."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 
 
 def in_float32(op: Op, kernel: Callable[..., Any] | None) -> Callable[..., Any]:
-    """`op`, or the kernel that stands for it, with results that are not rounded."""
+    """Wrap `op`, or the kernel that replaces it, so that it returns float32 results without rounding them."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
@@ -38,7 +38,7 @@ def widened(value: Any) -> Any:
 
 @functools.cache
 def _has_wide_products(device: torch.device) -> bool:
-    """Not every backend that calls itself CUDA has them, and a plan may be made with no GPU."""
+    """Return whether `mm` can return float32 from float16. Not every CUDA backend can, and a plan may have no GPU."""
     if device.type != "cuda" or not torch.cuda.is_available():
         return False
     with tracing.real_tensors():

@@ -16,7 +16,10 @@ Moments = tuple[torch.Tensor, torch.Tensor]
 
 
 def without_overflow(var_mean: Callable[[torch.Tensor], Moments], x: torch.Tensor) -> Moments:
-    """Inductor squares the mean for vector lanes that hold no value, so it also reduces a smaller copy in that loop."""
+    """Run `var_mean` on `x` and on a scaled-down copy, and use the latter where the former overflows.
+
+    Inductor squares the mean for vector lanes that hold no value, which can overflow when the variance does not.
+    """
     if x.is_cpu and x.dtype == torch.float64:
         return var_mean(x)  # in several passes
     scale = 16 * 2.0 ** (math.frexp(torch.finfo(x.dtype).max)[1] // 2)
@@ -26,7 +29,7 @@ def without_overflow(var_mean: Callable[[torch.Tensor], Moments], x: torch.Tenso
 
 
 def by_channel(var_mean: Callable[..., Moments], x: torch.Tensor, dims: Sequence[int]) -> Moments:
-    """A group of channels-last channels is too short a run for vectors, so each channel is reduced first."""
+    """Reduce each channel first, and then merge them. A group of channels-last channels is too short to vectorize."""
     order = [dim for dim in dim_order(x) if x.shape[dim] > 1]
     if len(order) < 3 or order[-1] not in dims or order[-2] in dims or not set(order[:-2]) & set(dims):
         return var_mean(x, dim=dims, correction=0, keepdim=True)
@@ -36,7 +39,7 @@ def by_channel(var_mean: Callable[..., Moments], x: torch.Tensor, dims: Sequence
 
 
 def _in_several_passes(x: torch.Tensor, dims: list[int]) -> Moments:
-    """Inductor cannot vectorize its one-pass variance in float64 if the same loop reads half precision."""
+    """Compute the mean and then the variance. Inductor cannot vectorize one float64 pass that reads half precision."""
     centre = x.mean(dims, keepdim=True)
     centre = centre + (x - centre).mean(dims, keepdim=True).nan_to_num(0, 0, 0)  # exact, if all values are equal
     count = math.prod(x.shape[each] for each in dims)

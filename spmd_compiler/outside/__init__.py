@@ -1,6 +1,6 @@
-"""The DTensors that calls and `shard_weights` hand out. Ops on them are planned as those inside a call are.
+"""The DTensors that compiled calls and `shard_weights` return, and the ops on them outside a call.
 
-It may import eager and runtime, and all that they may.
+Those ops are planned by our rules, like the ops inside a call. It may import eager and runtime, and all that they may.
 """
 
 from spmd_compiler.outside import calls, elementwise, special_functions

@@ -1,4 +1,4 @@
-"""Runs a torch function on the sharded tensors that its DTensors stand for, and hands out the results."""
+"""Torch functions on our DTensors: each runs on the `Sharded` tensors that they wrap, and returns DTensors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from spmd_compiler.torch_private import pytree, subclasses
 from spmd_compiler.torch_private.dtensor import local_of, root_of
 from spmd_compiler.torch_private.subclasses import without_subclass_functions
 
-# Each takes the function and then its arguments. With NotImplemented, it leaves the call to `run`.
+# Handlers by torch function. Each takes the function and its arguments, and may return NotImplemented to use `run`.
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -38,7 +38,7 @@ def call_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
-    """If none of the DTensors among the arguments is ours, it needs a `team`."""
+    """Run a torch function by our rules. `team` is required if no argument is a `ShardedDTensor`."""
     with without_subclass_functions():
         call = _Call(function, args, kwargs, team)
         if call.is_local() and (result := call.run_locally()) is not NotImplemented:
@@ -47,6 +47,8 @@ def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team |
 
 
 class _Call:
+    """One call of a torch function. `theirs` maps ids to the user's tensors, and `ours` to the DTensors' `Sharded`."""
+
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None) -> None:
         self.function, (self.leaves, self.structure) = function, pytree.tree_flatten((args, kwargs))
         self.written = tensor.written_by(function, args, kwargs)
@@ -68,7 +70,7 @@ class _Call:
         return self.team.ranks_on(tuple(self.first.device_mesh.shape))
 
     def is_local(self) -> bool:
-        """Whether each rank can simply call the function on its copies."""
+        """Return whether all operands are replicated, so each rank can call the function on its local tensors."""
         operands, name = self.theirs.values(), getattr(self.function, "__name__", "")
         if self.is_inside or self.written or (torch.is_grad_enabled() and any(map(dtensor.is_tracked, operands))):
             return False
@@ -78,7 +80,10 @@ class _Call:
         return not any(is_split(x) or (type(x) is ShardedDTensor and dtensor.place_of(x) is None) for x in operands)
 
     def run_locally(self) -> Any:
-        """With no plan, which each new Python number would need. NotImplemented for a view, which needs its base."""
+        """Call the function with no plan. Return NotImplemented for a view, which must keep track of its base.
+
+        A planned op would need a new plan for each new Python number among its arguments.
+        """
         held = self.theirs | {key: local_of(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
         args, kwargs = self._arguments(held)
         result = self.function(*args, **kwargs)
@@ -98,7 +103,8 @@ class _Call:
         if not self.is_inside and any(map(is_split, self.ours.values())):
             with without_subclass_functions():
                 self.team.compare_operands(self.function, [x for key, x in self.theirs.items() if key not in self.ours])
-        before, self.sends = {key: (x.value, x.value.base.writes) for key, x in self.ours.items()}, self.ranks.sends
+        before = {key: (x.value, x.value.base.writes) for key, x in self.ours.items()}
+        self.sends = self.ranks.sends
         needs_all = self.is_inside or any(isinstance(x, torch.nn.Parameter) for x in self.written)
         with self.team.on_any_ranks(not needs_all):
             result = Sharded.__torch_function__(self.function, (), *self._arguments(self.ours))
@@ -119,7 +125,7 @@ class _Call:
             return x
         layout, base, source = x.ranks.read(x.value).layout, x.value.base, self.ours[id(self.first)].value.base
         base.is_weight |= source.is_weight and self.function.__name__.startswith("new_")
-        # Ranks that compute on the same bits get the same bits, as with plain tensors. So one alone may do that.
+        # An op that sent nothing gives equal bits on all ranks, so it needs no broadcast and one rank may run it alone.
         has_sent = self.ranks.sends != self.sends
         result = dtensor.hand_out(x, self.first.device_mesh, agree=has_sent and not split_dims(layout))
         with without_subclass_functions():

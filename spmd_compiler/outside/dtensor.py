@@ -1,8 +1,8 @@
-"""A DTensor that stands for a sharded tensor.
+"""`ShardedDTensor`: the DTensor subclass that users get, which wraps one of our `Sharded` tensors.
 
-Every torch function on it runs on that tensor, so rules, views and autograd are those of a call. The hand-over is
-above autograd, since below it torch 2.11 runs DTensor's own rules for any subclass. Only autograd's bookkeeping gets
-that far: it detaches, and adds gradients that lie alike.
+Every torch function on it runs on that tensor, so rules, views and autograd work as inside a call. It forwards in
+`__torch_function__`, above autograd, because below that torch 2.11 applies DTensor's own rules to any subclass. Only
+autograd's bookkeeping gets that far: it detaches, and adds gradients that have the same layout.
 """
 
 from __future__ import annotations
@@ -45,25 +45,25 @@ _numbers = itertools.count(1)
 
 @dataclass(eq=False, slots=True)
 class Link:
-    """From a DTensor to what it stands for."""
+    """What a `ShardedDTensor` wraps, and the state that keeps the two in step."""
 
     value: Value
     tensor: Sharded | None = None  # made when an op first needs it
-    place: int | None = None  # the same for all that lie alike, once `place_of` has been asked
-    root: ShardedDTensor | None = None  # of which this is a view
-    writes: int = 0  # of the base, when the local tensor was taken
-    counts_writes: bool = False  # whether the DTensor has one version counter with its local tensor
+    place: int | None = None  # caches `layout_id_of`
+    root: ShardedDTensor | None = None  # the DTensor of which this is a view
+    writes: int = 0  # the base's count of writes when the local tensor was taken
+    counts_writes: bool = False  # whether the DTensor shares its version counter with its local tensor
     # As they were at the last `update`:
     version: int = 0  # of `tensor`
     history: Any = None  # its grad_fn, or whether it is a leaf that requires grad
     node: Any = None  # the DTensor's own grad_fn
 
     def __deepcopy__(self, _: Any) -> None:
-        """`async_save` copies a tensor's attributes one by one, onto a tensor with other memory."""
+        """Return None. `async_save` copies a tensor's attributes one by one, onto a tensor with other memory."""
 
 
 class _LinkAttribute:
-    """A tensor that gets such a copy is torch's own DTensor from then on."""
+    """The descriptor of `_link`. A tensor whose link is set to None becomes a plain DTensor."""
 
     def __set__(self, x: DTensor, link: Link | None) -> None:
         vars(x)["_link"] = link
@@ -73,7 +73,7 @@ class _LinkAttribute:
 
 class ShardedDTensor(DTensor):
     _link: Link = _LinkAttribute()  # type: ignore[assignment]
-    call_function: ClassVar[Callable[..., Any]]  # that of calls.py
+    call_function: ClassVar[Callable[..., Any]]  # set by calls.py
 
     # An optimizer asks these of every weight, and the way through `__torch_function__` takes three times as long.
     is_sparse = False
@@ -146,7 +146,7 @@ ShardedDTensor.__module__ = DTensor.__module__
 
 
 class _Enter(tensor.Entrance):
-    """For a DTensor whose gradient autograd expects at that very object."""
+    """The autograd edge from a DTensor to its `Sharded`, if autograd expects a gradient at that very DTensor."""
 
     @staticmethod
     def forward(ctx: Any, x: ShardedDTensor, ours: list[Sharded]) -> torch.Tensor:
@@ -164,7 +164,7 @@ class _Enter(tensor.Entrance):
 
 
 class _Leave(torch.autograd.Function):
-    """Gives a DTensor the history of its sharded tensor, for autograd functions that take it as it is."""
+    """The autograd edge from a `Sharded` to its DTensor, for autograd functions that take the DTensor directly."""
 
     @staticmethod
     def forward(ctx: Any, ours: Sharded, x: list[ShardedDTensor]) -> torch.Tensor:
@@ -180,7 +180,10 @@ class _Leave(torch.autograd.Function):
 
 
 class _FromPlain(tensor.Entrance):
-    """Unlike `tensor.from_part`, it leaves each rank its own gradient, for the graph before it to compare."""
+    """The autograd edge from a plain tensor. Unlike `tensor.from_part`, it lets each rank keep its own gradient.
+
+    The graph that made the tensor then compares those gradients.
+    """
 
     @staticmethod
     def forward(ctx: Any, _: torch.Tensor, ours: list[Sharded]) -> Sharded:
@@ -195,7 +198,7 @@ class _FromPlain(tensor.Entrance):
 
 
 def moved(x: torch.Tensor, ranks: Ranks, layout: Layout, is_kept: bool = False) -> Sharded:
-    """`x` in another layout. A gradient that `is_kept` gets memory of its own, since autograd may hand it to two."""
+    """Redistribute `x` to `layout`. A gradient that `is_kept` is copied, since autograd may give it to two leaves."""
     x = tensor.as_sharded(x, ranks)
     part = tensor.to_part(x, ranks, layout, agree=is_kept or (not split_dims(layout) and is_split(x)))
     result = tensor.from_part(part.clone() if is_kept else part, ranks, layout, x.value.geometry)
@@ -210,7 +213,7 @@ def is_split(x: Any) -> bool:
 
 
 def is_tracked(x: torch.Tensor) -> bool:
-    """Whether it requires grad, as far as autograd is concerned."""
+    """Return whether `x`, or the `Sharded` that it wraps, requires grad."""
     ours = x._link.tensor if type(x) is ShardedDTensor else None
     return x.requires_grad or (ours is not None and ours.requires_grad)
 
@@ -220,7 +223,7 @@ def layout_of(x: ShardedDTensor) -> Layout:
 
 
 def place_of(x: Any) -> int | None:
-    """A number for its mesh, layout, shape and strides. None for a view, and for any other type."""
+    """Return an id that is equal for equal mesh, placements, shape and strides. None for a view or another type."""
     if type(x) is not ShardedDTensor:
         return None
     if (link := x._link).place is None and type(base := link.value) is Base:
@@ -229,7 +232,7 @@ def place_of(x: Any) -> int | None:
 
 
 def places_of(tensors: Sequence[Any]) -> list[int | None]:
-    """The same for many, which have mostly been asked before."""
+    """Return `layout_id_of` for each tensor, quickly if all have been asked before."""
     try:
         places = [x._link.place for x in tensors]
     except AttributeError:
@@ -249,7 +252,10 @@ def ranks_of(x: ShardedDTensor) -> Ranks:
 def hand_out(
     ours: Sharded, mesh: DeviceMesh, placements: Sequence[Placement] | None = None, agree: bool = True
 ) -> ShardedDTensor:
-    """It may communicate, so that `to_local` need not. With `agree`, ranks that hold copies get the same bits."""
+    """Wrap a `Sharded` as a DTensor. Any communication happens now, so that `to_local` needs none.
+
+    With `agree`, ranks that hold replicas get the same bits.
+    """
     part, (shape, strides, *_) = ours.ranks.share(ours.value, agree), ours.value.geometry
     placements = placements or dtensors.placements_of(edge_dims(part.layout))
     with without_subclass_functions(), tensor.with_inference_mode_of(ours):
@@ -262,7 +268,7 @@ def hand_out(
 
 
 def take_over(x: DTensor, ranks: Ranks, is_weight: bool = False) -> ShardedDTensor:
-    """Turns one of torch's own DTensors into ours, in place."""
+    """Turn a plain DTensor into a `ShardedDTensor`, in place."""
     if not isinstance(x, ShardedDTensor):
         local = subclasses.with_version_of(x, distributed.waited(local_of(x)))
         geometry = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
@@ -275,7 +281,7 @@ def take_over(x: DTensor, ranks: Ranks, is_weight: bool = False) -> ShardedDTens
 
 
 def join_history(x: torch.Tensor, ours: Sharded) -> None:
-    """For one of torch's own DTensors, of which a result is a view: a write to either changes the other's gradient."""
+    """Convert a plain DTensor of which a result is a view, so that a write to either changes the other's gradient."""
     base = ours.value
     if type(x) is DTensor and x.grad_fn is not None and isinstance(base, Base) and base.is_shared:
         with without_subclass_functions():
@@ -289,7 +295,7 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
 
 
 def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
-    """A new tensor that lies as `x` does."""
+    """Wrap `local` as a new DTensor with the mesh, layout and global shape of `x`."""
     result, base = dtensor.dtensor_like(x, local), x._link.value.base
     geometry, part = base.geometry, Part(local, base.part.layout, True)
     if local.dtype != geometry.dtype or local.device != geometry.device:
@@ -307,7 +313,7 @@ def from_whole(local: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDT
 
 
 def from_plain(x: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
-    """It shares the memory and the history of `x`."""
+    """Wrap a plain tensor as a replicated DTensor that shares its memory and its autograd history."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return from_whole(x.detach(), ranks, mesh)
     ours = _FromPlain.apply(x, [Sharded(Base(Geometry.of(x), Part(x.detach(), ranks.whole, agreed=True), ranks))])
@@ -315,12 +321,12 @@ def from_plain(x: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTenso
 
 
 def keeps_its_gradient(x: ShardedDTensor) -> bool:
-    """Whether `x` itself is autograd's leaf, as a parameter is. For any other, its sharded tensor is what counts."""
+    """Return whether `x` itself is autograd's leaf, as a parameter is. Otherwise autograd tracks its `Sharded`."""
     return x.requires_grad and x.grad_fn is None
 
 
 def enter(x: ShardedDTensor, ranks: Ranks | None = None) -> Sharded:
-    """What stands for `x` in an op or a call, which `ranks` will run. Subclasses' functions must be off."""
+    """Unwrap `x` for an op or a call that `ranks` will run. Subclasses' torch functions must be off."""
     link = x._link
     link.value.base.ranks = ranks = ranks or link.value.base.ranks
     ranks.remember(link.value.base.geometry.shape, link.value.base.part.layout)
@@ -336,7 +342,10 @@ def enter(x: ShardedDTensor, ranks: Ranks | None = None) -> Sharded:
 
 
 def update(x: ShardedDTensor) -> None:
-    """After writes to its memory, by any way. It never communicates. Subclasses' functions must be off."""
+    """Bring the version and autograd history of `x` up to date after writes, without communication.
+
+    Subclasses' torch functions must be off.
+    """
     link = x._link
     base, ours = link.value.base, link.tensor
     if base.part.version != version_of(base.part.tensor):
@@ -354,12 +363,15 @@ def update(x: ShardedDTensor) -> None:
         return  # autograd refuses a view from `no_grad` or `chunk` after a write, and will again if it is used
     if history is not link.history and not (keeps_its_gradient(x) or x.is_inference()):
         with torch.inference_mode(False):  # this also turns the grad mode on
-            _Leave.apply(ours, [x]) if history else x.detach_()
+            if history:
+                _Leave.apply(ours, [x])
+            else:
+                x.detach_()
         link.history, link.node = history, x.grad_fn
 
 
 def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
-    """All ranks have run an op or a call on `ours`, whose base had seen so many `writes` before."""
+    """Update `x` and its views after all ranks have used `ours`. `writes` is the base's count before that."""
     link, base = x._link, x._link.value.base
     with without_subclass_functions():
         if ours.value is not link.value:  # as by `unsqueeze_`
@@ -385,6 +397,6 @@ def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
 
 
 def _is_stale(x: ShardedDTensor) -> bool:
-    """Whether its local tensor is a copy of rows that have changed."""
+    """Return whether the local tensor of `x` is a copy of rows that have been written since."""
     base = x._link.value.base
     return x._link.writes != base.writes and not subclasses.share_memory(local_of(x), base.part.tensor)

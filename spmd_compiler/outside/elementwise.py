@@ -1,4 +1,4 @@
-"""What optimizers, clipping and loading do to many tensors in each step. It runs on the local tensors, with no plan."""
+"""Fast paths for the elementwise ops of optimizers, clipping and loading. They run on local tensors, with no plan."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _WRITING: set[Any] = set()
 
 
 def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
-    """What this rank needs of `x` for its part of a result that lies as `lead` does, if it holds that."""
+    """Return this rank's part of `x` for a result that is laid out like `lead`, or None if that needs a plan."""
     if isinstance(x, ShardedDTensor):
         if type(x._link.value) is not Base or (torch.is_grad_enabled() and is_tracked(x)):
             return None
@@ -56,7 +56,7 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
 
 
 def _lead(row: Sequence[Any], writes: bool) -> ShardedDTensor | None:
-    """The operand that the result lies as."""
+    """Return the operand whose layout the result takes, or None if there is none that suits the fast path."""
     lead = row[0] if writes or isinstance(row[0], ShardedDTensor) else next(filter(is_split, row), None)
     return lead if isinstance(lead, ShardedDTensor) and type(lead._link.value) is Base else None
 
@@ -71,7 +71,7 @@ def _note_writes(tensors: Sequence[Any]) -> None:
 
 
 def _parts(tensors: Sequence[Any], leads: Sequence[Any], places: list[int | None]) -> list[Any] | None:
-    """As `_part` for each. An optimizer's lists take the short way."""
+    """Return `_part` for each tensor, or None if any has none. An optimizer's lists take a shortcut."""
     if not torch.is_grad_enabled() and places_of(tensors) == places:
         return locals_of(tensors)
     parts = list(map(_part, tensors, leads))
@@ -79,7 +79,9 @@ def _parts(tensors: Sequence[Any], leads: Sequence[Any], places: list[int | None
 
 
 def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    writes, row = function in _WRITING or "out" in kwargs, [kwargs["out"]] if "out" in kwargs else args
+    """Run an elementwise op with one result on the local tensors."""
+    writes = function in _WRITING or "out" in kwargs
+    row = [kwargs["out"]] if "out" in kwargs else args
     if not row or (lead := _lead(row, writes)) is None or current_call():
         return NotImplemented
     if kwargs.get("memory_format") not in _KEEPING_STRIDES or kwargs.get("requires_grad"):
@@ -97,7 +99,7 @@ def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _new(function: Any, x: ShardedDTensor, /, *args: Any, **kwargs: Any) -> Any:
-    """`new_zeros` and its like, for the shape of `x`."""
+    """Run `new_zeros` or a similar method locally, if it asks for the shape of `x`."""
     is_alike = len(args) == 1 and isinstance(args[0], list | tuple) and tuple(args[0]) == x.shape and x.is_contiguous()
     if not is_alike or kwargs.get("requires_grad") or _lead([x], writes=False) is None or current_call():
         return NotImplemented
@@ -105,7 +107,7 @@ def _new(function: Any, x: ShardedDTensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A fused optimizer also writes its later lists, and takes empty ones."""
+    """Run a foreach op or a fused optimizer locally. The latter also writes its later lists, and takes empty ones."""
     name, writes = function.__name__, function in _WRITING
     lists = {at: x for at, x in enumerate(args) if type(x) in (list, tuple) and x and torch.is_tensor(x[0])}
     leads: Any = next(iter(lists.values()))
@@ -134,7 +136,10 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _own_copies(lists: dict[int, Any], given: list[Any], leads: list[Any]) -> list[tuple[Any, ShardedDTensor]]:
-    """An ordinary checkpoint gives an optimizer whole states. Each gets the new values of all ranks' parts."""
+    """Give a fused optimizer local copies of plain, full-size states, as loaded from an ordinary checkpoint.
+
+    Return each state with its copy as a DTensor, which the caller gathers back into it.
+    """
     found = []
     for at, tensors in lists.items():
         for row, (x, lead) in enumerate(zip(tensors, leads)):
@@ -145,7 +150,7 @@ def _own_copies(lists: dict[int, Any], given: list[Any], leads: list[Any]) -> li
 
 
 def _by_rows(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """One tensor of each list at a time, since each may lie its own way."""
+    """Run a foreach op on one tensor of each list at a time, since each may have its own layout."""
     count = next(len(x) for x in args if type(x) in (list, tuple))
     if count == 1:
         return NotImplemented
@@ -157,7 +162,7 @@ def _by_rows(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _combined(values: torch.Tensor, like: ShardedDTensor, layout: Layout, op: str) -> torch.Tensor:
-    """Over the ranks that hold different parts of a tensor with this layout."""
+    """All-reduce `values` over the mesh axes on which `layout` is not replicated."""
     ranks = ranks_of(like)
     terms = tuple(REPLICATE if each == REPLICATE else Partial(op) for each in layout)
     return ranks.convert(Geometry.of(values), Part(values, terms, agreed=True), ranks.whole).tensor
@@ -168,7 +173,7 @@ def _are_local(tensors: Sequence[Any]) -> bool:
 
 
 def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
-    """One message for all tensors that are split along the same axes."""
+    """Run `_foreach_norm`, with one all-reduce for all tensors that are sharded along the same mesh axes."""
     if not (_are_local(tensors) and ord > 0 and ranks_of(tensors[0]).holds_parts):
         return _by_rows(function, (tensors, ord), {"dtype": dtype})
     parts = [part if part.numel() else part.new_zeros(1) for part in locals_of(tensors)]
@@ -181,8 +186,10 @@ def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.d
         groups[x.device_mesh, tuple(each.is_shard() for each in x.placements), kind, device] += positions
     for (mesh, axes, *_), positions in groups.items():
         first, own = tensors[positions[0]], [norms[at] for at in positions]
-        own = _norms_over_ranks(torch.stack(own), first, ord).unbind() if any(axes) else own  # type: ignore[assignment]
-        dtensor.place_of(lead := dtensor.from_whole(own[0], ranks_of(first), mesh))
+        if any(axes):
+            own = list(_norms_over_ranks(torch.stack(own), first, ord).unbind())
+        lead = dtensor.from_whole(own[0], ranks_of(first), mesh)
+        dtensor.place_of(lead)  # cached once here, and copied by `like`
         for at, norm in zip(positions, own):
             norms[at] = dtensor.like(lead, norm)
     return tuple(norms)
@@ -196,7 +203,7 @@ def _norms_over_ranks(own: torch.Tensor, like: ShardedDTensor, ord: float) -> to
 
 
 def _unscale(function: Any, grads: Sequence[Any], found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
-    """For `GradScaler`. All ranks must skip a step if one has found an overflow."""
+    """Unscale gradients for `GradScaler`, and share `found_inf`, so that all ranks skip a step if one overflows."""
     function([local_of(x) if isinstance(x, DTensor) else x for x in grads], found_inf, inverse_scale)
     _note_writes(grads)
     for x in {x.device_mesh: x for x in grads if isinstance(x, ShardedDTensor) and is_split(x)}.values():
@@ -204,7 +211,7 @@ def _unscale(function: Any, grads: Sequence[Any], found_inf: torch.Tensor, inver
 
 
 def _convert(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`to` and its like, with no other tensor and no new memory format."""
+    """Run `to` or a similar method locally, if it takes no other tensor and no new memory format."""
     if len(args) == 1 and not kwargs and type(args[0]) is torch.device and args[0] == x.device:
         return x
     has_more = any(map(torch.is_tensor, args)) or kwargs.get("memory_format") not in _KEEPING_STRIDES

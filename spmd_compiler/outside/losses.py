@@ -1,4 +1,4 @@
-"""A loss module that is given split tensors makes `torch.zeros(y.shape)` and its like in parts, as a call does.
+"""Sharded factories inside loss modules: given a sharded tensor, `torch.zeros(y.shape)` is sharded too, as in a call.
 
 That is how libraries make one-hot labels. Other code outside a call keeps its plain tensors, since one rank may run it
 alone, or fill them with collectives of its own.

@@ -1,7 +1,7 @@
-"""A user's own DTensors follow our rules too, on a mesh on which we have handed one out.
+"""Our rules for a user's own DTensors, on any mesh on which we have returned a DTensor.
 
-A library's loss works on the target alone before it meets the output, as MONAI's `one_hot` does. By DTensor's rules
-that raises or is wrong. What DTensor's rules get right for sure is left to them, and so are FSDP2's tensors.
+A library's loss may work on the target alone before it meets the output, as MONAI's `one_hot` does. By DTensor's rules
+that raises or is wrong. Functions that DTensor surely gets right are left to it, and so are FSDP2's tensors.
 """
 
 from __future__ import annotations
@@ -42,22 +42,23 @@ _with_hook = WeakTensorKeyDictionary()
 
 
 def take_over_mesh(mesh: DeviceMesh, team: Team) -> None:
+    """Apply our rules to all DTensors on `mesh` from now on. The first call patches torch."""
     _teams[mesh] = team
     _install()
 
 
 @functools.cache
 def _install() -> None:
-    stock = Tensor.data
+    original_data = Tensor.data
     give_dtensor_a_function(_torch_function)
     allow_foreach(dtensor.ShardedDTensor)
     leave_to_eager_mode(dtensor.ShardedDTensor)
     around_torchscript(_call_script)
     around_losses(losses.call_loss)
-    subclasses.before_setting_data(_whole_for_plain)
+    subclasses.before_setting_data(_gather_for_plain)
     for table in (calls.SPECIAL_FUNCTIONS, tensor.SPECIAL_FUNCTIONS):  # which know `data` by its old descriptor
         for name in ("__get__", "__set__"):
-            if special := table.get(getattr(stock, name)):
+            if special := table.get(getattr(original_data, name)):
                 table[getattr(Tensor.data, name)] = special
     DTensor.as_subclass = _as_subclass  # type: ignore[assignment, method-assign]
     around_coalesced_broadcasts(special_functions.broadcast_buffers)
@@ -65,7 +66,7 @@ def _install() -> None:
 
 @untraced
 def _as_subclass(x: DTensor, cls: type[torch.Tensor]) -> torch.Tensor:
-    """MONAI's transforms make a MetaTensor of what they get. That needs all of it."""
+    """Gather `x` and convert it. MONAI's transforms make a MetaTensor of their input, which cannot be sharded."""
     if (team := _teams.get(x.device_mesh)) is None or not team.is_current:
         return Tensor.as_subclass(x, cls)
     if dtensor.is_split(x):
@@ -81,7 +82,7 @@ def _call_script(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @untraced
-def _whole_for_plain(x: torch.Tensor, data: Any) -> Any:
+def _gather_for_plain(x: torch.Tensor, data: Any) -> Any:
     if isinstance(x, DTensor | Sharded) or not isinstance(data, DTensor | Sharded):
         return data
     with subclasses.with_subclass_functions():
@@ -89,7 +90,7 @@ def _whole_for_plain(x: torch.Tensor, data: Any) -> Any:
 
 
 def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
-    """Whatever autograd leaves in the `grad` of this leaf becomes our type."""
+    """Make whatever autograd leaves in the `grad` of this leaf a `ShardedDTensor`."""
 
     def change_type(x: DTensor) -> None:
         with without_subclass_functions():
@@ -129,12 +130,12 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (team := _team_for(special, tensors)) is None:
             return function(*args, **kwargs)
     if special is special_functions.read:
-        return special_functions.read_whole(function, args, kwargs, team)
+        return special_functions.read_gathered(function, args, kwargs, team)
     return calls.run(function, args, kwargs, team=team)
 
 
 def _team_for(special: Any, tensors: list[torch.Tensor]) -> Team | None:
-    """None if DTensor's own rules are to run it."""
+    """Return the executor for a function on these tensors, or None if DTensor's own rules are to run it."""
     theirs = [x for x in tensors if isinstance(x, DTensor)]
     team = _teams.get(theirs[0].device_mesh) if theirs else None
     if team is None or not team.is_current or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):

@@ -1,4 +1,4 @@
-"""What our DTensors do for the functions that are not made of ops: autograd's, copying, and those that leave torch."""
+"""Handlers for the functions on our DTensors that are not made of ops: autograd's, copies, and exports from torch."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ from spmd_compiler.torch_private.dtensor import dtensor_like, local_of
 from spmd_compiler.torch_private.subclasses import with_subclass_functions
 
 Tensor: Any = torch.Tensor
-MAX_WHOLE_DRAW = 1 << 28  # elements of a weight that is initialised with the numbers of one process
-DRAWS = ["uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_", "log_normal_", "geometric_"]
+MAX_REPLICATED_INIT = 1 << 28  # elements of a weight that is initialised with the numbers of one process
+RANDOM_FILLS = ["uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_", "log_normal_", "geometric_"]
 HOW_TO_SAVE = (
     "Save a state_dict with torch.distributed.checkpoint.save on all ranks. For an ordinary file, call full_tensor() "
     "or get_model_state_dict with full_state_dict=True on all ranks, and save the result on one."
 )
 
 
-def lying_as(x: torch.Tensor, like: ShardedDTensor) -> ShardedDTensor:
-    """`x` itself, if it does. Another shape keeps its own layout."""
+def redistributed_like(x: torch.Tensor, like: ShardedDTensor) -> ShardedDTensor:
+    """Return `x` as a DTensor with the placements of `like`. A tensor of another shape keeps its own layout."""
     ranks, mesh = ranks_of(like), like.device_mesh
     if isinstance(x, ShardedDTensor) and (x.placements == like.placements or x.shape != like.shape):
         return x
@@ -48,7 +48,7 @@ def lying_as(x: torch.Tensor, like: ShardedDTensor) -> ShardedDTensor:
 
 
 def _holder(x: Any) -> Any:
-    """The tensor that autograd knows."""
+    """Return the tensor that autograd tracks for `x`: `x` itself, or the `Sharded` that it wraps."""
     if not isinstance(x, ShardedDTensor) or keeps_its_gradient(x):
         return x
     return x if x._link.tensor is None and x.grad_fn is None else enter(x)
@@ -68,7 +68,7 @@ def _get_grad(function: Any, x: ShardedDTensor) -> torch.Tensor | None:
 
 
 def _set_grad(function: Any, x: Any, grad: torch.Tensor | None) -> None:
-    grad = None if grad is None else lying_as(grad, x)
+    grad = None if grad is None else redistributed_like(grad, x)
     if isinstance(holder := _holder(x), Sharded) and holder.requires_grad:
         function(holder, None if grad is None else enter(grad))  # type: ignore[arg-type]
     else:
@@ -110,13 +110,13 @@ def _detach_in_place(function: Any, x: ShardedDTensor) -> ShardedDTensor:
 
 
 def view_as(function: Any, x: torch.Tensor, other: torch.Tensor) -> Any:
-    """Torch finds a leaf's node as the one after that of `x.view_as(x)`."""
+    """Run `x.view_as(x)` natively on a leaf. That is how torch finds a leaf's gradient accumulator."""
     is_leaf = x is other and x.requires_grad and x.grad_fn is None
     return function(x, x) if is_leaf and torch.is_grad_enabled() else NotImplemented
 
 
 def _ends(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
-    """As a call would give them to autograd."""
+    """Unwrap a backward's outputs and their gradients, to what autograd would get inside a call."""
     outputs = list(listed(outputs))
     grads = list(grads) if isinstance(grads, list | tuple) else [grads] * len(outputs)
     for at, (x, grad) in enumerate(zip(outputs, grads)):
@@ -132,7 +132,7 @@ def _ends(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _source(x: Any) -> Any:
-    """Autograd would hand the call back, if it were given a DTensor."""
+    """Return what autograd should differentiate for in place of `x`. Given a DTensor, it would dispatch back to us."""
     if not isinstance(holder := _holder(x), DTensor):
         return holder
     if not (isinstance(holder, ShardedDTensor) and holder.requires_grad):
@@ -160,7 +160,8 @@ def _grad(function: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **
     sources, found = list(map(_source, inputs)), []
     ranks = next((x.ranks for x in outputs if isinstance(x, Sharded)), None)
     with with_subclass_functions():
-        options |= {"allow_unused": True} if fills else {}
+        if fills:
+            options["allow_unused"] = True
         for x, grad in zip(inputs, special_functions.grad(outputs, sources, grads, **options)):
             if grad is None:
                 found.append(torch.zeros_like(x) if fills else None)
@@ -168,7 +169,7 @@ def _grad(function: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **
                 team = (ranks_of(x) if isinstance(x, ShardedDTensor) else ranks).team  # type: ignore[union-attr]
                 found.append(dtensor.hand_out(team.adopt(grad), grad.device_mesh, agree=False))  # type: ignore[arg-type]
             else:
-                found.append(lying_as(grad, x) if isinstance(x, ShardedDTensor) else grad)
+                found.append(redistributed_like(grad, x) if isinstance(x, ShardedDTensor) else grad)
     return tuple(found)
 
 
@@ -188,17 +189,17 @@ def _get_data(function: Any, x: ShardedDTensor) -> Any:
 
 def _set_data(function: Any, x: Any, data: torch.Tensor) -> None:
     with with_subclass_functions(), torch.no_grad():
-        data = lying_as(data.detach(), x)
+        data = redistributed_like(data.detach(), x)
     data._link.value.base.is_weight |= x._link.value.base.is_weight
     dtensor.set_data(x, data)
 
 
-def _draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An initialiser gives a weight the numbers that one process would, and leaves the generator as that would."""
+def _random_fill(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Initialise a weight with the numbers that one process would generate, and advance the generator as it would."""
     x = args[0] if args else kwargs.pop("tensor")
     others = pytree.tree_leaves((args[1:], kwargs))
     is_weight = isinstance(x, ShardedDTensor) and x._link.value.base.is_weight
-    if not is_weight or x.numel() > MAX_WHOLE_DRAW or any(map(torch.is_tensor, others)):
+    if not is_weight or x.numel() > MAX_REPLICATED_INIT or any(map(torch.is_tensor, others)):
         with with_subclass_functions():
             return calls.run(function, (x, *args[1:]), kwargs)
     if not x.is_meta:
@@ -233,7 +234,7 @@ def _only_copy(x: Any, what: str) -> torch.Tensor:
 
 
 def _reduce(function: Any, x: ShardedDTensor, protocol: int) -> Any:
-    """It cannot gather, since most scripts save on one rank."""
+    """Pickle a replicated DTensor as a plain tensor. Refuse a sharded one: most scripts save on one rank only."""
     local = _only_copy(x, "saves")
     is_parameter = isinstance(x, torch.nn.Parameter)
     plain = torch.nn.Parameter(local, x.requires_grad) if is_parameter else local.requires_grad_(x.requires_grad)
@@ -245,24 +246,24 @@ def _export(function: Any, x: ShardedDTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refuse_storage(function: Any, x: ShardedDTensor) -> None:
-    """This is where safetensors looks."""
+    """Raise with advice on saving. safetensors asks for the storage first."""
     raise SpmdError(f"{ir.current_line()} asks for the storage of a DTensor, which has none. {HOW_TO_SAVE}")
 
 
 def read(function: Any, x: ShardedDTensor, *args: Any, **kwargs: Any) -> Any:
-    """For the methods that give Python the values."""
+    """Run a method that gives Python the values, such as `item` or `numpy`. Gather first if `x` is sharded."""
     if not is_split(x) and isinstance(x._link.value, Base) and not _prints_placements(function, x, *args):
         is_tracked = x.requires_grad and function in (Tensor.numpy, Tensor.__array__)  # which they refuse
         return function(local_of(x).detach().requires_grad_(is_tracked), *args, **kwargs)
     with with_subclass_functions():
-        return read_whole(function, (x, *args), kwargs)
+        return read_gathered(function, (x, *args), kwargs)
 
 
 def _prints_placements(function: Any, x: DTensor, *args: Any) -> bool:
     return function is Tensor.__format__ and not (x.ndim == 0 or args[0])
 
 
-def read_whole(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
+def read_gathered(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
     if _prints_placements(function, *args):
         return repr(args[0])
     x = args[0] if function in (Tensor.numpy, Tensor.__array__) else args[0].detach()
@@ -279,7 +280,7 @@ def _natively(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def broadcast_buffers(original: Any, group: dist.ProcessGroup, tensors: Sequence[Any], *args: Any) -> None:
-    """DDP gives every rank of `group` the first one's buffers. The ranks of one mesh hold one buffer together."""
+    """Broadcast buffers over `group` for DDP, without overwriting one shard of a buffer with another."""
     members, sent, gathered = set(dist.get_process_group_ranks(group)), [], []
     for x in tensors:
         if type(x) is not ShardedDTensor:
@@ -324,7 +325,9 @@ def install() -> None:
             **each_of("_backward_hooks.__get__ _backward_hooks.__set__ _base.__get__ _is_view", _natively),
             **each_of("_post_accumulate_grad_hooks.__get__ _post_accumulate_grad_hooks.__set__", _natively),
             **each_of("__dir__ _use_count _cdata.__get__", _natively),
-            **each_of(" ".join(DRAWS), _draw),
-            **dict.fromkeys((torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_), _draw),
+            **each_of(" ".join(RANDOM_FILLS), _random_fill),
+            **dict.fromkeys(
+                (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_), _random_fill
+            ),
         }
     )

@@ -1,4 +1,4 @@
-"""How each op can be split: the vocabulary of rules, their registry, and the choice among their strategies.
+"""Sharding rules: how each op can be split, the registry of those rules, and the choice among their strategies.
 
 It may import torch_private, sharding and local.
 """

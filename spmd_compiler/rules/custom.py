@@ -1,4 +1,4 @@
-"""`register_rule`: sharding for users' own ops."""
+"""`register_rule`: sharding rules for users' own ops."""
 
 from __future__ import annotations
 
@@ -29,14 +29,28 @@ def register_rule(
     summed: str = "",
     whole: str = "",
 ) -> None:
-    """Tell the compiler along which dimensions a custom op can be split.
+    """Tell the compiler along which dimensions a custom op can be sharded.
 
-    `signature` gives a letter to each dimension of each tensor argument and result, as in "nchw,c->nchw". Dimensions
-    with one letter are split together. `halo` maps a letter to how far a result reads to either side: a number, a
-    (before, after) pair, or a function of the op's other arguments, by name. Letters in `periodic` wrap around.
-    Results that lack a letter in `summed` are sums over it. Letters in `whole` are never split.
+    Call it on every rank, before the model's first call.
+
+    Args:
+        op: A `torch.library.custom_op` function, or an overload from `torch.ops`, that mutates no argument.
+        signature: A letter for each dimension of each tensor argument and result, as in "nchw,c->nchw". Dimensions
+            with the same letter are sharded together.
+        halo: For a letter, how far a result reads to either side: a number, a (before, after) pair, or a function of
+            the op's other arguments, by name.
+        periodic: The letters whose halo wraps around.
+        summed: The letters that a result sums over, if it lacks them.
+        whole: The letters that must never be sharded.
+
+    Raises:
+        SpmdError: If the op cannot have a rule, or the other arguments contradict each other.
+
+    Example:
+        >>> spmd_compiler.register_rule(laplacian, "nchw->nchw", halo={"h": 1, "w": 1}, periodic="w")
     """
-    overload, radii = schemas.as_overload(op), {letter: r for key, r in (halo or {}).items() for letter in key}
+    overload = schemas.as_overload(op)
+    radii = {letter: radius for letters, radius in (halo or {}).items() for letter in letters}
     if overload is None or schemas.is_composite(overload) or schemas.is_mutable(overload):
         raise SpmdError(
             f"{op!r} cannot have a rule. Pass one overload of an op that has a kernel of its own and changes no "
@@ -52,7 +66,7 @@ def register_rule(
     if unknown := set(named) - set(schemas.argument_names(overload)):
         raise SpmdError(f"A halo function asks for {sorted(unknown)}, but {overload} has no such argument.")
 
-    def reach(letter: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
+    def halo_of(letter: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
         radius = radii[letter]
         if callable(radius):
             radius = radius(**{name: arguments[name] for name in inspect.signature(radius).parameters})
@@ -60,9 +74,9 @@ def register_rule(
 
     checks: dict[Hashable, Callable[[], bool]] = {}
 
-    def watched(letter: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
-        answer = reach(letter, arguments)
-        checks[letter, tuple(arguments.items())] = lambda: reach(letter, arguments) == answer
+    def recorded_halo(letter: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
+        answer = halo_of(letter, arguments)
+        checks[letter, tuple(arguments.items())] = lambda: halo_of(letter, arguments) == answer
         return answer
 
     def factors(operands: tuple[Port, ...], out: Port | tuple[Port, ...], **arguments: Any) -> Iterator[Hint]:
@@ -74,21 +88,22 @@ def register_rule(
                 continue
             roles: dict[Port | None, Role] = dict.fromkeys(lacking, SUM)
             for port, word in zip([*operands, *results], [*inputs, *outputs]):
-                if letter in word:
-                    roles[port] = dim = word.index(letter)
-                    if letter in radii and port in operands:
-                        roles[port] = _window(dim, sizes[letter], *watched(letter, arguments), letter in periodic)
+                if letter not in word:
+                    continue
+                roles[port] = dim = word.index(letter)
+                if letter in radii and port in operands:
+                    roles[port] = _window(dim, sizes[letter], *recorded_halo(letter, arguments), letter in periodic)
             yield Factor(roles, may_gather=False)
 
     def run_and_crop(site: Site) -> Any:
-        # The op takes the ends of a window for the ends of the domain, and spoils the rows there: the halo's.
+        # The op treats the ends of its window as the domain's boundary. That spoils only halo rows, which are cropped.
         result = site.run()
         tiles = [tile for tile in site.results if tile]
         values = [value for value in pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
-        # A halo function must see the whole tensors' shapes, as it did when the halo was planned.
-        whole_args = {name: Port(-1, x.whole, x.dtype) for name, x in site.tiles.items() if isinstance(x, Tile)}
+        # A halo function must see the global shapes, as it did when the halo was planned.
+        global_args = {name: Port(-1, x.whole, x.dtype) for name, x in site.tiles.items() if isinstance(x, Tile)}
         for letter in radii:
-            before, _ = reach(letter, site.args | whole_args)
+            before, _ = halo_of(letter, site.args | global_args)
             values = [_crop(*each, letter, before, letter in periodic) for each in zip(values, tiles, outputs)]
         return values[0] if isinstance(result, torch.Tensor) else values
 
@@ -97,9 +112,8 @@ def register_rule(
     if any(map(callable, radii.values())):
         REGISTRY.halo_checks[overload] = checks
     REGISTRY.local[overload] = run_and_crop
-    REGISTRY.user_rules[str(overload)] = repr(
-        (signature, {k: "a function" if callable(v) else v for k, v in radii.items()}, periodic, summed, whole)
-    )
+    halos = {letter: "a function" if callable(radius) else radius for letter, radius in radii.items()}
+    REGISTRY.user_rules[str(overload)] = repr((signature, halos, periodic, summed, whole))
 
 
 def _sides(radius: Any, letter: str, op: object) -> tuple[int, int]:

@@ -1,4 +1,9 @@
-"""The vocabulary of rules. A rule lists an op's factors: the ways to divide its work along one mesh axis."""
+"""The vocabulary of sharding rules.
+
+A factor is one loop of an op, such as m, k or n in a matrix product, and its iterations are work items. A rule lists
+the op's factors, and the role of each factor in each tensor. Dividing one factor's work items among the ranks of a
+mesh axis gives a `Strategy`: a placement for every operand and result.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,7 @@ from spmd_compiler.sharding.placements import (
 
 @dataclass(frozen=True)
 class Port:
-    """An operand or result of an op, as a rule sees it. Operands are numbered first."""
+    """The shape and dtype of an operand or result, as a rule sees it. `index` counts operands first, then results."""
 
     index: int
     shape: tuple[int, ...]
@@ -40,7 +45,7 @@ class Port:
 
 @dataclass(frozen=True)
 class SubDim:
-    """The factor is the middle of a dimension of size outer x extent x inner."""
+    """A role: the factor is the middle index of a dimension of size outer x extent x inner."""
 
     dim: int
     outer: int = 1
@@ -49,7 +54,7 @@ class SubDim:
 
 @dataclass(frozen=True)
 class RowWindow:
-    """Work items [a, b) touch `rows(a, b)` of `dim`: an operand's rows are read, a result's are added into."""
+    """A role: work items [a, b) touch `rows(a, b)` of `dim`. An operand's rows are read, a result's are added into."""
 
     dim: int
     rows: Callable[[int, int], Rows]
@@ -58,54 +63,54 @@ class RowWindow:
 
 @dataclass(frozen=True)
 class Scattered:
-    """A result that is a sum over the factor, and is then split along `dim`."""
+    """A role: the result is a sum over the factor, and is then reduce-scattered along `dim`."""
 
     dim: int
 
 
-Role = int | SubDim | RowWindow | Partial | Scattered
+Role = int | SubDim | RowWindow | Partial | Scattered  # an int is a dimension, and a Partial reduces over the factor
 
 
 @dataclass(frozen=True)
 class Lines:
-    """The op, which has one operand, needs all of `dim` for each index of the other dimensions, and nothing else."""
+    """An option for an op with one operand that works on each 1-D line along `dim` alone, as a sort or a scan does."""
 
     dim: int
 
 
 @dataclass(frozen=True)
 class Tour:
-    """A `Ring` on one mesh axis."""
+    """The schedule of a `Ring` on one mesh axis: the placements under its two factors, and the tensors that rotate."""
 
-    staying: tuple[Placement, ...]  # by port, under each of its factors
+    staying: tuple[Placement, ...]  # for each tensor
     visiting: tuple[Placement, ...]
-    work: Bounds  # of the visiting factor
-    travelling: tuple[int, ...]  # the ports that are sent
-    updated: int | None
+    work: Bounds  # each ring step's share of the rotating factor
+    travelling: tuple[int, ...]  # the indices of the tensors that are sent
+    updated: int | None  # the index of `Ring.updated`
 
 
 @dataclass(frozen=True)
 class Strategy:
     """One way to run an op on one mesh axis."""
 
-    placements: tuple[Placement, ...]  # by port: what the op takes and gives
-    settled: tuple[Placement, ...]  # by port: what a result is turned into at once
+    placements: tuple[Placement, ...]  # for each tensor, as the op takes or returns it
+    settled: tuple[Placement, ...]  # the same, after the collective that directly follows the op
     work: Bounds | None = None  # each rank's share of the factor; None if all ranks do the same
-    sends: Tour | Lines | None = None  # if the op communicates itself
+    sends: Tour | Lines | None = None  # set if the op itself communicates
 
 
 @dataclass(frozen=True)
 class Factor:
-    """An index of the op's iteration space, and its role in each tensor. Tensors left out are needed whole.
+    """One loop of an op, and its role in each tensor. A tensor that has no role must be replicated.
 
     Keys that are None or Python scalars are ignored, so that rules need not test for optional operands.
     """
 
     roles: Mapping[Port | None, Role]
-    suggest: Callable[[Shard], Bounds] | None = None  # the work that suits a sharded window, if not an even split
-    may_gather: bool = True  # whether gathering the operands that are left out is part of the algorithm
-    leader: Port | None = None  # if given, only this port's split calls for the factor
-    ports: dict[Port, Role] = field(init=False)
+    suggest: Callable[[Shard], Bounds] | None = None  # work bounds to suit a sharded window; by default even
+    may_gather: bool = True  # whether a sharded operand that has no role may be gathered, as part of the algorithm
+    leader: Port | None = None  # if given, the factor is used only when this tensor is sharded
+    ports: dict[Port, Role] = field(init=False)  # `roles` for tensors only, with each dimension a `SubDim` from 0
 
     def __post_init__(self) -> None:
         ports = {port: role for port, role in self.roles.items() if isinstance(port, Port)}
@@ -126,7 +131,7 @@ class Factor:
         return any(isinstance(role, Partial | Scattered) for role in self.ports.values())
 
     def follow(self, port: Port, shard: Shard) -> Shard | None:
-        """The division of the factor that suits `port` being placed as `shard`. Its `dim` means nothing."""
+        """Divide the work so that this tensor can stay placed as `shard`, or return None. The result's `dim` is 0."""
         role, ranks = self.ports.get(port), len(shard.bounds) - 1
         if not isinstance(role, SubDim | RowWindow) or role.dim != shard.dim or self.leader not in (None, port):
             return None
@@ -138,14 +143,15 @@ class Factor:
                 return Shard(0, self.suggest(shard))
             return Shard(0, shard.bounds) if shard.period == self.extent else even
         period, rest = divmod(shard.period, role.inner)
-        if rest or self.extent % period or period == 1 < self.extent + role.inner + role.outer - 2:
+        is_size_one = self.extent + role.inner + role.outer <= 3
+        if rest or self.extent % period or (period == 1 and not is_size_one):
             return None
         if period < self.extent and any(isinstance(other, RowWindow) for other in self.ports.values()):
             return even
         return Shard(0, tuple((bound + role.inner // 2) // role.inner for bound in shard.bounds), self.extent // period)
 
     def divide(self, work: Shard, ports: Sequence[Port], operands: int, near: Sequence[Shard] = ()) -> Strategy:
-        """The strategy that gives each rank its share of `work`. `near` are shards that results should line up with."""
+        """Build the strategy that gives each rank its share of `work`. Results take fitting bounds from `near`."""
         ranks = len(work.bounds) - 1
         if not work.sizes[0] and any(isinstance(self.ports.get(port), Partial) for port in ports[:operands]):
             work = Shard(0, even_bounds(self.extent, ranks))  # the first rank adds the bias, so it must not idle
@@ -164,7 +170,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Linear:
-    """The results are linear in these operands together, so a pending sum can pass through."""
+    """An option: the results are linear in these operands together, so partial sums can pass through the op."""
 
     operands: tuple[Port, ...]
 
@@ -175,20 +181,21 @@ class Linear:
 
 @dataclass(frozen=True)
 class Diverges:
-    """Ranks that run the op whole may still get different results, so the first rank's is taken."""
+    """An option: ranks that run the op replicated may get different results, so the first rank's is broadcast."""
 
 
 @dataclass(frozen=True)
 class Ring:
-    """Two factors on one axis. A rank keeps its share of the first, and every share of the second comes by in turn.
+    """An option with two factors on one mesh axis, as in ring attention.
 
-    The results of the visits are added up, unless the op has registered a merge.
+    A rank keeps its share of the stationary factor, and gets every share of the rotating one in turn, one per ring
+    step. The steps' results are added up, unless the op has registered a merge.
     """
 
     staying: Factor
     visiting: Factor
-    updated: Port | None = None  # if given, each visit's result takes this operand's place in the next
-    splits_whole: bool = True  # whether it may divide `staying` where no operand is split along that yet
+    updated: Port | None = None  # if given, each step's result replaces this operand in the next step
+    splits_whole: bool = True  # whether it may divide `stationary` even if no operand is sharded along it
 
 
 Hint = Factor | Linear | Diverges | Ring | Lines
@@ -208,7 +215,7 @@ def _place(port: Port, role: Role | None, work: Shard, is_result: bool) -> Place
 
 
 def _tiling(rows: tuple[Rows, ...], size: int) -> Bounds | None:
-    """The bounds of windows that are simply shards."""
+    """Return the windows as shard bounds if they cover the dimension exactly once, in order. Otherwise None."""
     bounds = [0]
     for spans in rows:
         if spans and spans != (range(bounds[-1], bounds[-1] + len(spans[0])),):
@@ -218,7 +225,7 @@ def _tiling(rows: tuple[Rows, ...], size: int) -> Bounds | None:
 
 
 def broadcast_roles(result: Port, dim: int, operands: Sequence[Port | None]) -> dict[Port | None, Role]:
-    """The dimension of each operand that lines up with `dim` of `result`, unless it is broadcast."""
+    """Give each operand the role of its dimension that lines up with `dim` of `result`, unless that is broadcast."""
     back = dim - result.ndim
     return {
         port: back
@@ -228,13 +235,13 @@ def broadcast_roles(result: Port, dim: int, operands: Sequence[Port | None]) -> 
 
 
 def untouched(ports: Sequence[Port | None], ndim: int, touched: Sequence[int] = ()) -> list[Hint]:
-    """A factor for each dimension, other than `touched`, that all `ports` share by position."""
+    """Make a factor for each dimension other than `touched`. All the tensors must have it at the same position."""
     skipped = {dim % max(ndim, 1) for dim in touched}
     return [Factor(dict.fromkeys(ports, dim)) for dim in range(ndim) if dim not in skipped]
 
 
 def einsum(equation: str, ports: Sequence[Port | None], summed: str = "") -> list[Hint]:
-    """A factor for each letter that the results keep or that is in `summed`. A "_" is needed whole."""
+    """Make a factor for each letter that all results keep or that is in `summed`. A "_" is never sharded."""
     inputs, outputs = (side.split(",") for side in equation.split("->"))
     factors: list[Hint] = []
     for letter in dict.fromkeys("".join(inputs + outputs).replace("_", "")):
@@ -248,7 +255,7 @@ def einsum(equation: str, ports: Sequence[Port | None], summed: str = "") -> lis
 
 
 def is_split(placement: Placement) -> bool:
-    """Whether ranks hold real parts. A dimension of size 1 has a single owner, whose copy is all there is."""
+    """Return whether the tensor is really divided. A dimension of size 1 has one owner, who holds all of it."""
     return isinstance(placement, RowPlacement) and not (isinstance(placement, Shard) and placement.period <= 1)
 
 

@@ -1,4 +1,4 @@
-"""What the compiler knows of an operand's values, and the reach that follows from it."""
+"""What the compiler knows about an operand's values, and the index ranges that follow from that."""
 
 from __future__ import annotations
 
@@ -12,29 +12,31 @@ from spmd_compiler.sharding.reach import Reach
 
 MAX_BLOCKS = 1024  # along a dimension, so a window exceeds the true one by 0.1% of the dimension at most
 Spans = tuple[np.ndarray, np.ndarray]
-"""The first and the last index of each of many stretches."""
+"""Many intervals, as an array of first indices and an array of last ones."""
 
 
 class Known(Protocol):
+    """Compile-time knowledge of a tensor's values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     def contents(self) -> torch.Tensor | None:
-        """If it is a constant that no rounding can change."""
+        """Return the values, if the tensor is a constant that no rounding can change."""
 
     def bounds(self, spans: Mapping[int, Spans]) -> tuple[np.ndarray, np.ndarray]:
-        """A least and a greatest value in each of many boxes. Dimensions that are left out count in full."""
+        """Return a lower and an upper bound for each of many boxes. A box spans all of any dimension not in `spans`."""
 
 
 def in_blocks(size: int, count: int = MAX_BLOCKS) -> tuple[int, Spans]:
-    """The blocks' size, and their spans."""
+    """Cut `size` indices into at most `count` blocks. Return the blocks' size, and their spans."""
     step = max(-(-size // count), 1)
     firsts = np.arange(0, size, step)
     return step, (firsts, np.minimum(firsts + step, size) - 1)
 
 
 def reach_between(extent: int, least: np.ndarray, greatest: np.ndarray, size: int) -> Reach | None:
-    """From the bounds of the rows that each block of the work touches, in a dimension of `size`."""
+    """Build an index range from the least and greatest row that each block of work touches, out of `size` rows."""
     starts, lasts = (np.clip(each, 0, size - 1) for each in (np.floor(least), np.floor(greatest)))
     if (lasts - starts + 1 == size).all():
         return None
@@ -42,17 +44,18 @@ def reach_between(extent: int, least: np.ndarray, greatest: np.ndarray, size: in
 
 
 def reach_of_index(index: Known, dim: int, size: int) -> Reach | None:
-    """The work runs along `dim` of `index`, which names rows of a dimension of `size`, if negative from its end."""
+    """Find which of `size` rows the entries along `dim` of `index` may name. Negative indices count from the end."""
     extent = index.shape[dim]
     if extent < 2 or size < 2 or 0 in index.shape:
         return None
     step, spans = in_blocks(extent)
-    if (table := index.contents()) is None:
+    if (values := index.contents()) is None:
         least, greatest = index.bounds({dim: spans})
         wraps = least < 0
         return reach_between(extent, np.where(wraps, 0, least), np.where(wraps, size, greatest), size)
-    table = table[tuple(slice(None if stride or at == dim else 1) for at, stride in enumerate(table.stride()))]
-    rows = table.movedim(dim, 0).reshape(extent, -1).long().remainder(size)
+    # Keep one entry of each broadcast dimension.
+    values = values[tuple(slice(None if stride or at == dim else 1) for at, stride in enumerate(values.stride()))]
+    rows = values.movedim(dim, 0).reshape(extent, -1).long().remainder(size)
     # One entry for each block of the work and each block of rows that it touches, with the exact ends.
     row_step, (row_firsts, _) = in_blocks(size)
     cells = (torch.arange(extent)[:, None] // step * len(row_firsts) + rows // row_step).flatten()
@@ -67,7 +70,7 @@ def reach_of_index(index: Known, dim: int, size: int) -> Reach | None:
 
 
 def reach_of_mask(mask: Known) -> Reach | None:
-    """The keys that each query may see, under a mask of booleans or one that is added."""
+    """Find the keys that each query may see, under a boolean or additive attention mask."""
     if len(mask.shape) < 2 or min(mask.shape[-2:]) < 2 or 0 in mask.shape:
         return None
     (step, queries), (_, keys) = (in_blocks(size, MAX_BLOCKS // 2) for size in mask.shape[-2:])

@@ -1,13 +1,14 @@
 """The one table of what the compiler knows about ops: rules, local implementations and decompositions.
 
-A rule is a function that yields factors. It gets only the arguments that it names, from the op's schema or these:
+A rule is a function that yields sharding options, mostly factors. It gets only the arguments that it names, from the
+op's schema or from these:
 
     x         the first argument, if it is a tensor and no other has this name
     operands  every tensor argument, in order
     out       the result, or a tuple of them
     reaches   what the op's `reach` function has found: pairs of a key and a `Reach`
 
-Tensors arrive as `Port`s. The other arguments that a rule names make up its memo key, so a stale hit cannot happen.
+Tensors arrive as `TensorSpec`s. The other arguments that a rule names make up its cache key, so a hit is never stale.
 """
 
 from __future__ import annotations
@@ -55,16 +56,16 @@ class Registry:
     reshapes: list[Op] = field(default_factory=list)  # ops that keep every element in its place in flat order
     by_tag: dict[torch.Tag, Rule] = field(default_factory=dict)
     user_rules: dict[str, str] = field(default_factory=dict)  # descriptions, for compile cache keys
-    # By op of the user's, for each call of a halo function so far: a test that it still gives the same answer.
+    # For each user's op and each call of its halo function so far: a test that it still gives the same answer.
     halo_checks: dict[Op, dict[Hashable, Callable[[], bool]]] = field(default_factory=dict)
 
     @property
     def has_halo_functions(self) -> bool:
-        """What such a function reads is in no cache key, so only running the passes can tell the plan."""
+        """Return whether a user's rule has a halo function. What that reads is in no key, so no plan is cached."""
         return bool(self.halo_checks)
 
     def watch_user_rules(self) -> Callable[[], bool]:
-        """A test that every rule of the user's, and every answer of a halo function, is as it is now."""
+        """Return a test that every user's rule, and every answer of a halo function, is still as it is now."""
         descriptions, rules = dict(self.user_rules), {op: self.rules[op] for op in self.halo_checks}
         # An answer that is outdated already was given for another graph.
         checks = [check for by_call in self.halo_checks.values() for check in by_call.values() if check()]
@@ -80,7 +81,7 @@ class Registry:
         return self.rules.get(op) or next((rule for tag, rule in self.by_tag.items() if tag in op.tags), None)
 
     def decompositions(self, eager_random: bool = False) -> dict[Op, Callable[..., Any]]:
-        """What tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
+        """Return what tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
         stock = schemas.stock_decompositions()
         table = {
             op: _unaliased(function, op) for op, function in stock.items() if is_random(op) or not self.rule_for(op)
@@ -124,7 +125,7 @@ def _registrar(
 
 
 def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
-    """A rewrite keeps the op's memory order, or a `view` that the user takes of its result could fail."""
+    """Wrap a rewrite so that it keeps the op's memory order. Otherwise a user's `view` of the result could fail."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
@@ -141,7 +142,7 @@ def _with_strides_of(function: Callable[..., Any], op: Op) -> Callable[..., Any]
 
 @functools.cache
 def _unaliased(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
-    """At some shapes torch's decomposition returns a view, although the op makes a new tensor."""
+    """Wrap a decomposition so that it returns new memory, as the op does. At some shapes torch's returns a view."""
     if not isinstance(op, Op) or op.is_view or schemas.is_mutable(op):
         return function
 
@@ -154,7 +155,7 @@ def _unaliased(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
 
 
 class Cost(enum.Enum):
-    """How Inductor runs an op. That decides its price, and whether the backward may compute it again."""
+    """How Inductor runs an op. That decides its predicted time, and whether the backward may recompute it."""
 
     FUSED = enum.auto()  # inside the loops of its users
     REDUCTION = enum.auto()  # fused with its operands, and stored
@@ -172,7 +173,7 @@ class Family:
     cost: Cost
 
     def rule(self, *ops: Any) -> Callable[[Function], Function]:
-        """Register the ops' factors."""
+        """Register the ops' sharding rule."""
         return _registrar(REGISTRY.rules, ops, self, _checked_rule)
 
     def rewrite(self, *ops: Any) -> Callable[[Function], Function]:
@@ -184,20 +185,20 @@ class Family:
         return _registrar(REGISTRY.expansions, ops, self)
 
     def composite(self, *ops: Any) -> Callable[[Function], Function]:
-        """Register what an op is before autograd sees it, where torch's own definition would hide its structure."""
+        """Register a definition that replaces the op above autograd, where torch's own would hide its structure."""
         return _registrar(REGISTRY.composites, ops, self)
 
 
 def local(*ops: Any) -> Callable[[Function], Function]:
-    """Register what a rank computes, where that is not the op itself on its local operands."""
+    """Register what a rank computes, where that is not simply the op itself on its local operands."""
     return _registrar(REGISTRY.local, ops)
 
 
 def reach(*ops: Any) -> Callable[[Function], Function]:
-    """Register how to find the rows that the ops can touch. It gets their arguments by name, tensors as `Known`."""
+    """Register a function that finds the ops' index ranges. It gets their arguments by name, tensors as `Known`."""
     return _registrar(REGISTRY.reaches, ops)
 
 
 def merge(*ops: Any) -> Callable[[Function], Function]:
-    """Register how the results of two visits of a `Ring` combine. It gets two lists, and zeros stand for no visit."""
+    """Register how the results of two ring steps combine. It gets two lists of tensors, and zeros stand for no step."""
     return _registrar(REGISTRY.merges, ops)

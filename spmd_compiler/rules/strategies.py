@@ -1,4 +1,4 @@
-"""Turns an op's rule and its operands' layouts into one choice for the whole mesh, and memoizes it."""
+"""The choice of one strategy for each mesh axis, from an op's rule and its operands' layouts, and a cache of those."""
 
 from __future__ import annotations
 
@@ -44,37 +44,39 @@ from spmd_compiler.sharding.placements import (
 )
 from spmd_compiler.sharding.routes import route_cost
 
-MAX_CANDIDATES = 4  # for each mesh axis, beside running the op whole
-MAX_IMBALANCE = 1.25  # the fullest rank's work over the mean, in a transpose that is taken by choice
+MAX_CANDIDATES = 4  # for each mesh axis, beside running the op replicated
+MAX_IMBALANCE = 1.25  # the busiest rank's work over the mean, for an all-to-all transpose that is optional
 
 
 @dataclass(frozen=True)
 class Query:
-    """All that a choice can depend on, and so its memo key."""
+    """Everything that a `Choice` can depend on, and so its cache key."""
 
     op: Hashable
     arguments: tuple[tuple[str, Hashable], ...]  # those that the rule names
     ports: tuple[Port, ...]  # operands, then results
-    layouts: tuple[Layout, ...]  # by port: where an operand is, or where a result's users wish it were
+    layouts: tuple[Layout, ...]  # an operand's current layout, or the one that a result's users request
     operands: int
 
 
 @dataclass(frozen=True)
 class Choice:
-    layouts: tuple[Layout, ...]  # by port: what the op takes and gives
-    settled: tuple[Layout, ...]  # by port: what a result is turned into at once
+    """How an op runs on the mesh: the strategies of all axes, combined."""
+
+    layouts: tuple[Layout, ...]  # for each tensor, as the op takes or returns it
+    settled: tuple[Layout, ...]  # the same, after the collective that directly follows the op
     work: tuple[Bounds | None, ...]  # by mesh axis
     operands: int
-    fits: bool = True  # False if an operand is split along a dimension that no factor covers
-    gathered: tuple[int, ...] = ()  # operands that are gathered for want of a rule
-    sends: tuple[tuple[int, Tour | Lines], ...] = ()  # the axes on which the op communicates itself
-    preferred: tuple[tuple[int, Layout], ...] = ()  # operands that it reads whole, but could take in shards
+    fits: bool = True  # False if an operand is sharded along a dimension that no factor covers
+    gathered: tuple[int, ...] = ()  # operands that are gathered because no rule fits
+    sends: tuple[tuple[int, Tour | Lines], ...] = ()  # the axes on which the op itself communicates
+    preferred: tuple[tuple[int, Layout], ...] = ()  # operands that it reads replicated, but could take sharded
 
 
 @dataclass(frozen=True)
 class _Candidate:
     strategy: Strategy
-    detour: bool = False
+    detour: bool = False  # whether it first transposes an operand to another dimension
     gathered: tuple[int, ...] = ()
 
 
@@ -96,21 +98,23 @@ class StrategyCache:
 
 
 def hints_for(query: Query) -> list[Hint]:
+    """Run the op's rule, and drop the options that would shard a tensor with no elements."""
     rule = REGISTRY.rule_for(query.op)
     if rule is None:
         return []
     arguments: dict[str, Any] = dict(query.arguments)
-    hints = list(rule.factors(**arguments))
-    # Nothing is gained by splitting tensors that have no elements.
-    needed = {Factor: lambda hint: hint.ports, Ring: lambda _: query.ports, Lines: lambda _: query.ports}
-    return [hint for hint in hints if all(map(numel, needed.get(type(hint), lambda _: ())(hint)))]
+
+    def has_elements(hint: Hint) -> bool:
+        if isinstance(hint, Linear | Diverges):
+            return True
+        return all(map(numel, hint.ports if isinstance(hint, Factor) else query.ports))
+
+    return list(filter(has_elements, rule.factors(**arguments)))
 
 
 def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     results = query.ports[query.operands :]
-    if (
-        results and REGISTRY.rule_for(query.op) and not any(map(numel, results))
-    ):  # nothing to compute, so every rank idles
+    if results and REGISTRY.rule_for(query.op) and not any(map(numel, results)):  # every rank idles
         layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
         return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
     hints = hints_for(query)
@@ -131,6 +135,7 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
 
 
 def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, Tour | Lines], ...]) -> bool:
+    """Return whether the op's own communication on these axes is compatible with the other axes' placements."""
     for axis, how in sends:
         if isinstance(how, Tour):
             layouts = tours.as_visited(layouts, axis, how)
@@ -142,10 +147,14 @@ def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, Tour | Lines]
 def _preferred(
     query: Query, hints: list[Hint], picks: list[_Candidate], layouts: tuple[Layout, ...]
 ) -> tuple[tuple[int, Layout], ...]:
+    """Find the replicated operands of an op with a ring that would better be sharded, and a layout for each."""
+    if not any(isinstance(hint, Ring) for hint in hints):
+        return ()
     found: dict[int, Layout] = {}
-    for axis, pick in enumerate(picks if any(isinstance(hint, Ring) for hint in hints) else ()):
-        splits = tours.splits_worth_having(pick.strategy, hints, query.ports, query.operands)
-        for port, shard in splits if pick.strategy.work else ():
+    for axis, pick in enumerate(picks):
+        if not pick.strategy.work:
+            continue
+        for port, shard in tours.splits_worth_having(pick.strategy, hints, query.ports, query.operands):
             layout = found.get(port.index, layouts[port.index])
             if layout[axis] == REPLICATE and is_coherent(layout := with_placement(layout, axis, shard)):
                 found[port.index] = layout
@@ -157,13 +166,14 @@ def _badness(combination: Sequence[tuple[int, _Candidate]]) -> tuple[int, int]:
 
 
 def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[_Candidate]:
-    """The strategies for one axis, best first. The last runs the op whole, which collides with nothing."""
+    """List the strategies for one axis, best first. The last runs the op replicated, which collides with no axis."""
     placements = [layout[axis] for layout in query.layouts]
     operands = query.ports[: query.operands]
     split = tuple(port.index for port in operands if is_split(placements[port.index]) and numel(port))
-    whole = _Candidate(_whole(query, any(isinstance(hint, Diverges) for hint in hints) and ranks > 1), gathered=split)
+    diverges = ranks > 1 and any(isinstance(hint, Diverges) for hint in hints)
+    fallback = _Candidate(_replicated_strategy(query, diverges), gathered=split)
     if ranks == 1:
-        return [whole]
+        return [fallback]
 
     def cost(strategy: Strategy) -> float:
         moves = [(port, placements[port.index], strategy.placements[port.index]) for port in operands]
@@ -184,7 +194,7 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
         if each.may_gather or all(operands[i] in each.ports or operands[i] in small for i in split)
     ]
     found = list(_following(query, factors, placements, operands))
-    # A wish may move the bounds of a split that the operands already have, but not its dimension.
+    # A requested layout may move the bounds of a sharding that the operands already have, but not its dimension.
     followed = [factor for factor in factors if any(_following(query, [factor], placements, operands))]
     found = sorted([*found, *_following(query, followed, placements, query.ports[query.operands :])], key=cost)
     if not found and not split:
@@ -197,7 +207,7 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
     if rings:
         held = placements[: query.operands]
         found = [each for each in found if tours.is_near(each, query.ports, small)]
-        # A halo wins whatever its bytes, since it also spares the work on every other rank's rows.
+        # A halo wins whatever its bytes, since it also saves the work on all other ranks' rows.
         halos = [each for each in found if any(isinstance(p, Halo | Overlap) for p in each.placements)]
         found += _without_gathers(query, rings, there_and_back, placements, small)
         found.sort(
@@ -210,13 +220,13 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
     candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
     in_lines = (tours.in_lines(hint, query.ports, placements) for hint in hints if isinstance(hint, Lines))
     for strategy in filter(None, in_lines):  # it balances any shape, but copies more than a plain transpose
-        there_and_back.insert(
-            sum(_is_balanced(each.strategy) for each in there_and_back[:2]), _Candidate(strategy, True)
-        )
-    # The way back may be barred, if another axis splits that dimension of another operand.
-    limit = MAX_CANDIDATES + 2 * bool(rings)
-    candidates = [*[*candidates, *there_and_back][:limit], *one_way[: len(query.layouts[0])], whole]
-    return [replace(each, strategy=_grant_wishes(each.strategy, query, placements)) for each in candidates]
+        position = sum(_is_balanced(each.strategy) for each in there_and_back[:2])
+        there_and_back.insert(position, _Candidate(strategy, detour=True))
+    limit = MAX_CANDIDATES + 2 if rings else MAX_CANDIDATES
+    candidates = (candidates + there_and_back)[:limit]
+    # The transpose back may be impossible, if another axis shards that dimension of another operand.
+    candidates += [*one_way[: len(query.layouts[0])], fallback]
+    return [replace(each, strategy=_scatter_as_requested(each.strategy, query, placements)) for each in candidates]
 
 
 def _is_balanced(strategy: Strategy) -> bool:
@@ -227,7 +237,7 @@ def _is_balanced(strategy: Strategy) -> bool:
 def _without_gathers(
     query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], small: list[Port]
 ) -> Iterator[Strategy]:
-    """Round a ring; or on another dimension, such as attention's heads, if the results then come back."""
+    """Yield the rings, and the balanced transposes (as to attention's heads) whose results are transposed back."""
     yield from filter(None, (tours.round_a_ring(ring, query.ports, query.operands, placements) for ring in rings))
     for strategy in (each.strategy for each in transposes):
         large = [at for at, port in enumerate(query.ports) if port not in small]
@@ -236,7 +246,7 @@ def _without_gathers(
             yield strategy
 
 
-def _whole(query: Query, diverges: bool) -> Strategy:
+def _replicated_strategy(query: Query, diverges: bool) -> Strategy:
     results = len(query.ports) - query.operands
     given: tuple[Placement, ...] = (Partial("first") if diverges else REPLICATE,) * results
     return Strategy((REPLICATE,) * query.operands + given, (REPLICATE,) * len(query.ports))
@@ -245,7 +255,7 @@ def _whole(query: Query, diverges: bool) -> Strategy:
 def _following(
     query: Query, factors: list[Factor], placements: list[Placement], leaders: Sequence[Port]
 ) -> Iterator[Strategy]:
-    """The strategies that keep one of `leaders` split as it is."""
+    """Yield the strategies that keep one of `leaders` sharded as it is."""
     near = [placement for placement in placements if isinstance(placement, Shard)]
     for factor, port in product(factors, leaders):
         if isinstance(shard := placements[port.index], Shard) and (work := factor.follow(port, shard)):
@@ -255,13 +265,13 @@ def _following(
 def _detours(
     query: Query, factors: list[Factor], placements: list[Placement], split: tuple[int, ...], ranks: int
 ) -> tuple[list[_Candidate], list[_Candidate]]:
-    """Transpose to a dimension that the op leaves alone, and run it there: with a transpose back, and without."""
+    """Find strategies that transpose to a dimension that the op can shard: those that transpose back, and the rest."""
     source = max((query.ports[index] for index in split), key=numel)
     home = placements[source.index]
     assert isinstance(home, Shard)
     usable = [factor for factor in factors if isinstance(factor.ports.get(source), SubDim) and factor.extent > 1]
     elsewhere = [factor for factor in usable if factor.ports[source].dim != home.dim]  # type: ignore[union-attr]
-    # Failing that, the same dimension may do if it is cut otherwise.
+    # Failing that, the same dimension may do with other bounds.
     usable = elsewhere or [factor for factor in usable if not factor.follow(source, home)]
     there_and_back, one_way = [], []
     for factor in sorted(usable, key=lambda each: (math.ceil(each.extent / ranks) / each.extent, each.reduces)):
@@ -276,8 +286,8 @@ def _detours(
     return there_and_back, one_way
 
 
-def _grant_wishes(strategy: Strategy, query: Query, placements: list[Placement]) -> Strategy:
-    """Scatter a pending sum straight into the shards that its users want."""
+def _scatter_as_requested(strategy: Strategy, query: Query, placements: list[Placement]) -> Strategy:
+    """Reduce-scatter a partial sum straight into the shards that its users request."""
     settled = list(strategy.settled)
     for index in range(query.operands, len(settled)):
         if isinstance(placements[index], Shard) and strategy.placements[index] == SUM == settled[index]:

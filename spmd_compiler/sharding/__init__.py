@@ -1,4 +1,4 @@
-"""Who holds and who sends which rows, in integers alone.
+"""Layouts of tensors on a mesh, and the integer arithmetic of which rank holds and sends which rows.
 
-It may import no other folder.
+A "row" is an index along one dimension, whichever that is. This folder may import no other.
 """

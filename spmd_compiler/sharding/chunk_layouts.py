@@ -1,6 +1,6 @@
-"""Layouts at a graph's edge, where tensors are cut as `torch.chunk` and DTensor cut them.
+"""The layouts of a graph's inputs and outputs, which are sharded as `torch.chunk` and DTensor shard them.
 
-`dims` name, for each mesh axis, the dimension that it splits, or NO_DIM.
+`dims` name, for each mesh axis, the dimension that it shards, or NO_DIM if the tensor is replicated along it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def edge_layout(shape: Sequence[int], dims: Sequence[int], mesh: Sequence[int]) 
 
 
 def edge_dims(layout: Layout) -> list[int]:
-    """The nearest that a DTensor can get to `layout`. It cannot split two factors of one dimension."""
+    """Return the `dims` of the DTensor that is closest to `layout`. A DTensor here shards a dimension only once."""
     dims: list[int] = []
     for placement in layout:
         dims.append(placement.dim if isinstance(placement, Shard) and placement.dim not in dims else NO_DIM)

@@ -1,4 +1,4 @@
-"""The integer planner behind every halo exchange: who owns the rows that each rank reads."""
+"""The plan of a halo exchange: which rank owns each of the rows that a rank reads."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from spmd_compiler.sharding.placements import Bounds, Rows
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive entries of a reader's window that have one owner."""
+    """Consecutive rows of a reader's window that have one owner."""
 
     owner: int | None  # None for padding
     rows: range  # counted from the start of the owner's shard
@@ -19,14 +19,16 @@ class Piece:
 
 @dataclass(frozen=True)
 class Exchange:
+    """Where every rank's window comes from. A window is the rows that a rank reads: its halo, and often its shard."""
+
     pieces: tuple[tuple[Piece, ...], ...]  # by reader, in window order
 
     def between(self, owner: int, reader: int) -> list[range]:
-        """The rows of one message. The adjoint sends the same rows the other way."""
+        """List the rows that `owner` sends to `reader`. The adjoint exchange sends the same rows the other way."""
         return [piece.rows for piece in self.pieces[reader] if piece.owner == owner != reader]
 
     def own_span(self, reader: int) -> range:
-        """Where the reader's own rows lie in its window. Empty unless they are one piece, in order."""
+        """Return the positions of the reader's own rows in its window. Empty unless they are one ascending piece."""
         pieces = self.pieces[reader]
         own = [at for at, piece in enumerate(pieces) if piece.owner == reader]
         if len(own) != 1 or pieces[own[0]].rows.step != 1:
@@ -35,7 +37,7 @@ class Exchange:
         return range(start, start + len(pieces[own[0]].rows))
 
     def start_of_shard(self, reader: int, size: int) -> int | None:
-        """Where the reader's window holds all `size` rows of its shard, if it does."""
+        """Return where the reader's shard of `size` rows starts in its window, or None if the window lacks some."""
         span = self.own_span(reader)
         return span.start if len(span) == size > 0 else None
 
@@ -55,6 +57,7 @@ class Exchange:
 
 
 def split_by_owner(rows: Rows, bounds: Bounds) -> tuple[Piece, ...]:
+    """Cut global `rows` into pieces at the shards' `bounds`. Rows outside all shards become padding."""
     pieces = []
     for span in rows:
         while span:
@@ -74,6 +77,7 @@ def split_by_owner(rows: Rows, bounds: Bounds) -> tuple[Piece, ...]:
 
 @lru_cache(maxsize=4096)
 def plan_exchange(bounds: Bounds, reads: tuple[Rows, ...]) -> Exchange:
+    """Plan the exchange in which rank r reads the global rows `reads[r]` of shards with these `bounds`."""
     return Exchange(tuple(split_by_owner(rows, bounds) for rows in reads))
 
 
@@ -82,7 +86,7 @@ def shift(span: range, offset: int) -> range:
 
 
 def slice_rows(rows: Rows, start: int, stop: int) -> Rows:
-    """Entries [start, stop) of the concatenation of `rows`."""
+    """Return entries [start, stop) of the concatenation of `rows`."""
     spans = []
     for span in rows:
         if part := span[max(start, 0) : max(stop, 0)]:

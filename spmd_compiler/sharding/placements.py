@@ -1,4 +1,4 @@
-"""How a tensor lies on one mesh axis (a placement), and on the whole mesh (a layout)."""
+"""How a tensor is distributed along one mesh axis (a placement), and over all axes (a layout)."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Replicate:
-    """Every rank holds the whole tensor."""
+    """Every rank holds a full copy of the tensor."""
 
     def __str__(self) -> str:
         return "Replicate"
@@ -33,10 +33,10 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Partial:
-    """The tensor is the reduction of what the ranks hold.
+    """Every rank holds a partial result, and the tensor is their reduction.
 
-    `op` is "sum", "max", "min", "prod", "complex_prod" (which no backend can reduce), "first" (the first rank is
-    right), "moments" (stacked counts, means and variances) or "top" (the best candidates of a `topk`).
+    `op` is "sum", "max", "min", "prod", "complex_prod" (which no backend can reduce), "first" (take the first rank's),
+    "moments" (stacked counts, means and variances) or "top" (the best candidates of a `topk`).
     """
 
     op: str = "sum"
@@ -49,7 +49,7 @@ class Partial:
 class Shard:
     """Rank r holds each index i of `dim` with bounds[r] <= i % period < bounds[r + 1].
 
-    The dimension has `repeats` periods. It has several after a view has merged outer dimensions into the split one.
+    The dimension has `repeats` periods. It has several after a view has merged outer dimensions into the sharded one.
     """
 
     dim: int
@@ -73,7 +73,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Halo:
-    """Rank r holds copies of `rows[r]` of `dim`: what its part of a window op reads."""
+    """Rank r holds copies of `rows[r]` of `dim`: the rows that its part of an op such as a convolution reads."""
 
     dim: int
     rows: tuple[Rows, ...]
@@ -85,7 +85,7 @@ class Halo:
 
 @dataclass(frozen=True)
 class Overlap:
-    """Rank r holds terms to be added into `rows[r]` of `dim`: the adjoint of `Halo`."""
+    """Rank r holds partial results that are to be added into `rows[r]` of `dim`. This is the adjoint of `Halo`."""
 
     dim: int
     rows: tuple[Rows, ...]
@@ -94,7 +94,7 @@ class Overlap:
         return f"Overlap({self.dim})"
 
 
-RowPlacement = Shard | Halo | Overlap
+RowPlacement = Shard | Halo | Overlap  # those in which a rank holds only some rows of a dimension
 Placement = Replicate | Partial | RowPlacement
 Layout = tuple[Placement, ...]
 
@@ -103,13 +103,13 @@ SUM = Partial("sum")
 
 
 def chunk_bounds(size: int, ranks: int) -> Bounds:
-    """The split of `torch.chunk` and DTensor, which holds at a graph's edge."""
+    """Return the shard bounds of `torch.chunk` and DTensor, which a graph's inputs and outputs have."""
     step = -(-size // ranks)
     return tuple(min(rank * step, size) for rank in range(ranks + 1))
 
 
 def even_bounds(size: int, ranks: int) -> Bounds:
-    """Shards that differ by one row at most. Unlike chunks, those of two resolutions line up on any rank count."""
+    """Return bounds of shards that differ by one row at most. Unlike chunks, those of two resolutions line up."""
     return tuple(-(-rank * size // ranks) for rank in range(ranks + 1))
 
 
@@ -118,17 +118,17 @@ def replicated(axes: int) -> Layout:
 
 
 def resting(layout: Layout) -> Layout:
-    """With every pending reduction done."""
+    """Return the layout once every pending reduction is done."""
     return tuple(placement if isinstance(placement, Shard) else REPLICATE for placement in layout)
 
 
 def holds_terms(layout: Layout) -> bool:
-    """Whether ranks hold terms that are still to be added or multiplied."""
+    """Return whether the ranks hold partial results that are still to be added or multiplied."""
     return any(isinstance(placement, Overlap) or placement in (SUM, Partial("prod")) for placement in layout)
 
 
 def overflows_early(dtype: torch.dtype) -> bool:
-    """Whether it is a float without the range of float32, which bfloat16 has."""
+    """Return whether the dtype is a float with less range than float32: float16 or a float8, but not bfloat16."""
     return dtype == torch.float16 or (dtype.is_floating_point and dtype.itemsize == 1)
 
 
@@ -155,7 +155,7 @@ def local_shape(shape: tuple[int, ...], layout: Layout, coordinate: tuple[int, .
 
 
 def largest_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
-    """The local shape on the rank that holds most."""
+    """Return the local shape on the rank that holds the most."""
 
     def fullest(placement: Placement) -> int:
         if not isinstance(placement, RowPlacement):
@@ -167,7 +167,11 @@ def largest_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
 
 
 def is_coherent(layout: Layout) -> bool:
-    """Whether the axes' placements can hold at once: two may share a dimension only as separate factors of it."""
+    """Return whether the axes' placements can hold at once.
+
+    Partial results must have one reduction. Two axes may shard one dimension only if the periods nest, as when a view
+    has merged a sharded height and a sharded width.
+    """
     for one, other in combinations(layout, 2):
         if isinstance(one, Partial) and isinstance(other, Partial) and one.op != other.op:
             return False
@@ -181,7 +185,7 @@ def is_coherent(layout: Layout) -> bool:
 
 
 def local_view(shard: Shard, others: Layout, coordinate: tuple[int, ...]) -> Shard:
-    """`shard` as it splits a tensor that the axes in `others` have already cut."""
+    """Express `shard` in the local indices of a tensor that the placements in `others` have already sharded."""
     bounds, repeats = shard.bounds, shard.repeats
     for other, rank in zip(others, coordinate):
         if isinstance(other, Shard) and other.dim == shard.dim:

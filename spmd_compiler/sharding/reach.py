@@ -1,4 +1,4 @@
-"""Which rows an op with tensor indices can touch, as far as that is known when compiling."""
+"""Index ranges: the rows that an op with tensor indices can touch, as far as that is known when compiling."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ import numpy as np
 
 from spmd_compiler.sharding.placements import Rows
 
-MAX_SPANS = 8  # in a rank's window; more are joined across their smallest gaps
+MAX_SPANS = 8  # in a rank's window; any more are merged across their smallest gaps
 MIN_QUERIES, MAX_RUNS = 1024, 16
 MAX_ENTRIES_PER_BLOCK = 64  # on average; with more, the indices point everywhere
 
 
 @dataclass(frozen=True)
 class Reach:
-    """The op's work lies along one dimension, in blocks. Entry i says that `blocks[i]` may touch these rows."""
+    """A map between an op's work items, which are grouped in blocks, and the rows that they may touch.
 
-    extent: int  # of the work
+    Entry i says that block `blocks[i]` may touch rows [starts[i], stops[i]).
+    """
+
+    extent: int  # the number of work items
     block_size: int
     blocks: np.ndarray = field(compare=False, repr=False)  # in ascending order
     starts: np.ndarray = field(compare=False, repr=False)
@@ -28,7 +31,7 @@ class Reach:
 
     @classmethod
     def of(cls, extent: int, block_size: int, *entries: np.ndarray) -> Reach | None:
-        """From `blocks`, `starts` and `stops`. None if they tell too little."""
+        """Build one from the arrays `blocks`, `starts` and `stops`. Return None if they are too scattered to help."""
         blocks, starts, stops = (np.ascontiguousarray(each, np.int64) for each in entries)
         if len(blocks) > MAX_ENTRIES_PER_BLOCK * -(-extent // block_size):
             return None
@@ -36,26 +39,27 @@ class Reach:
         return cls(extent, block_size, blocks, starts, stops, digest)
 
     def rows(self, a: int, b: int) -> Rows:
-        """All that work items [a, b) may touch."""
+        """Return the rows that work items [a, b) may touch."""
         first, last = np.searchsorted(self.blocks, [a // self.block_size, (b - 1) // self.block_size + 1])
         return _joined(self.starts[first:last], self.stops[first:last])
 
     def work(self, a: int, b: int) -> Rows:
-        """The work items that may touch rows [a, b)."""
+        """Return the work items that may touch rows [a, b)."""
         starts = self.blocks[(self.starts < b) & (self.stops > a)] * self.block_size
         return _joined(starts, np.minimum(starts + self.block_size, self.extent))
 
 
 Reaches = tuple[tuple[Hashable, Reach], ...]
-"""Those of one op, each under a key of its rule's choosing."""
+"""The index ranges of one op, each under a key that its rule chooses."""
 
 
 def run_length(queries: int) -> int:
-    """How many of a rank's queries attend in one call, under a mask with a reach."""
+    """Return how many of a rank's queries attend in one kernel call, under a mask whose index range is known."""
     return max(MIN_QUERIES, -(-queries // MAX_RUNS))
 
 
 def _joined(starts: np.ndarray, stops: np.ndarray) -> Rows:
+    """Merge intervals into at most MAX_SPANS sorted spans that cover them all."""
     if not len(starts):
         return ()
     order = np.argsort(starts, kind="stable")

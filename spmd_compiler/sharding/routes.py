@@ -1,4 +1,4 @@
-"""The cheapest sequence of one-axis steps from one layout to another, and what each step moves."""
+"""Routes between layouts: the cheapest sequence of changes on one mesh axis at a time, and the bytes they send."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class RouteStep:
 
 
 def step_kind(before: Placement, after: Placement) -> str | None:
-    """The name of the one operation that turns `before` into `after`, if there is one."""
+    """Name the one operation that turns `before` into `after`, or return None if there is none."""
     match before, after:
         case Replicate(), Shard() | Halo():
             return "slice"
@@ -94,7 +94,7 @@ def step_kind(before: Placement, after: Placement) -> str | None:
 
 
 def exchange_of(before: Placement, after: Placement) -> Exchange | None:
-    """The row exchange that performs a step, if the step stays within one dimension."""
+    """Return the exchange of rows that turns `before` into `after`, if both divide the same dimension."""
     match before, after:
         case Shard(dim, bounds, 1), Halo(other, rows) if dim == other:
             return plan_exchange(bounds, rows)
@@ -106,19 +106,19 @@ def exchange_of(before: Placement, after: Placement) -> Exchange | None:
 
 
 def gathers_pairwise(shard: Shard) -> bool:
-    """A backend's all-gather needs equal parts, and copies a rank's own. Few ranks can swap the true parts instead."""
+    """Return whether to gather by pairwise sends. A backend's all-gather pads the shards, and copies a rank's own."""
     ranks = len(shard.sizes)
     return ranks == 2 or (ranks <= MAX_PAIRWISE_RANKS and len(set(shard.sizes)) > 1)
 
 
 def communicates(before: Placement, after: Placement) -> bool:
-    """A collective is skipped only when it is empty for every rank of the axis."""
+    """Return whether the change needs a collective. One is skipped only if it is empty for every rank of the axis."""
     exchange = exchange_of(before, after)
     return any(exchange.rows_received()) if exchange else step_kind(before, after) not in LOCAL_KINDS
 
 
 def _sent_shares(tensor: TensorType, step: RouteStep, ranks: int) -> list[float]:
-    """What each rank of the step's axis hands over for the others, as a share of what they hold together."""
+    """List what each rank of the step's axis sends to the others, as a fraction of what the axis holds in total."""
     before, after = step.before, step.after
     if (exchange := exchange_of(before, after)) and isinstance(before, RowPlacement):
         period = before.period if isinstance(before, Shard) else tensor.shape[before.dim]
@@ -135,21 +135,22 @@ def _sent_shares(tensor: TensorType, step: RouteStep, ranks: int) -> list[float]
     if held or kept:  # padded to the largest part
         return [max(held or kept) * (ranks - 1)] * ranks
     has_nan_flags = before in (Partial("max"), Partial("min")) and tensor.dtype.is_floating_point
-    return [ranks - 1 if step.kind == "all_gather" else 1 + has_nan_flags] * ranks
+    if step.kind == "all_gather":
+        return [ranks - 1] * ranks
+    return [2 if has_nan_flags else 1] * ranks
 
 
 def step_bytes(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> int:
-    """The bytes that the busiest rank hands to the step's collective for other ranks."""
+    """Count the bytes that the busiest rank passes to the step's collective for other ranks."""
     if not step.communicates:
         return 0
     together = math.prod(largest_shape(tensor.shape, with_placement(step.source, step.axis, REPLICATE)))
-    return round(together * max(_sent_shares(tensor, step, mesh[step.axis]))) * wire_itemsize(
-        tensor, step.source, step.axis
-    )
+    elements = round(together * max(_sent_shares(tensor, step, mesh[step.axis])))
+    return elements * wire_itemsize(tensor, step.source, step.axis)
 
 
 def sent_bytes_by_rank(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> np.ndarray:
-    """The same for each rank, in an array of the mesh's shape."""
+    """Count the bytes that each rank sends in the step, as an array of the mesh's shape."""
 
     def shares(axis: int, placement: Placement) -> list[float]:
         if axis == step.axis:
@@ -165,21 +166,24 @@ def sent_bytes_by_rank(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...
 
 
 def wire_itemsize(tensor: TensorType, source: Layout, axis: int) -> int:
-    """Narrow floats are reduced as float32, and integers that some backend lacks as int64."""
+    """Return the bytes per element sent. Narrow floats are reduced as float32, and unsupported integers as int64."""
     dtype, before = tensor.dtype, source[axis]
     if overflows_early(dtype) and holds_terms(source):
         return 4
     if not isinstance(before, Partial) or before.op == "first" or dtype.is_complex or dtype == torch.bool:
         return dtype.itemsize
-    return max(dtype.itemsize, 4 if dtype.is_floating_point else 0 if dtype in SENDABLE else 8)
+    if dtype.is_floating_point:
+        return max(dtype.itemsize, 4)
+    return dtype.itemsize if dtype in SENDABLE else max(dtype.itemsize, 8)
 
 
 def ring_passes(kind: str | None, ranks: int) -> float:
-    """A ring sends almost all of an all-reduce twice."""
+    """Return how many times a collective sends its bytes. A ring all-reduce sends almost all of them twice."""
     return 2 - 2 / ranks if kind == "all_reduce" else 1
 
 
 def _waypoints(tensor: TensorType, source: Placement, target: Placement, ranks: int) -> list[Placement]:
+    """List the placements that one axis may pass through on the way from `source` to `target`."""
     ends = [source, target]
     shards = [
         Shard(end.dim, even_bounds(tensor.shape[end.dim], ranks)) for end in ends if isinstance(end, RowPlacement)
@@ -189,7 +193,7 @@ def _waypoints(tensor: TensorType, source: Placement, target: Placement, ranks: 
 
 
 def _is_sound(step: RouteStep) -> bool:
-    """Padding that is not zero would be counted once per term of a sum that is still pending."""
+    """Return whether a step exists and is valid. A pending sum would count nonzero padding once for each rank."""
     pending = any(isinstance(placement, Partial | Overlap) for placement in step.target)
     padded = isinstance(step.after, Halo) and step.after.fill != 0
     return step.kind is not None and not (pending and padded)
@@ -197,9 +201,10 @@ def _is_sound(step: RouteStep) -> bool:
 
 @lru_cache(maxsize=16384)
 def find_route(tensor: TensorType, source: Layout, target: Layout, mesh: tuple[int, ...]) -> tuple[RouteStep, ...]:
+    """Find the cheapest steps from the layout `source` to `target`, as a shortest path through layouts."""
     if source == target:
         return ()
-    # Only when nothing else works does an axis move aside that stays as it is, or that a halo exchange serves.
+    # First try without detours on the axes that do not change, or that need only a halo exchange.
     for direct in (True, False):
         stops = [
             list(dict.fromkeys([before, after]))
@@ -224,7 +229,7 @@ def _step_cost(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> fl
     # The last term breaks ties towards small intermediate tensors.
     held = math.prod(largest_shape(tensor.shape, step.target)) / max(math.prod(tensor.shape), 1)
     passes = ring_passes(step.kind, mesh[step.axis])
-    # Even where a halo reads everything, it stays a halo.
+    # An all-gather counts twice, so that a halo that reads every row still stays a halo.
     messages = step.communicates + (step.kind == "all_gather")
     return passes * step_bytes(tensor, step, mesh) + MESSAGE_BYTES * messages + 1 + held
 

@@ -3,7 +3,7 @@
 It may import what `rules` may. No other folder imports it.
 """
 
-from spmd_compiler.rules.builtin import (
+from spmd_compiler.rules.builtin import (  # noqa: F401
     attention,
     convolution,
     creation,
@@ -21,22 +21,3 @@ from spmd_compiler.rules.builtin import (
     resampling,
     views,
 )
-
-__all__ = [
-    "attention",
-    "convolution",
-    "creation",
-    "fourier",
-    "gathers",
-    "grid_sampling",
-    "indexing",
-    "matmul",
-    "movement",
-    "normalization",
-    "pointwise",
-    "pooling",
-    "randomness",
-    "reductions",
-    "resampling",
-    "views",
-]

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention. Where torch has a fused kernel for it, it stays one op until a rank calls that."""
+"""Scaled dot-product attention. Where torch has a fused kernel for it, it stays one op until a rank runs it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _stock_attention = partial(tracing.stock_composite, aten.scaled_dot_product_atte
 
 @own_ops.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
 def attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The result, and each query's sum of weights as an exponent and a factor."""
+    """Return the result, and each query's sum of weights as an exponent and a factor."""
     sums = query.new_empty(*query.shape[:-1], 2, dtype=torch.promote_types(query.dtype, torch.float32))
     return own_ops.empty_resized(query, query.ndim - 1, value.shape[-1]), sums
 
@@ -62,20 +62,20 @@ torch.library.register_autograd(attention, _differentiate, setup_context=_rememb
 
 
 def _four_dims(x: Tensor, like: Tensor) -> Tensor:
-    """The kernels take one dimension before the heads."""
+    """Reshape to [batch, head, token, channel], which the kernels take."""
     if like.ndim > 4 and x.ndim > 3:
         return x.expand(*like.shape[:-3], -1, -1, -1).flatten(0, -4)
     return x[(None,) * (4 - x.ndim)]
 
 
 def _for_kernels(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Any]:
-    """Keys and values that several heads share are repeated only here, after they have travelled."""
+    """Reshape the operands for the kernels. Keys and values that heads share are expanded only now, after any send."""
     key, value = (x.expand(*query.shape[:-2], -1, -1) for x in (key, value))
     return [x if x is None else _four_dims(x, query) for x in (query, key, value, mask)]
 
 
 def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | None:
-    """The one that torch picks for the whole attention, within the user's `sdpa_kernel`."""
+    """Name the kernel that torch would pick for the unsharded attention, within the user's `sdpa_kernel`."""
 
     def attend(*given: Any) -> Tensor:
         return _stock_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
@@ -107,14 +107,14 @@ def _attend_plainly(
 
 
 @ATTENTION.composite(aten.scaled_dot_product_attention)
-def keep_attention_whole(*args: Any, **kwargs: Any) -> Tensor:
+def keep_attention_fused(*args: Any, **kwargs: Any) -> Tensor:
     given = schemas.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, mask, *options, grouped = given.values()
     stock, called = tracing.stock_calls(_stock_attention, *args, **kwargs)
     if not torch.is_grad_enabled() or _kernel_among(called):
         return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), stock)
-    # Eager mode's plain form keeps none of these for its backward, so the model may write to them. A kernel does.
-    copies = {id(x): x.clone() for x in (query, key, value, mask) if x is not None}  # a shared one travels once
+    # A kernel saves these for its backward. Eager mode's unfused form does not, so the model may write to them later.
+    copies = {id(x): x.clone() for x in (query, key, value, mask) if x is not None}  # a shared one is sent once
     query, key, value, mask = copies[id(query)], copies[id(key)], copies[id(value)], copies.get(id(mask))
     return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options).clone(), stock)
 
@@ -134,7 +134,7 @@ def _attend_in_groups(
 
 
 @reach(attention, attention_backward)
-def keys_in_sight(given: dict[str, Any]) -> Iterator[tuple[str, Reach | None]]:
+def visible_keys(given: dict[str, Any]) -> Iterator[tuple[str, Reach | None]]:
     if given["mask"]:
         yield "keys", reach_of_mask(given["mask"])
 
@@ -155,7 +155,8 @@ def attention_rule(
         yield Factor({**dict.fromkeys(of_keys, SUM), **broadcast_roles(query, dim, [*operands, *out])})
     queries = broadcast_roles(query, tokens, of_queries)
     keys: dict[Port | None, Role] = dict.fromkeys([key, value, *of_keys], tokens)
-    yield (by_query := Factor({**queries, **dict.fromkeys(of_keys, SUM)}, may_gather=False))
+    by_query = Factor({**queries, **dict.fromkeys(of_keys, SUM)}, may_gather=False)
+    yield by_query
     for _, seen in reaches:
         yield Factor({**queries, **dict.fromkeys(keys, RowWindow(tokens, seen.rows))})
     if mask and mask.ndim and mask.shape[-1] == key.shape[-2] > 1:
@@ -170,33 +171,34 @@ def merge_blocks(total: Sequence[Tensor], term: Sequence[Tensor]) -> Sequence[Te
 
 
 def _on_this_rank(site: Site) -> Attention:
+    """Set up this rank's attention: its kernel, its slice of the mask, and the blocks of queries and keys to run."""
     query, key, value, mask = (site.args[name] for name in ("query", "key", "value", "mask"))
     dim, kernel, scale = query.ndim - 2, site.args["kernel"], site.args["scale"]
-    asking, asked = site.tiles["query"], site.tiles["key"]
-    if site.reaches and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys in its queries' reach
+    query_info, key_info = site.tiles["query"], site.tiles["key"]
+    if site.reaches and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys that its queries can see
         of_mask, last = site.tiles["mask"], mask.ndim - 1
         if of_mask.is_cut(last):
-            mask = mask.index_select(last, of_mask.locate(last, asked.positions(dim))[0])
+            mask = mask.index_select(last, of_mask.locate(last, key_info.positions(dim))[0])
         else:
-            mask = rows.read_rows(mask, last, tuple(asked.spans(dim)))
+            mask = rows.read_rows(mask, last, tuple(key_info.spans(dim)))
     blocks: Blocks = [(range(query.shape[dim]), [(range(key.shape[dim]), False)])]
     if site.args["is_causal"]:
-        is_scattered = len(asking.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or asked.is_cut(dim))
+        is_scattered = len(query_info.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or key_info.is_cut(dim))
         if not key.shape[dim] or (mask is None and not is_scattered):
-            blocks = causal_blocks(asking.spans(dim), asked.spans(dim))
+            blocks = causal_blocks(query_info.spans(dim), key_info.spans(dim))
         else:
-            seen = additive(asking.positions(dim)[:, None] >= asked.positions(dim), query.dtype)
+            seen = additive(query_info.positions(dim)[:, None] >= key_info.positions(dim), query.dtype)
             mask = seen if mask is None else additive(mask, query.dtype) + seen
             kernel = "efficient" if kernel == "flash" else kernel  # which takes no mask
-    elif site.reaches and not any(getattr(each, "repeats", 1) > 1 for each in (*asking.layout, *asked.layout)):
-        blocks = reached_blocks(asking.spans(dim)[0], asked.spans(dim), site.reaches[0][1])
+    elif site.reaches and not any(getattr(each, "repeats", 1) > 1 for each in (*query_info.layout, *key_info.layout)):
+        blocks = reached_blocks(query_info.spans(dim)[0], key_info.spans(dim), site.reaches[0][1])
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return Attention(kernel, *_for_kernels(query, key, value, mask), scale, blocks)  # type: ignore[call-arg]
 
 
 @local(attention)
 def attend_locally(site: Site) -> list[Tensor]:
-    return [x.reshape(*site.x.shape[:-1], -1) for x in _on_this_rank(site).forward(is_a_term=site.out.is_partial)]
+    return [x.reshape(*site.x.shape[:-1], -1) for x in _on_this_rank(site).forward(is_partial=site.out.is_partial)]
 
 
 @local(attention_backward)

@@ -1,4 +1,4 @@
-"""Convolution in 1 to 3 dimensions, plain or transposed, and the sliding views that spell it out."""
+"""Convolution in 1 to 3 dimensions, plain or transposed, and the related `unfold`, `im2col` and `col2im`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Tensor = torch.Tensor
 def _spatial_roles(
     x: Port, weight: Port, stride: Ints, padding: Ints, dilation: Ints, transposed: bool
 ) -> Iterator[tuple[int | RowWindow, int | RowWindow]]:
-    """For each spatial dimension, its role in the input and in the output. Transposing swaps the two."""
+    """Yield each spatial dimension's role in the input and in the output. A transposed convolution swaps the two."""
     geometry = zip(weight.shape[2:], *(per_dim(values, weight.ndim - 2) for values in (stride, padding, dilation)))
     for dim, numbers in enumerate(geometry, 2):
         window = sliding(dim, *numbers)
@@ -54,9 +54,10 @@ def convolution(
         yield Factor({x: of_input, out: of_output})
     # A second derivative convolves two activations. The taps are then the work: tap j reads the rows
     # j*dilation - padding + stride*i, for every position i of the small result.
-    geometry = zip(*(per_dim(values, weight.ndim - 2) for values in (dilation, padding, stride)))
-    for dim, numbers in enumerate(() if transposed else geometry, 2):
-        yield Factor({weight: dim, x: sliding(dim, out.shape[dim], *numbers), bias: SUM, out: SUM}, leader=weight)
+    if not transposed:
+        geometry = zip(*(per_dim(values, weight.ndim - 2) for values in (dilation, padding, stride)))
+        for dim, numbers in enumerate(geometry, 2):
+            yield Factor({weight: dim, x: sliding(dim, out.shape[dim], *numbers), bias: SUM, out: SUM}, leader=weight)
     if groups > 1:
         yield _by_group(groups, {x: 1, weight: 0, bias: 0, out: 1})
     else:
@@ -95,7 +96,7 @@ def convolve_shard(site: Site) -> Any:
         name: zero_where_cut(site.args[name], x, len(x.whole) - 2) for name in ("padding", "output_padding")
     }
     if x.is_cut(-1) and _is_one_window_wide(site):
-        # The stride is idle, and oneDNN 3.12 can get such a thin shard wrong with it.
+        # The stride has no effect here, and oneDNN 3.12 can get such a thin shard wrong with it.
         changes["stride"] = [*per_dim(site.args["stride"], len(x.whole) - 2)[:-1], 1]
     if groups > 1:
         changes["groups"] = groups * weight.shape[0] // weight.whole[0]
@@ -103,15 +104,15 @@ def convolve_shard(site: Site) -> Any:
         changes["bias_sizes"] = [site.x.shape[1]]
     results = site.run(**changes)
     if site.args.get("output_mask", [False])[-1] and groups == 1 and x.is_cut(1) and 0 not in x.spans(1)[0]:
-        # Ranks that split the input's channels all find the whole gradient of the bias. One of them counts.
+        # Ranks that shard the input's channels each compute the full gradient of the bias. Only one may count it.
         return *results[:2], torch.zeros_like(results[2])
     return results
 
 
 def _is_one_window_wide(site: Site) -> bool:
     x, weight = site.args["input"], site.args["weight"]
-    reach = site.args["dilation"][-1] * (weight.shape[-1] - 1) + 1
-    return x.is_cpu and x.shape[-1] == (1 if site.args["transposed"] else reach)
+    extent = site.args["dilation"][-1] * (weight.shape[-1] - 1) + 1
+    return x.is_cpu and x.shape[-1] == (1 if site.args["transposed"] else extent)
 
 
 # The outputs of a transposed convolution overlap between ranks, so its bias is an op of its own.
@@ -166,13 +167,13 @@ def im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints)
 
 @CONVOLUTION.rewrite(aten.col2im)
 def col2im(columns: Tensor, size: Ints, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
-    """The adjoint of `im2col`, step by step in reverse."""
+    """Compute the adjoint of `im2col`, step by step in reverse."""
     padded = [n + 2 * p for n, p in zip(size, padding)]
-    reach = [d * (k - 1) + 1 for k, d in zip(kernel, dilation)]
-    positions = [(n - r) // s + 1 for n, r, s in zip(padded, reach, stride)]
+    extent = [d * (k - 1) + 1 for k, d in zip(kernel, dilation)]
+    positions = [(n - r) // s + 1 for n, r, s in zip(padded, extent, stride)]
     x = columns.unflatten(-1, positions).unflatten(-3, (-1, *kernel)).movedim((-4, -3), (-2, -1))
     for axis in (1, 0):
-        x = aten.slice_backward(x, [*x.shape[:-1], reach[axis]], x.ndim - 1, 0, reach[axis], dilation[axis])
+        x = aten.slice_backward(x, [*x.shape[:-1], extent[axis]], x.ndim - 1, 0, extent[axis], dilation[axis])
         sizes = [*x.shape[:-3], padded[axis], x.shape[-2]]
-        x = aten.unfold_backward(x, sizes, len(sizes) - 2, reach[axis], stride[axis])
+        x = aten.unfold_backward(x, sizes, len(sizes) - 2, extent[axis], stride[axis])
     return F.pad(x, [-padding[1], -padding[1], -padding[0], -padding[0]])

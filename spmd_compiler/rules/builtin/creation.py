@@ -1,4 +1,4 @@
-"""Tensors made from nothing. A rank builds only the part that it is asked for."""
+"""Factory ops. A rank builds only its own shard."""
 
 from __future__ import annotations
 
@@ -32,10 +32,14 @@ def count_shard(site: Site) -> torch.Tensor:
     return (site.out.positions(0) * site.args["step"] + site.args["start"]).to(site.out.dtype)
 
 
+def dtype_and_device(x: torch.Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": options.get("dtype") or x.dtype, "device": options.get("device") or x.device}
+
+
 @CREATION.rewrite(aten.new_full)
 def new_full(x: torch.Tensor, size: list[int], value: float, **options: Any) -> torch.Tensor:
-    """`x` lends only its dtype and device, so it must not become an operand."""
-    return torch.full(size, value, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device)
+    """Call the plain factory. `x` gives only its dtype and device, so it must not become an operand."""
+    return torch.full(size, value, **dtype_and_device(x, options))
 
 
 @CREATION.rewrite(aten.new_zeros, aten.new_empty)
@@ -50,9 +54,7 @@ def new_ones(x: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
 
 @CREATION.rewrite(aten.new_empty_strided)
 def new_empty_strided(x: torch.Tensor, size: list[int], stride: list[int], **options: Any) -> torch.Tensor:
-    return torch.empty_strided(
-        size, stride, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device
-    )
+    return torch.empty_strided(size, stride, **dtype_and_device(x, options))
 
 
 @CREATION.rewrite(aten.empty_permuted)

@@ -16,7 +16,8 @@ Tensor = torch.Tensor
 
 @FOURIER.rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
 def transform(x: Port, out: Port, dim: Sequence[int]) -> list[Hint]:
-    return [*untouched([x, out], x.ndim, dim), *[Lines(dim[0] % x.ndim)] * (len(dim) == 1)]
+    factors = untouched([x, out], x.ndim, dim)
+    return [*factors, Lines(dim[0] % x.ndim)] if len(dim) == 1 else factors
 
 
 def _one_by_one(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from spmd_compiler.local import rows
 from spmd_compiler.local.indices import localized
 from spmd_compiler.local.site import Site, identity_of
-from spmd_compiler.rules.builtin.indexing import INDEXING, can_travel, unless_gathering
+from spmd_compiler.rules.builtin.indexing import INDEXING, is_summable, unless_gathering
 from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, RowWindow, untouched
 from spmd_compiler.rules.known import reach_of_index
 from spmd_compiler.rules.registry import local, reach
@@ -23,7 +23,7 @@ SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.scatter
 
 
 def _shared_dims(ports: Sequence[Port | float | None], dim: int) -> list[Hint]:
-    """Dimensions other than `dim` in which all tensors have one size."""
+    """Make a factor for each dimension, other than `dim`, in which all the tensors have one size."""
     tensors = [port for port in ports if isinstance(port, Port)]
     if len({port.ndim for port in tensors}) > 1:
         return []
@@ -42,9 +42,9 @@ def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[int, Reach | None]]:
 def gather(x: Port, index: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[Hint]:
     yield from _shared_dims([x, index, out], dim)
     if x.ndim and index.ndim:
-        yield (by_index := unless_gathering({index: dim, out: dim}))
-        yield (by_owner := unless_gathering({x: dim, out: SUM}))
-        if can_travel(x):
+        by_index, by_owner = unless_gathering({index: dim, out: dim}), unless_gathering({x: dim, out: SUM})
+        yield from (by_index, by_owner)
+        if is_summable(x):
             yield from (Factor({index: dim, out: dim, x: RowWindow(dim, near.rows)}) for _, near in reaches)
             yield Ring(by_index, by_owner)
 
@@ -72,8 +72,9 @@ def scatter(
     yield from _shared_dims([x, index, src, out], dim)
     if not (x.ndim and index.ndim):
         return
-    yield (by_owner := unless_gathering({x: dim, out: dim}))
-    if can_travel(x) and (src is None or src.shape[dim] == index.shape[dim]):
+    by_owner = unless_gathering({x: dim, out: dim})
+    yield by_owner
+    if is_summable(x) and (src is None or src.shape[dim] == index.shape[dim]):
         for _, near in reaches:
             yield Factor({x: dim, out: dim, **dict.fromkeys([index, src], RowWindow(dim, near.work))})
         if include_self and reduce != "mean":
@@ -95,17 +96,17 @@ def scatter_into_shard(site: Site) -> Tensor:
     if not site.args["index"].numel():
         return x.clone()
     index, held = localized(site.out, dim, site.args["index"])
-    if site.op is aten.scatter_add.default and index.shape == site.args["src"].shape and can_travel(site.out):
+    if site.op is aten.scatter_add.default and index.shape == site.args["src"].shape and is_summable(site.out):
         return site.run(index=index, src=site.args["src"].masked_fill(~held, 0))
-    # What belongs to other ranks lands in a spare row.
+    # Values for other ranks' rows go to a spare row, which is then dropped.
     size = x.shape[dim]
     return site.run(self=rows.pad(x, dim, 0, 1), index=index.masked_fill(~held, size)).narrow(dim, 0, size)
 
 
 @INDEXING.expansion(aten.scatter_reduce.two)
 def reduce_in_parts(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Any:
-    """In scatters that can take their terms a few at a time."""
-    if (include_self and reduce != "mean") or not (x.is_floating_point() and can_travel(x)):
+    """Rewrite a mean, or a reduction without `x`, as scatters that can take their values one ring step at a time."""
+    if (include_self and reduce != "mean") or not (x.is_floating_point() and is_summable(x)):
         return NotImplemented
     start = x if include_self else x.scatter(dim, index, identity_of(reduce.removeprefix("a"), x.dtype))
     if reduce != "mean":

@@ -24,7 +24,7 @@ BACKWARDS = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
 
 @reach(*FORWARDS, *BACKWARDS)
 def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reach | None]]:
-    """By the dimension of the result, and that of the input."""
+    """Yield an index range for each pair of a spatial dimension of the result and one of the input."""
     x, grid = given["input"], given["grid"]
     if 0 in (*x.shape, *grid.shape):
         return
@@ -42,7 +42,10 @@ def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reac
 
 
 def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reaches: Reaches) -> Iterator[Hint]:
-    """`of_points` has the roles for each dimension of the grid. The ports `of_rows` have the input's shape."""
+    """Yield the options for the spatial dimensions.
+
+    `of_points` has the roles for each dimension of the grid. `of_rows` are the tensors that have the input's shape.
+    """
     terms: Roles = dict.fromkeys(of_rows[1:], SUM)
     by_point = [unless_gathering(roles | terms) for roles in of_points]
     yield from by_point
@@ -50,11 +53,13 @@ def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reache
         return
     last = list(of_points[0])[-1]  # the result that has the grid's shape
     for source in range(2, x.ndim):
-        yield (by_owner := unless_gathering({**dict.fromkeys(of_rows, source), last: SUM}))
+        by_owner = unless_gathering({**dict.fromkeys(of_rows, source), last: SUM})
+        yield by_owner
         for dim, roles in enumerate(of_points, 2):
             if near := dict(reaches).get((dim, source)):
                 yield Factor(roles | dict.fromkeys(of_rows, RowWindow(source, near.rows)))
-            yield from [Ring(by_point[dim - 2], by_owner)] * (by_point[dim - 2].extent > 1)
+            if by_point[dim - 2].extent > 1:
+                yield Ring(by_point[dim - 2], by_owner)
 
 
 @INDEXING.rule(*FORWARDS)

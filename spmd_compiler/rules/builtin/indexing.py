@@ -1,8 +1,8 @@
-"""Ops whose indices are data. Along a split dimension, no rank holds the whole tensor:
+"""Ops whose indices are data. There are three ways to index along a sharded dimension without gathering it:
 
-- if the indices are known to lie near, a halo serves them;
-- if they are few, each rank answers for the rows that it owns, and the answers are summed;
-- otherwise the shards go round a ring: those of the tensor for a read, and those of the values for a write.
+- if the indices are known to name nearby rows, a halo serves them;
+- if they are few, each rank serves those that name its own rows, and the results are summed;
+- otherwise shards go round a ring: those of the tensor for a read, and those of the values for a write.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import torch
 from spmd_compiler.local import rows, storage_types
 from spmd_compiler.local.indices import localized
 from spmd_compiler.local.site import Site, Tile
-from spmd_compiler.rules.builtin.reductions import widen
+from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, RowWindow, broadcast_roles, untouched
 from spmd_compiler.rules.known import reach_of_index
 from spmd_compiler.rules.registry import Cost, Family, local, reach
@@ -31,32 +31,37 @@ READS, WRITES = (aten.index.Tensor, aten._unsafe_index.Tensor), (aten.index_put.
 
 
 def unless_gathering(roles: Roles) -> Factor:
+    """Make a factor that is used only if it needs no operand gathered."""
     return Factor(roles, may_gather=False)
 
 
-def can_travel(x: Port | Tile | Tensor) -> bool:
-    """Whether its type has the arithmetic to add up answers."""
+def is_summable(x: Port | Tile | Tensor) -> bool:
+    """Return whether the dtype has the arithmetic to add up the ranks' partial results."""
     return x.dtype not in storage_types.WIDER
 
 
 @reach(*READS, *WRITES, aten.embedding)
 def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reach | None]]:
-    """By the indexed dimension, and the dimension of the indices, counted from their last."""
+    """Yield an index range for each indexed dimension and each dimension of its index, the latter counted from -1."""
     x, indices = (given["weight"], [given["indices"]]) if "weight" in given else (given["self"], given["indices"])
     if any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return
     for source, index in enumerate(indices):
-        for dim in range(len(index.shape)) if index else ():
-            yield (source, dim - len(index.shape)), reach_of_index(index, dim, x.shape[source])
+        if index:
+            for dim in range(len(index.shape)):
+                yield (source, dim - len(index.shape)), reach_of_index(index, dim, x.shape[source])
 
 
 def _first_index_dim(used: Sequence[int]) -> int:
-    """The indices' dimensions stand where the indexed ones stood if those are adjacent, and otherwise first."""
+    """Return where the indices' dimensions start in the result: in place if the indexed ones adjoin, else at 0."""
     return min(used) if max(used) - min(used) + 1 == len(used) else 0
 
 
 def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tuple[int | None, Roles]]] | None:
-    """A stand-in for `x[indices]`, and for each of its dimensions that of `x`, or else those of the indices."""
+    """Describe `x[indices]`, or return None for a mask.
+
+    Each of its dimensions comes with the dimension of `x` that it keeps, or else with None and the indices' roles.
+    """
     used = {dim: port for dim, port in enumerate(indices) if port}
     if not used or any(port.dtype in (torch.bool, torch.uint8) for port in used.values()):
         return None
@@ -70,31 +75,37 @@ def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tup
 
 
 def _near(reaches: Reaches, indices: Sequence[Port | None], source: int, of_indices: Roles) -> Reach | None:
-    """That of the index for dimension `source`, along the dimension of the indices that `of_indices` divides."""
+    """Look up the index range into dimension `source`, along the index's dimension that `of_indices` shards."""
     return dict(reaches).get((source, of_indices.get(indices[source])))
 
 
 @INDEXING.rule(*READS)
 def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) -> Iterator[Hint]:
     _, dims = _index_dims(x, indices) or (None, [])
-    indexed = [source for source, port in enumerate(indices) if port and dims and can_travel(x)]
+    indexed = [source for source, port in enumerate(indices) if port and dims and is_summable(x)]
     owners = {source: unless_gathering({x: source, out: SUM}) for source in indexed}
     for dim, (kept, of_indices) in enumerate(dims):
-        yield (by_result := unless_gathering({out: dim, **(of_indices if kept is None else {x: kept})}))
-        for source in indexed if kept is None else ():
+        if kept is not None:
+            yield unless_gathering({out: dim, x: kept})
+            continue
+        by_result = unless_gathering({out: dim, **of_indices})
+        yield by_result
+        for source in indexed:
             if near := _near(reaches, indices, source, of_indices):
                 yield unless_gathering({out: dim, **of_indices, x: RowWindow(source, near.rows)})
-            yield from [Ring(by_result, owners[source])] * (out.shape[dim] > 1)
+            if out.shape[dim] > 1:
+                yield Ring(by_result, owners[source])
     yield from owners.values()
 
 
 def _local_indices(tile: Tile, indices: Sequence[Any], wraps: bool = True) -> tuple[list[Any], Tensor | None]:
-    """The indices into this rank's part. If some mean other ranks' rows, also a mask of those that do not."""
+    """Translate the indices into this rank's shard. If some may name other ranks' rows, also mask those that do not."""
     found, masks = list(indices), []
     for dim, index in enumerate(indices):
         if index is not None and tile.is_cut(dim):
             found[dim], held = localized(tile, dim, index, wraps)
-            masks += [] if tile.has_window(dim) else [held.to(tile.device)]
+            if not tile.has_window(dim):
+                masks.append(held.to(tile.device))
     return found, functools.reduce(torch.logical_and, masks) if masks else None
 
 
@@ -116,7 +127,7 @@ def index_put(
     x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool, reaches: Reaches
 ) -> Iterator[Hint]:
     selected, dims = _index_dims(x, indices) or (x, [])
-    indexed = [source for source, port in enumerate(indices) if port and dims and can_travel(x)]
+    indexed = [source for source, port in enumerate(indices) if port and dims and is_summable(x)]
     owners = {source: unless_gathering({x: source, out: source}) for source in indexed}
     for dim, (kept, of_indices) in enumerate(dims):
         of_values = broadcast_roles(selected, dim, [values])
@@ -144,7 +155,7 @@ def write_into_shard(site: Site) -> Tensor:
     if site.args["accumulate"]:
         terms = torch.where(_like_selection(held, x, given), values.to(x.device), x.new_zeros([], dtype=values.dtype))
         return site.run(indices=indices, values=terms)
-    # What belongs to other ranks lands in a spare row.
+    # Values for other ranks' rows go to a spare row, which is then dropped.
     dim = next(dim for dim, index in enumerate(given) if index is not None and site.out.is_cut(dim))
     indices[dim] = torch.where(held, indices[dim].to(x.device), x.shape[dim])
     return site.run(self=rows.pad(x, dim, 0, 1), indices=indices).narrow(dim, 0, x.shape[dim])
@@ -152,14 +163,13 @@ def write_into_shard(site: Site) -> Tensor:
 
 @INDEXING.rewrite(aten.index_put.default)
 def put_by_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    """`x[mask] = scalar` is pointwise."""
+    """Rewrite `x[mask] = scalar` as a pointwise op."""
     *skipped, mask = indices
     if any(each is not None for each in skipped) or mask is None or mask.dtype != torch.bool or values.numel() != 1:
         return NotImplemented
     value = values.reshape([]).to(x.device)
-    return torch.where(
-        mask.view(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim)), x + value if accumulate else value, x
-    )
+    mask = mask.view(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim))
+    return torch.where(mask, x + value if accumulate else value, x)
 
 
 @INDEXING.rewrite(aten.index_select)

@@ -31,7 +31,7 @@ for _op, _equation in EQUATIONS.items():
 def addmm(x: Port, mat1: Port, mat2: Port, out: Port) -> Iterator[Hint]:
     yield Factor({mat1: 0, **broadcast_roles(out, 0, [out, x])})
     yield Factor({mat2: 1, **broadcast_roles(out, 1, [out, x])})
-    yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a sum of one term, the bias is added once
+    yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a partial sum, the bias is added on one rank only
 
 
 @MATMUL.rewrite(aten.baddbmm.default)

@@ -1,6 +1,6 @@
-"""Ops that move rows along one dimension: slicing, padding, rolling, flipping and joining.
+"""Ops that move rows along one dimension: slicing, padding, rolling, flipping and concatenating.
 
-Most become `read_rows` or its adjoint. Along a sharded dimension the exchange then does all of their work.
+Most become `read_rows` or its adjoint. Along a sharded dimension, the halo exchange then does all of their work.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def write_rows(x: torch.Tensor, dim: int, spans: list[int], size: int) -> torch.
 
 
 def _on_plain_tensors(function: Callable[..., Any], x: torch.Tensor, dim: int, spans: list[int], last: Any) -> Any:
-    """Op by op, autograd may hand these two a gradient that is not split."""
+    """Run `read_rows` or `write_rows` on an unsharded tensor. Op by op, autograd may pass them such a gradient."""
     result = function(x, dim, _decode(spans), last)
     return own_ops.empty_resized(x, dim, result.shape[dim]).copy_(result)
 
@@ -67,7 +67,7 @@ torch.library.register_autograd(
 
 
 def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
-    """Result bounds that leave most rows on their rank, unless that unbalances the ranks."""
+    """Choose bounds for the result that leave most rows on their rank, unless that unbalances the ranks."""
     extent, ranks = row_count(spans), len(shard.sizes)
     if extent == shard.period:
         return shard.bounds
@@ -75,7 +75,8 @@ def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
     offset, even = row_count(spans[: spans.index(longest)]), even_bounds(extent, ranks)
     inner = (offset + len(range(longest.start, min(bound, longest.stop), longest.step)) for bound in shard.bounds[1:-1])
     bounds = (0, *inner, extent)
-    return bounds if longest.step > 0 and max(b - a for a, b in pairwise(bounds)) <= even[1] * 9 // 8 + 3 else even
+    is_balanced = max(b - a for a, b in pairwise(bounds)) <= even[1] * 9 // 8 + 3
+    return bounds if longest.step > 0 and is_balanced else even
 
 
 def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iterator[Hint]:
@@ -136,7 +137,7 @@ def slice_backward(grad: torch.Tensor, sizes: list[int], dim: int, start: int, e
 
 
 def _within(span: range, start: int, stop: int) -> range:
-    """The positions in `span` of its rows that lie in [start, stop)."""
+    """Return the positions within `span` of its rows that fall in [start, stop)."""
     return range(*(len(range(span.start, min(bound, span.stop), span.step)) for bound in (start, stop)))
 
 
@@ -210,7 +211,7 @@ def unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
 MOVEMENT.rewrite(aten.glu)(schemas.stock_decomposition(aten.glu.default))
 
 
-# Joining
+# Concatenation
 
 
 @MOVEMENT.rule(aten.cat.default)
@@ -240,7 +241,7 @@ def stack(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
 # Padding, rolling and flipping
 
 Padding = Callable[[int, int, int], Rows]
-"""The rows of a padded dimension, from its size and the padding before and after."""
+"""Maps a dimension's size, and the padding before and after, to the rows that the padded dimension reads."""
 
 
 def _constant(size: int, before: int, after: int) -> Rows:
@@ -248,9 +249,8 @@ def _constant(size: int, before: int, after: int) -> Rows:
 
 
 def _reflected(size: int, before: int, after: int) -> Rows:
-    return slice_rows(
-        (range(size - 1, 0, -1), range(size), range(size - 2, -1, -1)), size - 1 - before, 2 * size - 1 + after
-    )
+    mirrored = range(size - 1, 0, -1), range(size), range(size - 2, -1, -1)
+    return slice_rows(mirrored, size - 1 - before, 2 * size - 1 + after)
 
 
 def _replicated(size: int, before: int, after: int) -> Rows:
@@ -291,8 +291,8 @@ for _name, _padding in (("reflection", _reflected), ("replication", _replicated)
 
 @MOVEMENT.composite(aten._pad_circular)
 def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
-    stock = partial(tracing.stock_composite, aten._pad_circular.default)
-    expected = tracing.stock_result(stock, x, [*map(int, pads)])  # it refuses what eager mode refuses
+    original = partial(tracing.stock_composite, aten._pad_circular.default)
+    expected = tracing.stock_result(original, x, [*map(int, pads)])  # it refuses what eager mode refuses
     if (padded := _pad(_wrapped, x, pads)).shape != expected.shape:
         raise SpmdError(f"A circular padding of {pads} crops all rows of {tuple(x.shape)} that it should wrap.")
     return padded.contiguous()
@@ -302,7 +302,9 @@ def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
 def roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.Tensor:
     if not dims:
         return roll(x.reshape(-1), shifts, [0]).view(x.shape)
-    for shift, dim in zip(shifts, dims) if x.numel() and x.ndim else ():
+    if not (x.numel() and x.ndim):
+        return x
+    for shift, dim in zip(shifts, dims):
         size = int(x.shape[dim])
         start = -int(shift) % size
         x = read_rows(x, dim % x.ndim, _encode((range(start, size), range(start))), 0)
@@ -311,6 +313,8 @@ def roll(x: torch.Tensor, shifts: list[int], dims: Sequence[int] = ()) -> torch.
 
 @MOVEMENT.rewrite(aten.flip, torch.ops.prims.rev)
 def flip(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
-    for dim in dims if x.ndim else ():
+    if not (dims and x.ndim):
+        return x.clone()
+    for dim in dims:
         x = read_rows(x, dim % x.ndim, _encode((range(x.shape[dim] - 1, -1, -1),)), 0)
-    return x if dims and x.ndim else x.clone()
+    return x

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.builtin.reductions import is_half, widen
+from spmd_compiler.local.storage_types import is_half, widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
@@ -46,7 +46,7 @@ def layer_norm_backward(
 
 @local(aten.native_layer_norm_backward)
 def layer_norm_backward_of_shard(site: Site) -> Any:
-    """ATen's kernel takes the statistics for contiguous, and slices of them are not."""
+    """Copy the statistics first. ATen's kernel assumes that they are contiguous, and slices of them are not."""
     return site.run(mean=site.args["mean"].contiguous(), rstd=site.args["rstd"].contiguous())
 
 
@@ -85,21 +85,22 @@ def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
 
 @NORMALIZATION.rewrite(aten.native_batch_norm_backward)
 def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
-    """Torch's own form, except that both sums travel in one message."""
+    """Decompose as torch does, but stack the two sums so that one all-reduce serves both."""
     _, _, mean, rstd, training, _, wanted = rest
     if not (training and x.numel()):
         return schemas.stock_decomposition(aten.native_batch_norm_backward.default)(grad, x, weight, *rest)
     dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
     grad, centred, rstd = widen(grad), widen(x) - _per_channel(mean, x), widen(rstd)
     grad_bias, product = torch.stack([grad.sum(dims), (grad * centred).sum(dims)]).unbind()
-    shift, slope, gain = grad_bias / count, product * rstd * rstd / count, rstd if weight is None else rstd * weight
+    shift, slope = grad_bias / count, product * rstd * rstd / count
+    gain = rstd if weight is None else rstd * weight
     grad_input = (grad - centred * _per_channel(slope, x) - _per_channel(shift, x)) * _per_channel(gain, x)
     results = grad_input, product * rstd if wanted[1] else None, grad_bias if wanted[2] else None
     return _narrow(results, [x, *[x if weight is None else weight] * 2])
 
 
 def _for_channels(statistic: Tensor, x: Tensor) -> Tensor:
-    """[batch, group] as [batch, channel, 1, ...]. The large tensors keep their shape, and so their memory order."""
+    """Expand [batch, group] to [batch, channel, 1, ...], so that `x` keeps its shape and its memory order."""
     repeated = statistic.unsqueeze(2).expand(-1, -1, x.shape[1] // statistic.shape[1])
     return repeated.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
 

@@ -13,7 +13,7 @@ from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 aten, prims = torch.ops.aten, torch.ops.prims
 POINTWISE = Family("pointwise", Cost.FUSED)
 
-# Those that torch does not tag as pointwise.
+# The pointwise ops that torch does not tag as such.
 ATEN = """
     _conj _conj_physical _neg_view complex copy empty_like fill floor_divide full_like hardsigmoid_backward
     lift_fresh_copy ones_like polar rsub zeros_like __and__ __or__ __xor__ __lshift__ __rshift__
@@ -37,13 +37,13 @@ REGISTRY.by_tag[torch.Tag.pointwise] = as_rule(pointwise)
 
 @local(aten.polar)
 def polar(site: Site) -> torch.Tensor:
-    """Where a shard has one row, torch predicts other strides for the op than it makes, and Inductor stops."""
+    """Decompose the op. For a shard of one row, torch predicts other strides than it makes, and Inductor raises."""
     radius, angle = site.args.values()
     return torch.view_as_complex(torch.stack([radius * angle.cos(), radius * angle.sin()], -1))
 
 
 def _keeps_sums_exact(port: Port, out: Port) -> bool:
-    """Whether terms can be converted one by one: nothing is broadcast, and nothing is rounded."""
+    """Return whether partial sums can be converted to `out` one by one, with no broadcast and no rounding."""
     if any(each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in (port, out)):
         return False
     is_float = port.dtype.is_floating_point and torch.promote_types(port.dtype, out.dtype) == out.dtype
@@ -64,7 +64,7 @@ def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[H
         yield Linear(operands)
 
 
-# A term that grows could overflow where the sum does not.
+# Partial sums pass through only if they shrink. One that grows could overflow where the total does not.
 
 
 @POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar)

@@ -13,7 +13,7 @@ from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import is_channels_last
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site, Tile, identity_of, wide
-from spmd_compiler.rules.builtin.reductions import widen
+from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.builtin.windows import sliding, zero_where_cut
 from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
@@ -21,7 +21,7 @@ from spmd_compiler.rules.registry import Cost, Family, local
 aten = torch.ops.aten
 POOLING = Family("pooling", Cost.REDUCTION)
 Ints = Sequence[int]
-# For traced global indices, the tile and the local ones. The backward then need not divide to get those back.
+# Maps traced global indices to the input's ShardInfo and the local indices, so that the backward need not convert back.
 _LOCAL_INDICES = WeakTensorKeyDictionary()
 
 
@@ -30,7 +30,7 @@ def _geometry(count: int, kernel: Ints, stride: Ints, padding: Ints, dilation: I
 
 
 def _pool_rule(count: int, is_max: bool) -> Any:
-    """One rule for the forward and the backward: `self` and its gradient are windows, all else is pooled."""
+    """Make one rule for the forward and the backward. `self` and its gradient have windows, and all else is pooled."""
 
     def factors(
         self: Port,
@@ -52,7 +52,7 @@ def _pool_rule(count: int, is_max: bool) -> Any:
 
 
 def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: bool) -> torch.Tensor:
-    """Flat indices into the pooled dimensions, between this rank's window and the whole input."""
+    """Convert flat indices into the pooled dimensions, between this rank's window and the global input."""
     dims = range(len(x.whole) - len(dilation), len(x.whole))
     if not any(map(x.is_cut, dims)):
         return indices
@@ -68,7 +68,7 @@ def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: 
 
 
 def _with_padding_folded(grad: torch.Tensor, x: Tile, dilation: Ints) -> torch.Tensor:
-    """Local indices may name padding. Its gradient goes to the row that `_convert_indices` names instead."""
+    """Move the gradient of padding rows, which local indices may name, to the rows that `_convert_indices` names."""
     for dim, step in enumerate(dilation, grad.ndim - len(dilation)):
         start = x.start(dim) if x.is_cut(dim) else 0
         for row in range(start, 0):
@@ -78,14 +78,14 @@ def _with_padding_folded(grad: torch.Tensor, x: Tile, dilation: Ints) -> torch.T
 
 
 def _scatter_channels_last(grad: torch.Tensor, indices: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """The backward of max pooling. Inductor's own is channels-first, and each loop that reads it would transpose."""
+    """Compute max pooling's backward channels-last. Inductor's is channels-first, so its readers would transpose."""
     terms, places = (x.movedim(1, -1).flatten(1, -2) for x in (widen(grad), indices))
     total = terms.new_zeros(shape[0], shape[2:].numel(), shape[1]).scatter_add(1, places, terms)
     return total.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).to(grad.dtype)
 
 
 def _counted(site: Site, pooled: Tile, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
-    """How many rows of each window along `dim` count towards its divisor."""
+    """Count the rows of each window along `dim` that go into its divisor."""
     size, margin = site.tiles["self"].whole[dim], padding * site.args["count_include_pad"]
     start = pooled.positions(dim) * stride - padding
     return pooled.along(dim, (start + kernel).clamp_max(size + margin) - start.clamp_min(-margin))
@@ -98,7 +98,7 @@ def _divisors(site: Site, count: int) -> torch.Tensor:
 
 
 def _divisor_fix(site: Site, pooled: Tile, count: int) -> torch.Tensor | None:
-    """A window's padding looks like data, so the local op divides by the full kernel. This is true / local."""
+    """Return the factor that corrects a local average, or None. The local op counts a halo's padding as data."""
     args, fix = site.args, None
     geometry = _geometry(count, args["kernel_size"], args["stride"], args["padding"])
     for dim, (kernel, stride, padding, _) in enumerate(geometry, len(pooled.whole) - count):
@@ -112,15 +112,8 @@ def _divisor_fix(site: Site, pooled: Tile, count: int) -> torch.Tensor | None:
 
 
 def _register(count: int) -> None:
-    max_pool, max_backward, average, average_backward = (
-        getattr(aten, name.format(count))
-        for name in (
-            "max_pool{}d_with_indices",
-            "max_pool{}d_with_indices_backward",
-            "avg_pool{}d",
-            "avg_pool{}d_backward",
-        )
-    )
+    max_pool, max_backward = (getattr(aten, f"max_pool{count}d_with_indices{end}") for end in ("", "_backward"))
+    average, average_backward = (getattr(aten, f"avg_pool{count}d{end}") for end in ("", "_backward"))
     POOLING.rule(max_pool, max_backward)(_pool_rule(count, is_max=True))
     POOLING.rule(average, average_backward)(_pool_rule(count, is_max=False))
 
@@ -142,14 +135,14 @@ def _register(count: int) -> None:
         known, indices = _LOCAL_INDICES.get(site.args["indices"], (None, None))
         if known != tile:
             indices = _convert_indices(site.args["indices"], tile, dilation, to_global=False)
-        is_turned = x.is_cpu and x.ndim == count + 2 and is_channels_last(x)
-        grad = _scatter_channels_last(site.x, indices, x.shape) if is_turned else run(site, indices=indices)
+        is_cpu_channels_last = x.is_cpu and x.ndim == count + 2 and is_channels_last(x)
+        grad = _scatter_channels_last(site.x, indices, x.shape) if is_cpu_channels_last else run(site, indices=indices)
         return _with_padding_folded(grad, tile, dilation) if known == tile else grad
 
     @local(average)
     def average_shard(site: Site) -> torch.Tensor:
         fix = _divisor_fix(site, site.out, count)
-        if fix is not None and not site.out.dtype.is_floating_point:  # a quotient that is rounded cannot be mended
+        if fix is not None and not site.out.dtype.is_floating_point:  # a rounded quotient cannot be corrected
             return run(site, divisor_override=1).div(_divisors(site, count), rounding_mode="trunc")
         return run(site) if fix is None else (run(site, self=widen(site.x)) * fix).to(site.out.dtype)
 

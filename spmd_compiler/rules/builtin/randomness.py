@@ -1,8 +1,8 @@
 """Random numbers that do not depend on the mesh.
 
-Each number is a hash of the first rank's seed, the draw's place in the graph and the element's global index. So a
-whole mask agrees on all ranks, and shards never repeat each other. Other random ops run whole, and the first
-rank's result is broadcast.
+Each number is a hash of the first rank's seed, the op's position in the graph and the element's global index. So a
+replicated mask agrees on all ranks, and shards never repeat each other. Other random ops run replicated, and the
+first rank's result is broadcast.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ import torch
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.shared_ops import uniform
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.builtin.reductions import is_half
+from spmd_compiler.local.storage_types import is_half
+from spmd_compiler.rules.builtin.creation import dtype_and_device
 from spmd_compiler.rules.factors import Diverges, Hint, Port, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 
@@ -26,11 +27,11 @@ Tensor = torch.Tensor
 LOW_BITS = (1 << 32) - 1
 
 
-def unknown_draw() -> list[Hint]:
+def other_random_op() -> list[Hint]:
     return [Diverges()]
 
 
-REGISTRY.by_tag = {torch.Tag.nondeterministic_seeded: as_rule(unknown_draw), **REGISTRY.by_tag}
+REGISTRY.by_tag = {torch.Tag.nondeterministic_seeded: as_rule(other_random_op), **REGISTRY.by_tag}
 
 
 @RANDOMNESS.rule(uniform)
@@ -39,7 +40,7 @@ def uniform_rule(out: Port) -> list[Hint]:
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """A bijective 32-bit hash, with Chris Wellons's public-domain constants. Products stay below 2^63."""
+    """Hash 32 bits bijectively, with Chris Wellons's public-domain constants. Products stay below 2^63."""
     bits = (bits ^ (bits >> 16)) * 0x21F0AAAD & LOW_BITS
     bits = (bits ^ (bits >> 15)) * 0x735A2D97 & LOW_BITS
     return bits ^ (bits >> 15)
@@ -68,13 +69,9 @@ def _rand(size: Sequence[int], dtype: torch.dtype, device: torch.device | None) 
     return torch.rand(size, dtype=torch.float32 if is_half(dtype) else dtype, device=device)
 
 
-def _like(x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
-    return {"dtype": options.get("dtype") or x.dtype, "device": options.get("device") or x.device}
-
-
-def _shifted(draw: Tensor, offset: float) -> Tensor:
-    """Eager mode shifts both parts of a complex draw, and torch's decompositions only the real one."""
-    return draw + (complex(offset, offset) if draw.is_complex() else offset)
+def _shifted(x: Tensor, offset: float) -> Tensor:
+    """Add `offset` to both parts of a complex number, as eager mode does. Torch's decompositions shift only one."""
+    return x + (complex(offset, offset) if x.is_complex() else offset)
 
 
 @RANDOMNESS.rewrite(aten.rand.default)
@@ -83,17 +80,17 @@ def rand(size: list[int], **options: Any) -> Tensor:
     if not (dtype and dtype.is_complex):
         return NotImplemented
     parts = torch.rand([*size, 2], dtype=dtype.to_real(), device=options.get("device"))
-    return torch.complex(parts[..., 0], parts[..., 1])  # no view: a small draw may start at an odd offset
+    return torch.complex(parts[..., 0], parts[..., 1])  # no view: a small random tensor may start at an odd offset
 
 
 @RANDOMNESS.rewrite(aten.rand_like.default)
 def rand_like(x: Tensor, **options: Any) -> Tensor:
-    return torch.rand(x.shape, **_like(x, options))
+    return torch.rand(x.shape, **dtype_and_device(x, options))
 
 
 @RANDOMNESS.rewrite(aten.randn.default)
 def randn(size: list[int], **options: Any) -> Tensor:
-    """The Box-Muller transform."""
+    """Make normal numbers from uniform ones, by the Box-Muller transform."""
     dtype = options.get("dtype") or torch.get_default_dtype()
     radius, turn = (_rand(size, dtype.to_real(), options.get("device")) for _ in range(2))
     if dtype.is_complex:
@@ -103,7 +100,7 @@ def randn(size: list[int], **options: Any) -> Tensor:
 
 @RANDOMNESS.rewrite(aten.randn_like.default)
 def randn_like(x: Tensor, **options: Any) -> Tensor:
-    return torch.randn(x.shape, **_like(x, options))
+    return torch.randn(x.shape, **dtype_and_device(x, options))
 
 
 @RANDOMNESS.rewrite(prims.normal)
@@ -122,7 +119,7 @@ def normal_of_size(mean: float, std: float, size: list[int], **options: Any) -> 
 
 @RANDOMNESS.rewrite(aten.normal_functional)
 def normal_like(x: Tensor, mean: float = 0, std: float = 1, **options: Any) -> Tensor:
-    return normal_of_size(mean, std, list(x.shape), **_like(x, {}), **options)
+    return normal_of_size(mean, std, list(x.shape), **dtype_and_device(x, {}), **options)
 
 
 @RANDOMNESS.rewrite(aten.uniform)
@@ -145,14 +142,14 @@ def randint_from_zero(high: int, size: list[int], **options: Any) -> Tensor:
 
 @RANDOMNESS.rewrite(aten.randint_like.default, aten.randint_like.low_dtype)
 def randint_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
-    return randint(bounds[0] if len(bounds) == 2 else 0, bounds[-1], list(x.shape), **_like(x, options))
+    return randint(bounds[0] if len(bounds) == 2 else 0, bounds[-1], list(x.shape), **dtype_and_device(x, options))
 
 
 @RANDOMNESS.rewrite(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
 def bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: torch.Generator | None = None) -> Tensor:
-    return (
-        NotImplemented if generator else (_rand(x.shape, torch.float32, x.device) < (x if p is None else p)).to(x.dtype)
-    )
+    if generator:
+        return NotImplemented
+    return (_rand(x.shape, torch.float32, x.device) < (x if p is None else p)).to(x.dtype)
 
 
 @RANDOMNESS.rewrite(aten.native_dropout)
@@ -164,15 +161,15 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 
 
 def _in_memory_order(op: Any) -> Callable[..., Any]:
-    """Eager mode fills a mask in the order of memory. On a CPU, the op that tracing puts in its place does not."""
+    """Wrap a random op to fill its mask in memory order, as eager mode does. On a CPU, the traced op does not."""
 
-    def draw(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not x.is_cpu or (order := dim_order(x)) == tuple(range(x.ndim)):
             return NotImplemented
         result, back = op(permuted(x, order), *args, **kwargs), inverse(order)
         return permuted(result, back) if isinstance(result, Tensor) else tuple(permuted(each, back) for each in result)
 
-    return draw
+    return run
 
 
 REGISTRY.eager_draws |= {op: _in_memory_order(op) for op in (aten.bernoulli.p, aten.native_dropout.default)}

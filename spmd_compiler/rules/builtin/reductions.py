@@ -12,6 +12,7 @@ import torch
 from spmd_compiler.local import candidates, own_ops, storage_types
 from spmd_compiler.local.shared_ops import moments
 from spmd_compiler.local.site import Site
+from spmd_compiler.local.storage_types import is_half, widen
 from spmd_compiler.local.variance import by_channel, without_overflow
 from spmd_compiler.rules.factors import Factor, Hint, Linear, Lines, Port
 from spmd_compiler.rules.registry import Cost, Family, local
@@ -30,16 +31,8 @@ def reduced_dims(dim: Dims, ndim: int) -> list[int]:
     return sorted(each % ndim for each in dims) if ndim else []
 
 
-def is_half(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < 4
-
-
-def widen(x: torch.Tensor) -> torch.Tensor:
-    return x.float() if is_half(x.dtype) else x
-
-
 def _factors(x: Port, out: Results, dim: Dims, reduction: str | None = None) -> Iterator[Hint]:
-    """Other dimensions pass through. The reduced ones are factors too if partial results can be combined."""
+    """Yield a factor for each kept dimension, and for each reduced one if a `reduction` combines partial results."""
     results, dims = [out] if isinstance(out, Port) else out, reduced_dims(dim, x.ndim)
     for old in range(x.ndim):
         if old not in dims:
@@ -84,7 +77,7 @@ def any_of_dims(x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> tor
 @REDUCTIONS.rule(
     aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.median.dim, aten.nanmedian.dim, aten.mode, aten.kthvalue
 )
-def along_whole_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[Hint]:
+def along_kept_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[Hint]:
     return _factors(x, out, dim)
 
 
@@ -111,7 +104,7 @@ def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: tor
     return (terms.sum(dims, keepdim) / math.prod(int(x.shape[each]) for each in dims)).to(dtype)
 
 
-# Variance: each rank centres its own part, and the parts are merged in one collective.
+# Variance: each rank computes the moments of its own shard, and one collective merges them.
 
 
 @REDUCTIONS.rule(moments)
@@ -131,9 +124,8 @@ def local_moments(site: Site) -> torch.Tensor:
 def _merged_var_mean(x: torch.Tensor, dim: Dims, correction: float | None, keepdim: bool, may_be_huge: bool) -> Any:
     dims = reduced_dims(dim, x.ndim)
     if x.is_complex():
-        variances, centres = _merged_var_mean(
-            torch.view_as_real(x.resolve_conj()), dims, correction, keepdim, may_be_huge
-        )
+        pairs = torch.view_as_real(x.resolve_conj())
+        variances, centres = _merged_var_mean(pairs, dims, correction, keepdim, may_be_huge)
         return variances.sum(-1), torch.complex(*centres.unbind(-1))
     _, centre, variance = moments(widen(x), dims, may_be_huge).unbind()
     count = math.prod(int(x.shape[each]) for each in dims)
@@ -154,7 +146,7 @@ def var(x: torch.Tensor, dim: Dims = None, *, correction: float | None = None, k
 
 
 def _for_squares(x: torch.Tensor) -> torch.Tensor:
-    """On a CPU, eager mode finds a deviation whose square is beyond float32."""
+    """Widen `x` for its variance. On a CPU, eager mode can return a deviation whose square overflows float32."""
     return x.to(torch.promote_types(x.dtype, torch.float64)) if x.is_cpu else widen(x)
 
 
@@ -169,7 +161,7 @@ def std_mean(x: torch.Tensor, dim: Dims = None, **options: Any) -> tuple[torch.T
     return variance.sqrt().to(x.dtype.to_real()), centre.to(x.dtype)
 
 
-# The place of an extreme is the least index that holds it.
+# The index of a maximum or minimum is the least index that holds that value.
 
 
 def _extreme(reduce: Any, x: torch.Tensor, dim: int, keepdim: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
@@ -180,7 +172,7 @@ def _extreme(reduce: Any, x: torch.Tensor, dim: int, keepdim: bool = False) -> t
     return best if keepdim else best.squeeze(dim), place
 
 
-def _place_of_extreme(reduce: Any, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> torch.Tensor:
+def _index_of_extreme(reduce: Any, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> torch.Tensor:
     if dim is None:
         return _extreme(reduce, x.reshape(-1), 0)[1].view([1] * x.ndim if keepdim else [])
     return _extreme(reduce, x, dim, keepdim)[1]
@@ -188,8 +180,8 @@ def _place_of_extreme(reduce: Any, x: torch.Tensor, dim: int | None = None, keep
 
 REDUCTIONS.expansion(aten.max.dim)(partial(_extreme, torch.amax))
 REDUCTIONS.expansion(aten.min.dim)(partial(_extreme, torch.amin))
-REDUCTIONS.expansion(aten.argmax)(partial(_place_of_extreme, torch.amax))
-REDUCTIONS.expansion(aten.argmin)(partial(_place_of_extreme, torch.amin))
+REDUCTIONS.expansion(aten.argmax)(partial(_index_of_extreme, torch.amax))
+REDUCTIONS.expansion(aten.argmin)(partial(_index_of_extreme, torch.amin))
 
 
 # The k best of all are among the k best of each rank.
@@ -197,7 +189,7 @@ REDUCTIONS.expansion(aten.argmin)(partial(_place_of_extreme, torch.amin))
 
 @own_ops.define("top_candidates(Tensor x, int k, bool largest) -> Tensor")
 def top_candidates(x: torch.Tensor, k: int, largest: bool) -> torch.Tensor:
-    """Along the last dimension, in the form of `local.candidates`."""
+    """Select the k best along the last dimension, in the encoding of `local.candidates`."""
     return x.new_empty([2, *x.shape[:-1], k], dtype=torch.int64)
 
 

@@ -13,7 +13,7 @@ import torch
 from spmd_compiler.local import bands, nearest, own_ops
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.builtin.reductions import widen
+from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.factors import Factor, Hint, Port, RowWindow, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
 from spmd_compiler.torch_private import schemas
@@ -82,9 +82,8 @@ def resample_shard(site: Site) -> Tensor:
     x, dim = permuted(x, order), order.index(dim)
     taps = aten._unsafe_index(x, [None] * dim + [torch.tensor(index.tolist(), device=x.device)])
     if (weight != 1).any():
-        weights = torch.tensor(weight.tolist(), dtype=x.dtype, device=x.device).view(
-            *weight.shape, *[1] * (x.ndim - dim - 1)
-        )
+        weights = torch.tensor(weight.tolist(), dtype=x.dtype, device=x.device)
+        weights = weights.view(*weight.shape, *[1] * (x.ndim - dim - 1))
         # A filler tap must add nothing, even where x is infinite.
         taps = torch.where(weights.isnan(), 0, taps * weights) if np.isnan(weight).any() else taps * weights
     result = taps.squeeze(dim + 1) if index.shape[1] == 1 else taps.sum(dim + 1, dtype=x.dtype)
@@ -97,7 +96,7 @@ def resample_bytes(x: Tensor, dim: int, kind: str, count: int, *_: Any) -> Tenso
 
 
 def _resample_bytes(x: Tensor, dim: int, kind: str, count: int, align_corners: bool, scale: float | None) -> Tensor:
-    """ATen resizes a uint8 image in fixed point, the width first. Torch's decomposition rounds otherwise."""
+    """Resize one dimension of a uint8 image with ATen's fixed-point kernel. Its decomposition rounds differently."""
     result = own_ops.empty_resized(x, dim, count)
     # The kernel misreads some strides of dimensions with one row, and one column of more than four channels.
     x = x.flatten().view(x.shape if x.shape[3] > 1 else (x.shape[0] * x.shape[1], 1, *x.shape[2:]))
@@ -116,6 +115,7 @@ def resample_bytes_rule(x: Port, out: Port, dim: int) -> list[Hint]:
 def _separably(
     x: Tensor, kind: str, sizes: Sequence[int], counts: Sequence[int], adjoint: bool, *options: Sequence[Any]
 ) -> Tensor:
+    """Resample the last dimensions one by one. Each of `options` has one further argument of `resample` for each."""
     result = widen(x)
     for dim, size, count, *rest in zip(range(x.ndim - len(counts), x.ndim), sizes[-len(counts) :], counts, *options):
         # At the same size, the cubic kernel still reads a row's neighbours, so NaN spreads.
@@ -176,13 +176,13 @@ def _adaptive_avg_pool_backward(count: int, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _windows(x: Tensor, dim: int, count: int) -> Tensor:
-    """`dim` becomes two: the window of adaptive pooling, and the place in it."""
+    """Replace `dim` by two dimensions: the window of adaptive pooling, and the position in it."""
     return resample(x, dim, bands.ADAPTIVE_WINDOWS, int(x.shape[dim]), count, False).unflatten(dim, (count, -1))
 
 
 @RESAMPLING.rewrite(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Any:
-    """Innermost dimension first, so that a tie goes to the first element in row-major order, or to the last NaN."""
+    """Pool the innermost dimension first, so that a tie goes to the first in row-major order, or the last NaN."""
     if not all(counts):
         return NotImplemented
     index, stride = None, 1
@@ -219,9 +219,6 @@ def _adaptive_max_pool_backward(pooled_dims: int, grad: Tensor, x: Tensor, index
 
 
 for _count in (2, 3):
-    RESAMPLING.rewrite(getattr(aten, f"_adaptive_avg_pool{_count}d_backward"))(
-        partial(_adaptive_avg_pool_backward, _count)
-    )
-    RESAMPLING.rewrite(getattr(aten, f"adaptive_max_pool{_count}d_backward"))(
-        partial(_adaptive_max_pool_backward, _count)
-    )
+    _average, _max = (getattr(aten, f"{name}_pool{_count}d_backward") for name in ("_adaptive_avg", "adaptive_max"))
+    RESAMPLING.rewrite(_average)(partial(_adaptive_avg_pool_backward, _count))
+    RESAMPLING.rewrite(_max)(partial(_adaptive_max_pool_backward, _count))

@@ -34,7 +34,7 @@ REGISTRY.reshapes += schemas.functional_overloads(RESHAPES)
 
 
 def _extents(shape: Sequence[int]) -> list[tuple[int, int]]:
-    """For each dimension, the distance in flat order of one step, and of all its steps."""
+    """List, for each dimension, its contiguous stride, and that stride times its size."""
     return [(math.prod(shape[dim + 1 :]), math.prod(shape[dim:])) for dim in range(len(shape))]
 
 
@@ -49,12 +49,9 @@ def reshape(x: Port, out: Port) -> Iterator[Hint]:
     for (dim, (old_step, old_wrap)), (new_dim, (new_step, new_wrap)) in product(old, new):
         step, wrap = math.lcm(old_step, new_step), math.gcd(old_wrap, new_wrap)
         if wrap > step and wrap % step == 0:
-            yield Factor(
-                {
-                    x: SubDim(dim, old_wrap // wrap, step // old_step),
-                    out: SubDim(new_dim, new_wrap // wrap, step // new_step),
-                }
-            )
+            old_role = SubDim(dim, old_wrap // wrap, step // old_step)
+            new_role = SubDim(new_dim, new_wrap // wrap, step // new_step)
+            yield Factor({x: old_role, out: new_role})
     # Dimensions of size 1 pair up in order, where both shapes have some at the same place.
     for place in dict.fromkeys(extent for _, extent in old if extent[0] == extent[1]):
         ones = ([dim for dim, extent in dims if extent == place] for dims in (old, new))
@@ -63,7 +60,7 @@ def reshape(x: Port, out: Port) -> Iterator[Hint]:
 
 @VIEWS.expansion(aten.view.default, aten._unsafe_view)
 def through_one_dimension(x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
-    """Shapes such as [9, 4] and [4, 9] have no factor in common, but each has some with [36]."""
+    """Reshape through a flat tensor. [9, 4] and [4, 9] share no factor, but each shares some with [36]."""
     flat = x.reshape(-1)
     result = flat.view(size)
     ports = [Port(at, tuple(map(int, each.shape)), x.dtype) for at, each in enumerate((x, result))]
@@ -130,7 +127,7 @@ def reinterpret_shard(site: Site) -> torch.Tensor:
 
 @VIEWS.expansion(aten.view.dtype)
 def reinterpret_in_groups(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The parts of a larger element get a dimension of their own, so that the last one can stay split."""
+    """Give the parts of a larger element a dimension of their own, so that the last dimension can stay sharded."""
     parts = max(dtype.itemsize // x.itemsize, 1)
     if x.itemsize == dtype.itemsize or not x.numel() or x.shape[-1] == parts:
         return NotImplemented
@@ -152,15 +149,14 @@ def broadcast_in_dim(x: torch.Tensor, shape: list[int], kept: list[int]) -> torc
 @VIEWS.rewrite(aten.repeat)
 def repeat(x: torch.Tensor, repeats: list[int]) -> torch.Tensor:
     sizes = [1] * (len(repeats) - x.ndim) + list(x.shape)
-    spread = x.reshape([n for size in sizes for n in (1, size)]).expand(
-        [n for pair in zip(repeats, sizes) for n in pair]
-    )
+    interleaved = x.reshape([n for size in sizes for n in (1, size)])
+    spread = interleaved.expand([n for pair in zip(repeats, sizes) for n in pair])
     return spread.clone(memory_format=torch.contiguous_format).view([a * b for a, b in zip(repeats, sizes)])
 
 
 @VIEWS.rewrite(aten.as_strided.default)
 def as_strided(x: torch.Tensor, size: list[int], stride: list[int], offset: int | None = None) -> torch.Tensor:
-    """Where it reads all of a dense tensor once, it is a reshape between two permutations."""
+    """Rewrite as a reshape between two permutations, if it reads every element of a dense tensor once."""
     flat, order = x.permute(dim_order(x)), sorted(range(len(size)), key=lambda dim: -stride[dim])
     if not flat.is_contiguous() or math.prod(size) != x.numel() or offset not in (None, x.storage_offset()):
         return NotImplemented

@@ -20,7 +20,7 @@ def sliding(dim: int, kernel: int, stride: int, padding: int = 0, dilation: int 
 
 
 def with_skipped_rows(window: RowWindow, stride: int, size: int) -> RowWindow:
-    """A stride may skip rows after a shard's last window. If the rank has them, reading them spares a copy."""
+    """Extend a window over the rows that the stride skips after it. If the rank holds them, this saves a copy."""
 
     def rows(a: int, b: int) -> Rows:
         (span,) = window.rows(a, b)
@@ -30,5 +30,5 @@ def with_skipped_rows(window: RowWindow, stride: int, size: int) -> RowWindow:
 
 
 def zero_where_cut(values: int | Sequence[int], tile: Tile, count: int) -> list[int]:
-    """Padding for the last `count` dimensions. A window already holds that of its own dimension."""
+    """Return the padding of the last `count` dimensions, with 0 for sharded ones, whose halo holds the padding."""
     return [0 if tile.is_cut(dim) else value for dim, value in enumerate(per_dim(values, count), -count)]
