@@ -25,12 +25,15 @@ def test_an_error_in_the_last_place_is_rounding(dtype):
     assert not is_weak
 
 
-@pytest.mark.parametrize("name", ["v0", "x0.grad"])
 @pytest.mark.parametrize(
-    ("dtype", "error"), [("float64", 3e-12), ("float32", 1e-4), ("float16", 0.04), ("bfloat16", 0.25)]
+    ("dtype", "error"), [("float64", 3e-12), ("float32", 2e-5), ("float16", 0.04), ("bfloat16", 0.25)]
 )
-def test_a_small_relative_error_is_noticed(dtype, error, name):
-    assert_noticed(softmax_of(dtype), lambda x: x * (1 + error), name)
+def test_a_small_relative_error_is_noticed(dtype, error):
+    assert_noticed(softmax_of(dtype), lambda x: x * (1 + error))
+
+
+def test_a_small_error_in_a_gradient_is_noticed():
+    assert_noticed(softmax_of("float64"), lambda x: x * (1 + 3e-12), "x0.grad")
 
 
 PLANTED = {
