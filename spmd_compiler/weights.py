@@ -23,7 +23,7 @@ from spmd_compiler.executors.graph_setup import watched
 from spmd_compiler.executors.live_ranks import LiveTeam
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.options.keywords import BackendOptions
-from spmd_compiler.options.parse import OF_COMPILE, Options, parse_options
+from spmd_compiler.options.parse import COMPILE_KEYWORDS, Options, parse_options
 from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.plans import weight_layouts
 from spmd_compiler.runtime import agreement, comparisons, dtensors, process_groups
@@ -56,7 +56,7 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Unpack[Backen
     """
     if not isinstance(model, torch.nn.Module):
         raise SpmdError(f"shard_weights takes a module, not {type(model).__name__}. Pass the one that has the weights.")
-    parsed = parse_options({name: value for name, value in options.items() if name not in OF_COMPILE})
+    parsed = parse_options({name: value for name, value in options.items() if name not in COMPILE_KEYWORDS})
     root: Any = dynamo.uncompiled(model)
     managers = FSDPModule | torch.nn.parallel.DistributedDataParallel
     if any(isinstance(each, managers) for each in (model, *root.modules())):

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import dim_order, in_order
-from spmd_compiler.sharding.reach import Reach, run_length
+from spmd_compiler.sharding.reach import IndexRange, run_length
 from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
@@ -167,7 +167,7 @@ def causal_blocks(queries: Sequence[range], keys: Sequence[range]) -> Blocks:
     return blocks
 
 
-def reached_blocks(queries: range, keys: Sequence[range], reach: Reach) -> Blocks:
+def masked_blocks(queries: range, keys: Sequence[range], reach: IndexRange) -> Blocks:
     """Split masked attention into blocks with only the keys in the mask's index range, so a band costs linear time."""
     step, blocks = run_length(len(queries)), []
     for start in range(0, len(queries), step):

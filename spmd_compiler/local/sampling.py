@@ -27,13 +27,13 @@ def to_pixels(coordinate: Any, size: int, align_corners: bool) -> Any:
     return (coordinate + 1) * ((size - 1) / 2) if align_corners else (coordinate + 1) * (size / 2) - 0.5
 
 
-def sample(x: Tensor, tile: Tile, grid: Tensor, grad: Tensor | None, modes: tuple[int, int, bool], for_x: bool) -> Any:
+def sample(x: Tensor, info: Tile, grid: Tensor, grad: Tensor | None, modes: tuple[int, int, bool], for_x: bool) -> Any:
     """Sample from the shard `x`. With `grad`, return the gradients of `x` and of the grid instead."""
     block, cuts, layouts = x, [], {}
-    for dim in [dim for dim in tile.cut_dims if dim > 1]:
-        first, layouts[dim] = _with_margin(tile, dim, *modes)
+    for dim in [dim for dim in info.sharded_dims if dim > 1]:
+        first, layouts[dim] = _with_margin(info, dim, *modes)
         block = rows.read_rows(block, dim, layouts[dim])
-        cuts += [dim, tile.whole[dim], first]
+        cuts += [dim, info.whole[dim], first]
     if grad is None:
         return sample_block(block, grid, cuts, *modes)
     grad_x, grad_grid = sample_block_backward(grad, block, grid, cuts, *modes, for_x)
@@ -44,9 +44,9 @@ def sample(x: Tensor, tile: Tile, grid: Tensor, grad: Tensor | None, modes: tupl
     return grad_x, grad_grid
 
 
-def _with_margin(tile: Tile, dim: int, mode: int, padding: int, align_corners: bool) -> tuple[int, Rows]:
+def _with_margin(info: Tile, dim: int, mode: int, padding: int, align_corners: bool) -> tuple[int, Rows]:
     """Return the block's first global row, and the local rows that fill it. Beyond the input, those are its padding."""
-    size, spans, margin = tile.whole[dim], tile.spans(dim), 4 if mode == BICUBIC else 2
+    size, spans, margin = info.whole[dim], info.spans(dim), 4 if mode == BICUBIC else 2
     local = {row: at for at, row in enumerate(row for span in spans for row in span)}
     lap, runs = max(2 * (size - align_corners), 1), list[range]()
     for row in range(spans[0].start - margin, spans[-1].stop + margin):

@@ -30,15 +30,15 @@ class Tile:
         return local_shape(self.whole, self.layout, self.coordinate)
 
     @property
-    def cut_dims(self) -> list[int]:
+    def sharded_dims(self) -> list[int]:
         return sorted({placement.dim for placement in self.layout if isinstance(placement, RowPlacement)})
 
     @property
     def is_partial(self) -> bool:
         return any(isinstance(placement, Partial) for placement in self.layout)
 
-    def is_cut(self, dim: int) -> bool:
-        return bool(self.whole) and dim % len(self.whole) in self.cut_dims
+    def is_sharded(self, dim: int) -> bool:
+        return bool(self.whole) and dim % len(self.whole) in self.sharded_dims
 
     def rows(self, dim: int) -> Rows:
         """Return the global rows of `dim` that the rank holds. For a shard with several periods, use `spans`."""
@@ -122,12 +122,12 @@ class Site:
         return next(iter(self.args.values()))
 
     @property
-    def x_tile(self) -> Any:
+    def x_info(self) -> Any:
         return next(iter(self.tiles.values()))
 
     @property
     def out(self) -> Tile:
-        return next(tile for tile in self.results if tile)
+        return next(info for info in self.results if info)
 
     def run(self, /, **changes: Any) -> Any:
         """Call the op on the local arguments, with `changes` replacing some of them."""

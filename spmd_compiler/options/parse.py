@@ -30,7 +30,7 @@ OPTION_NAMES = tuple(BackendOptions.__annotations__)
 CHECKS = ("first", "late", "always")  # ever stricter
 WEIGHTS = ("replicated", "sharded")
 OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}  # tensors for each trained weight
-OF_COMPILE = ("fullgraph", "methods", "compile_after")  # the keywords that only `spmd_compiler.compile` takes
+COMPILE_KEYWORDS = ("fullgraph", "methods", "compile_after")  # the keywords that only `spmd_compiler.compile` takes
 
 
 @dataclass(frozen=True)
@@ -191,9 +191,9 @@ def _inductor_patches(mode: str | None, options: dict[str, Any]) -> dict[str, An
     known = inductor_option_names() if options else []
     for name in options:
         if str(name).replace("-", "_") not in known:
-            if name in OF_COMPILE:
+            if name in COMPILE_KEYWORDS:
                 raise SpmdError(f"{name!r} is no option of the backend. Pass it to spmd_compiler.compile.")
-            own = difflib.get_close_matches(str(name), OPTION_NAMES + OF_COMPILE, 1)
+            own = difflib.get_close_matches(str(name), OPTION_NAMES + COMPILE_KEYWORDS, 1)
             close = own or difflib.get_close_matches(str(name), known, 1)
             suggestion = f" Did you mean {close[0]!r}?" if close else ""
             raise SpmdError(

@@ -77,7 +77,7 @@ class _Call:
         is_special = self.function in tensor.SPECIAL_FUNCTIONS or self.function is tensor.whole
         if is_special or name == "__get__" or RANDOM_NAMES.search(name):
             return False
-        return not any(is_split(x) or (type(x) is ShardedDTensor and dtensor.place_of(x) is None) for x in operands)
+        return not any(is_split(x) or (type(x) is ShardedDTensor and dtensor.layout_id_of(x) is None) for x in operands)
 
     def run_locally(self) -> Any:
         """Call the function with no plan. Return NotImplemented for a view, which must keep track of its base.
@@ -95,7 +95,7 @@ class _Call:
 
         def leave(x: torch.Tensor) -> torch.Tensor:
             is_dense = x.layout == torch.strided and not x.requires_grad
-            return dtensor.from_whole(x, self.ranks, self.first.device_mesh) if is_dense else x
+            return dtensor.from_replicated(x, self.ranks, self.first.device_mesh) if is_dense else x
 
         return pytree.tree_map_only(torch.Tensor, leave, result)
 

@@ -40,7 +40,7 @@ METADATA = {
     *(torch.is_complex, torch.is_floating_point, torch.numel),
 }
 _GRAD = Tensor.grad
-_numbers = itertools.count(1)
+_ids = itertools.count(1)
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +49,7 @@ class Link:
 
     value: Value
     tensor: Sharded | None = None  # made when an op first needs it
-    place: int | None = None  # caches `layout_id_of`
+    layout_id: int | None = None  # caches `layout_id_of`
     root: ShardedDTensor | None = None  # the DTensor of which this is a view
     writes: int = 0  # the base's count of writes when the local tensor was taken
     counts_writes: bool = False  # whether the DTensor shares its version counter with its local tensor
@@ -79,7 +79,7 @@ class ShardedDTensor(DTensor):
     is_sparse = False
 
     @property
-    @dtensor.never_a_frame
+    @dtensor.skip_dynamo_frame
     def grad(self) -> Any:
         if self._link.history is None:
             with without_subclass_functions():
@@ -88,12 +88,12 @@ class ShardedDTensor(DTensor):
         return _GRAD.__get__(self)
 
     @grad.setter
-    @dtensor.never_a_frame
+    @dtensor.skip_dynamo_frame
     def grad(self, grad: torch.Tensor | None) -> None:
         _GRAD.__set__(self, grad)
 
     @classmethod
-    @dtensor.never_a_frame
+    @dtensor.skip_dynamo_frame
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in METADATA:
             with without_subclass_functions():
@@ -130,7 +130,9 @@ class ShardedDTensor(DTensor):
         dims = dtensors.split_dims(self.ndim, self.device_mesh, placements or ())
         with without_subclass_functions():
             x = enter(self)
-        return hand_out(moved(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh)), self.device_mesh, placements)
+        return hand_out(
+            redistributed(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh)), self.device_mesh, placements
+        )
 
     def __copy__(self) -> torch.Tensor:
         return self.detach().requires_grad_(self.requires_grad)
@@ -151,7 +153,7 @@ class _Enter(tensor.Entrance):
     @staticmethod
     def forward(ctx: Any, x: ShardedDTensor, ours: list[Sharded]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.place, ctx.is_leaf = (x.device_mesh, x.placements, ours[0].ranks, layout_of(x)), x.is_leaf
+        ctx.target, ctx.is_leaf = (x.device_mesh, x.placements, ours[0].ranks, layout_of(x)), x.is_leaf
         return ours[0].detach()
 
     @staticmethod
@@ -159,8 +161,8 @@ class _Enter(tensor.Entrance):
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[DTensor | None, None]:
         if grad is None:
             return None, None
-        mesh, placements, ranks, layout = ctx.place
-        return hand_out(moved(grad, ranks, layout, is_kept=ctx.is_leaf), mesh, placements), None
+        mesh, placements, ranks, layout = ctx.target
+        return hand_out(redistributed(grad, ranks, layout, is_kept=ctx.is_leaf), mesh, placements), None
 
 
 class _Leave(torch.autograd.Function):
@@ -197,7 +199,7 @@ class _FromPlain(tensor.Entrance):
         return None if grad is None else tensor.to_part(grad, ctx.ranks, ctx.ranks.whole), None
 
 
-def moved(x: torch.Tensor, ranks: Ranks, layout: Layout, is_kept: bool = False) -> Sharded:
+def redistributed(x: torch.Tensor, ranks: Ranks, layout: Layout, is_kept: bool = False) -> Sharded:
     """Redistribute `x` to `layout`. A gradient that `is_kept` is copied, since autograd may give it to two leaves."""
     x = tensor.as_sharded(x, ranks)
     part = tensor.to_part(x, ranks, layout, agree=is_kept or (not split_dims(layout) and is_split(x)))
@@ -222,27 +224,27 @@ def layout_of(x: ShardedDTensor) -> Layout:
     return edge_layout(x.shape, dtensors.split_dims_of(x), tuple(x.device_mesh.shape))
 
 
-def place_of(x: Any) -> int | None:
+def layout_id_of(x: Any) -> int | None:
     """Return an id that is equal for equal mesh, placements, shape and strides. None for a view or another type."""
     if type(x) is not ShardedDTensor:
         return None
-    if (link := x._link).place is None and type(base := link.value) is Base:
-        link.place = _number_for(x.device_mesh, x.placements, *base.geometry[:2])
-    return link.place
+    if (link := x._link).layout_id is None and type(base := link.value) is Base:
+        link.layout_id = _id_for(x.device_mesh, x.placements, *base.geometry[:2])
+    return link.layout_id
 
 
-def places_of(tensors: Sequence[Any]) -> list[int | None]:
+def layout_ids_of(tensors: Sequence[Any]) -> list[int | None]:
     """Return `layout_id_of` for each tensor, quickly if all have been asked before."""
     try:
-        places = [x._link.place for x in tensors]
+        layout_ids = [x._link.layout_id for x in tensors]
     except AttributeError:
-        places = [None]
-    return list(map(place_of, tensors)) if None in places else places
+        layout_ids = [None]
+    return list(map(layout_id_of, tensors)) if None in layout_ids else layout_ids
 
 
 @functools.lru_cache(maxsize=4096)
-def _number_for(*_: Any) -> int:
-    return next(_numbers)
+def _id_for(*_: Any) -> int:
+    return next(_ids)
 
 
 def ranks_of(x: ShardedDTensor) -> Ranks:
@@ -301,11 +303,11 @@ def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     if local.dtype != geometry.dtype or local.device != geometry.device:
         geometry = Geometry(*geometry[:3], local.dtype, local.device)
     value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight)
-    result.__dict__["_link"] = Link(value, place=x._link.place)
+    result.__dict__["_link"] = Link(value, layout_id=x._link.layout_id)
     return result
 
 
-def from_whole(local: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
+def from_replicated(local: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
     placements = dtensors.placements_of(edge_dims(ranks.whole))
     x = dtensor.new_dtensor(ShardedDTensor, local, mesh, placements, local.shape, local.stride())
     x._link = Link(Base(Geometry.of(local), Part(local, ranks.whole, agreed=True), ranks, is_shared=True))
@@ -315,12 +317,12 @@ def from_whole(local: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDT
 def from_plain(x: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
     """Wrap a plain tensor as a replicated DTensor that shares its memory and its autograd history."""
     if not (x.requires_grad and torch.is_grad_enabled()):
-        return from_whole(x.detach(), ranks, mesh)
+        return from_replicated(x.detach(), ranks, mesh)
     ours = _FromPlain.apply(x, [Sharded(Base(Geometry.of(x), Part(x.detach(), ranks.whole, agreed=True), ranks))])
     return hand_out(ours, mesh)
 
 
-def keeps_its_gradient(x: ShardedDTensor) -> bool:
+def is_autograd_leaf(x: ShardedDTensor) -> bool:
     """Return whether `x` itself is autograd's leaf, as a parameter is. Otherwise autograd tracks its `Sharded`."""
     return x.requires_grad and x.grad_fn is None
 
@@ -338,7 +340,7 @@ def enter(x: ShardedDTensor, ranks: Ranks | None = None) -> Sharded:
             link.tensor = _Enter.apply(x, [link.tensor])
     update(x)
     assert link.tensor is not None
-    return _Enter.apply(x, [link.tensor]) if keeps_its_gradient(x) and torch.is_grad_enabled() else link.tensor
+    return _Enter.apply(x, [link.tensor]) if is_autograd_leaf(x) and torch.is_grad_enabled() else link.tensor
 
 
 def update(x: ShardedDTensor) -> None:
@@ -361,7 +363,7 @@ def update(x: ShardedDTensor) -> None:
         history = ours.grad_fn or ours.requires_grad or None
     except RuntimeError:
         return  # autograd refuses a view from `no_grad` or `chunk` after a write, and will again if it is used
-    if history is not link.history and not (keeps_its_gradient(x) or x.is_inference()):
+    if history is not link.history and not (is_autograd_leaf(x) or x.is_inference()):
         with torch.inference_mode(False):  # this also turns the grad mode on
             if history:
                 _Leave.apply(ours, [x])
@@ -388,7 +390,7 @@ def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
 def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
     link = x._link
     dtensor.set_dtensor_data(x, data)
-    link.value, link.writes, link.place, link.counts_writes = data._link.value, data._link.writes, None, False
+    link.value, link.writes, link.layout_id, link.counts_writes = data._link.value, data._link.writes, None, False
     if link.tensor is not None and not link.tensor.requires_grad and link.tensor.value is not link.value:
         link.tensor, link.version = None, 0
     elif link.tensor is not None:

@@ -16,10 +16,10 @@ from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.outside import calls, dtensor
-from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, places_of, ranks_of
+from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, layout_ids_of, ranks_of
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
 from spmd_compiler.torch_private import subclasses
-from spmd_compiler.torch_private.dtensor import lie_alike, local_of, locals_of
+from spmd_compiler.torch_private.dtensor import have_same_spec, local_of, locals_of
 
 NAMES = (
     "add sub mul div neg abs sign sqrt rsqrt reciprocal pow square lerp addcmul addcdiv maximum minimum clamp "
@@ -40,7 +40,7 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
     elif isinstance(x, Sharded) or (x.requires_grad and torch.is_grad_enabled()):
         return None
     if isinstance(x, DTensor):
-        if lie_alike(x, lead):
+        if have_same_spec(x, lead):
             return local_of(x)
         if is_split(x):
             return None
@@ -70,9 +70,9 @@ def _note_writes(tensors: Sequence[Any]) -> None:
         ranks_of(ours[0]).team.note_step()
 
 
-def _parts(tensors: Sequence[Any], leads: Sequence[Any], places: list[int | None]) -> list[Any] | None:
+def _parts(tensors: Sequence[Any], leads: Sequence[Any], layout_ids: list[int | None]) -> list[Any] | None:
     """Return `_part` for each tensor, or None if any has none. An optimizer's lists take a shortcut."""
-    if not torch.is_grad_enabled() and places_of(tensors) == places:
+    if not torch.is_grad_enabled() and layout_ids_of(tensors) == layout_ids:
         return locals_of(tensors)
     parts = list(map(_part, tensors, leads))
     return None if any(each is None for each in parts) else parts
@@ -111,14 +111,14 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name, writes = function.__name__, function in _WRITING
     lists = {at: x for at, x in enumerate(args) if type(x) in (list, tuple) and x and torch.is_tensor(x[0])}
     leads: Any = next(iter(lists.values()))
-    if None in (places := places_of(leads)):
+    if None in (layout_ids := layout_ids_of(leads)):
         leads = [_lead(row, writes) for row in zip(*lists.values())]
-        places = places_of(leads)
+        layout_ids = layout_ids_of(leads)
     given: list[Any] = [*args, *kwargs.values()]
-    can_run = None not in places and len(set(map(len, lists.values()))) == 1 and not current_call()
+    can_run = None not in layout_ids and len(set(map(len, lists.values()))) == 1 and not current_call()
     for at, x in enumerate(given if can_run else ()):
         if at in lists:
-            given[at] = _parts(x, leads, places)
+            given[at] = _parts(x, leads, layout_ids)
             can_run &= given[at] is not None
         elif isinstance(x, DTensor):
             given[at] = tensor.whole(ranks_of(leads[0]).team.adopt(x))
@@ -169,7 +169,7 @@ def _combined(values: torch.Tensor, like: ShardedDTensor, layout: Layout, op: st
 
 
 def _are_local(tensors: Sequence[Any]) -> bool:
-    return None not in places_of(tensors) and not (torch.is_grad_enabled() and any(map(is_tracked, tensors)))
+    return None not in layout_ids_of(tensors) and not (torch.is_grad_enabled() and any(map(is_tracked, tensors)))
 
 
 def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
@@ -179,8 +179,8 @@ def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.d
     parts = [part if part.numel() else part.new_zeros(1) for part in locals_of(tensors)]
     norms, alike = list(function(parts, ord, dtype=dtype)), defaultdict(list)
     groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for at, place in enumerate(places_of(tensors)):
-        alike[place, parts[at].dtype, parts[at].device].append(at)
+    for at, layout_id in enumerate(layout_ids_of(tensors)):
+        alike[layout_id, parts[at].dtype, parts[at].device].append(at)
     for (_, kind, device), positions in alike.items():
         x = tensors[positions[0]]
         groups[x.device_mesh, tuple(each.is_shard() for each in x.placements), kind, device] += positions
@@ -188,8 +188,8 @@ def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.d
         first, own = tensors[positions[0]], [norms[at] for at in positions]
         if any(axes):
             own = list(_norms_over_ranks(torch.stack(own), first, ord).unbind())
-        lead = dtensor.from_whole(own[0], ranks_of(first), mesh)
-        dtensor.place_of(lead)  # cached once here, and copied by `like`
+        lead = dtensor.from_replicated(own[0], ranks_of(first), mesh)
+        dtensor.layout_id_of(lead)  # cached once here, and copied by `like`
         for at, norm in zip(positions, own):
             norms[at] = dtensor.like(lead, norm)
     return tuple(norms)

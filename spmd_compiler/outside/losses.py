@@ -20,7 +20,7 @@ from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor
-from spmd_compiler.torch_private.dtensor import never_a_frame
+from spmd_compiler.torch_private.dtensor import skip_dynamo_frame
 
 
 class _DTensorFactories(SplitFactories):
@@ -28,7 +28,7 @@ class _DTensorFactories(SplitFactories):
         super().__init__(ranks)
         self.mesh = mesh
 
-    @never_a_frame
+    @skip_dynamo_frame
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_outside = function in FILLS and not torch.compiler.is_compiling() and current_call() is None
         if not (is_outside and ir.is_users_file(sys._getframe(1).f_code.co_filename)):
@@ -37,7 +37,7 @@ class _DTensorFactories(SplitFactories):
         return dtensor.hand_out(made, self.mesh) if isinstance(made, Sharded) else made
 
 
-@never_a_frame
+@skip_dynamo_frame
 def call_loss(loss: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     split = [x for x in (*args, *kwargs.values()) if isinstance(x, ShardedDTensor) and dtensor.is_split(x)]
     if not split or current_call() is not None:

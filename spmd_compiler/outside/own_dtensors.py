@@ -27,10 +27,10 @@ from spmd_compiler.torch_private.dtensor import (
     around_coalesced_broadcasts,
     around_losses,
     around_torchscript,
-    give_dtensor_a_function,
     leave_to_eager_mode,
     local_of,
-    never_a_frame,
+    set_dtensor_torch_function,
+    skip_dynamo_frame,
 )
 from spmd_compiler.torch_private.subclasses import without_subclass_functions
 
@@ -50,7 +50,7 @@ def take_over_mesh(mesh: DeviceMesh, team: Team) -> None:
 @functools.cache
 def _install() -> None:
     original_data = Tensor.data
-    give_dtensor_a_function(_torch_function)
+    set_dtensor_torch_function(_torch_function)
     allow_foreach(dtensor.ShardedDTensor)
     leave_to_eager_mode(dtensor.ShardedDTensor)
     around_torchscript(_call_script)
@@ -102,7 +102,7 @@ def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
         _with_hook[x] = x.register_post_accumulate_grad_hook(change_type)
 
 
-@never_a_frame
+@skip_dynamo_frame
 def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if len(types) > 1 and any(issubclass(kind, Sharded) for kind in types):
         return NotImplemented
@@ -113,7 +113,7 @@ def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs
 
 
 @functools.lru_cache(maxsize=4096)
-@never_a_frame
+@skip_dynamo_frame
 def _is_left_to_torch(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     is_for_lists = name.startswith(("_foreach_", "_fused_", "_amp_"))

@@ -20,7 +20,7 @@ from spmd_compiler.eager.tensor import Sharded, listed
 from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import calls, dtensor
-from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_split, keeps_its_gradient, ranks_of
+from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_autograd_leaf, is_split, ranks_of
 from spmd_compiler.torch_private import pytree
 from spmd_compiler.torch_private.dtensor import dtensor_like, local_of
 from spmd_compiler.torch_private.subclasses import with_subclass_functions
@@ -41,7 +41,7 @@ def redistributed_like(x: torch.Tensor, like: ShardedDTensor) -> ShardedDTensor:
         return x
     if x.shape != like.shape:
         return dtensor.hand_out(tensor.as_sharded(x, ranks), mesh, agree=False)
-    return dtensor.hand_out(dtensor.moved(x, ranks, dtensor.layout_of(like)), mesh, like.placements)
+    return dtensor.hand_out(dtensor.redistributed(x, ranks, dtensor.layout_of(like)), mesh, like.placements)
 
 
 # Autograd
@@ -49,7 +49,7 @@ def redistributed_like(x: torch.Tensor, like: ShardedDTensor) -> ShardedDTensor:
 
 def _holder(x: Any) -> Any:
     """Return the tensor that autograd tracks for `x`: `x` itself, or the `Sharded` that it wraps."""
-    if not isinstance(x, ShardedDTensor) or keeps_its_gradient(x):
+    if not isinstance(x, ShardedDTensor) or is_autograd_leaf(x):
         return x
     return x if x._link.tensor is None and x.grad_fn is None else enter(x)
 
@@ -82,10 +82,10 @@ def _register_hook(function: Any, x: ShardedDTensor, hook: Callable[..., Any]) -
     def run(grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None:
             return hook(grad)
-        result = hook(dtensor.hand_out(dtensor.moved(grad, ranks, layout), mesh, placements))
+        result = hook(dtensor.hand_out(dtensor.redistributed(grad, ranks, layout), mesh, placements))
         if result is None or isinstance(grad, Sharded):
             return result if result is None else tensor.as_sharded(result, ranks)
-        return dtensor.hand_out(dtensor.moved(result, ranks, layout), mesh, placements)
+        return dtensor.hand_out(dtensor.redistributed(result, ranks, layout), mesh, placements)
 
     return function(_holder(x), run)
 
@@ -208,7 +208,7 @@ def _random_fill(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         part = Part(function(whole, *args[1:], **kwargs), ranks.whole)
         part = ranks.convert(Geometry.of(whole), part, ranks.whole, agree=True)
         with with_subclass_functions(), torch.set_grad_enabled(torch.is_grad_enabled() and bool(args)):
-            x.copy_(dtensor.from_whole(part.tensor.as_strided(*geometry[:2]), ranks, x.device_mesh))
+            x.copy_(dtensor.from_replicated(part.tensor.as_strided(*geometry[:2]), ranks, x.device_mesh))
     return x
 
 

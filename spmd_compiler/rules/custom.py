@@ -12,7 +12,7 @@ import torch
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.site import Site, Tile
-from spmd_compiler.rules.factors import Factor, Hint, Port, Role, RowWindow
+from spmd_compiler.rules.factors import Factor, Port, Role, RowWindow, ShardingOption
 from spmd_compiler.rules.registry import REGISTRY, Rule
 from spmd_compiler.sharding.placements import SUM, Rows
 from spmd_compiler.torch_private import pytree, schemas
@@ -79,32 +79,32 @@ def register_rule(
         checks[letter, tuple(arguments.items())] = lambda: halo_of(letter, arguments) == answer
         return answer
 
-    def factors(operands: tuple[Port, ...], out: Port | tuple[Port, ...], **arguments: Any) -> Iterator[Hint]:
-        results = [out] if isinstance(out, Port) else [port for port in out if port]
+    def factors(operands: tuple[Port, ...], out: Port | tuple[Port, ...], **arguments: Any) -> Iterator[ShardingOption]:
+        results = [out] if isinstance(out, Port) else [spec for spec in out if spec]
         sizes = _letter_sizes(overload, signature, [*inputs, *outputs], [*operands, *results])
         for letter in sizes:
-            lacking = [port for port, word in zip(results, outputs) if letter not in word]
+            lacking = [spec for spec, word in zip(results, outputs) if letter not in word]
             if letter in whole or (lacking and letter not in summed):
                 continue
             roles: dict[Port | None, Role] = dict.fromkeys(lacking, SUM)
-            for port, word in zip([*operands, *results], [*inputs, *outputs]):
+            for spec, word in zip([*operands, *results], [*inputs, *outputs]):
                 if letter not in word:
                     continue
-                roles[port] = dim = word.index(letter)
-                if letter in radii and port in operands:
-                    roles[port] = _window(dim, sizes[letter], *recorded_halo(letter, arguments), letter in periodic)
+                roles[spec] = dim = word.index(letter)
+                if letter in radii and spec in operands:
+                    roles[spec] = _window(dim, sizes[letter], *recorded_halo(letter, arguments), letter in periodic)
             yield Factor(roles, may_gather=False)
 
-    def run_and_crop(site: Site) -> Any:
+    def run_and_crop(call: Site) -> Any:
         # The op treats the ends of its window as the domain's boundary. That spoils only halo rows, which are cropped.
-        result = site.run()
-        tiles = [tile for tile in site.results if tile]
+        result = call.run()
+        infos = [info for info in call.results if info]
         values = [value for value in pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
         # A halo function must see the global shapes, as it did when the halo was planned.
-        global_args = {name: Port(-1, x.whole, x.dtype) for name, x in site.tiles.items() if isinstance(x, Tile)}
+        global_args = {name: Port(-1, x.whole, x.dtype) for name, x in call.tiles.items() if isinstance(x, Tile)}
         for letter in radii:
-            before, _ = halo_of(letter, site.args | global_args)
-            values = [_crop(*each, letter, before, letter in periodic) for each in zip(values, tiles, outputs)]
+            before, _ = halo_of(letter, call.args | global_args)
+            values = [_crop(*each, letter, before, letter in periodic) for each in zip(values, infos, outputs)]
         return values[0] if isinstance(result, torch.Tensor) else values
 
     REGISTRY.rules[overload] = Rule(factors, ("operands", "out", *dict.fromkeys(named)))
@@ -141,10 +141,10 @@ def _parse(signature: str, **options: str) -> tuple[list[str], list[str]]:
 
 
 def _letter_sizes(op: object, signature: str, words: list[str], ports: list[Port]) -> dict[str, int]:
-    sizes = {letter: size for word, port in zip(words, ports) for letter, size in zip(word, port.shape)}
-    if [tuple(sizes.get(letter) for letter in word) for word in words] != [port.shape for port in ports]:
+    sizes = {letter: size for word, spec in zip(words, ports) for letter, size in zip(word, spec.shape)}
+    if [tuple(sizes.get(letter) for letter in word) for word in words] != [spec.shape for spec in ports]:
         raise SpmdError(
-            f"The rule {signature!r} does not fit {op}, whose tensors have shapes {[port.shape for port in ports]}. "
+            f"The rule {signature!r} does not fit {op}, whose tensors have shapes {[spec.shape for spec in ports]}. "
             "Give each tensor argument and result its letters, and use one letter only for dimensions of one size."
         )
     return sizes
@@ -159,7 +159,7 @@ def _window(dim: int, size: int, before: int, after: int, wraps: bool) -> RowWin
     return RowWindow(dim, rows)
 
 
-def _crop(value: torch.Tensor, tile: Tile, word: str, letter: str, before: int, wraps: bool) -> torch.Tensor:
-    if letter not in word or not tile.is_cut(dim := word.index(letter)):
+def _crop(value: torch.Tensor, info: Tile, word: str, letter: str, before: int, wraps: bool) -> torch.Tensor:
+    if letter not in word or not info.is_sharded(dim := word.index(letter)):
         return value
-    return value.narrow(dim, before if wraps else min(before, tile.start(dim)), tile.shape[dim])
+    return value.narrow(dim, before if wraps else min(before, info.start(dim)), info.shape[dim])

@@ -83,7 +83,7 @@ class Tour:
     """The schedule of a `Ring` on one mesh axis: the placements under its two factors, and the tensors that rotate."""
 
     staying: tuple[Placement, ...]  # for each tensor
-    visiting: tuple[Placement, ...]
+    rotating: tuple[Placement, ...]
     work: Bounds  # each ring step's share of the rotating factor
     travelling: tuple[int, ...]  # the indices of the tensors that are sent
     updated: int | None  # the index of `Ring.updated`
@@ -113,27 +113,27 @@ class Factor:
     ports: dict[Port, Role] = field(init=False)  # `roles` for tensors only, with each dimension a `SubDim` from 0
 
     def __post_init__(self) -> None:
-        ports = {port: role for port, role in self.roles.items() if isinstance(port, Port)}
-        for port, role in ports.items():
+        ports = {spec: role for spec, role in self.roles.items() if isinstance(spec, Port)}
+        for spec, role in ports.items():
             if isinstance(role, int):
-                ports[port] = SubDim(role % port.ndim)
+                ports[spec] = SubDim(role % spec.ndim)
             elif not isinstance(role, Partial) and role.dim < 0:
-                ports[port] = replace(role, dim=role.dim % port.ndim)
+                ports[spec] = replace(role, dim=role.dim % spec.ndim)
         object.__setattr__(self, "ports", ports)
 
     @property
     def extent(self) -> int:
-        port, part = next((port, role) for port, role in self.ports.items() if isinstance(role, SubDim))
-        return port.shape[part.dim] // max(part.outer * part.inner, 1)
+        spec, part = next((spec, role) for spec, role in self.ports.items() if isinstance(role, SubDim))
+        return spec.shape[part.dim] // max(part.outer * part.inner, 1)
 
     @property
     def reduces(self) -> bool:
         return any(isinstance(role, Partial | Scattered) for role in self.ports.values())
 
-    def follow(self, port: Port, shard: Shard) -> Shard | None:
+    def follow(self, spec: Port, shard: Shard) -> Shard | None:
         """Divide the work so that this tensor can stay placed as `shard`, or return None. The result's `dim` is 0."""
-        role, ranks = self.ports.get(port), len(shard.bounds) - 1
-        if not isinstance(role, SubDim | RowWindow) or role.dim != shard.dim or self.leader not in (None, port):
+        role, ranks = self.ports.get(spec), len(shard.bounds) - 1
+        if not isinstance(role, SubDim | RowWindow) or role.dim != shard.dim or self.leader not in (None, spec):
             return None
         even = Shard(0, even_bounds(self.extent, ranks))
         if isinstance(role, RowWindow):
@@ -153,18 +153,18 @@ class Factor:
     def divide(self, work: Shard, ports: Sequence[Port], operands: int, near: Sequence[Shard] = ()) -> Strategy:
         """Build the strategy that gives each rank its share of `work`. Results take fitting bounds from `near`."""
         ranks = len(work.bounds) - 1
-        if not work.sizes[0] and any(isinstance(self.ports.get(port), Partial) for port in ports[:operands]):
+        if not work.sizes[0] and any(isinstance(self.ports.get(spec), Partial) for spec in ports[:operands]):
             work = Shard(0, even_bounds(self.extent, ranks))  # the first rank adds the bias, so it must not idle
-        placements = [_place(port, self.ports.get(port), work, port.index >= operands) for port in ports]
+        placements = [_place(spec, self.ports.get(spec), work, spec.index >= operands) for spec in ports]
         settled = list(placements)
-        for port in ports[operands:]:
-            role = self.ports.get(port)
+        for spec in ports[operands:]:
+            role = self.ports.get(spec)
             if role is None:
-                raise PlanError(f"A rule's factor gives no role to result {port.index - operands}.")
+                raise PlanError(f"A rule's factor gives no role to result {spec.index - operands}.")
             if isinstance(role, Scattered | RowWindow):
-                dim, size = role.dim, port.shape[role.dim]
+                dim, size = role.dim, spec.shape[role.dim]
                 fitting = (shard.bounds for shard in near if (shard.dim, shard.period) == (dim, size))
-                settled[port.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
+                settled[spec.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
         return Strategy(tuple(placements), tuple(settled), work.bounds)
 
 
@@ -175,7 +175,7 @@ class Linear:
     operands: tuple[Port, ...]
 
     def strategy(self, ports: Sequence[Port], operands: int) -> Strategy:
-        placements = tuple(SUM if port in self.operands or port.index >= operands else REPLICATE for port in ports)
+        placements = tuple(SUM if spec in self.operands or spec.index >= operands else REPLICATE for spec in ports)
         return Strategy(placements, placements)
 
 
@@ -193,20 +193,20 @@ class Ring:
     """
 
     staying: Factor
-    visiting: Factor
+    rotating: Factor
     updated: Port | None = None  # if given, each step's result replaces this operand in the next step
-    splits_whole: bool = True  # whether it may divide `stationary` even if no operand is sharded along it
+    splits_replicated: bool = True  # whether it may divide `stationary` even if no operand is sharded along it
 
 
-Hint = Factor | Linear | Diverges | Ring | Lines
+ShardingOption = Factor | Linear | Diverges | Ring | Lines
 
 
-def _place(port: Port, role: Role | None, work: Shard, is_result: bool) -> Placement:
+def _place(spec: Port, role: Role | None, work: Shard, is_result: bool) -> Placement:
     if isinstance(role, SubDim):
         return Shard(role.dim, tuple(bound * role.inner for bound in work.bounds), work.repeats * role.outer)
     if isinstance(role, RowWindow):
         rows = tuple(tuple(filter(None, role.rows(a, b))) if a < b else () for a, b in pairwise(work.bounds))
-        if bounds := _tiling(rows, port.shape[role.dim]):
+        if bounds := _tiling(rows, spec.shape[role.dim]):
             return Shard(role.dim, bounds)
         return Overlap(role.dim, rows) if is_result else Halo(role.dim, rows, role.fill)
     if isinstance(role, Scattered):
@@ -228,27 +228,27 @@ def broadcast_roles(result: Port, dim: int, operands: Sequence[Port | None]) -> 
     """Give each operand the role of its dimension that lines up with `dim` of `result`, unless that is broadcast."""
     back = dim - result.ndim
     return {
-        port: back
-        for port in operands
-        if isinstance(port, Port) and port.ndim >= -back and port.shape[back] == result.shape[dim]
+        spec: back
+        for spec in operands
+        if isinstance(spec, Port) and spec.ndim >= -back and spec.shape[back] == result.shape[dim]
     }
 
 
-def untouched(ports: Sequence[Port | None], ndim: int, touched: Sequence[int] = ()) -> list[Hint]:
+def untouched(ports: Sequence[Port | None], ndim: int, touched: Sequence[int] = ()) -> list[ShardingOption]:
     """Make a factor for each dimension other than `touched`. All the tensors must have it at the same position."""
     skipped = {dim % max(ndim, 1) for dim in touched}
     return [Factor(dict.fromkeys(ports, dim)) for dim in range(ndim) if dim not in skipped]
 
 
-def einsum(equation: str, ports: Sequence[Port | None], summed: str = "") -> list[Hint]:
+def einsum(equation: str, ports: Sequence[Port | None], summed: str = "") -> list[ShardingOption]:
     """Make a factor for each letter that all results keep or that is in `summed`. A "_" is never sharded."""
     inputs, outputs = (side.split(",") for side in equation.split("->"))
-    factors: list[Hint] = []
+    factors: list[ShardingOption] = []
     for letter in dict.fromkeys("".join(inputs + outputs).replace("_", "")):
         roles: dict[Port | None, Role] = {
-            port: term.index(letter) for port, term in zip(ports, inputs + outputs) if letter in term
+            spec: term.index(letter) for spec, term in zip(ports, inputs + outputs) if letter in term
         }
-        lacking = [port for port, term in zip(ports[len(inputs) :], outputs) if port and letter not in term]
+        lacking = [spec for spec, term in zip(ports[len(inputs) :], outputs) if spec and letter not in term]
         if letter in summed or not lacking:
             factors.append(Factor(roles | dict.fromkeys(lacking, SUM)))
     return factors
@@ -259,5 +259,5 @@ def is_split(placement: Placement) -> bool:
     return isinstance(placement, RowPlacement) and not (isinstance(placement, Shard) and placement.period <= 1)
 
 
-def numel(port: Port) -> int:
-    return math.prod(port.shape)
+def numel(spec: Port) -> int:
+    return math.prod(spec.shape)

@@ -8,14 +8,14 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from spmd_compiler.sharding.reach import Reach
+from spmd_compiler.sharding.reach import IndexRange
 
 MAX_BLOCKS = 1024  # along a dimension, so a window exceeds the true one by 0.1% of the dimension at most
 Spans = tuple[np.ndarray, np.ndarray]
 """Many intervals, as an array of first indices and an array of last ones."""
 
 
-class Known(Protocol):
+class KnownValues(Protocol):
     """Compile-time knowledge of a tensor's values."""
 
     shape: tuple[int, ...]
@@ -35,15 +35,15 @@ def in_blocks(size: int, count: int = MAX_BLOCKS) -> tuple[int, Spans]:
     return step, (firsts, np.minimum(firsts + step, size) - 1)
 
 
-def reach_between(extent: int, least: np.ndarray, greatest: np.ndarray, size: int) -> Reach | None:
+def range_between(extent: int, least: np.ndarray, greatest: np.ndarray, size: int) -> IndexRange | None:
     """Build an index range from the least and greatest row that each block of work touches, out of `size` rows."""
     starts, lasts = (np.clip(each, 0, size - 1) for each in (np.floor(least), np.floor(greatest)))
     if (lasts - starts + 1 == size).all():
         return None
-    return Reach.of(extent, in_blocks(extent)[0], np.arange(len(starts)), starts, lasts + 1)
+    return IndexRange.of(extent, in_blocks(extent)[0], np.arange(len(starts)), starts, lasts + 1)
 
 
-def reach_of_index(index: Known, dim: int, size: int) -> Reach | None:
+def range_of_index(index: KnownValues, dim: int, size: int) -> IndexRange | None:
     """Find which of `size` rows the entries along `dim` of `index` may name. Negative indices count from the end."""
     extent = index.shape[dim]
     if extent < 2 or size < 2 or 0 in index.shape:
@@ -52,7 +52,7 @@ def reach_of_index(index: Known, dim: int, size: int) -> Reach | None:
     if (values := index.contents()) is None:
         least, greatest = index.bounds({dim: spans})
         wraps = least < 0
-        return reach_between(extent, np.where(wraps, 0, least), np.where(wraps, size, greatest), size)
+        return range_between(extent, np.where(wraps, 0, least), np.where(wraps, size, greatest), size)
     # Keep one entry of each broadcast dimension.
     values = values[tuple(slice(None if stride or at == dim else 1) for at, stride in enumerate(values.stride()))]
     rows = values.movedim(dim, 0).reshape(extent, -1).long().remainder(size)
@@ -66,10 +66,10 @@ def reach_of_index(index: Known, dim: int, size: int) -> Reach | None:
         for reduction in ("amin", "amax")
     )
     (used,) = np.nonzero(firsts >= 0)
-    return Reach.of(extent, step, used // len(row_firsts), firsts[used], lasts[used] + 1)
+    return IndexRange.of(extent, step, used // len(row_firsts), firsts[used], lasts[used] + 1)
 
 
-def reach_of_mask(mask: Known) -> Reach | None:
+def range_of_mask(mask: KnownValues) -> IndexRange | None:
     """Find the keys that each query may see, under a boolean or additive attention mask."""
     if len(mask.shape) < 2 or min(mask.shape[-2:]) < 2 or 0 in mask.shape:
         return None
@@ -81,4 +81,4 @@ def reach_of_mask(mask: Known) -> Reach | None:
         return None
     edges = np.diff(np.pad(seen, [(0, 0), (1, 1)]).astype(np.int8))
     (blocks, firsts), (_, stops) = np.nonzero(edges > 0), np.nonzero(edges < 0)
-    return Reach.of(mask.shape[-2], step, blocks, keys[0][firsts], keys[1][stops - 1] + 1)
+    return IndexRange.of(mask.shape[-2], step, blocks, keys[0][firsts], keys[1][stops - 1] + 1)

@@ -6,7 +6,7 @@ op's schema or from these:
     x         the first argument, if it is a tensor and no other has this name
     operands  every tensor argument, in order
     out       the result, or a tuple of them
-    reaches   what the op's `reach` function has found: pairs of a key and a `Reach`
+    reaches   what the op's `reach` function has found: pairs of a key and a `IndexRange`
 
 Tensors arrive as `TensorSpec`s. The other arguments that a rule names make up its cache key, so a hit is never stale.
 """
@@ -23,8 +23,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from spmd_compiler.local.memory_order import with_order_of
-from spmd_compiler.rules.factors import Hint
-from spmd_compiler.sharding.reach import Reach
+from spmd_compiler.rules.factors import ShardingOption
+from spmd_compiler.sharding.reach import IndexRange
 from spmd_compiler.torch_private import schemas, tracing
 from spmd_compiler.torch_private.schemas import Op
 
@@ -36,7 +36,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Rule:
-    factors: Callable[..., Iterable[Hint]]
+    factors: Callable[..., Iterable[ShardingOption]]
     reads: tuple[str, ...]
 
 
@@ -44,12 +44,14 @@ class Rule:
 class Registry:
     rules: dict[Op, Rule] = field(default_factory=dict)
     local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
-    reaches: dict[object, Callable[[dict[str, Any]], Iterable[tuple[Hashable, Reach | None]]]] = field(
+    reaches: dict[object, Callable[[dict[str, Any]], Iterable[tuple[Hashable, IndexRange | None]]]] = field(
         default_factory=dict
     )
     merges: dict[object, Callable[..., Any]] = field(default_factory=dict)
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
-    eager_draws: dict[Op, Callable[..., Any]] = field(default_factory=dict)  # the rewrites under `fallback_random`
+    eager_random_rewrites: dict[Op, Callable[..., Any]] = field(
+        default_factory=dict
+    )  # the rewrites under `fallback_random`
     expansions: dict[object, Callable[..., Any]] = field(default_factory=dict)
     composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
     families: dict[object, Family] = field(default_factory=dict)
@@ -82,13 +84,15 @@ class Registry:
 
     def decompositions(self, eager_random: bool = False) -> dict[Op, Callable[..., Any]]:
         """Return what tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
-        stock = schemas.stock_decompositions()
+        from_torch = schemas.torch_decompositions()
         table = {
-            op: _unaliased(function, op) for op, function in stock.items() if is_random(op) or not self.rule_for(op)
+            op: _unaliased(function, op)
+            for op, function in from_torch.items()
+            if is_random(op) or not self.rule_for(op)
         }
         table |= self.rewrites
         if eager_random:
-            return {op: function for op, function in table.items() if not is_random(op)} | self.eager_draws
+            return {op: function for op, function in table.items() if not is_random(op)} | self.eager_random_rewrites
         return table
 
 
@@ -99,11 +103,11 @@ def is_random(op: object) -> bool:
     return isinstance(op, Op) and torch.Tag.nondeterministic_seeded in op.tags
 
 
-def as_rule(function: Callable[..., Iterable[Hint]]) -> Rule:
+def as_rule(function: Callable[..., Iterable[ShardingOption]]) -> Rule:
     return Rule(function, tuple(inspect.signature(function).parameters))
 
 
-def _checked_rule(function: Callable[..., Iterable[Hint]], op: Op) -> Rule:
+def _checked_rule(function: Callable[..., Iterable[ShardingOption]], op: Op) -> Rule:
     known = [*schemas.argument_names(op), "x", "operands", "out", "reaches"]
     for name, parameter in inspect.signature(function).parameters.items():
         if name not in known and parameter.default is parameter.empty:
@@ -195,7 +199,7 @@ def local(*ops: Any) -> Callable[[Function], Function]:
 
 
 def reach(*ops: Any) -> Callable[[Function], Function]:
-    """Register a function that finds the ops' index ranges. It gets their arguments by name, tensors as `Known`."""
+    """Register a function that finds the ops' index ranges. It gets named arguments, tensors as `KnownValues`."""
     return _registrar(REGISTRY.reaches, ops)
 
 

@@ -12,11 +12,11 @@ from spmd_compiler.rules import tours
 from spmd_compiler.rules.factors import (
     Diverges,
     Factor,
-    Hint,
     Linear,
     Lines,
     Port,
     Ring,
+    ShardingOption,
     Strategy,
     SubDim,
     Tour,
@@ -97,17 +97,17 @@ class StrategyCache:
         return choice
 
 
-def hints_for(query: Query) -> list[Hint]:
+def hints_for(query: Query) -> list[ShardingOption]:
     """Run the op's rule, and drop the options that would shard a tensor with no elements."""
     rule = REGISTRY.rule_for(query.op)
     if rule is None:
         return []
     arguments: dict[str, Any] = dict(query.arguments)
 
-    def has_elements(hint: Hint) -> bool:
-        if isinstance(hint, Linear | Diverges):
+    def has_elements(option: ShardingOption) -> bool:
+        if isinstance(option, Linear | Diverges):
             return True
-        return all(map(numel, hint.ports if isinstance(hint, Factor) else query.ports))
+        return all(map(numel, option.ports if isinstance(option, Factor) else query.ports))
 
     return list(filter(has_elements, rule.factors(**arguments)))
 
@@ -117,8 +117,8 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     if results and REGISTRY.rule_for(query.op) and not any(map(numel, results)):  # every rank idles
         layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
         return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
-    hints = hints_for(query)
-    by_axis = [_candidates(query, hints, axis, ranks) for axis, ranks in enumerate(mesh)]
+    options = hints_for(query)
+    by_axis = [_candidates(query, options, axis, ranks) for axis, ranks in enumerate(mesh)]
     # Each axis lists its best first. Take the best combination whose axes do not collide in any tensor.
     ranked = sorted(product(*map(enumerate, by_axis)), key=_badness)
     for combination in ranked:
@@ -130,7 +130,7 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
             break
     gathered = tuple(sorted({index for pick in picks for index in pick.gathered}))
     fits = not gathered and not any(pick.detour for pick in picks)
-    work, preferred = tuple(pick.strategy.work for pick in picks), _preferred(query, hints, picks, layouts)
+    work, preferred = tuple(pick.strategy.work for pick in picks), _preferred(query, options, picks, layouts)
     return Choice(layouts, settled, work, query.operands, fits, gathered, sends, preferred)
 
 
@@ -145,19 +145,19 @@ def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, Tour | Lines]
 
 
 def _preferred(
-    query: Query, hints: list[Hint], picks: list[_Candidate], layouts: tuple[Layout, ...]
+    query: Query, options: list[ShardingOption], picks: list[_Candidate], layouts: tuple[Layout, ...]
 ) -> tuple[tuple[int, Layout], ...]:
     """Find the replicated operands of an op with a ring that would better be sharded, and a layout for each."""
-    if not any(isinstance(hint, Ring) for hint in hints):
+    if not any(isinstance(option, Ring) for option in options):
         return ()
     found: dict[int, Layout] = {}
     for axis, pick in enumerate(picks):
         if not pick.strategy.work:
             continue
-        for port, shard in tours.splits_worth_having(pick.strategy, hints, query.ports, query.operands):
-            layout = found.get(port.index, layouts[port.index])
+        for spec, shard in tours.shardable_operands(pick.strategy, options, query.ports, query.operands):
+            layout = found.get(spec.index, layouts[spec.index])
             if layout[axis] == REPLICATE and is_coherent(layout := with_placement(layout, axis, shard)):
-                found[port.index] = layout
+                found[spec.index] = layout
     return tuple(found.items())
 
 
@@ -165,29 +165,29 @@ def _badness(combination: Sequence[tuple[int, _Candidate]]) -> tuple[int, int]:
     return sum(bool(candidate.gathered) for _, candidate in combination), sum(place for place, _ in combination)
 
 
-def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[_Candidate]:
+def _candidates(query: Query, options: list[ShardingOption], axis: int, ranks: int) -> list[_Candidate]:
     """List the strategies for one axis, best first. The last runs the op replicated, which collides with no axis."""
     placements = [layout[axis] for layout in query.layouts]
     operands = query.ports[: query.operands]
-    split = tuple(port.index for port in operands if is_split(placements[port.index]) and numel(port))
-    diverges = ranks > 1 and any(isinstance(hint, Diverges) for hint in hints)
+    split = tuple(spec.index for spec in operands if is_split(placements[spec.index]) and numel(spec))
+    diverges = ranks > 1 and any(isinstance(option, Diverges) for option in options)
     fallback = _Candidate(_replicated_strategy(query, diverges), gathered=split)
     if ranks == 1:
         return [fallback]
 
     def cost(strategy: Strategy) -> float:
-        moves = [(port, placements[port.index], strategy.placements[port.index]) for port in operands]
-        for port in query.ports[query.operands :]:
-            given, settled = strategy.placements[port.index], strategy.settled[port.index]
-            moves.append((port, given, REPLICATE if isinstance(settled, Partial) else settled))
-            if isinstance(settled, Shard) and isinstance(placements[port.index], Shard):
-                moves.append((port, settled, placements[port.index]))
-        routes = (route_cost(TensorType(port.shape, port.dtype), (a,), (b,), (ranks,)) for port, a, b in moves)
-        return sum(routes) + tours.tour_cost(strategy, query.ports, ranks)
+        moves = [(spec, placements[spec.index], strategy.placements[spec.index]) for spec in operands]
+        for spec in query.ports[query.operands :]:
+            given, settled = strategy.placements[spec.index], strategy.settled[spec.index]
+            moves.append((spec, given, REPLICATE if isinstance(settled, Partial) else settled))
+            if isinstance(settled, Shard) and isinstance(placements[spec.index], Shard):
+                moves.append((spec, settled, placements[spec.index]))
+        routes = (route_cost(TensorType(spec.shape, spec.dtype), (a,), (b,), (ranks,)) for spec, a, b in moves)
+        return sum(routes) + tours.ring_cost(strategy, query.ports, ranks)
 
-    factors = [hint for hint in hints if isinstance(hint, Factor)]
-    rings = [hint for hint in hints if isinstance(hint, Ring)]
-    small = tours.small_ports(hints, query.ports, ranks)
+    factors = [option for option in options if isinstance(option, Factor)]
+    rings = [option for option in options if isinstance(option, Ring)]
+    small = tours.small_tensors(options, query.ports, ranks)
     factors = [
         each
         for each in factors
@@ -199,27 +199,29 @@ def _candidates(query: Query, hints: list[Hint], axis: int, ranks: int) -> list[
     found = sorted([*found, *_following(query, followed, placements, query.ports[query.operands :])], key=cost)
     if not found and not split:
         found = [
-            hint.strategy(query.ports, query.operands)
-            for hint in hints
-            if isinstance(hint, Linear) and any(placements[port.index] == SUM for port in hint.operands)
+            option.strategy(query.ports, query.operands)
+            for option in options
+            if isinstance(option, Linear) and any(placements[spec.index] == SUM for spec in option.operands)
         ] or list(_following(query, factors, placements, query.ports[query.operands :]))
     there_and_back, one_way = _detours(query, factors, placements, split, ranks) if split else ([], [])
     if rings:
         held = placements[: query.operands]
-        found = [each for each in found if tours.is_near(each, query.ports, small)]
+        found = [each for each in found if tours.has_small_halos(each, query.ports, small)]
         # A halo wins whatever its bytes, since it also saves the work on all other ranks' rows.
         halos = [each for each in found if any(isinstance(p, Halo | Overlap) for p in each.placements)]
         found += _without_gathers(query, rings, there_and_back, placements, small)
         found.sort(
             key=lambda each: (
-                tours.makes_whole(each, query.ports, held, rings[0], small),
+                tours.replicates_large_tensor(each, query.ports, held, rings[0], small),
                 bool(halos and each.sends),
                 cost(each),
             )
         )
     candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
-    in_lines = (tours.in_lines(hint, query.ports, placements) for hint in hints if isinstance(hint, Lines))
-    for strategy in filter(None, in_lines):  # it balances any shape, but copies more than a plain transpose
+    by_lines = (
+        tours.lines_strategy(option, query.ports, placements) for option in options if isinstance(option, Lines)
+    )
+    for strategy in filter(None, by_lines):  # it balances any shape, but copies more than a plain transpose
         position = sum(_is_balanced(each.strategy) for each in there_and_back[:2])
         there_and_back.insert(position, _Candidate(strategy, detour=True))
     limit = MAX_CANDIDATES + 2 if rings else MAX_CANDIDATES
@@ -238,9 +240,9 @@ def _without_gathers(
     query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], small: list[Port]
 ) -> Iterator[Strategy]:
     """Yield the rings, and the balanced transposes (as to attention's heads) whose results are transposed back."""
-    yield from filter(None, (tours.round_a_ring(ring, query.ports, query.operands, placements) for ring in rings))
+    yield from filter(None, (tours.ring_strategy(ring, query.ports, query.operands, placements) for ring in rings))
     for strategy in (each.strategy for each in transposes):
-        large = [at for at, port in enumerate(query.ports) if port not in small]
+        large = [at for at, spec in enumerate(query.ports) if spec not in small]
         comes_back = all(strategy.placements[at] != strategy.settled[at] for at in large if at >= query.operands)
         if _is_balanced(strategy) and comes_back and all(isinstance(strategy.placements[at], Shard) for at in large):
             yield strategy
@@ -257,8 +259,8 @@ def _following(
 ) -> Iterator[Strategy]:
     """Yield the strategies that keep one of `leaders` sharded as it is."""
     near = [placement for placement in placements if isinstance(placement, Shard)]
-    for factor, port in product(factors, leaders):
-        if isinstance(shard := placements[port.index], Shard) and (work := factor.follow(port, shard)):
+    for factor, spec in product(factors, leaders):
+        if isinstance(shard := placements[spec.index], Shard) and (work := factor.follow(spec, shard)):
             yield factor.divide(work, query.ports, query.operands, near)
 
 
@@ -277,10 +279,10 @@ def _detours(
     for factor in sorted(usable, key=lambda each: (math.ceil(each.extent / ranks) / each.extent, each.reduces)):
         strategy = factor.divide(Shard(0, even_bounds(factor.extent, ranks)), query.ports, query.operands)
         settled = list(strategy.settled)
-        for port in query.ports[query.operands :]:
-            if port.ndim == source.ndim and isinstance(settled[port.index], RowPlacement) and port.shape[home.dim] > 1:
-                same = port.shape[home.dim] == source.shape[home.dim]
-                settled[port.index] = home if same else Shard(home.dim, even_bounds(port.shape[home.dim], ranks))
+        for spec in query.ports[query.operands :]:
+            if spec.ndim == source.ndim and isinstance(settled[spec.index], RowPlacement) and spec.shape[home.dim] > 1:
+                same = spec.shape[home.dim] == source.shape[home.dim]
+                settled[spec.index] = home if same else Shard(home.dim, even_bounds(spec.shape[home.dim], ranks))
         there_and_back.append(_Candidate(replace(strategy, settled=tuple(settled)), detour=True))
         one_way.append(_Candidate(strategy, detour=True))
     return there_and_back, one_way

@@ -16,7 +16,7 @@ MAX_ENTRIES_PER_BLOCK = 64  # on average; with more, the indices point everywher
 
 
 @dataclass(frozen=True)
-class Reach:
+class IndexRange:
     """A map between an op's work items, which are grouped in blocks, and the rows that they may touch.
 
     Entry i says that block `blocks[i]` may touch rows [starts[i], stops[i]).
@@ -30,7 +30,7 @@ class Reach:
     digest: bytes = b""
 
     @classmethod
-    def of(cls, extent: int, block_size: int, *entries: np.ndarray) -> Reach | None:
+    def of(cls, extent: int, block_size: int, *entries: np.ndarray) -> IndexRange | None:
         """Build one from the arrays `blocks`, `starts` and `stops`. Return None if they are too scattered to help."""
         blocks, starts, stops = (np.ascontiguousarray(each, np.int64) for each in entries)
         if len(blocks) > MAX_ENTRIES_PER_BLOCK * -(-extent // block_size):
@@ -49,7 +49,7 @@ class Reach:
         return _joined(starts, np.minimum(starts + self.block_size, self.extent))
 
 
-Reaches = tuple[tuple[Hashable, Reach], ...]
+Reaches = tuple[tuple[Hashable, IndexRange], ...]
 """The index ranges of one op, each under a key that its rule chooses."""
 
 

@@ -70,8 +70,8 @@ def _intercept_captures() -> None:
             manager.apply_checkpoint_execution_state_in_allocator()
         return manager.run_eager(inputs, node.wrapped_function.id)
 
-    CUDAGraphTreeManager.record_function = record_if_agreed  # type: ignore[method-assign]
-    CUDAGraphTreeManager.execute_node = replay_if_agreed  # type: ignore[method-assign]
+    CUDAGraphTreeManager.record_function = record_if_agreed  # type: ignore[method-assign, assignment]
+    CUDAGraphTreeManager.execute_node = replay_if_agreed  # type: ignore[method-assign, assignment]
 
 
 def _retire(manager: Any, node: Any) -> None:

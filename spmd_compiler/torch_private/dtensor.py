@@ -54,7 +54,7 @@ def set_local(x: DTensor, local: torch.Tensor) -> None:
     x._local_tensor = local
 
 
-def lie_alike(one: DTensor, other: DTensor) -> bool:
+def have_same_spec(one: DTensor, other: DTensor) -> bool:
     """Return whether two DTensors have the same mesh, placements, shape and strides."""
     a, b = one._spec, other._spec
     return a is b or (a.placements == b.placements and a.shape == b.shape and a.stride == b.stride and a.mesh == b.mesh)
@@ -83,11 +83,11 @@ def leave_to_eager_mode(cls: type[torch.Tensor]) -> None:
     torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
 
-def give_dtensor_a_function(function: Callable[..., Any]) -> None:
+def set_dtensor_torch_function(function: Callable[..., Any]) -> None:
     """Make `function` DTensor's `__torch_function__`, except during tracing. DTensor has none that could be hooked."""
 
     class UnlessTracing:
-        @never_a_frame
+        @skip_dynamo_frame
         def __get__(self, _: Any, cls: type) -> Any:
             return original if torch._guards.TracingContext.try_get() else types.MethodType(function, cls)
 
@@ -108,7 +108,7 @@ def around_torchscript(wrapper: Callable[..., Any]) -> None:
     def patch(cls: Any) -> None:
         original = cls.__call__
 
-        @never_a_frame
+        @skip_dynamo_frame
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             def script(*args: Any, **kwargs: Any) -> Any:
                 with torch.jit.optimized_execution(False):  # a fused kernel would read the wrappers' memory
@@ -129,14 +129,14 @@ def around_losses(wrapper: Callable[..., Any]) -> None:
     A loss may call `torch.zeros(y.shape)`. That has no DTensor operand, so every rank would allocate all of it.
     """
 
-    @never_a_frame
+    @skip_dynamo_frame
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(self._call_impl, args, kwargs)
 
     torch.nn.modules.loss._Loss._compiled_call_impl = call
 
 
-def never_a_frame(function: F) -> F:
+def skip_dynamo_frame(function: F) -> F:
     """Stop Dynamo from starting a graph in `function`. Unlike `torch.compiler.disable`, this costs nothing per call."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
     return function

@@ -21,7 +21,7 @@ from torch._ops import OpOverload as Op
 from spmd_compiler.torch_private.combo_kernels import combining_small_kernels, small_kernel_settings
 from spmd_compiler.torch_private.cpp_batches import batching_cpp_kernels
 from spmd_compiler.torch_private.node_meta import remember_tags
-from spmd_compiler.torch_private.patches import taking_affine_indices_as_they_are
+from spmd_compiler.torch_private.patches import skipping_affine_simplification
 from spmd_compiler.torch_private.schemas import Decompositions
 
 
@@ -251,7 +251,7 @@ def inductor_with_passes(
     # One that overwrites what the forward has saved could not run twice.
     with (
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
-        taking_affine_indices_as_they_are(on_cpu),
+        skipping_affine_simplification(on_cpu),
         batching_cpp_kernels(),
         combining_small_kernels(),
     ):

@@ -142,7 +142,7 @@ def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], fun
     return backward
 
 
-def taking_affine_indices_as_they_are(on_cpu: bool) -> contextlib.AbstractContextManager[Any]:
+def skipping_affine_simplification(on_cpu: bool) -> contextlib.AbstractContextManager[Any]:
     """Skip the C++ backend's sympy simplification of indices that are affine already. It can take most of a compile."""
     from torch._inductor import sizevars
 

@@ -71,7 +71,7 @@ def call(op: Op, arguments: Mapping[str, Any], stand_in: Callable[..., Any] | No
     return (stand_in or op)(*(arguments[a.name] for a in schema if not a.kwarg_only), **keywords)
 
 
-def stock_decomposition(op: Op) -> Callable[..., Any]:
+def torch_decomposition(op: Op) -> Callable[..., Any]:
     return torch._decomp.decomposition_table[op]
 
 
@@ -82,7 +82,7 @@ def inductor_decompositions() -> dict[Op, Callable[..., Any]]:
 
 
 @functools.cache
-def stock_decompositions() -> dict[Op, Callable[..., Any]]:
+def torch_decompositions() -> dict[Op, Callable[..., Any]]:
     """Return torch's device-neutral decompositions of the ops that Inductor would decompose anyway."""
     from torch._inductor.decomposition import decompositions, extra_random_decomps
 

@@ -59,7 +59,7 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
-def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def torch_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run `function` on fakes of its arguments, with torch's own op definitions even while `redefining` is in force."""
 
     def fake(x: torch.Tensor) -> torch.Tensor:
@@ -71,8 +71,8 @@ def stock_result(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         return function(*args, **kwargs)
 
 
-def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, set[Op]]:
-    """Return the `stock_result`, and the set of ops that torch's own definitions dispatched for it."""
+def torch_result_and_ops(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, set[Op]]:
+    """Return the `torch_result`, and the set of ops that torch's own definitions dispatched for it."""
     called = set()
 
     class Recorder(TorchDispatchMode):
@@ -84,7 +84,7 @@ def stock_calls(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tupl
         with Recorder():
             return function(*fakes, **named)
 
-    return stock_result(recorded, *args, **kwargs), called
+    return torch_result(recorded, *args, **kwargs), called
 
 
 def attention_settings() -> object:

@@ -1,4 +1,4 @@
-"""Torch's own sample inputs, as the DTensors that a call hands out, on two real ranks."""
+"""Torch's own sample inputs, as the DTensors that a call returns, on two real ranks."""
 
 import os
 import re
@@ -20,7 +20,7 @@ scenario = Scenarios()
 
 
 def outcome(function, leaves, given):
-    """The results, and the gradients that a weighted sum of them gives the leaves."""
+    """Return the results, and the gradients that a weighted sum of them gives the leaves."""
     torch.manual_seed(42)
     results = tree_leaves(function(*given))
     ends = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -30,7 +30,7 @@ def outcome(function, leaves, given):
 
 
 def verify(function, tensors, dim, hand_out, mesh):
-    """The first operand is handed out, and so is every second one of the others that has its shape."""
+    """Make the first operand one of our DTensors, and also every second one of the others that has its shape."""
     leaves = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
     want = outcome(function, leaves, [x.clone() for x in leaves])
     chosen = [at for at, x in enumerate(tensors) if x.shape == tensors[0].shape][::2]

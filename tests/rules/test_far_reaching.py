@@ -1,4 +1,4 @@
-"""Indexing, attention, topk and FFTs along the split: right values, and no whole tensor."""
+"""Indexing, attention, topk and FFTs along the sharded dimension: right values, and no replicated large tensor."""
 
 import pytest
 import torch

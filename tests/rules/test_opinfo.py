@@ -13,13 +13,13 @@ WITHOUT_RULE = (
     r"addbmm|cdist|diagonal_scatter|isin|masked_scatter|(nan)?median|as_strided.*|.*fractional_max_pool.*|.*\.bilinear"
     r"|.*rrelu|.*pdist|histc|searchsorted|nonzero_static|index_reduce.*|_unsafe_masked_index.*|put|take|multinomial"
 )
-# For these, the dimensions that their rule needs whole: a sample may have no other to move its split to.
+# For these, the dimensions that their rule cannot shard: a sample may have no other to transpose to.
 NEEDED_WHOLE = {
     r"aten\.(diagonal|max_unpool2d|grid_sampler_2d.*)": 2,
     r"aten\.(max_unpool3d|grid_sampler_3d.*|_fft_...|index.*|scatter.*|gather)": 3,
     r"aten\.(kthvalue|(nan)?median\.dim|mode|sort.*|topk|cum.*|embedding)|spmd\.read_rows": 1,
 }
-# To be comparable, these draw eager mode's numbers here, and so run whole. test_randomness.py has them split.
+# To be comparable, these give eager mode's numbers here, and so run replicated. test_randomness.py shards them.
 SHARDED_DRAWS = {str(op).removesuffix(".default") for op in REGISTRY.decompositions() if is_random(op)}
 
 

@@ -23,7 +23,7 @@ def tuples(element, count):
 
 @st.composite
 def splits(draw, dims):
-    """Keywords for `simulate`: a mesh, which of `dims` it splits, and a machine."""
+    """Draw keywords for `simulate`: a mesh, which of `dims` it shards, and a machine."""
     mesh = draw(st.sampled_from([(3,), (2,), (4,), (5,), *([(2, 2), (3, 2)] if len(dims) > 1 else [])]))
     shard = tuple(draw(st.permutations(list(dims)[::-1]))[: len(mesh)])
     return {"mesh": mesh, "shard": shard, "machine": draw(st.sampled_from(["cpu", "nvlink"]))}  # GPUs send otherwise
@@ -39,7 +39,7 @@ def runs(function, *args):
 def check_window(function, x, *weights, split):
     if currently_in_test_context():
         assume(runs(function, x, *weights))
-    # The product hides the whole input, from which a window could be cut without any exchange.
+    # The product hides the replicated input, from which a window could be sliced without any exchange.
     plan = simulate(lambda x, *rest: function(x * 2, *rest), x, *weights, **split)
     # A dimension of size 1 has one owner, who may hand it to all.
     ones = any(1 in node.shape[2:] for node in plan.nodes if "Shard" in "".join(node.placements))

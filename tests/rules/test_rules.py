@@ -240,7 +240,7 @@ def test_half_precision_gradients_share_a_bucket(pure):
     shapes = (30, 6), (6, 6), (6,), (6,), (6,), (6, 6), (6,)
     inputs = [tensor(*shape, dtype=torch.bfloat16 if pure else torch.float32, seed=n) for n, shape in enumerate(shapes)]
     plan = simulate(mlp, *inputs, shard=0, tolerance=0.1)
-    buckets = ["reduce_bucket", "reduce_bucket_1"][: 1 + pure]  # one for each type of term
+    buckets = ["reduce_bucket", "reduce_bucket_1"][: 1 + pure]  # one for each dtype of partial sum
     assert [each.node for each in plan.collectives if each.kind == "all_reduce"] == buckets
 
 

@@ -216,7 +216,7 @@ def test_combo_kernels_are_grouped_by_our_algorithm():
 def test_an_affine_index_is_not_simplified_for_the_cpu(on_cpu):
     row, column = sympy.symbols(f"row{on_cpu} column{on_cpu}", integer=True)  # torch caches by the index
     with mock.patch.object(sizevars, "simplify_index_in_vec_range", side_effect=lambda index, *_: index) as simplify:
-        with patches.taking_affine_indices_as_they_are(on_cpu):
+        with patches.skipping_affine_simplification(on_cpu):
             assert sizevars.stride_at_vec_range(8 * row + column + 1, row, 16) == 8
         assert simplify.called != on_cpu and sizevars.simplify_index_in_vec_range is simplify
 
@@ -323,7 +323,7 @@ def test_dtensors_go_through_our_torch_function(fake_world, monkeypatch):
         return plain.bool()
 
     with mock.patch.dict(DTensor._op_dispatcher._custom_op_handlers):
-        dtensor.give_dtensor_a_function(function)
+        dtensor.set_dtensor_torch_function(function)
         results = torch.sin(x), plain == x
     assert seen[0] == "sin" and len(seen) == 2 and [type(each) for each in results] == [torch.Tensor] * 2
 

@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 
 from spmd_compiler.local import own_ops, rows
-from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, additive, causal_blocks, reached_blocks
+from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, additive, causal_blocks, masked_blocks
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.local.running_totals import running_softmax
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, RowWindow, broadcast_roles
-from spmd_compiler.rules.known import reach_of_mask
+from spmd_compiler.rules.factors import Factor, Port, Ring, Role, RowWindow, ShardingOption, broadcast_roles
+from spmd_compiler.rules.known import range_of_mask
 from spmd_compiler.rules.registry import Cost, Family, local, merge, reach
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import Reach, Reaches
+from spmd_compiler.sharding.reach import IndexRange, Reaches
 from spmd_compiler.torch_private import schemas, tracing
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ ATTENTION = Family("attention", Cost.LIBRARY_CALL)
 Tensor = torch.Tensor
 ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, str kernel"
 MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are more scattered builds a mask
-_stock_attention = partial(tracing.stock_composite, aten.scaled_dot_product_attention.default)
+_torch_attention = partial(tracing.stock_composite, aten.scaled_dot_product_attention.default)
 
 
 @own_ops.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
@@ -78,9 +78,9 @@ def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | Non
     """Name the kernel that torch would pick for the unsharded attention, within the user's `sdpa_kernel`."""
 
     def attend(*given: Any) -> Tensor:
-        return _stock_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
+        return _torch_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
 
-    return _kernel_among(tracing.stock_calls(attend, *tensors)[1])
+    return _kernel_among(tracing.torch_result_and_ops(attend, *tensors)[1])
 
 
 def _kernel_among(called: Container[Any]) -> str | None:
@@ -110,13 +110,13 @@ def _attend_plainly(
 def keep_attention_fused(*args: Any, **kwargs: Any) -> Tensor:
     given = schemas.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, mask, *options, grouped = given.values()
-    stock, called = tracing.stock_calls(_stock_attention, *args, **kwargs)
+    expected, called = tracing.torch_result_and_ops(_torch_attention, *args, **kwargs)
     if not torch.is_grad_enabled() or _kernel_among(called):
-        return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), stock)
+        return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), expected)
     # A kernel saves these for its backward. Eager mode's unfused form does not, so the model may write to them later.
     copies = {id(x): x.clone() for x in (query, key, value, mask) if x is not None}  # a shared one is sent once
     query, key, value, mask = copies[id(query)], copies[id(key)], copies[id(value)], copies.get(id(mask))
-    return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options).clone(), stock)
+    return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options).clone(), expected)
 
 
 def _attend_in_groups(
@@ -134,9 +134,9 @@ def _attend_in_groups(
 
 
 @reach(attention, attention_backward)
-def visible_keys(given: dict[str, Any]) -> Iterator[tuple[str, Reach | None]]:
+def visible_keys(given: dict[str, Any]) -> Iterator[tuple[str, IndexRange | None]]:
     if given["mask"]:
-        yield "keys", reach_of_mask(given["mask"])
+        yield "keys", range_of_mask(given["mask"])
 
 
 @ATTENTION.rule(attention, attention_backward)
@@ -148,9 +148,9 @@ def attention_rule(
     mask: Port | None,
     out: tuple[Port, ...],
     reaches: Reaches,
-) -> Iterator[Hint]:
+) -> Iterator[ShardingOption]:
     of_keys, tokens = out[1:] if len(out) == 3 else (), query.ndim - 2
-    of_queries = [port for port in (*operands, *out) if port not in (key, value, *of_keys)]
+    of_queries = [spec for spec in (*operands, *out) if spec not in (key, value, *of_keys)]
     for dim in range(tokens):
         yield Factor({**dict.fromkeys(of_keys, SUM), **broadcast_roles(query, dim, [*operands, *out])})
     queries = broadcast_roles(query, tokens, of_queries)
@@ -162,7 +162,7 @@ def attention_rule(
     if mask and mask.ndim and mask.shape[-1] == key.shape[-2] > 1:
         keys[mask] = -1
     by_key = Factor({**dict.fromkeys(out, SUM), **keys})
-    yield from (Ring(by_query, by_key), Ring(by_key, by_query, splits_whole=False))
+    yield from (Ring(by_query, by_key), Ring(by_key, by_query, splits_replicated=False))
 
 
 @merge(attention)
@@ -170,41 +170,41 @@ def merge_blocks(total: Sequence[Tensor], term: Sequence[Tensor]) -> Sequence[Te
     return running_softmax(*total, *term)
 
 
-def _on_this_rank(site: Site) -> Attention:
+def _on_this_rank(call: Site) -> Attention:
     """Set up this rank's attention: its kernel, its slice of the mask, and the blocks of queries and keys to run."""
-    query, key, value, mask = (site.args[name] for name in ("query", "key", "value", "mask"))
-    dim, kernel, scale = query.ndim - 2, site.args["kernel"], site.args["scale"]
-    query_info, key_info = site.tiles["query"], site.tiles["key"]
-    if site.reaches and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys that its queries can see
-        of_mask, last = site.tiles["mask"], mask.ndim - 1
-        if of_mask.is_cut(last):
+    query, key, value, mask = (call.args[name] for name in ("query", "key", "value", "mask"))
+    dim, kernel, scale = query.ndim - 2, call.args["kernel"], call.args["scale"]
+    query_info, key_info = call.tiles["query"], call.tiles["key"]
+    if call.reaches and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys that its queries can see
+        of_mask, last = call.tiles["mask"], mask.ndim - 1
+        if of_mask.is_sharded(last):
             mask = mask.index_select(last, of_mask.locate(last, key_info.positions(dim))[0])
         else:
             mask = rows.read_rows(mask, last, tuple(key_info.spans(dim)))
     blocks: Blocks = [(range(query.shape[dim]), [(range(key.shape[dim]), False)])]
-    if site.args["is_causal"]:
-        is_scattered = len(query_info.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or key_info.is_cut(dim))
+    if call.args["is_causal"]:
+        is_scattered = len(query_info.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or key_info.is_sharded(dim))
         if not key.shape[dim] or (mask is None and not is_scattered):
             blocks = causal_blocks(query_info.spans(dim), key_info.spans(dim))
         else:
             seen = additive(query_info.positions(dim)[:, None] >= key_info.positions(dim), query.dtype)
             mask = seen if mask is None else additive(mask, query.dtype) + seen
             kernel = "efficient" if kernel == "flash" else kernel  # which takes no mask
-    elif site.reaches and not any(getattr(each, "repeats", 1) > 1 for each in (*query_info.layout, *key_info.layout)):
-        blocks = reached_blocks(query_info.spans(dim)[0], key_info.spans(dim), site.reaches[0][1])
+    elif call.reaches and not any(getattr(each, "repeats", 1) > 1 for each in (*query_info.layout, *key_info.layout)):
+        blocks = masked_blocks(query_info.spans(dim)[0], key_info.spans(dim), call.reaches[0][1])
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return Attention(kernel, *_for_kernels(query, key, value, mask), scale, blocks)  # type: ignore[call-arg]
 
 
 @local(attention)
-def attend_locally(site: Site) -> list[Tensor]:
-    return [x.reshape(*site.x.shape[:-1], -1) for x in _on_this_rank(site).forward(is_partial=site.out.is_partial)]
+def attend_locally(call: Site) -> list[Tensor]:
+    return [x.reshape(*call.x.shape[:-1], -1) for x in _on_this_rank(call).forward(is_partial=call.out.is_partial)]
 
 
 @local(attention_backward)
-def attend_backward_locally(site: Site) -> list[Tensor]:
-    gradients = _on_this_rank(site).backward(*(_four_dims(site.args[n], site.x) for n in ("grad", "result", "sums")))
-    shapes = [site.args[name].shape for name in ("query", "key", "value")]
+def attend_backward_locally(call: Site) -> list[Tensor]:
+    gradients = _on_this_rank(call).backward(*(_four_dims(call.args[n], call.x) for n in ("grad", "result", "sums")))
+    shapes = [call.args[name].shape for name in ("query", "key", "value")]
     return [x.reshape(*shapes[0][:-2], *shape[-2:]).sum_to_size(shape) for x, shape in zip(gradients, shapes)]
 
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.builtin.windows import sliding, with_skipped_rows, zero_where_cut
-from spmd_compiler.rules.factors import Factor, Hint, Port, Role, RowWindow, Scattered, SubDim, untouched
+from spmd_compiler.rules.builtin.windows import local_padding, sliding, with_skipped_rows
+from spmd_compiler.rules.factors import Factor, Port, Role, RowWindow, Scattered, ShardingOption, SubDim, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
 
@@ -34,7 +34,7 @@ def _spatial_roles(
 
 
 def _by_group(groups: int, dims: dict[Port | None, int]) -> Factor:
-    return Factor({port: SubDim(dim, inner=port.shape[dim] // groups) for port, dim in dims.items() if port})
+    return Factor({spec: SubDim(dim, inner=spec.shape[dim] // groups) for spec, dim in dims.items() if spec})
 
 
 @CONVOLUTION.rule(aten.convolution)
@@ -48,7 +48,7 @@ def convolution(
     dilation: Ints,
     transposed: bool,
     groups: int,
-) -> Iterator[Hint]:
+) -> Iterator[ShardingOption]:
     yield Factor({x: 0, out: 0})
     for of_input, of_output in _spatial_roles(x, weight, stride, padding, dilation, transposed):
         yield Factor({x: of_input, out: of_output})
@@ -76,7 +76,7 @@ def convolution_backward(
     dilation: Ints,
     transposed: bool,
     groups: int,
-) -> Iterator[Hint]:
+) -> Iterator[ShardingOption]:
     grad_input, grad_weight, grad_bias = out
     summed: dict[Port | None, Role] = {grad_weight: SUM, grad_bias: SUM}
     for of_input, of_output in [(0, 0), *_spatial_roles(input, weight, stride, padding, dilation, transposed)]:
@@ -90,29 +90,29 @@ def convolution_backward(
 
 
 @local(aten.convolution, aten.convolution_backward)
-def convolve_shard(site: Site) -> Any:
-    x, weight, groups = site.tiles["input"], site.tiles["weight"], site.args["groups"]
+def convolve_shard(call: Site) -> Any:
+    x, weight, groups = call.tiles["input"], call.tiles["weight"], call.args["groups"]
     changes: dict[str, Any] = {
-        name: zero_where_cut(site.args[name], x, len(x.whole) - 2) for name in ("padding", "output_padding")
+        name: local_padding(call.args[name], x, len(x.whole) - 2) for name in ("padding", "output_padding")
     }
-    if x.is_cut(-1) and _is_one_window_wide(site):
+    if x.is_sharded(-1) and _is_one_window_wide(call):
         # The stride has no effect here, and oneDNN 3.12 can get such a thin shard wrong with it.
-        changes["stride"] = [*per_dim(site.args["stride"], len(x.whole) - 2)[:-1], 1]
+        changes["stride"] = [*per_dim(call.args["stride"], len(x.whole) - 2)[:-1], 1]
     if groups > 1:
         changes["groups"] = groups * weight.shape[0] // weight.whole[0]
-    if site.args.get("bias_sizes"):
-        changes["bias_sizes"] = [site.x.shape[1]]
-    results = site.run(**changes)
-    if site.args.get("output_mask", [False])[-1] and groups == 1 and x.is_cut(1) and 0 not in x.spans(1)[0]:
+    if call.args.get("bias_sizes"):
+        changes["bias_sizes"] = [call.x.shape[1]]
+    results = call.run(**changes)
+    if call.args.get("output_mask", [False])[-1] and groups == 1 and x.is_sharded(1) and 0 not in x.spans(1)[0]:
         # Ranks that shard the input's channels each compute the full gradient of the bias. Only one may count it.
         return *results[:2], torch.zeros_like(results[2])
     return results
 
 
-def _is_one_window_wide(site: Site) -> bool:
-    x, weight = site.args["input"], site.args["weight"]
-    extent = site.args["dilation"][-1] * (weight.shape[-1] - 1) + 1
-    return x.is_cpu and x.shape[-1] == (1 if site.args["transposed"] else extent)
+def _is_one_window_wide(call: Site) -> bool:
+    x, weight = call.args["input"], call.args["weight"]
+    extent = call.args["dilation"][-1] * (weight.shape[-1] - 1) + 1
+    return x.is_cpu and x.shape[-1] == (1 if call.args["transposed"] else extent)
 
 
 # The outputs of a transposed convolution overlap between ranks, so its bias is an op of its own.
@@ -140,7 +140,7 @@ def sum_bias_apart(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Ints | N
 
 
 @CONVOLUTION.rule(aten.unfold)
-def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[Hint]:
+def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[ShardingOption]:
     if not x.ndim:
         return []
     dim = dimension % x.ndim
@@ -148,13 +148,13 @@ def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[Hin
 
 
 @CONVOLUTION.rule(aten.unfold_backward)
-def unfold_backward(x: Port, out: Port, dim: int, size: int, step: int) -> list[Hint]:
+def unfold_backward(x: Port, out: Port, dim: int, size: int, step: int) -> list[ShardingOption]:
     return unfold(out, x, dim, size, step)
 
 
 @local(aten.unfold_backward)
-def fold_shard(site: Site) -> Tensor:
-    return site.run(input_sizes=list(site.out.shape))
+def fold_shard(call: Site) -> Tensor:
+    return call.run(input_sizes=list(call.out.shape))
 
 
 @CONVOLUTION.rewrite(aten.im2col)

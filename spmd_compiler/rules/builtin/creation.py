@@ -8,7 +8,7 @@ import torch
 
 from spmd_compiler.local.memory_order import inverse
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Hint, Port, untouched
+from spmd_compiler.rules.factors import Port, ShardingOption, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.torch_private import schemas
 
@@ -18,18 +18,18 @@ SIZED = (aten.full.default, aten.zeros.default, aten.ones.default, aten.empty.me
 
 
 @CREATION.rule(*SIZED, prims.iota)
-def created(out: Port) -> list[Hint]:
+def created(out: Port) -> list[ShardingOption]:
     return untouched([out], out.ndim)
 
 
 @local(*SIZED)
-def create_shard(site: Site) -> torch.Tensor:
-    return site.run(size=list(site.out.shape))
+def create_shard(call: Site) -> torch.Tensor:
+    return call.run(size=list(call.out.shape))
 
 
 @local(prims.iota)
-def count_shard(site: Site) -> torch.Tensor:
-    return (site.out.positions(0) * site.args["step"] + site.args["start"]).to(site.out.dtype)
+def count_shard(call: Site) -> torch.Tensor:
+    return (call.out.positions(0) * call.args["step"] + call.args["start"]).to(call.out.dtype)
 
 
 def dtype_and_device(x: torch.Tensor, options: dict[str, Any]) -> dict[str, Any]:
@@ -73,4 +73,4 @@ def empty_strided(size: list[int], stride: list[int], **options: Any) -> torch.T
 
 
 for _op in (aten.arange.default, aten.arange.start, aten.arange.start_step):
-    CREATION.rewrite(_op)(schemas.stock_decomposition(_op))
+    CREATION.rewrite(_op)(schemas.torch_decomposition(_op))

@@ -11,35 +11,35 @@ from spmd_compiler.local import rows
 from spmd_compiler.local.indices import localized
 from spmd_compiler.local.site import Site, identity_of
 from spmd_compiler.rules.builtin.indexing import INDEXING, is_summable, unless_gathering
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, RowWindow, untouched
-from spmd_compiler.rules.known import reach_of_index
+from spmd_compiler.rules.factors import Factor, Port, Ring, RowWindow, ShardingOption, untouched
+from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import local, reach
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import Reach, Reaches
+from spmd_compiler.sharding.reach import IndexRange, Reaches
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.scatter_reduce.two)
 
 
-def _shared_dims(ports: Sequence[Port | float | None], dim: int) -> list[Hint]:
+def _shared_dims(ports: Sequence[Port | float | None], dim: int) -> list[ShardingOption]:
     """Make a factor for each dimension, other than `dim`, in which all the tensors have one size."""
-    tensors = [port for port in ports if isinstance(port, Port)]
-    if len({port.ndim for port in tensors}) > 1:
+    tensors = [spec for spec in ports if isinstance(spec, Port)]
+    if len({spec.ndim for spec in tensors}) > 1:
         return []
-    unequal = [each for each in range(tensors[0].ndim) if len({port.shape[each] for port in tensors}) > 1]
+    unequal = [each for each in range(tensors[0].ndim) if len({spec.shape[each] for spec in tensors}) > 1]
     return untouched(tensors, tensors[0].ndim, [dim, *unequal])
 
 
 @reach(aten.gather, *SCATTERS)
-def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[int, Reach | None]]:
+def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[int, IndexRange | None]]:
     x, dim, index = given["self"], given["dim"], given["index"]
     if x.shape and len(index.shape) == len(x.shape):
-        yield dim, reach_of_index(index, dim % len(x.shape), x.shape[dim])
+        yield dim, range_of_index(index, dim % len(x.shape), x.shape[dim])
 
 
 @INDEXING.rule(aten.gather)
-def gather(x: Port, index: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[Hint]:
+def gather(x: Port, index: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[ShardingOption]:
     yield from _shared_dims([x, index, out], dim)
     if x.ndim and index.ndim:
         by_index, by_owner = unless_gathering({index: dim, out: dim}), unless_gathering({x: dim, out: SUM})
@@ -50,12 +50,12 @@ def gather(x: Port, index: Port, out: Port, dim: int, reaches: Reaches) -> Itera
 
 
 @local(aten.gather)
-def gather_from_shard(site: Site) -> Tensor:
-    dim = site.args["dim"] % site.x.ndim
-    if not site.x_tile.is_cut(dim):
-        return site.run()
-    index, held = localized(site.x_tile, dim, site.args["index"])
-    return site.run(index=index) if site.x_tile.has_window(dim) else torch.where(held, site.run(index=index), 0)
+def gather_from_shard(call: Site) -> Tensor:
+    dim = call.args["dim"] % call.x.ndim
+    if not call.x_info.is_sharded(dim):
+        return call.run()
+    index, held = localized(call.x_info, dim, call.args["index"])
+    return call.run(index=index) if call.x_info.has_window(dim) else torch.where(held, call.run(index=index), 0)
 
 
 @INDEXING.rule(*SCATTERS)
@@ -68,7 +68,7 @@ def scatter(
     src: Port | None = None,
     reduce: str = "",
     include_self: bool = True,
-) -> Iterator[Hint]:
+) -> Iterator[ShardingOption]:
     yield from _shared_dims([x, index, src, out], dim)
     if not (x.ndim and index.ndim):
         return
@@ -82,25 +82,25 @@ def scatter(
 
 
 @INDEXING.rule(aten.scatter_add)
-def scatter_add(x: Port, index: Port, src: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[Hint]:
+def scatter_add(x: Port, index: Port, src: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[ShardingOption]:
     yield from scatter(x, index, out, dim, reaches, src)
     if index.ndim and index.shape == src.shape and x.shape[dim] < index.shape[dim]:
         yield unless_gathering({index: dim, src: dim, x: SUM, out: SUM})
 
 
 @local(*SCATTERS)
-def scatter_into_shard(site: Site) -> Tensor:
-    x, dim = site.x, site.args["dim"] % site.x.ndim
-    if not site.out.is_cut(dim):
-        return site.run()
-    if not site.args["index"].numel():
+def scatter_into_shard(call: Site) -> Tensor:
+    x, dim = call.x, call.args["dim"] % call.x.ndim
+    if not call.out.is_sharded(dim):
+        return call.run()
+    if not call.args["index"].numel():
         return x.clone()
-    index, held = localized(site.out, dim, site.args["index"])
-    if site.op is aten.scatter_add.default and index.shape == site.args["src"].shape and is_summable(site.out):
-        return site.run(index=index, src=site.args["src"].masked_fill(~held, 0))
+    index, held = localized(call.out, dim, call.args["index"])
+    if call.op is aten.scatter_add.default and index.shape == call.args["src"].shape and is_summable(call.out):
+        return call.run(index=index, src=call.args["src"].masked_fill(~held, 0))
     # Values for other ranks' rows go to a spare row, which is then dropped.
     size = x.shape[dim]
-    return site.run(self=rows.pad(x, dim, 0, 1), index=index.masked_fill(~held, size)).narrow(dim, 0, size)
+    return call.run(self=rows.pad(x, dim, 0, 1), index=index.masked_fill(~held, size)).narrow(dim, 0, size)
 
 
 @INDEXING.expansion(aten.scatter_reduce.two)

@@ -11,11 +11,11 @@ import torch
 from spmd_compiler.local.sampling import BICUBIC, REFLECTION, sample, to_pixels
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.indexing import INDEXING, Roles, unless_gathering
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, RowWindow
-from spmd_compiler.rules.known import in_blocks, reach_between
+from spmd_compiler.rules.factors import Factor, Port, Ring, RowWindow, ShardingOption
+from spmd_compiler.rules.known import in_blocks, range_between
 from spmd_compiler.rules.registry import local, reach
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import Reach, Reaches
+from spmd_compiler.sharding.reach import IndexRange, Reaches
 
 aten = torch.ops.aten
 FORWARDS = aten.grid_sampler_2d, aten.grid_sampler_3d
@@ -23,7 +23,7 @@ BACKWARDS = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
 
 
 @reach(*FORWARDS, *BACKWARDS)
-def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reach | None]]:
+def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], IndexRange | None]]:
     """Yield an index range for each pair of a spatial dimension of the result and one of the input."""
     x, grid = given["input"], given["grid"]
     if 0 in (*x.shape, *grid.shape):
@@ -38,10 +38,10 @@ def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reac
         least, greatest = least - margin, greatest + 1 + margin
         if given["padding_mode"] == REFLECTION:
             least, greatest = np.minimum(least, 2 * size - 3 - greatest), np.maximum(greatest, 1 - least)
-        yield (dim, source), reach_between(grid.shape[dim - 1], least, greatest, size)
+        yield (dim, source), range_between(grid.shape[dim - 1], least, greatest, size)
 
 
-def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reaches: Reaches) -> Iterator[Hint]:
+def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reaches: Reaches) -> Iterator[ShardingOption]:
     """Yield the options for the spatial dimensions.
 
     `of_points` has the roles for each dimension of the grid. `of_rows` are the tensors that have the input's shape.
@@ -63,7 +63,7 @@ def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reache
 
 
 @INDEXING.rule(*FORWARDS)
-def grid_sample(x: Port, grid: Port, out: Port, reaches: Reaches) -> Iterator[Hint]:
+def grid_sample(x: Port, grid: Port, out: Port, reaches: Reaches) -> Iterator[ShardingOption]:
     yield Factor({x: 0, grid: 0, out: 0})
     yield Factor({x: 1, out: 1})
     yield from _spatial(x, [{grid: dim - 1, out: dim} for dim in range(2, x.ndim)], [x], reaches)
@@ -72,7 +72,7 @@ def grid_sample(x: Port, grid: Port, out: Port, reaches: Reaches) -> Iterator[Hi
 @INDEXING.rule(*BACKWARDS)
 def grid_sample_backward(
     x: Port, input: Port, grid: Port, out: tuple[Port | None, ...], reaches: Reaches
-) -> Iterator[Hint]:
+) -> Iterator[ShardingOption]:
     yield Factor(dict.fromkeys([x, input, grid, *out], 0))
     yield Factor({x: 1, input: 1, out[0]: 1, out[1]: SUM})
     of_points: list[Roles] = [{x: dim, grid: dim - 1, out[1]: dim - 1} for dim in range(2, x.ndim)]
@@ -80,10 +80,10 @@ def grid_sample_backward(
 
 
 @local(*FORWARDS, *BACKWARDS)
-def sample_from_shard(site: Site) -> Any:
-    tile, given = site.tiles["input"], site.args
-    if max(tile.cut_dims, default=0) < 2:
-        return site.run()
+def sample_from_shard(call: Site) -> Any:
+    info, given = call.tiles["input"], call.args
+    if max(info.sharded_dims, default=0) < 2:
+        return call.run()
     modes = given["interpolation_mode"], given["padding_mode"], given["align_corners"]
-    for_input = site.results[0] is not None
-    return sample(given["input"], tile, given["grid"], given.get("grad_output"), modes, for_input)
+    for_input = call.results[0] is not None
+    return sample(given["input"], info, given["grid"], given.get("grad_output"), modes, for_input)

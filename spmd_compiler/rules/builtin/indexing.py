@@ -17,11 +17,11 @@ from spmd_compiler.local import rows, storage_types
 from spmd_compiler.local.indices import localized
 from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.local.storage_types import widen
-from spmd_compiler.rules.factors import Factor, Hint, Port, Ring, Role, RowWindow, broadcast_roles, untouched
-from spmd_compiler.rules.known import reach_of_index
+from spmd_compiler.rules.factors import Factor, Port, Ring, Role, RowWindow, ShardingOption, broadcast_roles, untouched
+from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import Cost, Family, local, reach
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import Reach, Reaches
+from spmd_compiler.sharding.reach import IndexRange, Reaches
 
 aten = torch.ops.aten
 INDEXING = Family("indexing", Cost.REDUCTION)
@@ -41,7 +41,7 @@ def is_summable(x: Port | Tile | Tensor) -> bool:
 
 
 @reach(*READS, *WRITES, aten.embedding)
-def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reach | None]]:
+def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], IndexRange | None]]:
     """Yield an index range for each indexed dimension and each dimension of its index, the latter counted from -1."""
     x, indices = (given["weight"], [given["indices"]]) if "weight" in given else (given["self"], given["indices"])
     if any(index and index.dtype in (torch.bool, torch.uint8) for index in indices):
@@ -49,7 +49,7 @@ def rows_in_reach(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Reac
     for source, index in enumerate(indices):
         if index:
             for dim in range(len(index.shape)):
-                yield (source, dim - len(index.shape)), reach_of_index(index, dim, x.shape[source])
+                yield (source, dim - len(index.shape)), range_of_index(index, dim, x.shape[source])
 
 
 def _first_index_dim(used: Sequence[int]) -> int:
@@ -62,10 +62,10 @@ def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tup
 
     Each of its dimensions comes with the dimension of `x` that it keeps, or else with None and the indices' roles.
     """
-    used = {dim: port for dim, port in enumerate(indices) if port}
-    if not used or any(port.dtype in (torch.bool, torch.uint8) for port in used.values()):
+    used = {dim: spec for dim, spec in enumerate(indices) if spec}
+    if not used or any(spec.dtype in (torch.bool, torch.uint8) for spec in used.values()):
         return None
-    block = Port(-1, tuple(torch.broadcast_shapes(*(port.shape for port in used.values()))), x.dtype)
+    block = Port(-1, tuple(torch.broadcast_shapes(*(spec.shape for spec in used.values()))), x.dtype)
     dims: list[tuple[int | None, Roles]] = [(dim, {}) for dim in range(x.ndim) if dim not in used]
     shape = [x.shape[dim] for dim in range(x.ndim) if dim not in used]
     at = _first_index_dim(list(used))
@@ -74,15 +74,15 @@ def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tup
     return Port(-1, tuple(shape), x.dtype), dims
 
 
-def _near(reaches: Reaches, indices: Sequence[Port | None], source: int, of_indices: Roles) -> Reach | None:
+def _near(reaches: Reaches, indices: Sequence[Port | None], source: int, of_indices: Roles) -> IndexRange | None:
     """Look up the index range into dimension `source`, along the index's dimension that `of_indices` shards."""
     return dict(reaches).get((source, of_indices.get(indices[source])))
 
 
 @INDEXING.rule(*READS)
-def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) -> Iterator[Hint]:
+def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) -> Iterator[ShardingOption]:
     _, dims = _index_dims(x, indices) or (None, [])
-    indexed = [source for source, port in enumerate(indices) if port and dims and is_summable(x)]
+    indexed = [source for source, spec in enumerate(indices) if spec and dims and is_summable(x)]
     owners = {source: unless_gathering({x: source, out: SUM}) for source in indexed}
     for dim, (kept, of_indices) in enumerate(dims):
         if kept is not None:
@@ -98,14 +98,14 @@ def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) 
     yield from owners.values()
 
 
-def _local_indices(tile: Tile, indices: Sequence[Any], wraps: bool = True) -> tuple[list[Any], Tensor | None]:
+def _local_indices(info: Tile, indices: Sequence[Any], wraps: bool = True) -> tuple[list[Any], Tensor | None]:
     """Translate the indices into this rank's shard. If some may name other ranks' rows, also mask those that do not."""
     found, masks = list(indices), []
     for dim, index in enumerate(indices):
-        if index is not None and tile.is_cut(dim):
-            found[dim], held = localized(tile, dim, index, wraps)
-            if not tile.has_window(dim):
-                masks.append(held.to(tile.device))
+        if index is not None and info.is_sharded(dim):
+            found[dim], held = localized(info, dim, index, wraps)
+            if not info.has_window(dim):
+                masks.append(held.to(info.device))
     return found, functools.reduce(torch.logical_and, masks) if masks else None
 
 
@@ -116,18 +116,18 @@ def _like_selection(held: Tensor, x: Tensor, indices: Sequence[Any]) -> Tensor:
 
 
 @local(*READS)
-def read_from_shard(site: Site) -> Tensor:
-    indices, held = _local_indices(site.x_tile, site.args["indices"])
-    result = site.run(indices=indices)
-    return result if held is None else result.masked_fill(~_like_selection(held, site.x, indices), 0)
+def read_from_shard(call: Site) -> Tensor:
+    indices, held = _local_indices(call.x_info, call.args["indices"])
+    result = call.run(indices=indices)
+    return result if held is None else result.masked_fill(~_like_selection(held, call.x, indices), 0)
 
 
 @INDEXING.rule(*WRITES)
 def index_put(
     x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool, reaches: Reaches
-) -> Iterator[Hint]:
+) -> Iterator[ShardingOption]:
     selected, dims = _index_dims(x, indices) or (x, [])
-    indexed = [source for source, port in enumerate(indices) if port and dims and is_summable(x)]
+    indexed = [source for source, spec in enumerate(indices) if spec and dims and is_summable(x)]
     owners = {source: unless_gathering({x: source, out: source}) for source in indexed}
     for dim, (kept, of_indices) in enumerate(dims):
         of_values = broadcast_roles(selected, dim, [values])
@@ -138,27 +138,27 @@ def index_put(
             yield unless_gathering({**of_indices, **of_values, x: SUM, out: SUM})
         for source in indexed:
             if near := _near(reaches, indices, source, of_indices):
-                windows = {port: RowWindow(at, near.work) for port, at in (of_indices | of_values).items()}  # type: ignore[arg-type]
+                windows = {spec: RowWindow(at, near.work) for spec, at in (of_indices | of_values).items()}  # type: ignore[arg-type]
                 yield unless_gathering({x: source, out: source, **windows})
             yield Ring(owners[source], Factor({**of_indices, **of_values, out: SUM}), updated=x)
     yield from owners.values()
 
 
 @local(*WRITES)
-def write_into_shard(site: Site) -> Tensor:
-    x, given, values = site.x, site.args["indices"], site.args["values"]
+def write_into_shard(call: Site) -> Tensor:
+    x, given, values = call.x, call.args["indices"], call.args["values"]
     if any(index is not None and not index.numel() for index in given):
         return x.clone()
-    indices, held = _local_indices(site.out, given)
+    indices, held = _local_indices(call.out, given)
     if held is None:
-        return site.run()
-    if site.args["accumulate"]:
+        return call.run()
+    if call.args["accumulate"]:
         terms = torch.where(_like_selection(held, x, given), values.to(x.device), x.new_zeros([], dtype=values.dtype))
-        return site.run(indices=indices, values=terms)
+        return call.run(indices=indices, values=terms)
     # Values for other ranks' rows go to a spare row, which is then dropped.
-    dim = next(dim for dim, index in enumerate(given) if index is not None and site.out.is_cut(dim))
+    dim = next(dim for dim, index in enumerate(given) if index is not None and call.out.is_sharded(dim))
     indices[dim] = torch.where(held, indices[dim].to(x.device), x.shape[dim])
-    return site.run(self=rows.pad(x, dim, 0, 1), indices=indices).narrow(dim, 0, x.shape[dim])
+    return call.run(self=rows.pad(x, dim, 0, 1), indices=indices).narrow(dim, 0, x.shape[dim])
 
 
 @INDEXING.rewrite(aten.index_put.default)
@@ -178,14 +178,14 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @INDEXING.rule(aten.embedding)
-def embedding(weight: Port, indices: Port, out: Port, reaches: Reaches) -> Iterator[Hint]:
+def embedding(weight: Port, indices: Port, out: Port, reaches: Reaches) -> Iterator[ShardingOption]:
     return index(weight, [indices], out, reaches)
 
 
 @local(aten.embedding)
-def embed_from_shard(site: Site) -> Tensor:
-    (indices,), held = _local_indices(site.x_tile, [site.args["indices"]], wraps=False)
-    result = site.run(indices=indices)
+def embed_from_shard(call: Site) -> Tensor:
+    (indices,), held = _local_indices(call.x_info, [call.args["indices"]], wraps=False)
+    result = call.run(indices=indices)
     return result if held is None else result.masked_fill(~held[..., None], 0)
 
 
@@ -198,5 +198,5 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, 
 
 
 @INDEXING.rule(aten.bucketize.Tensor)
-def bucketize(x: Port, out: Port) -> list[Hint]:
+def bucketize(x: Port, out: Port) -> list[ShardingOption]:
     return untouched([x, out], x.ndim)

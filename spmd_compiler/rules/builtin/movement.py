@@ -15,7 +15,7 @@ import torch
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, RowWindow, untouched
+from spmd_compiler.rules.factors import Factor, Linear, Port, RowWindow, ShardingOption, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.exchange import slice_rows
 from spmd_compiler.sharding.placements import Bounds, Rows, Shard, even_bounds, row_count
@@ -79,7 +79,7 @@ def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
     return bounds if longest.step > 0 and is_balanced else even
 
 
-def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iterator[Hint]:
+def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iterator[ShardingOption]:
     window = RowWindow(dim, partial(slice_rows, spans), fill)
     yield Factor({x: window, out: dim}, suggest=partial(_bounds_in_place, spans))
     yield from untouched([x, out], x.ndim, [dim])
@@ -88,26 +88,26 @@ def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iter
 
 
 @MOVEMENT.rule(read_rows)
-def read_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int], fill: float) -> Iterator[Hint]:
+def read_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int], fill: float) -> Iterator[ShardingOption]:
     return _reading(x, out, dim, _decode(spans), fill)
 
 
 @local(read_rows)
-def read_local_rows(site: Site) -> torch.Tensor:
-    x, dim, spans, fill = site.args.values()
-    return x if site.out.is_cut(dim) else rows.read_rows(x, dim, _decode(spans), fill)
+def read_local_rows(call: Site) -> torch.Tensor:
+    x, dim, spans, fill = call.args.values()
+    return x if call.out.is_sharded(dim) else rows.read_rows(x, dim, _decode(spans), fill)
 
 
 @MOVEMENT.rule(write_rows)
-def write_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int]) -> Iterator[Hint]:
+def write_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int]) -> Iterator[ShardingOption]:
     yield Factor({x: dim, out: RowWindow(dim, partial(slice_rows, _decode(spans)))})
     yield from untouched([x, out], x.ndim, [dim])
 
 
 @local(write_rows)
-def write_local_rows(site: Site) -> torch.Tensor:
-    x, dim, spans, size = site.args.values()
-    return x if site.out.is_cut(dim) else rows.write_rows(x, dim, _decode(spans), size)
+def write_local_rows(call: Site) -> torch.Tensor:
+    x, dim, spans, size = call.args.values()
+    return x if call.out.is_sharded(dim) else rows.write_rows(x, dim, _decode(spans), size)
 
 
 # Slices
@@ -118,15 +118,15 @@ def _sliced(size: int, start: int | None, end: int | None, step: int) -> range:
 
 
 @MOVEMENT.rule(aten.slice.Tensor)
-def slice_rule(x: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> Iterator[Hint]:
+def slice_rule(x: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> Iterator[ShardingOption]:
     if x.shape == out.shape:
         return iter([Linear((x,)), *untouched([x, out], x.ndim)])
     return _reading(x, out, dim % x.ndim, (_sliced(x.shape[dim], start, end, step),))
 
 
 @local(aten.slice.Tensor)
-def slice_shard(site: Site) -> torch.Tensor:
-    return site.x if site.out.is_cut(site.args["dim"]) else site.run()
+def slice_shard(call: Site) -> torch.Tensor:
+    return call.x if call.out.is_sharded(call.args["dim"]) else call.run()
 
 
 @MOVEMENT.rewrite(aten.slice_backward)
@@ -147,7 +147,9 @@ def scatter_nothing(x: torch.Tensor, src: torch.Tensor, *args: Any, **kwargs: An
 
 
 @MOVEMENT.rule(aten.slice_scatter)
-def slice_scatter(x: Port, src: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> list[Hint]:
+def slice_scatter(
+    x: Port, src: Port, out: Port, dim: int, start: int | None, end: int | None, step: int
+) -> list[ShardingOption]:
     if src.shape == x.shape:
         return untouched([x, src, out], x.ndim)
     span = _sliced(x.shape[dim], start, end, step)
@@ -156,21 +158,21 @@ def slice_scatter(x: Port, src: Port, out: Port, dim: int, start: int | None, en
 
 
 @local(aten.slice_scatter)
-def scatter_into_shard(site: Site) -> torch.Tensor:
-    x, src, dim, start, end, step = site.args.values()
+def scatter_into_shard(call: Site) -> torch.Tensor:
+    x, src, dim, start, end, step = call.args.values()
     dim %= x.ndim
     if src.shape == x.shape:
         return src.to(x.dtype)
-    if not site.out.is_cut(dim):
-        return site.run()
+    if not call.out.is_sharded(dim):
+        return call.run()
     if not src.numel():
         return x
-    first = _sliced(site.out.whole[dim], start, end, step)[site.tiles["src"].start(dim)] - site.out.start(dim)
-    return site.run(start=first, end=first + (src.shape[dim] - 1) * step + 1)
+    first = _sliced(call.out.whole[dim], start, end, step)[call.tiles["src"].start(dim)] - call.out.start(dim)
+    return call.run(start=first, end=first + (src.shape[dim] - 1) * step + 1)
 
 
 @MOVEMENT.rule(aten.select.int)
-def select(x: Port, out: Port, dim: int) -> list[Hint]:
+def select(x: Port, out: Port, dim: int) -> list[ShardingOption]:
     kept = [old for old in range(x.ndim) if old != dim % x.ndim]
     return [Linear((x,)), *(Factor({x: old, out: new}) for new, old in enumerate(kept))]
 
@@ -208,29 +210,29 @@ def unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
-MOVEMENT.rewrite(aten.glu)(schemas.stock_decomposition(aten.glu.default))
+MOVEMENT.rewrite(aten.glu)(schemas.torch_decomposition(aten.glu.default))
 
 
 # Concatenation
 
 
 @MOVEMENT.rule(aten.cat.default)
-def cat(tensors: Sequence[Port], out: Port, dim: int) -> Iterator[Hint]:
+def cat(tensors: Sequence[Port], out: Port, dim: int) -> Iterator[ShardingOption]:
     dim %= out.ndim
-    parts = [port for port in tensors if port.ndim == out.ndim and port.shape[dim]]
-    starts = accumulate([0, *(port.shape[dim] for port in parts)])
-    spans = [range(start, start + port.shape[dim]) for start, port in zip(starts, parts)]
+    parts = [spec for spec in tensors if spec.ndim == out.ndim and spec.shape[dim]]
+    starts = accumulate([0, *(spec.shape[dim] for spec in parts)])
+    spans = [range(start, start + spec.shape[dim]) for start, spec in zip(starts, parts)]
     windows = [RowWindow(dim, lambda a, b, span=span: (_within(span, a, b),)) for span in spans]  # type: ignore[misc]
     yield Factor({out: dim, **dict(zip(parts, windows))})
     yield from untouched([*parts, out], out.ndim, [dim])
-    if all(port.dtype == out.dtype != torch.bool for port in tensors):
+    if all(spec.dtype == out.dtype != torch.bool for spec in tensors):
         yield Linear(tuple(tensors))
 
 
 @local(aten.cat.default)
-def cat_shards(site: Site) -> torch.Tensor:
-    parts = [part.to(site.out.dtype) for part in site.x if part.numel()]
-    return torch.cat(parts, site.args["dim"])
+def cat_shards(call: Site) -> torch.Tensor:
+    parts = [part.to(call.out.dtype) for part in call.x if part.numel()]
+    return torch.cat(parts, call.args["dim"])
 
 
 @MOVEMENT.rewrite(aten.stack)
@@ -292,7 +294,7 @@ for _name, _padding in (("reflection", _reflected), ("replication", _replicated)
 @MOVEMENT.composite(aten._pad_circular)
 def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
     original = partial(tracing.stock_composite, aten._pad_circular.default)
-    expected = tracing.stock_result(original, x, [*map(int, pads)])  # it refuses what eager mode refuses
+    expected = tracing.torch_result(original, x, [*map(int, pads)])  # it refuses what eager mode refuses
     if (padded := _pad(_wrapped, x, pads)).shape != expected.shape:
         raise SpmdError(f"A circular padding of {pads} crops all rows of {tuple(x.shape)} that it should wrap.")
     return padded.contiguous()

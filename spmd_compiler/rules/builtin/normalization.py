@@ -10,7 +10,7 @@ import torch
 
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.storage_types import is_half, widen
-from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
+from spmd_compiler.rules.factors import Factor, Port, ShardingOption, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
 from spmd_compiler.torch_private import schemas
@@ -30,14 +30,14 @@ def _narrow(values: Sequence[Tensor | None], likes: Sequence[Tensor | None]) -> 
 
 
 @NORMALIZATION.rule(aten.native_layer_norm)
-def layer_norm(x: Port, out: tuple[Port, ...], normalized_shape: Sequence[int]) -> list[Hint]:
+def layer_norm(x: Port, out: tuple[Port, ...], normalized_shape: Sequence[int]) -> list[ShardingOption]:
     return untouched([x, *out], x.ndim - len(normalized_shape))
 
 
 @NORMALIZATION.rule(aten.native_layer_norm_backward)
 def layer_norm_backward(
     x: Port, input: Port, mean: Port, rstd: Port, out: tuple[Port | None, ...], normalized_shape: Sequence[int]
-) -> list[Hint]:
+) -> list[ShardingOption]:
     return [
         Factor({x: dim, input: dim, mean: dim, rstd: dim, out[0]: dim, out[1]: SUM, out[2]: SUM})
         for dim in range(x.ndim - len(normalized_shape))
@@ -45,13 +45,13 @@ def layer_norm_backward(
 
 
 @local(aten.native_layer_norm_backward)
-def layer_norm_backward_of_shard(site: Site) -> Any:
+def layer_norm_backward_of_shard(call: Site) -> Any:
     """Copy the statistics first. ATen's kernel assumes that they are contiguous, and slices of them are not."""
-    return site.run(mean=site.args["mean"].contiguous(), rstd=site.args["rstd"].contiguous())
+    return call.run(mean=call.args["mean"].contiguous(), rstd=call.args["rstd"].contiguous())
 
 
 for _op in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
-    NORMALIZATION.expansion(_op)(schemas.stock_decomposition(_op))
+    NORMALIZATION.expansion(_op)(schemas.torch_decomposition(_op))
 
 
 @NORMALIZATION.rewrite(aten.native_layer_norm)
@@ -71,7 +71,7 @@ def wide_layer_norm_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
 def _wide_batch_norm(op: Op) -> None:
     @NORMALIZATION.rewrite(op)
     def batch_norm(x: Tensor, *args: Any) -> Any:
-        result, *statistics = schemas.stock_decomposition(op)(widen(x), *args)
+        result, *statistics = schemas.torch_decomposition(op)(widen(x), *args)
         return result.to(x.dtype), *statistics
 
 
@@ -88,7 +88,7 @@ def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: A
     """Decompose as torch does, but stack the two sums so that one all-reduce serves both."""
     _, _, mean, rstd, training, _, wanted = rest
     if not (training and x.numel()):
-        return schemas.stock_decomposition(aten.native_batch_norm_backward.default)(grad, x, weight, *rest)
+        return schemas.torch_decomposition(aten.native_batch_norm_backward.default)(grad, x, weight, *rest)
     dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
     grad, centred, rstd = widen(grad), widen(x) - _per_channel(mean, x), widen(rstd)
     grad_bias, product = torch.stack([grad.sum(dims), (grad * centred).sum(dims)]).unbind()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from spmd_compiler.local.site import Site
-from spmd_compiler.rules.factors import Factor, Hint, Linear, Port, broadcast_roles
+from spmd_compiler.rules.factors import Factor, Linear, Port, ShardingOption, broadcast_roles
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -26,8 +26,8 @@ PRIMS = """
 
 
 @POINTWISE.rule(*(getattr(aten, name) for name in ATEN.split()), *(getattr(prims, name) for name in PRIMS.split()))
-def pointwise(operands: tuple[Port, ...], out: Port | tuple[Port, ...]) -> Iterator[Hint]:
-    results = [out] if isinstance(out, Port) else [port for port in out if port]
+def pointwise(operands: tuple[Port, ...], out: Port | tuple[Port, ...]) -> Iterator[ShardingOption]:
+    results = [out] if isinstance(out, Port) else [spec for spec in out if spec]
     for dim in range(results[0].ndim if results else 0):
         yield Factor(broadcast_roles(results[0], dim, [*results, *operands]))
 
@@ -36,29 +36,29 @@ REGISTRY.by_tag[torch.Tag.pointwise] = as_rule(pointwise)
 
 
 @local(aten.polar)
-def polar(site: Site) -> torch.Tensor:
+def polar(call: Site) -> torch.Tensor:
     """Decompose the op. For a shard of one row, torch predicts other strides than it makes, and Inductor raises."""
-    radius, angle = site.args.values()
+    radius, angle = call.args.values()
     return torch.view_as_complex(torch.stack([radius * angle.cos(), radius * angle.sin()], -1))
 
 
-def _keeps_sums_exact(port: Port, out: Port) -> bool:
+def _keeps_sums_exact(spec: Port, out: Port) -> bool:
     """Return whether partial sums can be converted to `out` one by one, with no broadcast and no rounding."""
-    if any(each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in (port, out)):
+    if any(each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in (spec, out)):
         return False
-    is_float = port.dtype.is_floating_point and torch.promote_types(port.dtype, out.dtype) == out.dtype
-    return port.shape == out.shape and (is_float or port.dtype == out.dtype != torch.bool)
+    is_float = spec.dtype.is_floating_point and torch.promote_types(spec.dtype, out.dtype) == out.dtype
+    return spec.shape == out.shape and (is_float or spec.dtype == out.dtype != torch.bool)
 
 
 @POINTWISE.rule(aten.add.Tensor, aten.sub.Tensor)
-def addition(operands: tuple[Port, ...], out: Port, alpha: complex) -> Iterator[Hint]:
+def addition(operands: tuple[Port, ...], out: Port, alpha: complex) -> Iterator[ShardingOption]:
     yield from pointwise(operands, out)
-    if len(operands) == 2 and abs(alpha) <= 1 and all(_keeps_sums_exact(port, out) for port in operands):
+    if len(operands) == 2 and abs(alpha) <= 1 and all(_keeps_sums_exact(spec, out) for spec in operands):
         yield Linear(operands)
 
 
 @POINTWISE.rule(aten.neg, aten.clone, aten.alias, aten.detach, aten._to_copy, prims.convert_element_type)
-def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[Hint]:
+def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[ShardingOption]:
     yield from pointwise(operands, out)
     if operands == (x,) and _keeps_sums_exact(operands[0], out):
         yield Linear(operands)
@@ -68,10 +68,14 @@ def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[H
 
 
 @POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar)
-def product(x: Port | None, operands: tuple[Port, ...], out: Port, is_at_most_one: bool = False) -> Iterator[Hint]:
+def product(
+    x: Port | None, operands: tuple[Port, ...], out: Port, is_at_most_one: bool = False
+) -> Iterator[ShardingOption]:
     return scaling(x, operands, out) if is_at_most_one else pointwise(operands, out)
 
 
 @POINTWISE.rule(aten.div.Tensor, aten.div.Scalar)
-def quotient(x: Port | None, operands: tuple[Port, ...], out: Port, is_at_least_one: bool = False) -> Iterator[Hint]:
+def quotient(
+    x: Port | None, operands: tuple[Port, ...], out: Port, is_at_least_one: bool = False
+) -> Iterator[ShardingOption]:
     return scaling(x, operands, out) if is_at_least_one else pointwise(operands, out)

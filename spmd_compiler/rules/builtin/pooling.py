@@ -14,8 +14,8 @@ from spmd_compiler.local.memory_order import is_channels_last
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.site import Site, Tile, identity_of, wide
 from spmd_compiler.local.storage_types import widen
-from spmd_compiler.rules.builtin.windows import sliding, zero_where_cut
-from spmd_compiler.rules.factors import Factor, Hint, Port, untouched
+from spmd_compiler.rules.builtin.windows import local_padding, sliding
+from spmd_compiler.rules.factors import Factor, Port, ShardingOption, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 
 aten = torch.ops.aten
@@ -40,12 +40,12 @@ def _pool_rule(count: int, is_max: bool) -> Any:
         stride: Ints,
         padding: Ints,
         dilation: Ints = (1,),
-    ) -> Iterator[Hint]:
+    ) -> Iterator[ShardingOption]:
         results = [out] if isinstance(out, Port) else list(out)
         ports, unpooled = [*operands, *results], [self, *(results if len(operands) > 1 else [])]
         fill = identity_of("max", self.dtype) if is_max else 0
         for dim, numbers in enumerate(_geometry(count, kernel_size, stride, padding, dilation), self.ndim - count):
-            yield Factor({port: sliding(dim, *numbers, fill=fill) if port in unpooled else dim for port in ports})  # type: ignore[misc]
+            yield Factor({spec: sliding(dim, *numbers, fill=fill) if spec in unpooled else dim for spec in ports})  # type: ignore[misc]
         yield from untouched(ports, self.ndim - count)
 
     return factors
@@ -54,7 +54,7 @@ def _pool_rule(count: int, is_max: bool) -> Any:
 def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: bool) -> torch.Tensor:
     """Convert flat indices into the pooled dimensions, between this rank's window and the global input."""
     dims = range(len(x.whole) - len(dilation), len(x.whole))
-    if not any(map(x.is_cut, dims)):
+    if not any(map(x.is_sharded, dims)):
         return indices
     old, new = (x.shape, x.whole) if to_global else (x.whole, x.shape)
     converted, indices, stride = torch.zeros_like(indices), wide(indices), 1
@@ -70,7 +70,7 @@ def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: 
 def _with_padding_folded(grad: torch.Tensor, x: Tile, dilation: Ints) -> torch.Tensor:
     """Move the gradient of padding rows, which local indices may name, to the rows that `_convert_indices` names."""
     for dim, step in enumerate(dilation, grad.ndim - len(dilation)):
-        start = x.start(dim) if x.is_cut(dim) else 0
+        start = x.start(dim) if x.is_sharded(dim) else 0
         for row in range(start, 0):
             if row % step - start < grad.shape[dim]:
                 grad = rows.add_at(grad, dim, row % step - start, grad.narrow(dim, row - start, 1))
@@ -84,28 +84,32 @@ def _scatter_channels_last(grad: torch.Tensor, indices: torch.Tensor, shape: tor
     return total.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).to(grad.dtype)
 
 
-def _counted(site: Site, pooled: Tile, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
+def _counted(call: Site, pooled: Tile, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
     """Count the rows of each window along `dim` that go into its divisor."""
-    size, margin = site.tiles["self"].whole[dim], padding * site.args["count_include_pad"]
+    size, margin = call.tiles["self"].whole[dim], padding * call.args["count_include_pad"]
     start = pooled.positions(dim) * stride - padding
     return pooled.along(dim, (start + kernel).clamp_max(size + margin) - start.clamp_min(-margin))
 
 
-def _divisors(site: Site, count: int) -> torch.Tensor:
-    geometry = _geometry(count, site.args["kernel_size"], site.args["stride"], site.args["padding"])
-    dims = enumerate(geometry, len(site.out.whole) - count)
-    return functools.reduce(torch.mul, (_counted(site, site.out, dim, *numbers[:3]) for dim, numbers in dims))
+def _divisors(call: Site, count: int) -> torch.Tensor:
+    geometry = _geometry(count, call.args["kernel_size"], call.args["stride"], call.args["padding"])
+    dims = enumerate(geometry, len(call.out.whole) - count)
+    return functools.reduce(torch.mul, (_counted(call, call.out, dim, *numbers[:3]) for dim, numbers in dims))
 
 
-def _divisor_fix(site: Site, pooled: Tile, count: int) -> torch.Tensor | None:
+def _divisor_fix(call: Site, pooled: Tile, count: int) -> torch.Tensor | None:
     """Return the factor that corrects a local average, or None. The local op counts a halo's padding as data."""
-    args, fix = site.args, None
+    args, fix = call.args, None
     geometry = _geometry(count, args["kernel_size"], args["stride"], args["padding"])
     for dim, (kernel, stride, padding, _) in enumerate(geometry, len(pooled.whole) - count):
-        size, margin = site.tiles["self"].whole[dim], padding * args["count_include_pad"]
-        window = site.tiles["self"].rows(dim)[0]
-        if pooled.is_cut(dim) and not args["divisor_override"] and (window[0] < -margin or window[-1] >= size + margin):
-            counted = _counted(site, pooled, dim, kernel, stride, padding)
+        size, margin = call.tiles["self"].whole[dim], padding * args["count_include_pad"]
+        window = call.tiles["self"].rows(dim)[0]
+        if (
+            pooled.is_sharded(dim)
+            and not args["divisor_override"]
+            and (window[0] < -margin or window[-1] >= size + margin)
+        ):
+            counted = _counted(call, pooled, dim, kernel, stride, padding)
             ratio = kernel / counted.to(torch.promote_types(pooled.dtype, torch.float32))
             fix = ratio if fix is None else fix * ratio
     return fix
@@ -117,42 +121,42 @@ def _register(count: int) -> None:
     POOLING.rule(max_pool, max_backward)(_pool_rule(count, is_max=True))
     POOLING.rule(average, average_backward)(_pool_rule(count, is_max=False))
 
-    def run(site: Site, **changes: Any) -> Any:
-        return site.run(padding=zero_where_cut(site.args["padding"], site.tiles["self"], count), **changes)
+    def run(call: Site, **changes: Any) -> Any:
+        return call.run(padding=local_padding(call.args["padding"], call.tiles["self"], count), **changes)
 
     @local(max_pool)
-    def max_pool_shard(site: Site) -> tuple[torch.Tensor, torch.Tensor]:
-        values, indices = run(site)
-        converted = _convert_indices(indices, site.x_tile, per_dim(site.args["dilation"], count), to_global=True)
+    def max_pool_shard(call: Site) -> tuple[torch.Tensor, torch.Tensor]:
+        values, indices = run(call)
+        converted = _convert_indices(indices, call.x_info, per_dim(call.args["dilation"], count), to_global=True)
         if converted is not indices:
-            _LOCAL_INDICES[converted] = site.x_tile, indices
+            _LOCAL_INDICES[converted] = call.x_info, indices
         return values, converted
 
     @local(max_backward)
-    def max_pool_backward_shard(site: Site) -> torch.Tensor:
-        dilation = per_dim(site.args["dilation"], count)
-        x, tile = site.args["self"], site.tiles["self"]
-        known, indices = _LOCAL_INDICES.get(site.args["indices"], (None, None))
-        if known != tile:
-            indices = _convert_indices(site.args["indices"], tile, dilation, to_global=False)
+    def max_pool_backward_shard(call: Site) -> torch.Tensor:
+        dilation = per_dim(call.args["dilation"], count)
+        x, info = call.args["self"], call.tiles["self"]
+        known, indices = _LOCAL_INDICES.get(call.args["indices"], (None, None))
+        if known != info:
+            indices = _convert_indices(call.args["indices"], info, dilation, to_global=False)
         is_cpu_channels_last = x.is_cpu and x.ndim == count + 2 and is_channels_last(x)
-        grad = _scatter_channels_last(site.x, indices, x.shape) if is_cpu_channels_last else run(site, indices=indices)
-        return _with_padding_folded(grad, tile, dilation) if known == tile else grad
+        grad = _scatter_channels_last(call.x, indices, x.shape) if is_cpu_channels_last else run(call, indices=indices)
+        return _with_padding_folded(grad, info, dilation) if known == info else grad
 
     @local(average)
-    def average_shard(site: Site) -> torch.Tensor:
-        fix = _divisor_fix(site, site.out, count)
-        if fix is not None and not site.out.dtype.is_floating_point:  # a rounded quotient cannot be corrected
-            return run(site, divisor_override=1).div(_divisors(site, count), rounding_mode="trunc")
-        return run(site) if fix is None else (run(site, self=widen(site.x)) * fix).to(site.out.dtype)
+    def average_shard(call: Site) -> torch.Tensor:
+        fix = _divisor_fix(call, call.out, count)
+        if fix is not None and not call.out.dtype.is_floating_point:  # a rounded quotient cannot be corrected
+            return run(call, divisor_override=1).div(_divisors(call, count), rounding_mode="trunc")
+        return run(call) if fix is None else (run(call, self=widen(call.x)) * fix).to(call.out.dtype)
 
     @local(average_backward)
-    def average_backward_shard(site: Site) -> torch.Tensor:
-        fix = _divisor_fix(site, site.x_tile, count)
-        return run(site) if fix is None else run(site, grad_output=(site.x * fix).to(site.x.dtype))
+    def average_backward_shard(call: Site) -> torch.Tensor:
+        fix = _divisor_fix(call, call.x_info, count)
+        return run(call) if fix is None else run(call, grad_output=(call.x * fix).to(call.x.dtype))
 
     @POOLING.rule(getattr(aten, f"max_unpool{count}d"))
-    def unpool(operands: tuple[Port, ...], out: Port) -> list[Hint]:
+    def unpool(operands: tuple[Port, ...], out: Port) -> list[ShardingOption]:
         return untouched([*operands, out], out.ndim - count)  # where a value goes is data, so no window is known
 
 

@@ -18,7 +18,7 @@ from spmd_compiler.local.shared_ops import uniform
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.storage_types import is_half
 from spmd_compiler.rules.builtin.creation import dtype_and_device
-from spmd_compiler.rules.factors import Diverges, Hint, Port, untouched
+from spmd_compiler.rules.factors import Diverges, Port, ShardingOption, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -27,7 +27,7 @@ Tensor = torch.Tensor
 LOW_BITS = (1 << 32) - 1
 
 
-def other_random_op() -> list[Hint]:
+def other_random_op() -> list[ShardingOption]:
     return [Diverges()]
 
 
@@ -35,7 +35,7 @@ REGISTRY.by_tag = {torch.Tag.nondeterministic_seeded: as_rule(other_random_op), 
 
 
 @RANDOMNESS.rule(uniform)
-def uniform_rule(out: Port) -> list[Hint]:
+def uniform_rule(out: Port) -> list[ShardingOption]:
     return untouched([out], out.ndim)
 
 
@@ -47,12 +47,12 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 @local(uniform)
-def hash_indices(site: Site) -> Tensor:
-    seed, start, size, dtype = site.args.values()
+def hash_indices(call: Site) -> Tensor:
+    seed, start, size, dtype = call.args.values()
     keys = seed.unbind()
     index = keys[0] + start
     for dim in range(len(size)):
-        index = index + site.out.along(dim, site.out.positions(dim) * math.prod(size[dim + 1 :]))
+        index = index + call.out.along(dim, call.out.positions(dim) * math.prod(size[dim + 1 :]))
     bits = _mix(_mix(index & LOW_BITS ^ keys[1]) + (index >> 32) + keys[0] & LOW_BITS)
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
     if digits > 32:
@@ -172,4 +172,4 @@ def _in_memory_order(op: Any) -> Callable[..., Any]:
     return run
 
 
-REGISTRY.eager_draws |= {op: _in_memory_order(op) for op in (aten.bernoulli.p, aten.native_dropout.default)}
+REGISTRY.eager_random_rewrites |= {op: _in_memory_order(op) for op in (aten.bernoulli.p, aten.native_dropout.default)}

@@ -14,7 +14,7 @@ from spmd_compiler.local import bands, nearest, own_ops
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.storage_types import widen
-from spmd_compiler.rules.factors import Factor, Hint, Port, RowWindow, untouched
+from spmd_compiler.rules.factors import Factor, Port, RowWindow, ShardingOption, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
@@ -64,7 +64,7 @@ def resample_rule(
     align_corners: bool,
     scale: float | None,
     around: Sequence[int],
-) -> Iterator[Hint]:
+) -> Iterator[ShardingOption]:
     band = _band(x.dtype, kind, size, count, adjoint, align_corners, scale, around)
     # Either fetch the rows that a rank's outputs read, or send what its inputs add. The cheaper one wins.
     yield Factor({x: RowWindow(dim, band.reach), out: dim})
@@ -73,11 +73,11 @@ def resample_rule(
 
 
 @local(resample)
-def resample_shard(site: Site) -> Tensor:
-    x, dim, *description = site.args.values()
-    if not x.numel() or 0 in site.out.shape:
-        return x.new_zeros(site.out.shape)
-    index, weight = _band(x.dtype, *description).table(site.out.rows(dim)[0], site.x_tile.rows(dim)[0])
+def resample_shard(call: Site) -> Tensor:
+    x, dim, *description = call.args.values()
+    if not x.numel() or 0 in call.out.shape:
+        return x.new_zeros(call.out.shape)
+    index, weight = _band(x.dtype, *description).table(call.out.rows(dim)[0], call.x_info.rows(dim)[0])
     order = dim_order(x)  # Inductor lays out the sum in the order of its dimensions
     x, dim = permuted(x, order), order.index(dim)
     taps = aten._unsafe_index(x, [None] * dim + [torch.tensor(index.tolist(), device=x.device)])
@@ -108,7 +108,7 @@ own_ops.implement(resample_bytes, _resample_bytes)
 
 
 @RESAMPLING.rule(resample_bytes)
-def resample_bytes_rule(x: Port, out: Port, dim: int) -> list[Hint]:
+def resample_bytes_rule(x: Port, out: Port, dim: int) -> list[ShardingOption]:
     return untouched([x, out], x.ndim, [dim])
 
 

@@ -29,6 +29,6 @@ def with_skipped_rows(window: RowWindow, stride: int, size: int) -> RowWindow:
     return RowWindow(window.dim, rows, window.fill)
 
 
-def zero_where_cut(values: int | Sequence[int], tile: Tile, count: int) -> list[int]:
+def local_padding(values: int | Sequence[int], info: Tile, count: int) -> list[int]:
     """Return the padding of the last `count` dimensions, with 0 for sharded ones, whose halo holds the padding."""
-    return [0 if tile.is_cut(dim) else value for dim, value in enumerate(per_dim(values, count), -count)]
+    return [0 if info.is_sharded(dim) else value for dim, value in enumerate(per_dim(values, count), -count)]
