@@ -29,7 +29,7 @@ CASES = {
         ["v0", "v1", "v2"],
         shard=(-2,),
     ),
-    "draws that Inductor rewrites": Case(
+    "random ops that Inductor rewrites": Case(
         {"x0": "noise(5, 37)"},
         [
             "v0 = torch.bernoulli(x0.sigmoid()) + torch.bernoulli(x0.mT.sigmoid()).mT",

@@ -20,7 +20,7 @@ def test_second_derivative_of_a_complex_product():
     verify(case)
 
 
-def test_bias_gradient_beside_split_channels():
+def test_bias_gradient_beside_sharded_channels():
     case = Case(
         {
             "x0": "noise(227, 115, dtype=torch.float32)",
@@ -54,7 +54,7 @@ def test_second_derivative_of_a_circular_pad_op_by_op():
     verify(case)
 
 
-def test_half_norm_whose_backward_is_whole():
+def test_half_norm_whose_backward_is_replicated():
     case = Case(
         {
             "x0": "noise(3, 1, 111, 10, dtype=torch.float64).requires_grad_()",
@@ -108,7 +108,7 @@ def test_second_derivative_of_attention(mode, options):
     verify(Case(tensors, [line], ["v0"], shard=(-2,), mode=mode, order=2))
 
 
-def test_whole_batch_norm_whose_input_needs_no_gradient():
+def test_replicated_batch_norm_whose_input_needs_no_gradient():
     tensors = {"x0": "noise(2, 17, 13)", "w1": "noise(2)", "w2": "noise(2).requires_grad_()"}
     lines = ["v0 = x0.sum(-2)", "v1 = F.batch_norm(v0[None], None, None, self.w1, self.w2, True)"]
     verify(Case(tensors, lines, ["v1"], shard=(-2,), mode="ops"))

@@ -8,7 +8,7 @@ from generator.verdicts import simulate_case
 
 from spmd_compiler.ir.fallbacks import find_fallbacks
 
-DRAWS = [
+RANDOM_OPS = [
     "torch.rand_like(x0)",
     "torch.randn_like(x0)",
     "torch.empty_like(x0).uniform_(2, 3)",
@@ -20,12 +20,12 @@ DRAWS = [
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "complex32", "complex64", "complex128"])
 def test_type_mean_and_spread_of_each_part(dtype):
-    lines = [f"v{number} = {draw}" for number, draw in enumerate(DRAWS)]
+    lines = [f"v{number} = {op}" for number, op in enumerate(RANDOM_OPS)]
     names = [line[:2] for line in lines]
     case = Case({"x0": f"noise(200, 201, dtype=torch.{dtype})"}, lines, names, own_draws=True)
     (got, programs), expected = simulate_case(case), run_step(case)
     assert programs and not any(map(find_fallbacks, programs))
-    for name, draw in zip(names, DRAWS):
-        assert got[name].dtype == expected[name].dtype, draw
+    for name, op in zip(names, RANDOM_OPS):
+        assert got[name].dtype == expected[name].dtype, op
         ours, eager = (torch.std_mean(torch.view_as_real(x[name].cdouble()), (0, 1)) for x in (got, expected))
-        torch.testing.assert_close(ours, eager, rtol=0, atol=0.03, msg=draw)  # 4 standard errors
+        torch.testing.assert_close(ours, eager, rtol=0, atol=0.03, msg=op)  # 4 standard errors

@@ -70,7 +70,7 @@ def test_a_second_derivative_notices_that_the_input_was_written():
         simulate_case(Case(IMAGE, lines, outputs=["v1"], mode="compile", order=2, leaves=False))
 
 
-def test_a_weights_message_that_carries_strips_stays_in_place():
+def test_a_weights_collective_that_is_coalesced_with_a_halo_stays_in_place():
     case = Case(
         {
             "x0": "noise(1, 21, 8, dtype=torch.float16)",

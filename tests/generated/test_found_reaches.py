@@ -1,4 +1,4 @@
-"""Faults that drawn programs have found in halos of indices and masks, and with sharded weights."""
+"""Drawn programs that once failed, shrunk: halos for indices and masks, and sharded weights."""
 
 import pytest
 from generator import Case, verify
@@ -9,7 +9,7 @@ from generator import Case, verify
     ["torch.eye(6, dtype=torch.bool)", "torch.arange(6)[:, None] - torch.arange(6) == 3"],
     ids=["each rank sees only its own keys", "a rank sees no key"],
 )
-def test_a_halo_of_keys_with_no_rim(mask):
+def test_a_halo_of_keys_with_no_boundary_region(mask):
     lines = [f"v0 = F.scaled_dot_product_attention(x0.sin(), x0 * 2, x0.cos(), {mask})"]
     verify(Case({"x0": "noise(1, 1, 6, 4).requires_grad_()"}, lines, ["v0"], mesh=(3,), shard=(-2,)))
 

@@ -100,7 +100,7 @@ def test_dilated_window_of_minus_infinity_reports_its_first_true_row():
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest", "nearest-exact"])
 @pytest.mark.parametrize("scale", [(2, 1.01), (2.05, 1.3)])
-def test_whole_tensor_is_resized_op_by_op(mode, scale):
+def test_replicated_tensor_is_resized_op_by_op(mode, scale):
     tensors = {"x0": "noise(2, 9, 10, 24, dtype=torch.float32).requires_grad_()"}
     lines = ["v0 = x0.sum(1, keepdim=True)", f"v1 = F.interpolate(v0, scale_factor={scale}, mode={mode!r})"]
     verify(Case(tensors, lines, ["v1"], shard=(1,), mode="ops"))

@@ -145,7 +145,7 @@ def test_baddbmm_of_float8():
     verify(case)
 
 
-def test_complex_draw_after_another():
+def test_complex_random_op_after_another():
     case = Case(
         {
             "x0": "noise(1, 3, 3, 9, dtype=torch.complex128, mean=1000).permute([0, 1, 3, 2]).requires_grad_()",

@@ -1,4 +1,4 @@
-"""A fixed slice of the drawn programs, and the generator's own parts. `scripts/soak` draws fresh ones."""
+"""A fixed few of the drawn programs, and the generator's own parts. `scripts/soak` draws fresh ones."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Draws whole programs from a seed, and compares what ranks make of them with one eager process.
+"""Draws random programs from a seed, runs them sharded, and compares the results with one eager process.
 
 `scripts/soak` is its command. A `Case` is Python source, so a failure can be pasted into a test.
 """

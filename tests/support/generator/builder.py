@@ -1,4 +1,4 @@
-"""What a step of a program is drawn with: the values so far, random choices, and new tensors."""
+"""Gives a step what it needs to draw a line of a program: the values so far, random choices, and new tensors."""
 
 import math
 import random
@@ -6,6 +6,7 @@ import random
 import torch
 
 from generator.case import NAMES
+from spmd_compiler.testing.distances import is_inexact
 
 STEPS = []
 
@@ -13,7 +14,7 @@ STEPS = []
 def step(weight=1.0):
     """Register a function that takes a `Builder` and a `Value`, and returns an expression or a `Statement`.
 
-    It need not be valid: what eager mode refuses is drawn again.
+    The line need not be valid: one that eager mode refuses is drawn again. `weight` sets how often the step is chosen.
     """
 
     def register(function):
@@ -24,11 +25,11 @@ def step(weight=1.0):
 
 
 class Statement(str):
-    """A line that writes a tensor, and names nothing new."""
+    """A line that writes to a tensor, and assigns no new variable."""
 
 
 class Value(str):
-    """An expression, with its tensor in one eager process."""
+    """The source text of an expression, with the tensor that it gives in eager mode."""
 
     def __new__(cls, text, tensor):
         value = super().__new__(cls, text)
@@ -36,25 +37,25 @@ class Value(str):
         return value
 
     def then(self, suffix):
+        """Append `suffix`, such as `.real`, to the expression, and evaluate it."""
         return Value(f"{self}{suffix}", eval(f"x{suffix}", NAMES | {"x": self.tensor}))
 
     def with_dims(self, count):
-        """Dimensions are added or merged at the front, since the split is mostly at the back."""
+        """Reshape to `count` dimensions. They are added or merged at the front, as the back is mostly sharded."""
         if self.ndim < count:
             return self.then(f"[{', '.join(['None'] * (count - self.ndim))}]")
         return self.then(f".flatten(0, {self.ndim - count})") if self.ndim > count else self
 
     def floating(self):
+        """Convert to a real floating-point type that most ops accept."""
         if self.dtype.is_complex:
             return self.then(".real")
         return self if self.dtype.is_floating_point and self.dtype.itemsize > 1 else self.then(".double()")
 
 
-def is_inexact(dtype):
-    return dtype.is_floating_point or dtype.is_complex
-
-
 class Builder(random.Random):
+    """Makes the random choices for one program, and collects its arguments and weights in `tensors`."""
+
     def start(self, shard, mode):
         self.shard, self.mode, self.tensors, self.values = shard, mode, {}, []
 
@@ -65,23 +66,28 @@ class Builder(random.Random):
         return self.choice(options)
 
     def word(self, words):
+        """Pick one of the words in a string."""
         return self.choice(words.split())
 
     def flag(self):
         return self.chance(0.5)
 
     def several(self, count, low, high):
+        """Pick `count` integers from `low` to `high`."""
         return tuple(self.randint(low, high) for _ in range(count))
 
     def value(self):
-        """Mostly a recent one, for depth. Only the first is sure to have the drawn type and magnitude."""
+        """Pick an operand: the main input, or mostly a recent value, which makes the program deep.
+
+        The main input is picked often, since only it is sure to have the drawn dtype and magnitude.
+        """
         if self.chance(0.45):
             return self.values[0]
         values = [x for x in self.values if x.tensor.numel() > 1 or x is self.values[0] or self.chance(0.3)]
         return values[-1 - min(int(self.expovariate(0.6)), len(values) - 1)]
 
     def dim(self, x):
-        """Counted from the back, and often one that the main input is split along."""
+        """Pick a negative dimension of `x`, often one that the main input is sharded along."""
         split = [dim for dim in self.shard if dim >= -x.ndim]
         return self.choice(split) if split and self.chance(0.55) else -self.randint(1, max(x.ndim, 1))
 
@@ -89,14 +95,16 @@ class Builder(random.Random):
         return tuple({self.dim(x) for _ in range(self.randint(1, 3))})
 
     def span(self, size):
+        """Write a random slice of a dimension of `size`."""
         start = self.one("", self.randrange(size), self.randint(0, 2))
         return f"{start}:{self.one('', '', -1, -2, self.randint(1, size))}:{self.one('', '', '', 2, 3)}"
 
     def at(self, dim, index):
+        """Write the subscript that applies `index` to the negative dimension `dim`."""
         return f"[..., {index}{', :' * (-dim - 1)}]"
 
     def constant(self, expression):
-        """A buffer, or a parameter if it requires grad."""
+        """Add a buffer to the module, or a parameter if it requires grad, and return the text that reads it."""
         self.tensors[name := f"w{len(self.tensors)}"] = expression
         return f"self.{name}"
 
@@ -110,13 +118,21 @@ class Builder(random.Random):
         return self.constant(f"torch.randint({size}, {tuple(shape)})")
 
     def noise(self, shape, dtype, scale=None, mean=0, holes=None, slope=None):
+        """Write a call of `case.noise`."""
         scale = scale or (1 if is_inexact(dtype) else 9)
-        options = [f"dtype={dtype}", *[f"scale={scale:g}"] * (scale != 1), *[f"mean={mean:g}"] * bool(mean)]
-        options += [f"holes={holes}"] * bool(holes) + [f"slope={slope}"] * bool(slope)
-        return f"noise({', '.join([*map(str, shape), *options])})"
+        arguments = [*map(str, shape), f"dtype={dtype}"]
+        if scale != 1:
+            arguments.append(f"scale={scale:g}")
+        if mean:
+            arguments.append(f"mean={mean:g}")
+        if holes:
+            arguments.append(f"holes={holes}")
+        if slope:
+            arguments.append(f"slope={slope}")
+        return f"noise({', '.join(arguments)})"
 
     def partner(self, x, broadcasts=True):
-        """A second operand: an earlier value, a rearrangement of `x`, or a new tensor."""
+        """Pick a second operand for `x`: an earlier value, a rearrangement of `x`, or a new tensor."""
         fitting = [each for each in self.values if each.shape == x.shape and each is not x]
         if fitting and self.chance(0.6):
             return self.choice(fitting)
@@ -131,7 +147,7 @@ class Builder(random.Random):
         return name
 
     def laid_out(self, shape, dtype, *magnitude):
-        """An argument, in any order in memory, with gaps, or broadcast."""
+        """Write the expression for an argument, which may be permuted in memory, have gaps, or be expanded."""
         shape, suffix = list(shape), ""
         kind, dim = self.word("plain plain plain last permuted gaps broadcast"), self.randrange(max(len(shape), 1))
         if kind == "last" and len(shape) in (4, 5):

@@ -1,4 +1,4 @@
-"""A program with its inputs and the way to split it, and one training step of it."""
+"""Defines a test case (a program, its inputs and how to shard it), and runs one training step of it."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,8 @@ from spmd_compiler.passes import shard_weights
 
 NAME = re.compile(r"\b[xwv]\d+\b")
 SHARING = "shared memory"  # the result that says which of the others have one storage
-# Beside the presets: one on which every round is worth saving, and one on which every halo is worth hiding.
+# Machines beside the presets. On "distant", collectives are always worth coalescing. On "throttled", a halo exchange
+# is always worth overlapping with compute.
 MACHINES = {
     "distant": {"preset": "cpu", "latency": 1e3},
     "throttled": {"preset": "cpu", "latency": 0, "link_bandwidth": 1, "flops": 1},
@@ -27,9 +28,9 @@ RETURN = "# the call returns, and the script goes on"
 
 
 def noise(*shape, dtype=torch.float64, scale=1.0, mean=0.0, holes=None, slope=None):
-    """Integers are uniform within `scale` of zero, as far as their type goes.
+    """Make a random tensor. Floats are normal, and integers uniform within `scale` of zero, as far as the dtype goes.
 
-    `holes` replaces a few numbers. Along the dimension `slope`, the mean falls from `mean` to `-mean`.
+    The value `holes` replaces a few elements. Along the dimension `slope`, the mean falls from `mean` to `-mean`.
     """
     if slope is not None:
         fall = torch.linspace(1, -1, shape[slope], dtype=torch.double).view(-1, *[1] * (-slope - 1))
@@ -60,19 +61,25 @@ NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """A program as Python source, with the options to run it under.
+
+    The `lines` are the body of a module's `forward`, and assign v0, v1 and so on. Those after a `RETURN` line run
+    outside the compiled call. `outputs` names the variables to compare.
+    """
+
     tensors: dict  # an expression for each name: x0, x1... are arguments, and w0, w1... parameters or buffers
     lines: list
     outputs: list
     mesh: tuple = (2,)
     shard: tuple | None = (-1,)
-    mode: str = "graph"  # one graph; "compile", which allows breaks; or "ops", which runs op by op
-    dtensors: bool = False
+    mode: str = "graph"  # "graph" is one graph, "compile" allows graph breaks, and "ops" runs op by op
+    dtensors: bool = False  # whether the arguments and outputs are DTensors
     kernels: bool = True
     machine: str = "cpu"
-    budget: float | None = None  # as a multiple of the least that the program can do with
+    budget: float | None = None  # the memory budget, as a multiple of the least that the program needs
     autocast: str | None = None
     own_draws: bool = False  # random numbers are ours, so the oracle is our program on one rank
-    calls: int = 1  # each finds the arguments and buffers that the last has left
+    calls: int = 1  # each call sees the arguments and buffers as the one before has left them
     order: int = 1  # of the derivative; 0 runs under no_grad
     leaves: bool = True  # if not, arguments that require grad are computed, and may be written
     sharded_weights: bool = False  # as after `shard_weights`, which here finds any size worth dividing
@@ -82,6 +89,7 @@ class Case:
 
     @property
     def source(self):
+        """Write `forward`, and a function `go_on` for the lines after `RETURN`, if there is one."""
         arguments = "".join(f", {name}" for name in self.tensors if name[0] == "x")
         at = self.lines.index(RETURN) if RETURN in self.lines else len(self.lines)
         made = [name for line in self.lines[:at] if re.fullmatch(r"v\d+", name := line.partition(" = ")[0])]
@@ -99,6 +107,7 @@ class Case:
         return source
 
     def as_test(self, name):
+        """Write a test function that verifies this case, to paste into `tests/generated/`."""
         fields = [(each.name, getattr(self, each.name), each.default) for each in dataclasses.fields(self)]
         options = "".join(f"        {name}={value!r},\n" for name, value, default in fields[2:] if value != default)
         tensors = "".join(f"            {name!r}: {text!r},\n" for name, text in self.tensors.items())
@@ -107,7 +116,7 @@ class Case:
         return f"def test_{name}():\n    case = Case(\n{case}    )\n    verify(case)\n"
 
     def build(self, device="cpu"):
-        """A new module, and its tensors by name."""
+        """Create the module, and return it with its arguments and weights by name."""
         file = f"<program {zlib.crc32(self.source.encode()):x}>"
         linecache.cache[file] = len(self.source), None, self.source.splitlines(True), file
         names = {**NAMES, "__name__": "program"}
@@ -126,7 +135,7 @@ class Case:
 
 
 def _moved(x, device):
-    """With its strides and offset."""
+    """Move `x` to `device`, keeping its strides and storage offset."""
     moved = torch.empty(0, dtype=x.dtype, device=device)
     moved.set_(x.untyped_storage().to(device=torch.device(device)), x.storage_offset(), x.shape, x.stride())
     return moved.requires_grad_(x.requires_grad)
@@ -155,7 +164,11 @@ def example_arguments(case, device="cpu", place=lambda x: x):
 
 
 def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, whole=lambda x: x, within=None):
-    """A forward and a backward, with every result by name. `place` and `whole` convert arguments and results."""
+    """Run a forward and a backward, and return the outputs, arguments, weights and gradients by name.
+
+    By default this is eager mode. `wrap` compiles the module, `place` shards an argument, and `whole` gathers a result.
+    The step runs inside the context manager `within`.
+    """
     module, tensors = case.build(device)
     with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
         with torch.set_grad_enabled(case.order > 0):  # `shard_weights` makes a call
@@ -181,13 +194,20 @@ def _step(case, model, tensors, device, place, whole):
         results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
     storages = [x.untyped_storage() for x in results.values()]
     results[SHARING] = torch.tensor([[one is other and one.size() > 0 for one in storages] for other in storages])
-    if ends := [results[name] for name in case.outputs if results[name].requires_grad and case.order]:
-        torch.manual_seed(1)
-        tangents = [noise(*end.shape, dtype=end.dtype).to(end.device) for end in ends]
-        sources = list(leaves.values())
-        gradients = torch.autograd.grad(ends, sources, tangents, create_graph=case.order > 1, allow_unused=True)
-        if slopes := [x for x in gradients if x is not None and x.requires_grad]:
-            gradients = torch.autograd.grad(sum(x.abs().square().sum() for x in slopes), sources, allow_unused=True)
+    ends = [results[name] for name in case.outputs if results[name].requires_grad]
+    if ends and case.order:
+        gradients = _differentiate(ends, list(leaves.values()), case.order)
         for (name, leaf), gradient in zip(leaves.items(), gradients):
             results[f"{name}.grad"] = whole(torch.zeros_like(leaf) if gradient is None else gradient)
     return {name: x.detach().resolve_conj().resolve_neg().cpu() for name, x in results.items()}
+
+
+def _differentiate(ends, leaves, order):
+    """Return the leaves' gradients for random output gradients. For order 2, return those of their squared norm."""
+    torch.manual_seed(1)
+    tangents = [noise(*end.shape, dtype=end.dtype).to(end.device) for end in ends]
+    gradients = torch.autograd.grad(ends, leaves, tangents, create_graph=order > 1, allow_unused=True)
+    differentiable = [x for x in gradients if x is not None and x.requires_grad]
+    if not differentiable:
+        return gradients
+    return torch.autograd.grad(sum(x.abs().square().sum() for x in differentiable), leaves, allow_unused=True)

@@ -1,4 +1,4 @@
-"""From a seed to a program. Each line is tried in one eager process before it is kept."""
+"""Draws a program from a seed. Each line is tried in eager mode before it is kept."""
 
 import contextlib
 import math
@@ -8,23 +8,27 @@ import warnings
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from generator.builder import DTYPES, FLOATS, Builder, Statement, Value, is_inexact
+from generator.builder import DTYPES, FLOATS, Builder, Statement, Value
 from generator.case import BREAK, NAME, RETURN, Case, run_step
 from generator.noisy_ops import magnitudes, with_memory
 from generator.steps import STEPS, pointwise
+from spmd_compiler.testing.distances import is_inexact
 
 MESHES = [(2,)] * 10 + [(3,)] * 9 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), (3, 2), (2, 3), (1, 3), (2, 2, 2)]
 MAX_ELEMENTS = 200_000
-KERNEL_ELEMENTS = 1 << 14  # from which on the CPU kernels run
+KERNEL_ELEMENTS = 1 << 14  # the least size at which our CPU kernels run
 ATTEMPTS = 12  # for each line
 
 
 def draw(seed, max_ranks=8, device="cpu"):
+    """Draw a case of 3 to 14 lines. The same seed always gives the same case."""
     builder = Builder(seed)
     case = _empty_case(builder, max_ranks)
     # A program that draws from a few kinds of step meets their combinations more often.
     kinds = builder.sample(STEPS, builder.one(len(STEPS), len(STEPS), 12, 6))
-    functions, weights = zip(*kinds, *[(pointwise.random, len(kinds) / 2)] * case.own_draws)
+    if case.own_draws:
+        kinds.append((pointwise.random, len(kinds) / 2))
+    functions, weights = zip(*kinds)
     case = _tried(builder, case, device) or case
     # A write to the input is valid after few programs, so it is drawn first, and the other lines have to allow it.
     if builder.values and builder.chance(0.2) and 0 not in builder.values[0].tensor.stride():
@@ -43,10 +47,17 @@ def draw(seed, max_ranks=8, device="cpu"):
             case = _tried(builder, case.but(tensors=tensors, lines=lines), device) or case
     if not any(name[0] == "v" for name in case.outputs):
         return draw(f"{seed}'", max_ranks, device)
+    return _finish(builder, case)
+
+
+def _finish(builder, case):
+    """Add graph breaks and a `RETURN` line, and drop most of the outputs that later lines read."""
     read = {name for line in case.lines for name in NAME.findall(line.partition("=")[2])}
-    lines = [
-        each for line in case.lines for each in (line, *[BREAK] * (case.mode == "compile" and builder.chance(0.2)))
-    ]
+    lines = []
+    for line in case.lines:
+        lines.append(line)
+        if case.mode == "compile" and builder.chance(0.2):
+            lines.append(BREAK)
     outputs = [name for name in case.outputs if name not in read or builder.chance(0.25)]
     if case.mode != "graph" and builder.chance(0.5):
         first = next(at for at, line in enumerate(lines) if line.startswith("v") and NAME.fullmatch(line.split()[0]))
@@ -55,6 +66,7 @@ def draw(seed, max_ranks=8, device="cpu"):
 
 
 def _empty_case(builder, max_ranks):
+    """Draw the main input, the mesh and the options of a case that has no lines yet."""
     mesh = builder.choice([mesh for mesh in MESHES if math.prod(mesh) <= max_ranks])
     is_large = builder.chance(0.12)
     ndim = max(builder.one(1, 2, 2, 3, 3, 4, 4, 4, 4, 4, 5), len(mesh), 2 * is_large)
@@ -71,7 +83,7 @@ def _empty_case(builder, max_ranks):
         shape[dim] += builder.randint(1, shape[dim]) * (shape[dim] < 300)
     dtype = torch.float32 if is_large else builder.choices(list(DTYPES), list(DTYPES.values()))[0]
     mode = builder.word("graph graph graph compile compile ops")
-    if mode == "ops" and builder.chance(0.15):  # an op whose operands are all whole takes a path of its own
+    if mode == "ops" and builder.chance(0.15):  # an op whose operands are all replicated takes a path of its own
         mesh = (1,) * len(mesh)
     builder.start(shard, mode)
     magnitude, order = (1, 0) if is_large else _magnitude(builder, dtype, shard[0]), builder.one(*[1] * 6, 0, 0, 0, 2)
@@ -99,7 +111,7 @@ def _empty_case(builder, max_ranks):
 
 
 def _magnitude(builder, dtype, split):
-    """The last arguments of `noise`. Plain values are the rarer, since the other tests have enough of them."""
+    """Pick the scale and mean for `noise`. Most are extreme, since the other tests have enough ordinary values."""
     if not is_inexact(dtype):
         return builder.one(3, 99, 99, 2**62), 0
     if dtype.itemsize == 1 or builder.chance(0.3):
@@ -113,13 +125,16 @@ def _magnitude(builder, dtype, split):
 
 
 def _is_far_from_overflow(x):
-    """One of 8 ranks may have 8 times the variance of the whole. Terms of narrow types have float32's range."""
+    """Say whether the partial results of `x` are safe from overflow.
+
+    One of 8 ranks may have 8 times the global variance. Partial results of narrow dtypes have float32's range.
+    """
     widest = torch.float64 if x.dtype in (torch.float64, torch.complex128) else torch.float32
     return bool((magnitudes(x) < torch.finfo(widest).max / 8).all())
 
 
 class RefusingOverflowInNorms(TorchDispatchMode):
-    """Eager mode's sum of squares can overflow where the variance does not. It then scales by 0, which is no oracle."""
+    """Raises if a norm's sum of squares overflows. Eager mode then scales by 0, which is nothing to compare with."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = with_memory(op)(*args, **kwargs or {})
@@ -129,7 +144,7 @@ class RefusingOverflowInNorms(TorchDispatchMode):
 
 
 def _tried(builder, case, device):
-    """The case with all its values as outputs, if eager mode runs it and gets no overflow."""
+    """Run the case in eager mode, and return it with every value as an output. Return None if it fails or overflows."""
     if case.autocast and any("prims." in line for line in case.lines):
         return None  # autocast reaches the ops inside a primitive only in eager mode, which then breaks its own type
     made = [line.partition(" = ")[0] for line in case.lines if NAME.fullmatch(line.partition(" = ")[0])]

@@ -15,10 +15,10 @@ from spmd_compiler.testing.distances import is_inexact, peak
 from spmd_compiler.testing.input_copies import widened
 
 NOISE_UNITS = 2  # in the last place
-CANCELLED_UNITS = 100  # a result within so many of its operand's is taken to have cancelled
+CANCELLED_UNITS = 100  # a result below so many of its operand's units in the last place may have cancelled
 ACCUMULATE = (torch.ops.aten.sum, torch.ops.aten.mean, torch.ops.aten.cumsum)
 
-# Ops that only move or select values.
+# Ops that only move or select values get no noise.
 EXACT = re.compile(
     r"(clone|copy|_to_copy|cat|stack|flip|roll|repeat|_unsafe_view|index|_unsafe_index|index_select|gather|scatter"
     r"|embedding|where|masked_fill|relu|abs|neg|clamp\w*|a?max|a?min|m..imum|sort|topk|kthvalue|\w*median|mode|cumm.."

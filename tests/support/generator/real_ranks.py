@@ -29,7 +29,7 @@ EXCUSED = "It fails as plain torch.compile does, or raises for a write to an ear
 
 
 def compiled_case(seed, max_ranks=4):
-    """Our own random numbers have no eager oracle, and op by op nothing is compiled."""
+    """Draw a case that can be compiled. It takes eager mode's random numbers, since ours have no eager oracle."""
     case = draw(seed, max_ranks)
     lines = "\n".join(case.lines)
     picks_among_nans = "holes=nan" in case.tensors["x0"] and "max_pool" in lines  # a known departure
@@ -39,7 +39,7 @@ def compiled_case(seed, max_ranks=4):
 
 
 def verify_here(case, device="cpu"):
-    """Every rank calls this. The world must have as many as the case's mesh."""
+    """Verify a case on this rank, and return None or an excuse. Every rank of the case's mesh must call this."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -52,7 +52,7 @@ def verify_here(case, device="cpu"):
 
 
 def _report(case, device, seconds):
-    """None, an excuse, or the failure as a test, which all ranks shrink together for up to `seconds`."""
+    """Return None, an excuse, or the failure as a test, which all ranks shrink together for up to `seconds`."""
     deadline = time.monotonic() + seconds
 
     def attempt(case):
@@ -125,7 +125,7 @@ def _whole(x):
 
 
 def _worst(ranks, scenario):
-    """A rank's death comes first, since the errors of the others follow from it."""
+    """Return the ranks' report of a scenario. A rank's death comes first, as the others' errors follow from it."""
     for number, rank in enumerate(ranks):
         if scenario not in rank.outcomes:
             return f"Rank {number} died or hung, with the code {rank.exit_code}:\n{rank.log[-2000:]}"
@@ -134,7 +134,10 @@ def _worst(ranks, scenario):
 
 
 def failures_on_ranks(cases, device="cpu", shrinking=0):
-    """For each of `cases`, by name, what `_report` says. Those with as many ranks share a launch."""
+    """Run the named cases on real ranks. Return for each None if it passed, or else its failure or excuse as text.
+
+    Cases with the same number of ranks share a launch.
+    """
     found, pending = {}, dict(cases)
     while pending:
         count = math.prod(next(iter(pending.values())).mesh)

@@ -1,4 +1,4 @@
-"""Makes a failing case smaller. A try takes a second, so it works on whole lines, not on the draws behind them."""
+"""Makes a failing case smaller. A try takes a second, so it removes lines, not single random choices."""
 
 import dataclasses
 import math
@@ -9,29 +9,31 @@ from generator.case import NAME, Case, run_step
 
 
 def kind_of(error):
-    """What stays the same while a case shrinks."""
+    """Describe an error without its names and numbers, which change while a case shrinks."""
     error = getattr(error, "inner_exception", error)
     text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return re.sub(r"\b[xwv]\d+(\.grad)?|[-+\d.e]*\d|\binf\b|\[.*", "", text)[:90]
 
 
 def as_comment(error):
-    places = "".join(traceback.format_tb(error.__traceback__)[-3:]) * (" differs by " not in str(error))
+    """Format an error as a Python comment. A wrong value needs no traceback."""
+    places = "" if " differs by " in str(error) else "".join(traceback.format_tb(error.__traceback__)[-3:])
     return "".join(f"# {line}\n" for line in f"{places}{type(error).__name__}: {str(error)[:400]}".splitlines())
 
 
 def shrink(case, still_fails):
-    """`still_fails` takes a case that one eager process can run."""
+    """Return the smallest case found for which `still_fails` holds. It is asked only of cases that eager mode runs."""
     is_smaller = True
     while is_smaller:
         is_smaller = False
         for simplify in (_one_output, _fewer_lines, _plainer_options, _plainer_tensors):
-            while smaller := next((each for each in _valid(simplify(case), case) if still_fails(each)), None):
+            while smaller := next(filter(still_fails, _valid(simplify(case), case)), None):
                 case, is_smaller = smaller, simplify is not _one_output
     return case
 
 
 def _valid(candidates, case):
+    """Yield the candidates that differ from `case` and run in eager mode, without their unused tensors."""
     for each in candidates:
         used = {name for line in (*each.lines, *each.outputs) for name in NAME.findall(line)} | {"x0"}
         each = each.but(tensors={name: text for name, text in each.tensors.items() if name in used})
@@ -60,7 +62,7 @@ def _one_output(case):
 
 
 def _fewer_lines(case):
-    """Whoever read the result of a line reads its first operand instead."""
+    """Yield the case without one of its lines. The lines that read its result may read its first operand instead."""
     for at, line in reversed(list(enumerate(case.lines))):
         rest, (made, _, expression) = [*case.lines[:at], *case.lines[at + 1 :]], line.partition(" = ")
         if len(case.outputs) > 1 or made not in case.outputs:

@@ -33,10 +33,12 @@ EXCUSED_BY_CHANCE = 2  # allowed on top of the share, so that a short run does n
 
 @dataclasses.dataclass
 class Outcome:
+    """What became of one program: it passed, failed or was excused."""
+
     seed: int
     lines: int = 0
     verdict: object = None
-    failure: str | None = None  # the kind of it
+    failure: str | None = None  # as `kind_of` describes it
     report: str = ""
 
     @property
@@ -45,6 +47,7 @@ class Outcome:
 
 
 def _error_of(case):
+    """Verify a case, and return the error or None, and the result of `verify` or None."""
     faulthandler.dump_traceback_later(HANG, exit=True)
     try:
         return None, verify(case, allow_excuses=True, allow_known_gathers=True)
@@ -55,7 +58,7 @@ def _error_of(case):
 
 
 def examine(seed, seconds):
-    """`seconds` are for shrinking."""
+    """Draw and verify one program. If it fails, shrink it for up to `seconds`."""
     case = draw(seed)
     error, verdict = _error_of(case)
     if error is None:
@@ -83,7 +86,7 @@ def _prepare():
 
 
 def _work(seeds, deadline, args, outcomes):
-    """Programs run in another process, which a crash or a hang may end."""
+    """Examine programs until the deadline. They run in another process, so that a crash or a hang ends only that."""
     while time.monotonic() < deadline:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare) as worker:
             for _ in range(500):  # torch's caches only grow
@@ -114,11 +117,12 @@ def summary(outcomes, seconds):
         lines += [
             f"The median program has {statistics.median(each.lines for each in passed):g} lines, which become "
             f"{statistics.median(each.verdict.ops for each in passed):g} ops with their backward.",
-            f"In {weak}, a result differed, but rounding alone moves it as much as its size.",
+            f"In {weak}, a result differed, but rounding could explain any value there.",
             *(f"{count} x a known gather: {name}" for name, count in known_gathers.most_common()),
             f"{len(needed) - len(missed)} of {len(needed)} rules and exchanges ran sharded.",
-            *[textwrap.shorten(f"Missed: {'; '.join(sorted(missed))}", 1500)] * bool(missed),
         ]
+        if missed:
+            lines.append(textwrap.shorten(f"Missed: {'; '.join(sorted(missed))}", 1500))
     return "\n".join(lines)
 
 
@@ -138,6 +142,7 @@ def has_passed(outcomes):
 
 
 def _on_ranks(seeds, args):
+    """Run the programs through Inductor on real ranks, print what failed, and return whether the run passed."""
     cases, start = {seed: real_ranks.compiled_case(seed) for seed in seeds}, time.monotonic()
     found = real_ranks.failures_on_ranks(cases, args.device, args.shrink)
     excused = [seed for seed, report in found.items() if report and report.startswith(real_ranks.EXCUSED)]

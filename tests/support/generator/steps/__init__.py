@@ -1,4 +1,4 @@
-"""The kinds of line that a program is made of, a file for each family. Importing this folder fills `STEPS`."""
+"""Registers the kinds of line that programs are made of, a file for each family, in `STEPS`."""
 
 from generator.builder import STEPS
 from generator.steps import indexing, layers, movement, pointwise, reductions, windows, writes

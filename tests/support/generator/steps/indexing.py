@@ -1,4 +1,4 @@
-"""Ops whose indices are data."""
+"""Steps that draw ops whose indices are data."""
 
 from generator.builder import step
 
@@ -54,19 +54,21 @@ def grid_sample(b, x):
 
 @step(2.5)
 def neighbours(b, x):
-    """As many indices as rows: near their own place, by a table or by a clamp, or anywhere."""
+    """Draw an op with an index for each row: a constant or clamped one near its own row, or one anywhere."""
     dim = b.dim(x)
     size, skipped, other = x.shape[dim], "None, " * (dim % x.ndim), b.partner(x, False)
     ending = b.one(f".clamp(0, {size - 1})", f" % {size}")
-    table = b.constant(f"(torch.arange({size}) + torch.randint(-1, 2, ({size},))){ending}")
+    constant = b.constant(f"(torch.arange({size}) + torch.randint(-1, 2, ({size},))){ending}")
     offsets = b.constant(f"torch.randint(-9, 9, ({size},))")
     signs = f"({x}.movedim({dim}, 0).reshape({size}, -1)[:, 0] != 0).long()"
     at = f"torch.arange({size}, device={x}.device)"
-    rows = b.one(table, table, f"({at} + {signs} - 1){ending}", f"({offsets} * 7 + {signs} * {size // 2}) % {size}")
+    rows = b.one(
+        constant, constant, f"({at} + {signs} - 1){ending}", f"({offsets} * 7 + {signs} * {size // 2}) % {size}"
+    )
     everywhere = f"({rows}).view({[-1] + [1] * (-dim - 1)}).expand({x.shape})"
     return b.one(
         f"{x}{b.at(dim, rows)}",
-        f"{x}{b.at(dim, f'torch.stack([{rows}, {table}], 1)')}",
+        f"{x}{b.at(dim, f'torch.stack([{rows}, {constant}], 1)')}",
         f"{x}.gather({dim}, {everywhere})",
         f"{other}.scatter_add({dim}, {everywhere}, {x})",
         f"{other}.scatter_reduce({dim}, {everywhere}, {x}, '{b.word('amax mean sum')}', include_self={b.flag()})",
@@ -80,7 +82,7 @@ def warp(b, x):
     sizes, flow = x.shape[2:], b.weight([x.shape[0], *x.shape[2:], x.ndim - 2], x.dtype)
     axes = ", ".join(f"torch.linspace(-1, 1, {size}, dtype={x.dtype}, device={x}.device)" for size in sizes)
     grid = f"torch.stack(torch.meshgrid({axes}, indexing='ij')[::-1], -1)"
-    # The product makes the grid lie as the input does.
+    # The product shards the grid as the input is.
     moved = b.one(f"{flow}.tanh() * {1 / max(sizes):.3f}", flow) + f" + 0 * {x}[:, 0, ..., None].gt(0)"
     modes = (
         f"'{b.word('bilinear bilinear nearest' + ' bicubic' * (x.ndim == 4))}', '{b.word('zeros border reflection')}'"

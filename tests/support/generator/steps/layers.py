@@ -1,4 +1,4 @@
-"""Products, norms and attention."""
+"""Steps that draw products, norms and attention."""
 
 import sympy
 
@@ -26,7 +26,7 @@ def product(b, x):
 
 @step(2)
 def composite(b, x):
-    """Ops that reach the rules only through torch's decompositions."""
+    """Draw an op that reaches the rules only through torch's decompositions."""
     dim, other, image = b.dim(x), b.partner(x, False), x.with_dims(4)
     return b.one(
         f"torch.einsum('...ij,...kj->...ik', {x}, {other})",

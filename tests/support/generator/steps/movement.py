@@ -1,4 +1,4 @@
-"""Views, and ops that move rows."""
+"""Steps that draw views, and ops that move rows."""
 
 import sympy
 import torch

@@ -1,9 +1,10 @@
-"""Element by element, casts, new tensors and random numbers."""
+"""Steps that draw pointwise ops, casts, new tensors and random ops."""
 
 import torch
 
-from generator.builder import DTYPES, is_inexact, step
+from generator.builder import DTYPES, step
 from spmd_compiler.rules import REGISTRY
+from spmd_compiler.testing.distances import is_inexact
 
 UNARY = """
     abs neg sin cos tanh sigmoid exp square sqrt rsqrt log1p expm1 erf atan reciprocal relu floor round sign frac sinc
@@ -82,7 +83,7 @@ def cast(b, x):
 
 @step(4)
 def primitive(b, x):
-    """Torch's decompositions call these. They take no gradients and do not broadcast."""
+    """Draw one of the primitives that torch's decompositions call. They take no gradients and do not broadcast."""
     (name, count), x = b.choice(PRIMS), x.floating().then(".detach()")
     if name in ("real", "imag", "view_of") and b.mode != "ops":
         raise ValueError("torch cannot trace a call of a primitive view")
@@ -101,7 +102,7 @@ def primitive(b, x):
 
 @step(4)
 def internal(b, x):
-    """Ops that the usual spellings do not reach."""
+    """Draw an op that has a rule, and that the public functions do not reach."""
     plain, dim = f"{x}.detach()", b.dim(x) % x.ndim
     only_op_by_op = [
         f"prims.collapse_view({plain}.contiguous(), 0, {dim})",

@@ -1,6 +1,7 @@
-"""Reductions, scans and Fourier transforms."""
+"""Steps that draw reductions, scans and Fourier transforms."""
 
-from generator.builder import is_inexact, step
+from generator.builder import step
+from spmd_compiler.testing.distances import is_inexact
 
 
 def _over(b, x, dims=None):

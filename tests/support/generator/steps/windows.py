@@ -1,11 +1,11 @@
-"""Convolution, pooling and resampling."""
+"""Steps that draw convolution, pooling and resampling."""
 
 from generator.builder import step
 from generator.case import NAMES
 
 
 def _spatial(b, x, most=3):
-    """`x` with a batch and channels, and the number of its other dimensions."""
+    """Give `x` a batch and channels, and return it with the number of its spatial dimensions."""
     count = min(max(x.ndim - 2, 1), most) if b.chance(0.7) else b.randint(1, most)
     return x.with_dims(count + 2), count
 
@@ -31,7 +31,7 @@ def convolution(b, x):
 
 @step(3)
 def block(b, x):
-    """Norms, activations and residual sums between convolutions, whose messages can share rounds."""
+    """Draw norms, activations and residual sums between convolutions, whose collectives can be coalesced."""
     x, count = _spatial(b, x.floating())
     channels, kernel, dims = x.shape[1], b.one((3,) * count, b.several(count, 1, 5)), (0, *range(2, x.ndim))
 
@@ -65,7 +65,7 @@ def block(b, x):
 
 @step(0.4)
 def convolution_of_interleaved_channels(b, x):
-    """Their split fits no group, so it moves to the windows and back."""
+    """Draw a grouped convolution whose sharded channels fit no group, so that it has to reshard and come back."""
     x, axes = x.with_dims(2), (0, *[None] * (len(b.shard) - 1))
     weight = b.weight((2 * x.shape[0], 2, 3), x.dtype)
     return f"F.conv_transpose1d(torch.stack([pin({x}, {axes})] * 2).flatten(0, 1)[None], {weight}, groups=2)"

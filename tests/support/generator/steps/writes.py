@@ -1,4 +1,4 @@
-"""Writes to inputs, to intermediate values, and through views of both."""
+"""Steps that draw writes to inputs, to intermediate values, and through views of both."""
 
 import torch
 
@@ -20,7 +20,7 @@ def _target(b, x):
 
 
 def _source(b, x):
-    """A copy, since a write from memory that overlaps its target is undefined."""
+    """Pick a value to write, and copy it, since a write from memory that overlaps its target is undefined."""
     return f"{b.partner(x)}.clone()"
 
 
@@ -67,7 +67,7 @@ def into_a_buffer(b, x):
 
 @step(0.7)
 def on_the_host(b, x):
-    """Where graphs may break. The tests are exact, so that rounding picks no branch."""
+    """Draw a line that reads values on the host. Its conditions are exact, so that rounding picks no branch."""
     if b.mode == "graph":
         raise ValueError("one graph cannot read values")
     first = f"x0.flatten()[{b.one(0, -1)}]"
