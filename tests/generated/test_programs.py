@@ -9,10 +9,11 @@ from generator.drawing import RefusingOverflowInNorms
 from spmd_compiler import SpmdError
 from spmd_compiler.rules import REGISTRY
 
+SEEDS = [*range(15), pytest.param(15, marks=pytest.mark.slow), *range(16, 20)]  # 15 has hundreds of ops to plan
 WITH_KNOWN_GATHERS = {1, 9}  # seeds whose attention has one head and sharded features
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_simulated(seed):
     verify(draw(seed), allow_known_gathers=seed in WITH_KNOWN_GATHERS)
 
