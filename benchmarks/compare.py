@@ -19,7 +19,7 @@ from rig import Contender, Failure, cache_folder, take_turns
 from tabulate import tabulate
 from workloads import WORKLOADS
 
-from spmd_compiler.planner.cache_keys import compiler_digest
+from spmd_compiler.planner.cache import compiler_digest
 from spmd_compiler.runtime.fingerprints import digest
 
 LOSS_TOLERANCE = 1e-4  # relative, for the loss before any update

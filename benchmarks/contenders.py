@@ -135,7 +135,6 @@ def stub_messages(rank: int, ranks: int, device: str) -> None:
 
 def time_our_passes() -> list[float]:
     """A cell that adds up the seconds spent in this project's passes, with the traces that only they need."""
-    from spmd_compiler import backend
     from spmd_compiler.executors import inductor
     from spmd_compiler.frontend import graphs
     from spmd_compiler.planner import pipeline
@@ -157,8 +156,7 @@ def time_our_passes() -> list[float]:
         (pipeline.Planner, ["partition", "run"]),
         (inductor, ["localize", "replace_body", "finish"]),
         (inductor.PlanRecord, ["of"]),
-        (backend, ["choose_mesh"]),
-        (graphs, ["plan_graph"]),
+        (graphs, ["plan_gathering_graph", "plan_sharded_graph"]),
     ):
         for name in names:
             setattr(owner, name, timed(getattr(owner, name)))

@@ -16,7 +16,7 @@ from typing import Any
 
 from spmd_compiler.cli import model_file, spelling
 from spmd_compiler.cli.inspection import RANK_PASSES
-from spmd_compiler.cli.subjects import examine
+from spmd_compiler.cli.subject import Subject
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import format_size, parse_size
 from spmd_compiler.options.machines import FIGURES, PRESETS
@@ -105,7 +105,7 @@ def _dump(args: argparse.Namespace) -> None:
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}
     with _printing_to_stderr():
-        subject = examine(functools.partial(model_file.load, args.file, args.model, args.input), options, bool(limit))
+        subject = Subject(functools.partial(model_file.load, args.file, args.model, args.input), options, bool(limit))
         plan = subject.fit(limit, OPTIMIZER_STATES[optimizer]) if limit else subject.plan()
         mesh = plan.mesh
         if limit:

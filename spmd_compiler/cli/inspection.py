@@ -14,6 +14,7 @@ import torch
 
 from spmd_compiler.cli.deviceless import with_gpu_calls_ignored
 from spmd_compiler.cli.model_file import Model
+from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import FallbackWarning, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.options.parse import Options
@@ -22,7 +23,7 @@ from spmd_compiler.planner.rank_pipeline import RANK_PASSES, rank_program
 from spmd_compiler.planner.search import Split
 from spmd_compiler.plans.plan import Node, Plan
 from spmd_compiler.plans.summary import describe_nodes
-from spmd_compiler.testing.comparison import Report, simulate_and_compare, simulate_calls
+from spmd_compiler.testing.comparison import simulate
 from spmd_compiler.torch_private import pytree
 
 MAX_SIMULATED_RANKS = 64
@@ -41,8 +42,8 @@ def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[N
     return describe_nodes(graph, dict(zip(names, program.input_names.values())))
 
 
-def check_model(load: Callable[[], Model], plan: Plan, split: Split | None, options: Options) -> dict[str, float]:
-    """The relative error of each result. A model that is not one graph has no `split`."""
+def check_model(load: Callable[[], Model], plan: Plan, options: Options) -> dict[str, float]:
+    """Simulate the ranks of `plan` on real tensors, and return the relative error of each result."""
     ranks, needed = math.prod(plan.mesh), SIMULATION_FACTOR * plan.peak_bytes_one_device
     if ranks > MAX_SIMULATED_RANKS:
         raise SpmdError(f"--check simulates at most {MAX_SIMULATED_RANKS} ranks, not {ranks:,}. Use a smaller mesh.")
@@ -54,16 +55,14 @@ def check_model(load: Callable[[], Model], plan: Plan, split: Split | None, opti
         torch.Tensor, lambda x: x.detach().requires_grad_() if x.is_floating_point() else x, inputs
     )
 
-    def check() -> Report:
-        if split is None:
-            return simulate_calls(model, inputs, options, weigh_rounding=True)
-        whole_edges = dataclasses.replace(options, sharded_edges=False)
-        return simulate_and_compare(model, inputs, whole_edges, split=split, weigh_rounding=True)
-
+    options = dataclasses.replace(options, mesh=plan.mesh, only_counts_ranks=False)
+    has_chosen_moves = not all(move.pinned for move in plan.moves)  # which only the search would find again
+    if None not in plan.shard and not has_chosen_moves and any(x.shape == plan.input_shape for x in tensors_in(inputs)):
+        options = dataclasses.replace(options, shard=plan.shard)  # type: ignore[arg-type]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # the summary lists them
         try:
-            report = with_gpu_calls_ignored(check)
+            report = with_gpu_calls_ignored(lambda: simulate(model, inputs, options))
         except AssertionError as error:
             raise SpmdError(f"--check failed: {error}") from error
     if report.in_float64:

@@ -46,6 +46,8 @@ class CompiledGraph(NamedTuple):
 class Team(abc.ABC):
     """The ranks that run one model, in whatever mesh."""
 
+    is_live = False  # whether this process is one rank of a real job
+
     def __init__(self, options: Options, count: int) -> None:
         self.options, self.count = options, count
         self.mesh = options.mesh_shape(count)  # the latest, where the options leave it open

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +79,20 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
     Walk(lambda x: found.setdefault(id(x), x))(value)
     return list(found.values())
+
+
+def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
+    """Return the modules that a function is bound to, finds on its object, closes over or names as globals."""
+    values = [getattr(function, "__self__", None)]
+    if isinstance(function, functools.partial):
+        values += [function.func, *function.args, *function.keywords.values(), *modules_used_by(function.func)]
+    elif inspect.isfunction(function) or inspect.ismethod(function):
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            used = inspect.getclosurevars(inspect.unwrap(function))
+            values += [*used.nonlocals.values(), *used.globals.values()]
+    owner = values[0]
+    values += [] if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
+    return [value for value in values if isinstance(value, torch.nn.Module)]
 
 
 def _is_long(items: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What both ways in, the bare backend and `spmd_compiler.compile`, do for each graph that they compile."""
+"""The warnings that come with compiling a graph on real ranks, and the list of its inputs that ranks compare."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ from torch import fx
 from spmd_compiler.executors.inductor import compile_rank
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.kernels import kernels_for
-from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import InputRoles, describe_data
 from spmd_compiler.planner.plan_records import PlanRecord
-from spmd_compiler.planner.search import Split
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.runtime.watched import Watched
 from spmd_compiler.torch_private import node_meta
@@ -27,17 +26,14 @@ _warned_of_peak: set[frozenset[str]] = set()
 
 
 def compile_and_report(
-    module: fx.GraphModule,
-    examples: Sequence[Any],
-    roles: InputRoles,
-    options: Options,
-    position: MeshPosition,
-    device: torch.device,
-    split: Split | None = None,
+    plan: GraphPlan, position: MeshPosition, device: torch.device
 ) -> tuple[Callable[..., Any], PlanRecord]:
+    """Compile this rank's program, and warn of its fallbacks and its peak, whether or not a cache had it."""
+    module, options = plan.module, plan.options
     if not options.frugal:  # between graph breaks, one function may serve many layers
-        _warn_of_recompiling(module, describe_data(examples, roles))
-    compiled, record = compile_rank(module, examples, roles, options, position, device.type == "cpu", split)
+        _warn_of_recompiling(module, describe_data(plan.examples, plan.roles))
+    with plan.compiling():
+        compiled, record = compile_rank(plan, position, device.type == "cpu")
     report_fallbacks(record.fallbacks, options.strict)
     if record.warning and (place := _lines_of(module)) not in _warned_of_peak:
         _warned_of_peak.add(place)

@@ -45,6 +45,8 @@ _may_be_alone = contextvars.ContextVar("may_be_alone", default=False)
 
 
 class LiveTeam(Team):
+    is_live = True
+
     def __init__(self, options: Options, world: World) -> None:
         self.world, self.channel = world, world.channel_of(options.mesh)
         process_groups.check_rank_count(options)
@@ -198,10 +200,7 @@ class LiveRanks(Ranks):
         team, roles, is_whole_call = self.team, plan.roles, plan.place.is_whole_call
         device = ir.device_of([*plan.examples, *map(dynamo.traced_value, plan.module.graph.nodes)])
         position = self.position_on(device)
-        with plan.compiling():
-            compiled, record = compile_and_report(
-                plan.module, plan.examples, roles, plan.options, position, device, plan.split
-            )
+        compiled, record = compile_and_report(plan, position, device)
         watched = [
             _watching_part(each, parts[each.position], roles) if each.position in parts else each
             for each in watched_inputs(args, roles, not is_whole_call)
@@ -210,9 +209,10 @@ class LiveRanks(Ranks):
         data = [(x, parts.get(at)) for at, x in enumerate(args) if at not in roles.weights]
         described = describe_inputs([(x, split_dims(part.layout) if part else ()) for x, part in data])
         identity = {"options": team.identity["options"], "inputs": described, "program": record.digest}
-        output_axes = [split_axes(layout) for layout in plan.outputs if is_whole_call]
+        output_axes = [split_axes(layout) for layout in plan.outputs if is_whole_call or plan.place.gathers]
         graph = AgreedGraph(compiled, identity, watched, output_axes, team.options, position, team.channel)
-        graph.opens_call = lambda: team.opening is not None
+        if not plan.place.gathers:  # else the graph is a call of its own
+            graph.opens_call = lambda: team.opening is not None
         return CompiledGraph(graph, record.footprint)
 
 

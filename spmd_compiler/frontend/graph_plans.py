@@ -1,4 +1,8 @@
-"""Decides how a graph's outputs lie, since autograd must know their local shapes before the graph is compiled."""
+"""Decides what must be known before a graph is compiled: the mesh, and the layouts of the graph's outputs.
+
+Process groups must exist before Inductor runs, and autograd must know the local shapes of the outputs. Either decision
+costs an extra trace of the graph.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -14,17 +19,44 @@ from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.frontend.graph_edges import Edges
 from spmd_compiler.local import edge_markers
-from spmd_compiler.planner import pipeline
+from spmd_compiler.planner import cache, pipeline
 from spmd_compiler.planner.graph_plan import GraphPlan, Place
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.joint_graphs import joint_graph_of
-from spmd_compiler.rules.registry import is_random
+from spmd_compiler.planner.pins import pins_in
+from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
-from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import autograd, dynamo, subclasses
+from spmd_compiler.sharding.placements import Layout, replicated, split_dims
+from spmd_compiler.torch_private import dynamo, subclasses
 
 
-def plan_graph(
+def plan_gathering_graph(
+    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, place: Place, team: Team
+) -> GraphPlan:
+    """Plan a graph whose inputs and outputs are replicated. Only the mesh is left to decide."""
+    mesh = _choose_mesh(module, examples, roles, team)
+    outputs = [replicated(len(mesh))] * len(ir.outputs_of(module.graph))
+    return GraphPlan(module, examples, roles, team.options, place, mesh, outputs)
+
+
+def _choose_mesh(module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, team: Team) -> tuple[int, ...]:
+    options = team.options
+    has_choice = len(sympy.divisors(team.count)) > 2 or any(len(axes) > 1 for _, axes in pins_in(module))
+    if not (options.leaves_mesh_open and has_choice and roles.has_start):
+        return options.mesh_shape(team.count)
+
+    def search() -> tuple[int, ...]:
+        return pipeline.Planner(joint_graph_of(module, examples, options), roles, options).choose_mesh(team.count)
+
+    if not team.is_live or REGISTRY.has_halo_functions:  # no key can cover what a user's function computes
+        return search()
+    key = cache.digest(cache.settings_digest(module, roles, options), team.count, cache.graph_digest(module, examples))
+    if not (mesh := cache.load(key)):
+        cache.store(key, mesh := search())
+    return tuple(mesh)
+
+
+def plan_sharded_graph(
     edges: Edges,
     args: Sequence[Any],
     parts: dict[int, Part],
@@ -34,39 +66,49 @@ def plan_graph(
     ranks: Ranks | None,
     chunked: bool,
 ) -> GraphPlan:
-    """`parts` are those of the sharded `args`. Without `ranks`, it chooses the mesh.
+    """Plan a graph that takes and returns shards.
 
-    `chunked` asks for outputs that DTensors can hold.
+    `parts` holds the local shards of the `Sharded` tensors among `args`, by position. Without `ranks`, the mesh is
+    chosen here. `chunked` asks for outputs that are cut as `torch.chunk` cuts, so that DTensors can hold them.
     """
-    module, options = dynamo.copy_dynamo_graph(edges.module), team.options
-    options = dataclasses.replace(options, frugal=not place.is_whole_call)
+    module = dynamo.copy_dynamo_graph(edges.module)
+    options = dataclasses.replace(team.options, frugal=not place.is_whole_call)
     _mark_inputs(module, edges, args, parts)
-    held = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
-    examples = subclasses.fakes_of(held, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
-    # Only the search for a split needs the backward.
-    searches = roles.has_start and options.shard is None
+    local = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
+    examples = subclasses.fakes_of(local, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
+    searches = roles.has_start and options.shard is None  # only the search for a split needs the backward
     with subclasses.tracing_context_of(examples), torch.set_grad_enabled(searches and torch.is_grad_enabled()):
-        joint = joint_graph_of(autograd.copy_module(module), examples, options)
+        joint = joint_graph_of(module, examples, options)
     planner = pipeline.Planner(joint, roles, options, aliases=False)
     ranks = ranks or team.ranks_on(planner.choose_mesh(team.count))
     split = planner.choose_split(ranks.mesh)
-    found = pipeline.output_layouts(planner.run(split, "propagate"))
-    layouts = [found.get(number, ranks.whole) for number in range(len(edges.geometries))]
-    made = {
-        each.shape: x for each, x in zip(edges.geometries, layouts) if each and len(each.shape) > 2 and split_dims(x)
-    }
-    for number, geometry in enumerate(() if place.is_whole_call else edges.geometries):
-        if geometry and layouts[number] == ranks.whole:  # such as `zeros`, which a later graph will fill
-            layouts[number] = made.get(geometry.shape) or ranks.layout_by_shape(geometry.shape) or ranks.whole
+
+    propagated = pipeline.output_layouts(planner.run(split, "propagate"))
+    layouts = [propagated.get(number, ranks.whole) for number in range(len(edges.geometries))]
+    if not place.is_whole_call:
+        layouts = _sharded_by_shape(edges.geometries, layouts, ranks)
     if chunked:
         pairs = zip(edges.geometries, layouts)
         layouts = [edge_layout(each.shape, edge_dims(layout), ranks.mesh) if each else layout for each, layout in pairs]
     _mark_outputs(module, edges.geometries, layouts, ranks)
-    draws = any(is_random(node.target) for node in joint.graph.nodes)
-    return GraphPlan(module, examples, roles, options, place, split, layouts, draws)
+    has_random_ops = any(is_random(node.target) for node in joint.graph.nodes)
+    return GraphPlan(module, examples, roles, options, place, ranks.mesh, layouts, split, has_random_ops)
+
+
+def _sharded_by_shape(geometries: Sequence[Geometry | None], layouts: Sequence[Layout], ranks: Ranks) -> list[Layout]:
+    """Shard each replicated output like another tensor of its shape. It may be `zeros` that a later graph fills."""
+    pairs = list(zip(geometries, layouts))
+    sharded = {each.shape: layout for each, layout in pairs if each and len(each.shape) > 2 and split_dims(layout)}
+    chosen = []
+    for geometry, layout in pairs:
+        if geometry and layout == ranks.whole:
+            layout = sharded.get(geometry.shape) or ranks.layout_by_shape(geometry.shape) or ranks.whole
+        chosen.append(layout)
+    return chosen
 
 
 def _mark_inputs(module: fx.GraphModule, edges: Edges, args: Sequence[Any], parts: dict[int, Part]) -> None:
+    """Put a `to_global` marker after each sharded input, and a clone after any other whose new value is returned."""
     graph = module.graph
     for at, node in enumerate(graph.find_nodes(op="placeholder")):
         is_split = at in parts and split_dims(parts[at].layout)
@@ -74,9 +116,8 @@ def _mark_inputs(module: fx.GraphModule, edges: Edges, args: Sequence[Any], part
             continue
         with graph.inserting_before(ir.first_slot_after(node)):
             if is_split:
-                new = _marker(
-                    graph, edge_markers.to_global, node, args[at].shape, args[at].value.geometry, parts[at].layout
-                )
+                geometry = args[at].value.geometry
+                new = _marker(graph, edge_markers.to_global, node, args[at].shape, geometry, parts[at].layout)
             else:
                 new = graph.call_method("clone", (node,))
         node.replace_all_uses_with(new, lambda user, new=new: user is not new)  # type: ignore[misc]
@@ -86,6 +127,7 @@ def _mark_inputs(module: fx.GraphModule, edges: Edges, args: Sequence[Any], part
 def _mark_outputs(
     module: fx.GraphModule, geometries: Sequence[Geometry | None], layouts: Sequence[Layout], ranks: Ranks
 ) -> None:
+    """Put a `to_local` marker before each sharded output."""
     graph, outputs = module.graph, ir.outputs_of(module.graph)
     for number, (geometry, layout) in enumerate(zip(geometries, layouts)):
         if geometry and split_dims(layout):

@@ -1,9 +1,14 @@
-"""The Dynamo backend for code whose tensors may be sharded. A graph is compiled for each way that its inputs lie."""
+"""Compiles and runs the graphs that Dynamo captures.
+
+`Graph` takes and returns plain tensors, as under `torch.compile(backend="spmd")`. `ShardedGraph` extends it for
+`spmd_compiler.compile`, where tensors stay sharded from one graph to the next. Both make a `GraphPlan`, and have the
+executor compile that.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,27 +17,26 @@ from torch import fx
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager import tensor, tensor_types
+from spmd_compiler.eager import tensor
 from spmd_compiler.eager.calls import Call, current_call
-from spmd_compiler.eager.ranks import CompiledGraph, Ranks
+from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.frontend import inputs, sequences
-from spmd_compiler.frontend.capture import avoid_needless_breaks, with_own_code
+from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.changing_numbers import keeps_changing
 from spmd_compiler.frontend.flex import spell_out_flex_attention
 from spmd_compiler.frontend.graph_edges import Edges
-from spmd_compiler.frontend.graph_plans import plan_graph
+from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
 from spmd_compiler.frontend.replay import Replay
-from spmd_compiler.frontend.tables import with_tables
-from spmd_compiler.planner.graph_plan import GraphPlan, Place
-from spmd_compiler.planner.inputs import LARGE
+from spmd_compiler.frontend.tables import guard_tables, with_tables
+from spmd_compiler.planner import cache
+from spmd_compiler.planner.graph_plan import Place
+from spmd_compiler.planner.inputs import LARGE, InputRoles
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import cache_folder, dynamo, patches, traced_functions, tracing
-from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
+from spmd_compiler.torch_private import dynamo, traced_functions, tracing
 
 HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
@@ -40,79 +44,100 @@ HIDDEN_DTENSOR = (
 )
 
 
-def through_dynamo(
-    function: Callable[..., Any], fullgraph: bool = False, backend: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
-    function = sequences.resumable(function)
+class Graph:
+    """A Dynamo graph with fixed sizes and classified inputs. Create it inside a Dynamo backend."""
 
-    def spmd_call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        inputs.specialize_sizes(module, examples)
+        spell_out_flex_attention(module)
+        self.module, self.roles = module, inputs.classify_inputs(module, examples)
+        lines = [ir.source_line(node) for node in module.graph.nodes if node.op.startswith("call")]
+        self.line = next((line for line in lines if ":" in line), "".join(lines[:1]))  # of the first op that has one
 
-    def spmd(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        patches.allow_specializing(examples)
-        return tensor_types.keeping_types(
-            module, examples, lambda plain: backend(module, plain) if backend else Graph(module, plain).run
-        )
+    def compile_gathering(self, team: Team, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+        """Compile a function that takes replicated inputs, and gathers its outputs inside the graph.
 
-    avoid_needless_breaks()
-    trace_subclasses_as_plain()
-    cache_folder.replace_unwritable_cache()  # torch.compile raises if it cannot make the folder
-    return torch.compile(with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)
+        Call it inside the Dynamo backend too. Only there does AOTAutograd know which inputs alias each other, and which
+        Python floats change between calls. Dynamo's guards then say when to compile again.
+        """
+        history = cache.graph_digest(self.module, examples) if team.is_live and self.roles.table_positions else None
+        roles = self._roles_for(team, examples, history)
+        guard_tables(self.module, roles.tables)
+        place = Place(not dynamo.is_part_of_broken_graph(self.module), self.line, gathers=True)
+        with team.compiling():
+            plan = plan_gathering_graph(self.module, examples, roles, place, team)
+            compiled = team.ranks_on(plan.mesh).compile(plan, examples, {})
+        if REGISTRY.user_rules:
+            dynamo.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
+        return compiled.run
+
+    def _roles_for(self, team: Team, args: Sequence[Any], history: Hashable | None) -> InputRoles:
+        """Return the roles with the contents of constant indices, unless a broadcast may still overwrite those."""
+        return self.roles if team.options.broadcast_weights else with_tables(self.roles, args, history)
 
 
 @dataclass
 class _Variant:
+    """A graph compiled for one combination of input layouts."""
+
     compiled: CompiledGraph
     ranks: Ranks
     outputs: list[Layout]
-    cut: Layout | None  # of the main input, if the split starts here
-    is_from_weight: bool  # whether it starts from a weight instead
-    draws: bool
-    is_current: Callable[[], bool]
+    main_layout: Layout | None  # chosen for the main input, if this graph is the one that shards it
+    is_from_weight: bool  # whether sharding starts from a trainable input instead
+    has_random_ops: bool
+    is_current: Callable[[], bool]  # false once the user's rules have changed
 
 
-class Graph:
+class ShardedGraph(Graph):
+    """A graph whose inputs and outputs may be `Sharded` tensors.
+
+    Dynamo traces these as plain tensors, so its guards know nothing of layouts. The graph is therefore compiled when it
+    runs, once for each combination of input layouts.
+    """
+
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         if any(isinstance(example, DTensor) for example in examples):
             raise SpmdError(HIDDEN_DTENSOR)
-        inputs.specialize_sizes(module, examples)
-        spell_out_flex_attention(module)
-        self.roles = inputs.classify_inputs(module, examples)
+        super().__init__(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
-        calls = [node for node in module.graph.nodes if node.op.startswith("call")]
         is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
-        lines = list(map(ir.source_line, calls))
-        line = next((each for each in lines if ":" in each), "".join(lines[:1]))
         self.module, self.edges = traced_functions.twice_differentiable(module), Edges(module, examples, is_whole_call)
-        self.place, self.key = Place(is_whole_call, line), object()
+        self.place, self.key = Place(is_whole_call, self.line), object()
         call = current_call()
-        self.is_fleeting = not is_whole_call and call is not None and keeps_changing(module, examples, call, line)
+        self.is_unstable = not is_whole_call and call is not None and keeps_changing(module, examples, call, self.line)
 
-    def run(self, *args: Any) -> Sequence[Any]:
-        call = current_call() or (Call(args[self.sharded[0]].ranks.team, has_split=True) if self.sharded else None)
-        if call is None or self._must_run_op_by_op(args):
-            return self.module(*args)
+    def run(self, *given: Any) -> Sequence[Any]:
+        """Run the graph as part of the current call. Outside a call, run it on the ranks of its sharded inputs."""
+        call = current_call()
+        if call is None and self.sharded:
+            call = Call(given[self.sharded[0]].ranks.team, has_split=True)
+        if call is None or self._must_run_op_by_op(given):
+            return self.module(*given)
         call.graphs, call.is_one_graph = call.graphs + 1, self.place.is_whole_call
         if not self.place.is_whole_call:
             call.team.before_fragment()
-        given, args = args, list(args)  # type: ignore[assignment]
-        main = self._start_of_split(call, args)
+
+        args = list(given)
+        main = self._input_to_shard(call, args)
         ranks = self._ranks(call, args, main)
         parts = {}
         for at in self.sharded:
-            args[at] = x = tensor.on_ranks(args[at], ranks or args[at].ranks)  # type: ignore[index]
+            args[at] = x = tensor.on_ranks(args[at], ranks or args[at].ranks)
             if isinstance(x, Sharded):
+                # Reading the call's main input would shard it, which is left to the graph.
                 parts[at] = x.value.part if at == main and x.value is call.main else x.ranks.read(x.value)
         variant = self._variant(call, args, parts, main, ranks)
         if self._is_first(call, args, main) or variant.is_from_weight:
             self._adopt_split(call, variant)
-        call.spend(variant.compiled.footprint, self.place.line)
-        replay = Replay(self.edges, variant.draws, call.team.options, self.place)
+        call.spend(variant.compiled.footprint, self.line)
+
+        replay = Replay(self.edges, variant.has_random_ops, call.team.options, self.place)
         with torch.enable_grad():
             held = [tensor.holding(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(args)]
         kept = replay.keep(args)
         results = variant.compiled.run(*held)
-        stays_plain = self.place.is_whole_call or not (parts or variant.cut)
+        stays_plain = self.place.is_whole_call or not (parts or variant.main_layout)
         bases = [
             _base(result, geometry, layout, variant.ranks, stays_plain)
             for result, geometry, layout in zip(results, self.edges.geometries, variant.outputs)
@@ -121,33 +146,35 @@ class Graph:
         return self.edges.finish(given, replay.attach(kept, node, results, bases, variant.ranks))
 
     def _must_run_op_by_op(self, args: Sequence[Any]) -> bool:
-        """Also if it computes nothing, reads raw memory, or writes an input that shares memory with another."""
-        if self.is_fleeting or self.edges.has_open_shapes or not (self.edges.geometries or self.edges.written):
+        """Return whether compiling the graph for these arguments would be useless or wrong."""
+        edges = self.edges
+        computes_nothing = not (edges.geometries or edges.written)
+        if self.is_unstable or edges.has_open_shapes or computes_nothing:
             return True
-        if self.edges.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
-            return True
-        if not self.edges.written:
+        if edges.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
+            return True  # `as_strided` on a view reads the memory of its base, which the graph would not get
+        if not edges.written:
             return False
         memory = [_memory_of(x) for x in args]
-        return any(memory.count(memory[at]) > 1 for at in self.edges.written if args[at].numel())
+        return any(memory.count(memory[at]) > 1 for at in edges.written if args[at].numel())  # it writes to an alias
 
-    def _start_of_split(self, call: Call, args: Sequence[Any]) -> int | None:
-        """The position of the input to split, unless the inputs are split already."""
-        uncut = (at for at in self.sharded if args[at].value is call.main and args[at].value.cut)
-        if (main := next(uncut, None)) is not None:
-            return main
+    def _input_to_shard(self, call: Call, args: Sequence[Any]) -> int | None:
+        """Return the position of the input that this graph must shard, or None if it follows its inputs' layouts."""
+        for at in self.sharded:
+            if args[at].value is call.main and args[at].value.cut:
+                return at
         data, main = [at for at in self.sharded if at not in self.roles.parameters], self.roles.main
         bases = (args[at].value.base for at in data)
         if main is None or any(base.cut or split_dims(base.part.layout) for base in bases):
             return None
         if not (call.has_split or data):
             return main
-        # What has become whole, by a fallback or a trip through NumPy, is split again.
+        # A tensor that was gathered, by a fallback or a trip through NumPy, is sharded again.
         was_split = call.team.ranks_on(call.team.mesh).layout_by_shape(args[main].shape)
         return main if was_split or args[main].numel() >= LARGE else None
 
     def _is_first(self, call: Call, args: Sequence[Any], main: int | None) -> bool:
-        """Whether the call's split starts from `main`."""
+        """Return whether `main` is the first tensor of the call to be sharded."""
         if main is None or not call.has_split:
             return main is not None
         return main in self.sharded and args[main].value is call.main
@@ -157,61 +184,64 @@ class Graph:
         return is_plain and (self._is_first(call, args, main) or (main is None and not call.has_split))
 
     def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> Ranks | None:
-        """None if this graph may choose the mesh."""
+        """Return the mesh executor to run on, or None if this graph may choose the mesh."""
         others = [args[at].ranks for at in self.sharded if at != main]
-        if (
-            (self._is_first(call, args, main) or self._may_start_from_weight(call, args, main))
-            and call.may_choose_mesh
-            and not others
-        ):
+        starts_sharding = self._is_first(call, args, main) or self._may_start_from_weight(call, args, main)
+        if starts_sharding and call.may_choose_mesh and not others:
             return None
         return others[0] if others and main is None else call.team.ranks_on(call.team.mesh)
 
     def _variant(
         self, call: Call, args: Sequence[Any], parts: dict[int, Part], main: int | None, ranks: Ranks | None
     ) -> _Variant:
-        lie = tuple(
-            (at, (split_dims(part.layout) and part.layout) or (), part.tensor.stride()) for at, part in parts.items()
+        """Find or compile the variant for these inputs."""
+        team, chunked = call.team, call.has_dtensors and self.place.is_whole_call
+        layouts = tuple(
+            (at, part.layout if split_dims(part.layout) else (), part.tensor.stride()) for at, part in parts.items()
         )
-        chunked, team = call.has_dtensors and self.place.is_whole_call, call.team
-        roles = self.roles if team.options.broadcast_weights else with_tables(self.roles, args, self.key)
+        roles = self._roles_for(team, args, self.key)
         if not self._may_start_from_weight(call, args, main):
             roles = dataclasses.replace(roles, sample_weight=None)
-        key = ranks and ranks.identity, main, chunked, lie, roles.sample_weight, *roles.tables.items()
+        key = ranks and ranks.identity, main, chunked, layouts, roles.sample_weight, *roles.tables.items()
         variants = team.variants.setdefault(self, {})
-        if key not in variants or not variants[key].is_current():
-            if main is not None and not (self.sharded or call.has_split):
-                inputs.check_shard(args[main].shape, team.options.shard)
-            roles = dataclasses.replace(roles, main=main, written=frozenset(self.edges.returned))
-            with team.compiling():
-                plan = plan_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
-                ranks = ranks or team.ranks_on(plan.split.mesh)
-                compiled = ranks.compile(plan, args, parts)
-            from_weight, is_current = plan.split.from_weight, REGISTRY.watch_user_rules()
-            cut = None if main is None or from_weight or not plan.split.dims else _cut_of(plan, args[main].shape)
-            variants[key] = _Variant(compiled, ranks, plan.outputs, cut, from_weight, plan.draws, is_current)
+        if key in variants and variants[key].is_current():
+            return variants[key]
+
+        if main is not None and not (self.sharded or call.has_split):
+            inputs.check_shard(args[main].shape, team.options.shard)
+        roles = dataclasses.replace(roles, main=main, written=frozenset(self.edges.returned))
+        with team.compiling():
+            plan = plan_sharded_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
+            ranks = ranks or team.ranks_on(plan.mesh)
+            compiled = ranks.compile(plan, args, parts)
+        split, main_layout = plan.split, None
+        assert split is not None
+        if main is not None and split.dims and not split.from_weight:
+            main_layout = edge_layout(args[main].shape, split.dims, split.mesh)
+        is_current = REGISTRY.watch_user_rules()
+        variants[key] = _Variant(
+            compiled, ranks, plan.outputs, main_layout, split.from_weight, plan.has_random_ops, is_current
+        )
         return variants[key]
 
     def _adopt_split(self, call: Call, variant: _Variant) -> None:
-        """What the first graph has chosen holds for the rest of the call."""
+        """Make the mesh and the main input's layout, which the first graph has chosen, hold for the whole call."""
         call.team.mesh, call.may_choose_mesh, call.has_split = variant.ranks.mesh, False, True
         if base := call.main:
             if base.ranks is not variant.ranks:
                 base.ranks, base.part = variant.ranks, dataclasses.replace(base.part, layout=variant.ranks.whole)
-            base.cut = variant.cut
-
-
-def _cut_of(plan: GraphPlan, shape: Sequence[int]) -> Layout:
-    return edge_layout(shape, plan.split.dims or (), plan.split.mesh)
+            base.cut = variant.main_layout
 
 
 def _memory_of(x: Any) -> object:
+    """Return a value that is equal for tensors that share memory."""
     if isinstance(x, Sharded):
         return x.value.base
     return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
 
 
 def _base(result: Any, geometry: Geometry | None, layout: Layout, ranks: Ranks, stays_plain: bool) -> Base | None:
+    """Wrap a graph's local result as a sharded value. Return None for one that is handed on as it is."""
     if geometry is None or (stays_plain and not split_dims(layout)):
         return None
     ranks.remember(geometry.shape, layout)

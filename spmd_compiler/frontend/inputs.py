@@ -1,4 +1,4 @@
-"""Classifies the inputs of a Dynamo graph, and fixes their sizes."""
+"""Inspects a Dynamo graph before it is planned: classifies its inputs, fixes their sizes, and finds random ops."""
 
 from __future__ import annotations
 
@@ -9,21 +9,24 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.fields import find_field
 from spmd_compiler.frontend.tables import find_tables
-from spmd_compiler.planner.inputs import RANDOM_NAMES, InputRoles, has_dimensions
-from spmd_compiler.torch_private import dynamo, patches, tracing
+from spmd_compiler.planner.inputs import InputRoles, has_dimensions
+from spmd_compiler.rules.registry import is_random
+from spmd_compiler.torch_private import dynamo, patches, pytree, tracing
 
 
 def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRoles:
+    """Tell weights from data. The main input is the largest tensor of the data."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    tensors = {index: example for index, example in enumerate(examples) if isinstance(example, torch.Tensor)}
-    weights = {index for index, example in tensors.items() if dynamo.is_model_state(placeholders[index], example)}
-    data = [index for index, example in tensors.items() if index not in weights and example.ndim]
-    main = max(data, key=lambda index: math.prod(examples[index].shape), default=None)
+    tensors = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor)}
+    weights = {at for at, x in tensors.items() if dynamo.is_model_state(placeholders[at], x)}
+    data = [at for at, x in tensors.items() if at not in weights and x.ndim]
+    main = max(data, key=lambda at: math.prod(examples[at].shape), default=None)
     names: dict[int | None, str] = {at: dynamo.input_name(placeholders[at]) for at in tensors}
-    # Between graphs, a sharded tensor stands in for the user's.
+    # Inside a call, a `Sharded` tensor stands in for a DTensor parameter, which is its `origin`.
     parameters = (at for at in weights if isinstance(getattr(tensors[at], "origin", tensors[at]), torch.nn.Parameter))
     return InputRoles(
         main,
@@ -35,15 +38,29 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
     )
 
 
-def draws(module: fx.GraphModule) -> bool:
-    """Whether a Dynamo graph may draw random numbers. Its calls are not ATen ops yet, so their names must tell."""
+def has_random_ops(module: fx.GraphModule) -> bool:
+    """Return whether a Dynamo graph, or a graph nested in it, may draw random numbers."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    calls = (node.target for graph in graphs for node in graph.nodes if node.op in ("call_function", "call_method"))
-    return any(RANDOM_NAMES.search(getattr(call, "__name__", str(call))) for call in calls)
+    return any(_is_random_call(node) for graph in graphs for node in graph.nodes)
+
+
+def _is_random_call(node: fx.Node) -> bool:
+    """Repeat a call on fake tensors to see the ATen ops that it comes down to, whose tags tell."""
+    makes_tensor = any(map(torch.is_tensor, pytree.tree_leaves(dynamo.traced_value(node))))
+    is_higher_order = getattr(node.target, "namespace", None) == "higher_order"  # its subgraphs are searched instead
+    if not node.op.startswith("call") or not makes_tensor or is_higher_order:
+        return False
+    function: Any = getattr(torch.Tensor, str(node.target), None) if node.op == "call_method" else node.target
+    try:
+        args, kwargs = ir.map_arguments(node, dynamo.traced_value)
+        with torch.no_grad():
+            return any(map(is_random, tracing.ops_called_by(function, args, kwargs)))
+    except Exception:  # such as for a size that depends on data. Planning a graph needlessly costs only time.
+        return True
 
 
 def specialize_sizes(module: fx.GraphModule, examples: Sequence[Any]) -> None:
-    """From the second input size on, Dynamo hands over sympy symbols. Bounds are integers, so guard on each value."""
+    """Guard on the value of each symbolic size, which Dynamo uses once a size has changed. Plans need integers."""
     patches.allow_specializing(examples)
     for placeholder in module.graph.find_nodes(op="placeholder"):
         value = dynamo.traced_value(placeholder)
@@ -54,6 +71,7 @@ def specialize_sizes(module: fx.GraphModule, examples: Sequence[Any]) -> None:
 
 
 def check_shard(shape: Sequence[int], shard: Sequence[int] | None) -> None:
+    """Raise unless the option `shard` suits a main input of this shape."""
     if shard is None or has_dimensions(shape, shard):
         return
     if all(has_dimensions(shape, [dim]) for dim in shard):

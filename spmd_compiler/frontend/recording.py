@@ -1,4 +1,4 @@
-"""Calls a model on an executor that stands in for all ranks."""
+"""Calls a model on a dry-run or simulated executor, through the same front end as on real ranks."""
 
 from __future__ import annotations
 
@@ -6,55 +6,90 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost.timing import local_bytes
 from spmd_compiler.eager.calls import Call
+from spmd_compiler.eager.structures import modules_used_by
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.errors import GraphBreak
 from spmd_compiler.executors.dry_run import RecordingTeam
-from spmd_compiler.frontend import graphs
 from spmd_compiler.frontend.boundary import Boundary, longest_dims
-from spmd_compiler.frontend.capture import modules_used_by
+from spmd_compiler.frontend.capture import through_dynamo
+from spmd_compiler.frontend.graphs import Graph
 from spmd_compiler.frontend.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, tracing
 
 
+def recorded_as_one_graph(
+    team: RecordingTeam, model: Callable[..., Any], captures_values: bool = False
+) -> Callable[..., Any]:
+    """Wrap `model` as `torch.compile(backend="spmd")` does. The result raises `GraphBreak` unless it is one graph.
+
+    Dynamo keeps `item` and `nonzero` in a graph only under `fullgraph=True`. `captures_values` asks for that.
+    """
+
+    def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        values = map(dynamo.traced_value, module.graph.nodes)
+        if not captures_values and any(map(subclasses.depends_on_data, values)):
+            raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
+        graph = Graph(module, examples)
+        if graph.roles.main is not None:
+            check_shard(examples[graph.roles.main].shape, team.options.shard)
+        return graph.compile_gathering(team, examples)
+
+    traced = through_dynamo(model, fullgraph=True, backend=backend)
+
+    def run(*args: Any) -> Any:
+        with dynamo.naming_graph_breaks():
+            return traced(*args)
+
+    return run
+
+
 def recorded(team: RecordingTeam, model: Callable[..., Any], dtensors: bool) -> Callable[..., Any]:
-    """As `spmd_compiler.compile` would. With `dtensors`, the inputs that are as large as the main one are split."""
-    traced = graphs.through_dynamo(model)
+    """Wrap `model` as `spmd_compiler.compile` does. With `dtensors`, its inputs arrive sharded, as DTensors would."""
+    traced = through_dynamo(model)
     roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
 
     def run(*args: Any) -> Any:
         boundary, op_by_op = Boundary((args, {}), roots), subclasses.dynamo_is_off()
-        weights = {tracing.storage_id(x): x for root in boundary.roots for x in root.parameters()}
-        team.weight_storages = set(weights)
-        trained = [x for x in weights.values() if x.requires_grad and torch.is_grad_enabled()]
-        team.trained_bytes = sum(x.nbytes for x in trained)
-        team.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), team.placed.get(x, ())) for x in trained)
-        tables = (modules.tensor_tables(module)[0] for module in boundary.modules)
-        slots = ((table, name, x) for table in tables for name, x in table.items() if x is not None)
-        boundary.split_parameters = [(table, name) for table, name, x in slots if x in team.placed]
-        call = Call(team, has_dtensors=dtensors)
-        if dtensors and boundary.main is not None:
-            _place(team, boundary.main, boundary.tensors)
+        _note_weights(team, boundary)
+        call, main = Call(team, has_dtensors=dtensors), boundary.main
+        if dtensors and main is not None:
+            _place_inputs(team, main, boundary.tensors)
         with (
             dynamo.allowing_graph_breaks(),
             patches.with_own_recompile_limits(),
             dynamo.noting_graph_breaks(team.breaks),
         ):
             outputs = boundary.run(call, model if op_by_op else traced, op_by_op)
-        if team.input_layout is None and (main := boundary.main) is not None:
-            base = call.main
+        if team.input_layout is None and main is not None:
             team.input_shape = tuple(main.shape)
-            team.input_layout = (base.cut or base.part.layout) if base else team.placed.get(main)
+            team.input_layout = (call.main.cut or call.main.part.layout) if call.main else team.placed.get(main)
         return outputs
 
     return run
 
 
-def _place(team: RecordingTeam, main: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
-    check_shard(main.shape, shard := team.options.shard)
+def _note_weights(team: RecordingTeam, boundary: Boundary) -> None:
+    """Tell the executor the weights' sizes, and the boundary which parameters stand for DTensors."""
+    weights = {tracing.storage_id(x): x for root in boundary.roots for x in root.parameters()}
+    team.weight_storages = set(weights)
+    trained = [x for x in weights.values() if x.requires_grad and torch.is_grad_enabled()]
+    team.trained_bytes = sum(x.nbytes for x in trained)
+    team.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), team.placed.get(x, ())) for x in trained)
+    for module in boundary.modules:
+        table = modules.tensor_tables(module)[0]
+        boundary.split_parameters += [(table, name) for name, x in table.items() if x is not None and x in team.placed]
+
+
+def _place_inputs(team: RecordingTeam, main: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+    """Shard the main input, and any other input along those of its dimensions that have the same size."""
+    shard = team.options.shard
+    check_shard(main.shape, shard)
     dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(team.mesh))
     for x in inputs:
         if x.ndim == main.ndim and x not in team.placed and not isinstance(x, Sharded):

@@ -16,12 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from spmd_compiler.eager.calls import Call, current_call
-from spmd_compiler.eager.structures import tensors_in
+from spmd_compiler.eager.structures import modules_used_by, tensors_in
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.live_ranks import LiveTeam, describe_inputs
-from spmd_compiler.frontend import capture, graphs
+from spmd_compiler.frontend import graphs
 from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.call_checks import CallChecks
+from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.agreement import sharing_failure
@@ -52,8 +53,8 @@ class Settings:
 class Runner:
     def __init__(self, function: Callable[..., Any], settings: Settings, module: torch.nn.Module | None = None) -> None:
         self.function, self.settings = function, settings
-        self.roots = [module] if module is not None else capture.modules_used_by(function)
-        self.traced = graphs.through_dynamo(function, settings.fullgraph)
+        self.roots = [module] if module is not None else modules_used_by(function)
+        self.traced = through_dynamo(function, settings.fullgraph)
         self.checks = functools.cache(CallChecks)
         self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
         self.one_graph: set[str] = set()  # the kinds whose last call was one graph
@@ -130,7 +131,7 @@ class Runner:
         def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             return inductor.plain_inductor(module, examples, self.settings.options.inductor)
 
-        return graphs.through_dynamo(self.function, self.settings.fullgraph, spmd)
+        return through_dynamo(self.function, self.settings.fullgraph, spmd)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import re
 import weakref
 from collections import defaultdict
@@ -15,8 +14,9 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from spmd_compiler.planner.cache import tensor_digest
 from spmd_compiler.planner.inputs import InputRoles, Table
-from spmd_compiler.torch_private import dynamo, pytree, subclasses, tracing
+from spmd_compiler.torch_private import dynamo, pytree, subclasses
 
 MAX_CONTENTS = 4  # of one table of one graph; a table that keeps changing is then taken for data
 _INDEXES = re.compile("getitem|setitem|index|gather|scatter|embedding|take")
@@ -65,8 +65,7 @@ def digest_of(x: Any) -> str | None:
     state = None if x.is_cpu or x.is_inference() else (x.data_ptr(), subclasses.version_of(x))
     if state and (known := _on_gpus.get(x)) and known[0] == state:
         return known[1]
-    with tracing.real_tensors():
-        digest = hashlib.sha1(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
+    digest = tensor_digest(x)
     if state:
         _on_gpus[x] = state, digest
     return digest

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +19,16 @@ from spmd_compiler.eager.values import Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split
-from spmd_compiler.planner.inputs import RANDOM_NAMES
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import pytree, subclasses
 from spmd_compiler.torch_private.dtensor import local_of, root_of
 from spmd_compiler.torch_private.subclasses import without_subclass_functions
 
+# Functions that may draw random numbers. Only their names can tell without the cost of a dispatch mode at each call.
+RANDOM_NAMES = re.compile(
+    "rand|normal(?!ize)|uniform|bernoulli|dropout|nomial|poisson|exponential|cauchy|geometric|gumbel|rrelu|attention"
+    "|standard_gamma|dirichlet|fractional"
+)
 # Handlers by torch function. Each takes the function and its arguments, and may return NotImplemented to use `run`.
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 

@@ -1,8 +1,9 @@
-"""A Dynamo graph together with the decisions that an executor needs to compile it."""
+"""What the front end hands to an executor: a Dynamo graph, and the decisions that are needed to compile it."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,24 +18,27 @@ from spmd_compiler.torch_private import subclasses
 
 @dataclass(frozen=True)
 class Place:
-    """Where in the user's code a graph lies."""
+    """Where a graph is in the user's call."""
 
-    is_whole_call: bool
+    is_whole_call: bool  # whether no graph break comes before or after it
     line: str  # of its first op
+    gathers: bool = False  # whether it takes and returns plain tensors, as under `torch.compile(backend="spmd")`
 
 
 @dataclass
 class GraphPlan:
-    """A Dynamo graph that takes and returns parts."""
+    """A Dynamo graph that takes and returns local tensors. Markers in it give the layouts of those that are shards."""
 
     module: fx.GraphModule
-    examples: list[Any]  # fakes of the parts
+    examples: Sequence[Any]  # of the local inputs
     roles: InputRoles
     options: Options
     place: Place
-    split: Split
+    mesh: tuple[int, ...]
     outputs: list[Layout]
-    draws: bool
+    split: Split | None = None  # None leaves the search to the executor, which skips it if Inductor's cache hits
+    has_random_ops: bool = False  # known only with a `split`
 
     def compiling(self) -> contextlib.AbstractContextManager[Any]:
-        return subclasses.tracing_context_of(self.examples)
+        """Return the context in which to trace `module`. A graph that gathers is compiled within Dynamo's own."""
+        return contextlib.nullcontext() if self.place.gathers else subclasses.tracing_context_of(self.examples)

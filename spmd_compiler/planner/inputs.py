@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,10 +10,6 @@ from typing import Any
 import torch
 
 LARGE = 1 << 20  # elements of a tensor that should not be whole unnoticed
-RANDOM_NAMES = re.compile(
-    "rand|normal(?!ize)|uniform|bernoulli|dropout|nomial|poisson|exponential|cauchy|geometric|gumbel|rrelu|attention"
-    "|standard_gamma|dirichlet|fractional"
-)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,12 @@ def find_pins(graph: fx.Graph) -> dict[fx.Node, tuple[Any, ...]]:
     return {node: annotations[_KEY] for node, annotations in annotated.items() if _KEY in annotations}
 
 
+def pins_in(module: fx.GraphModule) -> list[tuple[str, tuple[Any, ...]]]:
+    """List each pinned node's name and `shard` argument, also for nested graphs."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [(node.name, axes) for graph in graphs for node, axes in find_pins(graph).items()]
+
+
 def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:
     """For each pinned value of the forward, the dimension that each mesh axis splits, or NO_DIM."""
     pinned = {}

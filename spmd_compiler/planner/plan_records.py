@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
 import operator
-import uuid
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import fx
@@ -19,10 +14,10 @@ from spmd_compiler.cost.whole_tensors import warning_for
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.options.parse import Options
-from spmd_compiler.planner.cache_keys import compiler_digest
+from spmd_compiler.planner import cache
+from spmd_compiler.planner.cache import compiler_digest, digest
 from spmd_compiler.rules import REGISTRY
-from spmd_compiler.runtime.fingerprints import digest, fingerprints
-from spmd_compiler.torch_private import inductor, schemas, tracing
+from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
 
@@ -72,8 +67,8 @@ def _is_full_slice(node: fx.Node) -> bool:
 
 
 def _constant_digest(value: object) -> object:
-    with tracing.real_tensors():
-        return fingerprints([(value, False)]) if type(value) is torch.Tensor else None
+    """Hash the contents of a constant in the graph."""
+    return cache.tensor_digest(value) if type(value) is torch.Tensor else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,31 +87,11 @@ class PlanRecord:
         return cls(_plan_digest(program), find_fallbacks(program), memory, warning_for(program))
 
     def store(self, key: str) -> None:
-        store(key, dataclasses.asdict(self))
+        cache.store(key, dataclasses.asdict(self))
 
     @classmethod
     def load(cls, key: str) -> PlanRecord | None:
-        if not (fields := load(key)):
+        if not (fields := cache.load(key)):
             return None
         memory = fields["footprint"] and Footprint(*fields["footprint"])
         return cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]], memory, fields["warning"])
-
-
-def store(key: str, value: Any) -> None:
-    with contextlib.suppress(OSError):  # without the record, the next run plans again
-        file = _record_file(key)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(json.dumps(value))
-        draft.replace(file)
-
-
-def load(key: str) -> Any:
-    try:
-        return json.loads(_record_file(key).read_text())
-    except (OSError, ValueError):
-        return None
-
-
-def _record_file(key: str) -> Path:
-    return inductor.inductor_cache_dir() / "spmd" / f"{key}.json"

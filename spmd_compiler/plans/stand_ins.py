@@ -18,9 +18,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager.structures import Walk, tensors_in
+from spmd_compiler.eager.structures import Walk, modules_used_by, tensors_in
 from spmd_compiler.frontend import tables
-from spmd_compiler.frontend.capture import modules_used_by
 from spmd_compiler.torch_private import pytree, subclasses, tracing
 from spmd_compiler.torch_private.modules import MODULE_INTERNALS, tensor_tables
 

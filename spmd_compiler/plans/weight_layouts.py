@@ -55,9 +55,10 @@ class _ProbingRanks(RecordingRanks):
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
         with plan.compiling():
-            joint = joint_graph_of(autograd.copy_module(plan.module), plan.examples, plan.options)
+            joint = joint_graph_of(plan.module, plan.examples, plan.options)
         views = {at for at, x in enumerate(args) if at != plan.roles.main and self.team.parameter_behind(x) is not None}
         roles = dataclasses.replace(plan.roles, weights=plan.roles.weights | views)
+        assert plan.split is not None
         program = Planner(joint, roles, plan.options).run(plan.split, "find_reaches")
         chosen = {autograd.input_index(node): dims for node, dims in wanted_dims(program).items()}
 

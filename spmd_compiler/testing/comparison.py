@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import numbers
 import warnings
@@ -11,27 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd_compiler.errors import GraphBreak, SpmdError
-from spmd_compiler.executors.simulated import SimulatedTeam, report_unless_drawn
-from spmd_compiler.executors.simulator import Simulator
-from spmd_compiler.frontend.capture import compile_joint
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.executors.simulated import SimulatedTeam
 from spmd_compiler.options.parse import Options, parse_options, wants_sharded
-from spmd_compiler.planner import pipeline
-from spmd_compiler.planner.inputs import InputRoles
-from spmd_compiler.planner.joint_graphs import Halves
-from spmd_compiler.planner.search import Split
 from spmd_compiler.plans import stand_ins, weight_layouts
 from spmd_compiler.plans.plan import Plan
 from spmd_compiler.plans.segments import summarize_runs
-from spmd_compiler.plans.summary import summarize
 from spmd_compiler.testing.distances import NOTHING, compare
 from spmd_compiler.testing.results import Results
 from spmd_compiler.testing.rounding import judge
 from spmd_compiler.testing.steps import Outcome, Step
-from spmd_compiler.torch_private import subclasses
 
 DOUBLE_TOLERANCE = 1e-6  # for a model that is known to amplify rounding
 NO_OPS = "The model ran no tensor op, so there is nothing to check."
@@ -58,36 +48,46 @@ def check(
     calls: int = 1,
     weights: str = "replicated",
 ) -> Report:
-    """Run `model(*inputs)` forward and backward on simulated ranks, and raise AssertionError unless outputs,
-    gradients and buffers equal those of one eager process. Neither the model nor the inputs are changed.
+    """Run `model(*inputs)` forward and backward on simulated ranks, and compare the results with one eager process.
 
-    Without a `tolerance`, an error may be a small multiple of eager's own, against a run in float64.
-    Random ops draw eager mode's numbers here, as under Inductor's `fallback_random`, so that they can be compared.
-    With `dtensors`, inputs and outputs are split as DTensors are. With several `calls`, each finds the state that the
-    last has left, and one backward runs through all. With `weights="sharded"`, they lie as after `shard_weights`.
+    The model runs as under `spmd_compiler.compile`, but without Inductor. Random ops draw eager mode's numbers, as
+    under `fallback_random`, so that they can be compared. Neither the model nor the inputs are changed.
+
+    Args:
+        model: A module or a function.
+        *inputs: Its arguments, with real tensors.
+        mesh: The shape of the simulated mesh, or a number of ranks.
+        shard: For each mesh axis, the dimension of the main input that it splits. By default, the cheapest.
+        strict: Raise, instead of warning, where an op without a sharding rule gathers a sharded tensor.
+        tolerance: The largest relative error. By default, a small multiple of eager mode's own against float64.
+        dtensors: Keep the inputs and outputs sharded, as DTensors are.
+        calls: The number of forwards. Each finds the state that the last has left, and one backward runs through all.
+        weights: "replicated", or "sharded" to divide them as `shard_weights` does.
+
+    Returns:
+        A `Report`, with the plan that ran and the error of each result.
+
+    Raises:
+        AssertionError: An output, gradient or buffer differs from that of one process.
+
+    Example:
+        >>> report = check(torch.nn.Conv2d(3, 8, 3), torch.randn(1, 3, 16, 33), mesh=3, shard=-1)
+        >>> max(report.errors.values()) < 1e-5
+        True
     """
     if type(calls) is not int or calls < 1:
         raise SpmdError(f"calls={calls!r} must be a number, 1 or more.")
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise SpmdError(f"tolerance={tolerance!r} must be a relative error of 0 or more, such as 1e-4.")
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": True})
-    options = dataclasses.replace(options, sharded_weights=wants_sharded(weights))
-    if not (dtensors or calls > 1 or subclasses.dynamo_is_off()):
-        with contextlib.suppress(GraphBreak):
-            return simulate_and_compare(model, inputs, options, tolerance, weigh_rounding=True)
-    options = dataclasses.replace(options, sharded_edges=dtensors)
-    return simulate_calls(model, inputs, options, tolerance, calls, weigh_rounding=True)
+    options = dataclasses.replace(options, sharded_edges=dtensors, sharded_weights=wants_sharded(weights))
+    return simulate(model, inputs, options, tolerance, calls)
 
 
-def simulate_calls(
-    model: Callable[..., Any],
-    inputs: Sequence[Any],
-    options: Options,
-    tolerance: float | None = None,
-    calls: int = 1,
-    weigh_rounding: bool = False,
+def simulate(
+    model: Callable[..., Any], inputs: Sequence[Any], options: Options, tolerance: float | None = None, calls: int = 1
 ) -> Report:
-    """As `spmd_compiler.compile` runs a model: in any number of graphs, and op by op between them."""
+    """Do what `check` does, with parsed options."""
 
     def on_ranks(step: Step, wide: bool) -> tuple[Results, Plan]:
         team = SimulatedTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False))
@@ -98,37 +98,7 @@ def simulate_calls(
 
     if options.sharded_edges:  # the parts of a DTensor are not expanded
         inputs = stand_ins.copied(inputs, lambda x: x.contiguous() if _is_expanded(x) else x)
-    return _verify(Step(model, inputs, calls), on_ranks, tolerance, weigh_rounding)
-
-
-def simulate_and_compare(
-    model: Callable[..., Any],
-    inputs: Sequence[Any],
-    options: Options,
-    tolerance: float | None = None,
-    tracer: Callable[..., Callable[..., Any]] = compile_joint,
-    split: Split | None = None,
-    weigh_rounding: bool = False,
-) -> Report:
-    """As one graph. With `weigh_rounding` and no `tolerance`, a float64 run sets the limits, and else the types do."""
-
-    def on_ranks(step: Step, wide: bool) -> tuple[Results, Plan]:
-        plans = []
-
-        def simulate(joint: fx.GraphModule, roles: InputRoles) -> Halves:
-            planner = pipeline.Planner(joint, roles, options)
-            program = planner.run(split) if split else planner.partition(planner.choose_mesh(2))
-            plans.append(summarize(program))
-            report_unless_drawn(plans[-1].fallbacks, program, options.strict)
-            simulator = Simulator(program)
-            return simulator.forward, simulator.backward
-
-        outcome = step.run(lambda function: tracer(function, options, simulate), wide=wide)
-        if not plans:
-            raise SpmdError(NO_OPS)
-        return outcome.results, plans[0]
-
-    return _verify(Step(model, inputs), on_ranks, tolerance, weigh_rounding)
+    return compare_with_eager(Step(model, inputs, calls), on_ranks, tolerance)
 
 
 def run_step(
@@ -146,7 +116,11 @@ def _is_expanded(x: torch.Tensor) -> bool:
     return x.layout is torch.strided and 0 in x.stride()
 
 
-def _verify(step: Step, on_ranks: OnRanks, tolerance: float | None, weigh_rounding: bool) -> Report:
+def compare_with_eager(step: Step, on_ranks: OnRanks, tolerance: float | None, weigh_rounding: bool = True) -> Report:
+    """Raise AssertionError unless `on_ranks` gives the results of one eager process.
+
+    Without a `tolerance`, a run in float64 sets the limits if `weigh_rounding` is set, and otherwise the dtypes do.
+    """
     eager = step.run()
     got, plan = on_ranks(step, False)
     if weigh_rounding and tolerance is None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.frontend.capture import modules_used_by
+from spmd_compiler.eager.structures import modules_used_by
 from spmd_compiler.plans import stand_ins
 from spmd_compiler.testing.distances import are_equal
 from spmd_compiler.testing.input_copies import copy_inputs, widened

@@ -87,6 +87,20 @@ def torch_result_and_ops(function: Callable[..., Any], *args: Any, **kwargs: Any
     return torch_result(recorded, *args, **kwargs), called
 
 
+def ops_called_by(function: Callable[..., Any], args: Any, kwargs: Any) -> set[Op]:
+    """Return the ops that a call on Dynamo's fake tensors comes down to. It changes none of them and adds no guard."""
+
+    def current(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            shape = list(map(size_hint, value.shape))
+            with FakeTensorMode():
+                return torch.empty(shape, dtype=value.dtype, device=value.device)
+        return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+    args, kwargs = pytree.tree_map(current, (args, kwargs))
+    return stock_calls(function, *args, **kwargs)[1]
+
+
 def attention_settings() -> object:
     """List the attention backends that `sdpa_kernel` allows, in order of priority."""
     return [each.name for each in torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from harness import inner_collectives, simulate, tensor
 
 from spmd_compiler import SpmdError, register_rule
-from spmd_compiler.planner.cache_keys import compiler_digest
+from spmd_compiler.planner.cache import compiler_digest
 
 
 def define(name, function):

@@ -10,7 +10,7 @@ from torchvision.models.convnext import CNBlockConfig, ConvNeXt
 from spmd_compiler import explain, ir
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import pipeline
-from spmd_compiler.plans.explanation import joint_graph
+from spmd_compiler.plans.explanation import record
 from spmd_compiler.plans.summary import summarize
 
 aten = torch.ops.aten
@@ -44,9 +44,10 @@ def test_tensor_lists_are_keyed_in_full():
 def test_plans_are_identical_with_the_cache_off():
     with torch.device("meta"):
         model, x = ConvNeXt([CNBlockConfig(8, 16, 2), CNBlockConfig(16, None, 2)], 0.1), torch.empty(2, 3, 30, 58)
-    options, programs = Options(shard=(2, 3)), []
+    options, programs = Options(mesh=(2, 3), shard=(2, 3)), []
+    planner = record(model, [x], options).only_graph.planner
     for memoize in (True, False):
-        programs.append(pipeline.Planner(*joint_graph(model, [x], options), options, memoize=memoize).partition((2, 3)))
+        programs.append(pipeline.Planner(planner.joint, planner.roles, options, memoize=memoize).partition((2, 3)))
     cached, uncached = map(summarize, programs)
     assert uncached.cache.hits == 0 < cached.cache.hits
     assert dataclasses.replace(cached, cache=None) == dataclasses.replace(uncached, cache=None)

@@ -5,7 +5,7 @@ import torch
 
 import spmd_compiler
 from spmd_compiler import SpmdError
-from spmd_compiler.planner import plan_records
+from spmd_compiler.planner import cache
 from spmd_compiler.runtime import nccl, sketches
 from spmd_compiler.runtime.fingerprints import CPU_CHUNK, fingerprints, match
 
@@ -62,8 +62,8 @@ def test_a_sketch_allows_rounding_and_sees_past_nans(dtype):
 def test_a_plan_record_that_cannot_be_written_is_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     (tmp_path / "spmd").touch()
-    plan_records.store("key", [1])
-    assert plan_records.load("key") is None
+    cache.store("key", [1])
+    assert cache.load("key") is None
 
 
 def test_a_lone_process_warns_of_its_mesh():

@@ -1,14 +1,20 @@
 """A quick way to simulate a function of tensors, without Dynamo."""
 
 from collections import Counter
+from functools import partial
 
 import torch
 import torch.utils._pytree as pytree
 
+from spmd_compiler.executors.simulated import report_unless_drawn
+from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.joint_graphs import joint_graph_of, replace_joint_graph
-from spmd_compiler.testing.comparison import simulate_and_compare
+from spmd_compiler.planner.pipeline import Planner
+from spmd_compiler.plans.summary import summarize
+from spmd_compiler.testing.comparison import compare_with_eager
+from spmd_compiler.testing.steps import Step
 from spmd_compiler.transport.wiring import Wiring
 
 WIRING = Wiring({(0,): "world"})
@@ -29,21 +35,27 @@ class Flat(torch.nn.Module):
         return tuple(leaves)
 
 
-def trace_with_aot(function, options, receive):
-    """The first argument is the main input, and the others are weights."""
-
-    def run(*args):
-        flat, roles = Flat(function), InputRoles(0, frozenset(range(1, len(args))))
-        compiled = replace_joint_graph(flat, args, options, lambda joint: receive(joint, roles))
-        return pytree.tree_unflatten(compiled(*args), flat.structure)
-
-    return run
-
-
 def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True, **others):
-    """Compare values and gradients with one eager process, and return the plan."""
+    """Compare values and gradients with one eager process, and return the plan. The first argument is the main input."""
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random} | others)
-    return simulate_and_compare(function, args, options, tolerance, trace_with_aot).plan
+    roles, plans = InputRoles(0, frozenset(range(1, len(args)))), []
+
+    def on_joint_graph(joint):
+        planner = Planner(joint, roles, options)
+        program = planner.partition(planner.choose_mesh(2))
+        plans.append(summarize(program))
+        report_unless_drawn(plans[-1].fallbacks, program, options.strict)
+        simulator = Simulator(program)
+        return simulator.forward, simulator.backward
+
+    def traced_call(function, *args):
+        flat = Flat(function)
+        return pytree.tree_unflatten(replace_joint_graph(flat, args, options, on_joint_graph)(*args), flat.structure)
+
+    def on_ranks(step, wide):
+        return step.run(lambda function: partial(traced_call, function), wide=wide).results, plans[0]
+
+    return compare_with_eager(Step(function, args), on_ranks, tolerance, weigh_rounding=False).plan
 
 
 def inner_collectives(plan, phase=None):

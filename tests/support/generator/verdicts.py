@@ -14,11 +14,8 @@ from generator.shrinking import kind_of
 from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.executors.dry_run import GraphRun
 from spmd_compiler.executors.simulated import SimulatedTeam
-from spmd_compiler.executors.simulator import Simulator
-from spmd_compiler.frontend.capture import compile_joint
-from spmd_compiler.frontend.recording import recorded
+from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
 from spmd_compiler.options.parse import parse_options
-from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import weight_layouts
 
 
@@ -91,7 +88,7 @@ def simulate_case(case):
     options = dataclasses.replace(parse_options(keywords_of(case)), sharded_weights=case.sharded_weights)
     if case.mode == "graph":
         with contextlib.suppress(GraphBreak):
-            return _as_one_graph(case, options)
+            return _as_bare_backend(case, options)
     team = (HandingTeam if RETURN in case.lines else SimulatedTeam)(dataclasses.replace(options, sharded_weights=False))
     options = dataclasses.replace(options, sharded_edges=case.dtensors)
 
@@ -110,29 +107,13 @@ def simulate_case(case):
     return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
 
 
-def _as_one_graph(case, options):
-    programs = []
+def _as_bare_backend(case, options):
+    def run(budget):
+        team = SimulatedTeam(dataclasses.replace(options, memory_budget=budget))
+        results = run_step(case, lambda module: recorded_as_one_graph(team, module))
+        return results, [run.program for run in dict.fromkeys(team.runs)]
 
-    def simulate(joint, roles):
-        def plan(budget):
-            return Planner(joint, roles, dataclasses.replace(options, memory_budget=budget)).partition(case.mesh)
-
-        try:
-            programs.append(plan(case.budget and 1))
-        except OverBudget as error:
-            programs.append(plan(int(error.least * case.budget)))
-        simulator, calls = Simulator(programs[-1]), []
-
-        def forward(*primals):
-            outputs = simulator.forward(*primals)
-            calls.append((simulator.values, simulator.versions))
-            return outputs
-
-        def backward(*tangents):
-            """A written input leads from a call to the one before it."""
-            simulator.values, simulator.versions = calls.pop()
-            return simulator.backward(*tangents)
-
-        return forward, backward
-
-    return run_step(case, lambda module: compile_joint(module, options, simulate)), programs
+    try:
+        return run(case.budget and 1)
+    except OverBudget as error:
+        return run(int(error.least * case.budget))
