@@ -130,6 +130,8 @@ class ShardedGraph(Graph):
         variant = self._variant(call, args, parts, main, ranks)
         if self._is_first(call, args, main) or variant.is_from_weight:
             self._adopt_split(call, variant)
+            if main in parts and args[main].value is call.main:  # its layout now has the axes of the chosen mesh
+                parts[main] = args[main].value.part
         call.spend(variant.compiled.footprint, self.line)
 
         replay = Replay(self.edges, variant.has_random_ops, call.team.options, self.place)

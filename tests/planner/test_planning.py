@@ -172,7 +172,8 @@ def test_a_mesh_whose_axes_together_cause_a_fallback_is_avoided():
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
 def test_a_graph_with_nothing_to_split_runs_whole(shape):
-    plan = check(lambda x: x.sin() * 2, tensor(*shape), mesh=4).plan
+    check(lambda x: x.sin() * 2, tensor(*shape), mesh=4)
+    plan = explain(lambda x: x.sin() * 2, tensor(*shape), mesh=4)
     assert (plan.mesh, plan.shard, plan.collectives) == ((4,), (None,), ())
 
 

@@ -46,7 +46,7 @@ def test_convnext(name, width, mesh, shard):
     plan = check(model, tensor(3, 3, 32, width), torch.tensor([0, 4, 2]), mesh=mesh, shard=shard, strict=True).plan
     assert set(inner_collectives(plan)) <= {"halo", "all_reduce", "broadcast"}
     assert all("Replicate" not in placements for placements in placements_of(plan, "aten.convolution"))
-    assert sum(each.node.startswith("reduce_bucket") for each in plan.collectives) == 1
+    assert sum("reduce_bucket" in each.node for each in plan.collectives) == 1
 
 
 @pytest.mark.parametrize("norm_first", [True, False])
@@ -86,7 +86,7 @@ def test_an_untidy_model(training):
     inputs = tensor(1), tensor(2, 2, 6, 11), {"field": tensor(2, 2, 3, 6)}
     plan = check(model, *inputs, mesh=3, shard=-1, strict=True).plan
     assert placements_of(plan, "aten.convolution") == [("Shard(3)",)] * 3
-    assert sum(each.node.startswith("reduce_bucket") for each in plan.collectives) == 1
+    assert sum("reduce_bucket" in each.node for each in plan.collectives) == 1
     assert model.norm.num_batches_tracked == 0
 
 

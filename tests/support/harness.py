@@ -36,7 +36,7 @@ class Flat(torch.nn.Module):
 
 
 def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True, **others):
-    """Compare values and gradients with one eager process, and return the plan. The first argument is the main input."""
+    """Compare values and gradients with one eager process, and return the plan. `args[0]` is the main input."""
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random} | others)
     roles, plans = InputRoles(0, frozenset(range(1, len(args)))), []
 
@@ -70,7 +70,7 @@ def inner_collectives(plan, phase=None):
         each.kind
         for each in plan.collectives
         if not (each.kind == "all_gather" and each.node in edge)
-        and not each.node.startswith("reduce_bucket")
+        and "reduce_bucket" not in each.node
         and phase in (None, each.phase)
     )
 
