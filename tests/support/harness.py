@@ -36,7 +36,7 @@ class Flat(torch.nn.Module):
 
 
 def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True, **others):
-    """Compare values and gradients with one eager process, and return the plan. `args[0]` is the main input."""
+    """Compare values and gradients with one eager process, and return the plan. `args[0]` is sharded."""
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random} | others)
     roles, plans = InputRoles(0, frozenset(range(1, len(args)))), []
 
