@@ -44,11 +44,12 @@ def compile_and_report(
 
 
 def _lines_of(module: fx.GraphModule) -> frozenset[str]:
+    """Identify a graph by its source lines, which stay the same when it is compiled again."""
     return frozenset(map(node_meta.stack_trace, module.graph.nodes))
 
 
 def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
-    """The recompile limit is lifted, so nothing else would tell of a compile on every step."""
+    """Warn of a graph that is compiled in every step. We lift Dynamo's recompile limit, so it would not tell."""
     lines = _lines_of(module)
     _compilations[hash((data, lines))] += 1
     if _compilations[hash((data, lines))] == MANY_COMPILATIONS:
@@ -60,6 +61,7 @@ def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
 
 
 def watched_inputs(examples: Sequence[Any], roles: InputRoles, is_fragment: bool) -> list[Watched]:
+    """List the tensor inputs that ranks compare. `is_fragment` says that they may come from an earlier graph."""
     return [
         watched(at, repr(roles.names[at]), x, at in roles.weights, is_fragment)
         for at, x in enumerate(examples)

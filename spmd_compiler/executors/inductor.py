@@ -1,4 +1,4 @@
-"""Compile one rank's program with Inductor. Nothing here communicates, since a cache hit skips most of it."""
+"""Compiles one rank's program with Inductor. Nothing here may communicate, since a cache hit skips most of it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The ranks of a real job, of which this process is one."""
+"""The executor of a real job, in which this process is one rank.
+
+Graphs run through Inductor (inductor.py), and single ops through ATen's kernels (op_by_op.py).
+"""
 
 from __future__ import annotations
 
@@ -45,6 +48,8 @@ _may_be_alone = contextvars.ContextVar("may_be_alone", default=False)
 
 
 class LiveTeam(Team):
+    """Runs calls on real ranks, and converts between DTensors and `Sharded` tensors."""
+
     is_live = True
 
     def __init__(self, options: Options, world: World) -> None:
@@ -90,6 +95,7 @@ class LiveTeam(Team):
         dtensor.join_history(theirs, ours)
 
     def _ranks_of(self, mesh: DeviceMesh) -> Ranks:
+        """Return the mesh executor for a DTensor's mesh, which must have the same ranks as this executor."""
         self.channel.require_own_group()
         self.world.require_current(mesh)
         if mesh != self.options.mesh and self.world.channel_of(mesh) is not self.channel:
@@ -151,7 +157,7 @@ class LiveRanks(Ranks):
         self._positions: dict[torch.device, MeshPosition] = {}
 
     def position_on(self, device: torch.device) -> MeshPosition:
-        """The first time, it may be a meeting."""
+        """Return this rank's coordinate and process groups. The first time, all ranks must call it together."""
         self.team.channel.require_own_group()
         if device not in self._positions:
             team = self.team
@@ -217,15 +223,20 @@ class LiveRanks(Ranks):
 
 
 def describe_inputs(inputs: Sequence[tuple[Any, Sequence[int]]]) -> str:
-    """From each with the dimensions that are split."""
+    """Describe each input's dtype, shape and sharded dims, for the error raised when ranks differ."""
     return ", ".join(describe_tensor(x, dims) for x, dims in inputs if isinstance(x, torch.Tensor) and x.ndim)
 
 
 def split_axes(layout: Layout) -> tuple[int, ...]:
+    """Return the mesh axes along which `layout` is sharded."""
     return tuple(axis for axis, placement in enumerate(layout) if isinstance(placement, Shard))
 
 
 def _watching_part(watched: Watched, part: Part, roles: InputRoles) -> Watched:
-    """To the graph, state that a call has left is a weight. But it is computed, and only data can differ."""
+    """Adjust the check of a graph input that is a shard.
+
+    Dynamo takes state that an earlier call has left on a module for a weight. But that state was computed, so it is
+    checked as data.
+    """
     is_weight, axes = watched.position in roles.parameters, split_axes(part.layout)
     return dataclasses.replace(watched, is_weight=is_weight, computed=not part.agreed, split_axes=axes)

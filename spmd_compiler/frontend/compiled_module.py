@@ -1,4 +1,4 @@
-"""`compile`: tensors stay split from the first line of a model to its last, and may come and go as DTensors."""
+"""`spmd_compiler.compile`, and the module that it returns."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from typing_extensions import Unpack
 
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.runner import Runner, Settings
+from spmd_compiler.options.keywords import BackendOptions
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.runtime.world import is_distributed, join_world
@@ -34,13 +36,29 @@ def compile(
     fullgraph: bool = False,
     methods: Sequence[str] | str = (),
     compile_after: int = 0,
-    **options: Any,
+    **options: Unpack[BackendOptions],
 ) -> Any:
-    """Compile a module or function whose inputs may be DTensors. It takes the backend's options as keywords.
+    """Compile a module or a function so that its tensors stay sharded from its first line to its last.
 
-    If any input is a DTensor, so are the outputs. A module comes back as an instance of its own class, with the
-    same weights, hooks and attributes. `fullgraph` makes a graph break an error. `methods` are split for plain inputs
-    too. The first `compile_after` calls with each input size run op by op.
+    Unlike under `torch.compile(backend="spmd")`, they stay sharded across graph breaks, and inputs and weights may be
+    DTensors. Every rank must make the same calls.
+
+    Args:
+        model: A module or a function.
+        fullgraph: Raise at a graph break.
+        methods: The names of further methods of the module to shard, such as "decode". A method that is passed a
+            DTensor is sharded in any case.
+        compile_after: The number of calls with each input size that run op by op before the model is compiled.
+        **options: The backend's options, such as `mesh`, `shard` and `memory_budget`, which `BackendOptions` describes.
+            Inductor's options are accepted too.
+
+    Returns:
+        For a module, an instance of its own class with the same weights, hooks and attributes. Otherwise a function.
+        Its outputs are DTensors if any input is one, and otherwise plain tensors that are the same on every rank.
+
+    Example:
+        >>> model = spmd_compiler.compile(torch.nn.Conv2d(3, 8, 3), shard=-1)
+        >>> model(torch.randn(1, 3, 64, 256)).mean().backward()
     """
     if not callable(model):
         raise SpmdError(f"spmd_compiler.compile takes a module or a function, not {type(model).__name__}.")
@@ -49,7 +67,7 @@ def compile(
     if type(compile_after) is not int or compile_after < 0:
         raise SpmdError(f"compile_after={compile_after!r} must be a number of calls, 0 or more.")
     cache_folder.replace_unwritable_cache()
-    settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after, options)
+    settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after, dict(options))
     if isinstance(model, torch.nn.Module):
         return compiled_module(model, settings)
     runner = Runner(model, settings)
@@ -57,6 +75,7 @@ def compile(
 
 
 def _method_names(model: Any, methods: Any) -> tuple[str, ...]:
+    """Validate the argument `methods`, which may also be one string of names."""
     names = re.findall(r"[^,\s]+", methods) if isinstance(methods, str) else methods
     if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
         raise SpmdError(f"methods={methods!r} must be a list of names, such as ['decode'].")
@@ -69,15 +88,16 @@ def _method_names(model: Any, methods: Any) -> tuple[str, ...]:
 
 
 class CompiledModule(modules.PassesAsCompiled):
-    """Comes before the model's own class among the bases of `compile`'s result, which shares the model's `__dict__`.
+    """The first base class of a compiled module. The model's own class comes after it.
 
-    So the two have the same weights, hooks and attributes. Only `forward` and the model's own methods differ.
+    A compiled module shares its model's `__dict__`, so the two have the same weights, hooks and attributes. Only
+    `forward` and the model's own methods differ.
     """
 
     _own: _Own
 
     def __init_subclass__(cls, **_: Any) -> None:
-        """The model's class may keep a register of its subclasses."""
+        """Skip the hook of the model's class, which may keep a register of its subclasses."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # which runs the model's hooks
@@ -114,13 +134,13 @@ class CompiledModule(modules.PassesAsCompiled):
         return CompiledModule, (self._own.model, dataclasses.replace(self._own.settings))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """A pickle names this class. The model's code may name a subclass, as `type(self)(...)`, and mean its own."""
+        """Unpickle a compiled module, or make a plain model where the model's code calls `type(self)(...)`."""
         if cls is CompiledModule:
             return compiled_module(*args, **kwargs)
         return cls._model_class(*args, **kwargs)  # type: ignore[attr-defined]
 
     def __init__(self, *_: Any) -> None:
-        """Python calls it on what `__new__` has made for a pickle."""
+        """Do nothing: Python calls this on the finished module that `__new__` has unpickled."""
 
     def original_module(self) -> torch.nn.Module:
         return self._own.model
@@ -134,6 +154,7 @@ class CompiledModule(modules.PassesAsCompiled):
 
 
 def compiled_module(model: torch.nn.Module, settings: Settings) -> torch.nn.Module:
+    """Make the compiled module for `model`."""
     model = model._own.model if isinstance(model, CompiledModule) else model
     compiled = object.__new__(_class_for(model, settings.methods))
     _attach(compiled, model, settings)
@@ -146,7 +167,7 @@ def _attach(compiled: Any, model: torch.nn.Module, settings: Settings) -> None:
 
 
 def _class_for(model: torch.nn.Module, methods: tuple[str, ...]) -> Any:
-    """It has the name of the model's class, which libraries write into their files."""
+    """Make the class of a compiled module. It has the name of the model's class, which libraries write into files."""
     cls = type(model)
 
     def method(name: str) -> property:
@@ -163,7 +184,7 @@ def _class_for(model: torch.nn.Module, methods: tuple[str, ...]) -> Any:
 
 
 class _Own:
-    """What a compiled module does not share with its model."""
+    """The state that a compiled module does not share with its model."""
 
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         self.model, self.settings = model, settings
@@ -172,7 +193,7 @@ class _Own:
         self.warned: set[str] = set()
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if current_call():  # the outer call splits this one too
+            if current_call():  # the outer call shards this one too
                 return model(*args, **kwargs)
             return self.call_model(args, kwargs)
 
@@ -182,12 +203,15 @@ class _Own:
 
     @torch.compiler.disable
     def call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A second thread would find the stand-in for `forward`, or run the model whole.
+        # A second thread would find the replaced `forward`, or run the model unsharded.
         with join_world().turns.taking(lends=True) if is_distributed() else contextlib.nullcontext():
             return self._call_with_hooks(args, kwargs)
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The outermost hooks run eagerly: those of FSDP and `distribute_module` cannot be traced.
+        """Call the model with its `forward` replaced, for this call only, by the compiled one.
+
+        So the outermost hooks run eagerly. Those of FSDP and `distribute_module` cannot be traced.
+        """
         attributes = vars(self.root)
         own = {name: attributes[name] for name in ["forward"] if name in attributes}
 
@@ -206,7 +230,10 @@ class _Own:
             restore()
 
     def method(self, name: str) -> Any:
-        """Left eager, a method such as `encode` would convolve the user's DTensor by DTensor's own rules."""
+        """Wrap a method of the model, so that it is compiled if it gets a DTensor or is listed in `methods`.
+
+        Left eager, a method such as `encode` would convolve the user's DTensor by DTensor's own rules.
+        """
         method = getattr(self.model, name)
         if not (inspect.ismethod(method) or name in self.settings.methods):
             return method

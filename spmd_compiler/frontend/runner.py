@@ -1,4 +1,4 @@
-"""One call of a function that `spmd_compiler.compile` has taken: on which ranks, and compiled or op by op."""
+"""Runs one call under `spmd_compiler.compile`: picks the ranks, and runs the function compiled or op by op."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from spmd_compiler.torch_private import dynamo, inductor, patches, subclasses
 
 @dataclass
 class Settings:
-    """What a module's forward and its methods share."""
+    """The arguments of `spmd_compiler.compile`, and the executors. A module's forward and its methods share them."""
 
     options: Options
     fullgraph: bool = False
@@ -42,6 +42,7 @@ class Settings:
     teams: dict[DeviceMesh | None, LiveTeam] = field(default_factory=dict, init=False)
 
     def team_on(self, mesh: DeviceMesh | None) -> LiveTeam:
+        """Return the executor for a DeviceMesh, or for all ranks. It is made anew if the process group has changed."""
         if mesh not in self.teams or self.teams[mesh].world is not join_world():
             options = self.options
             if mesh is not None:
@@ -51,6 +52,8 @@ class Settings:
 
 
 class Runner:
+    """Stands for one compiled function or method. `module` is the one that it belongs to, if any."""
+
     def __init__(self, function: Callable[..., Any], settings: Settings, module: torch.nn.Module | None = None) -> None:
         self.function, self.settings = function, settings
         self.roots = [module] if module is not None else modules_used_by(function)
@@ -61,12 +64,13 @@ class Runner:
         self.world: World | None = None  # that of the last call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current_call():  # the outer call splits this one too
+        if current_call():  # the outer call shards this one too
             return self.function(*args, **kwargs)
         return self._run(args, kwargs)
 
     @torch.compiler.disable
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make the call under the thread guard, which refuses calls from two threads at once."""
         world = join_world() if is_distributed() else None
         with world.turns.taking(lends=True) if world else contextlib.nullcontext():
             if world is not self.world:  # start as a rank does that has just joined
@@ -75,6 +79,7 @@ class Runner:
             return self._run_in_turn(args, kwargs)
 
     def _run_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Choose the mesh from the options and the DTensors, and make the call on its ranks."""
         boundary, options = Boundary((args, kwargs), self.roots), self.settings.options
         inputs = describe_inputs([(x, _split_dims(x)) for x in boundary.tensors])
         kind = f"{inputs} {torch.is_grad_enabled()}"
@@ -102,12 +107,17 @@ class Runner:
                 return self._call(boundary, Call(team, has_dtensors=bool(given)), team, kind, op_by_op)
 
     def _runs_op_by_op(self, kind: str) -> bool:
+        """Count the call, and return whether it is among the first `compile_after` of its kind, or Dynamo is off."""
         if self.settings.compile_after and subclasses.backward_number() < 0:  # a checkpoint repeats the last call
             self.calls[kind] += 1
         return subclasses.dynamo_is_off() or 0 < self.calls[kind] <= self.settings.compile_after
 
     def _call(self, boundary: Boundary, call: Call, team: LiveTeam, kind: str, op_by_op: bool) -> Any:
-        """One graph holds its own meeting. If the last call of this kind was one, the opening waits until needed."""
+        """Run the function between the consistency checks that open and close a call.
+
+        A graph that is the whole call makes its own check. So if the last call of this kind was one graph, the opening
+        check is put off until something else turns out to run.
+        """
         checks = self.checks(team)
         if op_by_op and team.options.memory_budget is not None and torch.is_grad_enabled():
             warnings.warn("memory_budget does not hold op by op. Use torch.utils.checkpoint there.", stacklevel=2)
@@ -128,6 +138,8 @@ class Runner:
 
     @functools.cached_property
     def _on_one_device(self) -> Callable[..., Any]:
+        """The function under plain Inductor, for a process that has no other ranks."""
+
         def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             return inductor.plain_inductor(module, examples, self.settings.options.inductor)
 
@@ -135,6 +147,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
+        """Set Dynamo up for a call, and turn its errors into ours."""
         naming = dynamo.naming_graph_breaks if self.settings.fullgraph else dynamo.allowing_graph_breaks
         try:
             with naming(), patches.with_own_recompile_limits():
@@ -150,5 +163,6 @@ def _split_dims(x: torch.Tensor) -> list[int]:
 
 
 def _mode(op_by_op: bool) -> str:
+    """Describe the modes that all ranks must share in a call."""
     autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
     return f"{op_by_op} {torch.is_grad_enabled()} {autocast}"

@@ -1,7 +1,6 @@
 """A quick way to simulate a function of tensors, without Dynamo."""
 
 from collections import Counter
-from functools import partial
 
 import torch
 import torch.utils._pytree as pytree
@@ -35,12 +34,23 @@ class Flat(torch.nn.Module):
         return tuple(leaves)
 
 
-def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True, **others):
-    """Compare values and gradients with one eager process, and return the plan. `args[0]` is sharded."""
-    options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random} | others)
-    roles, plans = InputRoles(0, frozenset(range(1, len(args)))), []
+def trace_with_aot(function, options, receive):
+    """The first argument is the main input, and the others are weights."""
 
-    def on_joint_graph(joint):
+    def run(*args):
+        flat, roles = Flat(function), InputRoles(0, frozenset(range(1, len(args))))
+        compiled = replace_joint_graph(flat, args, options, lambda joint: receive(joint, roles))
+        return pytree.tree_unflatten(compiled(*args), flat.structure)
+
+    return run
+
+
+def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True, **others):
+    """Compare values and gradients with one eager process, and return the plan."""
+    options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random} | others)
+    plans = []
+
+    def on_joint_graph(joint, roles):
         planner = Planner(joint, roles, options)
         program = planner.partition(planner.choose_mesh(2))
         plans.append(summarize(program))
@@ -48,12 +58,8 @@ def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, 
         simulator = Simulator(program)
         return simulator.forward, simulator.backward
 
-    def traced_call(function, *args):
-        flat = Flat(function)
-        return pytree.tree_unflatten(replace_joint_graph(flat, args, options, on_joint_graph)(*args), flat.structure)
-
     def on_ranks(step, wide):
-        return step.run(lambda function: partial(traced_call, function), wide=wide).results, plans[0]
+        return step.run(lambda function: trace_with_aot(function, options, on_joint_graph), wide=wide).results, plans[0]
 
     return compare_with_eager(Step(function, args), on_ranks, tolerance, weigh_rounding=False).plan
 
