@@ -51,8 +51,8 @@ def _is_random_call(node: fx.Node) -> bool:
     if not node.op.startswith("call") or not makes_tensor or is_higher_order:
         return False
     function: Any = getattr(torch.Tensor, str(node.target), None) if node.op == "call_method" else node.target
+    args, kwargs = ir.map_arguments(node, dynamo.traced_value)
     try:
-        args, kwargs = ir.map_arguments(node, dynamo.traced_value)
         with torch.no_grad():
             return any(map(is_random, tracing.ops_called_by(function, args, kwargs)))
     except Exception:  # such as for a size that depends on data. Planning a graph needlessly costs only time.

@@ -98,7 +98,7 @@ def ops_called_by(function: Callable[..., Any], args: Any, kwargs: Any) -> set[O
         return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
 
     args, kwargs = pytree.tree_map(current, (args, kwargs))
-    return stock_calls(function, *args, **kwargs)[1]
+    return torch_result_and_ops(function, *args, **kwargs)[1]
 
 
 def attention_settings() -> object:

@@ -147,8 +147,8 @@ MASKS = {
 def test_masks_from_tables(name):
     make, table = MASKS[name]
     model = Net(lambda self, x: attend(x, make(self.table)), table=table)
-    plan = check(model, data(1, 1, 48, 4), mesh=(3,), shard=2, tolerance=1e-4).plan
-    assert set(inner_collectives(plan)) == {"halo"}
+    check(model, data(1, 1, 48, 4), mesh=(3,), shard=2, tolerance=1e-4)
+    assert set(inner_collectives(explain(model, data(1, 1, 48, 4), mesh=(3,), shard=2))) == {"halo"}
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ class HandingTeam(SimulatedTeam):
         if min(dims) < 0:
             return x
         layout, ranks = edge_layout(x.shape, dims, self.mesh), self.ranks_on(self.mesh)
-        return self.export(dtensor.moved(x, ranks, layout))
+        return self.export(dtensor.redistributed(x, ranks, layout))
 
     def shard_weights(self, module, inputs, options):
         for x, dims in weight_layouts.choose(module, inputs, options)[1]:
