@@ -154,7 +154,7 @@ def time_our_passes() -> list[float]:
 
     for owner, names in (
         (pipeline.Planner, ["partition", "run"]),
-        (inductor, ["localize", "replace_body", "finish"]),
+        (inductor, ["localize_rank", "replace_body", "finish"]),
         (inductor.PlanRecord, ["of"]),
         (graphs, ["plan_gathering_graph", "plan_sharded_graph"]),
     ):

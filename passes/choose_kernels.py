@@ -15,8 +15,7 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.kernels.kernel_set import KernelSet
-from spmd_compiler.local.memory_order import channels_last
-from spmd_compiler.sharding.placements import RowPlacement, largest_shape
+from spmd_compiler.sharding.placements import largest_shape
 from spmd_compiler.torch_private import tracing
 
 aten = torch.ops.aten
@@ -30,11 +29,9 @@ def choose_kernels(program: ir.Program) -> None:
             values, kernels = [*map(ir.value_of, operands), *ir.result_values(node)], _kernels(operands[0])
             if form := kernels.form_of(node.target, [value for value in values if isinstance(value, torch.Tensor)]):
                 arguments, _ = ir.map_arguments(node, _local)
-                ir.note(node, ir.KernelChoice(form, kernels.workspace(node.target, arguments, _local(node))))
+                workspace = kernels.workspace(node.target, arguments, _local(node))
+                ir.note(node, ir.KernelChoice(form, workspace, channels_last=form in kernels.channels_last))
     _absorb_activations(program.graph)
-    convolutions = program.graph.find_nodes(op="call_function", target=aten.convolution.default)
-    if any((own := ir.info(x).kernel) and own.function is _kernels(x).channels_last_convolution for x in convolutions):
-        _keep_channels_last(program.graph)
 
 
 def choose_swaps(program: ir.Program) -> None:
@@ -46,20 +43,6 @@ def choose_swaps(program: ir.Program) -> None:
 
 def _kernels(tensor: fx.Node) -> KernelSet:
     return kernels_for(ir.value_of(tensor).device)
-
-
-def _keep_channels_last(graph: fx.Graph) -> None:
-    """The convolutions' results are channels-last, so halos travel that way, and branches' gradients meet that way."""
-    for node in graph.nodes:
-        if not (ir.is_tensor(node) and (ndim := ir.value_of(node).ndim) in (4, 5)):
-            continue
-        if step := ir.step_of(node):
-            if step.kind == "halo" and isinstance(step.before, RowPlacement) and step.before.dim > 1:
-                ir.set_wire_order(node, channels_last(ndim))
-        elif (form := _kernels(node).channels_last_forms.get(node.target)) and ir.value_of(node).dtype == torch.float32:
-            joins_branches = ir.is_backward(node) and len(node.users) > 1
-            if joins_branches if node.target is aten.add.Tensor else ndim == 4:
-                ir.note(node, ir.KernelChoice(form, stored=True))
 
 
 def _absorb_activations(graph: fx.Graph) -> None:

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.kernels import gpu
+from spmd_compiler.kernels import memory_formats
 from spmd_compiler.local.fused_attention import KERNELS, TOKENS_FIRST
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, is_channels_last
 from spmd_compiler.torch_private import inductor, tracing
@@ -44,8 +44,8 @@ def fix_strides(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         x, weight = (ir.value_of(operand) for operand in node.args[1:3])
         if _is_gpu_channels_last(x) and weight.shape[1] == 1:
-            inductor.lower_as_call(gpu.backward_as_given, node.target)
-            node.target = gpu.backward_as_given
+            inductor.lower_as_call(memory_formats.backward_as_given, node.target)
+            node.target = memory_formats.backward_as_given
     for node in graph.find_nodes(op="call_function", target=KERNELS["efficient"][1]):
         if not _arrives_in_order(result := node.args[5], TOKENS_FIRST):
             node.update_arg(5, _stored(_after(result, aten.clone.default, ir.value_of(result)), TOKENS_FIRST))

@@ -59,13 +59,14 @@ def rematerialize(program: ir.Program, budget: int | None = None, frugal: bool =
 
 class _Planner:
     def __init__(self, program: ir.Program) -> None:
-        nodes = [node for node in program.graph.nodes if node.op != "output"]
+        nodes = [node for node in program.graph.nodes if node.op != "output" and not ir.is_auxiliary(node)]
+        self.auxiliary = [node for node in program.graph.nodes if ir.is_auxiliary(node) and not ir.is_backward(node)]
         self.forward = [node for node in nodes if not ir.is_backward(node)]
         self.kinds = {node: kind_of(node) for node in self.forward}
         self.sizes = {node: 0 if self.kinds[node] is Kind.GIVEN else stored_bytes(node) for node in self.forward}
         for node in self.forward:
             self.sizes[node] *= not ir.gathers_weight(node)
-            if (message := ir.info(node).communication) and message.holds_shard:  # its strips are kept anyway
+            if (message := ir.info(node).communication) and message.holds_shard:  # its halo slices are kept anyway
                 self.sizes[node] = stored_bytes(node.all_input_nodes[0])
         self.needed = [node for node in self.forward if any(map(ir.is_backward, _readers(node)))]
         self.written = {node.all_input_nodes[0] for node in nodes if schemas.is_mutable(node.target)}
@@ -74,7 +75,7 @@ class _Planner:
             if self.kinds[node] is Kind.VIEW and node.all_input_nodes[0] in self.written:
                 self.written.add(node)
             is_call = self.kinds[node] is Kind.KERNEL and node.target is not operator.getitem
-            self.levels[node] = max((self.levels[source] for source in node.all_input_nodes), default=0) + is_call
+            self.levels[node] = max((self.levels[source] for source in ir.value_inputs(node)), default=0) + is_call
 
     def mark(self, ends: list[int]) -> set[fx.Node]:
         """Mark nodes as recomputed, for segments that end at these levels. Return the values that are kept."""
@@ -97,10 +98,12 @@ class _Planner:
                 pending += filter(ir.gathers_weight, node.all_input_nodes)
             elif node not in kept and node not in repeated and self.kinds[node] is not Kind.GIVEN:
                 repeated.add(node)
-                pending += node.all_input_nodes
+                pending += ir.value_inputs(node)
         for node in self.forward:
             is_free_view = self.kinds[node] is Kind.VIEW and self._base(node) not in repeated
             ir.set_recomputed(node, node in repeated and not is_free_view)
+        for node in reversed(self.auxiliary):  # each goes with its reader, except that nothing is sent again
+            ir.set_recomputed(node, node.target is not ir.start and ir.info(min(node.users)).recomputed)
         return kept
 
     def _stretch(self, node: fx.Node, ends: list[int]) -> tuple[str, int]:
@@ -117,7 +120,7 @@ class _Planner:
     def _may_repeat(self, node: fx.Node, with_calls: bool) -> bool:
         op = node.all_input_nodes[0] if node.target is operator.getitem else node
         if step := ir.step_of(op):
-            # A halo is joined again from the shard and the strips that arrived.
+            # A halo is joined again from the shard and the halo slices that arrived.
             return op.all_input_nodes[0] not in self.written and (isinstance(step.after, Halo) or not step.communicates)
         is_known = REGISTRY.rule_for(op.target) and not ir.info(op).limits.opaque and not is_random(op.target)
         if ir.sends_itself(op):
@@ -142,7 +145,7 @@ class _Planner:
             if node in kept or node not in repeatable:
                 flow.add_edge("forward", (node, "in"))
                 continue
-            sources = list(map(self._base, node.all_input_nodes))
+            sources = list(map(self._base, ir.value_inputs(node)))
             flow.add_edges_from(((source, "out"), (node, "in")) for source in sources)
             pending += sources
         flow.add_node("forward")
@@ -170,4 +173,4 @@ class _Planner:
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if user.op != "output"]
+    return [user for user in node.users if user.op != "output" and not ir.is_auxiliary(user)]

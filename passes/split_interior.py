@@ -1,36 +1,51 @@
-"""On a slow link, compute most of a convolution while its halo travels.
+"""On a slow link, compute most of a convolution while its halo is in flight.
 
-    before:  h = halo_exchange(x)            after:  h = halo_exchange(x)       only starts
-             y = convolution(h, w)                   y = convolution(h, w)      first the rows that read x alone,
-                                                                                then, with the strips, those at the rim
+    before:  h = halo_exchange(x)           after:  s = start([x])
+             y = convolution(h, w, b)               i = convolve_interior(x, w, b)       the rows that read only x
+                                                    h = halo_exchange(x, wait(s, 0))
+                                                    y = convolution(h, w, b, interior=i) only the boundary regions
 
-The rim costs further calls, so this is done only where the cost model says that it hides more than that.
+The boundary regions cost two more calls, so the pass acts only where the cost model says that it hides more than that.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
+from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.cost import overlap, timing
+from spmd_compiler.cost import timing
 from spmd_compiler.sharding.placements import Halo, holds_terms
 
 
 def split_interior(program: ir.Program) -> None:
     machine = program.machine
-    for message in timing.messages(program):
-        halo, communication = message.node, ir.info(message.node).communication
-        if not communication or message.is_shared or not isinstance(window := communication.step.after, Halo):
+    for message in list(timing.messages(program)):
+        if message.is_coalesced or not (convolution := _convolution_reading(message.node)):
             continue
-        reader = min(halo.users)
-        if reader.target is not torch.ops.aten.convolution.default or reader.args[6] or reader.args[1] is halo:
-            continue
-        is_sliding = not holds_terms(ir.layout_of(reader)) and all(len(rows) < 2 for rows in window.rows)
-        if is_sliding and ir.is_backward(reader) == ir.is_backward(halo):
-            # Latency is mostly the rank's own work of starting and waiting, which nothing hides.
-            wire = message.bytes * timing.price_of(message, program.mesh, machine).wire
-            hidden = min(wire, overlap.interior_seconds(reader, machine))
-            if hidden > timing.rim_seconds(reader, machine):
-                ir.note(halo, replace(communication, overlaps=True))
+        # Latency is mostly the rank's own work of starting and waiting, which nothing hides.
+        in_flight = message.bytes * timing.price_of(message, program.mesh, machine).wire
+        if min(in_flight, timing.interior_seconds(convolution, machine)) > timing.boundary_seconds(
+            convolution, machine
+        ):
+            _split(message.node, convolution)
+
+
+def _convolution_reading(halo: fx.Node) -> fx.Node | None:
+    """Return the halo's first reader, if it is an ordinary convolution that slides over one run of rows."""
+    step = ir.step_of(halo)
+    if not (step and isinstance(step.after, Halo) and all(len(rows) < 2 for rows in step.after.rows)):
+        return None
+    reader = min(halo.users)
+    if reader.target is not torch.ops.aten.convolution.default or ir.is_backward(reader) != ir.is_backward(halo):
+        return None
+    weight, is_transposed = reader.args[1], reader.args[6]
+    return None if is_transposed or weight is halo or holds_terms(ir.layout_of(reader)) else reader
+
+
+def _split(halo: fx.Node, convolution: fx.Node) -> None:
+    wait = ir.split_message(halo)
+    interior = ir.insert(convolution, ir.convolve_interior, halo.args[0], *convolution.args[1:3])
+    convolution.update_kwarg("interior", interior)
+    convolution.prepend(halo)
+    min(wait.users).prepend(wait)

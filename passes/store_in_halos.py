@@ -29,19 +29,18 @@ ALIASES = (aten.detach.default, aten.alias.default)
 def store_in_halos(program: ir.Program) -> None:
     graph = program.graph
     places = {node: place for place, node in enumerate(graph.nodes)}
-    # `merge_rounds` has counted on the strips of these very nodes.
-    sent = {source for node in graph.nodes if (ride := ir.ride_of(node)) for source in ride.sources}
-    aliased = {_without_aliases(source) for source in sent if source.target in ALIASES}
     for halo in graph.find_nodes(op="call_function", target=ir.halo_exchange):
         message, shard = ir.info(halo).communication, halo.all_input_nodes[0]
-        if not message or message.overlaps or not isinstance(message.step.after, Halo) or ir.is_backward(halo):
+        if not message or not isinstance(message.step.after, Halo) or ir.is_backward(halo):
+            continue
+        if any("interior" in user.kwargs for user in halo.users):  # that convolution reads the shard itself
             continue
         back = RouteStep(message.step.axis, message.step.target, message.step.source)
         is_stored = any(user.target is aten.convolution.default for user in halo.users)
         is_checkpointed = any(autograd.checkpoint_of(each) is not None for each in (shard, halo))
-        if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed or shard in aliased:
+        if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed:
             continue
-        readers = [reader for reader in _readers(shard) if reader is not halo]
+        readers = [reader for reader in _readers(shard) if reader is not halo and reader.target is not ir.start]
         if not all(_is_loop(reader) and places[reader] > places[halo] for reader in readers):
             continue
         with graph.inserting_after(halo):
@@ -82,5 +81,7 @@ def _erase_unused_aliases(value: fx.Node) -> None:
 
 
 def _is_loop(node: fx.Node) -> bool:
+    if node.target is ir.map_slices:
+        return True
     limits = ir.info(node).limits
     return ir.is_op(node) and kind_of(node) in (Kind.FUSED, Kind.REDUCTION) and not (limits.whole or limits.opaque)

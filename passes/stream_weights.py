@@ -1,77 +1,76 @@
-"""Gather a sharded parameter one library call before its use, and again for the backward.
+"""Keep the gathered copy of a large sharded parameter short-lived: free it after use, and gather it again.
 
-    before:  a = convolution(x, u)                    after:  v = redistribute(w)        travels during `a`
-             v = redistribute(w)                              a = convolution(x, u)
-             y = convolution(a, v)                            y = convolution(a, v)      v is freed
-             ...                                              v2 = redistribute(w)
-             convolution_backward(g, a, v)                    convolution_backward(g, a, v2)
+    before:  v = redistribute(w)                    after:  v = redistribute(w)
+             y = convolution(a, v)                          y = convolution(a, v)        v is freed
+             ...                                            v2 = redistribute(w)
+             convolution_backward(g, a, v)                  convolution_backward(g, a, v2)
 
-Inductor repeats no message. So whatever the backward computes again from a gathered weight is written out here.
+It takes two steps. `mark_weight_messages` runs early, since the cost model and `rematerialize` must know that these
+copies are not kept. `stream_weights` runs after `rematerialize`. Inductor never repeats a collective, so the pass
+copies into the backward whatever is recomputed from a gathered weight.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
+from spmd_compiler.passes import shard_weights
 from spmd_compiler.torch_private import node_meta
 
 
+def mark_weight_messages(program: ir.Program) -> None:
+    """Mark the gathers of large sharded parameters, and the reduce-scatters of their gradients."""
+    if not (sharded := program.sharded_parameters - program.written):
+        return
+    values = set(sharded)
+    for node in program.graph.nodes:
+        if _is_cheap(node) and node.all_input_nodes and values.issuperset(node.all_input_nodes):
+            values.add(node)
+    ends = {program.outputs[at] for at, primal in program.gradients.items() if primal in sharded}
+    gradients: set[fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        if _is_cheap(node) and all(user in gradients or (user.op == "output" and node in ends) for user in node.users):
+            gradients.add(node)
+    for mark, nodes in ((ir.WeightMessage.GATHER, values), (ir.WeightMessage.SCATTER, gradients)):
+        for node in nodes:
+            step = ir.step_of(node)
+            if step and step.kind == mark.value and math.prod(ir.type_of(node).shape) >= shard_weights.MIN_ELEMENTS:
+                ir.note(node, mark)
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    return bool(ir.step_of(node)) or (ir.is_op(node) and kind_of(node) in (Kind.VIEW, Kind.FUSED))
+
+
 def stream_weights(program: ir.Program) -> None:
-    if any(map(ir.gathers_weight, program.graph.nodes)):
-        _gather_again(program.graph)
-        _gather_early(program.graph)
-
-
-def _gather_again(graph: fx.Graph) -> None:
-    stale: dict[fx.Node, int] = {}  # what the backward repeats and that needs a gathered weight, with its place
+    graph = program.graph
+    repeated: set[fx.Node] = set()  # the recomputed nodes that are, or depend on, the gather of a weight
     for node in graph.nodes:
-        if ir.info(node).recomputed and (ir.gathers_weight(node) or any(x in stale for x in node.all_input_nodes)):
-            stale[node] = len(stale)
+        if ir.info(node).recomputed and (ir.gathers_weight(node) or not repeated.isdisjoint(node.all_input_nodes)):
+            repeated.add(node)
     copies: dict[fx.Node, fx.Node] = {}
     for reader in [node for node in graph.nodes if ir.is_backward(node) and node.op != "output"]:
         missing, pending = set(), list(reader.all_input_nodes)
         while pending:
-            if (node := pending.pop()) in stale and node not in copies and node not in missing:
+            if (node := pending.pop()) in repeated and node not in copies and node not in missing:
                 missing.add(node)
                 pending += node.all_input_nodes
-        for node in sorted(missing, key=stale.__getitem__):
+        for node in sorted(missing):
             with graph.inserting_before(reader):
-                copies[node] = _in_backward(graph.node_copy(node, lambda x: copies.get(x, x)))
+                copies[node] = graph.node_copy(node, lambda x: copies.get(x, x))
+            _move_to_backward(copies[node])
         for operand in copies.keys() & reader.all_input_nodes:
             reader.replace_input_with(operand, copies[operand])
-    for node in stale:
+    for node in repeated:
         ir.set_recomputed(node, False)
-    if any(ir.is_op(node) and kind_of(node) is not Kind.VIEW for node in stale):
-        for node in filter(ir.is_backward, graph.nodes):  # shared rounds have counted on the forward's strips
-            if (message := ir.info(node).communication) and message.ride:
-                ir.note(node, replace(message, ride=None))
 
 
-def _in_backward(copy: fx.Node) -> fx.Node:
+def _move_to_backward(copy: fx.Node) -> None:
     ir.note(copy, replace(ir.info(copy).origin, backward=True))
     ir.set_recomputed(copy, False)
     node_meta.drop_tags(copy)
-    if message := ir.info(copy).communication:
-        ir.note(copy, replace(message, ride=None, overlaps=False))
-    return copy
-
-
-def _gather_early(graph: fx.Graph) -> None:
-    last_call: dict[bool, fx.Node] = {}  # by phase
-    in_shared_rounds = {each for node in graph.nodes if (ride := ir.ride_of(node)) for each in (node, ride.carrier)}
-    for node in list(graph.nodes):
-        if ir.is_op(node) and kind_of(node) is Kind.KERNEL:
-            last_call[ir.is_backward(node)] = node
-        elif ir.gathers_weight(node) and (call := last_call.get(ir.is_backward(node))):
-            late, pending = set(), [node]
-            while pending:
-                if (each := pending.pop()) > call:
-                    late.add(each)
-                    pending += each.all_input_nodes
-            if late.isdisjoint(in_shared_rounds):  # earlier, a round's strips may not exist yet
-                for each in sorted(late):
-                    call.prepend(each)

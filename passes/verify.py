@@ -38,8 +38,10 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
     if ir.is_tensor(node):
         yield from _layout_problems(ir.type_of(node).shape, ir.layout_of(node), program.mesh)
     operands = ir.operands_of(node)
-    if node.op != "output" and not ir.is_backward(node) and any(map(ir.is_backward, operands)):
+    if node.op != "output" and not ir.is_backward(node) and any(map(ir.is_backward, node.all_input_nodes)):
         yield "it is in the forward, but reads a value of the backward"
+    if any(source > node for source in node.all_input_nodes):
+        yield "it reads a value that is computed later"
 
     if node.op == "output":
         yield from _mismatches(
@@ -48,8 +50,6 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
     elif node.op in ("placeholder", "get_attr"):
         yield from _mismatches([node] * ir.is_tensor(node), [program.arrival(node)])
     elif step := ir.step_of(node):
-        if ride := ir.ride_of(node):
-            yield from _ride_problems(node, ride)
         yield from _mismatches([*operands, node], [step.source, step.target])
         if step.kind is None or with_placement(step.source, step.axis, step.after) != step.target:
             yield f"no single collective turns [{describe(step.source)}] into [{describe(step.target)}]"
@@ -64,13 +64,6 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
             yield from _mismatches([result], [choice.layouts[choice.operands + number]])
 
 
-def _ride_problems(node: fx.Node, ride: ir.Ride) -> Iterator[str]:
-    if any(source >= ride.carrier or not source.users for source in ride.sources):
-        yield f"it sends strips that do not exist when {ride.carrier.name} leaves"
-    if bool(ride.sources) != (ride.carrier < node):
-        yield f"it is on the wrong side of its carrier, {ride.carrier.name}"
-
-
 def _record_problems(node: fx.Node) -> Iterator[str]:
     """Each kind of node has its own records, and no others."""
     info, is_op = ir.info(node), ir.is_op(node)
@@ -78,6 +71,7 @@ def _record_problems(node: fx.Node) -> Iterator[str]:
         "layout": (info.placed, ir.is_tensor(node)),
         "strategy": (info.decision, is_op),
         "step": (info.communication, node.target in (ir.halo_exchange, ir.redistribute)),
+        "list of messages": (info.serves, node.target in (ir.start, ir.own_rows, ir.other_rows)),
         "kernel": (info.kernel, is_op and info.kernel),
     }
     for name, (record, is_needed) in expected.items():

@@ -19,7 +19,7 @@ def op_launches(program: ir.Program) -> int:
 
 
 def rounds(program: ir.Program) -> int:
-    return sum(each.rounds for each in timing.messages(program) if not ir.ride_of(each.node))
+    return sum(each.rounds for each in timing.messages(program) if not each.leader)
 
 
 def seconds_for(launches: int, rounds: int, machine: Machine) -> float:

@@ -36,6 +36,7 @@ class _Run:
     inputs: list[_Run]
     position: int
     backward: bool
+    sends: bool  # whether a collective runs here: a coalesced one counts at its leader
     stored: bool = False
     shares_exponential: bool = False
     readers: list[_Run] = field(default_factory=list)
@@ -44,10 +45,8 @@ class _Run:
 
     @property
     def is_call(self) -> bool:
-        """Whether it ends a stretch of loops. A halo that is joined again, or that has left early, sends nothing."""
-        step, ride = ir.step_of(self.node), ir.ride_of(self.node)
-        sends = step and step.communicates and self.backward == ir.is_backward(self.node) and not ride
-        return self.kind in (Kind.KERNEL, Kind.MESSAGE) or bool(sends and self.kind is not Kind.VIEW)
+        """Whether it ends a stretch of loops."""
+        return self.kind in (Kind.KERNEL, Kind.MESSAGE) or (self.sends and self.kind is not Kind.VIEW)
 
     @property
     def base(self) -> _Run:
@@ -135,7 +134,7 @@ def one_device_timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
     """For the same program, whole."""
 
     def kind(node: fx.Node) -> Kind:
-        return Kind.VIEW if ir.step_of(node) else kind_of(node)
+        return Kind.VIEW if ir.step_of(node) or node.target in (ir.own_rows, ir.add_slices) else kind_of(node)
 
     def scratch(node: fx.Node) -> int:
         if not _workspace(node):
@@ -149,6 +148,7 @@ def one_device_timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
 def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:
     """The runs in order, by node and by whether they are in the backward."""
     runs: dict[tuple[fx.Node, bool], _Run] = {}
+    leaders = {list(payload)[-1] for payload in map(ir.payload_of, program.graph.nodes) if payload}
 
     def key(node: fx.Node, backward: bool) -> tuple[fx.Node, bool]:
         return node, ir.is_backward(node) or (backward and ir.info(node).recomputed)
@@ -157,13 +157,13 @@ def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tupl
         pending = [root]
         while pending:
             node = pending[-1]
-            sources = [key(source, backward) for source in node.all_input_nodes]
+            sources = [key(source, backward) for source in ir.value_inputs(node)]
             if missing := [source for source, phase in sources if (source, phase) not in runs]:
                 pending += reversed(missing)
             elif key(pending.pop(), backward) not in runs:
-                runs[key(node, backward)] = _Run(
-                    node, kind(node), [runs[each] for each in sources], len(runs), backward
-                )
+                inputs = [runs[each] for each in sources]
+                sends = node in leaders and backward == ir.is_backward(node)  # a recomputed halo is only joined again
+                runs[key(node, backward)] = _Run(node, kind(node), inputs, len(runs), backward, sends)
                 # An op's results exist as soon as it has run.
                 pending += [
                     user
@@ -171,7 +171,7 @@ def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tupl
                     if user.target is operator.getitem and key(user, backward)[1] == backward
                 ]
 
-    nodes = [node for node in program.graph.nodes if node.op != "output"]
+    nodes = [node for node in program.graph.nodes if node.op != "output" and not ir.is_auxiliary(node)]
     for backward in (False, True):
         for node in nodes:
             if ir.is_backward(node) == backward:

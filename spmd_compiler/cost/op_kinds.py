@@ -48,8 +48,10 @@ def kind_of(node: fx.Node) -> Kind:
         if step.communicates and step.kind != "halo":
             return Kind.MESSAGE
         return Kind.VIEW if step.kind == "slice" and not isinstance(step.after, Halo) else Kind.FUSED
-    if node.target is ir.reduce_bucket:
+    if node.target in (ir.reduce_bucket, ir.start):
         return Kind.MESSAGE
+    if node.target in (ir.own_rows, ir.add_slices) or ir.is_auxiliary(node):
+        return Kind.FUSED
     if (kernel := ir.info(node).kernel) and kernel.absorbed:  # its readers compute it from its operand
         return Kind.VIEW
     if getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from spmd_compiler.cost.op_kinds import Kind, kind_of, operations, uses_tf32
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.factors import Tour
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
-from spmd_compiler.sharding.routes import sent_bytes_by_rank, step_bytes, wire_itemsize
+from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, step_bytes, wire_itemsize
 
 GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
 FUSED_OPS = 4  # that typically share one pass over memory
@@ -25,100 +25,105 @@ FUSED_OPS = 4  # that typically share one pass over memory
 
 @dataclass(frozen=True)
 class Message:
-    """One collective of a program."""
+    """What one node of a program sends to other ranks."""
 
     node: fx.Node
+    sender: fx.Node  # where its collective starts: at the node itself, or at a `start`
     kind: str
     axes: tuple[int, ...]
     bytes: int  # that the busiest rank hands over for other ranks
-    is_shared: bool = False  # whether it is one of several in an all-to-all
-    growth: float = 1  # of its bytes, by that or by a narrower type
+    is_coalesced: bool = False  # whether it is one of several in an all-to-all
+    leader: fx.Node | None = None  # of that all-to-all, unless it is the leader itself
+    growth: float = 1  # the factor by which coalescing or a narrower type has changed its bytes
     rounds: int = 1  # among which its bytes are divided, if an op sends them itself
 
 
 def messages(program: ir.Program) -> Iterator[Message]:
-    rounds: dict[fx.Node, list[fx.Node]] = {}
-    for node in program.graph.nodes:
-        if ride := ir.ride_of(node):
-            rounds.setdefault(ride.carrier, [ride.carrier]).append(node)
-    factors: dict[fx.Node, float] = {}
-    for members in rounds.values():
-        factors.update(zip(members, _growth([(each, ir.ride_of(each)) for each in members], program.mesh)))
+    """Yield the program's messages, in the order in which they start."""
     for node in program.graph.nodes:
         if node.target is ir.reduce_bucket:
-            terms, narrow = map(ir.type_of, ir.operands_of(node)), program.narrow_sum_type(node)
-            size = sum(math.prod(x.shape) * (narrow.itemsize if narrow else wire_itemsize(x, (SUM,), 0)) for x in terms)
-            yield Message(node, "all_reduce", tuple(range(len(program.mesh))), size)
-        elif (step := ir.step_of(node)) and step.kind and step.communicates:
-            growth = narrow.itemsize / 4 if (narrow := program.narrow_sum_type(node)) else factors.get(node, 1)
-            size = round(growth * step_bytes(ir.type_of(node), step, program.mesh))
-            yield Message(node, step.kind, (step.axis,), size, node in factors, growth)
+            parts, narrow = map(ir.type_of, ir.operands_of(node)), program.narrow_sum_type(node)
+            size = sum(math.prod(x.shape) * (narrow.itemsize if narrow else wire_itemsize(x, (SUM,), 0)) for x in parts)
+            yield Message(node, node, "all_reduce", tuple(range(len(program.mesh))), size)
+        elif payload := ir.payload_of(node):
+            yield from _members(program, node, payload)
         elif ir.sends_itself(node):
             yield from own_messages(node, program.mesh)
 
 
+def _members(program: ir.Program, sender: fx.Node, payload: ir.Payload) -> Iterator[Message]:
+    *others, leader = payload
+    for node, growth in zip(payload, _growth(payload, program.mesh) if others else [1.0]):
+        step = ir.step_of(node)
+        assert step and step.kind
+        if narrow := program.narrow_sum_type(node):
+            growth = narrow.itemsize / 4
+        size = round(growth * step_bytes(ir.type_of(node), step, program.mesh))
+        yield Message(
+            node, sender, step.kind, (step.axis,), size, bool(others), None if node is leader else leader, growth
+        )
+
+
 def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[Message]:
-    """Those of an op that communicates while it computes. A ring runs in full for each visit of the one before."""
-    ports, choice, visits = ir.decision_of(op).query.ports, ir.choice_of(op), 1
+    """Yield the messages of an op that communicates while it computes. An inner ring runs at each outer step."""
+    ports, choice, repeats = ir.decision_of(op).query.ports, ir.choice_of(op), 1
     sizes = [local_bytes(TensorType(port.shape, port.dtype), layout) for port, layout in zip(ports, choice.layouts)]
     for axis, how in choice.sends:
         hops = mesh[axis] - 1
         if isinstance(how, Tour):
-            # Results travel as float32, and in messages of their own.
+            # Results are sent as float32, and in messages of their own.
             widths = [max(4 // ports[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.travelling]
             size = sum(sizes[at] * width for at, width in zip(how.travelling, widths))
-            convoys = len({(at >= choice.operands, ports[at].dtype) for at in how.travelling})
-            yield Message(op, "ring", (axis,), visits * hops * size, rounds=visits * hops * convoys)
-            visits *= mesh[axis]
+            buffers = len({(at >= choice.operands, ports[at].dtype) for at in how.travelling})
+            yield Message(op, op, "ring", (axis,), repeats * hops * size, rounds=repeats * hops * buffers)
+            repeats *= mesh[axis]
         else:
-            yield Message(op, "all_to_all", (axis,), sum(sizes) * hops // mesh[axis], rounds=len(sizes))
+            yield Message(op, op, "all_to_all", (axis,), sum(sizes) * hops // mesh[axis], rounds=len(sizes))
 
 
-Cargo = Sequence[tuple[fx.Node, ir.Ride | None]]
-"""The messages of one round, each with its ride."""
+def _growth(payload: ir.Payload, mesh: tuple[int, ...]) -> list[float]:
+    """Return the factor by which each message grows in a coalesced collective.
 
-
-def _growth(cargo: Cargo, mesh: tuple[int, ...]) -> list[float]:
-    """How many times its own bytes each message takes in the round, where all travel in the widest type."""
+    All are sent in the widest of their types, a halo may send several tensors, and a sum goes to each rank.
+    """
     counts, own, widest = [], [], 0
-    for node, ride in cargo:
-        step, sources = ir.step_of(node), ride.sources if ride else ()
+    for node, sources in payload.items():
+        step = ir.step_of(node)
         assert step
-        sizes = [wire_itemsize(ir.type_of(each), step.source, step.axis) for each in (node, *sources)]
-        counts.append(mesh[step.axis] - 1 if step.kind == "all_reduce" else len(sources) or 1)
-        own.append(sizes[0])
-        widest = max(widest, *sizes[bool(sources) :])
+        counts.append(mesh[step.axis] - 1 if step.kind == "all_reduce" else len(sources))
+        own.append(wire_itemsize(ir.type_of(node), step.source, step.axis))
+        widest = max(widest, *(wire_itemsize(ir.type_of(each), step.source, step.axis) for each in sources))
     return [count * widest / size for count, size in zip(counts, own)]
 
 
-def shared_seconds(cargo: Cargo, mesh: tuple[int, ...], machine: Machine) -> float:
-    """For the bytes of a round to cross their links."""
+def coalesced_seconds(payload: ir.Payload, mesh: tuple[int, ...], machine: Machine) -> float:
+    """Return the time that the bytes of a coalesced collective need to cross their links."""
     seconds = 0.0
-    for (node, _), growth in zip(cargo, _growth(cargo, mesh)):
+    for node, growth in zip(payload, _growth(payload, mesh)):
         step = ir.step_of(node)
         assert step and step.kind
-        price = topology.step_price(_in_a_round(step.kind), ir.type_of(node), step, mesh, machine)
+        price = topology.step_price(_coalesced_kind(step.kind), ir.type_of(node), step, mesh, machine)
         seconds += growth * step_bytes(ir.type_of(node), step, mesh) * price.wire
     return seconds
 
 
-def _in_a_round(kind: str) -> str:
-    """There, the terms of a reduction go to each rank."""
+def _coalesced_kind(kind: str) -> str:
+    """Price a coalesced reduction as an all-to-all, since each rank sends its partial result to all others."""
     return kind if kind == "halo" else "all_to_all"
 
 
 def price_of(message: Message, mesh: tuple[int, ...], machine: Machine) -> topology.Price:
     if message.node.target is ir.reduce_bucket:
         return topology.bucket_price(math.prod(mesh), machine)
-    kind = _in_a_round(message.kind) if message.is_shared else message.kind
+    kind = _coalesced_kind(message.kind) if message.is_coalesced else message.kind
     if step := ir.step_of(message.node):
         return topology.step_price(kind, ir.type_of(message.node), step, mesh, machine)
     return topology.price(kind, topology.Group.along(mesh, message.axes), machine)
 
 
 def seconds_of(message: Message, price: topology.Price, machine: Machine) -> float:
-    """Of the messages that share a round, only the carrier pays for its latency."""
-    further_rounds = -1 if ir.ride_of(message.node) else message.rounds - 1
+    """Return a message's time. In a coalesced collective, only the leader pays the latency."""
+    further_rounds = -1 if message.leader else message.rounds - 1
     return price.seconds(message.bytes, machine) + further_rounds * price.latency
 
 
@@ -127,7 +132,7 @@ def communication_seconds(program: ir.Program, machine: Machine) -> float:
 
 
 def network_bytes_by_node(program: ir.Program, machine: Machine) -> list[int]:
-    """What each node sends to others in one step. A machine without nodes has none."""
+    """Return what each node sends to others in one step. A machine without nodes has none."""
     total = np.zeros(math.ceil(math.prod(program.mesh) / (machine.ranks_per_node or math.inf)))
     for each in messages(program) if len(total) > 1 else ():
         if (by_node := price_of(each, program.mesh, machine).by_node) is not None:
@@ -136,7 +141,7 @@ def network_bytes_by_node(program: ir.Program, machine: Machine) -> list[int]:
 
 
 def bytes_by_rank(program: ir.Program) -> list[int]:
-    """What each rank hands over for others in one step, in the mesh's row-major order."""
+    """Return what each rank hands over for others in one step, in the mesh's row-major order."""
     total = np.zeros(program.mesh, np.int64)
     for each in messages(program):
         step = ir.step_of(each.node)
@@ -146,7 +151,7 @@ def bytes_by_rank(program: ir.Program) -> list[int]:
 
 
 def whole_seconds(node: fx.Node, machine: Machine) -> float:
-    """For an op on one device: the slower of its arithmetic and its memory traffic."""
+    """Return an op's time on one device: the slower of its arithmetic and its memory traffic."""
     kind = kind_of(node)
     results = [ir.type_of(value) for value in ir.result_values(node) if isinstance(value, torch.Tensor)]
     if kind is Kind.VIEW or not results:
@@ -158,7 +163,7 @@ def whole_seconds(node: fx.Node, machine: Machine) -> float:
 
 
 def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float]:
-    """The time of a step in which ranks wait for the slowest at every op, and the mean time that a rank works."""
+    """Return the time of a step in which ranks wait for the slowest at every op, and a rank's mean working time."""
     by_division: Counter[tuple[Bounds | None, ...]] = Counter()
     copying = 0.0
     for node in program.graph.nodes:
@@ -167,8 +172,8 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
         elif _is_halo(node) and not any(map(_is_halo, node.users)):  # once for a window, whatever its axes
             copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
-            if (message := ir.info(node).communication) and message.overlaps:
-                copying += rim_seconds(min(node.users), machine)
+        elif node.target is ir.convolve_interior:
+            copying += boundary_seconds(min(node.users), machine)
     slowest = mean = copying
     for work, seconds in by_division.items():
         divided = [bounds for bounds in work if bounds]
@@ -178,13 +183,27 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
 
 
 def local_seconds(node: fx.Node, machine: Machine) -> float:
-    """For an op on the rank that has most of it."""
+    """Return an op's time on the rank that has most of it."""
     divided = (bounds for bounds in ir.choice_of(node).work if bounds)
     return whole_seconds(node, machine) * math.prod(int(np.diff(each).max()) / max(each[-1], 1) for each in divided)
 
 
-def rim_seconds(convolution: fx.Node, machine: Machine) -> float:
-    """The cost of computing the rows at the rim apart: two calls that read the weights, and a pass over the result."""
+def interior_seconds(convolution: fx.Node, machine: Machine) -> float:
+    """Return the time for the rows of a convolution that read no halo slice, on the rank that has fewest."""
+    step = ir.step_of(convolution.all_input_nodes[0])
+    exchange = exchange_of(step.before, step.after) if step else None
+    assert exchange
+    shares = [
+        len(exchange.own_span(rank)) / sum(len(piece.rows) for piece in pieces)
+        for rank, pieces in enumerate(exchange.pieces)
+        if pieces
+    ]
+    # Each row from elsewhere also spoils about one of the rank's own.
+    return local_seconds(convolution, machine) * max(2 * min(shares, default=0) - 1, 0)
+
+
+def boundary_seconds(convolution: fx.Node, machine: Machine) -> float:
+    """Return the cost of computing the boundary regions apart: two calls, and a pass over the result."""
     traffic = 2 * ir.type_of(convolution.all_input_nodes[1]).nbytes
     traffic += local_bytes(ir.type_of(convolution), ir.layout_of(convolution))
     return 2 * (GPU_CALL_SECONDS if machine.has_gpus else CPU_CALL_SECONDS) + traffic / machine.memory_bandwidth
@@ -195,5 +214,5 @@ def _is_halo(node: fx.Node) -> bool:
 
 
 def local_bytes(tensor: TensorType, layout: Layout) -> int:
-    """On the rank that holds most."""
+    """Return a tensor's bytes on the rank that holds most of it."""
     return math.prod(largest_shape(tensor.shape, layout)) * tensor.dtype.itemsize

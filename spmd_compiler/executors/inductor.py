@@ -14,11 +14,10 @@ from spmd_compiler.executors import inductor_forms
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
 from spmd_compiler.options.parse import Options
-from spmd_compiler.passes.localize import localize
 from spmd_compiler.planner import cache, pipeline
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.plan_records import PlanRecord
-from spmd_compiler.planner.rank_pipeline import finish
+from spmd_compiler.planner.rank_pipeline import finish, localize_rank
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.torch_private import autograd, inductor
@@ -46,7 +45,7 @@ def compile_rank(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tuple
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)
         table = inductor_forms.decompositions()
-        replace_body(graph, localize(program, position.coordinate, wiring, table))
+        replace_body(graph, localize_rank(program, position.coordinate, wiring, table))
 
     def run_inductor(traces_anew: bool) -> Callable[..., Any]:
         table, patches = pipeline.decompositions(options), _inductor_patches(options, wiring)

@@ -12,6 +12,7 @@ from spmd_compiler import ir
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
+from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.runtime.process_groups import MeshPosition
 from spmd_compiler.torch_private import subclasses, tracing
 
@@ -32,6 +33,7 @@ def op_function(
         module = localize(dataclasses.replace(program, arrivals=arrivals), position.coordinate, wiring)
         if not op.request.signature.call.op.is_view:
             _copy_aliases(module.graph)
+        schedule(module.graph, wiring)
         lower_collectives(module.graph, wiring)
     for view in (aten.view.default, aten._unsafe_view.default):
         for node in module.graph.find_nodes(op="call_function", target=view):

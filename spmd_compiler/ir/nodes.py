@@ -1,16 +1,16 @@
-"""Reading and making nodes, and the targets of those that communicate."""
+"""Read and write the facts about a single node."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from spmd_compiler.ir.records import OF_WEIGHTS, Communication, Decision, Placed, Ride, info, note
+from spmd_compiler.ir import targets
+from spmd_compiler.ir.records import Communication, Decision, Placed, WeightMessage, info, note
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import Layout, TensorType
 from spmd_compiler.sharding.routes import RouteStep
@@ -18,40 +18,14 @@ from spmd_compiler.torch_private import node_meta
 from spmd_compiler.torch_private.node_meta import set_value, value_of
 
 
-def halo_exchange(tensor: torch.Tensor) -> torch.Tensor:
-    """Node target: fetch a window's rows from their owners, or add terms into them. `localize` expands it."""
-    raise TypeError("A partitioned graph runs only after localize.")
-
-
-def redistribute(tensor: torch.Tensor) -> torch.Tensor:
-    """Node target: any other change of placement on one axis. `localize` expands it."""
-    raise TypeError("A partitioned graph runs only after localize.")
-
-
-def reduce_bucket(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Node target: sum several tensors over the whole mesh in one message. `localize` expands it."""
-    raise TypeError("A partitioned graph runs only after localize.")
-
-
 def step_of(node: fx.Node) -> RouteStep | None:
     communication = info(node).communication
     return communication.step if communication else None
 
 
-def ride_of(node: fx.Node) -> Ride | None:
-    communication = info(node).communication
-    return communication.ride if communication else None
-
-
 def set_step(node: fx.Node, step: RouteStep, value: torch.Tensor) -> None:
     set_value(node, value)
     note(node, Communication(step), Placed(step.target, step.target))
-
-
-def set_wire_order(node: fx.Node, order: tuple[int, ...]) -> None:
-    communication = info(node).communication
-    assert communication, f"{node.name} sends nothing"
-    note(node, replace(communication, wire_order=order))
 
 
 def is_tensor(node: object) -> bool:
@@ -68,20 +42,20 @@ def type_of(value: fx.Node | torch.Tensor) -> TensorType:
 
 
 def device_of(values: Iterable[Any]) -> torch.device:
-    """The first accelerator that any of the values lies on, or else the CPU."""
+    """Return the first accelerator that any of the values is on, or else the CPU."""
     devices = (value.device for value in values if isinstance(value, torch.Tensor))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def layout_of(node: fx.Node) -> Layout:
-    """How the node's own result lies."""
+    """Return the layout of the node's own result."""
     placed = info(node).placed
     assert placed, f"{node.name} has no layout"
     return placed.produced
 
 
 def settled_layout_of(node: fx.Node) -> Layout:
-    """How its users find it, until `insert_collectives` has given them nodes of their own."""
+    """Return the layout in which the node's users find it, before `insert_collectives` makes that explicit."""
     placed = info(node).placed
     assert placed, f"{node.name} has no layout"
     return placed.settled
@@ -98,38 +72,41 @@ def choice_of(node: fx.Node) -> Choice:
 
 
 def gathers_weight(node: fx.Node) -> bool:
-    step = step_of(node)
-    return bool(step and step.kind == "all_gather" and info(node).origin.user_op == OF_WEIGHTS)
+    return info(node).weight_message is WeightMessage.GATHER
 
 
 def scatters_gradient(node: fx.Node) -> bool:
-    step = step_of(node)
-    return bool(step and step.kind == "reduce_scatter" and info(node).origin.user_op == OF_WEIGHTS)
+    return info(node).weight_message is WeightMessage.SCATTER
 
 
 def sends_itself(node: fx.Node) -> bool:
-    """Whether it is an op that communicates while it computes."""
+    """Tell whether the node is an op that communicates while it computes, such as ring attention."""
     decision = info(node).decision
     return bool(decision and decision.choice.sends)
 
 
 def is_op(node: fx.Node) -> bool:
-    """Whether the node computes something of the user's, and so has a choice."""
-    return node.op == "call_function" and node.target not in (
-        operator.getitem,
-        halo_exchange,
-        redistribute,
-        reduce_bucket,
-    )
+    """Tell whether the node computes something of the user's, and so has a sharding strategy."""
+    return node.op == "call_function" and node.target is not operator.getitem and node.target not in targets.ALL
+
+
+def is_auxiliary(node: fx.Node) -> bool:
+    """Tell whether the node is a part of a message or of a convolution, with no global tensor of its own."""
+    return node.target in targets.AUXILIARY
+
+
+def value_inputs(node: fx.Node) -> list[fx.Node]:
+    """Return the node's inputs without the auxiliary ones, whose memory counts as that of the node itself."""
+    return [source for source in node.all_input_nodes if not is_auxiliary(source)]
 
 
 def map_arguments(node: fx.Node, function: Callable[[fx.Node], Any]) -> tuple[Any, Any]:
-    """The node's args and kwargs, with `function` applied to each node among them, in order."""
+    """Return the node's args and kwargs, with `function` applied to each node among them, in order."""
     return fx.map_arg((node.args, node.kwargs), function)
 
 
 def operands_of(node: fx.Node) -> list[fx.Node]:
-    """The tensor arguments in order, repeats included."""
+    """Return the tensor arguments in order, repeats included."""
     found: list[fx.Node] = []
     map_arguments(node, found.append)
     return [operand for operand in found if is_tensor(operand)]
@@ -141,7 +118,7 @@ def result_values(node: fx.Node) -> list[Any]:
 
 
 def results_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
-    """The nodes that stand for the op's tensor results, each with its number among them."""
+    """Yield the nodes that stand for the op's tensor results, each with its number among them."""
     if is_tensor(node):
         yield 0, node
         return
@@ -152,7 +129,7 @@ def results_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
 
 
 def first_slot_after(node: fx.Node) -> fx.Node:
-    """The node before which a user of `node` can be inserted. Placeholders stay together."""
+    """Return the node before which a user of `node` can be inserted. Placeholders stay together."""
     following = node.next
     while following.op == "placeholder":
         following = following.next
@@ -160,7 +137,7 @@ def first_slot_after(node: fx.Node) -> fx.Node:
 
 
 def inherit(node: fx.Node, source: fx.Node) -> None:
-    """Have `node` count as part of `source`: same phase, same line of the user's, same checkpoint."""
+    """Give `node` the phase, the source line and the checkpoint of `source`."""
     node_meta.copy_provenance(node, source)
     note(node, info(source).origin)
 

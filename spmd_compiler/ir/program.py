@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.ir.nodes import reduce_bucket, result_values, scatters_gradient
+from spmd_compiler.ir.nodes import result_values, scatters_gradient
+from spmd_compiler.ir.targets import reduce_bucket
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.placements import Layout, replicated, split_dims

@@ -1,10 +1,11 @@
-"""Everything of ours that a node can carry, and which pass writes it.
+"""The records that we attach to a node, and the pass that writes each.
 
 Records are frozen, because FX shares a node's metadata with its copies. To change one, `note` a new one.
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,12 +18,11 @@ from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.sharding.routes import RouteStep
 
 _KEY = "spmd"
-OF_WEIGHTS = "weights"  # the `user_op` of the messages that `mark_weight_messages` finds
 
 
 @dataclass(frozen=True)
 class Origin:
-    """On every node. Written by `canonicalize`; later passes give it to the nodes that they add."""
+    """Where a node comes from. `canonicalize` writes it on every node, and later passes on those that they add."""
 
     backward: bool = False
     user_op: str | None = None  # the op that the user called, before torch decomposed it
@@ -32,65 +32,72 @@ class Origin:
 class Limits:
     """What the planner may do with a node. Written by `canonicalize`, except for `movable`."""
 
-    whole: bool = False  # its operands and results are never split
+    whole: bool = False  # its operands and results must be replicated
     opaque: bool = False  # it reads raw storage, so no rule applies
-    replays: fx.Node | None = None  # the view that it repeats on a whole base
-    movable: bool = False  # whether the search may change its split; written by `Planner`
+    replays: fx.Node | None = None  # the view that it repeats on a replicated base
+    movable: bool = False  # whether the search may change its sharding; written by `Planner`
 
 
 @dataclass(frozen=True)
 class Knowledge:
-    """On ops with tensor indices or a mask. Written by `find_reaches`."""
+    """The index ranges of an op with tensor indices or a mask. Written by `find_reaches`."""
 
     reaches: Reaches = ()
 
 
 @dataclass(frozen=True)
 class Placed:
-    """On every tensor. Written by `propagate`, and by the passes that add collectives."""
+    """How a tensor is sharded. Written by `propagate`, and by the passes that add collectives."""
 
-    produced: Layout  # how the node's own result lies
-    settled: Layout  # what that is turned into at once; `insert_collectives` adds the nodes that do so
+    produced: Layout  # of the node's own result
+    settled: Layout  # what that is converted to at once; `insert_collectives` adds the nodes that do so
 
 
 @dataclass(frozen=True)
 class Decision:
-    """On every op of the user's. Written by `propagate`."""
+    """The sharding strategy of one of the user's ops. Written by `propagate`."""
 
     query: Query
     choice: Choice
 
 
 @dataclass(frozen=True)
-class Ride:
-    """How a message travels in the all-to-all of another."""
-
-    carrier: fx.Node
-    sources: tuple[fx.Node, ...] = ()  # of a halo with an earlier carrier: the tensors whose strips are sent
-    summed_through: tuple[fx.Node, ...] = ()  # if the carrier depends on this message: it, and the nodes between
-
-
-@dataclass(frozen=True)
 class Communication:
-    """On every change of placement. Written by `insert_collectives` and `bucket_gradients`."""
+    """The change of placement that a node makes. Written by `insert_collectives` and `bucket_gradients`."""
 
     step: RouteStep
-    wire_order: tuple[int, ...] | None = None  # of dimensions in memory; by `choose_kernels` or `arrange_convolutions`
-    swaps: bool = False  # whether two ranks trade terms and both reduce them; by `choose_kernels`
-    ride: Ride | None = None  # by `merge_rounds`
-    overlaps: bool = False  # whether a convolution runs while this halo travels; by `split_interior`
+    memory_order: tuple[int, ...] | None = None  # in which the data is sent; by `assign_memory_formats`
+    swaps: bool = False  # whether two ranks swap partial results and both reduce them; by `choose_kernels`
     holds_shard: bool = False  # whether this halo is the only copy of its operand; by `store_in_halos`
 
 
 @dataclass(frozen=True)
+class Serves:
+    """The message that each operand of a `start`, `own_rows` or `other_rows` belongs to. It says which rows to take."""
+
+    messages: tuple[fx.Node, ...]
+
+
+class WeightMessage(enum.Enum):
+    """Marks a message of a large sharded parameter, and its nodes in a rank's graph. Written in `stream_weights.py`."""
+
+    GATHER = "all_gather"  # of the parameter
+    SCATTER = "reduce_scatter"  # of its gradient
+
+
+@dataclass(frozen=True)
 class KernelChoice:
-    """On ops that a rank runs in another form. Written by `choose_kernels` and `arrange_convolutions`."""
+    """The function that a rank calls in place of an op.
+
+    Written by `choose_kernels`, `assign_memory_formats` and `store_broadcasts`.
+    """
 
     function: Callable[..., Any]
     workspace_bytes: int = 0
-    activated: tuple[int, ...] = ()  # the arguments whose GELU it takes on the way
-    absorbed: bool = False  # whether it hands its operand on, and its readers compute it
-    stored: bool = False  # whether it has Inductor store a result that loops would otherwise compute
+    activated: tuple[int, ...] = ()  # the arguments to which it applies a GELU as it reads them
+    absorbed: bool = False  # whether it returns its operand unchanged, since its readers compute it
+    stored: bool = False  # whether it makes Inductor store a result that would otherwise be fused
+    channels_last: bool = False  # whether its result is always channels-last
 
 
 @dataclass(frozen=True)
@@ -101,11 +108,13 @@ class NodeInfo:
     placed: Placed | None = None
     decision: Decision | None = None
     communication: Communication | None = None
+    serves: Serves | None = None
+    weight_message: WeightMessage | None = None
     kernel: KernelChoice | None = None
     recomputed: bool = False  # whether the backward computes it again; written by `rematerialize`
 
 
-Record = Origin | Limits | Knowledge | Placed | Decision | Communication | KernelChoice
+Record = Origin | Limits | Knowledge | Placed | Decision | Communication | Serves | WeightMessage | KernelChoice
 _FIELDS = {
     Origin: "origin",
     Limits: "limits",
@@ -113,6 +122,8 @@ _FIELDS = {
     Placed: "placed",
     Decision: "decision",
     Communication: "communication",
+    Serves: "serves",
+    WeightMessage: "weight_message",
     KernelChoice: "kernel",
 }
 _NOTHING = NodeInfo()
@@ -123,7 +134,7 @@ def info(node: fx.Node) -> NodeInfo:
 
 
 def note(node: fx.Node, *records: Record) -> None:
-    """Each record replaces the one of its type."""
+    """Attach records to a node. Each replaces the one of its type."""
     changes: dict[str, Any] = {_FIELDS[type(record)]: record for record in records}
     node.meta[_KEY] = NodeInfo(**vars(info(node)) | changes)
 

@@ -21,9 +21,7 @@ class KernelSet:
     workspace: Callable[[object, Sequence[Any], torch.Tensor | None], int] = lambda *_: 0
     # From an op and its arguments: those whose GELU its form can take on the way.
     activatable_operands: Callable[[object, Sequence[Any]], tuple[int, ...]] = lambda *_: ()
-    # The form whose results are channels-last, and the float32 forms that keep gradients so.
-    channels_last_convolution: Kernel | None = None
-    channels_last_forms: Mapping[object, Kernel] = field(default_factory=dict)
+    channels_last: tuple[Kernel, ...] = ()  # the forms whose results are always channels-last
     max_swapped_bytes: int = -1  # up to which two ranks do better to swap their terms than to all-reduce them
     keep_freed_memory: Callable[[], None] = lambda: None
 

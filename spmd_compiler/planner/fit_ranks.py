@@ -11,6 +11,7 @@ from spmd_compiler.errors import OverBudget, SpmdError
 from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.options.parse import MAX_RANKS, Options
 from spmd_compiler.passes.rematerialize import rematerialize
+from spmd_compiler.passes.schedule import prefetch_weights
 from spmd_compiler.passes.stream_weights import stream_weights
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import factorizations
@@ -54,6 +55,7 @@ def need_of_graph(planner: Planner, optimizer_states: int, ranks: int) -> Need:
     try:
         rematerialize(program, options.memory_budget)
         stream_weights(program)
+        prefetch_weights(program)
         need = Need(mesh, memory.peak_bytes(program) + state)
     except OverBudget as error:
         need = Need(mesh, error.least + state, is_within_budget=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -13,23 +13,24 @@ from torch import fx
 from spmd_compiler import ir, rules
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.options.parse import Options
-from spmd_compiler.passes.arrange_convolutions import arrange_convolutions
+from spmd_compiler.passes.assign_memory_formats import assign_memory_formats
 from spmd_compiler.passes.bucket_gradients import bucket_gradients
 from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_kernels, choose_swaps
 from spmd_compiler.passes.find_reaches import find_reaches
 from spmd_compiler.passes.insert_collectives import insert_collectives
-from spmd_compiler.passes.mark_weight_messages import mark_weight_messages
 from spmd_compiler.passes.merge_rounds import merge_rounds
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.rematerialize import rematerialize
+from spmd_compiler.passes.schedule import prefetch_weights
 from spmd_compiler.passes.shard_weights import shard_weights
 from spmd_compiler.passes.split_interior import split_interior
 from spmd_compiler.passes.store_broadcasts import store_broadcasts
 from spmd_compiler.passes.store_in_halos import store_in_halos
-from spmd_compiler.passes.stream_weights import stream_weights
+from spmd_compiler.passes.stream_weights import mark_weight_messages, stream_weights
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner.inputs import InputRoles, has_dimensions
+from spmd_compiler.planner.pass_runner import run_passes, timed
 from spmd_compiler.planner.pins import find_pins, pinned_dims
 from spmd_compiler.planner.search import Search, Split
 from spmd_compiler.rules.registry import is_random
@@ -48,16 +49,18 @@ PASSES = (
     "insert_collectives",
     "mark_weight_messages",
     "bucket_gradients",
+    "choose_kernels",
+    "assign_memory_formats",
+    "store_broadcasts",
     "merge_rounds",
     "split_interior",
-    "choose_kernels",
-    "arrange_convolutions",
-    "store_broadcasts",
     "store_in_halos",
     "rematerialize",
     "stream_weights",
+    "prefetch_weights",
     "verify",
 )
+_UP_TO_BUCKETS = PASSES[: PASSES.index("bucket_gradients") + 1]  # enough to know what a split sends
 PROBED_RANKS, CLEARLY_LESS = 4, 0.75  # in the comparison of two starts
 
 
@@ -95,7 +98,7 @@ class Planner:
     def _new_search(self, from_weight: bool) -> Search | None:
         if self.options.shard is not None or 0 in (shape := self._shape_of(from_weight)):
             return None
-        return Search(lambda split: self._sketch(replace(split, from_weight=from_weight)), shape, self.machine)
+        return Search(lambda split: self._candidate(replace(split, from_weight=from_weight)), shape, self.machine)
 
     @functools.cached_property
     def _starts_from_weight(self) -> bool:
@@ -108,7 +111,7 @@ class Planner:
 
         def peak(search: Search, from_weight: bool) -> int:
             splits = [Split((PROBED_RANKS,), (dim,), (), True, from_weight) for dim in search.dims[:2] or [NO_DIM]]
-            return min(peak_bytes(self.run(split, "bucket_gradients")) for split in splits)
+            return min(peak_bytes(self._run(split, _UP_TO_BUCKETS)) for split in splits)
 
         return peak(weight, True) < CLEARLY_LESS * peak(data, False)
 
@@ -126,7 +129,8 @@ class Planner:
         shape = self.options.mesh_shape(ranks)
         if not (self.search and self.options.leaves_mesh_open):
             return shape
-        return self.search.best_mesh(shape[0], next(map(len, find_pins(self.joint.graph).values()), None))
+        with timed(f"Choosing a mesh of {shape[0]} ranks"):
+            return self.search.best_mesh(shape[0], next(map(len, find_pins(self.joint.graph).values()), None))
 
     def choose_split(self, mesh: tuple[int, ...]) -> Split:
         if self.search:
@@ -138,40 +142,51 @@ class Planner:
 
     def partition(self, mesh: tuple[int, ...]) -> ir.Program:
         """The program for the best split on `mesh`, with layouts and explicit collectives."""
-        return self.run(self.choose_split(mesh))
+        with timed(f"Choosing a split for the mesh {mesh}"):
+            split = self.choose_split(mesh)
+        return self.run(split)
 
-    def run(self, split: Split, until: str = "verify") -> ir.Program:
-        program = self._canonical(split)
+    def run(self, split: Split, until: str = PASSES[-1]) -> ir.Program:
+        """Make the program for a split, with the passes up to and including `until`."""
+        with timed(f"Planning a graph of {len(self.joint.graph.nodes)} nodes for the mesh {split.mesh}"):
+            return self._run(split, PASSES[: PASSES.index(until) + 1], logged=True)
+
+    def _candidate(self, split: Split) -> ir.Program:
+        """Make enough of a program for the search to put a price on it."""
+        if split.is_probe:
+            return self._run(split, _UP_TO_BUCKETS)
+        if not self.machine.memory:
+            return self._run(split, (*_UP_TO_BUCKETS, "merge_rounds", "split_interior"))
+        program = self._run(split, PASSES[: PASSES.index("rematerialize")])
+        rematerialize(program)  # without the budget, which would refuse the candidate instead of pricing it
+        return program
+
+    def _run(self, split: Split, names: Sequence[str], logged: bool = False) -> ir.Program:
+        options = self.options
         passes: dict[str, Callable[[ir.Program], object]] = {
+            "canonicalize": functools.partial(self._canonicalize_and_pin, split=split),
             "find_reaches": functools.partial(find_reaches, found=self._reaches),
-            "shard_weights": shard_weights if self.options.sharded_weights and not split.is_probe else lambda _: None,
-            "mark_weight_messages": mark_weight_messages,
-            "stream_weights": stream_weights,
-            "propagate": functools.partial(propagate, sharded_edges=self.options.sharded_edges),
+            "shard_weights": shard_weights if options.sharded_weights and not split.is_probe else lambda _: None,
+            "propagate": functools.partial(propagate, sharded_edges=options.sharded_edges),
             "insert_collectives": insert_collectives,
+            "mark_weight_messages": mark_weight_messages,
             "bucket_gradients": bucket_gradients,
+            "choose_kernels": choose_kernels if options.kernels else choose_swaps,
+            "assign_memory_formats": assign_memory_formats,
+            "store_broadcasts": store_broadcasts,
             "merge_rounds": merge_rounds,
             "split_interior": split_interior,
-            "choose_kernels": choose_kernels if self.options.kernels else choose_swaps,
-            "arrange_convolutions": arrange_convolutions,
-            "store_broadcasts": store_broadcasts,
             "store_in_halos": store_in_halos,
-            "rematerialize": lambda program: rematerialize(program, self.options.memory_budget, self.options.frugal),
+            "rematerialize": lambda program: rematerialize(program, options.memory_budget, options.frugal),
+            "stream_weights": stream_weights,
+            "prefetch_weights": prefetch_weights,
             "verify": verify,
         }
-        for name in PASSES[1 : PASSES.index(until) + 1]:
-            passes[name](program)
+        program = self._new_program(split)
+        run_passes({name: passes[name] for name in names}, program, logged)
         return program
 
-    def _sketch(self, split: Split) -> ir.Program:
-        """Enough of a program to put a price on."""
-        if split.is_probe or not self.machine.memory:
-            return self.run(split, "bucket_gradients" if split.is_probe else "split_interior")
-        program = self.run(split, "store_in_halos")
-        rematerialize(program)
-        return program
-
-    def _canonical(self, split: Split) -> ir.Program:
+    def _new_program(self, split: Split) -> ir.Program:
         joint = autograd.copy_module(self.joint)
         placeholders = joint.graph.find_nodes(op="placeholder")
         program = ir.Program(
@@ -192,6 +207,9 @@ class Planner:
                 program.tables[node] = x
         program.written_afterwards = autograd.inputs_written_afterwards(joint.graph)
         program.written_afterwards += [x for x in placeholders if autograd.input_index(x) in self.roles.written]
+        return program
+
+    def _canonicalize_and_pin(self, program: ir.Program, split: Split) -> None:
         canonicalize(program, self.options.eager_random, self.aliases)
         if split.is_probe:  # these lie on the real mesh
             program.arrivals.clear()
@@ -206,7 +224,6 @@ class Planner:
         for node, dims in ({names[name]: dims for name, dims in split.moves if name in names} | theirs).items():
             program.pins[node] = edge_layout(ir.type_of(node).shape, dims, split.mesh)
             ir.note(node, replace(ir.info(node).limits, movable=node not in theirs))
-        return program
 
 
 def output_layouts(program: ir.Program) -> dict[int, Layout]:

@@ -27,6 +27,7 @@ _SAME_ELEMENTS = (
     aten.clone.default,
     aten.alias.default,
     aten.detach.default,
+    ir.add_slices,  # it only changes which rank counts a row
 )
 
 

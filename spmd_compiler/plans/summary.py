@@ -51,10 +51,7 @@ def summarize(program: ir.Program) -> Plan:
         balance=mean / slowest if slowest else 1.0,
         cache=CacheFigures(program.cache.hits, program.cache.misses),
         fallbacks=tuple(find_fallbacks(program)),
-        collectives=tuple(
-            Collective(each.node.name, each.kind, each.axes, each.bytes, _phase(each.node), _carrier(each.node))
-            for each in timing.messages(program)
-        ),
+        collectives=tuple(map(_collective, timing.messages(program))),
         sent_bytes_by_rank=tuple(timing.bytes_by_rank(program)),
         halos=tuple(halo_sizes(program)),
         nodes=describe_nodes(program.graph, program.input_names),
@@ -79,8 +76,9 @@ def _phase(node: fx.Node) -> str:
     return "backward" if ir.is_backward(node) else "forward"
 
 
-def _carrier(node: fx.Node) -> str | None:
-    return ride.carrier.name if (ride := ir.ride_of(node)) else None
+def _collective(message: timing.Message) -> Collective:
+    leader = message.leader.name if message.leader else None
+    return Collective(message.node.name, message.kind, message.axes, message.bytes, _phase(message.node), leader)
 
 
 def describe_nodes(graph: fx.Graph, input_names: dict[str, str], settled: bool = False) -> tuple[Node, ...]:

@@ -8,8 +8,8 @@ import torch
 
 from spmd_compiler.local.own_ops import define
 
-# Collectives are pure until `lower_collectives`. `after` chains them, so that no pass drops or reorders one on
-# only some ranks. They take and give flat tensors.
+# Collectives are pure until `lower_collectives`. `after` chains them until `schedule`, so that no pass drops or
+# reorders one on only some ranks. They take and give flat tensors.
 
 
 @define("all_to_all(Tensor x, int[] received, int[] sent, str group, Tensor[] after) -> Tensor")
@@ -39,7 +39,7 @@ def broadcast(x: torch.Tensor, *_: Any) -> torch.Tensor:
 
 @define("keep(Tensor x, Tensor[] after) -> Tensor")
 def keep(x: torch.Tensor, *_: Any) -> torch.Tensor:
-    """`x`, tied to the end of a chain of collectives."""
+    """Return `x`, tied to the end of a chain of collectives."""
     return x.new_empty_strided(x.shape, x.stride())
 
 

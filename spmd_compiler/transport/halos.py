@@ -1,6 +1,6 @@
 """One rank's side of a halo exchange, and of its adjoint.
 
-A rank's window is made of pieces: rows of its own, padding, and strips, which other ranks own.
+A rank's window is made of pieces: rows of its own, padding, and halo slices, which are rows that other ranks own.
 """
 
 from __future__ import annotations
@@ -12,54 +12,59 @@ import torch
 
 from spmd_compiler.local import rows
 from spmd_compiler.sharding.exchange import Exchange, Piece
-from spmd_compiler.transport.trades import ByPeer, Trade
+from spmd_compiler.transport.packing import ByPeer, PeerBuffers
 
 Tensor = torch.Tensor
 ADDED_IN_PLACE = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
-class Window:
-    exchange: Exchange
+class HaloExchange:
+    plan: Exchange
     rank: int
     dim: int
     order: tuple[int, ...]  # of dimensions in memory
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
-        return self.exchange.pieces[self.rank]
+        return self.plan.pieces[self.rank]
+
+    @property
+    def own_span(self) -> range:
+        """The positions in the window that hold the rank's own rows."""
+        return self.plan.own_span(self.rank)
 
     @property
     def peers(self) -> range:
-        return range(len(self.exchange.pieces))
+        return range(len(self.plan.pieces))
 
-    def _is_strip(self, piece: Piece) -> bool:
+    def _is_slice(self, piece: Piece) -> bool:
         return piece.owner not in (None, self.rank)
 
     def _shapes(self, x: Tensor, spans: Sequence[range]) -> list[tuple[int, ...]]:
         return [rows.resized(x.shape, self.dim, len(span)) for span in spans]
 
-    def fetching(self, shard: Tensor) -> Trade:
-        between = self.exchange.between
-        return Trade(
+    def fetching(self, shard: Tensor) -> PeerBuffers:
+        between = self.plan.between
+        return PeerBuffers(
             [[rows.take(shard, self.dim, span) for span in between(self.rank, peer)] for peer in self.peers],
             [self._shapes(shard, between(peer, self.rank)) for peer in self.peers],
             shard,
             self.order,
         )
 
-    def strips(self, arrived: ByPeer) -> list[Tensor]:
-        """What `fetching` has brought, in the window's order."""
+    def slices(self, arrived: ByPeer) -> list[Tensor]:
+        """Put the halo slices that `fetching` has brought into the window's order."""
         queues = list(map(iter, arrived))
-        return [next(queues[piece.owner or 0]) for piece in self.pieces if self._is_strip(piece)]
+        return [next(queues[piece.owner or 0]) for piece in self.pieces if self._is_slice(piece)]
 
-    def join(self, shard: Tensor, strips: Sequence[Tensor], fill: float = 0, span: range | None = None) -> Tensor:
-        """The window, or a span of its rows. Strips are read only where they are needed."""
+    def join(self, shard: Tensor, slices: Sequence[Tensor], fill: float = 0, span: range | None = None) -> Tensor:
+        """Assemble the window, or a span of its rows. Halo slices are read only where they are needed."""
         parts: list[Tensor | int] = []
         start = seen = 0
         for piece in self.pieces:
             wanted = slice(None) if span is None else slice(max(span.start - start, 0), max(span.stop - start, 0))
-            start, seen = start + len(piece.rows), seen + self._is_strip(piece)
+            start, seen = start + len(piece.rows), seen + self._is_slice(piece)
             if not (taken := range(len(piece.rows))[wanted]):
                 continue
             if piece.owner is None:
@@ -67,33 +72,34 @@ class Window:
             elif piece.owner == self.rank:
                 parts.append(rows.take(shard, self.dim, piece.rows[wanted]))
             else:
-                parts.append(rows.take(strips[seen - 1], self.dim, taken))
+                parts.append(rows.take(slices[seen - 1], self.dim, taken))
         return rows.join(parts, shard, self.dim, fill, self.order)
 
     # The adjoint: every message goes the other way, and is added.
 
-    def _parts(self, terms: Tensor) -> list[tuple[Piece, Tensor]]:
-        return list(zip(self.pieces, rows.split(terms, self.dim, [len(piece.rows) for piece in self.pieces])))
+    def _parts(self, partial: Tensor) -> list[tuple[Piece, Tensor]]:
+        return list(zip(self.pieces, rows.split(partial, self.dim, [len(piece.rows) for piece in self.pieces])))
 
-    def strips_of(self, terms: Tensor) -> list[Tensor]:
-        return [part for piece, part in self._parts(terms) if self._is_strip(piece)]
+    def slices_of(self, partial: Tensor) -> list[Tensor]:
+        """Take the parts of a window's partial results that belong to other ranks."""
+        return [part for piece, part in self._parts(partial) if self._is_slice(piece)]
 
-    def returning(self, terms: Tensor) -> Trade:
-        parts = self._parts(terms)
-        return Trade(
+    def returning(self, partial: Tensor) -> PeerBuffers:
+        parts = self._parts(partial)
+        return PeerBuffers(
             [[part for piece, part in parts if piece.owner == peer != self.rank] for peer in self.peers],
-            [self._shapes(terms, self.exchange.between(self.rank, peer)) for peer in self.peers],
-            terms,
+            [self._shapes(partial, self.plan.between(self.rank, peer)) for peer in self.peers],
+            partial,
             self.order,
         )
 
-    def add_up(self, terms: Tensor, arrived: ByPeer, size: int, in_place: bool = False) -> Tensor:
-        """The shard, of `size` rows, from this rank's terms and from those that `returning` has brought."""
-        theirs = [pair for peer, got in enumerate(arrived) for pair in zip(self.exchange.between(self.rank, peer), got)]
-        start = self.exchange.start_of_shard(self.rank, size)
-        is_simple = terms.dtype in ADDED_IN_PLACE and all(span.step == 1 for span, _ in theirs)
+    def add_up(self, partial: Tensor, arrived: ByPeer, size: int, in_place: bool = False) -> Tensor:
+        """Compute the shard, of `size` rows, from this rank's partial results and those that `returning` brought."""
+        theirs = [pair for peer, got in enumerate(arrived) for pair in zip(self.plan.between(self.rank, peer), got)]
+        start = self.plan.start_of_shard(self.rank, size)
+        is_simple = partial.dtype in ADDED_IN_PLACE and all(span.step == 1 for span, _ in theirs)
         if in_place and is_simple and start is not None:
-            terms = rows.add_all_at(terms, self.dim, [(start + span.start, term) for span, term in theirs])
-            return rows.take(terms, self.dim, range(start, start + size))
-        own = [(piece.rows, part) for piece, part in self._parts(terms) if piece.owner == self.rank]
-        return rows.add_rows(own + theirs, terms, self.dim, size, self.order)
+            partial = rows.add_all_at(partial, self.dim, [(start + span.start, part) for span, part in theirs])
+            return rows.take(partial, self.dim, range(start, start + size))
+        own = [(piece.rows, part) for piece, part in self._parts(partial) if piece.owner == self.rank]
+        return rows.add_rows(own + theirs, partial, self.dim, size, self.order)

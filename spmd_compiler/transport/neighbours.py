@@ -15,7 +15,7 @@ from spmd_compiler.torch_private import cuda_graphs, point_to_point
 def send_receive(
     x: torch.Tensor, readers: list[int], sent: list[int], owners: list[int], received: list[int], group: str
 ) -> torch.Tensor:
-    """Consecutive parts of `x` go to `readers`. The result, once awaited, holds the parts from `owners`."""
+    """Send consecutive parts of `x` to `readers`. The result, once awaited, holds the parts from `owners`."""
     return x.new_empty(sum(received))
 
 
@@ -30,7 +30,7 @@ def _post(
 
 @own_ops.define("announce(Tensor x) -> Tensor")
 def announce(x: torch.Tensor, *_: Any) -> torch.Tensor:
-    """Stands before a program's first collective, and tells the other ranks if no CUDA graph is recording it."""
+    """Tell the other ranks if no CUDA graph is recording this run. It precedes a graph's first collective."""
     return x.new_empty(0)
 
 
@@ -46,5 +46,5 @@ RUNTIME_OPS = (send_receive, announce)
 
 
 def with_peers(counts: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The ranks whose count is not zero, and those counts."""
+    """Return the ranks whose count is not zero, and those counts."""
     return [rank for rank, count in enumerate(counts) if count], [count for count in counts if count]

@@ -1,4 +1,4 @@
-"""Tensors on their way round the ranks of an axis, and an op's lines on their way to one rank each."""
+"""The messages that an op sends itself: shards that rotate around a ring, and transposes to whole lines."""
 
 from __future__ import annotations
 
@@ -11,28 +11,28 @@ from spmd_compiler.local import rows
 from spmd_compiler.sharding.placements import Shard, even_bounds
 from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.transport import collectives
-from spmd_compiler.transport.trades import Collective
+from spmd_compiler.transport.packing import Collective
 from spmd_compiler.transport.transfers import Transfer
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
 
 
-class Convoy:
+class RingBuffer:
     """Tensors in one flat buffer for each type, so that a rank passes them on without a copy."""
 
     def __init__(self, buffers: dict[torch.dtype, Tensor], dtypes: list[torch.dtype], shapes: Sequence[Shape]) -> None:
         self.buffers, self.dtypes, self.shapes = buffers, dtypes, shapes
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> Convoy:
+    def of(cls, tensors: Sequence[Tensor]) -> RingBuffer:
         dtypes, buffers = [x.dtype for x in tensors], {}
         for dtype in dict.fromkeys(dtypes):
             flat = [x.reshape(-1) for x in tensors if x.dtype == dtype]
             buffers[dtype] = rows.join(flat, flat[0], 0)
         return cls(buffers, dtypes, [tuple(x.shape) for x in tensors])
 
-    def passed_on(self, collective: Collective, rank: int, ranks: int, shapes: Sequence[Shape]) -> Convoy:
+    def passed_on(self, collective: Collective, rank: int, ranks: int, shapes: Sequence[Shape]) -> RingBuffer:
         """Start sending these to the next rank. The result comes from the previous one, and has `shapes`."""
         arriving = {}
         for dtype, buffer in self.buffers.items():
@@ -40,10 +40,10 @@ class Convoy:
             received = [count * (peer == (rank - 1) % ranks) for peer in range(ranks)]
             sent = [buffer.numel() * (peer == (rank + 1) % ranks) for peer in range(ranks)]
             arriving[dtype] = collective(collectives.all_to_all, buffer, received, sent)
-        return Convoy(arriving, self.dtypes, shapes)
+        return RingBuffer(arriving, self.dtypes, shapes)
 
     def tensors(self) -> list[Tensor]:
-        """It waits for them."""
+        """Unpack the tensors. This is where the rank waits for them."""
         starts, found = dict.fromkeys(self.buffers, 0), []
         for dtype, shape in zip(self.dtypes, self.shapes):
             start, starts[dtype] = starts[dtype], starts[dtype] + math.prod(shape)
@@ -59,9 +59,9 @@ def on_whole_lines(
     collective: Collective,
     rank: int,
 ) -> list[Tensor]:
-    """Apply `function` along a split dimension. `shards` are those of `x` and the results, which have `dtypes`.
+    """Apply `function` along a sharded dimension. `shards` are those of `x` and the results, which have `dtypes`.
 
-    The ranks divide the lines of their tiles among them, so it does not matter how other axes have cut the tile.
+    The ranks divide the lines of their shards among them, so it does not matter how other axes have cut those.
     """
     dim, ranks = shards[0].dim, len(shards[0].sizes)
     others = [size for at, size in enumerate(x.shape) if at != dim]

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,8 +28,8 @@ from spmd_compiler.sharding.placements import (
 )
 from spmd_compiler.sharding.routes import MERGED_BY_ALL, SENDABLE, RouteStep, exchange_of, gathers_pairwise
 from spmd_compiler.transport import collectives
-from spmd_compiler.transport.halos import Window
-from spmd_compiler.transport.trades import ByPeer, Collective, Parcel, Trade
+from spmd_compiler.transport.halos import HaloExchange
+from spmd_compiler.transport.packing import ByPeer, Collective, PackedAllToAll, PeerBuffers
 
 
 def reduce_flat(
@@ -51,7 +52,7 @@ def reduce_flat(
 def in_sendable_type(
     collective: Collective, op: Callable[..., torch.Tensor], x: torch.Tensor, *args: object
 ) -> torch.Tensor:
-    """Run a collective on a flat tensor of any type. Those that some backend lacks travel as reals or bytes."""
+    """Run a collective on a flat tensor of any type. Types that some backend lacks are sent as reals or bytes."""
 
     def counts(factor: int) -> list[object]:
         return [[factor * count for count in arg] if isinstance(arg, list) else arg for arg in args]
@@ -72,7 +73,7 @@ def in_sendable_type(
 
 
 def merge_moments(parts: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
-    """Chan's merge of [ranks, (count, mean, variance), ...]. Weights come first, so only a result can overflow."""
+    """Merge [ranks, (count, mean, variance), ...] by Chan's formula. Weighting comes first, so no step overflows."""
     # A list is merged part by part, since stacking it would cost a loop for each.
     blocks = [each.unbind(1) for each in ([parts] if isinstance(parts, torch.Tensor) else (x[None] for x in parts))]
 
@@ -92,59 +93,70 @@ def merge_moments(parts: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Transfer:
+    """One rank's side of a change of placement.
+
+    `run` does all of it. For a message that can share an all-to-all, `buffers`, `received` and `finish` are its stages.
+    """
+
     step: RouteStep
     coordinate: tuple[int, ...]
     ranks: int
     size: tuple[int, ...]  # the global shape
     order: tuple[int, ...]  # of dimensions in memory
     collective: Collective
-    swaps: bool = False  # whether a pair of ranks trades terms, and each reduces them
-    adds_in_place: bool = False  # whether Inductor will compile it, which can add strips without a copy
+    swaps: bool = False  # whether two ranks swap their partial results, and each reduces them
+    adds_in_place: bool = False  # whether Inductor will compile it, which can add halo slices without a copy
 
     @property
     def rank(self) -> int:
         return self.coordinate[self.step.axis]
 
     @property
-    def window(self) -> Window:
-        """Of a halo exchange, or of its adjoint."""
+    def exchange(self) -> HaloExchange:
+        """The halo exchange that the step performs, or whose adjoint it performs."""
         before, after = self._local(self.step.before), self._local(self.step.after)
-        exchange = exchange_of(before, after)
-        assert exchange and isinstance(before, RowPlacement)
-        return Window(exchange, self.rank, before.dim, self.order)
+        plan = exchange_of(before, after)
+        assert plan and isinstance(before, RowPlacement)
+        return HaloExchange(plan, self.rank, before.dim, self.order)
 
-    def trade(self, x: torch.Tensor) -> Trade:
-        """What a halo exchange sends, or a reduction in which each rank gets all terms."""
-        if not isinstance(self.step.before, Partial):
-            return self.window.returning(x) if isinstance(self.step.before, Overlap) else self.window.fetching(x)
-        term = x.to(torch.promote_types(x.dtype, torch.float32))
-        outgoing = [[] if peer == self.rank else [term] for peer in range(self.ranks)]
-        return Trade(outgoing, [[tuple(x.shape)] * len(parts) for parts in outgoing], term, self.order)
-
-    def settle(self, x: torch.Tensor, parcel: Parcel, number: int) -> torch.Tensor:
-        """The sum or the moments, from `trade(x)` with this number in `parcel`."""
+    def buffers(self, x: torch.Tensor) -> PeerBuffers:
+        """Return what is sent of `x`. In a reduction, each rank sends its partial result to all others."""
         if isinstance(self.step.before, Overlap):
-            return self._added_up(x, parcel.arrived(number))
-        (own,) = parcel.as_sent(number)[self.rank - 1]
-        terms = [got[0] if got else own for got in parcel.arrived(number)]
-        return (sum(terms[1:], terms[0]) if self.step.before == SUM else merge_moments(terms)).to(x.dtype)
+            return self.exchange.returning(x)
+        if not isinstance(self.step.before, Partial):
+            return self.exchange.fetching(x)
+        partial = x.to(torch.promote_types(x.dtype, torch.float32))
+        outgoing = [[] if peer == self.rank else [partial] for peer in range(self.ranks)]
+        return PeerBuffers(outgoing, [[tuple(x.shape)] * len(parts) for parts in outgoing], partial, self.order)
 
-    def own_terms(self, x: torch.Tensor) -> torch.Tensor:
-        """The result of an adjoint exchange, if other ranks added nothing."""
-        return self._added_up(x, [])
+    def received(self, packed: PackedAllToAll, index: int) -> list[Any]:
+        """Unpack the answer to `buffers`: halo slices, the rows to add from each peer, or all partial results."""
+        if isinstance(self.step.before, Overlap):
+            return packed.received(index)
+        if not isinstance(self.step.before, Partial):
+            return self.exchange.slices(packed.received(index))
+        (own,) = packed.sent(index)[self.rank - 1]
+        return [got[0] if got else own for got in packed.received(index)]
 
-    def _added_up(self, x: torch.Tensor, arrived: ByPeer) -> torch.Tensor:
-        shard = self._local(self.step.after)
-        assert isinstance(shard, Shard)
-        return self.window.add_up(x, arrived, shard.sizes[self.rank], self.adds_in_place)
+    def finish(self, x: torch.Tensor, received: list[Any]) -> torch.Tensor:
+        """Compute the result from the operand and from what was `received`."""
+        after = self._local(self.step.after)
+        if isinstance(after, Halo):
+            return self.exchange.join(x, received, after.fill)
+        if isinstance(after, Shard):
+            return self.exchange.add_up(x, received, after.sizes[self.rank], self.adds_in_place)
+        return (sum(received[1:], received[0]) if self.step.before == SUM else merge_moments(received)).to(x.dtype)
+
+    def _in_stages(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.step.communicates:
+            return self.finish(x, [])
+        return self.finish(x, self.received(PackedAllToAll([self.buffers(x)], self.collective), 0))
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         before, after = self._local(self.step.before), self._local(self.step.after)
         match before, after:
-            case Shard(), Halo(_, _, fill):
-                return self._fetch(x, self.window, fill)
-            case Overlap(), Shard():
-                return self._added_up(x, self._traded(self.trade(x)))
+            case (Shard(), Halo()) | (Overlap(), Shard()):
+                return self._in_stages(x)
             case Halo(dim, reads), Shard(_, bounds):
                 return rows.take(x, dim, plan_exchange(bounds, reads).own_span(self.rank))
             case Shard(), Shard():
@@ -183,13 +195,12 @@ class Transfer:
         order: Sequence[int],
     ) -> list[list[torch.Tensor]]:
         """Send each rank a list of tensors, and receive from each a list with the given shapes."""
-        return self._traded(Trade(outgoing, incoming, like, order))
+        return self._send(PeerBuffers(outgoing, incoming, like, order))
 
-    def _traded(self, trade: Trade) -> ByPeer:
-        return Parcel([trade], self.collective).arrived(0) if self.step.communicates else [[] for _ in trade.incoming]
-
-    def _fetch(self, x: torch.Tensor, window: Window, fill: float = 0) -> torch.Tensor:
-        return window.join(x, window.strips(self._traded(window.fetching(x))), fill)
+    def _send(self, buffers: PeerBuffers) -> ByPeer:
+        if not self.step.communicates:
+            return [[] for _ in buffers.incoming]
+        return PackedAllToAll([buffers], self.collective).received(0)
 
     def _reshard(self, x: torch.Tensor, before: Shard, after: Shard) -> torch.Tensor:
         if before.dim != after.dim:
@@ -201,8 +212,9 @@ class Transfer:
             return x
         x = rows.unfold_periods(x, Shard(dim, (), repeats), x.shape[dim] // repeats)
         order = with_dim_cut(self.order, dim)
-        if exchange := exchange_of(before, after):
-            return self._fetch(x, Window(exchange, self.rank, dim + 1, tuple(order))).flatten(dim, dim + 1)
+        if plan := exchange_of(before, after):
+            exchange = HaloExchange(plan, self.rank, dim + 1, tuple(order))
+            return exchange.join(x, exchange.slices(self._send(exchange.fetching(x)))).flatten(dim, dim + 1)
         period = before.period * before.repeats // repeats
         return self._shuffle(x, dim + 1, order, _owners(before, period), _owners(after, period)).flatten(dim, dim + 1)
 
@@ -254,13 +266,13 @@ class Transfer:
         longest = max(map(math.prod, shapes))
         padded = rows.join([rows.pack([x], self.order, x), longest - x.numel()], x.new_empty(0), 0)
         gathered = self.collective(collectives.all_gather, padded, self.ranks)
-        if self._lies_in_turn(shard):
+        if self._is_contiguous(shard):
             return rows.unpack(gathered, [rows.resized(x.shape, shard.dim, shard.period)], self.order)[0]
         slots = rows.split(gathered, 0, [longest] * self.ranks)
         return rows.join_shards([rows.unpack(slot, [s], self.order)[0] for slot, s in zip(slots, shapes)], shard)
 
-    def _lies_in_turn(self, shard: Shard) -> bool:
-        """Whether equal shards follow each other in the whole tensor's memory, so that it needs no copy."""
+    def _is_contiguous(self, shard: Shard) -> bool:
+        """Tell whether equal shards follow each other in the global tensor's memory, so that it needs no copy."""
         outer = self.order[: self.order.index(shard.dim)]
         return shard.repeats == len(set(shard.sizes)) == 1 and all(self.size[dim] == 1 for dim in outer)
 
@@ -268,24 +280,22 @@ class Transfer:
         parts = [rows.take_shard(x, shard, peer) for peer in range(self.ranks)]
         longest = max(part.numel() for part in parts)
         slots = [piece for part in parts for piece in (rows.pack([part], self.order, x), longest - part.numel())]
-        buffer = rows.pack([x], self.order, x) if self._lies_in_turn(shard) else rows.join(slots, x.new_empty(0), 0)
+        buffer = rows.pack([x], self.order, x) if self._is_contiguous(shard) else rows.join(slots, x.new_empty(0), 0)
         mine = reduce_flat(self.collective, collectives.reduce_scatter, buffer, "sum", self.ranks)
         return rows.unpack(mine, [parts[self.rank].shape], self.order)[0]
 
     def _reduce(self, x: torch.Tensor, op: str) -> torch.Tensor:
         if self.swaps and op in ("sum", "moments") and x.is_floating_point():
-            return self.settle(x, Parcel([self.trade(x)], self.collective), 0)
+            return self._in_stages(x)
         if op in MERGED_BY_ALL:
-            terms_by_rank = self.collective(collectives.all_gather, x.reshape(-1), self.ranks).view(
-                self.ranks, *x.shape
-            )
+            by_rank = self.collective(collectives.all_gather, x.reshape(-1), self.ranks).view(self.ranks, *x.shape)
             merges = {"moments": merge_moments, "top": candidates.merge, "complex_prod": lambda x: x.prod(0)}
-            return merges[op](terms_by_rank)  # type: ignore[operator]
+            return merges[op](by_rank)  # type: ignore[operator]
         flat = rows.pack([x], self.order, x)
         if op == "first":
             flat = self.collective(collectives.broadcast, flat, 0)
         elif op in ("max", "min") and x.is_floating_point():
-            # Backends drop NaN from a maximum, so a flag for it travels alongside.
+            # Backends drop NaN from a maximum, so a flag for it is sent along.
             sign, flat = 1 if op == "max" else -1, flat.float() if x.itemsize == 1 else flat  # float8 lacks these ops
             both = torch.cat([flat.masked_fill(flat.isnan(), 0), flat.isnan().to(flat.dtype) * sign])
             values, flags = rows.split(

@@ -18,14 +18,14 @@ class Nodes:
 
     @classmethod
     def imagined(cls, ranks: int, size: int) -> Nodes:
-        """Each group is named by an axis of the grid of nodes and their ranks."""
+        """Name the groups without creating them, each by an axis of the grid of nodes and their ranks."""
         return cls(size, f"1 of {ranks // size},{size}", f"0 of {ranks // size},{size}")
 
 
 @dataclass(frozen=True)
 class Wiring:
     groups: Mapping[tuple[int, ...], str]  # by the mesh axes that they span: each axis, and all if there is one
-    point_to_point: tuple[str, ...] = ()  # device types on which a rank posts only to the peers that it trades with
+    point_to_point: tuple[str, ...] = ()  # device types on which a rank posts only to the peers that it has data for
     # A second group of all ranks, for gradients. It exists only if NCCL starts kernels in the order of their launch.
     # Otherwise no two groups may have messages in flight at once.
     gradient_group: str | None = None
@@ -35,11 +35,15 @@ class Wiring:
     independent_groups: bool = False  # whether any may have messages in flight at once, as gloo's may
 
     def over_network(self, nodes: Nodes | None) -> Wiring:
-        """For gloo between nodes. There its all-to-all often lets the two directions of a link take turns."""
+        """Adapt to gloo between nodes, where its all-to-all often uses only one direction of a link at a time."""
         return replace(self, point_to_point=("cpu",), nodes=nodes, independent_groups=True)
 
+    def serializes_groups(self, device: torch.device) -> bool:
+        """Tell whether a message on this device must have arrived before one starts on another group."""
+        return device.type in self.point_to_point and not (self.gradient_group or self.independent_groups)
+
     def gradient_groups(self, mesh: tuple[int, ...], device: torch.device) -> list[str]:
-        """Those over which a sum over the whole mesh runs, one after the other."""
+        """Return the groups over which a sum over the whole mesh runs, one after the other."""
         if self.gradient_group and device.type == "cuda":
             return [self.gradient_group]
         if (every_axis := tuple(range(len(mesh)))) in self.groups:
@@ -48,7 +52,7 @@ class Wiring:
 
     @classmethod
     def imagined(cls, mesh: tuple[int, ...], for_gpus: bool) -> Wiring:
-        """With no process groups, each is named by the axes that it spans."""
+        """Make a configuration without process groups. Each group is named by the axes that it spans."""
         every_axis = tuple(range(len(mesh)))
         groups = {axes: ",".join(map(str, axes)) for axes in [*((axis,) for axis in every_axis), every_axis]}
         return cls(groups, ("cpu", "cuda", "meta") if for_gpus else ())

@@ -1,11 +1,9 @@
-"""Golden plans: what each pass does to a small traced graph. SPMD_UPDATE_GOLDEN=1 rewrites them."""
-
-import os
-from pathlib import Path
+"""Golden plans: what each pass does to a small traced graph."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from golden_files import assert_golden
 from harness import WIRING, traced
 
 from spmd_compiler import ir
@@ -16,19 +14,12 @@ from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
 from spmd_compiler.passes.propagate import propagate
-from spmd_compiler.passes.start_early import start_early
+from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner import pipeline
 from spmd_compiler.plans.summary import summarize
 from spmd_compiler.sharding.placements import REPLICATE, SUM, RowPlacement, Shard
 from spmd_compiler.transport import collectives
-
-
-def assert_golden(name, lines):
-    file, text = Path(__file__).parent / "golden" / f"{name}.txt", "\n".join(lines) + "\n"
-    if os.environ.get("SPMD_UPDATE_GOLDEN"):
-        file.write_text(text)
-    assert text == file.read_text()
 
 
 def prepared(function, *inputs):
@@ -111,29 +102,11 @@ def test_localize(partitioned):
 
 def test_lower_collectives(partitioned):
     graph = localize(partitioned, (1,), WIRING).graph
+    schedule(graph, WIRING)
     lower_collectives(graph, WIRING)
     graph.lint()
     names = map(ir.op_name, graph.nodes)
     assert_golden("lower_collectives", [name for name in names if name.startswith(("_c10d", "spmd", "aten.conv"))])
-
-
-def test_start_early_sends_a_halo_before_the_weights_gradient():
-    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 8, 64, 64), (8, 8, 3, 3)))
-    joint = traced(lambda x, weight: F.conv2d(x.sin(), weight, padding=1), x, weight)
-    program = pipeline.Planner(*joint, Options(shard=(-1,))).partition((2,))
-    graph = localize(program, (0,), WIRING).graph
-
-    def collectives_and_next():
-        names = list(map(ir.op_name, graph.nodes))
-        after_gradient = names[names.index("aten.convolution_backward") + 1 :]
-        following = next(name for name in after_gradient if name.startswith("spmd"))
-        return [node for node in graph.nodes if node.target in collectives.COLLECTIVES], following
-
-    sent, following = collectives_and_next()
-    assert following == "spmd.weight_gradient"
-    start_early(graph)
-    graph.lint()
-    assert collectives_and_next() == (sent, "spmd.all_to_all")
 
 
 def test_a_ranks_program_never_involves_the_host():
@@ -170,6 +143,7 @@ CORRUPTIONS = {
     "not cut for 3 ranks": lambda program: misplace(program, (Shard(2, (0, 4, 7)),)),
     "2 placements for 1 mesh": lambda program: misplace(program, (SUM, REPLICATE)),
     "reads a value of the backward": lambda program: ir.note(first(program, "aten.sin"), ir.Origin(backward=True)),
+    "computed later": lambda program: first(program, "aten.convolution").append(first(program, "halo_exchange")),
     "has a step, which": lambda program: ir.note(
         first(program, "aten.sin"), ir.info(first(program, "halo_exchange")).communication
     ),

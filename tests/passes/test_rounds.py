@@ -1,8 +1,9 @@
-"""Messages that share a round, shards that live in their halos, and halos that travel behind a convolution."""
+"""Coalesced collectives, shards that are stored in their halos, and halos that a convolution hides."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from golden_files import assert_golden
 from harness import simulate, tensor, traced
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
@@ -37,12 +38,17 @@ def operands(width=13, dtype=torch.float64):
     return tensor(2, 4, 5, width, dtype=dtype), tensor(4, 4, 3, 3, dtype=dtype)
 
 
-def riders(plan, phase):
+def members(plan, phase):
     return [each.kind for each in plan.collectives if each.carrier and each.phase == phase]
 
 
 def program_of(function, *args, mesh=(3,), **options):
     return Planner(*traced(function, *args), parse_options({"shard": -1, **options})).partition(mesh)
+
+
+def outline(node):
+    phase, inputs = "bw" if ir.is_backward(node) else "fw", ", ".join(map(ir.op_name, node.all_input_nodes))
+    return f"{phase} {ir.op_name(node)}({inputs})"
 
 
 def calls(program, rank):
@@ -54,34 +60,49 @@ def calls(program, rank):
 @pytest.mark.parametrize(("norm", "ranks", "width"), [("batch", 2, 13), ("group", 3, 13), ("instance", 4, 3)])
 def test_a_norm_and_the_halo_after_it_take_one_round_each_way(norm, ranks, width):
     plan = simulate(residual_blocks(NORMS[norm], F.silu), *operands(width), mesh=(ranks,))
-    assert riders(plan, "forward") == riders(plan, "backward") == ["halo"] * 3
+    assert members(plan, "forward") == members(plan, "backward") == ["halo"] * 3
+
+
+def test_the_nodes_of_a_coalesced_collective():
+    def function(x, weight):
+        return convolve(F.relu(x - x.mean()), weight).sum()
+
+    graph = program_of(function, *operands()).graph
+    added = [node for node in graph.nodes if node.op == "call_function" and not ir.is_op(node)]
+    assert_golden("merge_rounds", [outline(node) for node in added if ir.op_name(node) != "getitem"])
+
+
+def test_the_nodes_of_a_split_convolution():
+    x, weight = (each.detach() for each in operands(40))
+    graph = program_of(lambda x, weight: convolve(x.sin(), weight), x, weight, machine=SLOW_LINK).graph
+    assert_golden("split_interior", [outline(node) for node in graph.nodes if node.op == "call_function"])
 
 
 def test_a_rank_sends_the_rounds_and_bytes_of_its_plan():
     function, args = residual_blocks(NORMS["batch"]), operands(dtype=torch.float32)
     plan = simulate(function, *args)
     graph = rank_program(program_of(function, *args), (1,)).graph
-    trades = [node for node in graph.nodes if "all_to_all" in ir.op_name(node)]
-    carriers = {each.carrier for each in plan.collectives}
-    shared = [each for each in plan.collectives if each.carrier or each.node in carriers]
-    sizes = [4 * sum(node.args[2]) for node in trades]
-    for carrier in carriers - {None}:
-        sizes.remove(sum(each.bytes for each in shared if carrier in (each.node, each.carrier)))
+    all_to_alls = [node for node in graph.nodes if "all_to_all" in ir.op_name(node)]
+    leaders = {each.carrier for each in plan.collectives}
+    shared = [each for each in plan.collectives if each.carrier or each.node in leaders]
+    sizes = [4 * sum(node.args[2]) for node in all_to_alls]
+    for leader in leaders - {None}:
+        sizes.remove(sum(each.bytes for each in shared if leader in (each.node, each.carrier)))
     assert len(shared) == 12
 
 
-def test_sums_that_are_not_linear_in_the_strips_wait_for_them():
+def test_sums_that_are_not_linear_in_the_halo_slices_wait_for_them():
     class Squared(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x.clone())
         backward = staticmethod(lambda _, grad: grad * grad)
 
     plan = simulate(lambda x, weight: convolve(Squared.apply(NORMS["batch"](x)), weight), *operands())
-    assert (riders(plan, "forward"), riders(plan, "backward")) == (["halo"], [])
+    assert (members(plan, "forward"), members(plan, "backward")) == (["halo"], [])
 
 
-def test_half_precision_strips_travel_beside_wider_statistics():
+def test_half_precision_halo_slices_are_sent_beside_wider_statistics():
     plan = simulate(residual_blocks(NORMS["group"], torch.tanh), *operands(dtype=torch.bfloat16), tolerance=0.05)
-    assert riders(plan, "forward") == riders(plan, "backward") == ["halo"] * 3
+    assert members(plan, "forward") == members(plan, "backward") == ["halo"] * 3
 
 
 def test_parallel_branches_share_their_rounds():
@@ -90,21 +111,21 @@ def test_parallel_branches_share_their_rounds():
         return convolve(x, narrow) * convolve(x, wide)
 
     plan = simulate(branches, *operands(), tensor(4, 4, 5, 5))
-    assert riders(plan, "forward") == riders(plan, "backward") == ["halo"]
+    assert members(plan, "forward") == members(plan, "backward") == ["halo"]
 
 
-def test_strips_of_an_alias_leave_early_though_its_shard_has_a_halo():
+def test_halo_slices_of_an_alias_leave_early_though_its_shard_has_a_halo():
     def branches(x, narrow, wide):
         y = x.sin()
         alias = y.detach()
         return convolve(y, narrow) + convolve(alias * 2, wide)
 
-    assert riders(simulate(branches, *operands(), tensor(4, 4, 5, 5)), "forward") == ["halo"]
+    assert members(simulate(branches, *operands(), tensor(4, 4, 5, 5)), "forward") == ["halo"]
 
 
 def test_nothing_shares_a_round_where_bytes_cost_more_than_latency():
     plan = simulate(residual_blocks(NORMS["batch"]), *operands(), machine=SLOW_LINK)
-    assert not riders(plan, "forward") + riders(plan, "backward")
+    assert not members(plan, "forward") + members(plan, "backward")
 
 
 def test_a_residual_is_read_from_its_halo():
@@ -132,7 +153,7 @@ def test_on_a_slow_link_a_convolution_runs_before_its_halo_is_awaited(kernel, st
 
 @pytest.mark.parametrize("mesh", [(3,), (2, 2)])
 @pytest.mark.parametrize(("groups", "dilation"), [(1, 1), (4, 2)])
-def test_an_overlapped_convolution_that_keeps_its_size_overwrites_its_rim(mesh, groups, dilation):
+def test_an_overlapped_convolution_that_keeps_its_size_overwrites_its_boundary_regions(mesh, groups, dilation):
     layer = torch.nn.Conv2d(4, 4, 3, 1, dilation, dilation, groups).double()
     model, x = torch.nn.Sequential(torch.nn.Tanh(), layer), tensor(2, 4, 21, 25)
     options = {"machine": SLOW_LINK, "mesh": mesh, "shard": (-2, -1)[-len(mesh) :]}

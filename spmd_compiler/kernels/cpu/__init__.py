@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.kernels.cpu import convolution, gelu, gradient_order, heap, products, reductions
+from spmd_compiler.kernels.cpu import convolution, gelu, heap, products, reductions
 from spmd_compiler.kernels.kernel_set import KernelSet
 from spmd_compiler.local.shared_ops import moments
 
@@ -60,11 +60,7 @@ KERNELS = KernelSet(
     min_elements={torch.float32: 1 << 14},
     workspace=workspace,
     activatable_operands=activatable_operands,
-    channels_last_convolution=convolution.forward_float32,
-    channels_last_forms={
-        aten.add.Tensor: gradient_order.stored_sum,
-        aten.max_pool2d_with_indices_backward.default: gradient_order.max_pool_backward,
-    },
+    channels_last=(convolution.forward_float32,),
     max_swapped_bytes=1 << 20,  # gloo's all-reduce is slow to start
     keep_freed_memory=heap.keep_between_steps,
 )

@@ -28,8 +28,8 @@ EXCHANGES = {
     *(f"all_reduce from Partial({op}) to Replicate" for op in ("sum", "max", "min", "prod")),
     "reduce_bucket",
     "slice from Halo to Shard",
-    "strips sent early",
-    "strips summed, and sent late",
+    "halo slices sent early",
+    "halo slices summed, and sent late",
     "a message sent late",
     "a halo hidden",
     "all_gather from Partial(top) to Replicate",
@@ -60,13 +60,17 @@ def coverage(programs):
         if step := ir.step_of(node):
             before, after = (p if isinstance(p, Partial) else type(p).__name__ for p in (step.before, step.after))
             covered.add(f"{step.kind} from {before} to {after}")
-            if ride := ir.ride_of(node):
-                late = "strips summed, and sent late" if ride.summed_through else "a message sent late"
-                covered.add("strips sent early" if ride.sources else late)
-            if ir.info(node).communication.overlaps:
-                covered.add("a halo hidden")
             if ir.gathers_weight(node):
                 covered.add("a weight gathered" + " again" * ir.is_backward(node))
+        elif node.target is ir.start:
+            members = list(ir.payload_of(node))
+            covered.update(
+                "halo slices sent early" if each > members[-1] else "a message sent late" for each in members[:-1]
+            )
+        elif node.target is ir.add_slices:
+            covered.add("halo slices summed, and sent late")
+        elif node.target is ir.convolve_interior:
+            covered.add("a halo hidden")
         elif node.target is ir.reduce_bucket:
             covered.add("reduce_bucket")
         elif ir.is_op(node) and any(work and work[-1] > 1 for work in ir.choice_of(node).work):

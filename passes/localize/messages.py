@@ -1,0 +1,82 @@
+"""Trace the nodes of messages. Each function takes a node's arguments, as `ir/targets.py` describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir
+from spmd_compiler.ir.targets import HaloSlices
+from spmd_compiler.local.memory_order import dim_order
+from spmd_compiler.passes.localize.rank import Rank
+from spmd_compiler.sharding.placements import Layout, local_shape
+from spmd_compiler.transport.packing import PackedAllToAll
+from spmd_compiler.transport.transfers import Transfer
+
+Tensor = torch.Tensor
+
+
+def transfer_of(rank: Rank, message: fx.Node) -> Transfer:
+    communication = ir.info(message).communication
+    assert communication
+    step = communication.step
+    return Transfer(
+        step,
+        rank.coordinate,
+        rank.program.mesh[step.axis],
+        ir.type_of(message).shape,
+        communication.memory_order or dim_order(ir.value_of(message)),
+        rank.axis_collective(message, step.axis),
+        communication.swaps,
+        adds_in_place=not rank.program.is_one_op,
+    )
+
+
+def change_placement(rank: Rank, node: fx.Node, x: Tensor, received: Any = None) -> Tensor:
+    transfer = transfer_of(rank, node)
+    result = transfer.run(x) if received is None else transfer.finish(x, received)
+    expected = rank.shard_info(ir.value_of(node), transfer.step.target)
+    rank.check_shapes(node, [result], [expected])
+    return result.to(expected.dtype)
+
+
+def start(rank: Rank, node: fx.Node, tensors: list[Tensor]) -> PackedAllToAll:
+    transfers = [transfer_of(rank, message) for message in ir.served_by(node)]
+    return PackedAllToAll([each.buffers(x) for each, x in zip(transfers, tensors)], transfers[-1].collective)
+
+
+def wait(rank: Rank, node: fx.Node, started: PackedAllToAll, index: int) -> Any:
+    return transfer_of(rank, ir.served_by(node.all_input_nodes[0])[index]).received(started, index)
+
+
+def map_slices(rank: Rank, node: fx.Node, op: Callable[..., Tensor], *_: Any, **__: Any) -> HaloSlices:
+    sliced = list(filter(ir.is_auxiliary, node.all_input_nodes))
+
+    def apply(slices: tuple[Tensor, ...]) -> Tensor:
+        given = dict(zip(sliced, slices))
+        args, kwargs = ir.map_arguments(node, lambda x: given[x] if x in given else rank.values[x])
+        return op(*args[1:], **kwargs)
+
+    return list(map(apply, zip(*(rank.values[x] for x in sliced))))
+
+
+def reshape_slices(
+    rank: Rank, node: fx.Node, slices: HaloSlices, shape: tuple[int, ...], layout: Layout, dim: int
+) -> HaloSlices:
+    leading = local_shape(shape, layout, rank.coordinate)[:dim]
+    return [x.reshape(*leading, *x.shape[dim:]) for x in slices]
+
+
+def own_rows(rank: Rank, node: fx.Node, partial: Tensor) -> Tensor:
+    return transfer_of(rank, *ir.served_by(node)).finish(partial, [])
+
+
+def other_rows(rank: Rank, node: fx.Node, partial: Tensor) -> HaloSlices:
+    return transfer_of(rank, *ir.served_by(node)).exchange.slices_of(partial)
+
+
+def add_slices(rank: Rank, node: fx.Node, total: Tensor, slices: HaloSlices) -> Tensor:
+    return sum(slices, total)

@@ -1,0 +1,147 @@
+"""Trace a rank's share of one of the user's ops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir
+from spmd_compiler.local import complex_scatters, running_totals, storage_types, terms
+from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
+from spmd_compiler.local.site import Site, Tile, identity_of
+from spmd_compiler.passes.localize.rank import Rank
+from spmd_compiler.passes.localize.rings import RingRunner, Share
+from spmd_compiler.rules.factors import Lines
+from spmd_compiler.rules.registry import REGISTRY, is_random
+from spmd_compiler.sharding.placements import Layout, Partial
+from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private.schemas import Op
+from spmd_compiler.transport.rings import on_whole_lines
+
+aten = torch.ops.aten
+Kernel = Callable[..., Any]
+_VIEWS_BY_SHAPE = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+
+
+def share_of(rank: Rank, node: fx.Node) -> Share:
+    return Share(rank.coordinate, ir.choice_of(node).layouts, ir.choice_of(node).work)
+
+
+def run_op(
+    rank: Rank,
+    node: fx.Node,
+    args: Any,
+    kwargs: Any,
+    share: Share | None = None,
+    for_some_rows: Callable[[Kernel], Kernel] | None = None,
+) -> Any:
+    """Trace an op that sends nothing.
+
+    `share` replaces the rank's own during a ring step. `for_some_rows` says that the arguments hold only some of the
+    rank's rows, and adapts the op's kernel to them.
+    """
+    op, values, share = node.target, ir.result_values(node), share or share_of(rank, node)
+
+    def shard_of(value: Any, layouts: Iterator[Layout]) -> Tile | None:
+        return rank.shard_info(value, next(layouts), share.coordinate) if isinstance(value, torch.Tensor) else None
+
+    layouts = iter(share.layouts[ir.choice_of(node).operands :])
+    results = [shard_of(value, layouts) for value in values]
+    if share.is_idle:
+        identities = [shard and _identity(shard) for shard in results]
+        return identities[0] if ir.is_tensor(node) else identities
+    widened = [value for value, shard in zip(values, results) if shard and shard.dtype != value.dtype]
+    kernel = _kernel_of(node, args, kwargs, widened)
+    if for_some_rows:
+        kernel = for_some_rows(kernel or op)  # type: ignore[arg-type]
+    if _is_never_sharded(node) or is_random(op) or not REGISTRY.rule_for(op):
+        args, kwargs = ir.map_arguments(node, functools.partial(as_in_one_process, rank))
+    if op in REGISTRY.local and (share.spans or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
+        layouts = iter(share.layouts)
+        operands = schemas.bind(op, *ir.map_arguments(node, lambda x: shard_of(ir.value_of(x), layouts)))
+        index_ranges = ir.info(node).knowledge.reaches
+        result = REGISTRY.local[op](Site(op, schemas.bind(op, args, kwargs), operands, results, kernel, index_ranges))
+    elif op in _VIEWS_BY_SHAPE:
+        result = args[0].reshape(args[1])  # a gathered operand may have other strides
+    else:
+        result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
+    if not for_some_rows:
+        rank.check_shapes(node, list(result) if isinstance(result, list | tuple) else [result], results)
+    if widened or op in REGISTRY.local:  # a Python number in a local implementation may have promoted the type
+        return _in_type_of(results[0], result) if ir.is_tensor(node) else list(map(_in_type_of, results, result))
+    return result
+
+
+def _kernel_of(node: fx.Node, args: Any, kwargs: Any, widened: list[torch.Tensor]) -> Kernel | None:
+    """Return the function to call instead of the op, if any. `widened` are the results that are held in float32."""
+    op, kernel = node.target, None
+    if choice := ir.info(node).kernel:
+        kernel = functools.partial(choice.function, activated=choice.activated) if choice.activated else choice.function
+    if not isinstance(op, Op):
+        return kernel
+    # A GPU's fused attention and a user's op may have no float32 kernel.
+    if widened and (op.namespace == "aten" or (op.namespace == "spmd" and widened[0].is_cpu)):
+        return terms.in_float32(op, kernel)
+    if storage_types.lacks_kernel(op, args, kwargs):
+        return storage_types.in_wider_type(op, ir.result_values(node)[0].dtype)
+    if storage_types.adds_booleans(op, args):
+        return storage_types.counting(op)
+    if op in complex_scatters.ON_PAIRS and ir.result_values(node)[0].is_complex():
+        return complex_scatters.ON_PAIRS[op]
+    return kernel
+
+
+def run_sending_op(rank: Rank, node: fx.Node) -> Any:
+    """Trace an op that communicates while it computes: in a ring, or on whole lines."""
+    choice, values = ir.choice_of(node), ir.result_values(node)
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    shards = list(map(rank.shard_info, tensors, choice.layouts[choice.operands :]))
+
+    def compute(share: Share | None, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+        given = iter(operands)
+        args, kwargs = ir.map_arguments(node, lambda x: next(given) if ir.is_tensor(x) else rank.values[x])
+        result = run_op(rank, node, args, kwargs, share) if share else node.target(*args, **kwargs)  # type: ignore[operator]
+        return [result] if ir.is_tensor(node) else [x for x, value in zip(result, values) if value is not None]
+
+    operands, (axis, how) = [rank.values[x] for x in ir.operands_of(node)], choice.sends[0]
+    collective = functools.partial(rank.axis_collective, node)
+    if isinstance(how, Lines):
+        placements: list[Any] = [layout[axis] for layout in choice.layouts]
+        dtypes, index = [x.dtype for x in tensors], rank.coordinate[axis]
+        results = on_whole_lines(lambda x: compute(None, [x]), operands[0], placements, dtypes, collective(axis), index)
+    else:
+        merge = REGISTRY.merges.get(node.target, running_totals.add)
+        runner = RingRunner(ir.decision_of(node).query.ports, compute, merge, collective)
+        results = runner.run(share_of(rank, node), operands, choice.sends)  # type: ignore[arg-type]
+    rank.check_shapes(node, results, shards)
+    typed = map(_in_type_of, shards, results)
+    return next(typed) if ir.is_tensor(node) else [None if value is None else next(typed) for value in values]
+
+
+def as_in_one_process(rank: Rank, node: fx.Node) -> Any:
+    """Return a replicated value in the memory order that it has in the single-device program."""
+    value = rank.values[node]
+    if not ir.is_tensor(node) or _is_never_sharded(node):
+        return value
+    wanted = ir.value_of(node)
+    if has_strides_of(value, wanted) and (ir.is_backward(node) or value.storage_offset() == wanted.storage_offset()):
+        return value
+    return in_order(value, dim_order(wanted))
+
+
+def _in_type_of(shard: Tile | None, x: Any) -> Any:
+    return x.to(shard.dtype) if shard and x is not None else x
+
+
+def _identity(shard: Tile) -> torch.Tensor:
+    """Return what a rank with no share of an op's work contributes: the identity of the pending reduction."""
+    op = next((placement.op for placement in shard.layout if isinstance(placement, Partial)), "sum")
+    return torch.full(shard.shape, identity_of(op, shard.dtype), dtype=shard.dtype, device=shard.device)
+
+
+def _is_never_sharded(node: fx.Node) -> bool:
+    return ir.info(node).limits.whole or ir.info(node).limits.opaque

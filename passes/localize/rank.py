@@ -1,0 +1,66 @@
+"""The state of the rank that is being traced: its values, and its chain of collectives.
+
+Each phase's collectives form a chain that ends in one of its outputs. Inductor's passes run on each rank alone, and
+the chain keeps them from dropping, moving or repeating a collective that the other ranks wait for.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd_compiler import ir
+from spmd_compiler.errors import PlanError
+from spmd_compiler.local import terms
+from spmd_compiler.local.site import Tile
+from spmd_compiler.sharding.placements import Layout, holds_terms
+from spmd_compiler.transport.packing import Collective
+from spmd_compiler.transport.transfers import in_sendable_type
+from spmd_compiler.transport.wiring import Wiring
+
+
+@dataclass
+class Rank:
+    program: ir.Program
+    coordinate: tuple[int, ...]
+    wiring: Wiring
+    values: dict[fx.Node, Any] = field(default_factory=dict)  # by the program's node
+    chain_ends: dict[bool, torch.Tensor] = field(default_factory=dict)  # by whether in the backward
+
+    def collective(self, node: fx.Node, group: str) -> Collective:
+        """Return a function that traces a collective of `node` on a process group, as the next in the chain."""
+        backward = ir.is_backward(node)
+
+        def run(op: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> torch.Tensor:
+            if (narrow := self.program.narrow_sum_type(node)) and x.dtype != narrow:
+                return run(op, x.to(narrow), *args).to(x.dtype)
+            if self.wiring.staging and x.device.type != self.wiring.staging.type:
+                return run(op, x.contiguous().to(self.wiring.staging), *args).to(x.device)
+            # Reading a tangent is what holds a collective in the backward.
+            start = [self.values[tangent] for tangent in self.program.tangents[:1] if backward]
+            after = [self.chain_ends[backward]] if backward in self.chain_ends else start
+            self.chain_ends[backward] = op(x.contiguous(), *args, group, after)
+            return self.chain_ends[backward]
+
+        return functools.partial(in_sendable_type, run)
+
+    def axis_collective(self, node: fx.Node, axis: int) -> Collective:
+        return self.collective(node, self.wiring.groups[axis,])
+
+    def shard_info(self, value: Any, layout: Layout, coordinate: tuple[int, ...] = ()) -> Tile:
+        """Describe this rank's shard of a global value, or the shard of the rank at `coordinate`."""
+        dtype = terms.widened(value.dtype) if holds_terms(layout) else value.dtype
+        return Tile(ir.type_of(value).shape, dtype, value.device, layout, coordinate or self.coordinate)
+
+    def check_shapes(self, node: fx.Node, results: list[Any], expected: list[Any]) -> None:
+        for result, shard in zip(results, expected):
+            if shard and result is not None and tuple(result.shape) != shard.shape:
+                raise PlanError(
+                    f"{ir.op_name(node)} at {ir.source_line(node)} gives shape {tuple(result.shape)} on the "
+                    f"rank at {self.coordinate}, where its rule promises {shard.shape}."
+                )

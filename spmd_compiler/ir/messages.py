@@ -1,0 +1,80 @@
+"""Read and build the nodes of a message whose start is apart from its use.
+
+    in one node:  h = halo_exchange(x)          apart:  s = start([x])
+                                                        ...
+                                                        r = wait(s, 0)
+                                                        h = halo_exchange(x, r)
+
+A `start` that serves several messages is a coalesced collective. They are its members, and the last is its leader.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from spmd_compiler.ir import targets
+from spmd_compiler.ir.nodes import inherit, operands_of, step_of
+from spmd_compiler.ir.records import Serves, info, note
+
+Payload = Mapping[fx.Node, Sequence[fx.Node]]
+"""What one collective sends: for each of its messages, the tensors from which that message takes its data."""
+
+
+def served_by(node: fx.Node) -> tuple[fx.Node, ...]:
+    """Return the messages for which a `start`, an `own_rows` or an `other_rows` works, one for each tensor."""
+    serves = info(node).serves
+    assert serves, f"{node.name} serves no message"
+    return serves.messages
+
+
+def payload_of(node: fx.Node) -> Payload:
+    """Return what a `start` or a change of placement sends. Any other node has an empty payload."""
+    payload: dict[fx.Node, list[fx.Node]] = {}
+    if node.target is targets.start:
+        for message, tensor in zip(served_by(node), operands_of(node)):
+            payload.setdefault(message, []).append(tensor)
+    elif (step := step_of(node)) and step.communicates and received_by(node) is None:
+        payload[node] = node.all_input_nodes
+    return payload
+
+
+def received_by(message: fx.Node) -> fx.Node | None:
+    """Return the node that gives a message its data from other ranks, or None if it sends by itself."""
+    return message.args[1] if len(message.args) > 1 else None  # type: ignore[return-value]
+
+
+def insert_start(payload: Payload, before: fx.Node) -> fx.Node:
+    """Insert the `start` of a collective. The last message of `payload` is its leader."""
+    messages = tuple(message for message, tensors in payload.items() for _ in tensors)
+    node = insert(before, targets.start, [tensor for tensors in payload.values() for tensor in tensors])
+    note(node, Serves(messages))
+    return node
+
+
+def insert_waits(start: fx.Node, message: fx.Node) -> list[fx.Node]:
+    """Insert a `wait` in front of `message` for each tensor that `start` sends for it."""
+    return [insert(message, targets.wait, start, at) for at, each in enumerate(served_by(start)) if each is message]
+
+
+def receive_from(message: fx.Node, received: fx.Node) -> None:
+    """Make `message` read its data from `received`, instead of sending."""
+    message.args = (message.args[0], received)
+
+
+def split_message(message: fx.Node) -> fx.Node:
+    """Give a message a `start` and a `wait` of its own, unless it has them. Return what it receives."""
+    if (received := received_by(message)) is None:
+        (received,) = insert_waits(insert_start(payload_of(message), message), message)
+        receive_from(message, received)
+    return received
+
+
+def insert(before: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Insert a node in front of `before`, with the same phase, source line and checkpoint."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    inherit(node, before)
+    return node
