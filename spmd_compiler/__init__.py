@@ -11,7 +11,7 @@ from spmd_compiler.errors import FallbackError, FallbackWarning, SpmdError
 from spmd_compiler.frontend.compiled_module import compile
 from spmd_compiler.planner.pins import pin
 from spmd_compiler.plans.explanation import explain
-from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.report import Plan
 from spmd_compiler.rules.custom import register_rule
 from spmd_compiler.runtime.dtensors import local_slices
 from spmd_compiler.weights import shard_weights

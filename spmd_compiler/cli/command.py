@@ -25,7 +25,7 @@ from spmd_compiler.planner.pipeline import PASSES
 from spmd_compiler.plans import report
 from spmd_compiler.plans.explanation import planning_options
 from spmd_compiler.plans.page import render_page
-from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.report import Plan
 from spmd_compiler.torch_private import dynamo
 
 FORMATS = ("table", "json", "html")

@@ -21,7 +21,8 @@ from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.rank_pipeline import RANK_PASSES, rank_program
 from spmd_compiler.planner.search import Split
-from spmd_compiler.plans.plan import Node, Plan
+from spmd_compiler.plans.plan import Node
+from spmd_compiler.plans.report import Plan
 from spmd_compiler.plans.summary import describe_nodes
 from spmd_compiler.testing.comparison import simulate
 from spmd_compiler.torch_private import pytree

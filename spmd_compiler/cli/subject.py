@@ -19,7 +19,8 @@ from spmd_compiler.planner import fit_ranks
 from spmd_compiler.planner.fit_ranks import Need
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import explanation, segments
-from spmd_compiler.plans.plan import Node, Plan
+from spmd_compiler.plans.plan import Node
+from spmd_compiler.plans.report import Plan
 
 STEP_FACTOR = 100  # a step is taken to need this many times the memory of its inputs
 

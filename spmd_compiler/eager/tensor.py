@@ -32,6 +32,7 @@ from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
 from spmd_compiler.sharding.placements import Layout, describe, split_dims
 from spmd_compiler.torch_private import distributed, profiler, pytree, subclasses, tracing
 from spmd_compiler.torch_private.schemas import Op
+from spmd_compiler.torch_private.type_names import named_as_tensor
 
 aten = torch.ops.aten
 untraced = torch.compiler.disable
@@ -47,6 +48,7 @@ SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # those of special_functi
 WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
+@named_as_tensor
 class Sharded(subclasses.TracedAsPlain):
     value: Value
     origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
@@ -132,10 +134,6 @@ class Sharded(subclasses.TracedAsPlain):
 
     def _exported(self) -> torch.Tensor:
         return self.ranks.gather(self.value).detach().requires_grad_(self.requires_grad)
-
-
-# opt_einsum and its like choose a backend by the type's module, and FX looks the type up there by its name.
-Sharded.__module__, Sharded.__name__, Sharded.__qualname__ = "torch", "Tensor", "Tensor"
 
 
 # Between plain tensors and sharded ones. Each way is the other's backward.

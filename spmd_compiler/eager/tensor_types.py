@@ -23,6 +23,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private import dynamo, profiler, pytree, subclasses, traced_subclasses, tracing
 from spmd_compiler.torch_private.subclasses import is_plain_subclass, without_subclass_functions
 from spmd_compiler.torch_private.tracing import TorchDispatchMode
+from spmd_compiler.torch_private.type_names import named_as_tensor
 
 META = torch.device("meta")
 REMEDY = "Pass x.as_subclass(torch.Tensor) instead, and give the result its type yourself."
@@ -47,6 +48,7 @@ class Kind(NamedTuple):
         return result
 
 
+@named_as_tensor
 class Typed(Sharded):
     """To the model's code, it is an instance of the subclass."""
 
@@ -89,9 +91,6 @@ class Typed(Sharded):
             if kind and isinstance(x, Sharded):
                 kind.given_to(x)
         return result
-
-
-Typed.__module__, Typed.__name__, Typed.__qualname__ = "torch", "Tensor", "Tensor"
 
 
 def kind_of(x: Any) -> Kind | None:

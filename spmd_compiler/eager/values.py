@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,9 +17,6 @@ from spmd_compiler.eager.op_calls import OpCall
 from spmd_compiler.local.memory_order import order_of_strides
 from spmd_compiler.sharding.placements import Layout
 from spmd_compiler.torch_private import subclasses
-
-if TYPE_CHECKING:
-    from spmd_compiler.eager.ranks import Ranks
 
 
 class Geometry(NamedTuple):
@@ -73,7 +70,7 @@ class Base:
 
     geometry: Geometry
     part: Part
-    ranks: Ranks
+    ranks: Any  # the mesh executor that it is on (ranks.py)
     cut: Layout | None = None  # the layout that it takes once an op reads it
     writes: int = 0
     is_shared: bool = False  # whether the user holds the part's memory, so that a new part is copied into it

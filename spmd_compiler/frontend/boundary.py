@@ -19,12 +19,11 @@ from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.frontend import sequences
 from spmd_compiler.frontend.exports import Entry, Exports, is_plain_tensor
 from spmd_compiler.frontend.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import modules, subclasses, tracing
+from spmd_compiler.torch_private import modules, sequential, subclasses, tracing
 
 special_functions.install()
 
@@ -51,7 +50,7 @@ class Boundary:
         """`function` takes the arguments, and ends with whatever the ranks must do before they part."""
         self.call, self.team = call, call.team
         arguments = self._enter(op_by_op)
-        mode = _op_by_op(call.team) if op_by_op else sequences.written_out(self.modules)
+        mode = _op_by_op(call.team) if op_by_op else sequential.unrolling(self.modules)
         try:
             with self._with_parameters_adopted(), making(call), mode:
                 outputs = function(*arguments[0], **arguments[1])

@@ -11,9 +11,8 @@ import torch
 from torch import fx
 
 from spmd_compiler.eager.tensor_types import keeping_types
-from spmd_compiler.frontend import sequences
 from spmd_compiler.frontend.graphs import ShardedGraph
-from spmd_compiler.torch_private import cache_folder, patches
+from spmd_compiler.torch_private import cache_folder, patches, sequential
 from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -27,7 +26,7 @@ def through_dynamo(
     function: Callable[..., Any], fullgraph: bool = False, backend: Backend = _keep_sharded
 ) -> Callable[..., Any]:
     """Apply `torch.compile` to `function`. `backend` sees inputs of a tensor subclass as plain tensors."""
-    function = sequences.resumable(function)
+    function = sequential.resumable(function)
 
     # `ShardedGraph` and `trace_subclasses_as_plain` recognise these two functions by name.
     def spmd_call(*args: Any, **kwargs: Any) -> Any:

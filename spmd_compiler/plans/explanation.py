@@ -20,7 +20,7 @@ from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.options.keywords import PlanOptions
 from spmd_compiler.options.parse import OPTIMIZER_STATES, Options, parse_optimizer, parse_options, wants_sharded
 from spmd_compiler.plans import stand_ins, weight_layouts
-from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.report import Plan
 from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.plans.summary import summarize, with_optimizer
 from spmd_compiler.torch_private import subclasses

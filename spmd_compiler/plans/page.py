@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from html import escape
 
 from spmd_compiler.options.byte_sizes import format_size
-from spmd_compiler.plans.plan import Node, Plan
-from spmd_compiler.plans.report import HALO_COLUMNS, halo_rows, shape_text, summary_rows
+from spmd_compiler.plans.plan import Node
+from spmd_compiler.plans.report import HALO_COLUMNS, Plan, halo_rows, shape_text, summary_rows
 from spmd_compiler.sharding.placements import chunk_bounds
 
 KIND_COLOURS = {"Replicate": "#b4bcc6", "Partial": "#cc79a7", "Halo": "#e69f00", "Overlap": "#d55e00"}

@@ -73,7 +73,9 @@ class Break:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanData:
+    """The fields of a `Plan`, which report.py extends with its text."""
+
     mesh: tuple[int, ...]
     input_shape: tuple[int, ...]  # of the main input
     shard: tuple[int | None, ...]
@@ -104,8 +106,3 @@ class Plan:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "exposed_seconds", max(self.communication_seconds - self.hidden_seconds, 0.0))
-
-    def __str__(self) -> str:
-        from spmd_compiler.plans.report import render_nodes, render_summary
-
-        return f"{render_summary(self)}\n\n{render_nodes(self)}"

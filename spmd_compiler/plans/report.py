@@ -7,17 +7,23 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spmd_compiler.cost.whole_tensors import distinct
 from spmd_compiler.options.byte_sizes import format_size
-
-if TYPE_CHECKING:
-    from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.plan import PlanData
 
 FORMAT_VERSION = 1
 Rows = list[tuple[str, ...]]
 HALO_COLUMNS = "read by", "first in", "count", "axis", "dim", "outputs [a, b) read", "extra rows", "bytes"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(PlanData):
+    """What the ranks run in one step, with its predicted memory and time. Printing it gives a summary and a table."""
+
+    def __str__(self) -> str:
+        return f"{render_summary(self)}\n\n{render_nodes(self)}"
 
 
 def render_json(plan: Plan, extra: Mapping[str, Any] | None = None) -> str:

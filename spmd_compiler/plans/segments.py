@@ -13,7 +13,8 @@ from spmd_compiler.cost import memory
 from spmd_compiler.cost.footprints import Footprint, floors, footprint, peak_in_turn
 from spmd_compiler.cost.whole_tensors import LISTED_SHARE
 from spmd_compiler.executors.dry_run import GraphRun, OpRun, RecordingTeam
-from spmd_compiler.plans.plan import Break, CacheFigures, MemorySample, Node, Plan, Segment
+from spmd_compiler.plans.plan import Break, CacheFigures, MemorySample, Node, Segment
+from spmd_compiler.plans.report import Plan
 from spmd_compiler.plans.summary import summarize
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
 

@@ -12,7 +12,8 @@ from spmd_compiler.cost import host, memory, overlap, timing
 from spmd_compiler.cost.whole_tensors import LISTED_SHARE, find_whole
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
-from spmd_compiler.plans.plan import CacheFigures, Collective, MemorySample, Move, Node, Plan
+from spmd_compiler.plans.plan import CacheFigures, Collective, MemorySample, Move, Node
+from spmd_compiler.plans.report import Plan
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
 from spmd_compiler.torch_private import node_meta
 

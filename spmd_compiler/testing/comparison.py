@@ -16,7 +16,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.simulated import SimulatedTeam
 from spmd_compiler.options.parse import Options, parse_options, wants_sharded
 from spmd_compiler.plans import stand_ins, weight_layouts
-from spmd_compiler.plans.plan import Plan
+from spmd_compiler.plans.report import Plan
 from spmd_compiler.plans.segments import summarize_runs
 from spmd_compiler.testing.distances import NOTHING, compare
 from spmd_compiler.testing.results import Results
