@@ -4,10 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+import spmd_compiler
 from spmd_compiler import package
 
 ROOT = Path(__file__).parents[1]
@@ -17,6 +19,18 @@ def run(*command, **options):
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def test_the_version_is_that_of_the_installed_package_or_unknown():
+    assert spmd_compiler.__version__ == metadata.version("spmd-compiler")
+    script = (
+        "import torch, importlib.metadata as m\n"
+        "version = m.version\n"
+        "m.version = lambda name: version('not-installed' if name == 'spmd-compiler' else name)\n"
+        "import spmd_compiler\n"
+        "print(spmd_compiler.__version__)"
+    )
+    assert run("-c", script).split() == ["0+unknown"]
 
 
 def test_the_cache_key_reads_every_source_file():

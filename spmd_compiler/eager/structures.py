@@ -1,4 +1,4 @@
-"""Finds and replaces tensors in the user's containers and objects, which keep their identity."""
+"""Finds and replaces the tensors in the user's containers, objects and modules, and finds the modules of a function."""
 
 from __future__ import annotations
 
@@ -13,23 +13,28 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.torch_private import modules
+from spmd_compiler.torch_private.modules import MODULE_INTERNALS
 
-MAX_OBJECT_DEPTH = 3  # of objects within objects, beyond which may lie a whole trainer with its data
-LONG = 256  # a longer list that starts with a number or a string is taken to hold nothing else
+MAX_OBJECT_DEPTH = 3  # of objects within objects. Deeper, there may be a whole trainer with its data.
+LONG = 256  # a longer list that starts with a number or a string is taken to hold no tensor
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), torch.Size, torch.dtype, torch.device, range})
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
 class Walk:
-    """Each container is visited once. A module is only noted, in `modules`."""
+    """Replaces each tensor in a structure by `change(tensor)`.
 
-    def __init__(self, change: Callable[[torch.Tensor], Any]) -> None:
+    Unlike pytree, it enters plain objects too, and changes containers in place, so that they keep their identity. Only
+    tuples are made anew. Each container is visited once. A module is not entered, but listed in `modules`.
+    """
+
+    def __init__(self, change: Callable[[torch.Tensor], Any] = lambda x: x) -> None:
         self.change = change
         self.modules: list[torch.nn.Module] = []
-        self.seen: dict[int, tuple[Any, Any]] = {}  # each with what it has become
+        self.seen: dict[int, tuple[Any, Any]] = {}  # by id: each container, and what it has become
 
     def __call__(self, value: Any, depth: int = MAX_OBJECT_DEPTH) -> Any:
+        """Return `value` with its tensors replaced. At `depth` 0, only containers and dataclasses are entered."""
         if type(value) in _ATOMS:
             return value
         if isinstance(value, torch.Tensor):
@@ -45,9 +50,9 @@ class Walk:
         return self.seen[id(value)][1]
 
     def attributes_of(self, module: torch.nn.Module) -> None:
-        """Its own tensors, containers and dataclasses, apart from parameters and buffers."""
+        """Walk a module's own attributes, apart from its parameters, buffers and submodules."""
         attributes = vars(module)
-        for name in attributes.keys() - modules.MODULE_INTERNALS:
+        for name in attributes.keys() - MODULE_INTERNALS:
             if type(old := attributes[name]) not in _ATOMS and (new := self(old, 0)) is not old:
                 attributes[name] = new
 
@@ -65,9 +70,10 @@ class Walk:
         elif isinstance(value, list | collections.deque) and not _is_long(value):
             store = list.__setitem__ if isinstance(value, list) else type(value).__setitem__
             self._entries(value, list(enumerate(value)), store, depth)
-        is_record = dataclasses.is_dataclass(value) or isinstance(value, dict | types.SimpleNamespace)
-        if is_record or depth > 0:
-            self._entries(value, _attributes(value), object.__setattr__, depth - (not is_record))
+        if dataclasses.is_dataclass(value) or isinstance(value, dict | types.SimpleNamespace):
+            self._entries(value, list(attributes_in(value).items()), object.__setattr__, depth)
+        elif depth > 0:
+            self._entries(value, list(attributes_in(value).items()), object.__setattr__, depth - 1)
 
     def _entries(self, holder: Any, entries: list[tuple[Any, Any]], store: Any, depth: int) -> None:
         for key, old in entries:
@@ -75,35 +81,54 @@ class Walk:
                 store(holder, key, new)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any, depth: int = MAX_OBJECT_DEPTH) -> list[torch.Tensor]:
+    """List the tensors that a `Walk` finds, each once."""
     found: dict[int, torch.Tensor] = {}
-    Walk(lambda x: found.setdefault(id(x), x))(value)
+    Walk(lambda x: found.setdefault(id(x), x))(value, depth)
     return list(found.values())
 
 
-def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
-    """Return the modules that a function is bound to, finds on its object, closes over or names as globals."""
-    values = [getattr(function, "__self__", None)]
-    if isinstance(function, functools.partial):
-        values += [function.func, *function.args, *function.keywords.values(), *modules_used_by(function.func)]
-    elif inspect.isfunction(function) or inspect.ismethod(function):
-        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            used = inspect.getclosurevars(inspect.unwrap(function))
-            values += [*used.nonlocals.values(), *used.globals.values()]
-    owner = values[0]
-    values += [] if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
-    return [value for value in values if isinstance(value, torch.nn.Module)]
+def modules_in(value: Any) -> list[torch.nn.Module]:
+    """List the modules that a `Walk` finds, without their submodules."""
+    walk = Walk()
+    walk(value)
+    return walk.modules
 
 
 def _is_long(items: Any) -> bool:
     return len(items) > LONG and items[0] is not None and type(items[0]) in _ATOMS
 
 
-def _attributes(value: Any) -> list[tuple[str, Any]]:
-    found = list(vars(value).items()) if hasattr(type(value), "__dictoffset__") and type(value).__dictoffset__ else []
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # it is not set
-                    found.append((name, slot.__get__(value)))
+def slots_of(cls: type) -> dict[str, Any]:
+    """Return the descriptors of the `__slots__` of a class and its bases."""
+    members = (each for base in cls.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+
+
+def attributes_in(value: Any) -> dict[str, Any]:
+    """Return what an object holds in its `__dict__` and its slots, without running any of its code."""
+    found = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for name, slot in slots_of(type(value)).items():
+        with contextlib.suppress(AttributeError):  # it is not set
+            found[name] = slot.__get__(value)
     return found
+
+
+def variables_used_by(function: Callable[..., Any]) -> dict[str, Any]:
+    """Return the variables that a function closes over, and the globals that it names."""
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        with contextlib.suppress(ValueError):  # a variable is not assigned yet
+            used = inspect.getclosurevars(inspect.unwrap(function))
+            return {**used.nonlocals, **used.globals}
+    return {}
+
+
+def modules_used_by(function: Callable[..., Any]) -> list[torch.nn.Module]:
+    """Return the modules that a function is bound to, finds on its object, closes over or names as globals."""
+    owner = getattr(function, "__self__", None)
+    values = [owner, *variables_used_by(function).values()]
+    if isinstance(function, functools.partial):
+        values += [function.func, *function.args, *function.keywords.values(), *modules_used_by(function.func)]
+    if not isinstance(owner, torch.nn.Module):
+        values += getattr(owner, "__dict__", {}).values()
+    return [value for value in values if isinstance(value, torch.nn.Module)]

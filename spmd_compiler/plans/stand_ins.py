@@ -1,4 +1,4 @@
-"""For a while, other tensors stand in for those of a model and its inputs."""
+"""Replaces the tensors of a model and its inputs for one run, by fakes or copies, and undoes what the run changes."""
 
 from __future__ import annotations
 
@@ -18,50 +18,53 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager.structures import Walk, modules_used_by, tensors_in
+from spmd_compiler.eager import structures
+from spmd_compiler.eager.structures import Walk, modules_in, tensors_in
 from spmd_compiler.frontend import tables
 from spmd_compiler.torch_private import pytree, subclasses, tracing
 from spmd_compiler.torch_private.modules import MODULE_INTERNALS, tensor_tables
 
-Change = Callable[[torch.Tensor], torch.Tensor]
 
-
-def copied(inputs: Sequence[Any], change: Change) -> Sequence[Any]:
-    """Containers and objects are new, and hold what `change` makes of their tensors. Modules are shared."""
-    tensors, walk = tensors_in(inputs), Walk(lambda x: x)
-    walk(inputs)
-    memo: dict[int, Any] = {id(x): change(x) for x in tensors} | {id(module): module for module in walk.modules}
-
-    def leaf_copy(leaf: Any) -> Any:
-        return copy.deepcopy(leaf, memo) if isinstance(leaf, torch.Tensor) or tensors_in(leaf) else leaf
-
-    return pytree.tree_map(leaf_copy, inputs)
+def copied(inputs: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> Sequence[Any]:
+    """Copy the containers and objects in `inputs`, with `change` applied to their tensors. Modules are shared."""
+    memo: dict[int, Any] = {id(x): change(x) for x in tensors_in(inputs)}
+    memo |= {id(module): module for module in modules_in(inputs)}
+    return pytree.tree_map(lambda leaf: copy.deepcopy(leaf, memo) if tensors_in(leaf) else leaf, inputs)
 
 
 class Holdings:
-    """Where a model keeps tensors: on its modules, and in the globals of their code."""
+    """Finds the modules and tensors that `model(*inputs)` can reach."""
 
     def __init__(self, model: Any, inputs: Sequence[Any]) -> None:
-        leaves = pytree.tree_leaves(inputs)
-        roots = [each for each in (model, *leaves) if isinstance(each, torch.nn.Module)] + modules_used_by(model)
-        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        owner, kinds = getattr(model, "__self__", model), torch.Tensor | torch.nn.Module | torch.Generator
+        # What the call reaches directly, by the name that starts the names of its tensors.
+        self.roots: dict[str, Any] = {"": owner} if isinstance(owner, torch.nn.Module) else {}
+        self.roots |= {name: x for name, x in structures.variables_used_by(model).items() if isinstance(x, kinds)}
+        for number, module in enumerate([*structures.modules_used_by(model), *modules_in(inputs)]):
+            if all(module is not root for root in self.roots.values()):
+                self.roots[f"{type(module).__name__}{number}"] = module
+        self.paths: dict[torch.nn.Module, str] = {}  # of every module and submodule
+        for name, root in self.roots.items():
+            for path, module in root.named_modules(prefix=name) if isinstance(root, torch.nn.Module) else ():
+                self.paths.setdefault(module, path)
+        self.modules = list(self.paths)
+        # The attributes of the modules, and the globals of their code, that hold tensors.
         functions = [model, *{type(module).forward for module in self.modules}]
         scopes = [*map(vars, self.modules), *(getattr(function, "__globals__", {}) for function in functions)]
-        self.slots = [(table, name, value) for table in scopes for name, value in table.items() if _tensors_in(value)]
-        self.state = {id(x): x for _, _, value in self.slots for x in _tensors_in(value)}
+        self._variables = [(scope, name, x) for scope in scopes for name, x in scope.items() if tensors_in(x, 0)]
+        self.state = {id(x): x for *_, value in self._variables for x in tensors_in(value, 0)}
         self.tensors = {id(x): x for x in tensors_in(inputs)} | self.state
         self.device = next((x.device for x in self.tensors.values() if not x.is_meta), torch.device("cpu"))
 
     @contextlib.contextmanager
     def replaced(self, stand_ins: dict[int, torch.Tensor]) -> Iterator[None]:
-        try:
-            for table, name, value in self.slots:
-                if any(id(x) in stand_ins for x in _tensors_in(value)):
-                    table[name] = pytree.tree_map(lambda leaf: stand_ins.get(id(leaf), leaf), value)
+        """Put the stand-ins in the place of the tensors with these ids. Afterwards, the modules are as they were."""
+        walk = Walk(lambda x: stand_ins.get(id(x), x))
+        with restoring([*self.modules, *(value for *_, value in self._variables)]), contextlib.ExitStack() as undo:
+            for scope, name, value in self._variables:
+                undo.callback(scope.__setitem__, name, value)
+                scope[name] = walk(value, 0)
             yield
-        finally:
-            for table, name, value in self.slots:
-                table[name] = value
 
 
 def has_meta(model: Any, inputs: Sequence[Any]) -> bool:
@@ -74,7 +77,7 @@ def dtensors_of(model: Any, inputs: Sequence[Any]) -> list[DTensor]:
 
 @contextlib.contextmanager
 def meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """Each tensor on the meta device is a fake one on the device of the others. Yields the inputs."""
+    """Replace each tensor on the meta device by a fake one on the device of the others. Yields the new inputs."""
     holdings = Holdings(model, inputs)
     with tracing.new_fake_mode():
         fakes = {key: _fake(x, holdings.device) for key, x in holdings.tensors.items() if x.is_meta}
@@ -86,7 +89,7 @@ def meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
 def disposable(
     model: Any, inputs: Sequence[Any], fakes: bool
 ) -> Iterator[tuple[Sequence[Any], dict[int, torch.Tensor]]]:
-    """What a run does to the model and the inputs is undone. Yields the inputs, and each tensor's stand-in by id."""
+    """Replace all tensors by fakes, or all but parameters by copies. Yields the new inputs, and the stand-ins by id."""
     holdings, mode = Holdings(model, inputs), subclasses.new_static_fake_mode()
 
     def stand_in(x: torch.Tensor) -> torch.Tensor:
@@ -98,19 +101,20 @@ def disposable(
         return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
 
     stand_ins = {key: stand_in(x) for key, x in holdings.tensors.items()}
-    with restoring(holdings.modules), holdings.replaced(stand_ins):
+    with holdings.replaced(stand_ins):
         yield copied(inputs, lambda x: stand_ins[id(x)]), stand_ins
 
 
 @contextlib.contextmanager
 def restoring(roots: Sequence[Any]) -> Iterator[None]:
-    """Afterwards, these modules and other objects are as they were, and so are the global random generators.
+    """Restore these modules and other objects on exit, and the global random generators.
 
     That covers what they hold in turn, as deep as a call looks for tensors. It leaves the values of tensors alone.
     """
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[]))
-        (walk := Walk(lambda x: x))(list(roots), 1)
+        walk = Walk()
+        walk(list(roots), 1)
         for module in (each for each in roots if isinstance(each, torch.nn.Module)):
             for table in (vars(module), *tensor_tables(module)):
                 undo.callback(_refill, table, dict(table))
@@ -122,7 +126,7 @@ def restoring(roots: Sequence[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def restoring_variables(roots: Sequence[Any]) -> Iterator[None]:
-    """The same for the variables that the code of these modules and functions names."""
+    """Restore on exit the global and enclosed variables that the code of these modules and functions names."""
     variables = _variables_of(roots)
     with restoring([value for _, value in variables]), contextlib.ExitStack() as undo:
         for store, value in variables:
@@ -131,7 +135,7 @@ def restoring_variables(roots: Sequence[Any]) -> Iterator[None]:
 
 
 def _variables_of(roots: Sequence[Any]) -> list[tuple[Callable[[Any], None], Any]]:
-    """The global and enclosed ones that their code names, each with the way to set it."""
+    """List a setter and the value of each such variable, in the user's code only."""
     modules = [each for each in roots if isinstance(each, torch.nn.Module)]
     code = [*roots, *{type(each).forward for each in modules}, *(x for each in modules for x in vars(each).values())]
     found: list[tuple[Callable[[Any], None], Any]] = []
@@ -147,20 +151,25 @@ def _variables_of(roots: Sequence[Any]) -> list[tuple[Callable[[Any], None], Any
 
 
 def _save(value: Any, undo: contextlib.ExitStack) -> None:
+    """Have `undo` restore one object, but not the objects in it."""
     if isinstance(value, torch.Generator | np.random.RandomState) or value is np.random:
         undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
     elif value is random or type(value) is random.Random:
         undo.callback(value.setstate, value.getstate())
     elif isinstance(value, np.random.Generator):
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-    elif isinstance(value, list | dict | set | collections.deque):
-        undo.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
-    elif type(getattr(value, "__dict__", None)) is dict and not isinstance(value, torch.nn.Module | types.ModuleType):
-        undo.callback(_refill, vars(value), dict(vars(value)))
+    elif not isinstance(value, torch.nn.Module | types.ModuleType):
+        if isinstance(value, list | dict | set | collections.deque):
+            undo.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+        if type(getattr(value, "__dict__", None)) is dict:
+            undo.callback(_refill, vars(value), dict(vars(value)))
+        for slot in structures.slots_of(type(value)).values():
+            with contextlib.suppress(AttributeError):  # it is not set
+                undo.callback(slot.__set__, value, slot.__get__(value))
 
 
 def _refill(table: Any, old: Any) -> None:
-    """One that is unchanged is left alone: it may be frozen, or in use by another thread."""
+    """Put back a container's contents. One that is unchanged is left alone: it may be frozen, or another thread's."""
 
     def contents(each: Any) -> list[Any]:
         return [*each, *each.values()] if isinstance(each, dict) else list(each)
@@ -168,11 +177,6 @@ def _refill(table: Any, old: Any) -> None:
     if len(table) != len(old) or any(map(operator.is_not, contents(table), contents(old))):
         table.clear()
         (table.update if isinstance(table, dict | set) else table.extend)(old)
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    is_searched = isinstance(value, torch.Tensor | list | tuple | dict)
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)] if is_searched else []
 
 
 def _fake(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

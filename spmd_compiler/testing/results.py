@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
 import itertools
 import numbers
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from spmd_compiler.eager.structures import attributes_in, slots_of
 from spmd_compiler.eager.tensor import whole
 from spmd_compiler.errors import SpmdError
 
@@ -129,16 +129,8 @@ def _weighted_sum(x: torch.Tensor) -> float:
     return (values * torch.linspace(1, 2, len(values), dtype=torch.float64)).sum().item()
 
 
-def _slots(kind: type) -> Parts:
-    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
-    return [(name, slot) for name, slot in members if isinstance(slot, types.MemberDescriptorType)]
-
-
 def _attributes(value: Any) -> Parts:
-    found = dict(vars(value)) if type(value).__dictoffset__ else {}
-    for name, slot in _slots(type(value)):
-        with contextlib.suppress(AttributeError):  # it is not set
-            found[name] = slot.__get__(value)
+    found = attributes_in(value)
     if isinstance(value, torch.nn.Module):
         own = {name: x for name, x in found.items() if isinstance(x, torch.Tensor)}
         found = own | dict(value.named_parameters(recurse=False)) | dict(value.named_buffers(recurse=False))
@@ -168,5 +160,5 @@ def _hidden(name: str, value: Any) -> Parts:
 
 def _has_only_attributes(kind: type) -> bool:
     """The instances of a class that is written in C are larger than their attributes account for."""
-    pointers = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    pointers = len(slots_of(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     return kind.__basicsize__ <= object.__basicsize__ + pointers * struct.calcsize("P") and not kind.__itemsize__

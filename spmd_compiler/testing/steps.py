@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,12 +12,11 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.eager.structures import modules_used_by
 from spmd_compiler.plans import stand_ins
+from spmd_compiler.plans.stand_ins import Holdings
 from spmd_compiler.testing.distances import are_equal
 from spmd_compiler.testing.input_copies import copy_inputs, widened
 from spmd_compiler.testing.results import Results, named, plain
-from spmd_compiler.torch_private import pytree
 from spmd_compiler.torch_private.modules import MODULE_INTERNALS
 
 Wrap = Callable[[Any], Callable[..., Any]]
@@ -64,9 +62,9 @@ class Step:
         if isinstance(getattr(model, "__self__", model), torch.nn.Module):
             model = copy.deepcopy(model)
         inputs, input_leaves = copy_inputs(self.inputs, wide, self.writes_to_leaves)
-        holders = _holders(model, inputs)
-        with _undone(holders, wide):
-            given, state = named("input", inputs, only_tensors=True), _tensors_of(holders)
+        holdings = Holdings(model, inputs)
+        with _undone(holdings, wide):
+            given, state = named("input", inputs, only_tensors=True), _state_of(holdings)
             before = {name: plain(name, x) for name, x in (given | state).items() if not x.is_meta}
             leaves = {name: input_leaves[id(x)] for name, x in given.items() if id(x) in input_leaves}
             leaves |= {name: x for name, x in state.items() if x.requires_grad and x.is_leaf}
@@ -78,9 +76,10 @@ class Step:
             draws = torch.get_rng_state()
             before_backward()
             given = named("input", inputs, only_tensors=True)
-            after = {name: plain(name, x) for name, x in (given | _tensors_of(holders)).items() if not x.is_meta}
+            after = {name: plain(name, x) for name, x in (given | _state_of(holdings)).items() if not x.is_meta}
             changed = {name for name, x in after.items() if name not in before or not are_equal(x, before[name])}
-            listed = changed | given.keys() | _buffer_names(holders)
+            buffers = {name for module, path in holdings.paths.items() for name, _ in module.named_buffers(path, False)}
+            listed = changed | given.keys() | buffers
             results = {name: plain(name, x) for name, x in outputs.items()}
             results |= {name: x for name, x in after.items() if name in listed}
             # A caller may go on with an input that the model has written to.
@@ -104,34 +103,14 @@ def _gradients(outputs: list[torch.Tensor], leaves: Results, mode: AbstractConte
     return {f"{name}.grad": plain(name, gradient) for name, gradient in zip(leaves, gradients)}
 
 
-def _holders(model: Any, inputs: Sequence[Any]) -> dict[str, Any]:
-    """The modules, tensors and generators that the model can reach, by the start of their results' names."""
-    owner = getattr(model, "__self__", model)
-    found: dict[str, Any] = {"": owner} if isinstance(owner, torch.nn.Module) else {}
-    if inspect.isfunction(model):
-        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            used = inspect.getclosurevars(model)
-            kinds = torch.Tensor | torch.nn.Module | torch.Generator
-            found |= {name: x for name, x in {**used.globals, **used.nonlocals}.items() if isinstance(x, kinds)}
-    for number, module in enumerate([*modules_used_by(model), *pytree.tree_leaves(inputs)]):
-        if isinstance(module, torch.nn.Module) and all(module is not each for each in found.values()):
-            found[f"{type(module).__name__}{number}"] = module
-    return found
-
-
-def _modules_of(holders: dict[str, Any]) -> Iterator[tuple[str, torch.nn.Module]]:
-    for name, holder in holders.items():
-        yield from holder.named_modules(prefix=name) if isinstance(holder, torch.nn.Module) else ()
-
-
-def _tensors_of(holders: dict[str, Any]) -> Results:
-    """Each under its first name."""
-    found = {name: x for name, x in holders.items() if isinstance(x, torch.Tensor)}
-    for name, holder in holders.items():
-        if isinstance(holder, torch.nn.Module):
-            found |= dict(holder.named_parameters(name)) | dict(holder.named_buffers(name))
+def _state_of(holdings: Holdings) -> Results:
+    """Name the tensors that the model holds just now. A parameter or buffer appears under its first name only."""
+    found = {name: x for name, x in holdings.roots.items() if isinstance(x, torch.Tensor)}
+    for name, root in holdings.roots.items():
+        if isinstance(root, torch.nn.Module):
+            found |= dict(root.named_parameters(name)) | dict(root.named_buffers(name))
     known = set(map(id, found.values()))
-    for path, module in _modules_of(holders):
+    for module, path in holdings.paths.items():
         for name, value in vars(module).items():
             if name not in MODULE_INTERNALS and isinstance(value, torch.Tensor | list | tuple | dict):
                 held = named(f"{path}.{name}".lstrip("."), value, only_tensors=True)
@@ -139,20 +118,15 @@ def _tensors_of(holders: dict[str, Any]) -> Results:
     return found
 
 
-def _buffer_names(holders: dict[str, Any]) -> set[str]:
-    modules = {name: holder for name, holder in holders.items() if isinstance(holder, torch.nn.Module)}
-    return {name for prefix, module in modules.items() for name, _ in module.named_buffers(prefix)}
-
-
 @contextlib.contextmanager
-def _undone(holders: dict[str, Any], wide: bool) -> Iterator[None]:
+def _undone(holdings: Holdings, wide: bool) -> Iterator[None]:
     """What a function closes over cannot be copied, so it is put back afterwards. So are the generators."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng())
-        undo.enter_context(stand_ins.restoring([*holders.values(), *(module for _, module in _modules_of(holders))]))
+        undo.enter_context(stand_ins.restoring([*holdings.roots.values(), *holdings.modules]))
         undo.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()
-        for x in _tensors_of(holders).values():
+        for x in _state_of(holdings).values():
             if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_meta:
                 undo.callback(_restore, x.data, x.detach().clone())
                 if wide and x.is_leaf:

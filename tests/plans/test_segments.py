@@ -1,6 +1,7 @@
 """Plans of models that are not one graph."""
 
 import copy
+import dataclasses
 import json
 
 import pytest
@@ -75,6 +76,20 @@ def test_control_flow_takes_real_values_and_leaves_no_trace():
         SpmdError, match=f"reads tensor values at .*:{branching.__code__.co_firstlineno + 1}.*Pass real"
     ):
         explain(model, image("meta"), log)
+
+
+@dataclasses.dataclass(slots=True)
+class Scales:
+    inner: torch.Tensor
+
+
+@pytest.mark.parametrize("middle", [lambda x: x, printing])
+def test_tensors_in_a_models_own_containers_are_replaced_and_put_back(middle):
+    model = Program(lambda self, x: middle(x * self.scales.inner) * self.table["outer"][0])
+    inner, outer = image("meta"), image("meta")
+    scales, table = model.scales, model.table = Scales(inner), {"outer": (outer,)}
+    assert sum(node.op == "aten.mul.Tensor" for node in explain(model, image(), shard=-1).nodes) == 2
+    assert model.scales is scales and model.table is table and scales.inner is inner and table["outer"][0] is outer
 
 
 def test_graphs_share_a_memory_budget():
