@@ -5,7 +5,7 @@
 
 Casts and views between a sum and the output, such as autocast adds, move behind the bucket.
 
-A gradient that every rank computes whole joins in too, as the first rank's copy. Ranks run different kernels, so
+A gradient that every rank computes in full joins in too, as the first rank's copy. Ranks run different kernels, so
 only that makes the gradients, and with them the weights, identical to the last bit.
 """
 
@@ -38,7 +38,7 @@ def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
         return
     outputs = program.outputs
     positions: dict[fx.Node, list[int]] = defaultdict(list)
-    sums: dict[fx.Node, fx.Node] = {}  # for a term, the all-reduce that it went through
+    sums: dict[fx.Node, fx.Node] = {}  # for a partial gradient, the all-reduce that it went through
     delayed: set[fx.Node] = set()
     for position, primal in program.gradients.items():
         if primal not in program.weights or position in program.departures:
@@ -46,8 +46,8 @@ def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
         if (tail := _tail(outputs[position])) and not ir.step_of(tail[0]):
             delayed.update(node for node in tail if not ir.step_of(node))
             sums |= {_before_sums(node): node for node in tail if ir.step_of(node)}
-        elif terms := _unreduced(outputs[position]):
-            positions[terms].append(position)
+        elif partials := _unreduced(outputs[position]):
+            positions[partials].append(position)
 
     for members in _fill_buckets([node for node in program.graph.nodes if node in positions or node in sums], limit):
         for member, reduced in zip(members, _reduce(program, members)):
@@ -75,7 +75,7 @@ def _before_sums(node: fx.Node) -> fx.Node:
 
 
 def _tail(gradient: fx.Node | None) -> list[fx.Node] | None:
-    """The gradient and all that leads to it from all-reduces, if that serves nothing else and rounds alike anywhere."""
+    """Return the nodes from all-reduces to a gradient, if they serve nothing else and are exact, so may move."""
     if gradient is None or not ir.is_backward(gradient) or len(gradient.users) > 1:
         return None
     if _is_sum(gradient):
@@ -89,18 +89,18 @@ def _tail(gradient: fx.Node | None) -> list[fx.Node] | None:
 
 
 def _unreduced(gradient: fx.Node | None) -> fx.Node | None:
-    """The value before the all-reduces that serve this gradient alone. None if it is gathered, and so identical."""
+    """Return the value before the all-reduces that serve this gradient alone, or None if it is gathered anyway."""
     if gradient is None or not ir.is_backward(gradient):
         return None
-    step = ir.step_of(terms := _before_sums(gradient))
-    return None if step and step.kind == "all_gather" else terms
+    step = ir.step_of(partials := _before_sums(gradient))
+    return None if step and step.kind == "all_gather" else partials
 
 
 def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
     buckets: list[list[fx.Node]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[fx.Node], int]] = {}
     for gradient in gradients:
-        if ir.type_of(gradient).nbytes >= limit:  # alone, it is reduced where it lies
+        if ir.type_of(gradient).nbytes >= limit:  # alone, it is reduced without a copy
             buckets.append([gradient])
             continue
         kind = ir.value_of(gradient).dtype, ir.value_of(gradient).device
@@ -115,24 +115,24 @@ def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
 
 def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:
     graph, origin = program.graph, ir.Origin(backward=True, user_op="gradients")
-    terms = []
+    partials = []
     with graph.inserting_before(ir.first_slot_after(members[-1])):
-        for term in members:
+        for partial in members:
             for axis, ranks in enumerate(program.mesh):
-                if ranks > 1 and (layout := ir.layout_of(term))[axis] != SUM:
+                if ranks > 1 and (layout := ir.layout_of(partial))[axis] != SUM:
                     step = RouteStep(axis, layout, with_placement(layout, axis, SUM))
-                    term = graph.create_node("call_function", ir.redistribute, (term,), name="mask")
-                    ir.set_step(term, step, ir.value_of(term.all_input_nodes[0]))
-                    ir.note(term, origin)
-            terms.append(term)
-        bucket = graph.call_function(ir.reduce_bucket, (terms,))
+                    partial = graph.create_node("call_function", ir.redistribute, (partial,), name="mask")
+                    ir.set_step(partial, step, ir.value_of(partial.all_input_nodes[0]))
+                    ir.note(partial, origin)
+            partials.append(partial)
+        bucket = graph.call_function(ir.reduce_bucket, (partials,))
     ir.set_value(bucket, list(map(ir.value_of, members)))
     ir.note(bucket, origin)
-    # The results are read last, so that the rest of the backward runs while the message travels.
+    # The results are read last, so that the rest of the backward runs while the message is in flight.
     with graph.inserting_before(graph.output_node()):
         results = [graph.call_function(operator.getitem, (bucket, index)) for index in range(len(members))]
-    whole = replicated(len(program.mesh))
+    layout = replicated(len(program.mesh))
     for result, member in zip(results, members):
         ir.set_value(result, ir.value_of(member))
-        ir.note(result, origin, ir.Placed(whole, whole))
+        ir.note(result, origin, ir.Placed(layout, layout))
     return results

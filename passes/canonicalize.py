@@ -25,8 +25,8 @@ from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-WHOLE, OPAQUE = ir.Limits(whole=True), ir.Limits(opaque=True)
-SMALL_DRAW = 1024  # elements
+REPLICATED, OPAQUE = ir.Limits(whole=True), ir.Limits(opaque=True)
+MAX_POOLED = 1024  # elements
 READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
 
 
@@ -39,18 +39,18 @@ def canonicalize(program: ir.Program, eager_random: bool = False, aliases: bool 
     _replay_aliases(program, aliases)
     _refuse_hidden_randomness(program.module)
     if not eager_random:
-        _draw_where_used(program.graph)
+        _move_random_ops_to_gpu(program.graph)
         _seed_random_ops(program.graph)
     program.graph.eliminate_dead_code(has_effect)
 
 
 def _has_effect(node: fx.Node, eager_random: bool) -> bool:
-    """An unused draw still advances eager mode's generator."""
+    """Tell whether a node must stay without users. An unused random op still advances eager mode's generator."""
     return eager_random if is_random(node.target) else node.is_impure()
 
 
 def _constant(value: Any) -> Any:
-    """The number behind a symbolic scalar, or None if it depends on tensor data."""
+    """Return the number behind a symbolic scalar, or None if it depends on tensor data."""
     if isinstance(value, torch.SymInt):
         tracing.specialize(value)
     expression = tracing.symbolic_expression(value)
@@ -100,7 +100,7 @@ def _erase_markers(program: ir.Program) -> None:
 
 
 def _mark_phases(program: ir.Program) -> None:
-    """A node is in the backward if a tangent leads to it, or if autograd made it and the forward does not need it."""
+    """Put a node in the backward if a tangent leads to it, or if autograd made it and the forward does not need it."""
     downstream = set(program.tangents)
     for node in program.graph.nodes:
         if not downstream.isdisjoint(node.all_input_nodes):
@@ -117,7 +117,7 @@ def _mark_phases(program: ir.Program) -> None:
 
 
 def _replay_aliases(program: ir.Program, of_outputs: bool) -> None:
-    """Give whoever depends on memory layout a view of the whole base, as one process would have it.
+    """Give whoever depends on memory layout a view of the replicated base, as one process would have it.
 
     AOTAutograd rebuilds an output that aliases an input or another output from its strides and offset alone.
     """
@@ -126,10 +126,10 @@ def _replay_aliases(program: ir.Program, of_outputs: bool) -> None:
     exposed = [node for at, node in enumerate(outputs) if of_outputs and at not in exempt and ir.is_tensor(node)]
     inputs = [node for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)]
     sharers = Counter(_storage(node) for node in {*exposed, *inputs})
-    replays = {node: _replay(node, WHOLE) for node in exposed if sharers[_storage(node)] > 1}
+    replays = {node: _replay(node, REPLICATED) for node in exposed if sharers[_storage(node)] > 1}
     graph.output_node().args = ([node if at in exempt else replays.get(node, node) for at, node in enumerate(outputs)],)
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        ir.note(write, WHOLE)  # an updated input or buffer is whole at the edge, like an output
+        ir.note(write, REPLICATED)  # an updated input or buffer leaves the graph replicated, like an output
     for node in [node for node in graph.nodes if node.target in READ_STORAGE]:
         node.update_arg(0, _replay(node.args[0], OPAQUE))
         ir.note(node, replace(ir.info(node).limits, opaque=True))
@@ -164,10 +164,10 @@ def _refuse_hidden_randomness(module: fx.GraphModule) -> None:
                 )
 
 
-def _draw_where_used(graph: fx.Graph) -> None:
-    """A draw on the CPU that only a GPU reads is made there. Its seed would have to cross the GPUs and come back."""
-    for draw in graph.find_nodes(op="call_function", target=aten.rand.default):
-        if not (ir.value_of(draw).is_cpu and (found := _on_the_way_to_a_gpu(draw))):
+def _move_random_ops_to_gpu(graph: fx.Graph) -> None:
+    """Move to the GPU a random op whose result only the GPU reads. Its seed would have to cross the GPUs and return."""
+    for rand in graph.find_nodes(op="call_function", target=aten.rand.default):
+        if not (ir.value_of(rand).is_cpu and (found := _on_the_way_to_a_gpu(rand))):
             continue
         moved, gpu = found
         for node in moved:
@@ -178,10 +178,10 @@ def _draw_where_used(graph: fx.Graph) -> None:
                 node.update_kwarg("device", gpu)
 
 
-def _on_the_way_to_a_gpu(draw: fx.Node) -> tuple[set[fx.Node], torch.device] | None:
-    """The CPU nodes that are connected with the draw, if they have no input and all lead to one GPU."""
+def _on_the_way_to_a_gpu(rand: fx.Node) -> tuple[set[fx.Node], torch.device] | None:
+    """Return the CPU nodes that are connected with a random op, if they have no input and all lead to one GPU."""
     nodes: set[fx.Node] = set()
-    pending, gpus = [draw], set()
+    pending, gpus = [rand], set()
     while pending:
         if (node := pending.pop()) in nodes:
             continue
@@ -196,36 +196,36 @@ def _on_the_way_to_a_gpu(draw: fx.Node) -> tuple[set[fx.Node], torch.device] | N
 
 
 def _seed_random_ops(graph: fx.Graph) -> None:
-    """Give each draw its own stretch of one sequence. Small draws share a node, which keeps the graph small."""
+    """Give each random op its own range of one sequence. Small ones share a node, which keeps the graph small."""
     kinds: dict[tuple[torch.device, torch.dtype], list[fx.Node]] = defaultdict(list)
-    for draw in graph.find_nodes(op="call_function", target=aten.rand.default):
-        kinds[ir.value_of(draw).device, ir.value_of(draw).dtype].append(draw)
+    for rand in graph.find_nodes(op="call_function", target=aten.rand.default):
+        kinds[ir.value_of(rand).device, ir.value_of(rand).dtype].append(rand)
     first = next((node for node in graph.nodes if node.op != "placeholder"), None)
 
-    def insert(draw: fx.Node | None, op: Op, *args: Any, **kwargs: Any) -> fx.Node:
-        """As a part of `draw`, or else of all draws."""
-        with graph.inserting_before(draw or first), tracing.fake_mode_of(graph):
+    def insert(rand: fx.Node | None, op: Op, *args: Any, **kwargs: Any) -> fx.Node:
+        """Insert an op as a part of `rand`, or else at the top of the graph."""
+        with graph.inserting_before(rand or first), tracing.fake_mode_of(graph):
             node = graph.call_function(op, args, kwargs)
             ir.set_value(node, op(*fx.map_arg(args, ir.value_of), **kwargs))
-        if draw:
-            ir.inherit(node, draw)
+        if rand:
+            ir.inherit(node, rand)
         else:
             ir.note(node, ir.Origin(user_op="seed"))
         return node
 
     seeds, start = {}, 0
-    for (device, dtype), draws in kinds.items():
+    for (device, dtype), rands in kinds.items():
         if device not in seeds:
             seeds[device] = insert(None, aten.randint.low, *shared_ops.SEED_ARGUMENTS, device=device)
-        seed, sizes = seeds[device], {draw: math.prod(ir.type_of(draw).shape) for draw in draws}
-        pooled, origin = sum(size for size in sizes.values() if size <= SMALL_DRAW), start
+        seed, sizes = seeds[device], {rand: math.prod(ir.type_of(rand).shape) for rand in rands}
+        pooled, origin = sum(size for size in sizes.values() if size <= MAX_POOLED), start
         pool = insert(None, shared_ops.uniform, seed, origin, [pooled], dtype)
-        for draw in sorted(draws, key=lambda draw: sizes[draw] > SMALL_DRAW):
-            shape = list(ir.type_of(draw).shape)
-            if sizes[draw] <= SMALL_DRAW:
-                numbers = insert(draw, aten.slice.Tensor, pool, 0, start - origin, start - origin + sizes[draw])
-                ir.note(numbers, WHOLE)
-                draw.replace_all_uses_with(insert(draw, aten.view.default, numbers, shape))
+        for rand in sorted(rands, key=lambda rand: sizes[rand] > MAX_POOLED):
+            shape = list(ir.type_of(rand).shape)
+            if sizes[rand] <= MAX_POOLED:
+                numbers = insert(rand, aten.slice.Tensor, pool, 0, start - origin, start - origin + sizes[rand])
+                ir.note(numbers, REPLICATED)
+                rand.replace_all_uses_with(insert(rand, aten.view.default, numbers, shape))
             else:
-                draw.replace_all_uses_with(insert(draw, shared_ops.uniform, seed, start, shape, dtype))
-            start += sizes[draw]
+                rand.replace_all_uses_with(insert(rand, shared_ops.uniform, seed, start, shape, dtype))
+            start += sizes[rand]

@@ -1,8 +1,9 @@
-"""Give nodes the faster local forms that were measured on their device. The bytes that are sent do not change.
+"""Give ops the faster kernels that were measured on their device. The bytes that are sent do not change.
 
-before:  y = convolution(x, w)     a 1x1 kernel          after:  y = convolution(x, w)     runs as a matrix product
+    before:  y = convolution(x, w)     a 1x1 kernel          after:  y = convolution(x, w)     runs as a matrix product
 
-A GELU that only products read is absorbed: it hands its operand on, and they apply it while they pack their blocks.
+A GELU that only matrix products read is absorbed: it returns its operand, and they apply it as they pack their blocks.
+This is the only pass that knows which kernels a device has. Later passes read the `KernelChoice` record.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ def choose_kernels(program: ir.Program) -> None:
 
 
 def choose_swaps(program: ir.Program) -> None:
+    """Let two ranks swap small partial results and both reduce them, where that is faster than an all-reduce."""
     for node in program.graph.nodes:
         if message := ir.info(node).communication:
             is_small = ir.type_of(node).nbytes <= _kernels(node).max_swapped_bytes
@@ -56,7 +58,7 @@ def _absorb_activations(graph: fx.Graph) -> None:
 
 
 def _absorbing_readers(value: fx.Node) -> list[tuple[fx.Node, int]] | None:
-    """Each op that reads `value`, with the argument's position. None unless all of them can take its GELU."""
+    """Return each op that reads `value`, with the argument's position, or None unless all can apply its GELU."""
     readers: list[tuple[fx.Node, int]] = []
     for user in value.users:
         if user.target in REARRANGEMENTS:
@@ -74,7 +76,7 @@ def _absorbing_readers(value: fx.Node) -> list[tuple[fx.Node, int]] | None:
 
 
 def _local(node: fx.Node) -> torch.Tensor | None:
-    """A tensor without memory, in the shape that the fullest rank holds."""
+    """Return a meta tensor in the shape of the node's largest shard."""
     if not ir.is_tensor(node):
         return None
     with tracing.real_tensors():

@@ -1,8 +1,8 @@
 """Tell the rules of indexing and attention which rows they can touch, so that a halo may serve them.
 
-    before:  y = index(x, [table])         after:  y = index(x, [table])      rows [a, b) read [a - 8, b + 8)
+    before:  y = index(x, [i])         after:  y = index(x, [i])      rows [a, b) read [a - 8, b + 8)
 
-A table is read if the model holds it. For other indices, masks and sampling grids, bounds are proven from their ops.
+A constant index is read directly. For other indices, masks and sampling grids, bounds are proven from their ops.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from spmd_compiler.torch_private import schemas, tracing
 
 
 def find_reaches(program: ir.Program, found: dict[str, Reaches]) -> None:
-    """`found` keeps them by node name, for the next copy of the same graph."""
+    """Record each such op's index ranges. `found` caches them by node name, for the next copy of the same graph."""
     nodes = [node for node in program.graph.nodes if node.target in REGISTRY.reaches]
     if unknown := [node for node in nodes if node.name not in found]:
         constants = Constants(program.module, program.tables)

@@ -66,7 +66,7 @@ def _is_dense(x: fx.Node, order: tuple[int, ...]) -> bool:
 
 
 def _arrives_in_order(x: fx.Node, order: tuple[int, ...]) -> bool:
-    """Only the strides of a graph's inputs are certain."""
+    """Tell whether `x` is certain to have this order. Only the strides of a graph's inputs are certain."""
     base = x
     while getattr(base.target, "is_view", False):
         base = base.all_input_nodes[0]

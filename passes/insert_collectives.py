@@ -21,7 +21,7 @@ from spmd_compiler.torch_private import schemas
 
 
 def insert_collectives(program: ir.Program) -> None:
-    graph, whole = program.graph, replicated(len(program.mesh))
+    graph, unsharded = program.graph, replicated(len(program.mesh))
     versions: dict[fx.Node, dict[Layout, fx.Node]] = defaultdict(dict)
     departures: dict[fx.Node, list[Layout]] = defaultdict(list)
     for position, value in enumerate(program.outputs):
@@ -36,6 +36,7 @@ def insert_collectives(program: ir.Program) -> None:
         return node
 
     def convert(value: fx.Node, target: Layout, reason: fx.Node, before: fx.Node) -> fx.Node:
+        """Return `value` in the layout `target`, by the cheapest route from a layout in which it already exists."""
         known, tensor = versions[value], ir.type_of(value)
         if target in known:
             return known[target]
@@ -51,7 +52,7 @@ def insert_collectives(program: ir.Program) -> None:
         return known[target]
 
     def operand(value: fx.Node, target: Layout, op: fx.Node) -> fx.Node:
-        """A rank with no share of the op would drop its term of a bias, so then the first rank gets all of it."""
+        """Convert an operand. An idle rank would drop its part of a partial bias, so then the first gets all of it."""
         idling = [
             axis
             for axis, work in enumerate(ir.choice_of(op).work)
@@ -64,7 +65,8 @@ def insert_collectives(program: ir.Program) -> None:
         layout = tuple(REPLICATE if axis in idling else placement for axis, placement in enumerate(target))
         node = convert(value, layout, op, op)
         for axis in idling:
-            node = add(RouteStep(axis, layout, layout := with_placement(layout, axis, SUM)), node, op, op)
+            step = RouteStep(axis, layout, with_placement(layout, axis, SUM))
+            node, layout = add(step, node, op, op), step.target
         return node
 
     for node in list(graph.nodes):
@@ -77,7 +79,7 @@ def insert_collectives(program: ir.Program) -> None:
         if ir.is_tensor(node):
             versions[node][ir.layout_of(node)] = node
             # What leaves the graph is converted at once, and so in the phase that made it.
-            written = [whole for user in node.users if schemas.is_mutable(user.target)]
+            written = [unsharded for user in node.users if schemas.is_mutable(user.target)]
             following = ir.first_slot_after(node)
             for target in (ir.settled_layout_of(node), *departures[node], *written):
                 convert(node, target, node, following)

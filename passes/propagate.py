@@ -1,12 +1,13 @@
-"""Give every node a layout, and every op a choice of strategy.
+"""Give every tensor a layout, and every op a sharding strategy.
 
-Splits flow forward from the pinned values. Wishes flow backward: a whole tensor that a sharded op would only
-slice, such as the `expand` in a mean's backward, is asked to be built in shards in the first place.
+Layouts flow forward from the pinned values. Requests flow backward: a replicated tensor that a sharded op would only
+slice, such as the `expand` in a mean's backward, is requested to be built in shards in the first place.
 
     before:  g = expand(t)                after:  g = expand(t)       Shard(3)
              y = mul(g, x)                        y = mul(g, x)       Shard(3)
 
-A tensor node gets the layout that its op produces, and the settled one that its users see.
+Each tensor gets two layouts: the one that its op produces, and the one that its users see. They differ where a partial
+result is reduced at once, and where the tensor is pinned.
 """
 
 from __future__ import annotations
@@ -42,25 +43,29 @@ from spmd_compiler.sharding.placements import (
 )
 from spmd_compiler.torch_private import node_meta, schemas
 
-MAX_ROUNDS = 8  # wishes only save work, so stopping early is safe
+MAX_SWEEPS = 8  # requests only save work, so stopping early is safe
 
 
 def propagate(
     program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()
 ) -> set[fx.Node]:
-    """With `sharded_edges`, plan as if every input and output that ends up split were a DTensor.
+    """Run the pass, and return the values that are sharded only because a parameter is.
 
-    Wishes reach the `free_weights`, whose settled layouts then say how their readers want them. Returns the values
-    that are split only because a parameter is.
+    With `sharded_edges`, plan as if every input and output that ends up sharded were a DTensor. Requests also reach the
+    `free_weights`, whose layouts then say how their readers want them.
     """
-    (propagation := _Propagation(program, sharded_edges, free_weights)).run()
+    propagation = _Propagation(program, sharded_edges, free_weights)
+    propagation.run()
     if sharded_edges:
         _shard_edges(program)
-        (propagation := _Propagation(program)).run()
+        propagation = _Propagation(program)
+        propagation.run()
     return propagation.stored
 
 
 def _shard_edges(program: ir.Program) -> None:
+    """Give the inputs and outputs the layouts that the graph has found for them, cut as DTensors are."""
+
     def at_edge(node: fx.Node) -> Layout:
         return edge_layout(ir.type_of(node).shape, edge_dims(ir.settled_layout_of(node)), program.mesh)
 
@@ -83,12 +88,12 @@ class _Propagation:
         self, program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()
     ) -> None:
         self.program, self.sharded_edges, self.free_weights = program, sharded_edges, free_weights
-        self.stored = set(program.sharded_parameters)  # values that are split only because a parameter is
+        self.stored = set(program.sharded_parameters)  # values that are sharded only because a parameter is
         self.asked: dict[fx.Node, object] = {}
-        self.whole = replicated(len(program.mesh))
+        self.replicated = replicated(len(program.mesh))
         self.queries: dict[fx.Node, Query] = {}
-        self.wishes = {node: layout for node, layout in program.pins.items() if node.op == "call_function"}
-        self.pinned_gradients = _gradients_of(program, list(self.wishes))
+        self.requests = {node: layout for node, layout in program.pins.items() if node.op == "call_function"}
+        self.pinned_gradients = _gradients_of(program, list(self.requests))
         self.unpinned: dict[fx.Node, Layout] = {}
         self.refused: set[fx.Node] = set()
 
@@ -96,35 +101,41 @@ class _Propagation:
         self._sweep_forward()
         unaided = {node: ir.settled_layout_of(node) for node in self.program.graph.nodes if ir.is_tensor(node)}
         misfits = set(self._misfits())
-        for _ in range(MAX_ROUNDS):
+        for _ in range(MAX_SWEEPS):
             if not self._sweep_backward():
                 break
             self._sweep_forward()
-            # A wish must never cause a gather that the graph would not have had.
-            while self._refuse_wishes([node for node in self._misfits() if node not in misfits], unaided):
+            # A request must never cause a gather that the graph would not have had.
+            while self._refuse_requests([node for node in self._misfits() if node not in misfits], unaided):
                 self._sweep_forward()
 
     def _misfits(self) -> list[fx.Node]:
+        """Return the ops that have no strategy for their operands' layouts."""
         return [node for node in self.program.graph.nodes if ir.is_op(node) and not ir.choice_of(node).fits]
 
-    def _refuse_wishes(self, misfits: list[fx.Node], unaided: dict[fx.Node, Layout]) -> bool:
-        pending, seen, count = [source for node in misfits for source in node.all_input_nodes], set(), len(self.wishes)
+    def _refuse_requests(self, misfits: list[fx.Node], unaided: dict[fx.Node, Layout]) -> bool:
+        """Withdraw the requests that have changed these ops' operands. Return whether there was any."""
+        pending, seen, count = (
+            [source for node in misfits for source in node.all_input_nodes],
+            set(),
+            len(self.requests),
+        )
         while pending:
             node = pending.pop()
             if node not in seen and (not ir.is_tensor(node) or ir.settled_layout_of(node) != unaided.get(node)):
                 seen.add(node)
-                self.wishes.pop(node, None)
+                self.requests.pop(node, None)
                 pending += node.all_input_nodes
         self.refused |= seen
-        return len(self.wishes) < count
+        return len(self.requests) < count
 
     def _sweep_forward(self) -> None:
         pending = list(reversed(self.program.graph.nodes))
         while pending:
             node = pending.pop()
             if node.op in ("placeholder", "get_attr") and ir.is_tensor(node):
-                arrival, wish = self.program.arrival(node), self.wishes.get(node, self.whole)
-                self._place(node, arrival, wish if arrival == self.whole else arrival)
+                arrival, request = self.program.arrival(node), self.requests.get(node, self.replicated)
+                self._place(node, arrival, request if arrival == self.replicated else arrival)
             elif ir.is_op(node):
                 choice = self._choose(node)
                 if not choice.fits and (added := self._expand(node)) is not None:
@@ -136,9 +147,9 @@ class _Propagation:
                     )
 
     def _place(self, node: fx.Node, given: Layout, settled: Layout) -> None:
-        # A pending sum travels on only to a single user, so that it is reduced once.
-        travels = len(node.users) == 1
-        layout = tuple(REPLICATE if isinstance(p, Partial) and not (travels and p == SUM) else p for p in settled)
+        # A partial sum stays partial only for a single user, so that it is reduced once.
+        stays_partial = len(node.users) == 1
+        layout = tuple(REPLICATE if isinstance(p, Partial) and not (stays_partial and p == SUM) else p for p in settled)
         self.unpinned[node] = layout
         if pin := self.program.pins.get(node):
             layout = tuple(have if _is_split_alike(have, want) else want for have, want in zip(layout, pin))
@@ -149,22 +160,26 @@ class _Propagation:
 
     def _choose(self, node: fx.Node) -> Choice:
         query = self.queries.get(node) or _query(node)
-        wishes = [self.whole] * (len(query.ports) - query.operands)
+        requests = [self.replicated] * (len(query.ports) - query.operands)
         for number, result in ir.results_of(node):
-            wishes[number] = self.wishes.get(result, self.whole)
-        layouts = (*map(ir.settled_layout_of, ir.operands_of(node)), *wishes)
+            requests[number] = self.requests.get(result, self.replicated)
+        layouts = (*map(ir.settled_layout_of, ir.operands_of(node)), *requests)
         if ir.info(node).limits.whole:
-            layouts = (self.whole,) * len(layouts)
+            layouts = (self.replicated,) * len(layouts)
         stored = [at for at, x in enumerate(ir.operands_of(node)) if x in self.stored] if self.stored else []
         if self.asked.get(node) != (layouts, stored):
             self.asked[node], self.queries[node] = (layouts, stored), replace(query, layouts=layouts)
             decision, is_stored = decide(node, self.queries[node], stored, self.program.cache)
             ir.note(node, decision)
             for _, result in ir.results_of(node):
-                (self.stored.add if is_stored else self.stored.discard)(result)
+                if is_stored:
+                    self.stored.add(result)
+                else:
+                    self.stored.discard(result)
         return ir.choice_of(node)
 
     def _expand(self, node: fx.Node) -> list[fx.Node] | None:
+        """Replace an op by simpler ones, if it has an expansion, and return those."""
         function = REGISTRY.expansions.get(node.target)
         pinned = any(result in self.program.pins for _, result in ir.results_of(node))
         if not function or pinned or ir.info(node).limits.opaque:
@@ -172,33 +187,33 @@ class _Propagation:
         return inline(node, function, REGISTRY.decompositions(eager_random=True))
 
     def _sweep_backward(self) -> bool:
-        """Record what each op would slice from its whole operands. Return whether there is any new wish."""
-        before, sizes = dict(self.wishes), _weight_sizes(self.program, self.free_weights)
+        """Record what each op would slice from its replicated operands. Return whether there is any new request."""
+        before, sizes = dict(self.requests), _weight_sizes(self.program, self.free_weights)
         for position, value in enumerate(self.program.outputs):
             if ir.is_tensor(value) and value not in self.refused:
                 if position in self.program.departures:
-                    self._wish(value, self.program.departure(position))
+                    self._request(value, self.program.departure(position))
                 elif position not in self.program.gradients and value.op == "call_function" and value not in sizes:
-                    self._wish(value, self._like_the_input(value))
+                    self._request(value, self._like_the_input(value))
         for node in reversed(self.program.graph.nodes):
             if not ir.is_op(node):
                 continue
             choice = self._choose(node)
             for at, (operand, wanted) in enumerate(zip(ir.operands_of(node), choice.layouts)):
-                if choice.preferred and not self._is_whole_anyway(operand):
+                if choice.preferred and not self._is_replicated_anyway(operand):
                     wanted = dict(choice.preferred).get(at, wanted)
-                if wanted != ir.settled_layout_of(operand) and self._is_worth_splitting(operand, node, sizes):
-                    self._wish(operand, wanted)
-        return self.wishes != before
+                if wanted != ir.settled_layout_of(operand) and self._is_worth_sharding(operand, node, sizes):
+                    self._request(operand, wanted)
+        return self.requests != before
 
-    def _is_whole_anyway(self, value: fx.Node) -> bool:
+    def _is_replicated_anyway(self, value: fx.Node) -> bool:
         while getattr(value.target, "is_view", False):
             value = value.all_input_nodes[0]
-        can_arrive_split = value in self.free_weights if value in self.program.weights else self.sharded_edges
-        return value.op != "call_function" and not can_arrive_split
+        can_arrive_sharded = value in self.free_weights if value in self.program.weights else self.sharded_edges
+        return value.op != "call_function" and not can_arrive_sharded
 
     def _like_the_input(self, output: fx.Node) -> Layout:
-        """An image that is decoded from a whole bottleneck is split as the image that came in."""
+        """Return the input's layout for an output of its rank, such as an image decoded from a small bottleneck."""
         shape = ir.type_of(output).shape
         arrivals = {node: edge.layout for node, edge in self.program.arrivals.items()}
         for source, layout in (arrivals | self.program.pins).items():
@@ -207,28 +222,29 @@ class _Propagation:
             dims = [placement.dim if isinstance(placement, Shard) else NO_DIM for placement in layout]
             if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not ir.info(output).limits.whole:
                 return edge_layout(shape, dims, self.program.mesh)
-        return self.whole
+        return self.replicated
 
-    def _is_worth_splitting(self, operand: fx.Node, user: fx.Node, weight_sizes: dict[fx.Node, int]) -> bool:
+    def _is_worth_sharding(self, operand: fx.Node, user: fx.Node, weight_sizes: dict[fx.Node, int]) -> bool:
         if operand in self.refused or operand in self.program.pins or ir.info(operand).limits.whole:
             return False
         shape = ir.type_of(operand).shape
         size = math.prod(shape)
-        # Weights are whole anyway. A vector that is about to be broadcast is small, and may serve several axes.
+        # Weights are replicated anyway. A vector that is about to be broadcast is small, and may serve several axes.
         grows = any(math.prod(port.shape) > size for port in self.queries[user].ports)
         return size > weight_sizes.get(operand, 0) and not (grows and size == max(shape, default=1))
 
-    def _wish(self, operand: fx.Node, wanted: Layout) -> None:
-        wish, is_only_user = self.wishes.get(operand, self.whole), len(operand.users) == 1
+    def _request(self, operand: fx.Node, wanted: Layout) -> None:
+        request, is_only_user = self.requests.get(operand, self.replicated), len(operand.users) == 1
         for axis, (have, want) in enumerate(zip(ir.settled_layout_of(operand), wanted)):
             if isinstance(want, Halo):
                 want = Shard(want.dim, even_bounds(ir.type_of(operand).shape[want.dim], len(want.rows)))
-            if wish[axis] != REPLICATE or not isinstance(want, Shard) or not is_split(want):
+            if request[axis] != REPLICATE or not isinstance(want, Shard) or not is_split(want):
                 continue
             if have in (REPLICATE, SUM) or (is_only_user and _differ_in_bounds(have, wanted[axis])):
-                wish = changed if is_coherent(changed := with_placement(wish, axis, want)) else wish
-        if wish != self.whole:
-            self.wishes[operand] = wish
+                changed = with_placement(request, axis, want)
+                request = changed if is_coherent(changed) else request
+        if request != self.replicated:
+            self.requests[operand] = request
 
 
 def _is_split_alike(one: Placement, other: Placement) -> bool:
@@ -236,7 +252,7 @@ def _is_split_alike(one: Placement, other: Placement) -> bool:
 
 
 def _gradients_of(program: ir.Program, values: list[fx.Node]) -> dict[fx.Node, fx.Node]:
-    """What flows into the backward of the ops that made `values`, each with its value."""
+    """Map each gradient that enters the backward of an op that made one of `values` to that value."""
     makers = {node_meta.sequence_number(value): value for value in values}
     return {
         operand: value
@@ -253,7 +269,7 @@ def _differ_in_bounds(one: Placement, other: Placement) -> bool:
 
 
 def _weight_sizes(program: ir.Program, free: Set[fx.Node]) -> dict[fx.Node, int]:
-    """For each value that comes from weights and constants alone, the size of the largest of them."""
+    """Map each value that is computed from weights and constants alone to the size of the largest of them."""
     sizes: dict[fx.Node, int] = {}
     for node in program.graph.nodes:
         if node in program.weights or node.op == "get_attr":
@@ -264,7 +280,7 @@ def _weight_sizes(program: ir.Program, free: Set[fx.Node]) -> dict[fx.Node, int]
 
 
 def _query(node: fx.Node) -> Query:
-    """The part of a node's memo key that does not depend on layouts."""
+    """Build the part of a node's memo key that does not depend on layouts."""
     ports: list[Port] = []
 
     def port(value: Any) -> Port | None:

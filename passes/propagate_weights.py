@@ -1,8 +1,11 @@
-"""The part of `propagate` that decides whether a sharded parameter's split flows on through an op.
+"""The part of `propagate` that decides whether a sharded parameter's layout flows on through an op.
 
-Such a split only says where the parameter is stored. It must not spread to the activations, and gathering it is no
+    y = mul(w, 2)               w: Shard(0)                     y: Shard(0), since w is the op's main tensor
+    z = convolution(x, y)       x: Shard(3), y: Shard(0)        z: Shard(3), and y is gathered
+
+Such a layout only says where the parameter is stored. It must not spread to the activations, and gathering it is no
 fallback. So an op follows it only where the parameter is the op's main tensor. Otherwise the op is planned as if
-the parameter were whole, and `insert_collectives` fetches what the op then reads.
+the parameter were replicated, and `insert_collectives` fetches what the op then reads.
 """
 
 from __future__ import annotations
@@ -24,24 +27,24 @@ CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 
 def decide(node: fx.Node, query: Query, stored: Sequence[int], cache: StrategyCache) -> tuple[ir.Decision, bool]:
-    """`stored` are the operands that are split in this way. Also returns whether the results are."""
+    """Choose an op's strategy, and tell whether its results are sharded only for storage, as `stored` operands are."""
     stored = [at for at in stored if split_dims(query.layouts[at])]
     others = [at for at in range(query.operands) if at not in stored and any(map(is_split, query.layouts[at]))]
 
     def ask(kept: int | None) -> ir.Decision:
-        whole = replicated(len(cache.mesh))
-        layouts = tuple(whole if at in stored and at != kept else each for at, each in enumerate(query.layouts))
+        unsharded = replicated(len(cache.mesh))
+        layouts = tuple(unsharded if at in stored and at != kept else each for at, each in enumerate(query.layouts))
         own = replace(query, layouts=layouts) if stored else query
         return ir.Decision(own, cache.choose(own))
 
-    if (leader := _leader(node, query, stored)) is not None:
-        decision = ask(leader)
+    if (main := _main_operand(node, query, stored)) is not None:
+        decision = ask(main)
         if decision.choice.fits and all(_stays(query, decision.choice, at) for at in others):
             return decision, not others and node.target not in CONVOLUTIONS
     return ask(None), False
 
 
-def _leader(node: fx.Node, query: Query, stored: Sequence[int]) -> int | None:
+def _main_operand(node: fx.Node, query: Query, stored: Sequence[int]) -> int | None:
     if not stored:
         return None
     if node.target in CONVOLUTIONS:  # an image that is being optimised, and never a kernel

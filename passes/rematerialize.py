@@ -4,6 +4,8 @@
              g = gelu(h)                kept                  g = gelu(h)                repeated
              y = convolution(g, v)                            y = convolution(g, v)
 
+The pass only marks nodes. `localize` turns the marks into tags, which Inductor's partitioner obeys.
+
 A level is a library call with the cheap ops that follow it. Within each, a minimum cut finds the fewest bytes to
 keep. Under a memory budget, neighbouring levels merge into segments, whose library calls are repeated too.
 """
@@ -30,11 +32,11 @@ from spmd_compiler.torch_private import autograd, schemas
 SEGMENT_SIZES = [2 ** (-step / 2) for step in range(2, 13)]  # as shares of what the forward would keep
 
 
-def rematerialize(program: ir.Program, budget: int | None = None, frugal: bool = False) -> None:
-    """A `frugal` graph shares the budget with others, so it takes the least that it can."""
+def rematerialize(program: ir.Program, budget: int | None = None, shares_budget: bool = False) -> None:
+    """Mark the nodes to recompute. A graph that shares its budget with others takes the least that it can."""
     planner = _Planner(program)
     kept = planner.mark([])
-    if budget is None or ((unaided := peak_bytes(program)) <= budget and not frugal):
+    if budget is None or ((unaided := peak_bytes(program)) <= budget and not shares_budget):
         return
 
     def peak(ends: list[int]) -> int:
@@ -50,11 +52,12 @@ def rematerialize(program: ir.Program, budget: int | None = None, frugal: bool =
             "recomputation. Raise the budget, use more ranks, or pass DTensors to spmd_compiler.compile.",
             least,
         )
-    if frugal:
+    if shares_budget:
         planner.mark(ends if least <= unaided else [])
         return
     # Early segments are kept longest, so repeating them saves most. Repeat no more than the budget needs.
-    planner.mark(ends[: bisect.bisect_left(range(len(ends)), True, key=lambda count: peak(ends[:count]) <= budget)])
+    fewest = bisect.bisect_left(range(len(ends)), True, key=lambda count: peak(ends[:count]) <= budget)
+    planner.mark(ends[:fewest])
 
 
 class _Planner:
@@ -65,8 +68,9 @@ class _Planner:
         self.kinds = {node: kind_of(node) for node in self.forward}
         self.sizes = {node: 0 if self.kinds[node] is Kind.GIVEN else stored_bytes(node) for node in self.forward}
         for node in self.forward:
-            self.sizes[node] *= not ir.gathers_weight(node)
-            if (message := ir.info(node).communication) and message.holds_shard:  # its halo slices are kept anyway
+            if ir.gathers_weight(node):  # it is never kept
+                self.sizes[node] = 0
+            elif (message := ir.info(node).communication) and message.holds_shard:  # its halo slices are kept anyway
                 self.sizes[node] = stored_bytes(node.all_input_nodes[0])
         self.needed = [node for node in self.forward if any(map(ir.is_backward, _readers(node)))]
         self.written = {node.all_input_nodes[0] for node in nodes if schemas.is_mutable(node.target)}
@@ -79,17 +83,17 @@ class _Planner:
 
     def mark(self, ends: list[int]) -> set[fx.Node]:
         """Mark nodes as recomputed, for segments that end at these levels. Return the values that are kept."""
-        stretches = {node: self._stretch(node, ends) for node in self.forward}
+        regions = {node: self._region(node, ends) for node in self.forward}
         repeatable: dict[tuple[str, int], set[fx.Node]] = defaultdict(set)
-        for node, stretch in stretches.items():
-            if self._may_repeat(node, stretch[0] != "level"):
-                repeatable[stretch].add(node)
+        for node, region in regions.items():
+            if self._may_repeat(node, region[0] != "level"):
+                repeatable[region].add(node)
         wanted: dict[tuple[str, int], list[fx.Node]] = defaultdict(list)
         for node in map(self._base, self.needed):
-            wanted[stretches[node]].append(node)
-        kept = {node for stretch, nodes in wanted.items() for node in nodes if node not in repeatable[stretch]}
-        for stretch, nodes in wanted.items():
-            kept |= self._cut(nodes, repeatable[stretch], kept)
+            wanted[regions[node]].append(node)
+        kept = {node for region, nodes in wanted.items() for node in nodes if node not in repeatable[region]}
+        for region, nodes in wanted.items():
+            kept |= self._cut(nodes, repeatable[region], kept)
 
         repeated, pending = set(), list(self.needed)
         while pending:
@@ -106,7 +110,8 @@ class _Planner:
             ir.set_recomputed(node, node.target is not ir.start and ir.info(min(node.users)).recomputed)
         return kept
 
-    def _stretch(self, node: fx.Node, ends: list[int]) -> tuple[str, int]:
+    def _region(self, node: fx.Node, ends: list[int]) -> tuple[str, int]:
+        """Name the group of nodes within which this one may be recomputed: a checkpoint, a segment or a level."""
         if (checkpoint := autograd.checkpoint_of(node)) is not None:
             return "checkpoint", checkpoint
         segment = bisect.bisect_left(ends, self.levels[node])
@@ -130,7 +135,7 @@ class _Planner:
         return self.kinds[op] is Kind.FUSED or (with_calls and self.kinds[op] in (Kind.KERNEL, Kind.REDUCTION))
 
     def _cut(self, wanted: list[fx.Node], repeatable: set[fx.Node], kept: set[fx.Node]) -> set[fx.Node]:
-        """The fewest further bytes from which `wanted` can be computed. A tie goes to the latest values."""
+        """Find the fewest further bytes from which `wanted` can be computed. A tie goes to the latest values."""
         flow, pending, seen = networkx.DiGraph(), list(wanted), set()
         flow.add_edges_from(((node, "out"), "backward") for node in wanted)
         while pending:
@@ -153,7 +158,7 @@ class _Planner:
         return {node for node in seen if (node, "in") in before and (node, "out") not in before}
 
     def segment_ends(self, kept: set[fx.Node], share: float) -> list[int]:
-        """The last level of each segment. Segments hold up to `share` of `kept`, and end where little crosses."""
+        """Return each segment's last level. Segments hold up to `share` of `kept`, and end where little crosses."""
         depth = max(self.levels.values(), default=0) + 1
         held, changes = [0] * depth, [0] * (depth + 1)
         for node in self.forward:

@@ -3,8 +3,8 @@
     before:  y = add(x, position)       position: Replicate       after:  position: Shard(3), as x is
              z = convolution(y, w)      w: Replicate                      w: Shard(0), gathered for the convolution
 
-A weight that its readers slice lies as they want it, and then never travels. Any other large parameter is cut
-where that is most even, which divides its gradient and the optimizer's state too.
+A weight that its readers slice is sharded as they want it, and is then never sent. Any other large parameter is
+cut where that is most even, which divides its gradient and the optimizer's state too.
 """
 
 from __future__ import annotations
@@ -35,14 +35,14 @@ def shard_weights(program: ir.Program) -> None:
 
 
 def wanted_dims(program: ir.Program) -> dict[fx.Node, list[int]]:
-    """For each weight that may be split, the dimension that its readers slice on each mesh axis, or NO_DIM."""
+    """Map each weight that may be sharded to the dimension that its readers slice on each mesh axis, or NO_DIM."""
     free = {x for x in program.weights - program.written - program.tables.keys() if ir.is_tensor(x)}
     propagate(program, free_weights=free)
     return {node: edge_dims(ir.settled_layout_of(node)) for node in program.graph.nodes if node in free}
 
 
 def by_size(shape: Sequence[int], mesh: Sequence[int], wanted: Sequence[int]) -> list[int]:
-    """The dimensions for a parameter: those `wanted`, and more if it is large."""
+    """Return the dimension of a parameter that each axis shards: those `wanted`, and more if it is large."""
     dims = list(wanted)
     for axis, ranks in enumerate(mesh):
         free = [dim for dim, size in enumerate(shape) if size > 1 and dim not in dims]

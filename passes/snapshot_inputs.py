@@ -5,7 +5,7 @@
              dw = mm(x[1:].t(), dy)                   x.copy_(s * 2)
                                                       dw = mm(s.t(), dy)
 
-One process keeps a copy wherever its backward needs one. A rank may not: its part of a copy can be a view, a kernel
+One process keeps a copy wherever its backward needs one. A rank may not: its shard of a copy can be a view, a kernel
 can absorb an op, and Inductor drops clones and repeats cheap ops. A snapshot is a clone that nothing drops or
 repeats until the forward and the backward are apart. It takes memory only if the backward reads it.
 
@@ -46,6 +46,7 @@ def snapshot_inputs(graph: fx.Graph, written_afterwards: list[fx.Node]) -> None:
 
 
 def take_snapshots(graph: fx.Graph) -> None:
+    """Turn the snapshots into clones, once the forward and the backward are apart."""
     for node in graph.find_nodes(op="call_function", target=snapshot):
         node.target = aten.clone.default
 

@@ -1,12 +1,12 @@
-"""Have a shard live inside its halo, so that the op which makes it writes it there, and only there.
+"""Store a shard only inside its padded buffer (shard plus halo), so that it is not written and kept twice.
 
     before:  y = relu(x)                        after:  y = relu(x)               never stored
              h = halo_exchange(y)                       h = halo_exchange(y)
              z = add(convolution(h, w), y)              v = redistribute(h)       a view of the rank's own rows
                                                         z = add(convolution(h, w), v)
 
-Only for a convolution, whose operand is in memory anyway, and only if the shard's other readers are loops, which read
-any strides.
+The pass acts only before a convolution, whose operand is in memory anyway, and only if the shard's other readers are
+fused loops, which read any strides.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def store_in_halos(program: ir.Program) -> None:
 
 
 def _owns_memory(value: fx.Node) -> bool:
-    """Whether nothing else keeps its memory alive."""
+    """Tell whether nothing else keeps its memory alive."""
     if value.target is aten.permute.default:
         return len((base := value.all_input_nodes[0]).users) == 1 and _owns_memory(base)
     return kind_of(value) not in (Kind.GIVEN, Kind.VIEW) and not ir.step_of(value)

@@ -48,7 +48,8 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
             operands, [program.departure(at) for at, x in enumerate(program.outputs) if ir.is_tensor(x)]
         )
     elif node.op in ("placeholder", "get_attr"):
-        yield from _mismatches([node] * ir.is_tensor(node), [program.arrival(node)])
+        if ir.is_tensor(node):
+            yield from _mismatches([node], [program.arrival(node)])
     elif step := ir.step_of(node):
         yield from _mismatches([*operands, node], [step.source, step.target])
         if step.kind is None or with_placement(step.source, step.axis, step.after) != step.target:
@@ -65,13 +66,13 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
 
 
 def _record_problems(node: fx.Node) -> Iterator[str]:
-    """Each kind of node has its own records, and no others."""
+    """Check that the node has the records of its kind, and no others."""
     info, is_op = ir.info(node), ir.is_op(node)
     expected = {
         "layout": (info.placed, ir.is_tensor(node)),
         "strategy": (info.decision, is_op),
         "step": (info.communication, node.target in (ir.halo_exchange, ir.redistribute)),
-        "list of messages": (info.serves, node.target in (ir.start, ir.own_rows, ir.other_rows)),
+        "list of messages": (info.serves, node.target in (ir.start, ir.kept_rows, ir.sent_rows)),
         "kernel": (info.kernel, is_op and info.kernel),
     }
     for name, (record, is_needed) in expected.items():
@@ -84,7 +85,7 @@ def _record_problems(node: fx.Node) -> Iterator[str]:
 def _mismatches(values: list[fx.Node], expected: list[Layout]) -> Iterator[str]:
     for value, layout in zip(values, expected):
         if (placed := ir.info(value).placed) is None or placed.produced != layout:
-            yield f"{value.name} lies as {placed and placed.produced}, where {layout} is needed"
+            yield f"{value.name} has the layout {placed and placed.produced}, where {layout} is needed"
 
 
 def _layout_problems(shape: tuple[int, ...], layout: Layout, mesh: tuple[int, ...]) -> Iterator[str]:

@@ -75,13 +75,15 @@ def _with_static_shape(value: Any) -> Any:
 def _run_unsharded(op: Op) -> Callable[..., Any]:
     """Return a decomposition of one of our own ops, for the branches of control flow. Those are not partitioned."""
 
-    def tile(value: Any) -> Tile | None:
+    def describe(value: Any) -> Tile | None:
         return Tile(tuple(value.shape), value.dtype, value.device, (), ()) if isinstance(value, torch.Tensor) else None
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with tracing.untraced():
             results = pytree.tree_leaves(op(*args, **kwargs))
         bound = schemas.bind(op, args, kwargs)
-        return REGISTRY.local[op](Site(op, bound, {k: tile(v) for k, v in bound.items()}, list(map(tile, results))))
+        return REGISTRY.local[op](
+            Site(op, bound, {k: describe(v) for k, v in bound.items()}, list(map(describe, results)))
+        )
 
     return run

@@ -70,11 +70,11 @@ def reshape_slices(
     return [x.reshape(*leading, *x.shape[dim:]) for x in slices]
 
 
-def own_rows(rank: Rank, node: fx.Node, partial: Tensor) -> Tensor:
+def kept_rows(rank: Rank, node: fx.Node, partial: Tensor) -> Tensor:
     return transfer_of(rank, *ir.served_by(node)).finish(partial, [])
 
 
-def other_rows(rank: Rank, node: fx.Node, partial: Tensor) -> HaloSlices:
+def sent_rows(rank: Rank, node: fx.Node, partial: Tensor) -> HaloSlices:
     return transfer_of(rank, *ir.served_by(node)).exchange.slices_of(partial)
 
 

@@ -17,8 +17,8 @@ In the backward, the halo is sent late. There the exchange adds rows of a gradie
 the norm then sums over all rows. To a sum over all ranks it makes no difference which rank counts a row, so each
 rank counts those that it is about to send. It needs the halo slices `xs` of `x` for that, which the forward fetched:
 
-    before:  g = halo_exchange(p)                   after:  a = sum(mul(own_rows(p), x))
-             t = redistribute(sum(mul(g, x)))               b = map_slices(sum, map_slices(mul, other_rows(p), xs))
+    before:  g = halo_exchange(p)                   after:  a = sum(mul(kept_rows(p), x))
+             t = redistribute(sum(mul(g, x)))               b = map_slices(sum, map_slices(mul, sent_rows(p), xs))
                                                             c = add_slices(a, b)
                                                             s = start([p, c])
                                                             g = halo_exchange(p, wait(s, 0))

@@ -28,7 +28,7 @@ def coalesce(graph: fx.Graph, members_by_leader: Mapping[fx.Node, Sequence[Membe
 
 
 class _Rewriter:
-    """Visits the messages in the order of the graph, and remembers the halo slices that ranks have so far."""
+    """Rewrites the messages in the order of the graph, and remembers the halo slices that ranks have so far."""
 
     def __init__(self) -> None:
         self.starts: dict[fx.Node, fx.Node] = {}  # by the halo that is sent early
@@ -78,7 +78,7 @@ class _Rewriter:
         exchange, *ops = summed
         windows = windows_of(exchange)
         axis = windows[0]
-        own, others = ({exchange: ir.insert(leader, take, exchange.args[0])} for take in (ir.own_rows, ir.other_rows))
+        own, others = ({exchange: ir.insert(leader, take, exchange.args[0])} for take in (ir.kept_rows, ir.sent_rows))
         for node in (own[exchange], others[exchange]):
             ir.note(node, ir.Serves((exchange,)))
         _set_type(own[exchange], like=exchange)

@@ -1,4 +1,4 @@
-"""Predicts a program's time and memory.
+"""Predict a program's time and memory.
 
 It may import torch_private, options, sharding, rules and ir.
 """

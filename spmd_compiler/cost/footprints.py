@@ -33,7 +33,7 @@ def footprint(program: ir.Program, on_one_device: bool = False) -> Footprint:
 
 
 def floors(footprints: Sequence[Footprint]) -> list[int]:
-    """For each graph, what the others hold while it runs."""
+    """Return, for each graph, the bytes that the others hold while it runs."""
     others, found = sum(each.weights + each.gradients for each in footprints), []
     for each in footprints:
         others -= each.weights + each.gradients

@@ -8,7 +8,7 @@ from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.options.machines import Machine
 
 # A library call comes with a loop that prepares its operands or takes up its result. A large reduction has two stages,
-# and a round of messages is packed and unpacked. Other pointwise ops are fused into those.
+# and a collective is packed and unpacked. Other pointwise ops are fused into those.
 LAUNCHES = {Kind.KERNEL: 2, Kind.REDUCTION: 2}
 LAUNCHES_OF_ROUND = 2
 

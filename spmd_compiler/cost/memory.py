@@ -62,7 +62,7 @@ def _mask_of(op: fx.Node) -> fx.Node:
 
 
 def _reads_in_blocks(op: fx.Node, operand: fx.Node) -> bool:
-    """Of a band, attention computes only the blocks that hold it."""
+    """Tell whether `operand` is a banded attention mask, of which only the blocks on the band are computed."""
     if op.target not in ATTENTION or not ir.info(op).knowledge.reaches:
         return False
     mask = _mask_of(op)
@@ -72,7 +72,7 @@ def _reads_in_blocks(op: fx.Node, operand: fx.Node) -> bool:
 
 
 def _band_bytes(op: fx.Node) -> int:
-    """Of those blocks, each of which has some of the rank's queries with the keys that they see."""
+    """Return the bytes of a banded mask's blocks. Each has some of the rank's queries, with the keys that they see."""
     ((_, reach),), mask = ir.info(op).knowledge.reaches, _mask_of(op)
     *others, queries, keys = largest_shape(ir.type_of(mask).shape, ir.layout_of(mask))
     start, run = reach.extent // 2, min(run_length(queries), queries)
@@ -88,24 +88,24 @@ def _workspace(node: fx.Node) -> int:
 
 
 def trained_bytes(program: ir.Program, whole: bool = False) -> int:
-    """Of the weights that get a gradient: what a rank holds of them, or all."""
+    """Return the bytes of the weights that get a gradient: on a rank, or with `whole` in all."""
     return sum(map(whole_bytes if whole else stored_bytes, program.weights & {*program.gradients.values()}))
 
 
 def stored_values(program: ir.Program) -> list[fx.Node]:
-    """The tensors that are ever in memory."""
-    schedule = _schedule(program, kind_of)
-    _timeline(program, schedule, stored_bytes, lambda _: 0)
-    return list(dict.fromkeys(run.node for run in schedule.values() if run.stored and ir.is_tensor(run.node)))
+    """Return the tensors that are ever in memory."""
+    by_node = _runs_of(program, kind_of)
+    _timeline(program, by_node, stored_bytes, lambda _: 0)
+    return list(dict.fromkeys(run.node for run in by_node.values() if run.stored and ir.is_tensor(run.node)))
 
 
 def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
-    """The bytes that are live at each node, in the order of execution. Weights, inputs and gradients count."""
+    """Return the bytes that are live at each node, in the order of execution. Weights, inputs and gradients count."""
 
     def scratch(node: fx.Node) -> int:
-        if node.target is ir.reduce_bucket:  # the terms are copied into it
+        if node.target is ir.reduce_bucket:  # the gradients are copied into it
             return sum(map(stored_bytes, node.all_input_nodes))
-        if ir.sends_itself(node):  # one shard at hand and one on its way, and a visit's results
+        if ir.sends_itself(node):  # one shard at hand and one on its way, and one step's results
             shards = (each.bytes // (program.mesh[each.axes[0]] - 1) for each in own_messages(node, program.mesh))
             results = sum(stored_bytes(result) for _, result in ir.results_of(node))
             return 2 * next(shards) + results
@@ -115,7 +115,7 @@ def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
         sent = step_bytes(ir.type_of(node), step, program.mesh)
         return sent if step.kind == "all_reduce" else 2 * sent
 
-    return _timeline(program, _schedule(program, kind_of), stored_bytes, scratch)
+    return _timeline(program, _runs_of(program, kind_of), stored_bytes, scratch)
 
 
 def peak_bytes(program: ir.Program) -> int:
@@ -131,10 +131,10 @@ def whole_bytes(node: fx.Node) -> int:
 
 
 def one_device_timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
-    """For the same program, whole."""
+    """Return the `timeline` of the same program on a single device."""
 
     def kind(node: fx.Node) -> Kind:
-        return Kind.VIEW if ir.step_of(node) or node.target in (ir.own_rows, ir.add_slices) else kind_of(node)
+        return Kind.VIEW if ir.step_of(node) or node.target in (ir.kept_rows, ir.add_slices) else kind_of(node)
 
     def scratch(node: fx.Node) -> int:
         if not _workspace(node):
@@ -142,11 +142,11 @@ def one_device_timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
         operand = ir.operands_of(node)[0]
         return _workspace(node) * whole_bytes(operand) // max(stored_bytes(operand), 1)
 
-    return _timeline(program, _schedule(program, kind), whole_bytes, scratch)
+    return _timeline(program, _runs_of(program, kind), whole_bytes, scratch)
 
 
-def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:
-    """The runs in order, by node and by whether they are in the backward."""
+def _runs_of(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:
+    """Return the runs in order, by node and by whether they are in the backward."""
     runs: dict[tuple[fx.Node, bool], _Run] = {}
     leaders = {list(payload)[-1] for payload in map(ir.payload_of, program.graph.nodes) if payload}
 
@@ -181,12 +181,12 @@ def _schedule(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tupl
 
 def _timeline(
     program: ir.Program,
-    schedule: dict[tuple[fx.Node, bool], _Run],
+    by_node: dict[tuple[fx.Node, bool], _Run],
     size: Callable[[fx.Node], int],
     scratch: Callable[[fx.Node], int],
 ) -> list[tuple[fx.Node, int]]:
-    runs, on_cpu = list(schedule.values()), not program.machine.has_gpus
-    results = [schedule[node, ir.is_backward(node)] for node in program.graph.output_node().all_input_nodes]
+    runs, on_cpu = list(by_node.values()), not program.machine.has_gpus
+    results = [by_node[node, ir.is_backward(node)] for node in program.graph.output_node().all_input_nodes]
     _mark_needed(runs, results, size)
     _follow_reads(runs, on_cpu)
     _postpone_weight_gradients(runs)
@@ -269,7 +269,7 @@ def _follow_reads(runs: list[_Run], on_cpu: bool) -> None:
 
 
 def _postpone_weight_gradients(runs: list[_Run]) -> None:
-    """A convolution finds its weight's gradient while the next message travels, so its operands live until then."""
+    """Keep a convolution's operands alive until the next message, during which it computes its weight's gradient."""
     calls = [run for run in runs if run.is_call and run.node.target is not operator.getitem]
     for run, following in itertools.pairwise(calls):
         if run.node.target is torch.ops.aten.convolution_backward.default and ir.step_of(following.node):

@@ -39,7 +39,7 @@ def _cost(node: fx.Node) -> Cost | None:
 
 
 def kind_of(node: fx.Node) -> Kind:
-    """One result of an op with several has the kind of that op."""
+    """Classify a node. One result of an op with several has the kind of that op."""
     if node.op != "call_function":
         return Kind.GIVEN
     if node.target is operator.getitem:
@@ -50,7 +50,7 @@ def kind_of(node: fx.Node) -> Kind:
         return Kind.VIEW if step.kind == "slice" and not isinstance(step.after, Halo) else Kind.FUSED
     if node.target in (ir.reduce_bucket, ir.start):
         return Kind.MESSAGE
-    if node.target in (ir.own_rows, ir.add_slices) or ir.is_auxiliary(node):
+    if node.target in (ir.kept_rows, ir.add_slices) or ir.is_auxiliary(node):
         return Kind.FUSED
     if (kernel := ir.info(node).kernel) and kernel.absorbed:  # its readers compute it from its operand
         return Kind.VIEW
@@ -71,7 +71,7 @@ def kind_of(node: fx.Node) -> Kind:
 
 
 def tf32_settings() -> tuple[bool, bool]:
-    """Whether torch lets a GPU round float32 to TF32 in convolutions, as by default, and in products."""
+    """Tell whether torch lets a GPU round float32 to TF32 in convolutions, as by default, and in products."""
     backends: Any = torch.backends
     return backends.cudnn.conv.fp32_precision == "tf32", backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -83,7 +83,7 @@ def uses_tf32(node: fx.Node) -> bool:
 
 
 def operations(node: fx.Node) -> float:
-    """Floating-point operations at global shapes, for ops that do many for each element. Otherwise 0."""
+    """Count floating-point operations at global shapes, for ops that do many for each element. Others have 0."""
     shapes = [ir.type_of(operand).shape for operand in ir.operands_of(node)]
     cost = _cost(node)
     if node.target is aten.convolution.default:

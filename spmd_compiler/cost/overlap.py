@@ -50,7 +50,7 @@ class ProgramTasks:
 
     def __init__(self, program: ir.Program, machine: Machine) -> None:
         self.mesh, self.machine = program.mesh, machine
-        self.messages: dict[fx.Node, list[timing.Message]] = defaultdict(list)  # by the node that sends them
+        self.messages: dict[fx.Node, list[timing.PlannedMessage]] = defaultdict(list)  # by the node that sends them
         for message in timing.messages(program):
             self.messages[message.sender].append(message)
         self.seconds: dict[Task, float] = {}  # of computation

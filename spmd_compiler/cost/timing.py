@@ -24,7 +24,7 @@ FUSED_OPS = 4  # that typically share one pass over memory
 
 
 @dataclass(frozen=True)
-class Message:
+class PlannedMessage:
     """What one node of a program sends to other ranks."""
 
     node: fx.Node
@@ -38,20 +38,20 @@ class Message:
     rounds: int = 1  # among which its bytes are divided, if an op sends them itself
 
 
-def messages(program: ir.Program) -> Iterator[Message]:
+def messages(program: ir.Program) -> Iterator[PlannedMessage]:
     """Yield the program's messages, in the order in which they start."""
     for node in program.graph.nodes:
         if node.target is ir.reduce_bucket:
             parts, narrow = map(ir.type_of, ir.operands_of(node)), program.narrow_sum_type(node)
             size = sum(math.prod(x.shape) * (narrow.itemsize if narrow else wire_itemsize(x, (SUM,), 0)) for x in parts)
-            yield Message(node, node, "all_reduce", tuple(range(len(program.mesh))), size)
+            yield PlannedMessage(node, node, "all_reduce", tuple(range(len(program.mesh))), size)
         elif payload := ir.payload_of(node):
             yield from _members(program, node, payload)
         elif ir.sends_itself(node):
             yield from own_messages(node, program.mesh)
 
 
-def _members(program: ir.Program, sender: fx.Node, payload: ir.Payload) -> Iterator[Message]:
+def _members(program: ir.Program, sender: fx.Node, payload: ir.Payload) -> Iterator[PlannedMessage]:
     *others, leader = payload
     for node, growth in zip(payload, _growth(payload, program.mesh) if others else [1.0]):
         step = ir.step_of(node)
@@ -59,12 +59,12 @@ def _members(program: ir.Program, sender: fx.Node, payload: ir.Payload) -> Itera
         if narrow := program.narrow_sum_type(node):
             growth = narrow.itemsize / 4
         size = round(growth * step_bytes(ir.type_of(node), step, program.mesh))
-        yield Message(
+        yield PlannedMessage(
             node, sender, step.kind, (step.axis,), size, bool(others), None if node is leader else leader, growth
         )
 
 
-def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[Message]:
+def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[PlannedMessage]:
     """Yield the messages of an op that communicates while it computes. An inner ring runs at each outer step."""
     ports, choice, repeats = ir.decision_of(op).query.ports, ir.choice_of(op), 1
     sizes = [local_bytes(TensorType(port.shape, port.dtype), layout) for port, layout in zip(ports, choice.layouts)]
@@ -75,10 +75,10 @@ def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[Message]:
             widths = [max(4 // ports[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.travelling]
             size = sum(sizes[at] * width for at, width in zip(how.travelling, widths))
             buffers = len({(at >= choice.operands, ports[at].dtype) for at in how.travelling})
-            yield Message(op, op, "ring", (axis,), repeats * hops * size, rounds=repeats * hops * buffers)
+            yield PlannedMessage(op, op, "ring", (axis,), repeats * hops * size, rounds=repeats * hops * buffers)
             repeats *= mesh[axis]
         else:
-            yield Message(op, op, "all_to_all", (axis,), sum(sizes) * hops // mesh[axis], rounds=len(sizes))
+            yield PlannedMessage(op, op, "all_to_all", (axis,), sum(sizes) * hops // mesh[axis], rounds=len(sizes))
 
 
 def _growth(payload: ir.Payload, mesh: tuple[int, ...]) -> list[float]:
@@ -112,7 +112,7 @@ def _coalesced_kind(kind: str) -> str:
     return kind if kind == "halo" else "all_to_all"
 
 
-def price_of(message: Message, mesh: tuple[int, ...], machine: Machine) -> topology.Price:
+def price_of(message: PlannedMessage, mesh: tuple[int, ...], machine: Machine) -> topology.Price:
     if message.node.target is ir.reduce_bucket:
         return topology.bucket_price(math.prod(mesh), machine)
     kind = _coalesced_kind(message.kind) if message.is_coalesced else message.kind
@@ -121,7 +121,7 @@ def price_of(message: Message, mesh: tuple[int, ...], machine: Machine) -> topol
     return topology.price(kind, topology.Group.along(mesh, message.axes), machine)
 
 
-def seconds_of(message: Message, price: topology.Price, machine: Machine) -> float:
+def seconds_of(message: PlannedMessage, price: topology.Price, machine: Machine) -> float:
     """Return a message's time. In a coalesced collective, only the leader pays the latency."""
     further_rounds = -1 if message.leader else message.rounds - 1
     return price.seconds(message.bytes, machine) + further_rounds * price.latency

@@ -28,12 +28,12 @@ class Group:
 
     @classmethod
     def along(cls, mesh: tuple[int, ...], axes: tuple[int, ...]) -> Group:
-        """`axes` follow each other."""
+        """Return the group that spans these mesh axes, which must follow each other."""
         return cls(math.prod(mesh[axis] for axis in axes), math.prod(mesh[axes[-1] + 1 :]), math.prod(mesh))
 
     @property
     def places(self) -> np.ndarray:
-        """Each rank's, in its group."""
+        """Each rank's position in its group."""
         return np.arange(self.ranks) // self.stride % self.size
 
 
@@ -44,13 +44,13 @@ class Price:
     by_node: np.ndarray | None = None  # for each such byte, those that each node sends to others
 
     def seconds(self, size: float, machine: Machine) -> float:
-        """The bytes are packed, sent and unpacked."""
+        """Return the time to pack, send and unpack `size` bytes."""
         return self.latency + size * self.wire + 4 * size / machine.memory_bandwidth
 
 
 @lru_cache(maxsize=4096)
 def price(kind: str, group: Group, machine: Machine) -> Price:
-    """Of a message in which all ranks send as much. A halo is taken to go to both neighbours."""
+    """Price a message in which all ranks send equally much. A halo is taken to go to both neighbours."""
     if not _crosses(group, machine):
         return Price(_latency(kind, group, machine), ring_passes(kind, group.size) / machine.link_bandwidth)
     sent = np.full(group.ranks, ring_passes(kind, group.size))
@@ -58,7 +58,7 @@ def price(kind: str, group: Group, machine: Machine) -> Price:
 
 
 def step_price(kind: str, tensor: TensorType, step: RouteStep, mesh: tuple[int, ...], machine: Machine) -> Price:
-    """Of a change of placement that travels as `kind`, with each rank's true bytes and peers."""
+    """Price a change of placement that is sent as `kind`, with each rank's true bytes and peers."""
     group = Group.along(mesh, (step.axis,))
     return _step_price(kind, tensor, step, mesh, machine) if _crosses(group, machine) else price(kind, group, machine)
 
@@ -77,7 +77,7 @@ def _step_price(kind: str, tensor: TensorType, step: RouteStep, mesh: tuple[int,
 
 @lru_cache(maxsize=256)
 def bucket_price(ranks: int, machine: Machine) -> Price:
-    """Of a sum over all ranks. NCCL's rings already use every link of a node; on gloo we reduce within it first."""
+    """Price a sum over all ranks. NCCL's rings use every link of a node; on gloo we reduce within it first."""
     if machine.has_gpus or not (size := machine.equal_nodes(ranks)):
         return price("all_reduce", Group(ranks, 1, ranks), machine)
     within = price("all_reduce", Group(size, 1, ranks), machine)  # as a reduce-scatter and an all-gather
@@ -87,7 +87,7 @@ def bucket_price(ranks: int, machine: Machine) -> Price:
 
 
 def _priced(kind: str, group: Group, machine: Machine, sent: np.ndarray, leaving: np.ndarray, of_peer: float) -> Price:
-    """A node's ranks share its links, and one rank's message takes only one. Inner links work meanwhile."""
+    """Price a message between nodes. A node's ranks share its links, and one rank's message takes only one."""
     assert machine.ranks_per_node and machine.network_bandwidth
     outgoing = sent * leaving
     by_node = np.add.reduceat(outgoing, np.arange(0, group.ranks, machine.ranks_per_node))
@@ -99,7 +99,7 @@ def _priced(kind: str, group: Group, machine: Machine, sent: np.ndarray, leaving
 
 
 def channels_per_peer(ranks: int, network_bandwidth: float) -> int:
-    """For sends in a communicator that spans nodes. NCCL gives every peer, also in the node, those of the worst.
+    """Count NCCL's channels for a send, if the communicator spans nodes. Every peer gets as few as the worst.
 
     It takes enough to fill a link of the network, and then halves them until all peers could send at once.
     """
@@ -110,13 +110,13 @@ def channels_per_peer(ranks: int, network_bandwidth: float) -> int:
 
 
 def _share_of_peer(kind: str, group: Group) -> float:
-    """Of what the busiest rank sends point to point, the share that one peer gets. Collectives use all channels."""
+    """Return one peer's share of what the busiest rank sends point to point. Collectives use all channels."""
     peers = {"ring": 1, "halo": min(group.size - 1, 2), "all_to_all": group.size - 1}.get(kind)
     return 1 / peers if peers else 0
 
 
 def _latency(kind: str, group: Group, machine: Machine) -> float:
-    """It grows with the group, as the depth of a tree does, except where a rank posts to its neighbours alone."""
+    """Return a latency that grows as the depth of a tree, except where a rank posts to its neighbours alone."""
     near = _fewest_together(group, machine.ranks_per_node)
     far = machine.latency if machine.network_latency is None else machine.network_latency
     if machine.posts_to_peers(group.ranks) and kind in BETWEEN_NEIGHBOURS:
@@ -134,20 +134,20 @@ def _fewest_together(group: Group, per_node: int | None) -> int:
 
 
 def _together(group: Group, per_node: int) -> np.ndarray:
-    """For each rank, how many of its group are in its node."""
+    """Count, for each rank, the ranks of its group that are in its node."""
     places, seats = group.places, np.arange(group.ranks) % per_node
     before = np.minimum(places, seats // group.stride)
     return before + 1 + np.minimum(group.size - 1 - places, (per_node - 1 - seats) // group.stride)
 
 
 def _is_elsewhere(group: Group, per_node: int, distance: int | np.ndarray) -> np.ndarray:
-    """For each rank, whether the one so many places further is in another node."""
+    """Tell, for each rank, whether the one so many places further is in another node."""
     ranks = np.arange(group.ranks)
     return (ranks + distance * group.stride) // per_node != ranks // per_node
 
 
 def _share_leaving(kind: str, group: Group, machine: Machine) -> np.ndarray:
-    """Of what each rank sends, the share that leaves its node."""
+    """Return, for each rank, the share of what it sends that leaves its node."""
     per_node = machine.ranks_per_node
     assert per_node
     places, together = group.places, _together(group, per_node)
@@ -162,7 +162,7 @@ def _share_leaving(kind: str, group: Group, machine: Machine) -> np.ndarray:
 
 
 def _shares_of_rows(step: RouteStep, group: Group, machine: Machine) -> tuple[np.ndarray, float]:
-    """`_share_leaving` and `_share_of_peer` for an exchange of rows, whose peers may lie anywhere on the axis."""
+    """Compute `_share_leaving` and `_share_of_peer` for a halo, whose peers may be anywhere on the axis."""
     exchange, per_node = exchange_of(step.before, step.after), machine.ranks_per_node
     assert exchange and per_node
     sent = np.zeros(group.size)

@@ -1,4 +1,4 @@
-"""The large tensors of which a rank holds all, and why. No fallback need be involved."""
+"""Find the large tensors that stay unsharded, and say why. No fallback need be involved."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Whole:
 
 
 def find_whole(program: ir.Program, peak: int) -> list[Whole]:
-    """The largest first."""
+    """Return the tensors that a rank holds in full and that matter beside its `peak`, the largest first."""
     if math.prod(program.mesh) == 1:
         return []
     found = [
@@ -47,7 +47,7 @@ def find_whole(program: ir.Program, peak: int) -> list[Whole]:
 
 
 def warning_for(program: ir.Program) -> str:
-    """Empty unless a rank needs far more than its share of what one device would."""
+    """Return a warning if a rank needs far more than its share of one device's peak, and else an empty string."""
     ranks = math.prod(program.mesh)
     if ranks == 1 or (peak := memory.peak_bytes(program)) <= MAX_EXCESS:
         return ""
@@ -66,7 +66,7 @@ def warning_for(program: ir.Program) -> str:
 
 
 def has_undivided_activation(program: ir.Program) -> bool:
-    """Whether the forward sums or gathers one of its largest tensors, whose size more ranks would not reduce."""
+    """Tell whether the forward sums or gathers one of its largest tensors, which more ranks would not shrink."""
     forward = [node for node in program.graph.nodes if ir.is_tensor(node) and not ir.is_backward(node)]
     largest = max((memory.whole_bytes(node) for node in forward if ir.is_op(node)), default=0)
     return largest >= LARGE_ACTIVATION and any(
@@ -81,7 +81,7 @@ def distinct(tensors: Sequence[Whole]) -> list[str]:
 
 
 def _source(node: fx.Node) -> str:
-    """An input has no line of its own, and so gets that of its first reader."""
+    """Return the node's line. An input has none of its own, and so gets that of its first reader."""
     pending = [node, *node.all_input_nodes[:1]]
     for each in pending:
         if each.op == "call_function" and ":" in (line := ir.source_line(each)):

@@ -1,4 +1,4 @@
-"""The values of nodes that depend on no data: ranges, literals, and the tables that a model holds."""
+"""Compute the nodes that depend on no data: ranges, literals, and the constant indices that a model holds."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ class Constants:
         self._values: dict[fx.Node, torch.Tensor | None] = {}
 
     def is_rounded(self, node: fx.Node) -> bool:
-        """Whether floats lead to it, so that a compiled kernel may get a slightly different value."""
+        """Tell whether floats lead to the node, so that a compiled kernel may get a slightly different value."""
         return node not in self._efforts or self._efforts[node][2]
 
     def value(self, node: fx.Node, limit: int) -> torch.Tensor | None:
-        """On the CPU. None unless it is a constant whose computation needs no tensor above `limit` elements."""
+        """Compute a constant on the CPU. Return None for other nodes, or if that needs over `limit` elements."""
         if node not in self._efforts or self._efforts[node][0] > limit:
             return None
         if node not in self._values:

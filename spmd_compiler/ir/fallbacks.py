@@ -18,7 +18,7 @@ class Fallback:
     node: str
     op: str
     source: str
-    bytes: int  # of the whole tensors that each rank ends up with
+    bytes: int  # of the gathered tensors that each rank ends up with
     remedy: str
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""For pointwise ops: from bounds of the operands, bounds of the result. Booleans count as 0 and 1."""
+"""Bound the result of a pointwise op from the bounds of its operands. Booleans count as 0 and 1."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ def hull(*intervals: Interval) -> Interval:
 
 
 def only_where(condition: Any, x: Interval) -> Interval:
-    """Elsewhere it is empty, and adds nothing to a `hull`."""
+    """Restrict an interval to some boxes. Elsewhere it is empty, and adds nothing to a `hull`."""
     return np.where(condition, x[0], np.inf), np.where(condition, x[1], -np.inf)
 
 
 def in_type(x: Interval, dtype: torch.dtype, is_computed: bool) -> Interval:
-    """With room for a float's rounding, and for an integer's overflow."""
+    """Widen an interval to leave room for a float's rounding, and for an integer's overflow."""
     least, greatest = np.where(np.isnan(x[0]), -np.inf, x[0]), np.where(np.isnan(x[1]), np.inf, x[1])
     if dtype == torch.bool:
         return _truth((least, greatest))
@@ -39,7 +39,7 @@ def in_type(x: Interval, dtype: torch.dtype, is_computed: bool) -> Interval:
 
 
 def as_rounded(x: Interval, dtypes: Iterable[torch.dtype]) -> Interval:
-    """It also holds its values as they are in each of these types."""
+    """Widen an interval to hold its values as rounded to each of these types."""
     narrow = [dtype for dtype in dtypes if dtype.is_floating_point and dtype != torch.float64]
     ends = [torch.tensor(np.array(end, np.float64)) for end in x] if narrow else []
     return hull(x, *((ends[0].to(dtype).double().numpy(), ends[1].to(dtype).double().numpy()) for dtype in narrow))

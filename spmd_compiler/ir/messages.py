@@ -24,7 +24,7 @@ Payload = Mapping[fx.Node, Sequence[fx.Node]]
 
 
 def served_by(node: fx.Node) -> tuple[fx.Node, ...]:
-    """Return the messages for which a `start`, an `own_rows` or an `other_rows` works, one for each tensor."""
+    """Return the messages for which a `start`, an `kept_rows` or an `sent_rows` works, one for each tensor."""
     serves = info(node).serves
     assert serves, f"{node.name} serves no message"
     return serves.messages

@@ -17,10 +17,10 @@ from spmd_compiler.sharding.placements import Layout, replicated, split_dims
 
 @dataclass(frozen=True)
 class Edge:
-    """An input or output that a rank holds only its part of."""
+    """The layout of an input or output of which a rank holds only its shard."""
 
     layout: Layout
-    local_value: torch.Tensor | None = None  # a fake of this rank's part, if the graph was traced on a rank
+    local_value: torch.Tensor | None = None  # a fake of this rank's shard, if the graph was traced on a rank
 
 
 @dataclass
@@ -37,12 +37,14 @@ class Program:
     machine: Machine
     input_names: dict[str, str]  # by placeholder, as the user would write them
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
-    arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # placeholders that arrive in parts
+    arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # the layouts of the placeholders that are sharded
     departures: dict[int, Edge] = field(default_factory=dict)  # the same for outputs, by position
-    written_afterwards: list[fx.Node] = field(default_factory=list)  # placeholders, between forward and backward
+    written_afterwards: list[fx.Node] = field(
+        default_factory=list
+    )  # placeholders that the user writes before the backward
     parameters: set[fx.Node] = field(default_factory=set)  # among the weights
-    tables: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # placeholders whose contents the plan may read
-    is_one_op: bool = False  # whether autograd lies above it, so that a result may be a view of an operand
+    tables: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # constant indices, which the plan may read
+    is_one_op: bool = False  # whether it is one eager op, so that a result may be a view of an operand
     gradient_dtype: torch.dtype | None = None  # the option of that name
 
     def arrival(self, node: fx.Node) -> Layout:
@@ -52,7 +54,7 @@ class Program:
         return self.departures[position].layout if position in self.departures else replicated(len(self.mesh))
 
     def narrow_sum_type(self, node: fx.Node) -> torch.dtype | None:
-        """`gradient_dtype`, if the node sums gradients of weights that would otherwise travel as float32."""
+        """Return `gradient_dtype`, if the node sums gradients of weights that would otherwise be sent as float32."""
         if self.gradient_dtype and (node.target is reduce_bucket or scatters_gradient(node)):
             dtype = result_values(node)[0].dtype
             return self.gradient_dtype if dtype.is_floating_point and dtype.itemsize <= 4 else None
@@ -60,7 +62,7 @@ class Program:
 
     @property
     def sharded_parameters(self) -> set[fx.Node]:
-        """Those that are split to save memory, and not as the sample that the program works on."""
+        """The parameters that are sharded to save memory, and not as the sample that the program works on."""
         return {node for node in self.parameters if node is not self.main and split_dims(self.arrival(node))}
 
     @property
@@ -75,7 +77,7 @@ class Program:
 
     @property
     def forward_outputs(self) -> int:
-        """After these come the gradients, or None, one for each placeholder that is no tangent."""
+        """The number of the forward's outputs. After them comes a gradient, or None, for each input but tangents."""
         primals = len(self.graph.find_nodes(op="placeholder")) - len(self.tangents)
         return len(self.outputs) - primals * bool(self.gradients)
 

@@ -73,7 +73,7 @@ class Communication:
 
 @dataclass(frozen=True)
 class Serves:
-    """The message that each operand of a `start`, `own_rows` or `other_rows` belongs to. It says which rows to take."""
+    """The message that each operand of a `start`, `kept_rows` or `sent_rows` belongs to. It says which rows to take."""
 
     messages: tuple[fx.Node, ...]
 

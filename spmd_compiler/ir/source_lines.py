@@ -18,7 +18,7 @@ from spmd_compiler.torch_private import node_meta
 
 
 def source_line(node: fx.Node) -> str:
-    """The innermost line of the user's code that made the node."""
+    """Return the innermost line of the user's code that made the node."""
     line = _users_line(node_meta.stack_trace(node))
     return line or (f"module {module_path(node)}" if module_path(node) else "an unknown line")
 
@@ -29,12 +29,12 @@ def _users_line(stack_trace: str) -> str:
 
 
 def users_line(frames: Iterable[tuple[str, object]]) -> str:
-    """The innermost of these files and lines, outermost first, that is neither torch's nor ours."""
+    """Return the innermost of these files and lines, outermost first, that is neither torch's nor ours."""
     return next((f"{file}:{line}" for file, line in reversed(list(frames)) if is_users_file(file)), "")
 
 
 def current_line() -> str:
-    """The line of the user's that is running now."""
+    """Return the line of the user's code that is running now."""
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
     return users_line(reversed(frames)) or "an unknown line"
 

@@ -45,7 +45,7 @@ def replace_body(graph: fx.Graph, source: fx.GraphModule) -> None:
 
 
 def inline(node: fx.Node, function: Callable[..., Any], decompositions: Decompositions) -> list[fx.Node] | None:
-    """Replace an op by the ops of `function`, and return those. None if it answers NotImplemented."""
+    """Replace an op by the ops of `function`, and return those, or None if it answers NotImplemented."""
     inputs, declined = node.all_input_nodes, []
 
     def call(*values: Any) -> Any:

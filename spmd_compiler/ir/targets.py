@@ -51,12 +51,12 @@ def reshape_slices(slices: HaloSlices, shape: tuple[int, ...], layout: Layout, d
     raise TypeError(_NOT_RUNNABLE)
 
 
-def own_rows(partial: Tensor) -> Tensor:
+def kept_rows(partial: Tensor) -> Tensor:
     """Take the rows that this rank owns from the operand of an adjoint halo exchange."""
     raise TypeError(_NOT_RUNNABLE)
 
 
-def other_rows(partial: Tensor) -> HaloSlices:
+def sent_rows(partial: Tensor) -> HaloSlices:
     """Take the rows that other ranks own from the operand of an adjoint halo exchange."""
     raise TypeError(_NOT_RUNNABLE)
 
@@ -72,5 +72,5 @@ def convolve_interior(shard: Tensor, weight: Tensor, bias: Tensor | None) -> Any
 
 
 # Their values differ in number and shape from rank to rank, so these nodes have no global tensor and no layout.
-AUXILIARY = frozenset({start, wait, map_slices, reshape_slices, other_rows, convolve_interior})
-ALL = AUXILIARY | {halo_exchange, redistribute, reduce_bucket, own_rows, add_slices}
+AUXILIARY = frozenset({start, wait, map_slices, reshape_slices, sent_rows, convolve_interior})
+ALL = AUXILIARY | {halo_exchange, redistribute, reduce_bucket, kept_rows, add_slices}

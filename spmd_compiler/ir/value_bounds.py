@@ -1,4 +1,4 @@
-"""Proves bounds on a tensor's values within boxes of its indices, by following the ops that make it.
+"""Prove bounds on a tensor's values within boxes of its indices, by following the ops that make it.
 
     grid = linspace(-1, 1, 256) + flow.tanh() / 128      rows 0 to 63 lie in [-1.008, -0.498], whatever `flow` holds
 
@@ -50,7 +50,7 @@ REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum", "any": "logica
 
 @dataclass
 class KnownNode:
-    """The `Known` of the rules."""
+    """A node as the rules' `Known`: a tensor whose values can be bounded."""
 
     node: fx.Node
     constants: Constants
@@ -128,7 +128,7 @@ class _Question:
         return least - slack, greatest + slack
 
     def _broadcast(self, x: Any, box: Box) -> Any:
-        """The bounds of a tensor or number that a pointwise op reads. Other arguments stay as they are."""
+        """Bound a tensor or number that a pointwise op reads. Other arguments stay as they are."""
         if isinstance(x, int | float):
             return np.float64(x), np.float64(x)
         if not ir.is_tensor(x):
@@ -226,7 +226,7 @@ class _Question:
         return hull(*self._of_parts(box, dim, parts))
 
     def _of_parts(self, box: Box, dim: int, parts: Sequence[tuple[fx.Node, int, int, int]]) -> Iterator[Interval]:
-        """Each part is a tensor, where it starts in the result, its length, and where it starts in itself."""
+        """Bound a result that is made of parts: (tensor, start in the result, length, start in the tensor)."""
         for part, start, size, offset in parts:
             if size and (meets := (box[dim][0] < start + size) & (box[dim][1] >= start)).any():
                 first, last = (np.clip(end - start, 0, size - 1) + offset for end in box[dim])
@@ -245,7 +245,7 @@ class _Question:
 
 
 def _unreshaped(box: Box, new: Sequence[int], old: Sequence[int]) -> Box:
-    """A box of the `old` shape that holds all elements of `box`."""
+    """Return a box of the `old` shape that holds all elements of `box`."""
     sizes = [(size, span) for size, span in zip(new, box) if size > 1]
     found = list(_everything(old))
     dims = [dim for dim, size in enumerate(old) if size > 1]
@@ -267,7 +267,7 @@ def _unreshaped(box: Box, new: Sequence[int], old: Sequence[int]) -> Box:
 
 
 def _bounds_in(table: torch.Tensor, box: Box) -> Interval:
-    """Each dimension is reduced once for each distinct span along it."""
+    """Bound known values in each box. Each dimension is reduced once for each distinct span along it."""
     table = table.reshape(1) if not table.ndim else table
     spans = [np.broadcast_arrays(*span) for span in box] or [_span(0, 0)]
     distinct = [np.unique(first * size + last, return_inverse=True) for (first, last), size in zip(spans, table.shape)]

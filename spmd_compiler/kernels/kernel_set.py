@@ -13,20 +13,20 @@ Kernel = Callable[..., Any]
 
 @dataclass(frozen=True)
 class KernelSet:
-    """Where a function takes an op's arguments, their tensors are on the meta device, with a rank's shapes."""
+    """A device's kernels. Where a function takes an op's arguments, they are meta tensors of a rank's shapes."""
 
     forms: Mapping[torch.dtype, Mapping[object, Kernel]] = field(default_factory=dict)
     min_elements: Mapping[torch.dtype, int] = field(default_factory=dict)  # below these, no form is worth compiling
     # From an op, its arguments and its result: the bytes that its form needs for a moment.
     workspace: Callable[[object, Sequence[Any], torch.Tensor | None], int] = lambda *_: 0
-    # From an op and its arguments: those whose GELU its form can take on the way.
+    # From an op and its arguments: those to which its form can apply a GELU.
     activatable_operands: Callable[[object, Sequence[Any]], tuple[int, ...]] = lambda *_: ()
     channels_last: tuple[Kernel, ...] = ()  # the forms whose results are always channels-last
-    max_swapped_bytes: int = -1  # up to which two ranks do better to swap their terms than to all-reduce them
+    max_swapped_bytes: int = -1  # up to which two ranks do better to swap partial results than to all-reduce them
     keep_freed_memory: Callable[[], None] = lambda: None
 
     def form_of(self, op: object, tensors: Sequence[torch.Tensor]) -> Kernel | None:
-        """`tensors` are the op's operands and results."""
+        """Return the faster kernel for an op with these operands and results, if there is one."""
         if max(int(tensor.numel()) for tensor in tensors) < self.min_elements.get(tensors[0].dtype, 0):
             return None
         if len({(tensor.device, tensor.dtype) for tensor in tensors}) > 1:  # tracing lets through what ATen refuses

@@ -65,7 +65,7 @@ PROBED_RANKS, CLEARLY_LESS = 4, 0.75  # in the comparison of two starts
 
 
 def tracing() -> contextlib.AbstractContextManager[Callable[[], None]]:
-    """The context in which AOTAutograd must trace for a `Planner`. Call what it yields once the joint graph exists."""
+    """Return the context in which AOTAutograd must trace. Call what it yields once the joint graph exists."""
     return patches.redefining(rules.REGISTRY.composites)
 
 
@@ -102,7 +102,7 @@ class Planner:
 
     @functools.cached_property
     def _starts_from_weight(self) -> bool:
-        """With no main input; or with no `shard`, if splitting a field at least as large saves clearly more memory."""
+        """Whether to start from a trainable input: if there is no other, or if it is as large and saves more memory."""
         if self.roles.sample_weight is None or self.roles.main is None:
             return self.roles.sample_weight is not None
         data, weight = map(self._search_from, (False, True))
@@ -117,7 +117,7 @@ class Planner:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the input from which the split starts."""
+        """The shape of the input from which the split starts."""
         return self._shape_of(self._starts_from_weight)
 
     @property
@@ -125,7 +125,7 @@ class Planner:
         return self._search_from(self._starts_from_weight)
 
     def choose_mesh(self, ranks: int) -> tuple[int, ...]:
-        """The mesh that the options give, or else the best one of `ranks`."""
+        """Return the mesh that the options give, or else the best one of `ranks`."""
         shape = self.options.mesh_shape(ranks)
         if not (self.search and self.options.leaves_mesh_open):
             return shape
@@ -141,7 +141,7 @@ class Planner:
         return Split(mesh, tuple(dim % len(self.shape) for dim in shard), from_weight=self._starts_from_weight)
 
     def partition(self, mesh: tuple[int, ...]) -> ir.Program:
-        """The program for the best split on `mesh`, with layouts and explicit collectives."""
+        """Make the program for the best split on `mesh`, with layouts and explicit collectives."""
         with timed(f"Choosing a split for the mesh {mesh}"):
             split = self.choose_split(mesh)
         return self.run(split)
@@ -211,7 +211,7 @@ class Planner:
 
     def _canonicalize_and_pin(self, program: ir.Program, split: Split) -> None:
         canonicalize(program, self.options.eager_random, self.aliases)
-        if split.is_probe:  # these lie on the real mesh
+        if split.is_probe:  # these are layouts on the real mesh
             program.arrivals.clear()
             program.departures.clear()
         names = {node.name: node for node in program.graph.nodes}
@@ -227,13 +227,13 @@ class Planner:
 
 
 def output_layouts(program: ir.Program) -> dict[int, Layout]:
-    """After `propagate`: how the tensor outputs lie as they are made, by their place among Dynamo's."""
+    """Return the layouts in which `propagate` has left the tensor outputs, by their place among Dynamo's."""
     outputs = zip(autograd.output_numbers(program.graph), program.outputs)
     values = {number: node for number, node in outputs if number is not None and ir.is_tensor(node)}
     return {number: resting(ir.settled_layout_of(x)) for number, x in values.items()}
 
 
 def random_nodes(program: ir.Program) -> set[str]:
-    """The draws that only `fallback_random` keeps from being sharded."""
+    """Name the random ops that only `fallback_random` keeps from being sharded."""
     sharded = {op for op in rules.REGISTRY.decompositions() if is_random(op)}
     return {node.name for node in program.graph.nodes if node.target in sharded}

@@ -34,7 +34,7 @@ class HaloSize:
 
 
 def halo_sizes(program: ir.Program) -> Iterator[HaloSize]:
-    """Of the forward. Its backward sends the same rows the other way."""
+    """Describe each halo of the forward. The backward sends the same rows the other way."""
     for node in program.graph.nodes:
         step = ir.step_of(node)
         if not (step and step.communicates and isinstance(step.after, Halo)) or ir.is_backward(node):
@@ -74,7 +74,7 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, RowWindow | None]:
 
 
 def _line(window: RowWindow, work: tuple[int, ...]) -> tuple[int, int, int] | None:
-    """(slope, start, stop) if outputs [a, b) read rows [slope * a + start, slope * b + stop)."""
+    """Return (slope, start, stop) if outputs [a, b) read rows [slope * a + start, slope * b + stop)."""
     spans = [(0, 1), (1, 2), *((a, b) for a, b in pairwise(work) if a < b)]
     reads = [window.rows(a, b) for a, b in spans]
     if any(len(rows) != 1 for rows in reads):

@@ -14,7 +14,7 @@ from spmd_compiler.sharding.placements import chunk_bounds
 
 KIND_COLOURS = {"Replicate": "#b4bcc6", "Partial": "#cc79a7", "Halo": "#e69f00", "Overlap": "#d55e00"}
 DIM_COLOURS = ("#009e73", "#7b61c9", "#56b4e9", "#0072b2", "#8a7a1e")
-ROW, GUTTER, TILE, MAX_DRAWN_TILES, MAX_TILINGS = 18, 90, 210, 65, 8
+ROW, GUTTER, PICTURE, MAX_DRAWN_SHARDS, MAX_PICTURES = 18, 90, 210, 65, 8
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 24px auto; max-width: 1180px;
   padding: 0 16px }
@@ -31,7 +31,7 @@ svg text { font: 12px monospace; fill: #1c2430 } svg .faint { fill: #667180 } .w
 
 
 def render_page(plan: Plan, nodes: Sequence[Node], title: str, notes: Mapping[str, str]) -> str:
-    """The graph that is drawn is that of `nodes`."""
+    """Render a plan as a page, with a drawing of the graph of `nodes`."""
     placements = sorted({_kind(each) for node in nodes for each in node.placements})
     legend = "".join(
         f'<span class="key"><i style="background:{_colour(p)}"></i> {escape(p)}</span> ' for p in placements
@@ -47,7 +47,7 @@ def render_page(plan: Plan, nodes: Sequence[Node], title: str, notes: Mapping[st
 <h1>{escape(title)}</h1>
 <div class="columns"><section><h2>Summary</h2><table>{summary}</table></section>
 <section><h2>Memory of a rank over the step</h2>{_memory(plan)}</section></div>
-<h2>Tiles and halos</h2><div class="tiles">{"".join(_tilings(plan))}</div>{halos * bool(plan.halos)}
+<h2>Tiles and halos</h2><div class="tiles">{"".join(_pictures(plan))}</div>{halos * bool(plan.halos)}
 <h2>Graph</h2><p>{legend}</p>{"".join(_graph(plan, nodes, phase) for phase in ("forward", "backward"))}
 </body></html>"""
 
@@ -98,16 +98,16 @@ def _memory(plan: Plan) -> str:
 
 @dataclass(frozen=True)
 class _Side:
-    """One dimension of a picture of tiles."""
+    """One dimension of a picture of shards."""
 
     bounds: Sequence[int]
-    own: Sequence[int]  # where one rank's tile starts and stops
+    own: Sequence[int]  # where one rank's shard starts and stops
     read: Sequence[int]  # the same with its halo
     note: str = ""
 
 
-def _tilings(plan: Plan) -> Iterator[str]:
-    """One picture for each shape that has a halo, or else one of the input."""
+def _pictures(plan: Plan) -> Iterator[str]:
+    """Draw one picture for each shape that has a halo, or else one of the input."""
     nodes = {node.name: node for node in plan.nodes}
     groups: dict[tuple[int, ...], tuple[Node, dict[int, _Side]]] = {}
     for halo in plan.halos:
@@ -117,27 +117,27 @@ def _tilings(plan: Plan) -> Iterator[str]:
             note = f"dim {halo.dim} in {ranks}, halo {halo.rows}"
             side = _Side(halo.bounds, halo.bounds[rank : rank + 2], halo.reach[rank], note)
             groups.setdefault(node.shape[2:] or node.shape, (node, {}))[1].setdefault(halo.dim, side)
-    for node, sides in list(groups.values())[:MAX_TILINGS]:
-        yield _tiling(node.module or node.name, node.shape, sides)
+    for node, sides in list(groups.values())[:MAX_PICTURES]:
+        yield _picture(node.module or node.name, node.shape, sides)
     if not groups and plan.input_shape:
         cuts = {dim: chunk_bounds(plan.input_shape[dim], n) for dim, n in zip(plan.shard, plan.mesh) if dim is not None}
         sides = {dim: _Side(cut, cut[:2], cut[:2], f"dim {dim} in {len(cut) - 1}") for dim, cut in cuts.items()}
-        yield _tiling("input", plan.input_shape, sides)
+        yield _picture("input", plan.input_shape, sides)
 
 
-def _tiling(name: str, shape: tuple[int, ...], sides: dict[int, _Side]) -> str:
-    """Two dimensions of a tensor with their cuts, and around one rank's tile all that it reads."""
+def _picture(name: str, shape: tuple[int, ...], sides: dict[int, _Side]) -> str:
+    """Draw two dimensions of a tensor with their cuts, and around one rank's shard all that it reads."""
     dims = sorted(sorted(range(len(shape)), key=lambda dim: (dim not in sides, -dim))[:2])
     shown = [sides.get(dim) or _Side(*[(0, max(shape[dim], 1))] * 3) for dim in dims]  # type: ignore[arg-type]
     down, across = [_Side((0, 1), (0, 1), (0, 1)), *shown][-2:]
     rows, columns = down.bounds[-1], across.bounds[-1]
-    width, height = (max(TILE * size / max(rows, columns), 40) for size in (columns, rows))
+    width, height = (max(PICTURE * size / max(rows, columns), 40) for size in (columns, rows))
 
     def box(xs: Sequence[int], ys: Sequence[int], style: str, tip: str = "") -> str:
         return _rect(xs[0], ys[0], xs[1] - xs[0], ys[1] - ys[0], style, tip)
 
     def thinned(side: _Side) -> Sequence[int]:
-        return [*side.bounds[:: math.ceil(len(side.bounds) / MAX_DRAWN_TILES)], side.bounds[-1]]
+        return [*side.bounds[:: math.ceil(len(side.bounds) / MAX_DRAWN_SHARDS)], side.bounds[-1]]
 
     lines = "".join([*(f"M{x} 0V{rows}" for x in thinned(across)), *(f"M0 {y}H{columns}" for y in thinned(down))])
     parts = [
@@ -152,7 +152,7 @@ def _tiling(name: str, shape: tuple[int, ...], sides: dict[int, _Side]) -> str:
 
 
 def _graph(plan: Plan, nodes: Sequence[Node], phase: str) -> str:
-    """A row for each op, in order, with an arc from each operand. Weights are left out."""
+    """Draw a row for each op, in order, with an arc from each operand. Weights are left out."""
     nodes = [node for node in nodes if node.phase == phase and node.op != "input"]
     if not nodes:
         return ""
@@ -181,7 +181,7 @@ def _graph(plan: Plan, nodes: Sequence[Node], phase: str) -> str:
 
 
 def _strip(nodes: Sequence[Node]) -> str:
-    """The whole phase at a glance: a column for each node, and a band for each mesh axis."""
+    """Draw a whole phase at a glance: a column for each node, and a band for each mesh axis."""
     cells: Iterable[str] = (
         _rect(at, axis, 1.05, 0.9, f'fill="{_colour(placement)}"')
         for at, node in enumerate(nodes)

@@ -31,7 +31,7 @@ class Collective:
     axes: tuple[int, ...]
     bytes: int  # that the busiest rank hands over for other ranks
     phase: str
-    carrier: str | None = None  # the node in whose all-to-all it travels, if that is another
+    carrier: str | None = None  # the leader of the coalesced collective that sends it, if that is another node
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def render_json(plan: Plan, extra: Mapping[str, Any] | None = None) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no Infinity and no NaN, so they become null."""
+    """Replace Infinity and NaN, which JSON lacks, by null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -41,7 +41,7 @@ def _finite(value: Any) -> Any:
 
 
 def render_nodes(plan: Plan, only_listed: bool = False) -> str:
-    """`only_listed` leaves out the collectives whose nodes a filter has dropped."""
+    """List the nodes and collectives. `only_listed` leaves out the collectives whose nodes a filter has dropped."""
     sections, names = [], {node.name for node in plan.nodes}
     for phase in ("forward", "backward"):
         nodes = [
@@ -79,7 +79,7 @@ def render_halos(plan: Plan) -> str:
 
 
 def summary_rows(plan: Plan) -> Rows:
-    """Labels with their texts. A row without a label continues the one above."""
+    """Return the summary's labels with their texts. A row without a label continues the one above."""
     ranks, lookups = math.prod(plan.mesh), plan.cache.hits + plan.cache.misses
     cuts = [f"dim {dim} in {size}" for dim, size in zip(plan.shard, plan.mesh) if dim is not None]
     share = plan.peak_bytes_per_rank / max(plan.peak_bytes_one_device, 1)
@@ -155,7 +155,7 @@ def _segment_rows(plan: Plan) -> Rows:
 
 
 def halo_rows(plan: Plan) -> Rows:
-    """Equal halos share a row."""
+    """Return the rows of the table of halos. Equal halos share a row."""
     modules, groups = {node.name: node.module for node in plan.nodes}, defaultdict(list)
     for each in plan.halos:
         groups[each.op, str(each.axis), str(each.dim), each.reads, each.rows, each.bytes].append(each.node)
@@ -163,7 +163,7 @@ def halo_rows(plan: Plan) -> Rows:
 
 
 def filtered(plan: Plan, text: str) -> Plan:
-    """Only the nodes whose name, op, module, source line, phase or placements contain `text`."""
+    """Keep only the nodes whose name, op, module, source line, phase or placements contain `text`."""
     fields = (((n.name, n.op, n.module, n.source, n.phase, *n.placements), n) for n in plan.nodes)
     nodes = tuple(node for words, node in fields if any(text.lower() in word.lower() for word in words))
     return dataclasses.replace(plan, nodes=nodes)

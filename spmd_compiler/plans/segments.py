@@ -22,7 +22,7 @@ Stretch = Sequence[OpRun]
 
 
 def segments_of(team: RecordingTeam) -> list[GraphRun | Stretch]:
-    """Those of the forward."""
+    """Group the forward into graphs, and runs of ops between them."""
     forward = (run for run in team.runs if isinstance(run, GraphRun) or not run.backward)
     segments: list[GraphRun | Stretch] = []
     for kind, group in itertools.groupby(forward, type):
@@ -108,7 +108,7 @@ def _of_op(plan: Plan, run: OpRun, prefix: str) -> Plan:
 
 
 def _footprint(segment: GraphRun | Stretch, on_one_device: bool) -> Footprint:
-    """An op's backward is taken to need what its forward needs."""
+    """Estimate a segment's memory. An op's backward is taken to need what its forward needs."""
     if isinstance(segment, GraphRun):
         return footprint(segment.program, on_one_device)
     size = memory.whole_bytes if on_one_device else memory.stored_bytes

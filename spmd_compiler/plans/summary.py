@@ -61,7 +61,7 @@ def summarize(program: ir.Program) -> Plan:
 
 
 def with_optimizer(plan: Plan, states: int) -> Plan:
-    """With so many more tensors in memory for each weight that is trained."""
+    """Add an optimizer's state to the plan's memory: `states` tensors for each weight that is trained."""
     own = states * plan.trained_bytes_per_rank
     return replace(
         plan,
@@ -77,13 +77,13 @@ def _phase(node: fx.Node) -> str:
     return "backward" if ir.is_backward(node) else "forward"
 
 
-def _collective(message: timing.Message) -> Collective:
+def _collective(message: timing.PlannedMessage) -> Collective:
     leader = message.leader.name if message.leader else None
     return Collective(message.node.name, message.kind, message.axes, message.bytes, _phase(message.node), leader)
 
 
 def describe_nodes(graph: fx.Graph, input_names: dict[str, str], settled: bool = False) -> tuple[Node, ...]:
-    """Of a graph after any pass. `input_names` has what the user calls each placeholder.
+    """Describe the tensors of a graph after any pass. `input_names` has what the user calls each placeholder.
 
     Until `insert_collectives` has run, the `settled` layouts are those that a node's users find.
     """
@@ -91,7 +91,7 @@ def describe_nodes(graph: fx.Graph, input_names: dict[str, str], settled: bool =
 
 
 def _describe(node: fx.Node, input_names: dict[str, str], settled: bool) -> Node:
-    """One result of an op with several is shown as that op, with the result's number."""
+    """Describe a node. One result of an op with several is shown as that op, with the result's number."""
     maker, op, inputs = node, ir.op_name(node), ir.operands_of(node)
     if node.target is operator.getitem:
         maker, number = node.all_input_nodes[0], node.args[1]

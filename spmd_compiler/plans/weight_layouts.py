@@ -38,7 +38,7 @@ class _ProbingTeam(RecordingTeam):
         return self.parameters.get(tracing.storage_id(x)) if is_plain else None
 
     def note(self, x: torch.Tensor, dims: list[int]) -> None:
-        """A split that is wanted of a parameter's view, as after a graph break, is one of the parameter."""
+        """Record the dimensions wanted of a weight. Those of a view, as after a graph break, count for its base."""
         if (base := self.parameter_behind(x)) is not None and base is not x:
             by_stride = {stride: dim for dim, stride in enumerate(base.stride()) if base.shape[dim] > 1}
             x, dims = base, [NO_DIM if dim == NO_DIM else by_stride.get(x.stride(dim), NO_DIM) for dim in dims]
@@ -71,7 +71,7 @@ class _ProbingRanks(RecordingRanks):
 
 
 def place_dtensors(team: RecordingTeam, stand_in_for: Mapping[int, torch.Tensor], tensors: Sequence[Any]) -> None:
-    """Have the stand-ins of DTensors lie as those do."""
+    """Give the stand-ins of DTensors the layouts of those."""
     for x in tensors:
         if isinstance(x, DTensor) and any(isinstance(each, Shard) for each in x.placements):
             if len(x.placements) != len(team.mesh):
@@ -83,7 +83,7 @@ def place_dtensors(team: RecordingTeam, stand_in_for: Mapping[int, torch.Tensor]
 
 
 def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> tuple[tuple[int, ...], Choice]:
-    """The mesh, and how each tensor of the model lies that is no DTensor yet."""
+    """Choose the mesh, and the sharded dimensions of each of the model's tensors that is no DTensor yet."""
     team = _ProbingTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False, memory_budget=None))
     holdings = stand_ins.Holdings(model, inputs)
     with (

@@ -54,7 +54,7 @@ def test_the_host_pays_for_each_launch_and_round():
 
 
 def test_a_rank_that_waits_for_its_host_gets_fewer_rounds():
-    """Tiles send fewer bytes than strips, in twice the rounds."""
+    """A 2-D mesh sends fewer bytes than a 1-D one, in twice the rounds."""
     slow_links = {"preset": "h100", "link_bandwidth": 10e9, "latency": 0}
     assert len(plan_of_convolutions(512, slow_links | {"message_overhead": 0, "launch_overhead": 0}, mesh=64).mesh) == 2
     assert len(plan_of_convolutions(512, slow_links, mesh=64).mesh) == 1

@@ -42,7 +42,7 @@ def test_inference_keeps_nothing():
 
 def test_dtensors_save_the_whole_input():
     whole, sharded = (plan_of(stack(2), dtensors=flag).peak_bytes_per_rank for flag in (False, True))
-    assert whole - sharded == pytest.approx(3 * ACTIVATION / 4, abs=ACTIVATION / 64)  # give or take the strips
+    assert whole - sharded == pytest.approx(3 * ACTIVATION / 4, abs=ACTIVATION / 64)  # give or take the halo slices
 
 
 def test_a_budget_repeats_as_little_as_it_can_and_no_collective():

@@ -201,7 +201,7 @@ def test_gelu_of_an_input_that_is_overwritten_may_be_absorbed():
     simulate(overwriting, x, weight, shard=2)
 
 
-def test_halos_of_a_convolutional_model_travel_channels_last():
+def test_halos_of_a_convolutional_model_are_sent_channels_last():
     def twice(x, weight):
         return F.conv2d(F.conv2d(x, weight, padding=1), weight, padding=1)
 
@@ -209,12 +209,12 @@ def test_halos_of_a_convolutional_model_travel_channels_last():
     simulate(twice, x, weight)
     graph = localize(Planner(*traced(twice, x, weight), Options(shard=(3,))).partition((2,)), (0,), WIRING).graph
     messages = graph.find_nodes(op="call_function", target=collectives.all_to_all)
-    strips = [user for message in messages for user in message.users if user.target is aten.view.default]
+    slices = [user for message in messages for user in message.users if user.target is aten.view.default]
     gathered_output = (1, 8, 50, 23)
-    assert {ir.type_of(strip).shape for strip in strips} == {(1, 50, 1, 8), gathered_output}
+    assert {ir.type_of(each).shape for each in slices} == {(1, 50, 1, 8), gathered_output}
     joined = [ir.type_of(node).shape for node in graph.find_nodes(op="call_function", target=aten.cat.default)]
     assert (1, 1, 1, 50, 26, 8) in joined  # Inductor stores a concatenation contiguously
-    assert not [shape for shape in joined if 24 in shape]  # the strips that come back are added in place
+    assert not [shape for shape in joined if 24 in shape]  # the slices that come back are added in place
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

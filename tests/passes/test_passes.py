@@ -57,10 +57,10 @@ def listing(program, which="produced"):
 
 
 def test_canonicalize():
-    def draws(x):
+    def random_ops(x):
         return x * torch.rand(40, 30) * torch.rand(40, 1) * torch.rand(30), x[1:]
 
-    assert_golden("canonicalize", listing(prepared(draws, torch.ones(40, 30))))
+    assert_golden("canonicalize", listing(prepared(random_ops, torch.ones(40, 30))))
 
 
 def test_propagate():
@@ -138,7 +138,7 @@ def misplace(program, layout):
 
 CORRUPTIONS = {
     "is needed": lambda program: skip(first(program, "halo_exchange")),
-    r"lies as \(Partial": lambda program: skip(next(n for n in program.graph.nodes if n.name == "all_reduce")),
+    r"has the layout \(Partial": lambda program: skip(next(n for n in program.graph.nodes if n.name == "all_reduce")),
     "do not tile": lambda program: misplace(program, (Shard(2, (0, 3, 6, 8)),)),
     "not cut for 3 ranks": lambda program: misplace(program, (Shard(2, (0, 4, 7)),)),
     "2 placements for 1 mesh": lambda program: misplace(program, (SUM, REPLICATE)),

@@ -41,12 +41,12 @@ def test_a_plan_shows_graphs_eager_stretches_and_breaks():
 
 
 def test_a_break_in_a_sequential_leaves_the_rest_compiled():
-    model, stock = nn.Sequential(*convolutions(2, 4, 4, 4, 2)), nn.Sequential.forward
+    model, original = nn.Sequential(*convolutions(2, 4, 4, 4, 2)), nn.Sequential.forward
     model[3].register_forward_hook(lambda *_: print(end=""))
     plan = explain(model, image(), shard=-1)
     numbers = {int(node.name.split(":")[0]) for node in plan.nodes if node.op == "aten.convolution"}
     assert [plan.segments[number - 1].kind for number in numbers] == ["graph", "graph"]
-    assert __file__ in plan.breaks[0].source and nn.Sequential.forward is stock
+    assert __file__ in plan.breaks[0].source and nn.Sequential.forward is original
 
 
 def test_a_break_changes_little_of_the_prediction():

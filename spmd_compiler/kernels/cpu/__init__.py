@@ -18,25 +18,25 @@ aten = torch.ops.aten
 
 
 def activatable_operands(op: object, arguments: Sequence[Any]) -> tuple[int, ...]:
-    """The arguments whose GELU the op's float32 kernel can take on the way, given their positions as `activated`."""
+    """Return the positions of the arguments to which the op's float32 kernel can apply a GELU as it reads them."""
     if op is aten.convolution.default or op is aten.convolution_backward.default:
         position = int(op is aten.convolution_backward.default)
-        x, weight, _, *geometry = arguments[position : position + 9]
-        is_product = x.ndim > 3 and convolution.Geometry.of(geometry, x).cuts_patches(x, weight)
+        x, weight, _, *params = arguments[position : position + 9]
+        is_product = x.ndim > 3 and convolution.ConvParams.of(params, x).cuts_patches(x, weight)
         return (position,) if is_product and set(weight.shape[2:]) == {1} else ()
     return (0, 1) if op is aten.mm.default else (1, 2) if op is aten.addmm.default else ()
 
 
 def workspace(op: object, arguments: Sequence[Any], result: torch.Tensor | None) -> int:
-    """For an op that has a kernel. The tensors are on the meta device, with a rank's shapes."""
+    """Return the temporary bytes that an op's kernel needs, given meta tensors of a rank's shapes."""
     if op is aten.convolution.default and result is not None:
-        x, weight, y, geometry = arguments[0], arguments[1], result, arguments[3:]
+        x, weight, y, params = arguments[0], arguments[1], result, arguments[3:]
     elif op is aten.convolution_backward.default:
-        y, x, weight, geometry = arguments[0], arguments[1], arguments[2], arguments[4:-1]
+        y, x, weight, params = arguments[0], arguments[1], arguments[2], arguments[4:-1]
     else:
         return 0
     backward = op is aten.convolution_backward.default
-    return convolution.workspace(x, weight, y, convolution.Geometry.of(geometry, x), backward)
+    return convolution.workspace(x, weight, y, convolution.ConvParams.of(params, x), backward)
 
 
 KERNELS = KernelSet(

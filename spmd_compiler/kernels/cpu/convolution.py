@@ -22,7 +22,7 @@ Ints = Sequence[int]
 MAX_DILATION = 3  # beyond it, a tile of the depthwise kernel is mostly margin
 
 
-class Geometry(NamedTuple):
+class ConvParams(NamedTuple):
     """The arguments that a convolution and its backward share."""
 
     stride: Ints
@@ -33,7 +33,7 @@ class Geometry(NamedTuple):
     groups: int
 
     @classmethod
-    def of(cls, arguments: Sequence[Any], x: Tensor) -> Geometry:
+    def of(cls, arguments: Sequence[Any], x: Tensor) -> ConvParams:
         stride, padding, dilation, transposed, extra, groups = arguments
         stride, padding, dilation, extra = (per_dim(each, x.ndim - 2) for each in (stride, padding, dilation, extra))
         return cls(stride, padding, dilation, transposed, extra, groups)
@@ -42,22 +42,22 @@ class Geometry(NamedTuple):
         return 1 < self.groups == x.shape[1] == weight.shape[0] and not self.transposed and set(self.stride) == {1}
 
     def adjoint_padding(self, kernel: Ints) -> list[int]:
-        """With stride 1, the input's gradient is a convolution with the mirrored weights and this padding."""
+        """Return the padding with which, at stride 1, the mirrored weights give the input's gradient."""
         return [step * (size - 1) - pad for size, pad, step in zip(kernel, self.padding, self.dilation)]
 
     def skips_pixels(self, weight: Tensor) -> bool:
-        """Whether it is a 1x1 convolution with a stride."""
+        """Tell whether it is a 1x1 convolution with a stride."""
         is_plain = self.groups == 1 and not self.transposed and not any(self.padding)
         return is_plain and set(weight.shape[2:]) == {1} != set(self.stride)
 
     def cuts_patches(self, x: Tensor, weight: Tensor) -> bool:
-        """Whether the windows tile the input, as those of a 1x1 convolution do."""
+        """Tell whether the windows tile the input, as those of a 1x1 convolution do."""
         is_plain = self.groups == 1 and not self.transposed and not any(self.padding) and set(self.dilation) == {1}
         fits = not any(size % step for size, step in zip(x.shape[2:], self.stride))
         return is_plain and fits and list(weight.shape[2:]) == list(self.stride)
 
     def writes_patches(self, weight: Tensor) -> bool:
-        """Whether it is transposed, with windows that tile the output."""
+        """Tell whether it is transposed, with windows that tile the output."""
         is_plain = self.groups == 1 and not any((*self.padding, *self.output_padding)) and set(self.dilation) == {1}
         return self.transposed and is_plain and list(weight.shape[2:]) == list(self.stride)
 
@@ -67,7 +67,7 @@ def _space(x: Tensor) -> list[int]:
 
 
 def _plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    """Inductor folds this into the next loop."""
+    """Add the bias as an op of its own, which Inductor fuses into the next loop."""
     return y if bias is None else y + bias.view([-1] + [1] * (y.ndim - 2))
 
 
@@ -75,7 +75,7 @@ def _plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _patches(x: Tensor, kernel: Ints) -> Tensor:
-    """A row for each window, which holds its taps and, within each, the channels."""
+    """Make a matrix with a row for each window, which holds its taps and, within each, the channels."""
     cut = [size for extent, step in zip(x.shape[2:], kernel) for size in (extent // step, step)]
     x = x.movedim(1, -1).reshape(len(x), *cut, x.shape[1])
     x = x.permute(0, *range(1, len(cut), 2), *range(2, len(cut) + 1, 2), -1)
@@ -83,7 +83,7 @@ def _patches(x: Tensor, kernel: Ints) -> Tensor:
 
 
 def _unpatched(rows: Tensor, shape: Ints, kernel: Ints) -> Tensor:
-    """The inverse of `_patches`."""
+    """Invert `_patches`."""
     x = rows.view(shape[0], *(extent // step for extent, step in zip(shape[2:], kernel)), *kernel, shape[1])
     x = x.permute(0, *(dim + offset for dim in range(1, len(kernel) + 1) for offset in (0, len(kernel))), -1)
     return x.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
@@ -117,7 +117,7 @@ def _every(stride: Ints) -> tuple[Any, ...]:
 
 
 def _spread(x: Tensor, shape: Ints, stride: Ints) -> Tensor:
-    """The adjoint of taking `_every(stride)` of a tensor of `shape`: each pixel is the first of an empty patch."""
+    """Apply the adjoint of `_every(stride)` on a tensor of `shape`: each pixel is the first of an empty patch."""
     pixels = x.movedim(1, -1).reshape(len(x), *(size for extent in x.shape[2:] for size in (extent, 1)), x.shape[1])
     patches = F.pad(pixels, [0, 0, *(side for step in reversed(stride) for side in (0, step - 1, 0, 0))]).contiguous()
     # Left to its readers, the interleaving would make Inductor store their results channels-first.
@@ -134,12 +134,12 @@ def _padded(x: Tensor, padding: Ints) -> Tensor:
 
 
 def _padded_to(x: Tensor, shape: Ints) -> Tensor:
-    """With zeros added, or rows dropped, at the end of each spatial dimension."""
+    """Add zeros, or drop rows, at the end of each spatial dimension."""
     return F.pad(x, [side for dim in reversed(_space(x)) for side in (0, shape[dim] - x.shape[dim])])
 
 
 def _windows(x: Tensor, kernel: Ints, dilation: Ints) -> Tensor:
-    """A view [batch, channel, *position, *tap] of what each position reads, in the leading spatial dimensions."""
+    """View what each position reads as [batch, channel, *position, *tap], in the leading spatial dimensions."""
     for dim, (size, step) in enumerate(zip(kernel, dilation), 2):
         x = x.unfold(dim, step * (size - 1) + 1, 1)[..., ::step]
     return x
@@ -168,130 +168,130 @@ def _(x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation
     return x.new_empty(len(x), *space, len(weight)).movedim(-1, 1)
 
 
-def _is_plain_volume(x: Tensor, geometry: Geometry) -> bool:
-    return x.ndim == 5 and geometry.groups == 1 and not geometry.transposed and torch.backends.mkldnn.is_available()
+def _is_plain_volume(x: Tensor, params: ConvParams) -> bool:
+    return x.ndim == 5 and params.groups == 1 and not params.transposed and torch.backends.mkldnn.is_available()
 
 
-def _takes_slow_path(x: Tensor, geometry: Geometry) -> bool:
-    """ATen judges a volume's size without its width, and unfolds those that it takes for small."""
-    return _is_plain_volume(x, geometry) and len(x) == 1 and math.prod(x.shape[:4]) <= 20480
+def _takes_slow_path(x: Tensor, params: ConvParams) -> bool:
+    """Tell whether ATen would unfold a volume. It judges the size without the width, and unfolds small ones."""
+    return _is_plain_volume(x, params) and len(x) == 1 and math.prod(x.shape[:4]) <= 20480
 
 
-def _is_miscomputed(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """oneDNN 3.12 reads past a channels-last image of one channel, if a strided window fits its width only once."""
-    if geometry.transposed or weight.shape[1] > 1 or geometry.stride[-1] == 1:
+def _is_miscomputed(x: Tensor, weight: Tensor, params: ConvParams) -> bool:
+    """Detect where oneDNN 3.12 reads past a channels-last image: one channel, and one strided window in its width."""
+    if params.transposed or weight.shape[1] > 1 or params.stride[-1] == 1:
         return False
-    return cpp_ops.positions(x, weight.shape[2:], *geometry[:3])[-1] == 1
+    return cpp_ops.positions(x, weight.shape[2:], *params[:3])[-1] == 1
 
 
-def _convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    if _is_miscomputed(x, weight, geometry):
-        return _convolve(x, weight, geometry._replace(stride=[*geometry.stride[:-1], 1]))[..., :1]
-    if _is_plain_volume(x, geometry):  # Inductor's own call would have the loops before it store channels-first
-        return _onednn_convolution(as_channels_last(x), as_channels_last(weight), *geometry[:3])
-    return aten.convolution(as_channels_last(x), as_channels_last(weight), None, *geometry)
+def _convolve(x: Tensor, weight: Tensor, params: ConvParams) -> Tensor:
+    if _is_miscomputed(x, weight, params):
+        return _convolve(x, weight, params._replace(stride=[*params.stride[:-1], 1]))[..., :1]
+    if _is_plain_volume(x, params):  # Inductor's own call would have the loops before it store channels-first
+        return _onednn_convolution(as_channels_last(x), as_channels_last(weight), *params[:3])
+    return aten.convolution(as_channels_last(x), as_channels_last(weight), None, *params)
 
 
-def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    plain = geometry._replace(transposed=False, output_padding=[0] * (x.ndim - 2))
-    if geometry.transposed and _is_miscomputed(grad, weight, plain):
+def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, params: ConvParams) -> Tensor:
+    plain = params._replace(transposed=False, output_padding=[0] * (x.ndim - 2))
+    if params.transposed and _is_miscomputed(grad, weight, plain):
         return _padded_to(_convolve(grad, weight, plain), x.shape)
-    adjoint = geometry._replace(padding=geometry.adjoint_padding(weight.shape[2:]))
-    if _takes_slow_path(x, geometry) and set(geometry.stride) == {1} and min(adjoint.padding) >= 0:
+    adjoint = params._replace(padding=params.adjoint_padding(weight.shape[2:]))
+    if _takes_slow_path(x, params) and set(params.stride) == {1} and min(adjoint.padding) >= 0:
         return _convolve(grad, weight.transpose(0, 1).flip(_space(x)), adjoint)
     operands = grad, as_channels_last(x), as_channels_last(weight)
-    return aten.convolution_backward(*operands, None, *geometry, [True, False, False])[0]
+    return aten.convolution_backward(*operands, None, *params, [True, False, False])[0]
 
 
-def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Any:
+def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, params: ConvParams, wanted: Sequence[bool]) -> Any:
     x = as_channels_last(x)
-    if geometry.groups > 1:
-        return aten.convolution_backward(grad, x, as_channels_last(weight), None, *geometry, [*wanted[:2], False])[:2]
-    at_positions, windowed = (x, grad) if geometry.transposed else (grad, x)
+    if params.groups > 1:
+        return aten.convolution_backward(grad, x, as_channels_last(weight), None, *params, [*wanted[:2], False])[:2]
+    at_positions, windowed = (x, grad) if params.transposed else (grad, x)
     return (
-        _input_gradient(grad, x, weight, geometry) if wanted[0] else None,
-        cpp_ops.weight_gradient(at_positions, windowed, weight.shape[2:], *geometry[:3]) if wanted[1] else None,
+        _input_gradient(grad, x, weight, params) if wanted[0] else None,
+        cpp_ops.weight_gradient(at_positions, windowed, weight.shape[2:], *params[:3]) if wanted[1] else None,
     )
 
 
-def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Sequence[bool]) -> Any:
-    kernel, dilation = weight.shape[2:], geometry.dilation
+def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, params: ConvParams, wanted: Sequence[bool]) -> Any:
+    kernel, dilation = weight.shape[2:], params.dilation
     gradients = (
-        cpp_ops.depthwise(grad, weight, None, geometry.adjoint_padding(kernel), dilation, True)
+        cpp_ops.depthwise(grad, weight, None, params.adjoint_padding(kernel), dilation, True)
         if max(dilation) <= MAX_DILATION
-        else _input_gradient(grad, x, weight, geometry),
-        *cpp_ops.depthwise_gradients(grad, as_channels_last(x), kernel, geometry.padding, dilation),
+        else _input_gradient(grad, x, weight, params),
+        *cpp_ops.depthwise_gradients(grad, as_channels_last(x), kernel, params.padding, dilation),
     )
     return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted))
 
 
 def forward_float32(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any, activated: Ints = ()) -> Tensor:
-    geometry = Geometry.of(arguments, x)
+    params = ConvParams.of(arguments, x)
     if x.ndim == 3:
-        return aten.convolution(x, weight, bias, *geometry)
-    if geometry.skips_pixels(weight):
-        return _as_product(x[_every(geometry.stride)], weight, bias)
-    if geometry.cuts_patches(x, weight):
+        return aten.convolution(x, weight, bias, *params)
+    if params.skips_pixels(weight):
+        return _as_product(x[_every(params.stride)], weight, bias)
+    if params.cuts_patches(x, weight):
         return _as_product(x, weight, bias, 0 in activated)
-    if geometry.is_depthwise(x, weight) and x.ndim == 4 and max(geometry.dilation) <= MAX_DILATION:
-        return cpp_ops.depthwise(as_channels_last(x), weight, bias, geometry.padding, geometry.dilation, False)
-    if geometry.writes_patches(weight):
+    if params.is_depthwise(x, weight) and x.ndim == 4 and max(params.dilation) <= MAX_DILATION:
+        return cpp_ops.depthwise(as_channels_last(x), weight, bias, params.padding, params.dilation, False)
+    if params.writes_patches(weight):
         return _plus_bias(_as_transposed_product(x, weight), bias)
-    return _plus_bias(_convolve(x, weight, geometry), bias)
+    return _plus_bias(_convolve(x, weight, params), bias)
 
 
 def backward_float32(
     grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *arguments: Any, activated: Ints = ()
 ) -> Any:
-    geometry, wanted = Geometry.of(arguments[:-1], x), arguments[-1]
+    params, wanted = ConvParams.of(arguments[:-1], x), arguments[-1]
     if x.ndim == 3:
-        return aten.convolution_backward(grad, x, weight, bias_sizes, *geometry, wanted)
+        return aten.convolution_backward(grad, x, weight, bias_sizes, *params, wanted)
     grad = as_channels_last(grad)
-    if geometry.skips_pixels(weight):
-        sparse, for_weight = _product_backward(grad, x[_every(geometry.stride)], weight, wanted)
-        gradients = _spread(sparse, x.shape, geometry.stride) if wanted[0] else None, for_weight
-    elif geometry.cuts_patches(x, weight):
+    if params.skips_pixels(weight):
+        sparse, for_weight = _product_backward(grad, x[_every(params.stride)], weight, wanted)
+        gradients = _spread(sparse, x.shape, params.stride) if wanted[0] else None, for_weight
+    elif params.cuts_patches(x, weight):
         gradients = _product_backward(grad, x, weight, wanted, 1 in activated)
-    elif geometry.is_depthwise(x, weight) and x.ndim == 4:
-        return _depthwise_backward(grad, x, weight, geometry, wanted)
-    elif geometry.writes_patches(weight):
+    elif params.is_depthwise(x, weight) and x.ndim == 4:
+        return _depthwise_backward(grad, x, weight, params, wanted)
+    elif params.writes_patches(weight):
         for_weight = _product_backward(x, grad, weight, (False, wanted[1]))[1]
         gradients = _as_product(grad, weight, None) if wanted[0] else None, for_weight
     else:
-        gradients = _dense_backward(grad, x, weight, geometry, wanted)
+        gradients = _dense_backward(grad, x, weight, params, wanted)
     return *gradients, total(grad, [0, *_space(grad)]) if wanted[2] else None
 
 
-def workspace(x: Tensor, weight: Tensor, y: Tensor, geometry: Geometry, backward: bool) -> int:
-    """The bytes that a convolution from `x` to `y` needs for a moment beside them, as measured on torch 2.14."""
-    unfolded = math.prod((len(x), *(x if geometry.transposed else y).shape[2:], *weight.shape[1:])) * x.itemsize
+def workspace(x: Tensor, weight: Tensor, y: Tensor, params: ConvParams, backward: bool) -> int:
+    """Return the temporary bytes of a convolution from `x` to `y`, as measured on torch 2.14."""
+    unfolded = math.prod((len(x), *(x if params.transposed else y).shape[2:], *weight.shape[1:])) * x.itemsize
     if x.dtype == torch.float64:
-        return 0 if geometry.is_depthwise(x, weight) else unfolded
-    if x.ndim == 3 or geometry.cuts_patches(x, weight) or geometry.writes_patches(weight):
-        return (y if geometry.transposed else x).nbytes * (math.prod(weight.shape[2:]) > 1)
-    is_plain = geometry.groups == 1 and set(geometry.stride) == {1}
-    if x.ndim == 5 and (geometry.transposed or (backward and not is_plain)):  # a transposed sample, an unfolded plane
-        larger, smaller = (y, x) if geometry.transposed else (x, y)
+        return 0 if params.is_depthwise(x, weight) else unfolded
+    if x.ndim == 3 or params.cuts_patches(x, weight) or params.writes_patches(weight):
+        return (y if params.transposed else x).nbytes * (math.prod(weight.shape[2:]) > 1)
+    is_plain = params.groups == 1 and set(params.stride) == {1}
+    if x.ndim == 5 and (params.transposed or (backward and not is_plain)):  # a transposed sample, an unfolded plane
+        larger, smaller = (y, x) if params.transposed else (x, y)
         return (larger.nbytes + unfolded // smaller.shape[2]) // len(x)
     return 0
 
 
 def forward_float64(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    """ATen runs a float64 depthwise convolution as one small convolution for each channel."""
-    geometry = Geometry.of(arguments, x)
-    if not geometry.is_depthwise(x, weight):
-        return aten.convolution(x, weight, bias, *geometry)
-    return _plus_bias(_depthwise(x, weight, geometry.padding, geometry.dilation), bias)
+    """Convolve in float64. ATen would run a depthwise convolution as one small convolution for each channel."""
+    params = ConvParams.of(arguments, x)
+    if not params.is_depthwise(x, weight):
+        return aten.convolution(x, weight, bias, *params)
+    return _plus_bias(_depthwise(x, weight, params.padding, params.dilation), bias)
 
 
 def backward_float64(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *arguments: Any) -> Any:
-    geometry, wanted, kernel = Geometry.of(arguments[:-1], x), arguments[-1], weight.shape[2:]
-    if not geometry.is_depthwise(x, weight):
-        return aten.convolution_backward(grad, x, weight, bias_sizes, *geometry, wanted)
-    remaining = geometry.adjoint_padding(kernel)
-    windows = _windows(_padded(x, geometry.padding), kernel, geometry.dilation)
+    params, wanted, kernel = ConvParams.of(arguments[:-1], x), arguments[-1], weight.shape[2:]
+    if not params.is_depthwise(x, weight):
+        return aten.convolution_backward(grad, x, weight, bias_sizes, *params, wanted)
+    remaining = params.adjoint_padding(kernel)
+    windows = _windows(_padded(x, params.padding), kernel, params.dilation)
     return (
-        _depthwise(grad, weight.flip(_space(x)), remaining, geometry.dilation) if wanted[0] else None,
+        _depthwise(grad, weight.flip(_space(x)), remaining, params.dilation) if wanted[0] else None,
         (windows * grad[(..., *[None] * len(kernel))]).sum([0, *_space(x)]).unsqueeze(1) if wanted[1] else None,
         grad.sum([0, *_space(x)]) if wanted[2] else None,
     )

@@ -62,7 +62,7 @@ def _(
 
 
 def _product_by_blas(left: Tensor, right: Tensor, bias: Tensor | None, activated: Sequence[bool]) -> Tensor:
-    """A GELU is taken a part at a time, since the memory plan has no room for all of it."""
+    """Multiply with BLAS. A GELU is applied a part at a time, since the memory plan has no room for all of it."""
     if not any(activated):
         return left @ right if bias is None else torch.addmm(bias, left, right)
     out = left.new_zeros(len(left), right.shape[1]) if bias is None else bias.repeat(len(left), 1)
@@ -78,7 +78,7 @@ def _product_by_blas(left: Tensor, right: Tensor, bias: Tensor | None, activated
 def product(
     left: Tensor, right: Tensor, bias: Tensor | None = None, activated: Sequence[bool] = (False, False)
 ) -> Tensor:
-    """`left @ right + bias`, of the GELU of each operand that is `activated`."""
+    """Compute `left @ right + bias`, with a GELU on each operand that is `activated`."""
     # Inductor would store a transposed operand a second time, beside the one that other products read.
     transposed = [x.stride(0) == 1 != x.stride(1) for x in (left, right)]
     left, right = (x.t() if flag else x for x, flag in zip((left, right), transposed))
@@ -131,7 +131,7 @@ depthwise = own_ops.define(
 
 @_runs(depthwise)
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Ints, dilation: Ints, mirrored: bool) -> Tensor:
-    """Negative padding crops."""
+    """Run the depthwise convolution. Negative padding crops."""
     out = _depthwise_shape(x, weight, bias, padding, dilation)
     if not library.load():
         x = F.pad(x, [padding[1], padding[1], padding[0], padding[0]])
@@ -160,6 +160,6 @@ def _(grad: Tensor, x: Tensor, kernel: Ints, padding: Ints, dilation: Ints) -> T
 
 
 def depthwise_gradients(grad: Tensor, x: Tensor, kernel: Ints, padding: Ints, dilation: Ints) -> tuple[Tensor, Tensor]:
-    """Of the weight and of the bias."""
+    """Return the gradients of the weight and of the bias."""
     sums = _depthwise_sums(grad, x, kernel, padding, dilation)
     return sums[:-1].t().unflatten(1, (1, *kernel)), sums[-1]

@@ -29,7 +29,7 @@ def _polynomial(x: torch.Tensor, coefficients: Sequence[float]) -> torch.Tensor:
 
 
 def _step(x: torch.Tensor, numerator: Sequence[float]) -> torch.Tensor:
-    """Beyond the limit it is exactly 0 or 1. NaN passes through."""
+    """Evaluate a rational step function. Beyond the limit it is exactly 0 or 1. NaN passes through."""
     square = x * x
     inside = x / _polynomial(square, DENOMINATOR) * _polynomial(square, numerator) + 0.5
     return torch.where(square > LIMIT**2, (x > 0).to(x.dtype), inside)

@@ -1,4 +1,4 @@
-"""Has glibc keep a step's memory for the next one. By default it returns it, and every page faults in again."""
+"""Have glibc keep a step's memory for the next one. By default it returns it, and every page faults in again."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ LARGEST_BLOCK = 32 << 20  # glibc's own limit; larger blocks are still mapped an
 
 @functools.cache
 def keep_between_steps() -> None:
-    """It leaves alone a process whose user has tuned malloc."""
+    """Raise glibc's thresholds, unless the user has tuned malloc."""
     settings = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_", "GLIBC_TUNABLES")
     if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in settings):
         mallopt = ctypes.CDLL(None).mallopt

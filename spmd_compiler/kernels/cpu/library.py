@@ -1,4 +1,4 @@
-"""Builds the C++ kernels in `cpp/` on first use, with Inductor's compiler and into its cache."""
+"""Build the C++ kernels in `cpp/` on first use, with Inductor's compiler and into its cache."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def is_supported() -> bool:
 
 @functools.cache
 def load() -> ctypes.CDLL | None:
-    """None where the kernels cannot run. Each op then calls ATen, so a rank's graph does not depend on its CPU."""
+    """Load the kernels, or return None. Each op then calls ATen, so a rank's graph does not depend on its CPU."""
     if not is_supported():
         return None
     try:
@@ -48,12 +48,12 @@ def load() -> ctypes.CDLL | None:
 
 
 def outruns_blas(with_gelu: bool) -> bool:
-    """Torch's BLAS is Intel's. On Intel's CPUs it is the faster one, unless it needs a pass for a GELU first."""
+    """Tell whether our product is faster. On Intel's CPUs torch's BLAS wins, unless it needs a pass for a GELU."""
     return bool((library := load()) and (with_gelu or library.is_amd()))
 
 
 def call(name: str, tensors: Sequence[torch.Tensor | None], numbers: Sequence[int]) -> None:
-    """Every kernel takes a pointer for each tensor, and then one to its integers."""
+    """Call a kernel. Each takes a pointer for each tensor, and then one to its integers."""
     if others := {tensor.dtype for tensor in tensors if tensor is not None} - {torch.float32}:
         raise TypeError(f"The kernel {name} takes float32 tensors, not {others.pop()}.")
     integers = array.array("q", numbers)

@@ -18,7 +18,7 @@ MIN_ROW, MAX_ROW = 16, 512
 
 
 def _in_rows(x: torch.Tensor, dims: Sequence[int] | None) -> tuple[torch.Tensor, int, list[int]] | None:
-    """`x` with its innermost reduced dimension cut into rows, the rows' dimension, and all reduced ones."""
+    """Cut the innermost reduced dimension into rows. Return that view, the rows' dimension, and all reduced ones."""
     reduced = sorted({dim % x.ndim for dim in dims or ()})
     order = [dim for dim in dim_order(x) if x.shape[dim] > 1]
     inner = next((dim for dim in reversed(order) if dim in reduced), None)
@@ -40,7 +40,7 @@ def total(x: torch.Tensor, dims: Sequence[int] | None, keepdim: bool = False, **
 def var_mean(
     x: torch.Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row is centred on its own mean. The variance is that within the rows plus that between them."""
+    """Compute the variance as that within the rows, each centred on its own mean, plus that between them."""
     if correction != 0 or not (cut := _in_rows(x, dim)):
         return aten.var_mean.correction(x, dim, correction=correction, keepdim=keepdim)
     rows, along, reduced = cut
