@@ -107,3 +107,12 @@ def test_whole_tensors_are_listed_with_line_and_reason():
     assert json.loads(render_json(plan))["whole"][0]["bytes"] == 300 * 400 * 4
     assert "plain weight" in str(plan) and "plain weight" in render_page(plan, (), "", {})
     assert not explain(nn.Tanh(), torch.ones(300, 400), dtensors=True).whole
+
+
+def test_a_coalesced_halo_is_not_sent_again_with_a_weight_that_is_gathered_again():
+    layers = nn.Sequential(nn.Conv1d(60, 60, 3, padding=1), nn.GroupNorm(2, 60), nn.Conv1d(60, 60, 3, padding=1))
+    model = Net(lambda self, x: checkpoint(self.layers, x, use_reentrant=False).sum(), layers=layers).double()
+    plan = check(model, torch.randn(1, 60, 9).double(), mesh=3, shard=-1, strict=True, weights="sharded").plan
+    forward, *backward = (each for each in plan.collectives if each.kind == "halo")
+    assert forward.carrier and kinds(plan, "backward").count("all_gather") >= 2
+    assert len(backward) == 1  # the adjoint
