@@ -8,7 +8,7 @@ import pytest
 import torch
 from generator import Case, real_ranks
 from generator.case import BREAK, NAMES, SHARING, run_step
-from generator.verdicts import simulate_case
+from generator.verification import simulate_case
 
 from spmd_compiler import SpmdError
 

@@ -3,7 +3,7 @@
 import pytest
 from generator import Case, verify
 from generator.case import RETURN
-from generator.verdicts import simulate_case
+from generator.verification import simulate_case
 
 from spmd_compiler import SpmdError
 

@@ -155,7 +155,7 @@ def test_complex_random_op_after_another():
             "v5 = x0 * torch.rand_like(x0)",
         ],
         outputs=["v3", "v5"],
-        own_draws=True,
+        own_random=True,
         order=0,
     )
     verify(case)

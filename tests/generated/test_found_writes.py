@@ -30,7 +30,7 @@ def test_input_that_requires_grad_is_written_after_a_cast():
         mesh=(4,),
         shard=(-2,),
         budget=1.2,
-        own_draws=True,
+        own_random=True,
         leaves=False,
     )
     verify(case)
@@ -62,7 +62,7 @@ def test_moved_split_beside_a_written_input():
         mesh=(2, 2, 2),
         shard=None,
         machine="nvlink",
-        own_draws=True,
+        own_random=True,
     )
     verify(case)
 

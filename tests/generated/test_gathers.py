@@ -3,7 +3,7 @@
 import pytest
 import torch
 from generator import Case, gathers, verify
-from generator.verdicts import simulate_case
+from generator.verification import simulate_case
 
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.rules import REGISTRY

@@ -54,7 +54,7 @@ def test_a_planted_error_is_noticed(tensor, expression, change):
 
 
 def test_other_random_numbers_in_eager_mode_excuse_no_error():
-    case = Case({"x0": "noise(4, 9)"}, ["v0 = x0 + torch.rand_like(x0)"], ["v0"], own_draws=True)
+    case = Case({"x0": "noise(4, 9)"}, ["v0 = x0 + torch.rand_like(x0)"], ["v0"], own_random=True)
     expected = run_step(case)
     expected["v0"] = expected["v0"].flip(0)  # as if on one rank, with our own random numbers
     with pytest.raises(AssertionError, match="v0 differs"):

@@ -35,7 +35,7 @@ def test_an_excused_case_raises_unless_excuses_are_allowed():
 
 @pytest.mark.parametrize(("compared", "excused", "passes"), [(93, 7, True), (92, 8, False), (0, 1, False)])
 def test_a_soak_fails_if_it_excuses_too_many_programs(compared, excused, passes):
-    outcomes = [soak.Outcome(0, verdict=object())] * compared + [soak.Outcome(0)] * excused
+    outcomes = [soak.Outcome(0, findings=object())] * compared + [soak.Outcome(0)] * excused
     assert soak.has_passed(outcomes) == passes
 
 

@@ -5,6 +5,6 @@
 
 from generator.case import Case
 from generator.drawing import draw
-from generator.verdicts import verify
+from generator.verification import verify
 
 __all__ = ["Case", "draw", "verify"]

@@ -78,7 +78,7 @@ class Case:
     machine: str = "cpu"
     budget: float | None = None  # the memory budget, as a multiple of the least that the program needs
     autocast: str | None = None
-    own_draws: bool = False  # random numbers are ours, so the oracle is our program on one rank
+    own_random: bool = False  # random numbers are ours, so the oracle is our program on one rank
     calls: int = 1  # each call sees the arguments and buffers as the one before has left them
     order: int = 1  # of the derivative; 0 runs under no_grad
     leaves: bool = True  # if not, arguments that require grad are computed, and may be written
@@ -163,10 +163,10 @@ def example_arguments(case, device="cpu", place=lambda x: x):
     return list(_prepare_arguments(case, tensors, place).values())
 
 
-def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, whole=lambda x: x, within=None):
+def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, full_tensor=lambda x: x, within=None):
     """Run a forward and a backward, and return the outputs, arguments, weights and gradients by name.
 
-    By default this is eager mode. `wrap` compiles the module, `place` shards an argument, and `whole` gathers a result.
+    By default this is eager mode. `wrap` compiles the module, `place` shards an argument, and `full_tensor` gathers a result.
     The step runs inside the context manager `within`.
     """
     module, tensors = case.build(device)
@@ -178,10 +178,10 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
         def script(*inputs):
             return module.go_on(*inputs, *model(*inputs)) if module.go_on else model(*inputs)
 
-        return _step(case, script, tensors, device, place, whole)
+        return _step(case, script, tensors, device, place, full_tensor)
 
 
-def _step(case, model, tensors, device, place, whole):
+def _step(case, model, tensors, device, place, full_tensor):
     leaves = {name: x for name, x in tensors.items() if x.requires_grad}
     arguments = _prepare_arguments(case, tensors, place)
     tensors |= arguments
@@ -191,14 +191,16 @@ def _step(case, model, tensors, device, place, whole):
             with torch.set_grad_enabled(case.order > 0):
                 outputs = model(*arguments.values())
     with torch.set_grad_enabled(case.order > 0):
-        results = {name: whole(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()}
+        results = {
+            name: full_tensor(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()
+        }
     storages = [x.untyped_storage() for x in results.values()]
     results[SHARING] = torch.tensor([[one is other and one.size() > 0 for one in storages] for other in storages])
     ends = [results[name] for name in case.outputs if results[name].requires_grad]
     if ends and case.order:
         gradients = _differentiate(ends, list(leaves.values()), case.order)
         for (name, leaf), gradient in zip(leaves.items(), gradients):
-            results[f"{name}.grad"] = whole(torch.zeros_like(leaf) if gradient is None else gradient)
+            results[f"{name}.grad"] = full_tensor(torch.zeros_like(leaf) if gradient is None else gradient)
     return {name: x.detach().resolve_conj().resolve_neg().cpu() for name, x in results.items()}
 
 

@@ -26,7 +26,7 @@ def draw(seed, max_ranks=8, device="cpu"):
     case = _empty_case(builder, max_ranks)
     # A program that draws from a few kinds of step meets their combinations more often.
     kinds = builder.sample(STEPS, builder.one(len(STEPS), len(STEPS), 12, 6))
-    if case.own_draws:
+    if case.own_random:
         kinds.append((pointwise.random, len(kinds) / 2))
     functions, weights = zip(*kinds)
     case = _tried(builder, case, device) or case
@@ -102,7 +102,7 @@ def _empty_case(builder, max_ranks):
         machine=builder.word("cpu nvlink distant throttled"),
         budget=builder.one(1.0, 1.2) if mode == "graph" and builder.chance(0.25) else None,
         autocast=builder.word("bfloat16 float16") if dtype == torch.float32 and builder.chance(0.1) else None,
-        own_draws=mode == "graph" and builder.chance(0.15),
+        own_random=mode == "graph" and builder.chance(0.15),
         calls=2 if builder.chance(0.1) else 1,
         order=min(order, 1) if mode == "graph" else order,  # one graph has no second derivative
         leaves=builder.chance(0.7),

@@ -68,7 +68,7 @@ class _Trials:
         for seed in range(TRIALS):
             if (results := self.run(seed)) is None:
                 continue
-            if self.case.own_draws:  # eager mode has other random numbers than `expected`, so only the change counts
+            if self.case.own_random:  # eager mode has other random numbers than `expected`, so only the change counts
                 yield widened(self.expected[name]) + distance(results[name], self.run(None)[name])
             else:
                 yield results[name]

@@ -6,7 +6,7 @@ from spmd_compiler.rules.factors import Tour
 from spmd_compiler.sharding.placements import Halo, Partial
 from spmd_compiler.torch_private import schemas
 
-FAR_REACHING = [
+HALO_OR_RING = [
     *(f"aten.{name}" for name in ("index", "index_put", "gather", "scatter_add")),
     *(name + end for name in ("aten.grid_sampler_2d", "spmd.attention") for end in ("", "_backward")),
 ]
@@ -36,7 +36,7 @@ EXCHANGES = {
     "a weight gathered",
     "a weight gathered again",
     "whole lines",
-    *(f"{op} {how}" for op in FAR_REACHING for how in ("by a halo", "round a ring")),
+    *(f"{op} {how}" for op in HALO_OR_RING for how in ("by a halo", "round a ring")),
 }
 
 
@@ -79,7 +79,7 @@ def coverage(programs):
             covered.update(
                 f"{name} round a ring" if isinstance(how, Tour) else "whole lines" for _, how in choice.sends
             )
-            if name in FAR_REACHING and any(isinstance(each, Halo) for layout in choice.layouts for each in layout):
+            if name in HALO_OR_RING and any(isinstance(each, Halo) for layout in choice.layouts for each in layout):
                 covered.add(f"{name} by a halo")
     return covered
 

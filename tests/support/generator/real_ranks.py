@@ -19,7 +19,7 @@ from generator import Case, draw
 from generator.case import example_arguments, run_step
 from generator.oracle import assert_equal
 from generator.shrinking import as_comment, kind_of, shrink
-from generator.verdicts import is_excused, keywords_of, stance_of
+from generator.verification import is_excused, keywords_of, stance_of
 from spmd_compiler.errors import OverBudget
 from spmd_compiler.local import storage_types
 
@@ -35,7 +35,7 @@ def compiled_case(seed, max_ranks=4):
     picks_among_nans = "holes=nan" in case.tensors["x0"] and "max_pool" in lines  # a known departure
     if math.prod(case.mesh) == 1 or UNTRACEABLE.search(lines) or picks_among_nans:
         return compiled_case(f"{seed}'", max_ranks)
-    return case.but(own_draws=False, mode="compile" if case.mode == "ops" else case.mode)
+    return case.but(own_random=False, mode="compile" if case.mode == "ops" else case.mode)
 
 
 def verify_here(case, device="cpu"):
@@ -112,12 +112,12 @@ def _run(case, device, budget):
 
     try:
         with stance_of(case):
-            return run_step(case, wrap, device, place, _whole)
+            return run_step(case, wrap, device, place, _full_tensor)
     except RuntimeError as error:
         raise getattr(error, "inner_exception", error) from error
 
 
-def _whole(x):
+def _full_tensor(x):
     if not isinstance(x, DTensor):
         return x
     wide = storage_types.WIDER.get(x.dtype, torch.int64 if x.dtype == torch.int16 else x.dtype)  # for the backends

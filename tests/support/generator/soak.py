@@ -37,13 +37,13 @@ class Outcome:
 
     seed: int
     lines: int = 0
-    verdict: object = None
+    findings: object = None
     failure: str | None = None  # as `kind_of` describes it
     report: str = ""
 
     @property
     def is_excused(self):
-        return self.verdict is None and self.failure is None
+        return self.findings is None and self.failure is None
 
 
 def _error_of(case):
@@ -60,9 +60,9 @@ def _error_of(case):
 def examine(seed, seconds):
     """Draw and verify one program. If it fails, shrink it for up to `seconds`."""
     case = draw(seed)
-    error, verdict = _error_of(case)
+    error, findings = _error_of(case)
     if error is None:
-        return Outcome(seed, sum(line not in (BREAK, RETURN) for line in case.lines), verdict)
+        return Outcome(seed, sum(line not in (BREAK, RETURN) for line in case.lines), findings)
     kind, deadline = kind_of(error), time.monotonic() + seconds
 
     def still_fails(smaller):
@@ -104,19 +104,19 @@ def _work(seeds, deadline, args, outcomes):
 
 
 def summary(outcomes, seconds):
-    passed = [each for each in outcomes if each.verdict]
+    passed = [each for each in outcomes if each.findings]
     failures = collections.Counter(each.failure for each in outcomes if each.failure)
     lines = [f"{len(outcomes)} programs in {seconds:.0f} s, of which {failures.total()} failed."]
     lines += [f"  {count} x {kind}" for kind, count in failures.most_common()]
     excused = sum(each.is_excused for each in outcomes)
     lines += [f"{excused} failed as plain torch.compile does, or raised for a write to an earlier graph's input."]
     if passed:
-        needed, weak = plans.required(), sum(each.verdict.is_weak for each in passed)
-        missed = needed.difference(*(each.verdict.covered for each in passed))
-        known_gathers = collections.Counter(name for each in passed for name in each.verdict.known_gathers)
+        needed, weak = plans.required(), sum(each.findings.is_weak for each in passed)
+        missed = needed.difference(*(each.findings.covered for each in passed))
+        known_gathers = collections.Counter(name for each in passed for name in each.findings.known_gathers)
         lines += [
             f"The median program has {statistics.median(each.lines for each in passed):g} lines, which become "
-            f"{statistics.median(each.verdict.ops for each in passed):g} ops with their backward.",
+            f"{statistics.median(each.findings.ops for each in passed):g} ops with their backward.",
             f"In {weak}, a result differed, but rounding could explain any value there.",
             *(f"{count} x a known gather: {name}" for name, count in known_gathers.most_common()),
             f"{len(needed) - len(missed)} of {len(needed)} rules and exchanges ran sharded.",
@@ -136,7 +136,7 @@ def _has_few_excuses(excused, total, share):
 
 def has_passed(outcomes):
     """Say whether a run on simulated ranks compared some program, had no failure, and excused only a few."""
-    if any(each.failure for each in outcomes) or not any(each.verdict for each in outcomes):
+    if any(each.failure for each in outcomes) or not any(each.findings for each in outcomes):
         return False
     return _has_few_excuses(sum(each.is_excused for each in outcomes), len(outcomes), MAX_EXCUSED)
 

@@ -14,7 +14,7 @@ from spmd_compiler.plans import weight_layouts
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 
 
-class HandingTeam(SimulatedTeam):
+class DTensorExecutor(SimulatedTeam):
     @property
     def device_mesh(self):
         return DeviceMesh("cpu", torch.arange(math.prod(self.mesh)).view(self.mesh), _init_backend=False, _rank=0)
@@ -52,5 +52,5 @@ class HandingTeam(SimulatedTeam):
                 setattr(module, names[0], new)
 
 
-def whole(x):
+def full_tensor(x):
     return x.full_tensor() if isinstance(x, ShardedDTensor) else tensor.whole(x) if isinstance(x, Sharded) else x

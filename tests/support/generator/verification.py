@@ -8,9 +8,9 @@ import torch
 
 from generator import gathers, plans
 from generator.case import MACHINES, RETURN, example_arguments, run_step
-from generator.handing_out import HandingTeam, whole
 from generator.oracle import assert_equal
 from generator.shrinking import kind_of
+from generator.simulated_dtensors import DTensorExecutor, full_tensor
 from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.executors.dry_run import GraphRun
 from spmd_compiler.executors.simulated import SimulatedTeam
@@ -20,7 +20,7 @@ from spmd_compiler.plans import weight_layouts
 
 
 @dataclasses.dataclass
-class Verdict:
+class Findings:
     """Of a case that did not fail."""
 
     covered: set  # the rules and exchanges that ran sharded
@@ -30,7 +30,7 @@ class Verdict:
 
 
 def keywords_of(case):
-    keywords = {"mesh": case.mesh, "shard": case.shard, "kernels": case.kernels, "fallback_random": not case.own_draws}
+    keywords = {"mesh": case.mesh, "shard": case.shard, "kernels": case.kernels, "fallback_random": not case.own_random}
     return keywords | {"machine": MACHINES.get(case.machine, case.machine)}
 
 
@@ -53,12 +53,12 @@ def verify(case, allow_excuses=False, allow_known_gathers=False):
             if allow_excuses and is_excused(case, error):
                 return None
             raise
-        expected = simulate_case(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_draws else run_step(case)
+        expected = simulate_case(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_random else run_step(case)
         is_weak = assert_equal(case, got, expected)
     known_gathers = gathers.find_known_faults(programs)
     if known_gathers and not allow_known_gathers:
         raise gathers.KnownGather("; ".join(sorted(known_gathers)))
-    return Verdict(plans.coverage(programs), plans.count_ops(programs), is_weak, known_gathers)
+    return Findings(plans.coverage(programs), plans.count_ops(programs), is_weak, known_gathers)
 
 
 def is_excused(case, error, backend="aot_eager", device="cpu"):
@@ -89,29 +89,31 @@ def simulate_case(case):
     if case.mode == "graph":
         with contextlib.suppress(GraphBreak):
             return _as_bare_backend(case, options)
-    team = (HandingTeam if RETURN in case.lines else SimulatedTeam)(dataclasses.replace(options, sharded_weights=False))
+    executor = (DTensorExecutor if RETURN in case.lines else SimulatedTeam)(
+        dataclasses.replace(options, sharded_weights=False)
+    )
     options = dataclasses.replace(options, sharded_edges=case.dtensors)
 
     def wrap(module):
-        if not isinstance(team, HandingTeam):
-            return weight_layouts.wrap(team, module, options)
+        if not isinstance(executor, DTensorExecutor):
+            return weight_layouts.wrap(executor, module, options)
         if case.sharded_weights:
-            team.shard_weights(module, example_arguments(case), options)
-        return recorded(team, module, case.dtensors)
+            executor.shard_weights(module, example_arguments(case), options)
+        return recorded(executor, module, case.dtensors)
 
     def place(x):
-        return team.place(x, case.shard) if isinstance(team, HandingTeam) and case.dtensors else x
+        return executor.place(x, case.shard) if isinstance(executor, DTensorExecutor) and case.dtensors else x
 
     with stance_of(case):
-        results = run_step(case, wrap, place=place, whole=whole)
-    return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
+        results = run_step(case, wrap, place=place, full_tensor=full_tensor)
+    return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in executor.runs]
 
 
 def _as_bare_backend(case, options):
     def run(budget):
-        team = SimulatedTeam(dataclasses.replace(options, memory_budget=budget))
-        results = run_step(case, lambda module: recorded_as_one_graph(team, module))
-        return results, [run.program for run in dict.fromkeys(team.runs)]
+        executor = SimulatedTeam(dataclasses.replace(options, memory_budget=budget))
+        results = run_step(case, lambda module: recorded_as_one_graph(executor, module))
+        return results, [run.program for run in dict.fromkeys(executor.runs)]
 
     try:
         return run(case.budget and 1)

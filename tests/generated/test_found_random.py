@@ -4,7 +4,7 @@ import pytest
 import torch
 from generator import Case
 from generator.case import run_step
-from generator.verdicts import simulate_case
+from generator.verification import simulate_case
 
 from spmd_compiler.ir.fallbacks import find_fallbacks
 
@@ -22,7 +22,7 @@ RANDOM_OPS = [
 def test_type_mean_and_spread_of_each_part(dtype):
     lines = [f"v{number} = {op}" for number, op in enumerate(RANDOM_OPS)]
     names = [line[:2] for line in lines]
-    case = Case({"x0": f"noise(200, 201, dtype=torch.{dtype})"}, lines, names, own_draws=True)
+    case = Case({"x0": f"noise(200, 201, dtype=torch.{dtype})"}, lines, names, own_random=True)
     (got, programs), expected = simulate_case(case), run_step(case)
     assert programs and not any(map(find_fallbacks, programs))
     for name, op in zip(names, RANDOM_OPS):
