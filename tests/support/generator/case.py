@@ -166,8 +166,8 @@ def example_arguments(case, device="cpu", place=lambda x: x):
 def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, full_tensor=lambda x: x, within=None):
     """Run a forward and a backward, and return the outputs, arguments, weights and gradients by name.
 
-    By default this is eager mode. `wrap` compiles the module, `place` shards an argument, and `full_tensor` gathers a result.
-    The step runs inside the context manager `within`.
+    By default this is eager mode. `wrap` compiles the module, `place` shards an argument, and `full_tensor` gathers a
+    result. The step runs inside the context manager `within`.
     """
     module, tensors = case.build(device)
     with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
@@ -191,9 +191,8 @@ def _step(case, model, tensors, device, place, full_tensor):
             with torch.set_grad_enabled(case.order > 0):
                 outputs = model(*arguments.values())
     with torch.set_grad_enabled(case.order > 0):
-        results = {
-            name: full_tensor(x) for name, x in (dict(zip(case.outputs, outputs, strict=True)) | tensors).items()
-        }
+        results = dict(zip(case.outputs, outputs, strict=True)) | tensors
+        results = {name: full_tensor(x) for name, x in results.items()}
     storages = [x.untyped_storage() for x in results.values()]
     results[SHARING] = torch.tensor([[one is other and one.size() > 0 for one in storages] for other in storages])
     ends = [results[name] for name in case.outputs if results[name].requires_grad]

@@ -1,4 +1,4 @@
-"""What the plans of a case show: which rules and exchanges ran sharded."""
+"""Finds which rules and kinds of exchange a case's plans use, so that a soak can list those that it missed."""
 
 from spmd_compiler import ir
 from spmd_compiler.rules import REGISTRY
@@ -45,23 +45,25 @@ def _name(op):
 
 
 def required():
-    """Every op that has a rule of its own, and every kind of exchange."""
+    """Name every op that has a rule of its own, and every kind of exchange."""
     built_in = (op for op in REGISTRY.rules if op.namespace in ("aten", "prims", "spmd"))
     return {_name(op) for op in built_in if not schemas.is_composite(op)} | EXCHANGES
 
 
 def nodes_of(programs):
+    """Yield the nodes of the programs, once even if a program ran several times."""
     return (node for program in {id(each): each for each in programs}.values() for node in program.graph.nodes)
 
 
 def coverage(programs):
+    """Name the ops that ran sharded in the programs, and the kinds of exchange, as `required` does."""
     covered = set()
     for node in nodes_of(programs):
         if step := ir.step_of(node):
             before, after = (p if isinstance(p, Partial) else type(p).__name__ for p in (step.before, step.after))
             covered.add(f"{step.kind} from {before} to {after}")
             if ir.gathers_weight(node):
-                covered.add("a weight gathered" + " again" * ir.is_backward(node))
+                covered.add("a weight gathered again" if ir.is_backward(node) else "a weight gathered")
         elif node.target is ir.start:
             members = list(ir.payload_of(node))
             covered.update(

@@ -1,4 +1,4 @@
-"""Simulated ranks that hand out our DTensors, as real ones do. Each has the whole tensor for its local one."""
+"""Lets simulated ranks take and return our DTensors, so that code outside a compiled call can be tested."""
 
 import math
 
@@ -15,6 +15,8 @@ from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
 
 
 class DTensorExecutor(SimulatedTeam):
+    """Returns DTensors, as real ranks do. The local tensor of each is in fact the global one."""
+
     @property
     def device_mesh(self):
         return DeviceMesh("cpu", torch.arange(math.prod(self.mesh)).view(self.mesh), _init_backend=False, _rank=0)
@@ -35,6 +37,7 @@ class DTensorExecutor(SimulatedTeam):
         return is_ours
 
     def place(self, x, shard):
+        """Turn an argument into a DTensor that is sharded along the dimensions `shard`, if it has those."""
         dims = [x.ndim + dim for dim in shard or range(-len(self.mesh), 0)]
         if min(dims) < 0:
             return x
@@ -42,6 +45,7 @@ class DTensorExecutor(SimulatedTeam):
         return self.export(dtensor.redistributed(x, ranks, layout))
 
     def shard_weights(self, module, inputs, options):
+        """Replace the module's weights by DTensors, as `spmd_compiler.shard_weights` does."""
         for x, dims in weight_layouts.choose(module, inputs, options)[1]:
             names = [name for name, each in module.state_dict(keep_vars=True).items() if each is x]
             if names and (isinstance(x, torch.nn.Parameter) or set(dims) != {NO_DIM}):
@@ -53,4 +57,7 @@ class DTensorExecutor(SimulatedTeam):
 
 
 def full_tensor(x):
-    return x.full_tensor() if isinstance(x, ShardedDTensor) else tensor.whole(x) if isinstance(x, Sharded) else x
+    """Gather a result of simulated ranks into a plain tensor."""
+    if isinstance(x, ShardedDTensor):
+        return x.full_tensor()
+    return tensor.whole(x) if isinstance(x, Sharded) else x

@@ -1,4 +1,4 @@
-"""Runs a case on simulated ranks, and judges its results and its plan."""
+"""Runs a case on simulated ranks, and checks its results and its plan."""
 
 import contextlib
 import dataclasses
@@ -21,15 +21,16 @@ from spmd_compiler.plans import weight_layouts
 
 @dataclasses.dataclass
 class Findings:
-    """Of a case that did not fail."""
+    """What `verify` found out about a case that passed."""
 
     covered: set  # the rules and exchanges that ran sharded
-    ops: int  # ATen's, in the forward and the backward
+    ops: int  # the number of ATen ops in the forward and the backward
     is_weak: bool  # whether rounding alone could explain any value of some result
     known_gathers: set  # the names of those `gathers.KNOWN_FAULTS` that the plan has
 
 
 def keywords_of(case):
+    """Translate a case into the options of `spmd_compiler.compile`."""
     keywords = {"mesh": case.mesh, "shard": case.shard, "kernels": case.kernels, "fallback_random": not case.own_random}
     return keywords | {"machine": MACHINES.get(case.machine, case.machine)}
 
@@ -62,7 +63,10 @@ def verify(case, allow_excuses=False, allow_known_gathers=False):
 
 
 def is_excused(case, error, backend="aot_eager", device="cpu"):
-    """Whether plain `torch.compile` fails in the same way, or fails where we refuse."""
+    """Say whether plain `torch.compile` fails in the same way, or fails where we refuse.
+
+    The error for a write to an earlier graph's input, a known departure, is excused too.
+    """
     is_written_later = case.mode == "compile" or (case.mode == "graph" and case.calls > 1)
     if is_written_later and "modified by an inplace operation" in str(error):
         return True  # a graph's backward may read any of its inputs, where eager mode has kept a result
@@ -77,21 +81,20 @@ def is_excused(case, error, backend="aot_eager", device="cpu"):
             return str(theirs).split()[:3] == str(error).split()[:3]  # in the same result
         if str(error) and str(error) in str(theirs):  # Dynamo wraps the errors of shape functions
             return True
-        return kind_of(theirs) == kind_of(error) or (
-            type(error) is SpmdError and not isinstance(theirs, AssertionError)
-        )
+        both_refuse = type(error) is SpmdError and not isinstance(theirs, AssertionError)
+        return both_refuse or kind_of(theirs) == kind_of(error)
     return False
 
 
 def simulate_case(case):
+    """Run a step of the case on simulated ranks. Return its results by name, and the programs that were planned."""
     torch.compiler.reset()
     options = dataclasses.replace(parse_options(keywords_of(case)), sharded_weights=case.sharded_weights)
     if case.mode == "graph":
         with contextlib.suppress(GraphBreak):
             return _as_bare_backend(case, options)
-    executor = (DTensorExecutor if RETURN in case.lines else SimulatedTeam)(
-        dataclasses.replace(options, sharded_weights=False)
-    )
+    executor_type = DTensorExecutor if RETURN in case.lines else SimulatedTeam
+    executor = executor_type(dataclasses.replace(options, sharded_weights=False))
     options = dataclasses.replace(options, sharded_edges=case.dtensors)
 
     def wrap(module):
