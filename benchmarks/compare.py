@@ -19,8 +19,7 @@ from rig import Contender, Failure, cache_folder, take_turns
 from tabulate import tabulate
 from workloads import WORKLOADS
 
-from spmd_compiler.planner.cache import compiler_digest
-from spmd_compiler.runtime.fingerprints import digest
+from spmd_compiler.planner.cache import compiler_digest, digest
 
 LOSS_TOLERANCE = 1e-4  # relative, for the loss before any update
 TOLERANCE = 1e-2  # relative, for the norm of the first gradient, and for what the updates take off the loss

@@ -1,8 +1,8 @@
-"""Count the sockets that a rank on GPUs opens beside NCCL's, once it has a square mesh and the tree for its meetings.
+"""Count the sockets that a rank on GPUs opens beside NCCL's, once it has a square mesh and the group for its checks.
 
 tests/mock_cuda/run benchmarks/sockets.py [RANKS...]
 
-The second rank is counted, since it has both a parent and children. It makes its groups as in a job of that size. Of
+The second rank is counted. It makes its groups as in a job of that size. Of
 the others, only those that it connects to exist, and they connect to it alone. If it wanted more, it would time out.
 """
 
@@ -16,8 +16,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime import process_groups, shortcut, tree
-from spmd_compiler.runtime.watched import WHOLE
+from spmd_compiler.runtime import process_groups
+from spmd_compiler.runtime.checks import all_reduce
 from spmd_compiler.runtime.world import join_world
 from spmd_compiler.torch_private import gloo
 
@@ -32,12 +32,8 @@ def open_sockets() -> int:
 def ignore_other_ranks() -> None:
     neighbours = gloo.neighbours
     gloo.neighbours = lambda group: [each for each in neighbours(group) if dist.get_global_rank(group, each) == COUNTED]
-
-    def family(ranks: list[int], rank: int) -> tuple[int | None, list[int]]:
-        parent, children = tree.family(ranks, rank)
-        return parent if parent == COUNTED else None, [child for child in children if child == COUNTED]
-
-    shortcut.family = family
+    greet = gloo.PrivateGroup.greet
+    gloo.PrivateGroup.greet = lambda group, peer: greet(group, peer) if peer == COUNTED else None
 
 
 def play(rank: int, ranks: int, port: int, counts: multiprocessing.Queue) -> None:
@@ -46,24 +42,20 @@ def play(rank: int, ranks: int, port: int, counts: multiprocessing.Queue) -> Non
     if rank != COUNTED:
         ignore_other_ranks()
     inherited, side = open_sockets(), math.isqrt(ranks)
-    channel = (world := join_world()).channel_of(None)
-    channel.is_alone, shortcut.CONNECT_TIMEOUT = True, TIMEOUT  # it must not wait for absent ranks
+    checker = (world := join_world()).checker_of(None)
+    checker.peers.is_alone, all_reduce.CONNECT_TIMEOUT = True, TIMEOUT  # it must not wait for absent ranks
     process_groups._groups_of(world, (side, ranks // side), Options(), {})
-    channel.shortcut.connect([WHOLE], channel.store, "wires")
-    if rank == COUNTED and not channel.shortcut.failures:
+    checker.all_reduce.connect(checker.peers.store)
+    if rank == COUNTED and not checker.all_reduce.failures:
         counts.put(open_sockets() - inherited)
-    channel.store.wait(["the end"])
+    checker.peers.store.wait(["the end"])
 
 
 def sockets_of_a_rank(ranks: int) -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    present = {
-        COUNTED,
-        *(COUNTED ^ (1 << bit) for bit in range(ranks.bit_length())),
-        *tree.family(range(ranks), COUNTED)[1],
-    }
+    present = {COUNTED, *(COUNTED ^ (1 << bit) for bit in range(ranks.bit_length()))}
     counts = FORK.Queue()
     processes = [FORK.Process(target=play, args=(rank, ranks, port, counts)) for rank in present if rank < ranks]
     try:

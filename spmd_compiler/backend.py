@@ -26,7 +26,6 @@ from spmd_compiler.frontend.graphs import Graph, ShardedGraph
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.runtime import process_groups
-from spmd_compiler.runtime.agreement import sharing_failure
 from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches, traced_subclasses
 
@@ -56,10 +55,10 @@ def _compile_under_thread_guard(
         return _compile(module, examples, options, mode)
     world = join_world()
     try:
-        with world.turns.taking():
+        with world.threads.holding():
             return _compile(module, examples, options, mode)
     except SpmdError as error:
-        if not (world.turns.is_refused or world.is_remade):
+        if not (world.threads.is_refused or world.is_remade):
             raise
         return _raising_once(error, examples)
 
@@ -97,7 +96,7 @@ def _compile(
 def _sharing_failure(mesh: object, timeout: float | None) -> contextlib.AbstractContextManager[None]:
     if not is_distributed():
         return contextlib.nullcontext()
-    return sharing_failure(join_world().channel_of(mesh), "compile the model", timeout)
+    return join_world().checker_of(mesh).sharing_failure("compile the model", timeout)
 
 
 def _compile_graph(

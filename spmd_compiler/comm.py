@@ -18,8 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.rows import resized
 from spmd_compiler.runtime import nccl
-from spmd_compiler.runtime.agreement import sharing_failure
-from spmd_compiler.runtime.meeting import Channel, Header, require_same
+from spmd_compiler.runtime.checks.signatures import Signature, require_same
 from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.sharding.placements import chunk_bounds
 from spmd_compiler.torch_private import distributed, point_to_point
@@ -35,13 +34,13 @@ def broadcast(
 ) -> Tensor:
     """The source's tensor, on every rank. The other ranks pass None. The source gets its own tensor back."""
     call = _Call("broadcast", mesh, tensor, out, src=src)
-    whole = call.meet(_judge_broadcast)
+    whole = call.agree(_validate_broadcast)
     if tensor is not None:
         wire = call.to_wire(tensor, whole)
         call.transfer(sends=[(wire, rank) for rank in call.others], root=src)
         return tensor if out is None else _fill(out, tensor)
     result = call.allocate(whole, whole["shape"]) if out is None else out
-    call.receive(result, whole, call.channel.members[src], root=src)
+    call.receive(result, whole, call.peers.members[src], root=src)
     return result
 
 
@@ -59,16 +58,16 @@ def scatter(
     The other ranks pass None. The source's own part is a view of its tensor.
     """
     call = _Call("scatter", mesh, tensor, out, src=src, dim=dim, sizes=sizes)
-    whole = call.meet(_judge_scatter)
+    whole = call.agree(_validate_scatter)
     dim, sizes = whole["dim"], whole["sizes"]
     if tensor is not None:
-        parts = dict(zip(call.channel.members, tensor.detach().split(list(sizes or ()), dim)))
+        parts = dict(zip(call.peers.members, tensor.detach().split(list(sizes or ()), dim)))
         for rank in call.others:  # one at a time, so that only one part is ever staged
             call.transfer(sends=[(call.to_wire(parts[rank], whole), rank)])
-        return parts[call.channel.rank] if out is None else _fill(out, parts[call.channel.rank])
-    size = whole["sizes"][call.channel.members.index(call.channel.rank)]
+        return parts[call.peers.rank] if out is None else _fill(out, parts[call.peers.rank])
+    size = whole["sizes"][call.peers.members.index(call.peers.rank)]
     result = call.allocate(whole, resized(whole["shape"], dim, size)) if out is None else out
-    call.receive(result, whole, call.channel.members[src])
+    call.receive(result, whole, call.peers.members[src])
     return result
 
 
@@ -77,15 +76,15 @@ def gather(
 ) -> Tensor | None:
     """All ranks' parts joined along `dim`, on the destination. The other ranks get None."""
     call = _Call("gather", mesh, local, out, dst=dst, dim=dim)
-    whole = call.meet(_judge_gather)
-    if call.channel.rank != call.channel.members[dst]:
-        call.transfer(sends=[(call.to_wire(local, whole), call.channel.members[dst])])
+    whole = call.agree(_validate_gather)
+    if call.peers.rank != call.peers.members[dst]:
+        call.transfer(sends=[(call.to_wire(local, whole), call.peers.members[dst])])
         return None
     if out is None and not call.others:
         return local
     result = call.allocate(whole, whole["shape"]) if out is None else out
-    for rank, part in zip(call.channel.members, result.detach().split(whole["sizes"], whole["dim"])):
-        _fill(part, local) if rank == call.channel.rank else call.receive(part, whole, rank)
+    for rank, part in zip(call.peers.members, result.detach().split(whole["sizes"], whole["dim"])):
+        _fill(part, local) if rank == call.peers.rank else call.receive(part, whole, rank)
     return result
 
 
@@ -98,41 +97,42 @@ class _Call:
         if not (mesh is None or isinstance(mesh, DeviceMesh)):
             raise SpmdError(f"mesh={mesh!r} must be a DeviceMesh, or None for all ranks.")
         self.world = join_world()
-        self.channel: Channel = self.world.channel_of(mesh)
-        self.others = [rank for rank in self.channel.members if rank != self.channel.rank]
+        self.checker = self.world.checker_of(mesh)
+        self.peers = self.checker.peers
+        self.others = [rank for rank in self.peers.members if rank != self.peers.rank]
         self.group = mesh.get_group() if mesh is not None and mesh.ndim == 1 else self.world.group
-        self.spans_group = dist.get_world_size(self.group) == len(self.channel.members)
-        with sharing_failure(self.channel, f"call comm.{name}", None):
+        self.spans_group = dist.get_world_size(self.group) == len(self.peers.members)
+        with self.checker.sharing_failure(f"call comm.{name}", None):
             numbers = {key: _integers(key, value) for key, value in arguments.items()}
             described = {"tensor": _describe(tensor), "out": _describe(out)}
         self.backends = distributed.backend_names(self.group)
         self.has_nccl = self.backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available()
         self.own_gpu = next((each.device for each in (out, tensor) if each is not None and each.is_cuda), None)
         self.gpus = nccl.candidate_gpus(self.own_gpu) if self.has_nccl else []
-        self.device = self.wire = torch.device("cpu")  # of the result and of what is sent, once the ranks have met
-        self.header = {
+        self.device = self.wire = torch.device("cpu")  # of the result and of what is sent, once the ranks have agreed
+        self.signature = {
             "gpus": self.gpus,
             "call": f"comm.{name}",
-            "index": self.channel.members.index(self.channel.rank),
+            "index": self.peers.members.index(self.peers.rank),
             **numbers,
             **described,
         }
 
-    def meet(self, judge: Callable[[dict[int, Header]], Described]) -> Described:
-        def with_gpus(headers: dict[int, Header]) -> Described:
-            whole = judge(dict(sorted(headers.items(), key=lambda pair: pair[1]["index"])))
+    def agree(self, validator: Callable[[dict[int, Signature]], Described]) -> Described:
+        def with_gpus(signatures: dict[int, Signature]) -> Described:
+            whole = validator(dict(sorted(signatures.items(), key=lambda pair: pair[1]["index"])))
             on_nccl = self.has_nccl and (whole["device"] == "cuda" or "cpu" not in self.backends)
-            return whole | {"gpu": nccl.judge_gpus(headers) if on_nccl else None}
+            return whole | {"gpu": nccl.choose_gpus(signatures) if on_nccl else None}
 
-        whole = self.channel.meet(self.header, with_gpus)
+        whole = self.checker.exchange(self.signature, with_gpus)
         if whole["gpu"] is not None:
             nccl.request_launch_order()
             self.wire = torch.device("cuda", self.gpus[whole["gpu"]][0])
             self.world.adopt_gpu(self.wire)
-            self.world.links.note_use(self.channel, self.wire)
+            self.world.links.note_use(self.peers, self.wire)
             self.device = self.wire if whole["device"] == "cuda" else torch.device(whole["device"])
             if self.spans_group:
-                with self.channel.communicating([self.group]):
+                with self.peers.communicating([self.group]):
                     self.world.links.start_communicator(self.group, self.wire)
         else:
             self.device = self.own_gpu or torch.device(whole["device"])
@@ -156,9 +156,9 @@ class _Call:
         """`root` marks the messages as one broadcast, which the backend can do better if it spans a whole group."""
         messages: list[Any] = [(dist.isend, *each) for each in sends] + [(dist.irecv, *each) for each in receives]
         if root is not None and self.spans_group:
-            messages = [(dist.broadcast, wire, self.channel.members[root]) for _, wire, _ in messages[:1]]
+            messages = [(dist.broadcast, wire, self.peers.members[root]) for _, wire, _ in messages[:1]]
         on_gpu = torch.cuda.device(self.wire) if self.wire.type == "cuda" else contextlib.nullcontext()
-        with on_gpu, self.channel.communicating([self.group]):
+        with on_gpu, self.peers.communicating([self.group]):
             for function, wire, peer in messages:
                 if not wire.numel():
                     continue
@@ -207,24 +207,24 @@ def _fill(out: Tensor, value: Tensor) -> Tensor:
     return out
 
 
-# The judges run on one rank, with every rank's header, and describe the whole tensor.
+# The validators run on one rank, with every rank's signature, and describe the whole tensor.
 
 
-def _root(headers: dict[int, Header], name: str) -> int:
-    require_same(headers, name, f"Ranks pass different {name}", "Give every rank the same.")
-    index = next(iter(headers.values()))[name]
-    if not 0 <= index < len(headers):
-        raise SpmdError(f"{name}={index} is no rank of the mesh. Choose from 0 to {len(headers) - 1}.")
-    return list(headers)[index]
+def _root(signatures: dict[int, Signature], name: str) -> int:
+    require_same(signatures, name, f"Ranks pass different {name}", "Give every rank the same.")
+    index = next(iter(signatures.values()))[name]
+    if not 0 <= index < len(signatures):
+        raise SpmdError(f"{name}={index} is no rank of the mesh. Choose from 0 to {len(signatures) - 1}.")
+    return list(signatures)[index]
 
 
-def _source(headers: dict[int, Header]) -> Described:
-    source = _root(headers, "src")
-    for rank, header in headers.items():
-        if (header["tensor"] is None) == (rank == source):
+def _source(signatures: dict[int, Signature]) -> Described:
+    source = _root(signatures, "src")
+    for rank, signature in signatures.items():
+        if (signature["tensor"] is None) == (rank == source):
             got = "is the source, but passed None" if rank == source else "passed a tensor, but is not the source"
             raise SpmdError(f"Rank {rank} {got}. Only the source passes a tensor; to receive into a buffer, use out=.")
-    return _with_order(headers[source]["tensor"], [headers[source]["tensor"]])
+    return _with_order(signatures[source]["tensor"], [signatures[source]["tensor"]])
 
 
 def _with_order(whole: Described, parts: Sequence[Described]) -> Described:
@@ -232,11 +232,11 @@ def _with_order(whole: Described, parts: Sequence[Described]) -> Described:
     return whole | {"order": agreed[0] if agreed else list(range(len(whole["shape"])))}
 
 
-def _dimension(headers: dict[int, Header], shape: Sequence[int]) -> int:
-    for rank, header in headers.items():
-        if not -len(shape) <= header["dim"] < len(shape):
-            raise SpmdError(f"Rank {rank} passed dim={header['dim']}, but the tensor has shape {tuple(shape)}.")
-    dims = {rank: {"dim": header["dim"] % len(shape)} for rank, header in headers.items()}
+def _dimension(signatures: dict[int, Signature], shape: Sequence[int]) -> int:
+    for rank, signature in signatures.items():
+        if not -len(shape) <= signature["dim"] < len(shape):
+            raise SpmdError(f"Rank {rank} passed dim={signature['dim']}, but the tensor has shape {tuple(shape)}.")
+    dims = {rank: {"dim": signature["dim"] % len(shape)} for rank, signature in signatures.items()}
     require_same(dims, "dim", "Ranks pass different dim", "Give every rank the same.")
     return next(iter(dims.values()))["dim"]
 
@@ -249,50 +249,52 @@ def _require_kind(rank: int, what: str, got: Described | None, whole: Described,
         raise SpmdError(f"Rank {rank} passed an expanded tensor as out. Pass one whose elements have their own memory.")
 
 
-def _judge_broadcast(headers: dict[int, Header]) -> Described:
-    whole = _source(headers)
-    for rank, header in headers.items():
-        _require_kind(rank, "out", header["out"], whole, whole["shape"])
+def _validate_broadcast(signatures: dict[int, Signature]) -> Described:
+    whole = _source(signatures)
+    for rank, signature in signatures.items():
+        _require_kind(rank, "out", signature["out"], whole, whole["shape"])
     return whole
 
 
-def _judge_scatter(headers: dict[int, Header]) -> Described:
-    whole = _source(headers)
-    dim = _dimension(headers, whole["shape"])
+def _validate_scatter(signatures: dict[int, Signature]) -> Described:
+    whole = _source(signatures)
+    dim = _dimension(signatures, whole["shape"])
     size = whole["shape"][dim]
-    sizes = headers[_root(headers, "src")]["sizes"] or [b - a for a, b in pairwise(chunk_bounds(size, len(headers)))]
-    for rank, header in headers.items():
-        given = header["sizes"]
-        if given is not None and (len(given) != len(headers) or sum(given) != size or min(given) < 0):
+    sizes = signatures[_root(signatures, "src")]["sizes"] or [
+        b - a for a, b in pairwise(chunk_bounds(size, len(signatures)))
+    ]
+    for rank, signature in signatures.items():
+        given = signature["sizes"]
+        if given is not None and (len(given) != len(signatures) or sum(given) != size or min(given) < 0):
             raise SpmdError(
-                f"Rank {rank} passed sizes={given}. Give {len(headers)} sizes, none negative, that add up to {size}."
+                f"Rank {rank} passed sizes={given}. Give {len(signatures)} sizes, none negative, that add up to {size}."
             )
-    for (rank, header), part in zip(headers.items(), sizes):
-        if header["sizes"] not in (None, sizes):
-            raise SpmdError(f"Rank {rank} passed sizes={header['sizes']}, but the source cuts into {sizes}.")
-        _require_kind(rank, "out", header["out"], whole, resized(whole["shape"], dim, part))
+    for (rank, signature), part in zip(signatures.items(), sizes):
+        if signature["sizes"] not in (None, sizes):
+            raise SpmdError(f"Rank {rank} passed sizes={signature['sizes']}, but the source cuts into {sizes}.")
+        _require_kind(rank, "out", signature["out"], whole, resized(whole["shape"], dim, part))
     return whole | {"dim": dim, "sizes": sizes}
 
 
-def _judge_gather(headers: dict[int, Header]) -> Described:
-    destination = _root(headers, "dst")
-    parts = {rank: header["tensor"] for rank, header in headers.items()}
+def _validate_gather(signatures: dict[int, Signature]) -> Described:
+    destination = _root(signatures, "dst")
+    parts = {rank: signature["tensor"] for rank, signature in signatures.items()}
     for rank, part in parts.items():
         if part is None:
             raise SpmdError(f"Rank {rank} passed None to gather. A rank with nothing to give passes an empty tensor.")
 
     def kind(rank: int) -> tuple[Any, ...]:
         shape = parts[rank]["shape"]
-        others = [size for dim, size in enumerate(shape) if dim != headers[rank]["dim"] % max(len(shape), 1)]
+        others = [size for dim, size in enumerate(shape) if dim != signatures[rank]["dim"] % max(len(shape), 1)]
         return others, parts[rank]["dtype"], parts[rank]["device"]
 
     # The rank at fault is the one that most others disagree with.
     kinds = [kind(rank) for rank in parts]
     usual = parts[max([destination, *parts], key=lambda rank: kinds.count(kind(rank)))]
-    dim = _dimension(headers, usual["shape"])
+    dim = _dimension(signatures, usual["shape"])
     sizes = [part["shape"][dim] if len(part["shape"]) > dim else 0 for part in parts.values()]
     for (rank, part), size in zip(parts.items(), sizes):
         _require_kind(rank, "a part", part, usual, resized(usual["shape"], dim, size))
     shape = resized(usual["shape"], dim, sum(sizes))
-    _require_kind(destination, "out", headers[destination]["out"], usual, shape)
+    _require_kind(destination, "out", signatures[destination]["out"], usual, shape)
     return _with_order(usual, list(parts.values())) | {"shape": shape, "dim": dim, "sizes": sizes}

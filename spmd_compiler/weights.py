@@ -19,16 +19,17 @@ from spmd_compiler import ir
 from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.structures import Walk, tensors_in
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.graph_setup import watched
 from spmd_compiler.executors.live_ranks import LiveTeam
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.options.keywords import BackendOptions
 from spmd_compiler.options.parse import COMPILE_KEYWORDS, Options, parse_options
 from spmd_compiler.outside import dtensor, own_dtensors
+from spmd_compiler.planner.cache import digest
 from spmd_compiler.plans import weight_layouts
-from spmd_compiler.runtime import agreement, comparisons, dtensors, process_groups
-from spmd_compiler.runtime.fingerprints import digest
-from spmd_compiler.runtime.meeting import Channel, require_same
+from spmd_compiler.runtime import dtensors, process_groups
+from spmd_compiler.runtime.checks.checker import RankChecker
+from spmd_compiler.runtime.checks.pending import WEIGHT, CheckedTensor, SeenTensors, is_buffer
+from spmd_compiler.runtime.checks.signatures import require_same
 from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.sharding.chunk_layouts import NO_DIM
 from spmd_compiler.torch_private import dynamo, modules, pytree, tracing
@@ -67,17 +68,17 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Unpack[Backen
     tensors = [*tensors_in(inputs), *root.parameters(), *root.buffers()]
     given = [x.device_mesh for x in tensors if isinstance(x, DTensor)]
     mesh = next((each for each in (parsed.mesh, *given) if isinstance(each, DeviceMesh)), None)
-    channel = join_world().channel_of(mesh)
-    with channel.turns.taking():
-        with agreement.sharing_failure(channel, "shard the weights", parsed.timeout), channel.compiling():
+    checker = join_world().checker_of(mesh)
+    with checker.peers.threads.holding():
+        with checker.sharing_failure("shard the weights", parsed.timeout), checker.peers.compiling():
             dtensors.check_meshes(mesh, parsed.mesh, given)
             for x in tensors:
                 if isinstance(x, DTensor) and not any(each.is_partial() for each in x.placements):
                     dtensors.split_dims_of(x)  # it refuses placements that no plan can have
-            planning = process_groups.with_one_machine(_for_planning(parsed, mesh), channel)
+            planning = process_groups.with_one_machine(_for_planning(parsed, mesh), checker.peers)
             shape, choice = weight_layouts.choose(root, inputs, planning)
             _refuse_aliases(choice)
-        _agree(channel, shape, choice, parsed)
+        _agree(checker, shape, choice, parsed)
         with join_world().making_groups():
             mesh = mesh or init_device_mesh(_device_type(tensors), shape)
         team = LiveTeam(dataclasses.replace(parsed, mesh=mesh, only_counts_ranks=False), join_world())
@@ -153,19 +154,20 @@ def _refuse_aliases(choice: weight_layouts.Choice) -> None:
             )
 
 
-def _agree(channel: Channel, shape: tuple[int, ...], choice: weight_layouts.Choice, options: Options) -> None:
+def _agree(checker: RankChecker, shape: tuple[int, ...], choice: weight_layouts.Choice, options: Options) -> None:
     """Once they are divided, nothing could tell that the ranks began with different weights."""
-    header = {
+    signature = {
         "call": "shard_weights",
         "plan": digest(shape, [(x.shape, x.dtype, x.is_meta, dims) for x, dims in choice]),
     }
     remedy = "Every rank must pass the same model, inputs and options."
     problem = "Ranks would shard their weights differently"
-    channel.meet(header, lambda headers: require_same(headers, "plan", problem, remedy, show=False), options.timeout)
+    checker.exchange(signature, lambda ranks: require_same(ranks, "plan", problem, remedy, show=False), options.timeout)
     split = [x for x, dims in choice if set(dims) != {NO_DIM} and not x.is_meta]
     if split and not options.broadcast_weights:
-        seen = [watched(at, f"the weight of shape {tuple(x.shape)}", x, is_weight=True) for at, x in enumerate(split)]
-        comparisons.compare(seen, split, (), channel, options.timeout)
+        checker.seen = SeenTensors()
+        checker.watch([CheckedTensor(x, f"the weight of shape {tuple(x.shape)}", WEIGHT, is_buffer(x)) for x in split])
+        checker.compare_pending(options.timeout, waits=True)
 
 
 def _make_dtensors(

@@ -96,7 +96,10 @@ class Team(abc.ABC):
         """In this context, ops that send nothing may run on some ranks alone."""
         return contextlib.nullcontext()
 
-    def compare_operands(self, function: Any, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
+    def watch_operands(self, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
+        """Have the running call compare these plain tensors, which an op is about to combine with a sharded one."""
+
+    def compare_operands(self, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
         """Outside a call, these plain tensors are about to meet a split one."""
 
     def note_step(self) -> None:  # noqa: B027

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
@@ -45,6 +46,7 @@ COMPOSITES = (
 )
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # those of special_functions.py
+READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"}  # of their tensors
 WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
@@ -243,6 +245,8 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     sharded = next((x for x in tensors if isinstance(x, Sharded)), None)
     if sharded is None or function.__name__ == "__set__":
         return function(*args, **kwargs)
+    if operands := _plain_operands(function, args, kwargs, plain):
+        sharded.ranks.team.watch_operands(operands)
     entered = {id(x): new for x in plain if (new := _entered(x, sharded.ranks)) is not x}
 
     def swapped(x: Any) -> Any:
@@ -260,6 +264,21 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if result is twin and type(x) in (torch.Tensor, torch.nn.Parameter):  # as by `type_as`
             return x
     return result
+
+
+def _plain_operands(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any], plain: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Return the plain tensors whose values the function reads. An index may also be a list or an array."""
+    if function.__name__ in ("__getitem__", "__setitem__"):
+        indices = args[1] if type(args[1]) is tuple else (args[1],)
+        arrays = (x for x in indices if isinstance(x, np.ndarray) or (type(x) is list and all(map(np.isscalar, x))))
+        return plain + [torch.from_numpy(np.array(x)) for x in arrays]
+    if function.__name__ in READ_ONLY_THE_FIRST:
+        return [x for x in plain if x is args[0]]
+    if plain and args and type(beta := kwargs.get("beta")) in (int, float) and beta == 0:  # it may be `torch.empty`
+        return [x for x in plain if x is not args[0]]
+    return plain
 
 
 def _whole_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:

@@ -1,10 +1,10 @@
-"""The warnings that come with compiling a graph on real ranks, and the list of its inputs that ranks compare."""
+"""The warnings that come with compiling a graph on real ranks."""
 
 from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +14,9 @@ from spmd_compiler.executors.inductor import compile_rank
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.planner.graph_plan import GraphPlan
-from spmd_compiler.planner.inputs import InputRoles, describe_data
+from spmd_compiler.planner.inputs import describe_data
 from spmd_compiler.planner.plan_records import PlanRecord
 from spmd_compiler.runtime.process_groups import MeshPosition
-from spmd_compiler.runtime.watched import Watched
 from spmd_compiler.torch_private import node_meta
 
 MANY_COMPILATIONS = 8
@@ -58,18 +57,3 @@ def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
             "changes between calls, pass it as a 0-d tensor. TORCH_LOGS=recompiles shows the cause.",
             stacklevel=2,
         )
-
-
-def watched_inputs(examples: Sequence[Any], roles: InputRoles, is_fragment: bool) -> list[Watched]:
-    """List the tensor inputs that ranks compare. `is_fragment` says that they may come from an earlier graph."""
-    return [
-        watched(at, repr(roles.names[at]), x, at in roles.weights, is_fragment)
-        for at, x in enumerate(examples)
-        if isinstance(x, torch.Tensor)
-    ]
-
-
-def watched(position: int, name: str, x: torch.Tensor, is_weight: bool, is_fragment: bool = False) -> Watched:
-    # Buffers and activations come out of kernels that differ between ranks.
-    is_trained = x.requires_grad or isinstance(x, torch.nn.Parameter)
-    return Watched(position, name, is_weight, not is_trained if is_weight else is_fragment or not x.is_leaf)

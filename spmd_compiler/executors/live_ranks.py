@@ -9,8 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.graph_setup import compile_and_report, watched_inputs
+from spmd_compiler.executors.graph_setup import compile_and_report
 from spmd_compiler.executors.op_by_op import op_function
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
@@ -33,11 +32,11 @@ from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import InputRoles, describe_tensor
-from spmd_compiler.runtime import comparisons, dtensors, process_groups
-from spmd_compiler.runtime.agreement import AgreedGraph, is_due
-from spmd_compiler.runtime.meeting import Header
+from spmd_compiler.runtime import dtensors, process_groups
+from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, watch_operands
+from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, Sharding, is_buffer
+from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.process_groups import MeshPosition
-from spmd_compiler.runtime.watched import Watched
 from spmd_compiler.runtime.world import World
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims
@@ -53,18 +52,20 @@ class LiveTeam(Team):
     is_live = True
 
     def __init__(self, options: Options, world: World) -> None:
-        self.world, self.channel = world, world.channel_of(options.mesh)
+        self.world, self.checker = world, world.checker_of(options.mesh)
         process_groups.check_rank_count(options)
-        super().__init__(process_groups.with_one_machine(options, self.channel), len(self.channel.members))
-        self.identity: Header = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
+        super().__init__(process_groups.with_one_machine(options, self.checker.peers), len(self.checker.peers.members))
+        self.identity: Signature = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
         self.opening: Callable[[], None] | None = None  # what is due before the call's first op or fragment
-        self._operands: Counter[Hashable] = Counter()
 
     def make_ranks(self, mesh: tuple[int, ...]) -> LiveRanks:
         return LiveRanks(self, mesh)
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
-        return self.channel.compiling()
+        return self.checker.peers.compiling()
+
+    def position_on(self, device: torch.device) -> MeshPosition:
+        return self.ranks_on(self.mesh).position_on(device)  # type: ignore[attr-defined]
 
     def before_fragment(self) -> None:
         if opening := self.opening:
@@ -96,9 +97,9 @@ class LiveTeam(Team):
 
     def _ranks_of(self, mesh: DeviceMesh) -> Ranks:
         """Return the mesh executor for a DTensor's mesh, which must have the same ranks as this executor."""
-        self.channel.require_own_group()
+        self.checker.peers.require_own_group()
         self.world.require_current(mesh)
-        if mesh != self.options.mesh and self.world.channel_of(mesh) is not self.channel:
+        if mesh != self.options.mesh and self.world.checker_of(mesh) is not self.checker:
             raise SpmdError(f"A DTensor lies on {mesh}, but the model runs on other ranks. Put all on one mesh.")
         return self.ranks_on(tuple(mesh.shape))
 
@@ -119,7 +120,7 @@ class LiveTeam(Team):
 
     @property
     def is_current(self) -> bool:
-        return self.channel.group is dist.group.WORLD
+        return self.checker.peers.group is dist.group.WORLD
 
     @functools.cached_property
     def outside(self) -> Team:  # type: ignore[override]
@@ -133,18 +134,20 @@ class LiveTeam(Team):
         finally:
             _may_be_alone.reset(token)
 
-    def compare_operands(self, function: Any, tensors: Sequence[torch.Tensor]) -> None:
-        tensors = [x for x in tensors if x.numel() > 1 and x.layout == torch.strided and not x.is_meta]
-        key = function.__name__, *(x.shape for x in tensors)
-        if tensors and is_due(self._operands[key], self.options.check):
-            name = f"a plain tensor that meets a split one at {ir.current_line()}"
-            watched = [Watched(at, name, computed=True) for at in range(len(tensors))]
-            plain = [x.detach().as_subclass(torch.Tensor) for x in tensors]
-            comparisons.compare(watched, plain, (), self.channel, self.options.timeout)
-        self._operands[key] += 1
+    def watch_operands(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.before_fragment()
+        if self.checker.open_calls or self.checker.watched_backward == subclasses.backward_number() >= 0:
+            watch_operands(self.checker, tensors)
+
+    def compare_operands(self, tensors: Sequence[torch.Tensor]) -> None:
+        if tensors := [x for x in tensors if x.numel() > 1]:
+            watch_operands(self.checker, tensors, DATA)
+            # If a backward follows, its end is soon enough to wait for a GPU.
+            waits = self.checker.compares_at_once or not torch.is_grad_enabled()
+            self.checker.compare_pending(self.options.timeout, waits)
 
     def note_step(self) -> None:
-        self.channel.trail.mark(0)
+        self.checker.sequence.add(0)
 
 
 class LiveRanks(Ranks):
@@ -152,13 +155,13 @@ class LiveRanks(Ranks):
     holds_parts = True
 
     def __init__(self, team: LiveTeam, mesh: tuple[int, ...]) -> None:
-        super().__init__(team, mesh, team.channel)
+        super().__init__(team, mesh, team.checker)
         self.coordinate = process_groups.coordinate_in(team.options, mesh)
         self._positions: dict[torch.device, MeshPosition] = {}
 
     def position_on(self, device: torch.device) -> MeshPosition:
         """Return this rank's coordinate and process groups. The first time, all ranks must call it together."""
-        self.team.channel.require_own_group()
+        self.team.checker.peers.require_own_group()
         if device not in self._positions:
             team = self.team
             self._positions[device] = process_groups.find_position(
@@ -176,9 +179,9 @@ class LiveRanks(Ranks):
         return x
 
     def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        channel, timeout = self.team.channel, self.team.options.timeout
-        channel.require_own_group()
-        channel.turns.keep_for_backward()
+        checker, timeout = self.team.checker, self.team.options.timeout
+        checker.peers.require_own_group()
+        checker.peers.threads.hold_for_backward()
         if op.outputs and all(each.geometry.device.type == "meta" for each in op.outputs):
             shapes = (self.held_shape(each.geometry, each.layout) for each in op.outputs)
             return [torch.empty(shape, dtype=x.geometry.dtype, device="meta") for shape, x in zip(shapes, op.outputs)]
@@ -195,11 +198,11 @@ class LiveRanks(Ranks):
         function, groups = prepared
         if not op.communicates:
             if not _may_be_alone.get():
-                channel.trail.mark(op.digest)
+                checker.sequence.add(op.digest)
             return function(*tensors)
-        channel.before_sending(op.digest, op.name, ir.current_line, timeout)
-        channel.trail.groups = groups
-        with channel.communicating(groups, timeout):
+        checker.before_sending(op.digest, op.name, timeout)
+        checker.sequence.groups = groups
+        with checker.peers.communicating(groups, timeout):
             return function(*tensors)
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
@@ -207,36 +210,34 @@ class LiveRanks(Ranks):
         device = ir.device_of([*plan.examples, *map(dynamo.traced_value, plan.module.graph.nodes)])
         position = self.position_on(device)
         compiled, record = compile_and_report(plan, position, device)
-        watched = [
-            _watching_part(each, parts[each.position], roles) if each.position in parts else each
-            for each in watched_inputs(args, roles, not is_whole_call)
-            if is_whole_call or each.position not in parts
+        # Between graphs, a sharded tensor comes from the call's inputs, which have been compared already.
+        tensors = [
+            at for at, x in enumerate(args) if isinstance(x, torch.Tensor) and (is_whole_call or at not in parts)
         ]
+        inputs = [self._checked_input(at, args[at], parts.get(at), roles, is_whole_call) for at in tensors]
         data = [(x, parts.get(at)) for at, x in enumerate(args) if at not in roles.weights]
         described = describe_inputs([(x, split_dims(part.layout) if part else ()) for x, part in data])
         identity = {"options": team.identity["options"], "inputs": described, "program": record.digest}
-        output_axes = [split_axes(layout) for layout in plan.outputs if is_whole_call or plan.place.gathers]
-        graph = AgreedGraph(compiled, identity, watched, output_axes, team.options, position, team.channel)
-        if not plan.place.gathers:  # else the graph is a call of its own
-            graph.opens_call = lambda: team.opening is not None
+        outputs = [self._sharding(layout) for layout in plan.outputs if is_whole_call or plan.place.gathers]
+        graph = CheckedGraph(compiled, identity, inputs, outputs, team.options, position, team.checker)
         return CompiledGraph(graph, record.footprint)
+
+    def _checked_input(
+        self, at: int, x: torch.Tensor, part: Part | None, roles: InputRoles, is_whole_call: bool
+    ) -> CheckedInput:
+        name = repr(roles.names[at])
+        if part:  # to the graph, state that a call has left is a weight, but it differs only if data has
+            kind = WEIGHT if at in roles.parameters else DATA
+            return CheckedInput(at, name, kind, not part.agreed, self._sharding(part.layout))
+        if at in roles.weights:
+            return CheckedInput(at, name, WEIGHT, is_buffer(x))
+        return CheckedInput(at, name, DATA, may_round=not (is_whole_call and x.is_leaf))
+
+    def _sharding(self, layout: Layout) -> Sharding:
+        axes = tuple(axis for axis, placement in enumerate(layout) if isinstance(placement, Shard))
+        return Sharding(self.mesh, axes) if axes else Sharding()
 
 
 def describe_inputs(inputs: Sequence[tuple[Any, Sequence[int]]]) -> str:
     """Describe each input's dtype, shape and sharded dims, for the error raised when ranks differ."""
     return ", ".join(describe_tensor(x, dims) for x, dims in inputs if isinstance(x, torch.Tensor) and x.ndim)
-
-
-def split_axes(layout: Layout) -> tuple[int, ...]:
-    """Return the mesh axes along which `layout` is sharded."""
-    return tuple(axis for axis, placement in enumerate(layout) if isinstance(placement, Shard))
-
-
-def _watching_part(watched: Watched, part: Part, roles: InputRoles) -> Watched:
-    """Adjust the check of a graph input that is a shard.
-
-    Dynamo takes state that an earlier call has left on a module for a weight. But that state was computed, so it is
-    checked as data.
-    """
-    is_weight, axes = watched.position in roles.parameters, split_axes(part.layout)
-    return dataclasses.replace(watched, is_weight=is_weight, computed=not part.agreed, split_axes=axes)

@@ -204,7 +204,7 @@ class _Own:
     @torch.compiler.disable
     def call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A second thread would find the replaced `forward`, or run the model unsharded.
-        with join_world().turns.taking(lends=True) if is_distributed() else contextlib.nullcontext():
+        with join_world().threads.holding(runs_python=True) if is_distributed() else contextlib.nullcontext():
             return self._call_with_hooks(args, kwargs)
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -17,17 +17,19 @@ from torch.distributed.tensor import DTensor, Shard
 
 from spmd_compiler.eager.calls import Call, current_call
 from spmd_compiler.eager.structures import modules_used_by, tensors_in
+from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.live_ranks import LiveTeam, describe_inputs
 from spmd_compiler.frontend import graphs
 from spmd_compiler.frontend.boundary import Boundary
-from spmd_compiler.frontend.call_checks import CallChecks
 from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime import dtensors, process_groups
-from spmd_compiler.runtime.agreement import sharing_failure
+from spmd_compiler.runtime.checks.calls import CallChecker, watch_gradients
+from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, checked_tensor, is_buffer
 from spmd_compiler.runtime.world import World, is_distributed, join_world
 from spmd_compiler.torch_private import dynamo, inductor, patches, subclasses
+from spmd_compiler.torch_private.modules import tensor_tables
 
 
 @dataclass
@@ -58,7 +60,7 @@ class Runner:
         self.function, self.settings = function, settings
         self.roots = [module] if module is not None else modules_used_by(function)
         self.traced = through_dynamo(function, settings.fullgraph)
-        self.checks = functools.cache(CallChecks)
+        self.checkers: dict[LiveTeam, CallChecker] = {}
         self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
         self.one_graph: set[str] = set()  # the kinds whose last call was one graph
         self.world: World | None = None  # that of the last call
@@ -72,10 +74,10 @@ class Runner:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call under the thread guard, which refuses calls from two threads at once."""
         world = join_world() if is_distributed() else None
-        with world.turns.taking(lends=True) if world else contextlib.nullcontext():
+        with world.threads.holding(runs_python=True) if world else contextlib.nullcontext():
             if world is not self.world:  # start as a rank does that has just joined
                 self.world, self.calls, self.one_graph = world, Counter(), set()
-                self.checks.cache_clear()
+                self.checkers.clear()
             return self._run_in_turn(args, kwargs)
 
     def _run_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,7 +96,7 @@ class Runner:
         meshes = [options.mesh, *given, *(slot.tensor.device_mesh for slot in state)]
         mesh = next((each for each in meshes if isinstance(each, DeviceMesh)), None)
         with (
-            sharing_failure(join_world().channel_of(mesh), "run the model", options.timeout),
+            join_world().checker_of(mesh).sharing_failure("run the model", options.timeout),
             dtensors.unwrapped(state),
         ):
             for each in meshes:
@@ -118,23 +120,35 @@ class Runner:
         A graph that is the whole call makes its own check. So if the last call of this kind was one graph, the opening
         check is put off until something else turns out to run.
         """
-        checks = self.checks(team)
         if op_by_op and team.options.memory_budget is not None and torch.is_grad_enabled():
             warnings.warn("memory_budget does not hold op by op. Use torch.utils.checkpoint there.", stacklevel=2)
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, team, "opening", None)
-            team.opening = functools.partial(checks.open, boundary, _mode(op_by_op), stack)
+            team.opening = lambda: stack.enter_context(self._checking(boundary, team, op_by_op))
             if op_by_op or kind not in self.one_graph:
                 team.before_fragment()
             outputs = boundary.run(call, self.function if op_by_op else self.traced, op_by_op)
-            if team.opening is None:
-                checks.close()
         is_one_graph = call.is_one_graph and call.graphs == 1
         (self.one_graph.add if is_one_graph else self.one_graph.discard)(kind)
-        # One graph watches the gradients that it gets, but of a gathered output those are only its own part.
-        gathered = [] if call.has_dtensors else boundary.gathered
-        checks.watch_gradients(gathered, gathered if is_one_graph else tensors_in(outputs))
+        # One graph compares the gradients that it gets, but of a gathered output those are only its own shard.
+        watched = [] if is_one_graph else [x for x in tensors_in(outputs) if not isinstance(x, Sharded)]
+        watched += [] if call.has_dtensors else [x for x in boundary.gathered if not any(x is y for y in watched)]
+        watch_gradients(team.checker, watched, boundary.modules, team.options.timeout)
         return outputs
+
+    def _checking(self, boundary: Boundary, team: LiveTeam, op_by_op: bool) -> contextlib.AbstractContextManager[None]:
+        if team not in self.checkers:
+            self.checkers[team] = CallChecker(team.checker, team.options, team.position_on)
+        tensors = [checked_tensor(x, f"input {at}", DATA, not x.is_leaf) for at, x in enumerate(boundary.tensors)]
+        tensors += [
+            checked_tensor(x, f"{type(module).__name__}'s {name!r}", WEIGHT, is_buffer(x))
+            for module in boundary.modules
+            for table in tensor_tables(module)
+            for name, x in table.items()
+            if x is not None and not isinstance(x, Sharded)
+        ]
+        signature = team.identity | {"call": "the start of a call", "program": _mode(op_by_op)}
+        return self.checkers[team].checking(signature, tensors, runs_python=True)
 
     @functools.cached_property
     def _on_one_device(self) -> Callable[..., Any]:

@@ -54,7 +54,7 @@ from spmd_compiler.ir.records import (
     note,
     set_recomputed,
 )
-from spmd_compiler.ir.source_lines import current_line, is_users_file, module_path, source_line, users_line
+from spmd_compiler.ir.source_lines import module_path, source_line
 from spmd_compiler.ir.targets import (
     add_slices,
     convolve_interior,
@@ -68,4 +68,5 @@ from spmd_compiler.ir.targets import (
     start,
     wait,
 )
+from spmd_compiler.package import current_line, is_users_file, users_line
 from spmd_compiler.torch_private.node_meta import set_value, value_of

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import inspect
 import re
-import traceback
-from collections.abc import Iterable
-from pathlib import Path
 
-import torch
 from torch import fx
 
 from spmd_compiler import package
@@ -25,24 +19,7 @@ def source_line(node: fx.Node) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _users_line(stack_trace: str) -> str:
-    return users_line(re.findall(r'File "(.+?)", line (\d+)', stack_trace))
-
-
-def users_line(frames: Iterable[tuple[str, object]]) -> str:
-    """Return the innermost of these files and lines, outermost first, that is neither torch's nor ours."""
-    return next((f"{file}:{line}" for file, line in reversed(list(frames)) if is_users_file(file)), "")
-
-
-def current_line() -> str:
-    """Return the line of the user's code that is running now."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
-    return users_line(reversed(frames)) or "an unknown line"
-
-
-@functools.cache
-def is_users_file(file: str) -> bool:
-    is_plumbing = file.startswith("<eval_with_key>") or file == contextlib.__file__
-    return not (is_plumbing or Path(file).is_relative_to(Path(torch.__file__).parent) or package.is_ours(file))
+    return package.users_line(re.findall(r'File "(.+?)", line (\d+)', stack_trace))
 
 
 def module_path(node: fx.Node) -> str:

@@ -51,7 +51,7 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
         return None
     base = lead._link.value.base
     if is_split(lead):
-        base.ranks.team.compare_operands(_part, [x])
+        base.ranks.team.compare_operands([x])
     return base.ranks.cut_out(x, base.part.layout)
 
 

@@ -19,7 +19,9 @@ import torch
 import torch.distributed as dist
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.runtime.meeting import Channel, Header, default_timeout
+from spmd_compiler.runtime.checks.checker import RankChecker
+from spmd_compiler.runtime.checks.peers import Peers, default_timeout
+from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.torch_private import cuda_graphs, distributed, patches, tracing
 
 ORDER_VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
@@ -61,11 +63,11 @@ def candidate_gpus(device: torch.device | None) -> list[tuple[int, str]]:
     return [*gpus, (indices[0], f"{host} {gpus[0][1]}")]
 
 
-def judge_gpus(headers: Mapping[int, Header]) -> int:
+def choose_gpus(signatures: Mapping[int, Signature]) -> int:
     """The first place among the candidates at which NCCL takes every rank's GPU."""
-    for place, gpus in enumerate(zip(*(header["gpus"] for header in headers.values()))):
+    for place, gpus in enumerate(zip(*(signature["gpus"] for signature in signatures.values()))):
         owners: dict[str, int] = {}
-        pairs = ((owners.setdefault(name, rank), rank) for rank, (_, name) in zip(headers, gpus))
+        pairs = ((owners.setdefault(name, rank), rank) for rank, (_, name) in zip(signatures, gpus))
         if not (clash := next((pair for pair in pairs if pair[0] != pair[1]), None)):
             return place
     raise SpmdError(
@@ -83,48 +85,50 @@ class Links:
         self._links: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device | None], Link] = {}
         self._started: set[dist.ProcessGroup] = set()
         self._gpus: set[torch.device] = set()
-        self._channels: dict[Channel, None] = {}  # of the ranks that this one has sent to
+        self._meshes: dict[Peers, None] = {}  # of the ranks that this one has sent to
 
     def connect(
         self,
-        channel: Channel,
+        checker: RankChecker,
         groups: Sequence[dist.ProcessGroup],
         device: torch.device | None,
-        identity: Header,
+        identity: Signature,
         timeout: float | None,
     ) -> Link:
-        """The first call for these groups is a meeting. `device` is the GPU of the rank's tensors, if any is on one."""
+        """Set up these groups, the first time with all their ranks. `device` is the GPU of this rank's tensors."""
         key = tuple(dict.fromkeys(groups)), device
         if key in self._links:
             return self._links[key]
-        gpus = candidate_gpus(device)
-        header = {**identity, "call": "setting up NCCL", "gpus": gpus, "ordered": request_launch_order()}
-        place, ordered = channel.meet(
-            header, lambda headers: [judge_gpus(headers), all(each["ordered"] for each in headers.values())], timeout
+        gpus, peers = candidate_gpus(device), checker.peers
+        signature = {**identity, "call": "setting up NCCL", "gpus": gpus, "ordered": request_launch_order()}
+        place, ordered = checker.exchange(
+            signature,
+            lambda signatures: [choose_gpus(signatures), all(each["ordered"] for each in signatures.values())],
+            timeout,
         )
         gpu = torch.device("cuda", gpus[place][0])
         gradient_group = None
-        if ordered and len(channel.members) > 1 and distributed.is_nccl(groups[0]):
-            store = dist.PrefixStore(f"gradients/{channel.meetings}", channel.store)
+        if ordered and len(peers.members) > 1 and distributed.is_nccl(groups[0]):
+            store = dist.PrefixStore(f"gradients/{checker.checks}", peers.store)
             name = f"spmd gradients {' '.join(map(distributed.group_name, key[0]))} {device}"
-            gradient_group = distributed.new_nccl_group(name, store, channel.members, timeout or default_timeout())
-        elif not ordered and ORDER_VARIABLE not in os.environ and channel.rank == channel.members[0]:
+            gradient_group = distributed.new_nccl_group(name, store, peers.members, timeout or default_timeout())
+        elif not ordered and ORDER_VARIABLE not in os.environ and peers.rank == peers.members[0]:
             warnings.warn(
                 "NCCL was in use before the model's first call, so halos will queue behind gradients. Instead, "
                 f"export {ORDER_VARIABLE}=1 before the launch.",
                 stacklevel=2,
             )
         patches.before_shutdown(self._disconnect)
-        self.note_use(channel, gpu)
+        self.note_use(peers, gpu)
         self._links[key] = Link(gpu, key[0], gradient_group)
         every_group = [*key[0], *filter(None, [gradient_group])]
-        with channel.communicating(every_group, timeout):
+        with peers.communicating(every_group, timeout):
             for group in every_group:
                 self.start_communicator(group, gpu)
         return self._links[key]
 
-    def note_use(self, channel: Channel, gpu: torch.device) -> None:
-        self._channels[channel] = None
+    def note_use(self, peers: Peers, gpu: torch.device) -> None:
+        self._meshes[peers] = None
         self._gpus.add(gpu)
 
     def start_communicator(self, group: dist.ProcessGroup, gpu: torch.device) -> None:
@@ -140,7 +144,7 @@ class Links:
         A send is done once NCCL has buffered it, and an abort would drop that. A shutdown would not, but it may wait
         for ranks that never come, and this one may be the only one that exits.
         """
-        deadline, channels = time.monotonic() + EXIT_GRACE, self._channels
+        deadline, meshes = time.monotonic() + EXIT_GRACE, self._meshes
 
         def await_that(condition: Callable[[], bool]) -> bool:
             while not (holds := condition()) and time.monotonic() < deadline:
@@ -149,11 +153,11 @@ class Links:
 
         try:
             if await_that(lambda: all(torch.cuda.current_stream(gpu).query() for gpu in self._gpus)):
-                for channel in channels:
-                    channel.leave()
-                await_that(lambda: all(map(Channel.all_have_left, channels)) or any(map(Channel.has_ending, channels)))
-            together = all(map(Channel.all_have_left, channels))
-            endings = [channel.end(together) for channel in channels]
+                for peers in meshes:
+                    peers.leave()
+                await_that(lambda: all(map(Peers.all_have_left, meshes)) or any(map(Peers.has_ending, meshes)))
+            together = all(map(Peers.all_have_left, meshes))
+            endings = [peers.end(together) for peers in meshes]
         except RuntimeError:  # the GPU has failed, or the store's host has gone
             return False
         return all(endings)

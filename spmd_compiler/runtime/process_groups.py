@@ -16,7 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime.meeting import Channel, Header, default_timeout
+from spmd_compiler.runtime.checks.peers import Peers, default_timeout
+from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.world import Groups, World
 from spmd_compiler.torch_private import distributed, tracing
 from spmd_compiler.transport.wiring import Nodes, Wiring
@@ -45,11 +46,11 @@ def check_rank_count(options: Options) -> None:
         )
 
 
-def with_one_machine(options: Options, channel: Channel) -> Options:
+def with_one_machine(options: Options, peers: Peers) -> Options:
     """Ranks whose GPUs or nodes differ would otherwise make different plans."""
 
     def agree(own: Machine) -> Machine:
-        return Machine(**channel.first_proposal("machine", dataclasses.asdict(own)))
+        return Machine(**peers.first_proposal("machine", dataclasses.asdict(own)))
 
     return dataclasses.replace(options, agree_on_machine=agree)
 
@@ -72,7 +73,7 @@ def coordinate_in(options: Options, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def find_position(
-    world: World, options: Options, shape: tuple[int, ...], device: torch.device, identity: Header
+    world: World, options: Options, shape: tuple[int, ...], device: torch.device, identity: Signature
 ) -> MeshPosition:
     """`identity` holds the options and inputs, which tell why ranks that disagree on `shape` do so."""
     if isinstance(options.mesh, DeviceMesh):
@@ -93,14 +94,14 @@ def find_position(
         wiring = Wiring(names, staging=torch.device("cpu") if device.type == "cuda" else None)
         return _with_nodes(dataclasses.replace(position, wiring=wiring), world, options, identity)
     gpu = device if device.type == "cuda" else None
-    link = world.links.connect(world.channel_of(options.mesh), position.every_group, gpu, identity, options.timeout)
+    link = world.links.connect(world.checker_of(options.mesh), position.every_group, gpu, identity, options.timeout)
     world.adopt_gpu(link.gpu)
     gradients = distributed.group_name(link.gradient_group) if link.gradient_group else None
     wiring = Wiring(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
     return dataclasses.replace(position, wiring=wiring, gradient_group=link.gradient_group)
 
 
-def _with_nodes(position: MeshPosition, world: World, options: Options, identity: Header) -> MeshPosition:
+def _with_nodes(position: MeshPosition, world: World, options: Options, identity: Signature) -> MeshPosition:
     """For gloo. Only a mesh of all ranks sums within its nodes first, since all must make those groups together."""
     ranks = math.prod(position.shape)
     if not (options.machine and options.machine.spans_nodes(ranks)):
@@ -113,17 +114,17 @@ def _with_nodes(position: MeshPosition, world: World, options: Options, identity
     return dataclasses.replace(position, wiring=position.wiring.over_network(nodes), node_groups=(within, across))
 
 
-def _groups_of(world: World, shape: tuple[int, ...], options: Options, identity: Header) -> Groups:
+def _groups_of(world: World, shape: tuple[int, ...], options: Options, identity: Signature) -> Groups:
     if shape not in world.groups_by_shape:
         world.groups_by_shape[shape] = _make_groups(world, shape, options, identity)
     return world.groups_by_shape[shape]
 
 
-def _make_groups(world: World, shape: tuple[int, ...], options: Options, identity: Header) -> Groups:
+def _make_groups(world: World, shape: tuple[int, ...], options: Options, identity: Signature) -> Groups:
     ranks = world.group.size()
     if max(shape) < ranks:  # a rank that makes other groups, or none, would leave this one waiting
-        header = {**identity, "call": f"setting up mesh={shape}"}
-        world.channel_of(None).meet(header, lambda _: None, options.timeout)
+        signature = {**identity, "call": f"setting up mesh={shape}"}
+        world.checker_of(None).exchange(signature, lambda _: None, options.timeout)
     timeout = timedelta(seconds=options.timeout or default_timeout())
     groups: dict[tuple[int, ...], Any] = {tuple(range(len(shape))): world.group}
     with tracing.real_tensors(), world.making_groups():

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.runtime import fingerprints
-from spmd_compiler.runtime.meeting import Channel
+from spmd_compiler.runtime.checks.checker import RankChecker
+from spmd_compiler.runtime.checks.checksums import hash64
+from spmd_compiler.runtime.checks.peers import Peers
+from spmd_compiler.runtime.checks.thread_guard import ThreadGuard
 from spmd_compiler.runtime.nccl import Links
-from spmd_compiler.runtime.shortcut import Shortcut
-from spmd_compiler.runtime.turns import Turns
 from spmd_compiler.torch_private import distributed, gloo, tracing
 
 Groups = dict[tuple[int, ...], dist.ProcessGroup]
@@ -29,42 +29,43 @@ OLD_MESH = (
     "uses a DeviceMesh from a process group that has been destroyed. Make the mesh anew, and with it the DTensors "
     "and any compiled model that has it as an option."
 )
-_joining = threading.RLock()  # two threads must not both make a group or a channel
+_joining = threading.RLock()  # two threads must not both make a group or a checker
 
 
 @dataclass
 class World:
     group: dist.ProcessGroup
     is_ours: bool  # whether this package made the group
-    turns: Turns
+    threads: ThreadGuard
     is_remade: bool  # whether this package has used another before
     # Making a group is itself a collective, so each is made once.
     groups_by_shape: dict[tuple[int, ...], Groups] = field(default_factory=dict)
-    channels: dict[tuple[int, ...], Channel] = field(default_factory=dict)
+    checkers: dict[tuple[int, ...], RankChecker] = field(default_factory=dict)
     links: Links = field(default_factory=Links)
     meshes: weakref.WeakValueDictionary[int, DeviceMesh] = field(default_factory=weakref.WeakValueDictionary)  # by id
 
-    def channel_of(self, mesh: object) -> Channel:
-        """For the ranks of a DeviceMesh, or else for all."""
+    def checker_of(self, mesh: object) -> RankChecker:
+        """Return the checker for the ranks of a DeviceMesh, or else for all ranks."""
         with tracing.real_tensors():
             members = tuple(mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else range(self.group.size()))
         if isinstance(mesh, DeviceMesh) and self._is_outdated(mesh):
             if dist.get_rank() in members and max(members) < self.group.size():  # it may still fit some of them
-                self._channel(members).meet({"failed": OLD_MESH}, lambda _: None)
+                self._checker(members).exchange({"failed": OLD_MESH}, lambda _: None)
             raise SpmdError(f"Rank {dist.get_rank()} {OLD_MESH}")
         if dist.get_rank() not in members:
             raise SpmdError(
                 f"Rank {dist.get_rank()} is not in the mesh {members}. Make this call only on the mesh's ranks."
             )
-        return self._channel(members)
+        return self._checker(members)
 
-    def _channel(self, members: tuple[int, ...]) -> Channel:
+    def _checker(self, members: tuple[int, ...]) -> RankChecker:
         with _joining:
-            if members not in self.channels:
-                shortcut = Shortcut(members, dist.get_rank(), gloo.GlooWire)
+            if members not in self.checkers:
                 is_alone = len(members) == 1 or distributed.is_fake_world()
-                self.channels[members] = Channel(_new_store(members), shortcut, self.turns, is_alone)
-            return self.channels[members]
+                self.checkers[members] = RankChecker(
+                    Peers(_new_store(members), members, dist.get_rank(), self.threads, is_alone)
+                )
+            return self.checkers[members]
 
     def require_current(self, mesh: DeviceMesh) -> None:
         """A mesh equals one of an earlier process group, though this rank's place in it may differ."""
@@ -81,21 +82,21 @@ class World:
         if self.is_ours:
             torch.cuda.set_device(gpu)
 
-    def drop_wires(self) -> None:
-        for channel in list(self.channels.values()):
-            channel.shortcut.close()
+    def close_checkers(self) -> None:
+        for checker in list(self.checkers.values()):
+            checker.close()
 
     def making_groups(self) -> contextlib.AbstractContextManager[None]:
         return _making_groups(distributed.is_nccl(self.group))
 
     def close(self) -> None:
         """End what this package made, at exit."""
-        self.drop_wires()
+        self.close_checkers()
         if self.group is not dist.group.WORLD:
             return
-        has_failed = hasattr(sys, "last_value") or any(channel.broken for channel in self.channels.values())
+        has_failed = hasattr(sys, "last_value") or any(checker.peers.broken for checker in self.checkers.values())
         if self.is_ours and not has_failed and distributed.has_communicator(self.group):  # the user may have sent
-            self.links.note_use(self.channel_of(None), torch.device("cuda", torch.cuda.current_device()))
+            self.links.note_use(self.checker_of(None).peers, torch.device("cuda", torch.cuda.current_device()))
         if not has_failed and self.links.finish():
             self.links.disconnect()
         else:
@@ -112,7 +113,7 @@ def _making_groups(has_nccl: bool) -> contextlib.AbstractContextManager[None]:
 def _new_store(members: tuple[int, ...]) -> dist.Store:
     """A store outlives process groups and restarts, so each use of it gets a prefix of its own."""
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"spmd/{restart}/{fingerprints.digest(members)[:12]}", distributed.default_store())
+    store = dist.PrefixStore(f"spmd/{restart}/{hash64(repr(members).encode())}", distributed.default_store())
     return dist.PrefixStore(str(store.add(f"joined/{dist.get_rank()}", 1)), store)
 
 
@@ -148,9 +149,11 @@ def join_world() -> World:
         if _world is None or _world.group is not dist.group.WORLD:
             assert dist.group.WORLD is not None
             if _world is not None:
-                _world.drop_wires()
+                _world.close_checkers()
                 distributed.forget_dtensor_layouts()
-            _world = World(dist.group.WORLD, is_new, Turns(dist.get_world_size() > 1), is_remade=_world is not None)
+            _world = World(
+                dist.group.WORLD, is_new, ThreadGuard(dist.get_world_size() > 1), is_remade=_world is not None
+            )
         return _world
 
 

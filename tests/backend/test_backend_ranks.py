@@ -20,7 +20,6 @@ from torch.utils.checkpoint import checkpoint
 import spmd_compiler
 from spmd_compiler import FallbackWarning
 from spmd_compiler.planner import pipeline
-from spmd_compiler.runtime import fingerprints
 from spmd_compiler.testing.comparison import compare
 
 scenario = Scenarios()
@@ -205,16 +204,13 @@ def a_thousand_steps_leave_memory_flat_and_weights_identical():
         nn.Conv2d(2, 8, 3), nn.Conv2d(8, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2)
     )
     compiled = spmd_compiler.compile(model, shard=-1, mode="reduce-overhead")
-    optimizer, marks, reads, fingerprint = torch.optim.Adam(model.parameters()), [], set(), fingerprints.fingerprints
-    fingerprints.fingerprints = lambda *args: reads.add(number) or fingerprint(*args)
+    optimizer, marks = torch.optim.Adam(model.parameters()), []
     for number in range(1, 1001):
         compiled(torch.randn(2, 2, 16, 33)).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         if number in (200, 1000) and platform.libc_ver()[0] == "glibc":
             marks.append(usage())
-    fingerprints.fingerprints = fingerprint
-    assert reads == {2**power for power in range(10)}  # only these calls would wait for a GPU
     assert_identical_on_all_ranks(model.parameters())
     for (memory, keys), (later_memory, later_keys) in itertools.pairwise(marks):
         assert later_memory - memory < 1 << 20, marks  # one leaked activation a step would be 10 MiB

@@ -226,7 +226,7 @@ def sends_on_the_first_gpu():
 def plans_for_one_machine():
     """The ranks seem to be in nodes of different sizes."""
     os.environ["LOCAL_WORLD_SIZE"] = str(RANK + 1)
-    options = process_groups.with_one_machine(parse_options({}), join_world().channel_of(None))
+    options = process_groups.with_one_machine(parse_options({}), join_world().checker_of(None).peers)
     return str(options.machine_on(GPU))
 
 

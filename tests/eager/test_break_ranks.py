@@ -47,11 +47,11 @@ def a_break_gathers_nothing():
 
 @scenario
 def one_graph_holds_one_meeting_each_way():
-    compiled, part, channel = spmd_compiler.compile(convolutions(2, 2)), split(image()), join_world().channel_of(None)
+    compiled, part, checker = spmd_compiler.compile(convolutions(2, 2)), split(image()), join_world().checker_of(None)
     for _ in range(3):
-        before = channel.meetings
+        before = checker.checks
         compiled(part).to_local().sum().backward()
-    assert channel.meetings - before == 2
+    assert checker.checks - before == 2
 
 
 @scenario

@@ -37,11 +37,11 @@ def split(x):
     return distribute_tensor(x, init_device_mesh("cpu", (dist.get_world_size(),)), [Shard(3)], src_data_rank=None)
 
 
-def meetings_of(function):
-    channel = join_world().channel_of(None)
-    before = channel.meetings
+def checks_of(function):
+    checker = join_world().checker_of(None)
+    before = checker.checks
     function()
-    return channel.meetings - before
+    return checker.checks - before
 
 
 @scenario
@@ -72,9 +72,9 @@ def a_profile_shows_only_local_shapes():
 
 
 @scenario
-def meetings_do_not_grow_with_the_ops():
+def checks_do_not_grow_with_the_ops():
     compiled, x = spmd_compiler.compile(convolutions(*[2] * 9)), split(image())
-    counts = [meetings_of(lambda: compiled(x).to_local().sum().backward()) for _ in range(3)]
+    counts = [checks_of(lambda: compiled(x).to_local().sum().backward()) for _ in range(3)]
     assert counts[0] > 16 and counts[2] == 3  # the start, the end, and the backward
 
 
@@ -288,8 +288,8 @@ def an_exception_reaches_every_rank():
 
 
 def settled(forward):
-    """Called often enough for its ops to run with no meeting."""
-    compiled = spmd_compiler.compile(forward, timeout=5)
+    """Called often enough for its ops to run with no check."""
+    compiled = spmd_compiler.compile(forward)
     for _ in range(3):
         compiled(torch.ones(2, 9), False)
     return compiled
@@ -298,7 +298,7 @@ def settled(forward):
 @fatal
 def a_rank_strays_later():
     compiled = settled(lambda x, strays: x.max() if strays else x.sum())
-    with pytest.raises(SpmdError, match=r"did not reach aten.max at|sent nothing for 5 s|out of step"):
+    with pytest.raises(SpmdError, match=r"different paths: rank 1 is at aten.max at .*test_eager_ranks.py:\d+, but"):
         compiled(torch.ones(2, 9), RANK == 1)
 
 
@@ -324,7 +324,7 @@ def test_on_three_ranks(results, name):
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("name", fatal)
-def test_a_fault_between_meetings(tmp_path, name):
+def test_a_fault_between_checks(tmp_path, name):
     for rank in launch(__file__, 3, tmp_path, name, timeout=120):
         rank.require_success(name)
 

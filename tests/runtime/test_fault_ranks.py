@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,10 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
 from spmd_compiler import SpmdError, comm
-from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime import meeting, shortcut
-from spmd_compiler.runtime.agreement import AgreedGraph
-from spmd_compiler.runtime.summaries import Routine
+from spmd_compiler.runtime.checks import store_check
+from spmd_compiler.runtime.checks.peers import default_timeout
 from spmd_compiler.runtime.world import join_world
 from spmd_compiler.torch_private import inductor
 
@@ -79,31 +78,87 @@ def split(x):
     return distribute_tensor(x, init_device_mesh("cpu", (3,)), [Shard(2)], src_data_rank=None)
 
 
-def drifts(model, follower=None):
-    """The wrong steps are not among those that are compared at once."""
+def refused_in_the_same_call(model, weight):
+    """After many good calls, and with no call after the bad one."""
     x = data()
     for _ in range(4):
-        model(x)
-    model(x + 1e-6 * (RANK == 2))
-    with pytest.raises(SpmdError, match=r"previous step was wrong.* on rank 2 differed from rank 0's"):
-        (follower or model)(x)
-    for _ in range(4):
         F.mse_loss(model(x), x).backward()
-    F.mse_loss(model(x), x * (RANK != 1)).backward()
-    with pytest.raises(SpmdError, match=r"previous step was wrong.* gradient of output 0 on rank 1"):
+    with pytest.raises(SpmdError, match=r"different data: .* on rank 2 differs from rank 0's.*same seed"):
+        model(x + 1e-6 * (RANK == 2))
+    with pytest.raises(SpmdError, match=r"different data: .* on rank 2"):
+        model((x + (RANK == 2)).as_subclass(Tagged))
+    weight.grad = None
+    with pytest.raises(SpmdError, match=r"gradient of output 0 on rank 1"):
+        F.mse_loss(model(x), x * (RANK != 1)).backward()
+    assert weight.grad is None
+    weight.data.neg_() if RANK == 0 else None  # which autograd's count of writes does not show
+    with pytest.raises(SpmdError, match=r"different weights: .*weight' on ranks 1, 2"):
         model(x)
+    weight.data.neg_() if RANK == 0 else None
     model(x)
 
 
-@scenario
-def data_drifts():
-    drifts(spmd(layer()))
-    drifts(op_by_op(layer(), check="LATE" if RANK else "first"), follower=op_by_op(torch.sin, check="first"))
+class Tagged(torch.Tensor):
+    pass
 
 
 @scenario
-def data_drifts_in_one_graph():
-    drifts(spmd_compiler.compile(layer()))
+def every_call_is_checked():
+    refused_in_the_same_call(spmd(model := layer()), model[0].weight)
+    refused_in_the_same_call(op_by_op(model, check="LATE" if RANK else "first"), model[0].weight)
+
+
+@scenario
+def every_call_of_one_graph_is_checked():
+    refused_in_the_same_call(spmd_compiler.compile(model := layer()), model[0].weight)
+
+
+def plain_operands():
+    """Each way to bring a number that is no tensor argument, parameter or buffer into a call."""
+    module, generator, closure = nn.Identity(), torch.Generator(), torch.zeros(6)
+
+    def attribute(x, number):
+        module.scale = torch.full((6,), float(number))
+        return x * module.scale
+
+    def reused(x, number):
+        return x * closure.fill_(1) + closure.fill_(number)
+
+    return {
+        "attribute": attribute,
+        "closure written between two uses": reused,
+        "NumPy": lambda x, number: x + torch.from_numpy(np.random.default_rng(number).normal(size=6)),
+        "generator": lambda x, number: x * torch.rand((), generator=generator.manual_seed(number)),
+        "list of indices": lambda x, number: x[..., [number, 3]],
+        "array of indices": lambda x, number: x[..., np.array([number, 3])],
+        "view": lambda x, number: x * torch.arange(9.0)[number : number + 6],
+    }
+
+
+@scenario
+def plain_operands_are_checked_op_by_op():
+    for function in plain_operands().values():
+        model = op_by_op(function, shard=1)
+        for _ in range(2):
+            model(data().expand(1, 3, 6), 1)
+        with pytest.raises(SpmdError, match=r"plain tensor of shape .* at .*test_fault_ranks.py:\d+ on rank 2.*seed"):
+            model(data().expand(1, 3, 6), 1 + (RANK == 2))
+
+
+@scenario
+def values_that_no_op_reads_may_differ():
+    module, own = nn.Identity(), torch.full((1, 6, 6), float(RANK))
+    module.last_loss = torch.tensor(float(RANK))
+    op_by_op(lambda x: torch.baddbmm(own, module(x).mT, x, beta=0).type_as(own).to(own))(data())
+
+
+@scenario
+def targets_are_checked_outside_a_call():
+    model, x = op_by_op(layer()), split(data())
+    for _ in range(4):
+        F.mse_loss(model(x), data()).backward()
+    with pytest.raises(SpmdError, match=r"different data: the plain tensor of shape \(1, 1, 6\).* on rank 1"):
+        F.mse_loss(model(x), data() * (RANK != 1))
 
 
 @scenario
@@ -239,7 +294,7 @@ def an_error_on_every_rank_leaves_them_in_step():
     with refused("second time"):
         loss.backward()
     checkpoint(model, data(), use_reentrant=False).sum().backward()  # this stops its recomputation by an exception
-    assert meeting.default_timeout() == 240
+    assert default_timeout() == 240
 
 
 @scenario
@@ -285,14 +340,17 @@ def one_rank_never_calls():
 
 
 def passes_the_store_by(step):
-    """In its fifth run, which compares no tensors at once."""
-    channel = join_world().channel_of(None)
-    with mock.patch.object(shortcut, "PATIENCE", 60):
-        for _ in range(4):
+    peers = join_world().checker_of(None).peers
+    with mock.patch.object(store_check, "PROBE_INTERVAL", 60):
+        for _ in range(3):
             step()
-        with mock.patch.object(channel, "store", mock.Mock(wraps=channel.store)) as store:
+        with mock.patch.object(peers, "store", mock.Mock(wraps=peers.store)) as store:
             step()
-    assert {name for name, *_ in store.method_calls} == ({"compare_set", "delete_key"} if RANK == 0 else set())
+    assert not store.method_calls
+
+
+def check(timeout=60):
+    join_world().checker_of(None).check({"call": "a test"}, timeout)
 
 
 @scenario
@@ -301,33 +359,24 @@ def steady_steps_pass_the_store_by():
     passes_the_store_by(lambda: graph(data()).sum().backward())
     passes_the_store_by(lambda: by_ops(x).to_local().sum().backward())
     draws, drawn = op_by_op(torch.rand_like), []
-    torch.manual_seed(RANK)  # the first rank's state is longer than a wire's frame
+    torch.manual_seed(RANK)
     passes_the_store_by(lambda: drawn.append(draws(data())))
     assert_identical_on_all_ranks(drawn)
-    channel = join_world().channel_of(None)
-    agreed = AgreedGraph(len, {}, [], [], Options(), None, channel)
-    passes_the_store_by(lambda: drawn.append(agreed._agree_on_capture("record")))
-    assert drawn[-1] and agreed._agree_on_capture("record" if RANK else "run") is None
     with torch.profiler.profile() as profile:
-        agreed._agree_on_capture("run")
+        check()
     assert not [event.name for event in profile.events() if "gloo" in event.name]
 
 
 @scenario
 def a_rank_is_late_in_a_steady_call():
-    channel = join_world().channel_of(None)
-
-    def meet(timeout=60):
-        channel.meet({"call": "a test"}, lambda _: None, timeout, Routine())
-
-    passes_the_store_by(meet)
+    passes_the_store_by(check)
     if RANK == 0:
         dist.barrier()
     with refused("rank 0 did not make this call within 1 s"):
-        meet(timeout=1)  # the first rank finds the others' messages waiting
+        check(timeout=1)  # the first rank finds the others' messages waiting
     if RANK != 0:
         dist.barrier()
-    passes_the_store_by(meet)
+    passes_the_store_by(check)
 
 
 @torch.library.custom_op("faults::fuse", mutates_args=())
@@ -358,8 +407,8 @@ def a_rank_dies_in_the_backward():
 
 @fatal
 def a_rank_exits_between_steps():
-    for _ in range(2):  # the second is over the wires
-        join_world().channel_of(None).meet({"call": "a test"}, lambda _: None, routine=Routine())
+    for _ in range(2):  # the second is an all-reduce
+        check()
     if RANK == 1:
         os._exit(0)
     with refused("The process of rank 1 has died or exited"):
@@ -379,7 +428,7 @@ def a_rank_freezes_in_mid_step():
 
 
 class Failing:
-    """A store whose rank stops at its first use of a method, once all ranks have posted their headers."""
+    """A store whose rank stops at its first use of a method, once all ranks have posted their signatures."""
 
     def __init__(self, store, method, stop):
         self.store, self.method, self.stop = store, method, stop
@@ -388,24 +437,24 @@ class Failing:
         return (lambda *_: self.stop()) if name == self.method else getattr(self.store, name)
 
 
-def stop_inside_a_meeting(method, stop, message):
-    channel = join_world().channel_of(None)
+def stop_inside_a_check(method, stop, message):
+    checker = join_world().checker_of(None)
     if RANK == 2:
-        time.sleep(1)  # the last to come is the one that judges
-        channel.store = Failing(channel.store, method, stop)
+        time.sleep(1)  # the last to come is the one that validates
+        checker.peers.store = Failing(checker.peers.store, method, stop)
     with refused(message):
-        channel.meet({"call": "a test"}, lambda _: None, timeout=6)
+        checker.exchange({"call": "a test"}, lambda _: None, timeout=6)
     time.sleep(2)
 
 
 @fatal
 def a_rank_dies_before_it_is_counted():
-    stop_inside_a_meeting("add", lambda: os._exit(9), "rank 2 has died")
+    stop_inside_a_check("add", lambda: os._exit(9), "rank 2 has died")
 
 
 @fatal
-def the_judge_freezes():
-    stop_inside_a_meeting("compare_set", lambda: time.sleep(12) or os._exit(9), "silent for 6 s")
+def the_validator_freezes():
+    stop_inside_a_check("compare_set", lambda: time.sleep(12) or os._exit(9), "silent for 6 s")
 
 
 @pytest.fixture(scope="module")
@@ -442,8 +491,8 @@ def test_a_rank_freezes_in_mid_step(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", ["a_rank_dies_before_it_is_counted", "the_judge_freezes"])
-def test_a_rank_stops_inside_a_meeting(tmp_path, name):
+@pytest.mark.parametrize("name", ["a_rank_dies_before_it_is_counted", "the_validator_freezes"])
+def test_a_rank_stops_inside_a_check(tmp_path, name):
     for rank in launch(__file__, 3, tmp_path, name, timeout=100)[:2]:
         rank.require_success(name)
 

@@ -121,13 +121,13 @@ def refuses_the_later_thread(compile, backward, winner):
     model, x = convolutions(2, 2), image()
     compiled, refusal = compile(model), f"refused {next(generations)}"
     jobs = [compiled(x).sum().backward if backward else functools.partial(compiled, x) for _ in range(2)]
-    channel = join_world().channel_of(None)
-    meetings = channel.meetings
+    checker = join_world().checker_of(None)
+    checks = checker.checks
 
     def run(job):
         if PROCESS:
             store().wait([refusal])
-        while PROCESS == 0 and job is not jobs[winner] and channel.meetings == meetings:
+        while PROCESS == 0 and job is not jobs[winner] and checker.checks == checks:
             time.sleep(0.01)
         try:
             job()
