@@ -1,6 +1,5 @@
 """CUDA on real processes, with GPUs or mock GPUs. Where there are too few, ranks share them."""
 
-import contextlib
 import copy
 import itertools
 import os
@@ -71,16 +70,33 @@ def trains_op_by_op_and_across_a_break():
     torch.manual_seed(0)
 
 
+@nccl_alone.short
+def every_call_is_checked():
+    """A GPU's checksums are compared at the end of the call that they belong to."""
+    model, x = nn.Conv1d(2, 2, 3).to(GPU), torch.ones(1, 2, 9000).to(GPU)
+    for compiled in (spmd(model), spmd_compiler.compile(model, shard=-1, compile_after=100)):
+        for _ in range(3):
+            compiled(x).sum().backward()
+        with pytest.raises(SpmdError, match=r"(?s)different data: .* on rank 1.*call has run"):
+            compiled(x + (RANK == 1))
+        with pytest.raises(SpmdError, match=r"gradient of output 0 on rank 2"):
+            compiled(x).mul(1 + (RANK == 2)).sum().backward()
+        model.bias.data.mul_(-1 if RANK == 1 else 1)
+        with pytest.raises(SpmdError, match=r"different weights: .*bias' on rank 1"), torch.no_grad():
+            compiled(x)
+        model.bias.data.mul_(-1 if RANK == 1 else 1)
+
+
 @nccl_alone
-def data_drifts():
-    model, x = spmd_compiler.compile(torch.sin, compile_after=100), torch.ones(2, 8).to(GPU).requires_grad_()
-    for call in range(6):
-        with mock_cuda.tracing() if mock_cuda.ACTIVE else contextlib.nullcontext() as trace:
-            model(x).backward(torch.full((2, 8), 1.0 + RANK * (call == 5)).to(GPU))
-    assert not (trace and trace.of("synchronize"))
-    torch.cuda.synchronize()
-    with pytest.raises(SpmdError, match=r"previous step was wrong.*gradient of output 0"):
-        model(x)
+def an_optimizer_in_the_backward_gets_no_wrong_gradient():
+    model, x, steps = nn.Conv1d(2, 2, 3).to(GPU), torch.ones(1, 2, 12).to(GPU), []
+    model.weight.register_post_accumulate_grad_hook(steps.append)
+    compiled = spmd_compiler.compile(model, shard=-1, compile_after=100)
+    for _ in range(3):
+        compiled(x).sum().backward()
+    with pytest.raises(SpmdError, match=r"gradient of output 0 on rank 2"):
+        compiled(x).mul(1 + (RANK == 2)).sum().backward()
+    assert len(steps) == 3
 
 
 @nccl_alone

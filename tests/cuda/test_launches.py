@@ -74,6 +74,35 @@ def test_a_rank_launches_few_more_kernels_than_plain_inductor(name, mebibytes):
     assert round(ours.written_bytes / 2**20) <= mebibytes
 
 
+@pytest.mark.parametrize(
+    "compile",
+    [
+        pytest.param(lambda model: torch.compile(model, backend="spmd"), id="bare", marks=pytest.mark.short),
+        pytest.param(lambda model: spmd_compiler.compile(model, mode="reduce-overhead"), id="CUDA graphs"),
+        pytest.param(lambda model: spmd_compiler.compile(model, compile_after=100), id="op by op"),
+    ],
+)
+def test_a_steady_step_waits_only_for_what_precedes_its_kernels(compile):
+    """And only once they are all launched, so the GPU has work meanwhile."""
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 3)).cuda()
+    x = torch.zeros(1, 2, 64, 300).cuda()
+    with mock_cuda.playing(1, 3):
+        compiled = compile(model)
+        for _ in range(4):
+            model.zero_grad()
+            with mock_cuda.tracing() as forward:
+                loss = compiled(x).sum()
+            with mock_cuda.tracing() as backward:
+                loss.backward()
+    for trace in (forward, backward):
+        assert not trace.of("synchronize", "to_host")
+        work = [at for at, event in enumerate(trace) if event.kind == "replay" or event.name.startswith("convolution")]
+        waits = [at for at, event in enumerate(trace) if event.kind == "host_wait"]
+        assert waits and min(waits) > max(work)
+        for at in waits:
+            assert mock_cuda.Event("record", trace[at].name) not in trace[min(work) : at]
+
+
 def test_large_kernels_are_not_joined():
     """Joined, both results would be allocated at once, and share one block size."""
     x = torch.zeros(2, 3 * combo_kernels.SMALL).cuda()

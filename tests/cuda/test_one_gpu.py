@@ -15,7 +15,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import spmd_compiler
 from spmd_compiler.executors import simulator
@@ -23,7 +22,7 @@ from spmd_compiler.local import shared_ops
 from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.options.machines import PRESETS, machine_for
 from spmd_compiler.rules.builtin import randomness
-from spmd_compiler.runtime import fingerprints
+from spmd_compiler.runtime.checks.checksums import ExactChecksum, TolerantChecksum
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.testing import check
 
@@ -142,19 +141,9 @@ def test_global_indices_pass_32_bits(monkeypatch, device):
     assert torch.equal(counted[0, 0], planes.expand(-1, 4, 4))
 
 
-def test_fingerprints_are_reduced_on_the_device():
-    class HostBytes(TorchDispatchMode):
-        total = 0
-
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            if args and getattr(args[0], "is_cuda", False) and getattr(result, "is_cpu", False):
-                self.total += result.nbytes
-            return result
-
-    tensors = [(torch.randn(300, 200), True), (torch.randint(9, (70,)).to(torch.uint16), False)]
-    on_gpu = [(x.cuda(), computed) for x, computed in tensors]
-    with HostBytes() as copied:
-        found = fingerprints.fingerprints(on_gpu)
-    assert copied.total == 2 * 32
-    assert [each[0] for each in found] == [each[0] for each in fingerprints.fingerprints(tensors)]
+@pytest.mark.parametrize("count", [70, 600_000])
+def test_checksums_are_those_of_a_cpu(count):
+    x = torch.randn(count)
+    for each in (x, x.bfloat16(), x > 0, (x * 9).abs().to(torch.uint16), x.to(torch.complex64)):
+        assert ExactChecksum([each.cuda(), each.cuda()]).read() == ExactChecksum([each, each]).read()
+    assert abs(TolerantChecksum([x.cuda()]).read() - TolerantChecksum([x]).read()).max() < 0.01

@@ -161,6 +161,7 @@ cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s) {
   auto stream = stream_of(s);
   *(Event*)e = stream && !stream->communicator.empty() ? Event{stream, stream->added} : Event{};
   ((Event*)e)->synchronizations = synchronizations;
+  if (!((Event*)e)->stream) note("record " + std::to_string((uintptr_t)e));
   return cudaSuccess;
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned) { return cudaEventRecord(e, s); }
@@ -169,7 +170,7 @@ cudaError_t cudaEventQuery(cudaEvent_t e) {
   if (mock_host_is_ahead && earlier == synchronizations) return cudaErrorNotReady;
   return !stream || stream->done >= upto ? cudaSuccess : cudaErrorNotReady;
 }
-cudaError_t cudaEventSynchronize(cudaEvent_t e) {
+static cudaError_t await(cudaEvent_t e) {
   auto event = *(Event*)e;
   if (!event.stream) return cudaSuccess;
   bool captured = capture_on(event.stream->device);
@@ -179,7 +180,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t e) {
     drain(event.stream, upto);
   });
 }
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t e, unsigned) { return cudaEventSynchronize(e); }
+cudaError_t cudaEventSynchronize(cudaEvent_t e) { note("host_wait " + std::to_string((uintptr_t)e)); return await(e); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t e, unsigned) { return await(e); }
 cudaError_t cudaEventElapsedTime(float* time, cudaEvent_t, cudaEvent_t) { *time = 1; return cudaSuccess; }
 
 // Graphs. A capture only records its steps, and each launch runs them.

@@ -183,7 +183,8 @@ def kernel_of(op):
             devices = {x.device for x in tensors if x.is_cuda or (x.ndim and x.is_floating_point())}
             if op is aten._local_scalar_dense.default or (op is aten.copy_.default and args[0].is_cpu):
                 assert not is_capturing(), f"{op} reads the device during a capture"
-                note("to_host", op, args[0].numel() * args[0].itemsize)
+                is_asynchronous = op is aten.copy_.default and args[2:] == (True,)
+                note("to_host_later" if is_asynchronous else "to_host", op, args[0].numel() * args[0].itemsize)
             elif len(devices) > 1 and op is not aten.copy_.default:
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {devices}")
             if SPECIAL.get(op) is attention:
