@@ -123,7 +123,9 @@ class StoreCheck:
             self._progress = now
         if now - self._start >= NOTICE_AFTER and self._missing and not self._has_given_notice:
             self._give_notice(is_compiling)
-        return {"error": self._timed_out()} if now - self._progress > self.timeout else None
+        # A rank that waits in the all-reduce shows up here only at its first probe.
+        is_too_late = now - self._progress > max(self.timeout, 3 * PROBE_INTERVAL)
+        return {"error": self._timed_out()} if is_too_late else None
 
     def _give_notice(self, is_compiling: bool) -> None:
         self._has_given_notice = True
