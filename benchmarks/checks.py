@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 from tabulate import tabulate
 from workloads import WORKLOADS, loss_of
