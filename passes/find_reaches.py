@@ -13,13 +13,13 @@ from spmd_compiler import ir
 from spmd_compiler.ir.constants import Constants
 from spmd_compiler.ir.value_bounds import KnownNode
 from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.reach import Reaches
+from spmd_compiler.sharding.index_ranges import Reaches
 from spmd_compiler.torch_private import schemas, tracing
 
 
 def find_reaches(program: ir.Program, found: dict[str, Reaches]) -> None:
     """Record each such op's index ranges. `found` caches them by node name, for the next copy of the same graph."""
-    nodes = [node for node in program.graph.nodes if node.target in REGISTRY.reaches]
+    nodes = [node for node in program.graph.nodes if node.target in REGISTRY.index_range_finders]
     if unknown := [node for node in nodes if node.name not in found]:
         constants = Constants(program.module, program.tables)
 
@@ -29,7 +29,7 @@ def find_reaches(program: ir.Program, found: dict[str, Reaches]) -> None:
         with tracing.real_tensors(), tracing.without_autocast():
             for node in unknown:
                 arguments = schemas.bind(node.target, *ir.map_arguments(node, known))
-                pairs = REGISTRY.reaches[node.target](arguments)
+                pairs = REGISTRY.index_range_finders[node.target](arguments)
                 found[node.name] = tuple((key, reach) for key, reach in pairs if reach)
     for node in nodes:
         ir.note(node, ir.Knowledge(found[node.name]))

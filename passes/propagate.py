@@ -143,13 +143,13 @@ class _Propagation:
                     continue
                 for number, result in ir.results_of(node):
                     self._place(
-                        result, choice.layouts[choice.operands + number], choice.settled[choice.operands + number]
+                        result, choice.layouts[choice.operands + number], choice.reduced[choice.operands + number]
                     )
 
-    def _place(self, node: fx.Node, given: Layout, settled: Layout) -> None:
+    def _place(self, node: fx.Node, given: Layout, reduced: Layout) -> None:
         # A partial sum stays partial only for a single user, so that it is reduced once.
         stays_partial = len(node.users) == 1
-        layout = tuple(REPLICATE if isinstance(p, Partial) and not (stays_partial and p == SUM) else p for p in settled)
+        layout = tuple(REPLICATE if isinstance(p, Partial) and not (stays_partial and p == SUM) else p for p in reduced)
         self.unpinned[node] = layout
         if pin := self.program.pins.get(node):
             layout = tuple(have if _is_split_alike(have, want) else want for have, want in zip(layout, pin))
@@ -160,7 +160,7 @@ class _Propagation:
 
     def _choose(self, node: fx.Node) -> Choice:
         query = self.queries.get(node) or _query(node)
-        requests = [self.replicated] * (len(query.ports) - query.operands)
+        requests = [self.replicated] * (len(query.specs) - query.operands)
         for number, result in ir.results_of(node):
             requests[number] = self.requests.get(result, self.replicated)
         layouts = (*map(ir.settled_layout_of, ir.operands_of(node)), *requests)
@@ -230,7 +230,7 @@ class _Propagation:
         shape = ir.type_of(operand).shape
         size = math.prod(shape)
         # Weights are replicated anyway. A vector that is about to be broadcast is small, and may serve several axes.
-        grows = any(math.prod(port.shape) > size for port in self.queries[user].ports)
+        grows = any(math.prod(spec.shape) > size for spec in self.queries[user].specs)
         return size > weight_sizes.get(operand, 0) and not (grows and size == max(shape, default=1))
 
     def _request(self, operand: fx.Node, wanted: Layout) -> None:
@@ -281,17 +281,17 @@ def _weight_sizes(program: ir.Program, free: Set[fx.Node]) -> dict[fx.Node, int]
 
 def _query(node: fx.Node) -> Query:
     """Build the part of a node's memo key that does not depend on layouts."""
-    ports: list[Port] = []
+    specs: list[Port] = []
 
-    def port(value: Any) -> Port | None:
+    def spec(value: Any) -> Port | None:
         if not isinstance(value, torch.Tensor):
             return None
-        ports.append(Port(len(ports), ir.type_of(value).shape, value.dtype))
-        return ports[-1]
+        specs.append(Port(len(specs), ir.type_of(value).shape, value.dtype))
+        return specs[-1]
 
-    args, kwargs = ir.map_arguments(node, lambda source: port(ir.value_of(source)))
-    operands = tuple(ports)
-    results = tuple(map(port, ir.result_values(node)))
+    args, kwargs = ir.map_arguments(node, lambda source: spec(ir.value_of(source)))
+    operands = tuple(specs)
+    results = tuple(map(spec, ir.result_values(node)))
     op = None if ir.info(node).limits.opaque else node.target
     arguments: tuple[tuple[str, Hashable], ...] = ()
     if rule := REGISTRY.rule_for(op):
@@ -299,11 +299,11 @@ def _query(node: fx.Node) -> Query:
         first = next(iter(bound.values()), None)
         bound.setdefault("x", first if isinstance(first, Port) else None)  # a scalar there stays out of the key
         bound |= {"operands": operands, "out": results[0] if ir.is_tensor(node) else results}
-        bound["reaches"] = ir.info(node).knowledge.reaches
+        bound["index_ranges"] = ir.info(node).knowledge.index_ranges
         if isinstance(other := bound.get("other"), int | float | complex):  # all that rules need of a scalar factor
             bound |= {"is_at_most_one": abs(other) <= 1, "is_at_least_one": abs(other) >= 1}
         arguments = tuple((name, _frozen(bound[name])) for name in rule.reads if name in bound)
-    return Query(op, arguments, tuple(ports), (), len(operands))
+    return Query(op, arguments, tuple(specs), (), len(operands))
 
 
 def _frozen(value: Any) -> Hashable:

@@ -50,9 +50,9 @@ def _main_operand(node: fx.Node, query: Query, stored: Sequence[int]) -> int | N
     if node.target in CONVOLUTIONS:  # an image that is being optimised, and never a kernel
         images = (at for at in stored if at < (1 if node.target is aten.convolution.default else 2))
         return next((at for at in images if 1 not in split_dims(query.layouts[at])), None)
-    largest, family = max(stored, key=lambda at: numel(query.ports[at])), REGISTRY.families.get(node.target)
-    rivals = query.ports if family and family.cost is Cost.PRODUCT else query.ports[: query.operands]
-    return largest if numel(query.ports[largest]) >= max(map(numel, rivals)) else None
+    largest, family = max(stored, key=lambda at: numel(query.specs[at])), REGISTRY.families.get(node.target)
+    rivals = query.specs if family and family.cost is Cost.PRODUCT else query.specs[: query.operands]
+    return largest if numel(query.specs[largest]) >= max(map(numel, rivals)) else None
 
 
 def _stays(query: Query, choice: Choice, operand: int) -> bool:

@@ -17,8 +17,8 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
+from spmd_compiler.local.local_op import Site, Tile
 from spmd_compiler.local.memory_order import dim_order
-from spmd_compiler.local.site import Site, Tile
 from spmd_compiler.passes.localize.tracer import RankTracer
 from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
 from spmd_compiler.rules.registry import REGISTRY

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.local import complex_scatters, running_totals, storage_types, terms
+from spmd_compiler.local import complex_scatters, partial_sums, running_totals, storage_types
+from spmd_compiler.local.local_op import Site, Tile, identity_of
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
-from spmd_compiler.local.site import Site, Tile, identity_of
 from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.passes.localize.rings import RingRunner, Share
 from spmd_compiler.rules.factors import Lines
@@ -63,7 +63,7 @@ def run_op(
     if op in REGISTRY.local and (share.spans or op.namespace == "spmd" or op is torch.ops.prims.iota.default):
         layouts = iter(share.layouts)
         operands = schemas.bind(op, *ir.map_arguments(node, lambda x: shard_of(ir.value_of(x), layouts)))
-        index_ranges = ir.info(node).knowledge.reaches
+        index_ranges = ir.info(node).knowledge.index_ranges
         result = REGISTRY.local[op](Site(op, schemas.bind(op, args, kwargs), operands, results, kernel, index_ranges))
     elif op in _VIEWS_BY_SHAPE:
         result = args[0].reshape(args[1])  # a gathered operand may have other strides
@@ -85,7 +85,7 @@ def _kernel_of(node: fx.Node, args: Any, kwargs: Any, widened: list[torch.Tensor
         return kernel
     # A GPU's fused attention and a user's op may have no float32 kernel.
     if widened and (op.namespace == "aten" or (op.namespace == "spmd" and widened[0].is_cpu)):
-        return terms.in_float32(op, kernel)
+        return partial_sums.in_float32(op, kernel)
     if storage_types.lacks_kernel(op, args, kwargs):
         return storage_types.in_wider_type(op, ir.result_values(node)[0].dtype)
     if storage_types.adds_booleans(op, args):
@@ -115,7 +115,7 @@ def run_sending_op(rank: Rank, node: fx.Node) -> Any:
         results = on_whole_lines(lambda x: compute(None, [x]), operands[0], placements, dtypes, collective(axis), index)
     else:
         merge = REGISTRY.merges.get(node.target, running_totals.add)
-        runner = RingRunner(ir.decision_of(node).query.ports, compute, merge, collective)
+        runner = RingRunner(ir.decision_of(node).query.specs, compute, merge, collective)
         results = runner.run(share_of(rank, node), operands, choice.sends)  # type: ignore[arg-type]
     rank.check_shapes(node, results, shards)
     typed = map(_in_type_of, shards, results)

@@ -16,8 +16,8 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
-from spmd_compiler.local import terms
-from spmd_compiler.local.site import Tile
+from spmd_compiler.local import partial_sums
+from spmd_compiler.local.local_op import Tile
 from spmd_compiler.sharding.placements import Layout, holds_terms
 from spmd_compiler.transport.packing import Collective
 from spmd_compiler.transport.transfers import in_sendable_type
@@ -54,7 +54,7 @@ class Rank:
 
     def shard_info(self, value: Any, layout: Layout, coordinate: tuple[int, ...] = ()) -> Tile:
         """Describe this rank's shard of a global value, or the shard of the rank at `coordinate`."""
-        dtype = terms.widened(value.dtype) if holds_terms(layout) else value.dtype
+        dtype = partial_sums.widened(value.dtype) if holds_terms(layout) else value.dtype
         return Tile(ir.type_of(value).shape, dtype, value.device, layout, coordinate or self.coordinate)
 
     def check_shapes(self, node: fx.Node, results: list[Any], expected: list[Any]) -> None:

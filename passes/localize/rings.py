@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import torch
 
-from spmd_compiler.local import rows, running_totals
+from spmd_compiler.local import rows, storage_types
 from spmd_compiler.rules.factors import Port, Tour
-from spmd_compiler.rules.tours import as_visited
+from spmd_compiler.rules.ring_strategies import as_visited
 from spmd_compiler.sharding.placements import Bounds, Layout, Shard, local_shape, local_view
 from spmd_compiler.transport.packing import Collective
 from spmd_compiler.transport.rings import RingBuffer
@@ -97,7 +97,7 @@ class RingRunner:
                     merge_into(totals, staying, [results[at] for at in staying])
                 if following:
                     merge_into(results, returning, following.tensors())
-                partials = RingBuffer.of([running_totals.widened(results[at]) for at in returning])
+                partials = RingBuffer.of([storage_types.widen(results[at]) for at in returning])
                 following = passed_on(partials, step, [count + at for at in returning])
         if following:
             merge_into(totals, returning, following.tensors())

@@ -34,7 +34,7 @@ SIMULATION_FACTOR = 20  # times one device's peak: the simulator keeps every val
 def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[Node, ...]:
     if name not in RANK_PASSES:
         program = planner.run(split, name)
-        return describe_nodes(program.graph, program.input_names, settled=name == "propagate")
+        return describe_nodes(program.graph, program.input_names, reduced=name == "propagate")
     if not 0 <= rank < math.prod(split.mesh):
         raise SpmdError(f"There is no rank {rank}. Choose from 0 to {math.prod(split.mesh) - 1}.")
     program, coordinate = planner.run(split), tuple(map(int, np.unravel_index(rank, split.mesh)))

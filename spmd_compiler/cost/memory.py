@@ -16,8 +16,8 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.cost.timing import local_bytes, own_messages
+from spmd_compiler.sharding.index_ranges import run_length
 from spmd_compiler.sharding.placements import Halo, Overlap, largest_shape, row_count
-from spmd_compiler.sharding.reach import run_length
 from spmd_compiler.sharding.routes import step_bytes
 
 # Inductor stores a value that reads more buffers than this, or on a CPU has one of these ops and several readers.
@@ -63,7 +63,7 @@ def _mask_of(op: fx.Node) -> fx.Node:
 
 def _reads_in_blocks(op: fx.Node, operand: fx.Node) -> bool:
     """Tell whether `operand` is a banded attention mask, of which only the blocks on the band are computed."""
-    if op.target not in ATTENTION or not ir.info(op).knowledge.reaches:
+    if op.target not in ATTENTION or not ir.info(op).knowledge.index_ranges:
         return False
     mask = _mask_of(op)
     while mask is not operand and kind_of(mask) is Kind.VIEW:
@@ -73,7 +73,7 @@ def _reads_in_blocks(op: fx.Node, operand: fx.Node) -> bool:
 
 def _band_bytes(op: fx.Node) -> int:
     """Return the bytes of a banded mask's blocks. Each has some of the rank's queries, with the keys that they see."""
-    ((_, reach),), mask = ir.info(op).knowledge.reaches, _mask_of(op)
+    ((_, reach),), mask = ir.info(op).knowledge.index_ranges, _mask_of(op)
     *others, queries, keys = largest_shape(ir.type_of(mask).shape, ir.layout_of(mask))
     start, run = reach.extent // 2, min(run_length(queries), queries)
     seen = min(row_count(reach.rows(max(start - run // 2, 0), start + run // 2 + 1)), keys)
@@ -81,7 +81,7 @@ def _band_bytes(op: fx.Node) -> int:
 
 
 def _workspace(node: fx.Node) -> int:
-    if node.target in ATTENTION and ir.info(node).knowledge.reaches:
+    if node.target in ATTENTION and ir.info(node).knowledge.index_ranges:
         return _band_bytes(node)
     kernel = ir.info(node).kernel
     return kernel.workspace_bytes if kernel else 0

@@ -66,15 +66,15 @@ def _members(program: ir.Program, sender: fx.Node, payload: ir.Payload) -> Itera
 
 def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[PlannedMessage]:
     """Yield the messages of an op that communicates while it computes. An inner ring runs at each outer step."""
-    ports, choice, repeats = ir.decision_of(op).query.ports, ir.choice_of(op), 1
-    sizes = [local_bytes(TensorType(port.shape, port.dtype), layout) for port, layout in zip(ports, choice.layouts)]
+    specs, choice, repeats = ir.decision_of(op).query.specs, ir.choice_of(op), 1
+    sizes = [local_bytes(TensorType(spec.shape, spec.dtype), layout) for spec, layout in zip(specs, choice.layouts)]
     for axis, how in choice.sends:
         hops = mesh[axis] - 1
         if isinstance(how, Tour):
             # Results are sent as float32, and in messages of their own.
-            widths = [max(4 // ports[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.travelling]
+            widths = [max(4 // specs[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.travelling]
             size = sum(sizes[at] * width for at, width in zip(how.travelling, widths))
-            buffers = len({(at >= choice.operands, ports[at].dtype) for at in how.travelling})
+            buffers = len({(at >= choice.operands, specs[at].dtype) for at in how.travelling})
             yield PlannedMessage(op, op, "ring", (axis,), repeats * hops * size, rounds=repeats * hops * buffers)
             repeats *= mesh[axis]
         else:

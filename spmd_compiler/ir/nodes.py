@@ -58,7 +58,7 @@ def settled_layout_of(node: fx.Node) -> Layout:
     """Return the layout in which the node's users find it, before `insert_collectives` makes that explicit."""
     placed = info(node).placed
     assert placed, f"{node.name} has no layout"
-    return placed.settled
+    return placed.reduced
 
 
 def decision_of(node: fx.Node) -> Decision:

@@ -13,8 +13,8 @@ from typing import Any
 from torch import fx
 
 from spmd_compiler.rules.strategies import Choice, Query
+from spmd_compiler.sharding.index_ranges import Reaches
 from spmd_compiler.sharding.placements import Layout
-from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.sharding.routes import RouteStep
 
 _KEY = "spmd"
@@ -42,7 +42,7 @@ class Limits:
 class Knowledge:
     """The index ranges of an op with tensor indices or a mask. Written by `find_reaches`."""
 
-    reaches: Reaches = ()
+    index_ranges: Reaches = ()
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Placed:
     """How a tensor is sharded. Written by `propagate`, and by the passes that add collectives."""
 
     produced: Layout  # of the node's own result
-    settled: Layout  # what that is converted to at once; `insert_collectives` adds the nodes that do so
+    reduced: Layout  # what that is converted to at once; `insert_collectives` adds the nodes that do so
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Band:
         order = np.argsort(self.columns, kind="stable")
         return Band(self.columns[order], self.rows[order], self.weights[order])
 
-    def reach(self, start: int, stop: int) -> Rows:
+    def columns_read(self, start: int, stop: int) -> Rows:
         """Return the columns that rows [start, stop) read."""
         columns = self.columns[slice(*np.searchsorted(self.rows, [start, stop]))]
         return (range(int(columns.min()), int(columns.max()) + 1),) if len(columns) else ()

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import dim_order, in_order
-from spmd_compiler.sharding.reach import IndexRange, run_length
+from spmd_compiler.sharding.index_ranges import IndexRange, run_length
 from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
@@ -167,12 +167,12 @@ def causal_blocks(queries: Sequence[range], keys: Sequence[range]) -> Blocks:
     return blocks
 
 
-def masked_blocks(queries: range, keys: Sequence[range], reach: IndexRange) -> Blocks:
+def masked_blocks(queries: range, keys: Sequence[range], visible: IndexRange) -> Blocks:
     """Split masked attention into blocks with only the keys in the mask's index range, so a band costs linear time."""
     step, blocks = run_length(len(queries)), []
     for start in range(0, len(queries), step):
         run = queries[start : start + step]
-        spans = reach.rows(run.start, run.stop)
+        spans = visible.rows(run.start, run.stop)
         ends = [range(_count_before(keys, span.start), _count_before(keys, span.stop)) for span in spans]
         held = [span for span in ends if span]
         seen = [(range(held[0].start, held[-1].stop), False)] if held else []

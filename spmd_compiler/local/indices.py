@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from spmd_compiler.local.site import Tile
+from spmd_compiler.local.local_op import Tile
 
 Tensor = torch.Tensor
 
@@ -15,7 +15,7 @@ def localized(info: Tile, dim: int, index: Tensor, wraps: bool = False) -> tuple
     The other rows are valid too, and spread out so that atomics do not collide. An index that is out of range, or
     outside a halo, stays out of range even with a spare row, so that it raises.
     """
-    size, own, index = info.whole[dim], info.shape[dim], index.long()
+    size, own, index = info.global_shape[dim], info.shape[dim], index.long()
     index = torch.where(index < 0, index + size, index) if wraps else index
     local, held = info.locate(dim, index)
     is_wrong = ~held if info.has_window(dim) else (index < 0) | (index >= size)

@@ -11,12 +11,9 @@ from collections.abc import Sequence
 import torch
 
 from spmd_compiler.local import own_ops
+from spmd_compiler.local.storage_types import widen
 
 Tensor = torch.Tensor
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
 @own_ops.define("running_sum(Tensor total, Tensor term) -> Tensor")
@@ -28,7 +25,7 @@ own_ops.implement(running_sum, lambda total, term: torch.add(total, term, out=to
 
 
 def add(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> list[Tensor]:
-    return [running_sum(widened(total), term) for total, term in zip(totals, terms)]
+    return [running_sum(widen(total), term) for total, term in zip(totals, terms)]
 
 
 @own_ops.define("running_softmax(Tensor total, Tensor total_sums, Tensor term, Tensor term_sums) -> (Tensor, Tensor)")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.local import own_ops, rows
-from spmd_compiler.local.site import Tile
+from spmd_compiler.local.local_op import Tile
 from spmd_compiler.sharding.placements import Rows
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ def sample(x: Tensor, info: Tile, grid: Tensor, grad: Tensor | None, modes: tupl
     for dim in [dim for dim in info.sharded_dims if dim > 1]:
         first, layouts[dim] = _with_margin(info, dim, *modes)
         block = rows.read_rows(block, dim, layouts[dim])
-        cuts += [dim, info.whole[dim], first]
+        cuts += [dim, info.global_shape[dim], first]
     if grad is None:
         return sample_block(block, grid, cuts, *modes)
     grad_x, grad_grid = sample_block_backward(grad, block, grid, cuts, *modes, for_x)
@@ -46,7 +46,7 @@ def sample(x: Tensor, info: Tile, grid: Tensor, grad: Tensor | None, modes: tupl
 
 def _with_margin(info: Tile, dim: int, mode: int, padding: int, align_corners: bool) -> tuple[int, Rows]:
     """Return the block's first global row, and the local rows that fill it. Beyond the input, those are its padding."""
-    size, spans, margin = info.whole[dim], info.spans(dim), 4 if mode == BICUBIC else 2
+    size, spans, margin = info.global_shape[dim], info.spans(dim), 4 if mode == BICUBIC else 2
     local = {row: at for at, row in enumerate(row for span in spans for row in span)}
     lap, runs = max(2 * (size - align_corners), 1), list[range]()
     for row in range(spans[0].start - margin, spans[-1].stop + margin):

@@ -36,8 +36,8 @@ from spmd_compiler.planner.search import Search, Split
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
+from spmd_compiler.sharding.index_ranges import Reaches
 from spmd_compiler.sharding.placements import Layout, resting
-from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.torch_private import autograd, patches
 from spmd_compiler.torch_private.schemas import Decompositions
 

@@ -68,8 +68,8 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, RowWindow | None]:
     if not ir.is_op(reader):
         return reader, None
     query = ir.decision_of(reader).query
-    port = query.ports[ir.operands_of(reader).index(halo)]
-    roles = (hint.ports.get(port) for hint in hints_for(query) if isinstance(hint, Factor))
+    spec = query.specs[ir.operands_of(reader).index(halo)]
+    roles = (hint.specs.get(spec) for hint in hints_for(query) if isinstance(hint, Factor))
     return reader, next((role for role in roles if isinstance(role, RowWindow) and role.dim == dim), None)
 
 

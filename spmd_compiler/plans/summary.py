@@ -82,15 +82,15 @@ def _collective(message: timing.PlannedMessage) -> Collective:
     return Collective(message.node.name, message.kind, message.axes, message.bytes, _phase(message.node), leader)
 
 
-def describe_nodes(graph: fx.Graph, input_names: dict[str, str], settled: bool = False) -> tuple[Node, ...]:
+def describe_nodes(graph: fx.Graph, input_names: dict[str, str], reduced: bool = False) -> tuple[Node, ...]:
     """Describe the tensors of a graph after any pass. `input_names` has what the user calls each placeholder.
 
-    Until `insert_collectives` has run, the `settled` layouts are those that a node's users find.
+    Until `insert_collectives` has run, the `reduced` layouts are those that a node's users find.
     """
-    return tuple(_describe(node, input_names, settled) for node in graph.nodes if ir.is_tensor(node))
+    return tuple(_describe(node, input_names, reduced) for node in graph.nodes if ir.is_tensor(node))
 
 
-def _describe(node: fx.Node, input_names: dict[str, str], settled: bool) -> Node:
+def _describe(node: fx.Node, input_names: dict[str, str], reduced: bool) -> Node:
     """Describe a node. One result of an op with several is shown as that op, with the result's number."""
     maker, op, inputs = node, ir.op_name(node), ir.operands_of(node)
     if node.target is operator.getitem:
@@ -98,7 +98,7 @@ def _describe(node: fx.Node, input_names: dict[str, str], settled: bool) -> Node
         op, inputs = f"{ir.op_name(maker)}[{number}]", ir.operands_of(maker)
         inputs = [inputs[number]] if maker.target is ir.reduce_bucket else inputs  # type: ignore[index]
     tensor, placed = ir.type_of(node), ir.info(node).placed
-    layout = () if placed is None else placed.settled if settled else placed.produced
+    layout = () if placed is None else placed.reduced if reduced else placed.produced
     return Node(
         node.name,
         op,

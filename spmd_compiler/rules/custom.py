@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local.site import Site, Tile
+from spmd_compiler.local.local_op import Site, Tile
 from spmd_compiler.rules.factors import Factor, Port, Role, RowWindow, ShardingOption
 from spmd_compiler.rules.registry import REGISTRY, Rule
 from spmd_compiler.sharding.placements import SUM, Rows
@@ -101,7 +101,7 @@ def register_rule(
         infos = [info for info in call.results if info]
         values = [value for value in pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
         # A halo function must see the global shapes, as it did when the halo was planned.
-        global_args = {name: Port(-1, x.whole, x.dtype) for name, x in call.tiles.items() if isinstance(x, Tile)}
+        global_args = {name: Port(-1, x.global_shape, x.dtype) for name, x in call.infos.items() if isinstance(x, Tile)}
         for letter in radii:
             before, _ = halo_of(letter, call.args | global_args)
             values = [_crop(*each, letter, before, letter in periodic) for each in zip(values, infos, outputs)]
@@ -140,11 +140,11 @@ def _parse(signature: str, **options: str) -> tuple[list[str], list[str]]:
     return inputs.split(","), outputs.split(",")
 
 
-def _letter_sizes(op: object, signature: str, words: list[str], ports: list[Port]) -> dict[str, int]:
-    sizes = {letter: size for word, spec in zip(words, ports) for letter, size in zip(word, spec.shape)}
-    if [tuple(sizes.get(letter) for letter in word) for word in words] != [spec.shape for spec in ports]:
+def _letter_sizes(op: object, signature: str, words: list[str], specs: list[Port]) -> dict[str, int]:
+    sizes = {letter: size for word, spec in zip(words, specs) for letter, size in zip(word, spec.shape)}
+    if [tuple(sizes.get(letter) for letter in word) for word in words] != [spec.shape for spec in specs]:
         raise SpmdError(
-            f"The rule {signature!r} does not fit {op}, whose tensors have shapes {[spec.shape for spec in ports]}. "
+            f"The rule {signature!r} does not fit {op}, whose tensors have shapes {[spec.shape for spec in specs]}. "
             "Give each tensor argument and result its letters, and use one letter only for dimensions of one size."
         )
     return sizes

@@ -82,7 +82,7 @@ class Lines:
 class Tour:
     """The schedule of a `Ring` on one mesh axis: the placements under its two factors, and the tensors that rotate."""
 
-    staying: tuple[Placement, ...]  # for each tensor
+    stationary: tuple[Placement, ...]  # for each tensor
     rotating: tuple[Placement, ...]
     work: Bounds  # each ring step's share of the rotating factor
     travelling: tuple[int, ...]  # the indices of the tensors that are sent
@@ -94,7 +94,7 @@ class Strategy:
     """One way to run an op on one mesh axis."""
 
     placements: tuple[Placement, ...]  # for each tensor, as the op takes or returns it
-    settled: tuple[Placement, ...]  # the same, after the collective that directly follows the op
+    reduced: tuple[Placement, ...]  # the same, after the collective that directly follows the op
     work: Bounds | None = None  # each rank's share of the factor; None if all ranks do the same
     sends: Tour | Lines | None = None  # set if the op itself communicates
 
@@ -110,29 +110,29 @@ class Factor:
     suggest: Callable[[Shard], Bounds] | None = None  # work bounds to suit a sharded window; by default even
     may_gather: bool = True  # whether a sharded operand that has no role may be gathered, as part of the algorithm
     leader: Port | None = None  # if given, the factor is used only when this tensor is sharded
-    ports: dict[Port, Role] = field(init=False)  # `roles` for tensors only, with each dimension a `SubDim` from 0
+    specs: dict[Port, Role] = field(init=False)  # `roles` for tensors only, with each dimension a `SubDim` from 0
 
     def __post_init__(self) -> None:
-        ports = {spec: role for spec, role in self.roles.items() if isinstance(spec, Port)}
-        for spec, role in ports.items():
+        specs = {spec: role for spec, role in self.roles.items() if isinstance(spec, Port)}
+        for spec, role in specs.items():
             if isinstance(role, int):
-                ports[spec] = SubDim(role % spec.ndim)
+                specs[spec] = SubDim(role % spec.ndim)
             elif not isinstance(role, Partial) and role.dim < 0:
-                ports[spec] = replace(role, dim=role.dim % spec.ndim)
-        object.__setattr__(self, "ports", ports)
+                specs[spec] = replace(role, dim=role.dim % spec.ndim)
+        object.__setattr__(self, "specs", specs)
 
     @property
     def extent(self) -> int:
-        spec, part = next((spec, role) for spec, role in self.ports.items() if isinstance(role, SubDim))
+        spec, part = next((spec, role) for spec, role in self.specs.items() if isinstance(role, SubDim))
         return spec.shape[part.dim] // max(part.outer * part.inner, 1)
 
     @property
     def reduces(self) -> bool:
-        return any(isinstance(role, Partial | Scattered) for role in self.ports.values())
+        return any(isinstance(role, Partial | Scattered) for role in self.specs.values())
 
     def follow(self, spec: Port, shard: Shard) -> Shard | None:
         """Divide the work so that this tensor can stay placed as `shard`, or return None. The result's `dim` is 0."""
-        role, ranks = self.ports.get(spec), len(shard.bounds) - 1
+        role, ranks = self.specs.get(spec), len(shard.bounds) - 1
         if not isinstance(role, SubDim | RowWindow) or role.dim != shard.dim or self.leader not in (None, spec):
             return None
         even = Shard(0, even_bounds(self.extent, ranks))
@@ -146,26 +146,26 @@ class Factor:
         is_size_one = self.extent + role.inner + role.outer <= 3
         if rest or self.extent % period or (period == 1 and not is_size_one):
             return None
-        if period < self.extent and any(isinstance(other, RowWindow) for other in self.ports.values()):
+        if period < self.extent and any(isinstance(other, RowWindow) for other in self.specs.values()):
             return even
         return Shard(0, tuple((bound + role.inner // 2) // role.inner for bound in shard.bounds), self.extent // period)
 
-    def divide(self, work: Shard, ports: Sequence[Port], operands: int, near: Sequence[Shard] = ()) -> Strategy:
+    def divide(self, work: Shard, specs: Sequence[Port], operands: int, near: Sequence[Shard] = ()) -> Strategy:
         """Build the strategy that gives each rank its share of `work`. Results take fitting bounds from `near`."""
         ranks = len(work.bounds) - 1
-        if not work.sizes[0] and any(isinstance(self.ports.get(spec), Partial) for spec in ports[:operands]):
+        if not work.sizes[0] and any(isinstance(self.specs.get(spec), Partial) for spec in specs[:operands]):
             work = Shard(0, even_bounds(self.extent, ranks))  # the first rank adds the bias, so it must not idle
-        placements = [_place(spec, self.ports.get(spec), work, spec.index >= operands) for spec in ports]
-        settled = list(placements)
-        for spec in ports[operands:]:
-            role = self.ports.get(spec)
+        placements = [_place(spec, self.specs.get(spec), work, spec.index >= operands) for spec in specs]
+        reduced = list(placements)
+        for spec in specs[operands:]:
+            role = self.specs.get(spec)
             if role is None:
                 raise PlanError(f"A rule's factor gives no role to result {spec.index - operands}.")
             if isinstance(role, Scattered | RowWindow):
                 dim, size = role.dim, spec.shape[role.dim]
                 fitting = (shard.bounds for shard in near if (shard.dim, shard.period) == (dim, size))
-                settled[spec.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
-        return Strategy(tuple(placements), tuple(settled), work.bounds)
+                reduced[spec.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
+        return Strategy(tuple(placements), tuple(reduced), work.bounds)
 
 
 @dataclass(frozen=True)
@@ -174,8 +174,8 @@ class Linear:
 
     operands: tuple[Port, ...]
 
-    def strategy(self, ports: Sequence[Port], operands: int) -> Strategy:
-        placements = tuple(SUM if spec in self.operands or spec.index >= operands else REPLICATE for spec in ports)
+    def strategy(self, specs: Sequence[Port], operands: int) -> Strategy:
+        placements = tuple(SUM if spec in self.operands or spec.index >= operands else REPLICATE for spec in specs)
         return Strategy(placements, placements)
 
 
@@ -192,7 +192,7 @@ class Ring:
     step. The steps' results are added up, unless the op has registered a merge.
     """
 
-    staying: Factor
+    stationary: Factor
     rotating: Factor
     updated: Port | None = None  # if given, each step's result replaces this operand in the next step
     splits_replicated: bool = True  # whether it may divide `stationary` even if no operand is sharded along it
@@ -234,21 +234,21 @@ def broadcast_roles(result: Port, dim: int, operands: Sequence[Port | None]) -> 
     }
 
 
-def untouched(ports: Sequence[Port | None], ndim: int, touched: Sequence[int] = ()) -> list[ShardingOption]:
+def untouched(specs: Sequence[Port | None], ndim: int, touched: Sequence[int] = ()) -> list[ShardingOption]:
     """Make a factor for each dimension other than `touched`. All the tensors must have it at the same position."""
     skipped = {dim % max(ndim, 1) for dim in touched}
-    return [Factor(dict.fromkeys(ports, dim)) for dim in range(ndim) if dim not in skipped]
+    return [Factor(dict.fromkeys(specs, dim)) for dim in range(ndim) if dim not in skipped]
 
 
-def einsum(equation: str, ports: Sequence[Port | None], summed: str = "") -> list[ShardingOption]:
+def einsum(equation: str, specs: Sequence[Port | None], summed: str = "") -> list[ShardingOption]:
     """Make a factor for each letter that all results keep or that is in `summed`. A "_" is never sharded."""
     inputs, outputs = (side.split(",") for side in equation.split("->"))
     factors: list[ShardingOption] = []
     for letter in dict.fromkeys("".join(inputs + outputs).replace("_", "")):
         roles: dict[Port | None, Role] = {
-            spec: term.index(letter) for spec, term in zip(ports, inputs + outputs) if letter in term
+            spec: term.index(letter) for spec, term in zip(specs, inputs + outputs) if letter in term
         }
-        lacking = [spec for spec, term in zip(ports[len(inputs) :], outputs) if spec and letter not in term]
+        lacking = [spec for spec, term in zip(specs[len(inputs) :], outputs) if spec and letter not in term]
         if letter in summed or not lacking:
             factors.append(Factor(roles | dict.fromkeys(lacking, SUM)))
     return factors

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from spmd_compiler.sharding.reach import IndexRange
+from spmd_compiler.sharding.index_ranges import IndexRange
 
 MAX_BLOCKS = 1024  # along a dimension, so a window exceeds the true one by 0.1% of the dimension at most
 Spans = tuple[np.ndarray, np.ndarray]

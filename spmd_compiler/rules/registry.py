@@ -3,10 +3,10 @@
 A rule is a function that yields sharding options, mostly factors. It gets only the arguments that it names, from the
 op's schema or from these:
 
-    x         the first argument, if it is a tensor and no other has this name
-    operands  every tensor argument, in order
-    out       the result, or a tuple of them
-    reaches   what the op's `reach` function has found: pairs of a key and a `IndexRange`
+    x             the first argument, if it is a tensor and no other has this name
+    operands      every tensor argument, in order
+    out           the result, or a tuple of them
+    index_ranges  what the op's `index_range_finder` has found: pairs of a key and an `IndexRange`
 
 Tensors arrive as `TensorSpec`s. The other arguments that a rule names make up its cache key, so a hit is never stale.
 """
@@ -24,14 +24,15 @@ import torch
 
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.rules.factors import ShardingOption
-from spmd_compiler.sharding.reach import IndexRange
+from spmd_compiler.sharding.index_ranges import IndexRange
 from spmd_compiler.torch_private import schemas, tracing
 from spmd_compiler.torch_private.schemas import Op
 
 if TYPE_CHECKING:
-    from spmd_compiler.local.site import Site
+    from spmd_compiler.local.local_op import Site
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+RangeFinder = Callable[[dict[str, Any]], Iterable[tuple[Hashable, IndexRange | None]]]
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,7 @@ class Rule:
 class Registry:
     rules: dict[Op, Rule] = field(default_factory=dict)
     local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
-    reaches: dict[object, Callable[[dict[str, Any]], Iterable[tuple[Hashable, IndexRange | None]]]] = field(
-        default_factory=dict
-    )
+    index_range_finders: dict[object, RangeFinder] = field(default_factory=dict)
     merges: dict[object, Callable[..., Any]] = field(default_factory=dict)
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
     eager_random_rewrites: dict[Op, Callable[..., Any]] = field(
@@ -108,7 +107,7 @@ def as_rule(function: Callable[..., Iterable[ShardingOption]]) -> Rule:
 
 
 def _checked_rule(function: Callable[..., Iterable[ShardingOption]], op: Op) -> Rule:
-    known = [*schemas.argument_names(op), "x", "operands", "out", "reaches"]
+    known = [*schemas.argument_names(op), "x", "operands", "out", "index_ranges"]
     for name, parameter in inspect.signature(function).parameters.items():
         if name not in known and parameter.default is parameter.empty:
             raise TypeError(f"The rule {function.__name__} asks for {name!r}, but {op} has only {', '.join(known)}.")
@@ -198,9 +197,9 @@ def local(*ops: Any) -> Callable[[Function], Function]:
     return _registrar(REGISTRY.local, ops)
 
 
-def reach(*ops: Any) -> Callable[[Function], Function]:
+def index_range_finder(*ops: Any) -> Callable[[Function], Function]:
     """Register a function that finds the ops' index ranges. It gets named arguments, tensors as `KnownValues`."""
-    return _registrar(REGISTRY.reaches, ops)
+    return _registrar(REGISTRY.index_range_finders, ops)
 
 
 def merge(*ops: Any) -> Callable[[Function], Function]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from spmd_compiler.rules import tours
+from spmd_compiler.rules import ring_strategies
 from spmd_compiler.rules.factors import (
     Diverges,
     Factor,
@@ -54,7 +54,7 @@ class Query:
 
     op: Hashable
     arguments: tuple[tuple[str, Hashable], ...]  # those that the rule names
-    ports: tuple[Port, ...]  # operands, then results
+    specs: tuple[Port, ...]  # operands, then results
     layouts: tuple[Layout, ...]  # an operand's current layout, or the one that a result's users request
     operands: int
 
@@ -64,7 +64,7 @@ class Choice:
     """How an op runs on the mesh: the strategies of all axes, combined."""
 
     layouts: tuple[Layout, ...]  # for each tensor, as the op takes or returns it
-    settled: tuple[Layout, ...]  # the same, after the collective that directly follows the op
+    reduced: tuple[Layout, ...]  # the same, after the collective that directly follows the op
     work: tuple[Bounds | None, ...]  # by mesh axis
     operands: int
     fits: bool = True  # False if an operand is sharded along a dimension that no factor covers
@@ -107,13 +107,13 @@ def hints_for(query: Query) -> list[ShardingOption]:
     def has_elements(option: ShardingOption) -> bool:
         if isinstance(option, Linear | Diverges):
             return True
-        return all(map(numel, option.ports if isinstance(option, Factor) else query.ports))
+        return all(map(numel, option.specs if isinstance(option, Factor) else query.specs))
 
     return list(filter(has_elements, rule.factors(**arguments)))
 
 
 def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
-    results = query.ports[query.operands :]
+    results = query.specs[query.operands :]
     if results and REGISTRY.rule_for(query.op) and not any(map(numel, results)):  # every rank idles
         layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
         return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
@@ -124,21 +124,21 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     for combination in ranked:
         picks = [candidate for _, candidate in combination]
         layouts = tuple(zip(*(pick.strategy.placements for pick in picks)))
-        settled = tuple(zip(*(pick.strategy.settled for pick in picks)))
+        reduced = tuple(zip(*(pick.strategy.reduced for pick in picks)))
         sends = tuple((axis, pick.strategy.sends) for axis, pick in enumerate(picks) if pick.strategy.sends)
-        if all(map(is_coherent, layouts + settled)) and _can_send(layouts, sends):
+        if all(map(is_coherent, layouts + reduced)) and _can_send(layouts, sends):
             break
     gathered = tuple(sorted({index for pick in picks for index in pick.gathered}))
     fits = not gathered and not any(pick.detour for pick in picks)
     work, preferred = tuple(pick.strategy.work for pick in picks), _preferred(query, options, picks, layouts)
-    return Choice(layouts, settled, work, query.operands, fits, gathered, sends, preferred)
+    return Choice(layouts, reduced, work, query.operands, fits, gathered, sends, preferred)
 
 
 def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, Tour | Lines], ...]) -> bool:
     """Return whether the op's own communication on these axes is compatible with the other axes' placements."""
     for axis, how in sends:
         if isinstance(how, Tour):
-            layouts = tours.as_visited(layouts, axis, how)
+            layouts = ring_strategies.as_visited(layouts, axis, how)
         elif split_dims(layouts[0]).count(how.dim) > 1:
             return False
     return not sends or all(map(is_coherent, layouts))
@@ -154,7 +154,7 @@ def _preferred(
     for axis, pick in enumerate(picks):
         if not pick.strategy.work:
             continue
-        for spec, shard in tours.shardable_operands(pick.strategy, options, query.ports, query.operands):
+        for spec, shard in ring_strategies.shardable_operands(pick.strategy, options, query.specs, query.operands):
             layout = found.get(spec.index, layouts[spec.index])
             if layout[axis] == REPLICATE and is_coherent(layout := with_placement(layout, axis, shard)):
                 found[spec.index] = layout
@@ -168,7 +168,7 @@ def _badness(combination: Sequence[tuple[int, _Candidate]]) -> tuple[int, int]:
 def _candidates(query: Query, options: list[ShardingOption], axis: int, ranks: int) -> list[_Candidate]:
     """List the strategies for one axis, best first. The last runs the op replicated, which collides with no axis."""
     placements = [layout[axis] for layout in query.layouts]
-    operands = query.ports[: query.operands]
+    operands = query.specs[: query.operands]
     split = tuple(spec.index for spec in operands if is_split(placements[spec.index]) and numel(spec))
     diverges = ranks > 1 and any(isinstance(option, Diverges) for option in options)
     fallback = _Candidate(_replicated_strategy(query, diverges), gathered=split)
@@ -177,49 +177,51 @@ def _candidates(query: Query, options: list[ShardingOption], axis: int, ranks: i
 
     def cost(strategy: Strategy) -> float:
         moves = [(spec, placements[spec.index], strategy.placements[spec.index]) for spec in operands]
-        for spec in query.ports[query.operands :]:
-            given, settled = strategy.placements[spec.index], strategy.settled[spec.index]
-            moves.append((spec, given, REPLICATE if isinstance(settled, Partial) else settled))
-            if isinstance(settled, Shard) and isinstance(placements[spec.index], Shard):
-                moves.append((spec, settled, placements[spec.index]))
+        for spec in query.specs[query.operands :]:
+            given, reduced = strategy.placements[spec.index], strategy.reduced[spec.index]
+            moves.append((spec, given, REPLICATE if isinstance(reduced, Partial) else reduced))
+            if isinstance(reduced, Shard) and isinstance(placements[spec.index], Shard):
+                moves.append((spec, reduced, placements[spec.index]))
         routes = (route_cost(TensorType(spec.shape, spec.dtype), (a,), (b,), (ranks,)) for spec, a, b in moves)
-        return sum(routes) + tours.ring_cost(strategy, query.ports, ranks)
+        return sum(routes) + ring_strategies.ring_cost(strategy, query.specs, ranks)
 
     factors = [option for option in options if isinstance(option, Factor)]
     rings = [option for option in options if isinstance(option, Ring)]
-    small = tours.small_tensors(options, query.ports, ranks)
+    small = ring_strategies.small_tensors(options, query.specs, ranks)
     factors = [
         each
         for each in factors
-        if each.may_gather or all(operands[i] in each.ports or operands[i] in small for i in split)
+        if each.may_gather or all(operands[i] in each.specs or operands[i] in small for i in split)
     ]
     found = list(_following(query, factors, placements, operands))
     # A requested layout may move the bounds of a sharding that the operands already have, but not its dimension.
     followed = [factor for factor in factors if any(_following(query, [factor], placements, operands))]
-    found = sorted([*found, *_following(query, followed, placements, query.ports[query.operands :])], key=cost)
+    found = sorted([*found, *_following(query, followed, placements, query.specs[query.operands :])], key=cost)
     if not found and not split:
         found = [
-            option.strategy(query.ports, query.operands)
+            option.strategy(query.specs, query.operands)
             for option in options
             if isinstance(option, Linear) and any(placements[spec.index] == SUM for spec in option.operands)
-        ] or list(_following(query, factors, placements, query.ports[query.operands :]))
+        ] or list(_following(query, factors, placements, query.specs[query.operands :]))
     there_and_back, one_way = _detours(query, factors, placements, split, ranks) if split else ([], [])
     if rings:
         held = placements[: query.operands]
-        found = [each for each in found if tours.has_small_halos(each, query.ports, small)]
+        found = [each for each in found if ring_strategies.has_small_halos(each, query.specs, small)]
         # A halo wins whatever its bytes, since it also saves the work on all other ranks' rows.
         halos = [each for each in found if any(isinstance(p, Halo | Overlap) for p in each.placements)]
         found += _without_gathers(query, rings, there_and_back, placements, small)
         found.sort(
             key=lambda each: (
-                tours.replicates_large_tensor(each, query.ports, held, rings[0], small),
+                ring_strategies.replicates_large_tensor(each, query.specs, held, rings[0], small),
                 bool(halos and each.sends),
                 cost(each),
             )
         )
     candidates = [_Candidate(strategy) for strategy in dict.fromkeys(found)]
     by_lines = (
-        tours.lines_strategy(option, query.ports, placements) for option in options if isinstance(option, Lines)
+        ring_strategies.lines_strategy(option, query.specs, placements)
+        for option in options
+        if isinstance(option, Lines)
     )
     for strategy in filter(None, by_lines):  # it balances any shape, but copies more than a plain transpose
         position = sum(_is_balanced(each.strategy) for each in there_and_back[:2])
@@ -240,18 +242,20 @@ def _without_gathers(
     query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], small: list[Port]
 ) -> Iterator[Strategy]:
     """Yield the rings, and the balanced transposes (as to attention's heads) whose results are transposed back."""
-    yield from filter(None, (tours.ring_strategy(ring, query.ports, query.operands, placements) for ring in rings))
+    yield from filter(
+        None, (ring_strategies.ring_strategy(ring, query.specs, query.operands, placements) for ring in rings)
+    )
     for strategy in (each.strategy for each in transposes):
-        large = [at for at, spec in enumerate(query.ports) if spec not in small]
-        comes_back = all(strategy.placements[at] != strategy.settled[at] for at in large if at >= query.operands)
+        large = [at for at, spec in enumerate(query.specs) if spec not in small]
+        comes_back = all(strategy.placements[at] != strategy.reduced[at] for at in large if at >= query.operands)
         if _is_balanced(strategy) and comes_back and all(isinstance(strategy.placements[at], Shard) for at in large):
             yield strategy
 
 
 def _replicated_strategy(query: Query, diverges: bool) -> Strategy:
-    results = len(query.ports) - query.operands
+    results = len(query.specs) - query.operands
     given: tuple[Placement, ...] = (Partial("first") if diverges else REPLICATE,) * results
-    return Strategy((REPLICATE,) * query.operands + given, (REPLICATE,) * len(query.ports))
+    return Strategy((REPLICATE,) * query.operands + given, (REPLICATE,) * len(query.specs))
 
 
 def _following(
@@ -261,37 +265,37 @@ def _following(
     near = [placement for placement in placements if isinstance(placement, Shard)]
     for factor, spec in product(factors, leaders):
         if isinstance(shard := placements[spec.index], Shard) and (work := factor.follow(spec, shard)):
-            yield factor.divide(work, query.ports, query.operands, near)
+            yield factor.divide(work, query.specs, query.operands, near)
 
 
 def _detours(
     query: Query, factors: list[Factor], placements: list[Placement], split: tuple[int, ...], ranks: int
 ) -> tuple[list[_Candidate], list[_Candidate]]:
     """Find strategies that transpose to a dimension that the op can shard: those that transpose back, and the rest."""
-    source = max((query.ports[index] for index in split), key=numel)
+    source = max((query.specs[index] for index in split), key=numel)
     home = placements[source.index]
     assert isinstance(home, Shard)
-    usable = [factor for factor in factors if isinstance(factor.ports.get(source), SubDim) and factor.extent > 1]
-    elsewhere = [factor for factor in usable if factor.ports[source].dim != home.dim]  # type: ignore[union-attr]
+    usable = [factor for factor in factors if isinstance(factor.specs.get(source), SubDim) and factor.extent > 1]
+    elsewhere = [factor for factor in usable if factor.specs[source].dim != home.dim]  # type: ignore[union-attr]
     # Failing that, the same dimension may do with other bounds.
     usable = elsewhere or [factor for factor in usable if not factor.follow(source, home)]
     there_and_back, one_way = [], []
     for factor in sorted(usable, key=lambda each: (math.ceil(each.extent / ranks) / each.extent, each.reduces)):
-        strategy = factor.divide(Shard(0, even_bounds(factor.extent, ranks)), query.ports, query.operands)
-        settled = list(strategy.settled)
-        for spec in query.ports[query.operands :]:
-            if spec.ndim == source.ndim and isinstance(settled[spec.index], RowPlacement) and spec.shape[home.dim] > 1:
+        strategy = factor.divide(Shard(0, even_bounds(factor.extent, ranks)), query.specs, query.operands)
+        reduced = list(strategy.reduced)
+        for spec in query.specs[query.operands :]:
+            if spec.ndim == source.ndim and isinstance(reduced[spec.index], RowPlacement) and spec.shape[home.dim] > 1:
                 same = spec.shape[home.dim] == source.shape[home.dim]
-                settled[spec.index] = home if same else Shard(home.dim, even_bounds(spec.shape[home.dim], ranks))
-        there_and_back.append(_Candidate(replace(strategy, settled=tuple(settled)), detour=True))
+                reduced[spec.index] = home if same else Shard(home.dim, even_bounds(spec.shape[home.dim], ranks))
+        there_and_back.append(_Candidate(replace(strategy, reduced=tuple(reduced)), detour=True))
         one_way.append(_Candidate(strategy, detour=True))
     return there_and_back, one_way
 
 
 def _scatter_as_requested(strategy: Strategy, query: Query, placements: list[Placement]) -> Strategy:
     """Reduce-scatter a partial sum straight into the shards that its users request."""
-    settled = list(strategy.settled)
-    for index in range(query.operands, len(settled)):
-        if isinstance(placements[index], Shard) and strategy.placements[index] == SUM == settled[index]:
-            settled[index] = placements[index]
-    return replace(strategy, settled=tuple(settled))
+    reduced = list(strategy.reduced)
+    for index in range(query.operands, len(reduced)):
+        if isinstance(placements[index], Shard) and strategy.placements[index] == SUM == reduced[index]:
+            reduced[index] = placements[index]
+    return replace(strategy, reduced=tuple(reduced))

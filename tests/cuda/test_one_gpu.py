@@ -19,7 +19,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401, it regist
 import spmd_compiler
 from spmd_compiler.executors import simulator
 from spmd_compiler.local import shared_ops
-from spmd_compiler.local.site import Site, Tile
+from spmd_compiler.local.local_op import Site, Tile
 from spmd_compiler.options.machines import PRESETS, machine_for
 from spmd_compiler.rules.builtin import randomness
 from spmd_compiler.runtime.checks.checksums import ExactChecksum, TolerantChecksum

@@ -64,7 +64,7 @@ def test_canonicalize():
 
 
 def test_propagate():
-    assert_golden("propagate", listing(after(propagate), "settled"))
+    assert_golden("propagate", listing(after(propagate), "reduced"))
 
 
 def test_insert_collectives():

@@ -12,7 +12,7 @@ from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.local import fused_attention
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.pipeline import Planner
-from spmd_compiler.sharding import reach
+from spmd_compiler.sharding import index_ranges
 from spmd_compiler.testing import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -76,7 +76,7 @@ def test_a_huge_negative_mask_weighs_all_keys_alike():
 
 
 def test_a_band_is_computed_in_runs(monkeypatch):
-    monkeypatch.setattr(reach, "MIN_QUERIES", 4)
+    monkeypatch.setattr(index_ranges, "MIN_QUERIES", 4)
     keys, arguments = [], fused_attention.Attention._arguments
     monkeypatch.setattr(fused_attention.Attention, "_arguments", lambda *a: keys.append(len(a[2])) or arguments(*a))
     check(*PROGRAMS["banded-band"][0](30), shard=2)

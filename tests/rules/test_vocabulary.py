@@ -10,7 +10,7 @@ from spmd_compiler.rules.registry import REGISTRY, Cost, Family
 
 def test_dimensions_may_count_from_the_end():
     x, out = (Port(index, (2, 9), torch.float32) for index in range(2))
-    assert [role.dim for role in Factor({x: sliding(-1, 3, 1, 1), out: -1}).ports.values()] == [1, 1]
+    assert [role.dim for role in Factor({x: sliding(-1, 3, 1, 1), out: -1}).specs.values()] == [1, 1]
 
 
 def test_a_misspelt_argument_is_refused_at_once():

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, additive, causal_blocks, masked_blocks
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.local.running_totals import running_softmax
-from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Port, Ring, Role, RowWindow, ShardingOption, broadcast_roles
 from spmd_compiler.rules.known import range_of_mask
-from spmd_compiler.rules.registry import Cost, Family, local, merge, reach
+from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local, merge
+from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import IndexRange, Reaches
 from spmd_compiler.torch_private import schemas, tracing
 
 aten = torch.ops.aten
@@ -133,7 +133,7 @@ def _attend_in_groups(
     return result.flatten(-4, -3)
 
 
-@reach(attention, attention_backward)
+@index_range_finder(attention, attention_backward)
 def visible_keys(given: dict[str, Any]) -> Iterator[tuple[str, IndexRange | None]]:
     if given["mask"]:
         yield "keys", range_of_mask(given["mask"])
@@ -147,7 +147,7 @@ def attention_rule(
     value: Port,
     mask: Port | None,
     out: tuple[Port, ...],
-    reaches: Reaches,
+    index_ranges: Reaches,
 ) -> Iterator[ShardingOption]:
     of_keys, tokens = out[1:] if len(out) == 3 else (), query.ndim - 2
     of_queries = [spec for spec in (*operands, *out) if spec not in (key, value, *of_keys)]
@@ -157,7 +157,7 @@ def attention_rule(
     keys: dict[Port | None, Role] = dict.fromkeys([key, value, *of_keys], tokens)
     by_query = Factor({**queries, **dict.fromkeys(of_keys, SUM)}, may_gather=False)
     yield by_query
-    for _, seen in reaches:
+    for _, seen in index_ranges:
         yield Factor({**queries, **dict.fromkeys(keys, RowWindow(tokens, seen.rows))})
     if mask and mask.ndim and mask.shape[-1] == key.shape[-2] > 1:
         keys[mask] = -1
@@ -174,9 +174,9 @@ def _on_this_rank(call: Site) -> Attention:
     """Set up this rank's attention: its kernel, its slice of the mask, and the blocks of queries and keys to run."""
     query, key, value, mask = (call.args[name] for name in ("query", "key", "value", "mask"))
     dim, kernel, scale = query.ndim - 2, call.args["kernel"], call.args["scale"]
-    query_info, key_info = call.tiles["query"], call.tiles["key"]
-    if call.reaches and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys that its queries can see
-        of_mask, last = call.tiles["mask"], mask.ndim - 1
+    query_info, key_info = call.infos["query"], call.infos["key"]
+    if call.index_ranges and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys that its queries can see
+        of_mask, last = call.infos["mask"], mask.ndim - 1
         if of_mask.is_sharded(last):
             mask = mask.index_select(last, of_mask.locate(last, key_info.positions(dim))[0])
         else:
@@ -190,8 +190,10 @@ def _on_this_rank(call: Site) -> Attention:
             seen = additive(query_info.positions(dim)[:, None] >= key_info.positions(dim), query.dtype)
             mask = seen if mask is None else additive(mask, query.dtype) + seen
             kernel = "efficient" if kernel == "flash" else kernel  # which takes no mask
-    elif call.reaches and not any(getattr(each, "repeats", 1) > 1 for each in (*query_info.layout, *key_info.layout)):
-        blocks = masked_blocks(query_info.spans(dim)[0], key_info.spans(dim), call.reaches[0][1])
+    elif call.index_ranges and not any(
+        getattr(each, "repeats", 1) > 1 for each in (*query_info.layout, *key_info.layout)
+    ):
+        blocks = masked_blocks(query_info.spans(dim)[0], key_info.spans(dim), call.index_ranges[0][1])
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     return Attention(kernel, *_for_kernels(query, key, value, mask), scale, blocks)  # type: ignore[call-arg]
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.own_ops import per_dim
-from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.windows import local_padding, sliding, with_skipped_rows
 from spmd_compiler.rules.factors import Factor, Port, Role, RowWindow, Scattered, ShardingOption, SubDim, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
@@ -91,15 +91,15 @@ def convolution_backward(
 
 @local(aten.convolution, aten.convolution_backward)
 def convolve_shard(call: Site) -> Any:
-    x, weight, groups = call.tiles["input"], call.tiles["weight"], call.args["groups"]
+    x, weight, groups = call.infos["input"], call.infos["weight"], call.args["groups"]
     changes: dict[str, Any] = {
-        name: local_padding(call.args[name], x, len(x.whole) - 2) for name in ("padding", "output_padding")
+        name: local_padding(call.args[name], x, len(x.global_shape) - 2) for name in ("padding", "output_padding")
     }
     if x.is_sharded(-1) and _is_one_window_wide(call):
         # The stride has no effect here, and oneDNN 3.12 can get such a thin shard wrong with it.
-        changes["stride"] = [*per_dim(call.args["stride"], len(x.whole) - 2)[:-1], 1]
+        changes["stride"] = [*per_dim(call.args["stride"], len(x.global_shape) - 2)[:-1], 1]
     if groups > 1:
-        changes["groups"] = groups * weight.shape[0] // weight.whole[0]
+        changes["groups"] = groups * weight.shape[0] // weight.global_shape[0]
     if call.args.get("bias_sizes"):
         changes["bias_sizes"] = [call.x.shape[1]]
     results = call.run(**changes)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.memory_order import inverse
-from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Port, ShardingOption, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.torch_private import schemas

@@ -9,29 +9,29 @@ import torch
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.indices import localized
-from spmd_compiler.local.site import Site, identity_of
+from spmd_compiler.local.local_op import Site, identity_of
 from spmd_compiler.rules.builtin.indexing import INDEXING, is_summable, unless_gathering
 from spmd_compiler.rules.factors import Factor, Port, Ring, RowWindow, ShardingOption, untouched
 from spmd_compiler.rules.known import range_of_index
-from spmd_compiler.rules.registry import local, reach
+from spmd_compiler.rules.registry import index_range_finder, local
+from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import IndexRange, Reaches
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.scatter_reduce.two)
 
 
-def _shared_dims(ports: Sequence[Port | float | None], dim: int) -> list[ShardingOption]:
+def _shared_dims(specs: Sequence[Port | float | None], dim: int) -> list[ShardingOption]:
     """Make a factor for each dimension, other than `dim`, in which all the tensors have one size."""
-    tensors = [spec for spec in ports if isinstance(spec, Port)]
+    tensors = [spec for spec in specs if isinstance(spec, Port)]
     if len({spec.ndim for spec in tensors}) > 1:
         return []
     unequal = [each for each in range(tensors[0].ndim) if len({spec.shape[each] for spec in tensors}) > 1]
     return untouched(tensors, tensors[0].ndim, [dim, *unequal])
 
 
-@reach(aten.gather, *SCATTERS)
+@index_range_finder(aten.gather, *SCATTERS)
 def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[int, IndexRange | None]]:
     x, dim, index = given["self"], given["dim"], given["index"]
     if x.shape and len(index.shape) == len(x.shape):
@@ -39,13 +39,13 @@ def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[int, IndexRange | None
 
 
 @INDEXING.rule(aten.gather)
-def gather(x: Port, index: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[ShardingOption]:
+def gather(x: Port, index: Port, out: Port, dim: int, index_ranges: Reaches) -> Iterator[ShardingOption]:
     yield from _shared_dims([x, index, out], dim)
     if x.ndim and index.ndim:
         by_index, by_owner = unless_gathering({index: dim, out: dim}), unless_gathering({x: dim, out: SUM})
         yield from (by_index, by_owner)
         if is_summable(x):
-            yield from (Factor({index: dim, out: dim, x: RowWindow(dim, near.rows)}) for _, near in reaches)
+            yield from (Factor({index: dim, out: dim, x: RowWindow(dim, near.rows)}) for _, near in index_ranges)
             yield Ring(by_index, by_owner)
 
 
@@ -64,7 +64,7 @@ def scatter(
     index: Port,
     out: Port,
     dim: int,
-    reaches: Reaches,
+    index_ranges: Reaches,
     src: Port | None = None,
     reduce: str = "",
     include_self: bool = True,
@@ -75,15 +75,17 @@ def scatter(
     by_owner = unless_gathering({x: dim, out: dim})
     yield by_owner
     if is_summable(x) and (src is None or src.shape[dim] == index.shape[dim]):
-        for _, near in reaches:
+        for _, near in index_ranges:
             yield Factor({x: dim, out: dim, **dict.fromkeys([index, src], RowWindow(dim, near.work))})
         if include_self and reduce != "mean":
             yield Ring(by_owner, Factor({index: dim, src: dim, out: SUM}), updated=x)
 
 
 @INDEXING.rule(aten.scatter_add)
-def scatter_add(x: Port, index: Port, src: Port, out: Port, dim: int, reaches: Reaches) -> Iterator[ShardingOption]:
-    yield from scatter(x, index, out, dim, reaches, src)
+def scatter_add(
+    x: Port, index: Port, src: Port, out: Port, dim: int, index_ranges: Reaches
+) -> Iterator[ShardingOption]:
+    yield from scatter(x, index, out, dim, index_ranges, src)
     if index.ndim and index.shape == src.shape and x.shape[dim] < index.shape[dim]:
         yield unless_gathering({index: dim, src: dim, x: SUM, out: SUM})
 

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.sampling import BICUBIC, REFLECTION, sample, to_pixels
-from spmd_compiler.local.site import Site
 from spmd_compiler.rules.builtin.indexing import INDEXING, Roles, unless_gathering
 from spmd_compiler.rules.factors import Factor, Port, Ring, RowWindow, ShardingOption
 from spmd_compiler.rules.known import in_blocks, range_between
-from spmd_compiler.rules.registry import local, reach
+from spmd_compiler.rules.registry import index_range_finder, local
+from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import IndexRange, Reaches
 
 aten = torch.ops.aten
 FORWARDS = aten.grid_sampler_2d, aten.grid_sampler_3d
 BACKWARDS = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
 
 
-@reach(*FORWARDS, *BACKWARDS)
+@index_range_finder(*FORWARDS, *BACKWARDS)
 def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], IndexRange | None]]:
     """Yield an index range for each pair of a spatial dimension of the result and one of the input."""
     x, grid = given["input"], given["grid"]
@@ -41,7 +41,9 @@ def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Index
         yield (dim, source), range_between(grid.shape[dim - 1], least, greatest, size)
 
 
-def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reaches: Reaches) -> Iterator[ShardingOption]:
+def _spatial(
+    x: Port, of_points: list[Roles], of_rows: list[Port | None], index_ranges: Reaches
+) -> Iterator[ShardingOption]:
     """Yield the options for the spatial dimensions.
 
     `of_points` has the roles for each dimension of the grid. `of_rows` are the tensors that have the input's shape.
@@ -56,32 +58,32 @@ def _spatial(x: Port, of_points: list[Roles], of_rows: list[Port | None], reache
         by_owner = unless_gathering({**dict.fromkeys(of_rows, source), last: SUM})
         yield by_owner
         for dim, roles in enumerate(of_points, 2):
-            if near := dict(reaches).get((dim, source)):
+            if near := dict(index_ranges).get((dim, source)):
                 yield Factor(roles | dict.fromkeys(of_rows, RowWindow(source, near.rows)))
             if by_point[dim - 2].extent > 1:
                 yield Ring(by_point[dim - 2], by_owner)
 
 
 @INDEXING.rule(*FORWARDS)
-def grid_sample(x: Port, grid: Port, out: Port, reaches: Reaches) -> Iterator[ShardingOption]:
+def grid_sample(x: Port, grid: Port, out: Port, index_ranges: Reaches) -> Iterator[ShardingOption]:
     yield Factor({x: 0, grid: 0, out: 0})
     yield Factor({x: 1, out: 1})
-    yield from _spatial(x, [{grid: dim - 1, out: dim} for dim in range(2, x.ndim)], [x], reaches)
+    yield from _spatial(x, [{grid: dim - 1, out: dim} for dim in range(2, x.ndim)], [x], index_ranges)
 
 
 @INDEXING.rule(*BACKWARDS)
 def grid_sample_backward(
-    x: Port, input: Port, grid: Port, out: tuple[Port | None, ...], reaches: Reaches
+    x: Port, input: Port, grid: Port, out: tuple[Port | None, ...], index_ranges: Reaches
 ) -> Iterator[ShardingOption]:
     yield Factor(dict.fromkeys([x, input, grid, *out], 0))
     yield Factor({x: 1, input: 1, out[0]: 1, out[1]: SUM})
     of_points: list[Roles] = [{x: dim, grid: dim - 1, out[1]: dim - 1} for dim in range(2, x.ndim)]
-    yield from _spatial(input, of_points, [input, out[0]], reaches)
+    yield from _spatial(input, of_points, [input, out[0]], index_ranges)
 
 
 @local(*FORWARDS, *BACKWARDS)
 def sample_from_shard(call: Site) -> Any:
-    info, given = call.tiles["input"], call.args
+    info, given = call.infos["input"], call.args
     if max(info.sharded_dims, default=0) < 2:
         return call.run()
     modes = given["interpolation_mode"], given["padding_mode"], given["align_corners"]

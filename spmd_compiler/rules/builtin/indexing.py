@@ -15,13 +15,13 @@ import torch
 
 from spmd_compiler.local import rows, storage_types
 from spmd_compiler.local.indices import localized
-from spmd_compiler.local.site import Site, Tile
+from spmd_compiler.local.local_op import Site, Tile
 from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.factors import Factor, Port, Ring, Role, RowWindow, ShardingOption, broadcast_roles, untouched
 from spmd_compiler.rules.known import range_of_index
-from spmd_compiler.rules.registry import Cost, Family, local, reach
+from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local
+from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
 from spmd_compiler.sharding.placements import SUM
-from spmd_compiler.sharding.reach import IndexRange, Reaches
 
 aten = torch.ops.aten
 INDEXING = Family("indexing", Cost.REDUCTION)
@@ -40,7 +40,7 @@ def is_summable(x: Port | Tile | Tensor) -> bool:
     return x.dtype not in storage_types.WIDER
 
 
-@reach(*READS, *WRITES, aten.embedding)
+@index_range_finder(*READS, *WRITES, aten.embedding)
 def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], IndexRange | None]]:
     """Yield an index range for each indexed dimension and each dimension of its index, the latter counted from -1."""
     x, indices = (given["weight"], [given["indices"]]) if "weight" in given else (given["self"], given["indices"])
@@ -74,13 +74,13 @@ def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tup
     return Port(-1, tuple(shape), x.dtype), dims
 
 
-def _near(reaches: Reaches, indices: Sequence[Port | None], source: int, of_indices: Roles) -> IndexRange | None:
+def _near(index_ranges: Reaches, indices: Sequence[Port | None], source: int, of_indices: Roles) -> IndexRange | None:
     """Look up the index range into dimension `source`, along the index's dimension that `of_indices` shards."""
-    return dict(reaches).get((source, of_indices.get(indices[source])))
+    return dict(index_ranges).get((source, of_indices.get(indices[source])))
 
 
 @INDEXING.rule(*READS)
-def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) -> Iterator[ShardingOption]:
+def index(x: Port, indices: Sequence[Port | None], out: Port, index_ranges: Reaches) -> Iterator[ShardingOption]:
     _, dims = _index_dims(x, indices) or (None, [])
     indexed = [source for source, spec in enumerate(indices) if spec and dims and is_summable(x)]
     owners = {source: unless_gathering({x: source, out: SUM}) for source in indexed}
@@ -91,7 +91,7 @@ def index(x: Port, indices: Sequence[Port | None], out: Port, reaches: Reaches) 
         by_result = unless_gathering({out: dim, **of_indices})
         yield by_result
         for source in indexed:
-            if near := _near(reaches, indices, source, of_indices):
+            if near := _near(index_ranges, indices, source, of_indices):
                 yield unless_gathering({out: dim, **of_indices, x: RowWindow(source, near.rows)})
             if out.shape[dim] > 1:
                 yield Ring(by_result, owners[source])
@@ -124,7 +124,7 @@ def read_from_shard(call: Site) -> Tensor:
 
 @INDEXING.rule(*WRITES)
 def index_put(
-    x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool, reaches: Reaches
+    x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool, index_ranges: Reaches
 ) -> Iterator[ShardingOption]:
     selected, dims = _index_dims(x, indices) or (x, [])
     indexed = [source for source, spec in enumerate(indices) if spec and dims and is_summable(x)]
@@ -137,7 +137,7 @@ def index_put(
         if accumulate:
             yield unless_gathering({**of_indices, **of_values, x: SUM, out: SUM})
         for source in indexed:
-            if near := _near(reaches, indices, source, of_indices):
+            if near := _near(index_ranges, indices, source, of_indices):
                 windows = {spec: RowWindow(at, near.work) for spec, at in (of_indices | of_values).items()}  # type: ignore[arg-type]
                 yield unless_gathering({x: source, out: source, **windows})
             yield Ring(owners[source], Factor({**of_indices, **of_values, out: SUM}), updated=x)
@@ -178,8 +178,8 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @INDEXING.rule(aten.embedding)
-def embedding(weight: Port, indices: Port, out: Port, reaches: Reaches) -> Iterator[ShardingOption]:
-    return index(weight, [indices], out, reaches)
+def embedding(weight: Port, indices: Port, out: Port, index_ranges: Reaches) -> Iterator[ShardingOption]:
+    return index(weight, [indices], out, index_ranges)
 
 
 @local(aten.embedding)

@@ -14,7 +14,7 @@ import torch
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import own_ops, rows
-from spmd_compiler.local.site import Site
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.rules.factors import Factor, Linear, Port, RowWindow, ShardingOption, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.exchange import slice_rows
@@ -167,7 +167,7 @@ def scatter_into_shard(call: Site) -> torch.Tensor:
         return call.run()
     if not src.numel():
         return x
-    first = _sliced(call.out.whole[dim], start, end, step)[call.tiles["src"].start(dim)] - call.out.start(dim)
+    first = _sliced(call.out.global_shape[dim], start, end, step)[call.infos["src"].start(dim)] - call.out.start(dim)
     return call.run(start=first, end=first + (src.shape[dim] - 1) * step + 1)
 
 

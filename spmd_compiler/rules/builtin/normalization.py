@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.local.site import Site
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.storage_types import is_half, widen
 from spmd_compiler.rules.factors import Factor, Port, ShardingOption, untouched
 from spmd_compiler.rules.registry import Cost, Family, local

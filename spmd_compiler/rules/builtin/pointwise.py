@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from spmd_compiler.local.site import Site
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.rules.factors import Factor, Linear, Port, ShardingOption, broadcast_roles
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 

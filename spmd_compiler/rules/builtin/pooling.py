@@ -10,9 +10,9 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from spmd_compiler.local import rows
+from spmd_compiler.local.local_op import Site, Tile, identity_of, wide
 from spmd_compiler.local.memory_order import is_channels_last
 from spmd_compiler.local.own_ops import per_dim
-from spmd_compiler.local.site import Site, Tile, identity_of, wide
 from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.builtin.windows import local_padding, sliding
 from spmd_compiler.rules.factors import Factor, Port, ShardingOption, untouched
@@ -42,21 +42,21 @@ def _pool_rule(count: int, is_max: bool) -> Any:
         dilation: Ints = (1,),
     ) -> Iterator[ShardingOption]:
         results = [out] if isinstance(out, Port) else list(out)
-        ports, unpooled = [*operands, *results], [self, *(results if len(operands) > 1 else [])]
+        specs, unpooled = [*operands, *results], [self, *(results if len(operands) > 1 else [])]
         fill = identity_of("max", self.dtype) if is_max else 0
         for dim, numbers in enumerate(_geometry(count, kernel_size, stride, padding, dilation), self.ndim - count):
-            yield Factor({spec: sliding(dim, *numbers, fill=fill) if spec in unpooled else dim for spec in ports})  # type: ignore[misc]
-        yield from untouched(ports, self.ndim - count)
+            yield Factor({spec: sliding(dim, *numbers, fill=fill) if spec in unpooled else dim for spec in specs})  # type: ignore[misc]
+        yield from untouched(specs, self.ndim - count)
 
     return factors
 
 
 def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: bool) -> torch.Tensor:
     """Convert flat indices into the pooled dimensions, between this rank's window and the global input."""
-    dims = range(len(x.whole) - len(dilation), len(x.whole))
+    dims = range(len(x.global_shape) - len(dilation), len(x.global_shape))
     if not any(map(x.is_sharded, dims)):
         return indices
-    old, new = (x.shape, x.whole) if to_global else (x.whole, x.shape)
+    old, new = (x.shape, x.global_shape) if to_global else (x.global_shape, x.shape)
     converted, indices, stride = torch.zeros_like(indices), wide(indices), 1
     for dim, step in zip(reversed(dims), reversed(dilation)):
         row, indices = indices % old[dim] + (x.start(dim) if to_global else -x.start(dim)), indices // old[dim]
@@ -86,14 +86,14 @@ def _scatter_channels_last(grad: torch.Tensor, indices: torch.Tensor, shape: tor
 
 def _counted(call: Site, pooled: Tile, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
     """Count the rows of each window along `dim` that go into its divisor."""
-    size, margin = call.tiles["self"].whole[dim], padding * call.args["count_include_pad"]
+    size, margin = call.infos["self"].global_shape[dim], padding * call.args["count_include_pad"]
     start = pooled.positions(dim) * stride - padding
     return pooled.along(dim, (start + kernel).clamp_max(size + margin) - start.clamp_min(-margin))
 
 
 def _divisors(call: Site, count: int) -> torch.Tensor:
     geometry = _geometry(count, call.args["kernel_size"], call.args["stride"], call.args["padding"])
-    dims = enumerate(geometry, len(call.out.whole) - count)
+    dims = enumerate(geometry, len(call.out.global_shape) - count)
     return functools.reduce(torch.mul, (_counted(call, call.out, dim, *numbers[:3]) for dim, numbers in dims))
 
 
@@ -101,9 +101,9 @@ def _divisor_fix(call: Site, pooled: Tile, count: int) -> torch.Tensor | None:
     """Return the factor that corrects a local average, or None. The local op counts a halo's padding as data."""
     args, fix = call.args, None
     geometry = _geometry(count, args["kernel_size"], args["stride"], args["padding"])
-    for dim, (kernel, stride, padding, _) in enumerate(geometry, len(pooled.whole) - count):
-        size, margin = call.tiles["self"].whole[dim], padding * args["count_include_pad"]
-        window = call.tiles["self"].rows(dim)[0]
+    for dim, (kernel, stride, padding, _) in enumerate(geometry, len(pooled.global_shape) - count):
+        size, margin = call.infos["self"].global_shape[dim], padding * args["count_include_pad"]
+        window = call.infos["self"].rows(dim)[0]
         if (
             pooled.is_sharded(dim)
             and not args["divisor_override"]
@@ -122,7 +122,7 @@ def _register(count: int) -> None:
     POOLING.rule(average, average_backward)(_pool_rule(count, is_max=False))
 
     def run(call: Site, **changes: Any) -> Any:
-        return call.run(padding=local_padding(call.args["padding"], call.tiles["self"], count), **changes)
+        return call.run(padding=local_padding(call.args["padding"], call.infos["self"], count), **changes)
 
     @local(max_pool)
     def max_pool_shard(call: Site) -> tuple[torch.Tensor, torch.Tensor]:
@@ -135,7 +135,7 @@ def _register(count: int) -> None:
     @local(max_backward)
     def max_pool_backward_shard(call: Site) -> torch.Tensor:
         dilation = per_dim(call.args["dilation"], count)
-        x, info = call.args["self"], call.tiles["self"]
+        x, info = call.args["self"], call.infos["self"]
         known, indices = _LOCAL_INDICES.get(call.args["indices"], (None, None))
         if known != info:
             indices = _convert_indices(call.args["indices"], info, dilation, to_global=False)

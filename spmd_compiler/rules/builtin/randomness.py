@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.shared_ops import uniform
-from spmd_compiler.local.site import Site
 from spmd_compiler.local.storage_types import is_half
 from spmd_compiler.rules.builtin.creation import dtype_and_device
 from spmd_compiler.rules.factors import Diverges, Port, ShardingOption, untouched

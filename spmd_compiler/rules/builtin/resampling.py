@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from spmd_compiler.local import bands, nearest, own_ops
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
-from spmd_compiler.local.site import Site
 from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.factors import Factor, Port, RowWindow, ShardingOption, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
@@ -67,8 +67,8 @@ def resample_rule(
 ) -> Iterator[ShardingOption]:
     band = _band(x.dtype, kind, size, count, adjoint, align_corners, scale, around)
     # Either fetch the rows that a rank's outputs read, or send what its inputs add. The cheaper one wins.
-    yield Factor({x: RowWindow(dim, band.reach), out: dim})
-    yield Factor({x: dim, out: RowWindow(dim, band.transposed().reach)})
+    yield Factor({x: RowWindow(dim, band.columns_read), out: dim})
+    yield Factor({x: dim, out: RowWindow(dim, band.transposed().columns_read)})
     yield from untouched([x, out], x.ndim, [dim])
 
 

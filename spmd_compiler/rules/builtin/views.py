@@ -8,8 +8,8 @@ from itertools import product
 
 import torch
 
+from spmd_compiler.local.local_op import Site
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, inverse
-from spmd_compiler.local.site import Site
 from spmd_compiler.rules.factors import Factor, Linear, Port, ShardingOption, SubDim, broadcast_roles, numel, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
 from spmd_compiler.torch_private import schemas
@@ -63,8 +63,8 @@ def through_one_dimension(x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     """Reshape through a flat tensor. [9, 4] and [4, 9] share no factor, but each shares some with [36]."""
     flat = x.reshape(-1)
     result = flat.view(size)
-    ports = [Port(at, tuple(map(int, each.shape)), x.dtype) for at, each in enumerate((x, result))]
-    has_factor = any(isinstance(option, Factor) and option.extent > 1 for option in reshape(*ports))
+    specs = [Port(at, tuple(map(int, each.shape)), x.dtype) for at, each in enumerate((x, result))]
+    has_factor = any(isinstance(option, Factor) and option.extent > 1 for option in reshape(*specs))
     return NotImplemented if has_factor or x.numel() < 2 else result
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from spmd_compiler.local.local_op import Tile
 from spmd_compiler.local.own_ops import per_dim
-from spmd_compiler.local.site import Tile
 from spmd_compiler.rules.factors import RowWindow
 from spmd_compiler.sharding.placements import Rows
 

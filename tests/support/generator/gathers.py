@@ -49,11 +49,11 @@ class Gather:
     @property
     def shapes(self):
         """List the global shapes of the operands, and then of the results."""
-        return [each.shape for each in self.query.ports]
+        return [each.shape for each in self.query.specs]
 
     @property
     def dtype(self):
-        return self.query.ports[0].dtype
+        return self.query.specs[0].dtype
 
     @property
     def layouts(self):
@@ -96,7 +96,7 @@ def _gathers_of(node):
     is_searched = node.target.overloadpacket.__name__ in STAY_SHARDED
     for operand in range(query.operands) if is_searched else choice.gathered:
         for axis, (before, after) in enumerate(zip(query.layouts[operand], choice.layouts[operand])):
-            if is_split(before) and after == REPLICATE and len(before.sizes) > 1 and all(query.ports[operand].shape):
+            if is_split(before) and after == REPLICATE and len(before.sizes) > 1 and all(query.specs[operand].shape):
                 yield Gather(node, operand, axis)
 
 

@@ -17,7 +17,7 @@ from spmd_compiler.sharding.placements import (
 )
 from spmd_compiler.sharding.routes import MESSAGE_BYTES
 
-MIN_RING_ELEMENTS = 1 << 16  # elements; a smaller operand that is replicated stays so
+MIN_RING_ELEMENTS = 1 << 16  # a smaller operand that is replicated stays so
 
 
 def _work(factor: Factor, leaders: Sequence[Port], placements: Sequence[Placement]) -> Shard | None:
@@ -27,69 +27,69 @@ def _work(factor: Factor, leaders: Sequence[Port], placements: Sequence[Placemen
     return next(filter(None, found), None)
 
 
-def ring_strategy(ring: Ring, ports: Sequence[Port], operands: int, placements: Sequence[Placement]) -> Strategy | None:
+def ring_strategy(ring: Ring, specs: Sequence[Port], operands: int, placements: Sequence[Placement]) -> Strategy | None:
     """Build a ring's strategy. Return None unless an operand that would rotate is sharded already."""
-    others = [spec for spec in ports[:operands] if spec not in ring.staying.ports]
+    others = [spec for spec in specs[:operands] if spec not in ring.stationary.specs]
     step_work = _work(ring.rotating, others, placements)
-    rank_work = _work(ring.staying, ports[:operands], placements)
+    rank_work = _work(ring.stationary, specs[:operands], placements)
     if not step_work or not (rank_work or ring.splits_replicated):
         return None
-    even = Shard(0, even_bounds(ring.staying.extent, len(step_work.sizes)))
-    rank_work = rank_work or _work(ring.staying, ports, placements) or even
-    staying = ring.staying.divide(rank_work, ports, operands).placements
-    rotating = ring.rotating.divide(step_work, ports, operands).placements
+    even = Shard(0, even_bounds(ring.stationary.extent, len(step_work.sizes)))
+    rank_work = rank_work or _work(ring.stationary, specs, placements) or even
+    stationary = ring.stationary.divide(rank_work, specs, operands).placements
+    rotating = ring.rotating.divide(step_work, specs, operands).placements
     travelling = tuple(
         at
-        for at, (own, passing) in enumerate(zip(staying, rotating))
-        if isinstance(passing, Shard) and not isinstance(own, Shard) and (at >= operands or is_split(placements[at]))
+        for at, (own, in_step) in enumerate(zip(stationary, rotating))
+        if isinstance(in_step, Shard) and not isinstance(own, Shard) and (at >= operands or is_split(placements[at]))
     )
-    held = tuple(rotating[at] if at in travelling else own for at, own in enumerate(staying))
-    schedule = Tour(staying, rotating, step_work.bounds, travelling, ring.updated.index if ring.updated else None)
+    held = tuple(rotating[at] if at in travelling else own for at, own in enumerate(stationary))
+    schedule = Tour(stationary, rotating, step_work.bounds, travelling, ring.updated.index if ring.updated else None)
     return Strategy(held, held, rank_work.bounds, schedule)
 
 
-def ring_cost(strategy: Strategy, ports: Sequence[Port], ranks: int) -> float:
+def ring_cost(strategy: Strategy, specs: Sequence[Port], ranks: int) -> float:
     if not isinstance(schedule := strategy.sends, Tour):
         return 0
-    size = sum(numel(ports[at]) * ports[at].dtype.itemsize for at in schedule.travelling)
+    size = sum(numel(specs[at]) * specs[at].dtype.itemsize for at in schedule.travelling)
     return (ranks - 1) * (size / ranks + MESSAGE_BYTES)
 
 
-def lines_strategy(lines: Lines, ports: Sequence[Port], placements: Sequence[Placement]) -> Strategy | None:
+def lines_strategy(lines: Lines, specs: Sequence[Port], placements: Sequence[Placement]) -> Strategy | None:
     """Build the strategy that deals entire lines out to the ranks, if the operand is sharded along the lines."""
-    x, shard = ports[0], placements[0]
+    x, shard = specs[0], placements[0]
     if not isinstance(shard, Shard) or shard.dim != lines.dim or numel(x) <= x.shape[shard.dim]:
         return None
-    dim, sizes = shard.dim, [spec.shape[shard.dim] for spec in ports]
+    dim, sizes = shard.dim, [spec.shape[shard.dim] for spec in specs]
     held = tuple(shard if size == sizes[0] else Shard(dim, even_bounds(size, len(shard.sizes))) for size in sizes)
     return Strategy(held, held, shard.bounds, lines)
 
 
-def small_tensors(options: Sequence[object], ports: Sequence[Port], ranks: int) -> list[Port]:
+def small_tensors(options: Sequence[object], specs: Sequence[Port], ranks: int) -> list[Port]:
     """List the tensors that may be replicated: each is at most half a shard of the largest, not counting masks."""
     if not (rings := [option for option in options if isinstance(option, Ring)]):
         return []
-    factors = rings[0].staying, rings[0].rotating
-    masks = [spec for spec in ports if all(isinstance(each.ports.get(spec), SubDim) for each in factors)]
-    largest = max(numel(spec) for spec in ports if spec not in masks)
-    return [spec for spec in ports if 2 * numel(spec) * ranks <= largest]
+    factors = rings[0].stationary, rings[0].rotating
+    masks = [spec for spec in specs if all(isinstance(each.specs.get(spec), SubDim) for each in factors)]
+    largest = max(numel(spec) for spec in specs if spec not in masks)
+    return [spec for spec in specs if 2 * numel(spec) * ranks <= largest]
 
 
-def has_small_halos(strategy: Strategy, ports: Sequence[Port], small: Sequence[Port]) -> bool:
+def has_small_halos(strategy: Strategy, specs: Sequence[Port], small: Sequence[Port]) -> bool:
     """Return whether the strategy's halos are small enough to beat a ring, which would hold three shards."""
     share = max(min(3 / max(len(strategy.work or ()) - 1, 1), 0.8), 0.25)
     return all(
         max(map(row_count, window.rows)) <= share * spec.shape[window.dim] or spec in small
-        for spec, window in zip(ports, strategy.placements)
+        for spec, window in zip(specs, strategy.placements)
         if isinstance(window, Halo | Overlap)
     )
 
 
 def replicates_large_tensor(
-    strategy: Strategy, ports: Sequence[Port], placements: Sequence[Placement], ring: Ring, small: Sequence[Port]
+    strategy: Strategy, specs: Sequence[Port], placements: Sequence[Placement], ring: Ring, small: Sequence[Port]
 ) -> bool:
     """Return whether a rank would hold all of a large tensor, other than the gradient of a replicated operand."""
-    operands = [spec for spec in ports if spec.index < len(placements)]
+    operands = [spec for spec in specs if spec.index < len(placements)]
     replicated_shapes = {
         spec.shape for spec in operands if not is_split(placements[spec.index]) and spec != ring.updated
     }
@@ -97,29 +97,29 @@ def replicates_large_tensor(
         (held == REPLICATE or isinstance(held, Partial))
         and (is_split(placements[spec.index]) if spec in operands else spec.shape not in replicated_shapes)
         and spec not in small
-        for spec, held in zip(ports, strategy.placements)
+        for spec, held in zip(specs, strategy.placements)
     )
 
 
 def shardable_operands(
-    strategy: Strategy, options: Sequence[object], ports: Sequence[Port], operands: int
+    strategy: Strategy, options: Sequence[object], specs: Sequence[Port], operands: int
 ) -> Iterator[tuple[Port, Shard]]:
     """Yield large replicated operands that a halo or a ring could serve, each with a shard. The best comes first."""
     ranks = len(strategy.work or ()) - 1
-    small = small_tensors(options, ports, ranks)
-    split = {spec: held.dim for spec, held in zip(ports, strategy.placements) if isinstance(held, Shard)}
+    small = small_tensors(options, specs, ranks)
+    split = {spec: held.dim for spec, held in zip(specs, strategy.placements) if isinstance(held, Shard)}
 
     def is_in_use(factor: Factor) -> bool:
-        return any(isinstance(role, SubDim) and split.get(spec) == role.dim for spec, role in factor.ports.items())
+        return any(isinstance(role, SubDim) and split.get(spec) == role.dim for spec, role in factor.specs.items())
 
     factors = [option for option in options if isinstance(option, Factor) and is_in_use(option)]
     even = {id(each): Shard(0, even_bounds(each.extent, ranks)) for each in factors}
-    near = [each for each in factors if has_small_halos(each.divide(even[id(each)], ports, operands), ports, small)]
+    near = [each for each in factors if has_small_halos(each.divide(even[id(each)], specs, operands), specs, small)]
     roles: list[tuple[Port, RowWindow | SubDim]] = [
-        (spec, role) for each in near for spec, role in each.ports.items() if isinstance(role, RowWindow)
+        (spec, role) for each in near for spec, role in each.specs.items() if isinstance(role, RowWindow)
     ]
     rotating_roles = (
-        option.rotating.ports.items() for option in options if isinstance(option, Ring) and is_in_use(option.staying)
+        option.rotating.specs.items() for option in options if isinstance(option, Ring) and is_in_use(option.stationary)
     )
     parts = [(spec, role) for each in rotating_roles for spec, role in each if isinstance(role, SubDim)]
     roles += sorted(parts, key=lambda pair: -pair[0].shape[pair[1].dim])
@@ -134,6 +134,6 @@ def as_visited(
 ) -> tuple[tuple[Placement, ...], ...]:
     """Return each tensor's layout during a ring step, as if the mesh had one more axis that counts the steps."""
     return tuple(
-        (*layout[:axis], own, *layout[axis + 1 :], passing)
-        for layout, own, passing in zip(layouts, schedule.staying, schedule.rotating)
+        (*layout[:axis], own, *layout[axis + 1 :], in_step)
+        for layout, own, in_step in zip(layouts, schedule.stationary, schedule.rotating)
     )

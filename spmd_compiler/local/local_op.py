@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.sharding.index_ranges import Reaches
 from spmd_compiler.sharding.placements import Halo, Layout, Overlap, Partial, RowPlacement, Rows, Shard, local_shape
-from spmd_compiler.sharding.reach import Reaches
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
 
@@ -19,7 +19,7 @@ from spmd_compiler.torch_private.schemas import Op
 class Tile:
     """The part of a tensor that the rank at `coordinate` holds: its shape, and its rows in global indices."""
 
-    whole: tuple[int, ...]
+    global_shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     layout: Layout
@@ -27,7 +27,7 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return local_shape(self.whole, self.layout, self.coordinate)
+        return local_shape(self.global_shape, self.layout, self.coordinate)
 
     @property
     def sharded_dims(self) -> list[int]:
@@ -38,7 +38,7 @@ class Tile:
         return any(isinstance(placement, Partial) for placement in self.layout)
 
     def is_sharded(self, dim: int) -> bool:
-        return bool(self.whole) and dim % len(self.whole) in self.sharded_dims
+        return bool(self.global_shape) and dim % len(self.global_shape) in self.sharded_dims
 
     def rows(self, dim: int) -> Rows:
         """Return the global rows of `dim` that the rank holds. For a shard with several periods, use `spans`."""
@@ -47,7 +47,7 @@ class Tile:
                 return (placement.span(rank),)
             if isinstance(placement, Halo | Overlap) and placement.dim == dim:
                 return placement.rows[rank]
-        return (range(self.whole[dim]),)
+        return (range(self.global_shape[dim]),)
 
     def has_window(self, dim: int) -> bool:
         """Return whether the rank's rows of `dim` are a `Halo` or an `Overlap`, and not a plain shard."""
@@ -71,7 +71,7 @@ class Tile:
 
     def spans(self, dim: int) -> list[range]:
         """List the global indices of all local rows, as ranges."""
-        spans = list(self.rows(dim)) if self.has_window(dim) else [range(self.whole[dim])]
+        spans = list(self.rows(dim)) if self.has_window(dim) else [range(self.global_shape[dim])]
         for shard, held in reversed(self._splits(dim)):
             spans = [
                 common
@@ -103,7 +103,7 @@ class Tile:
 
     def along(self, dim: int, vector: torch.Tensor) -> torch.Tensor:
         """Shape `vector` to broadcast along `dim`."""
-        return vector.view([-1] + [1] * (len(self.whole) - dim - 1))
+        return vector.view([-1] + [1] * (len(self.global_shape) - dim - 1))
 
 
 @dataclass(frozen=True)
@@ -112,10 +112,10 @@ class Site:
 
     op: Op
     args: dict[str, Any]  # by schema name, with local tensors
-    tiles: dict[str, Any]  # by schema name: a ShardInfo, or a list of them
+    infos: dict[str, Any]  # by schema name: a ShardInfo, or a list of them
     results: list[Tile | None]
     kernel: Callable[..., Any] | None = None  # runs in place of `op`
-    reaches: Reaches = ()
+    index_ranges: Reaches = ()
 
     @property
     def x(self) -> Any:
@@ -123,7 +123,7 @@ class Site:
 
     @property
     def x_info(self) -> Any:
-        return next(iter(self.tiles.values()))
+        return next(iter(self.infos.values()))
 
     @property
     def out(self) -> Tile:
