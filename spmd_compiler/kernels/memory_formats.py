@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.kernels import depthwise
 from spmd_compiler.local import own_ops
-from spmd_compiler.local.memory_order import as_channels_last, channels_last, dim_order, in_order, is_channels_last
+from spmd_compiler.local.memory_order import (
+    as_channels_last,
+    channels_last,
+    dim_order,
+    in_order,
+    is_channels_last,
+    with_order_of,
+)
 from spmd_compiler.torch_private import inductor
 
 aten = torch.ops.aten
@@ -24,11 +32,16 @@ def convolve_backward(grad: Tensor, x: Tensor, *arguments: Any, channels_last: b
         x = as_channels_last(x)
     if channels_last or is_channels_last(x):  # or each call would copy it
         grad = as_channels_last(grad)
-    *shared, (_, for_weight, for_bias) = arguments
+    *shared, (for_input, for_weight, for_bias) = arguments
+    weight, _, *geometry = shared
+    if for_weight and grad.numel() and depthwise.is_slow_in_cudnn(x, weight, geometry):
+        grad_input = aten.convolution_backward(grad, x, *shared, [True, False, False])[0] if for_input else None
+        grad_weight = with_order_of(depthwise.weight_gradient(grad, x, padding=geometry[1]), weight)
+        return grad_input, grad_weight, grad.sum((0, 2, 3)) if for_bias else None
     if not (apart and for_weight):
         return aten.convolution_backward(grad, x, *arguments)
-    for_input = aten.convolution_backward(grad, x, *shared, [True, False, False])[0]
-    return for_input, *aten.convolution_backward(grad, x, *shared, [False, True, for_bias])[1:]
+    grad_input = aten.convolution_backward(grad, x, *shared, [True, False, False])[0]
+    return grad_input, *aten.convolution_backward(grad, x, *shared, [False, True, for_bias])[1:]
 
 
 def stored_sum(x: Tensor, y: Any, **options: Any) -> Tensor:

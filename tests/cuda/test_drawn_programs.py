@@ -15,5 +15,6 @@ OVERFLOWING_TERMS = Case(
 
 
 def test_on_two_ranks():
-    cases = {seed: real_ranks.compiled_case(seed, max_ranks=2) for seed in range(3)} | {"terms": OVERFLOWING_TERMS}
+    """Seed 1 takes the average pool of integers, which eager mode cannot do on a GPU."""
+    cases = {seed: real_ranks.compiled_case(seed, max_ranks=2) for seed in (0, 2, 3)} | {"terms": OVERFLOWING_TERMS}
     assert real_ranks.failures_on_ranks(cases, "cuda") == dict.fromkeys(cases)

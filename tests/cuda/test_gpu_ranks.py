@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 import time
+from unittest import mock
 
 import mock_cuda
 import pytest
@@ -19,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import spmd_compiler
 from spmd_compiler import SpmdError, comm, register_rule
+from spmd_compiler.kernels import depthwise
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.runtime import nccl, process_groups
 from spmd_compiler.runtime.world import join_world
@@ -53,6 +55,21 @@ def trains(**options):
     model = copy.deepcopy(reference).to(GPU)
     compare_with_a_cpu(spmd(model, **options), model, reference, image().requires_grad_())
     assert_identical_on_all_ranks([parameter.grad for parameter in model.parameters()])
+
+
+@nccl_alone
+def trains_depthwise_convolutions():
+    """In float32, the gradients of their weights are our own. The first one's input needs none."""
+    layers = [nn.Conv2d(4, 4, 7, padding=padding, groups=4) for padding in (3, (2, 0))]
+    reference = nn.Sequential(layers[0], nn.Tanh(), layers[1]).to(memory_format=torch.channels_last)
+    model, x = copy.deepcopy(reference).to(GPU), torch.randn(2, 4, 5, 29).to(memory_format=torch.channels_last)
+    with (
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        torch._inductor.utils.fresh_cache(),
+        mock.patch.object(depthwise, "weight_gradient", wraps=depthwise.weight_gradient) as used,
+    ):
+        compare_with_a_cpu(spmd(model), model, reference, x)
+    assert used.call_count == 2
 
 
 @nccl_alone

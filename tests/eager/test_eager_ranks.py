@@ -75,7 +75,7 @@ def a_profile_shows_only_local_shapes():
 def checks_do_not_grow_with_the_ops():
     compiled, x = spmd_compiler.compile(convolutions(*[2] * 9)), split(image())
     counts = [checks_of(lambda: compiled(x).to_local().sum().backward()) for _ in range(3)]
-    assert counts[0] > 16 and counts[2] == 3  # the start, the end, and the backward
+    assert counts[0] > 16 and counts[2] == 4  # the start and the end of the forward and of the backward
 
 
 @scenario
