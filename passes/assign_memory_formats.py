@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.kernels import memory_formats
+from spmd_compiler.kernels import depthwise, memory_formats
 from spmd_compiler.local.memory_order import channels_last
 from spmd_compiler.sharding.placements import RowPlacement
 from spmd_compiler.torch_private import inductor
@@ -64,7 +64,8 @@ def _follow_inductor(program: ir.Program) -> None:
     for node in backwards:
         # Two calls let `schedule` send the input's gradient while the weight's is computed.
         apart = any(step.communicates for halo in _halos_after(node) if (step := ir.step_of(halo)))
-        if apart or node in converted:
+        _, x, weight, _, *geometry, _ = ir.map_arguments(node, ir.value_of)[0]
+        if apart or node in converted or depthwise.is_slow_in_cudnn(x, weight, geometry):
             kernel = functools.partial(memory_formats.convolve_backward, channels_last=node in converted, apart=apart)
             ir.note(node, ir.KernelChoice(kernel))
 

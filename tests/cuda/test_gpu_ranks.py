@@ -69,7 +69,7 @@ def trains_depthwise_convolutions():
         mock.patch.object(depthwise, "weight_gradient", wraps=depthwise.weight_gradient) as used,
     ):
         compare_with_a_cpu(spmd(model), model, reference, x)
-    assert used.call_count == 2
+    assert {call.kwargs["padding"][0] for call in used.call_args_list} == {2, 3}
 
 
 @nccl_alone
