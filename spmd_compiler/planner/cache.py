@@ -36,7 +36,7 @@ def tensor_digest(x: torch.Tensor) -> str:
     """Hash the contents of a real tensor, on the host."""
     with tracing.real_tensors():
         dense = x.detach().to_dense().resolve_conj().resolve_neg().cpu()
-        flat = dense.clone(memory_format=torch.contiguous_format).view(-1)
+        flat = dense.contiguous().view(-1)
         return hashlib.sha1(flat.view(torch.uint8).numpy().data).hexdigest()
 
 

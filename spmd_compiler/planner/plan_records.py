@@ -69,7 +69,7 @@ def _is_full_slice(node: fx.Node) -> bool:
 
 def _constant_digest(value: object) -> object:
     """Hash the contents of a constant in the graph."""
-    return cache.tensor_digest(value) if type(value) is torch.Tensor else None
+    return cache.tensor_digest(value) if type(value) is torch.Tensor and not value.is_meta else None
 
 
 @dataclasses.dataclass(frozen=True)
