@@ -48,7 +48,7 @@ def current_call() -> Call | None:
 
 
 @contextlib.contextmanager
-def making(call: Call) -> Iterator[None]:
+def in_call(call: Call) -> Iterator[None]:
     outer, _current.call = current_call(), call
     try:
         yield

@@ -29,7 +29,9 @@ class SplitFactories(torch.overrides.TorchFunctionMode):
         if isinstance(fill, torch.Tensor) or not self._is_split(like):
             return function(*args, **kwargs)
         options = {"dtype": like.dtype, "device": torch.empty(0, device=kwargs.get("device")).device}
-        return Sharded(self.ranks.apply(*op_calls.take_apart(torch.ops.aten.full.default, (like.shape, fill), options)))
+        return Sharded(
+            self.ranks.apply(*op_calls.separate_tensors(torch.ops.aten.full.default, (like.shape, fill), options))
+        )
 
     def _is_split(self, like: torch.Tensor) -> bool:
         """A large canvas of a new shape is split as the last tensor with as many dimensions."""

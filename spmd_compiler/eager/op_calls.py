@@ -41,7 +41,7 @@ class OpCall(NamedTuple):
         return self.op(*args, **kwargs)
 
 
-def take_apart(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[OpCall, list[Any]]:
+def separate_tensors(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[OpCall, list[Any]]:
     """The call, and its tensors in order."""
     operands: list[Any] = []
     return OpCall(op, _frozen(args, operands), tuple((k, _frozen(v, operands)) for k, v in kwargs.items())), operands

@@ -183,14 +183,14 @@ def _trace(request: Request, options: Options) -> fx.GraphModule:
 
     # With nothing to split, ATen's own kernel is faster than its parts.
     op = signature.call.op
-    stays_whole = not (any(map(split_dims, request.layouts)) or request.targets or is_random(op) or signature.uses)
+    keeps_op = not (any(map(split_dims, request.layouts)) or request.targets or is_random(op) or signature.uses)
     # Our forward of a norm keeps float32 statistics, which ATen's backward may not take.
-    stays_whole &= not ("norm_backward" in op.__name__ and len({each.dtype for each in signature.inputs}) > 1)
+    keeps_op &= not ("norm_backward" in op.__name__ and len({each.dtype for each in signature.inputs}) > 1)
     if op is torch.ops.aten.native_batch_norm_backward.default:
         # Its shape function promises the input's gradient even where that is not wanted, and its kernel gives none.
         *_, wanted = signature.call.arguments(signature.inputs)[0]
-        stays_whole &= wanted[0]
-    table = {} if stays_whole else pipeline.decompositions(options)
+        keeps_op &= wanted[0]
+    table = {} if keeps_op else pipeline.decompositions(options)
     fakes = [subclasses.strided_fake(mode, *each) for each in signature.inputs]
     with pipeline.tracing():
         function = subclasses.functionalized(compute) if op_calls.may_write(op) else compute

@@ -251,14 +251,14 @@ class Ranks(abc.ABC):
         signature = Signature(call, geometries, uses, torch.get_default_dtype())
         has_generator = is_random(call.op) and any(isinstance(x, torch.Generator) for x in pytree.tree_leaves(call))
         if has_generator or not (results := results_of(signature)) or not (uses or results.leaves != (None,)):
-            return self._apply_whole(call, operands)
+            return self._apply_gathered(call, operands)
         leaves = list(results.leaves)
         if uses or any(type(leaf) is Geometry for leaf in leaves):
             parts = [self.read(x) for x in inputs]
             count = sum(type(leaf) is Geometry for leaf in leaves)
             written = [inputs[at] for at in signature.written] if uses else ()
-            homes = ((at, self._home(x)) for at, x in enumerate(written, count))
-            targets = tuple((at, home) for at, home in homes if home)
+            fixed = ((at, self._fixed_layout(x)) for at, x in enumerate(written, count))
+            targets = tuple((at, home) for at, home in fixed if home)
             weights = (at for at, x in enumerate(inputs) if not isinstance(x, torch.Tensor) and x.base.is_weight)
             stored = tuple([at for at in weights if split_dims(parts[at].layout)])
             op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets, stored))
@@ -272,13 +272,13 @@ class Ranks(abc.ABC):
                 _write(target, part)
         return leaves[0] if results.structure.is_leaf() else pytree.tree_unflatten(leaves, results.structure)
 
-    def _home(self, target: Input) -> Layout | None:
+    def _fixed_layout(self, target: Input) -> Layout | None:
         """The layout that a write must keep."""
         if isinstance(target, torch.Tensor):
             return self.whole
         return target.base.part.layout if target.base.is_shared else None
 
-    def _apply_whole(self, call: OpCall, operands: list[Input]) -> Any:
+    def _apply_gathered(self, call: OpCall, operands: list[Input]) -> Any:
         """For an op whose shapes depend on values, that has no shape function, or that runs for its effect."""
         split = [x.geometry for x in operands if not isinstance(x, torch.Tensor) and split_dims(self.read(x).layout)]
         if split:

@@ -88,7 +88,7 @@ class Sharded(subclasses.TracedAsPlain):
     @untraced
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         """It never communicates, so one rank alone may print."""
-        if (tensor := self._if_whole_here()) is not None:
+        if (tensor := self._if_replicated()) is not None:
             return repr(tensor)
         part, (shape, _, _, dtype, _) = self.value.part, self.value.geometry
         placed = f", placements=[{describe(part.layout)}]" if part else ""
@@ -96,10 +96,10 @@ class Sharded(subclasses.TracedAsPlain):
 
     @untraced
     def __format__(self, spec: str) -> str:
-        tensor = self._if_whole_here()
+        tensor = self._if_replicated()
         return format(tensor, spec) if tensor is not None else format(self.item(), spec) if spec else repr(self)
 
-    def _if_whole_here(self) -> torch.Tensor | None:
+    def _if_replicated(self) -> torch.Tensor | None:
         base = self.value.base
         if split_dims(base.part.layout):
             return None
@@ -198,7 +198,7 @@ def to_part(x: torch.Tensor, ranks: Ranks, layout: Layout, agree: bool = False) 
     part, order = ranks.convert(x.value.geometry, source, layout, agree), x.value.geometry.order
     if not permuted(part.tensor, order).is_contiguous():
         part = Part(in_order(part.tensor, order), layout, part.agreed)
-    return holding(x, part, source.layout)
+    return local_tensor(x, part, source.layout)
 
 
 def chunked_part(x: Sharded) -> tuple[torch.Tensor, list[int]]:
@@ -207,7 +207,7 @@ def chunked_part(x: Sharded) -> tuple[torch.Tensor, list[int]]:
     return to_part(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh), agree=True), dims
 
 
-def holding(x: Sharded, part: Part, home: Layout) -> torch.Tensor:
+def local_tensor(x: Sharded, part: Part, home: Layout) -> torch.Tensor:
     """The tensor of a part of `x`, from which gradients flow to `x` in the layout `home`."""
     return _ToPart.apply(x, part, home) if x.requires_grad and torch.is_grad_enabled() else part.tensor.detach()
 
@@ -240,14 +240,16 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
     plain = [x for x in tensors if not isinstance(x, Sharded)]
     if plain and (targets := [x for x in written_by(function, args, kwargs) if not isinstance(x, Sharded)]):
-        args, kwargs = pytree.tree_map_only(Sharded, functools.partial(_whole_for_a_write, targets[0]), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(
+            Sharded, functools.partial(_gathered_for_a_write, targets[0]), (args, kwargs)
+        )
         return function(*args, **kwargs)
     sharded = next((x for x in tensors if isinstance(x, Sharded)), None)
     if sharded is None or function.__name__ == "__set__":
         return function(*args, **kwargs)
     if operands := _plain_operands(function, args, kwargs, plain):
         sharded.ranks.team.watch_operands(operands)
-    entered = {id(x): new for x in plain if (new := _entered(x, sharded.ranks)) is not x}
+    entered = {id(x): new for x in plain if (new := _wrapped_if_tracked(x, sharded.ranks)) is not x}
 
     def swapped(x: Any) -> Any:
         return type(x)(map(swapped, x)) if type(x) in (list, tuple) else entered.get(id(x), x)
@@ -281,7 +283,7 @@ def _plain_operands(
     return plain
 
 
-def _whole_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:
+def _gathered_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:
     if max(x.numel(), target.numel()) >= LARGE and split_dims(x.value.base.part.layout):
         warnings.warn(
             f"At {ir.current_line()}, a split tensor of shape {tuple(x.shape)} is written into a plain one, and so "
@@ -305,7 +307,7 @@ def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     return [x for x in targets if isinstance(x, torch.Tensor)]
 
 
-def _entered(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+def _wrapped_if_tracked(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     """Autograd must see where a plain tensor meets sharded ones, so that its gradient can be plain too."""
     x = ranks.team.adopt(x)
     is_tracked = x.requires_grad and torch.is_grad_enabled()
@@ -323,7 +325,7 @@ def _handler_of(op: Op) -> Callable[[Op, Any, Any], Any]:
         return _decompose  # only under inference mode do these come this far
     if torch.Tag.inplace_view in op.tags:
         return _change_geometry
-    return _refuse_collective if op.namespace == "c10d" else _view if op.is_view else _compute
+    return _users_collective if op.namespace == "c10d" else _view if op.is_view else _compute
 
 
 def _decompose(op: Op, args: Any, kwargs: Any) -> Any:
@@ -332,7 +334,7 @@ def _decompose(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 def _compute(op: Op, args: Any, kwargs: Any) -> Any:
-    call, tensors = op_calls.take_apart(op, args, kwargs)
+    call, tensors = op_calls.separate_tensors(op, args, kwargs)
     ranks = next(x for x in tensors if isinstance(x, Sharded)).ranks
     with subclasses.with_default_keys():
         if _writes_plain_gradient():
@@ -362,7 +364,7 @@ def _writes_plain_gradient() -> bool:
 
 
 def _view(op: Op, args: Any, kwargs: Any) -> Any:
-    call, (x, *others) = op_calls.take_apart(op, args, kwargs)
+    call, (x, *others) = op_calls.separate_tensors(op, args, kwargs)
     if others or _writes_plain_gradient():
         return _compute(op, args, kwargs)
     value = x.value
@@ -405,9 +407,9 @@ def become(x: Sharded, value: Value) -> None:
     subclasses.set_geometry(x, *value.geometry[:3])
 
 
-def _refuse_collective(op: Op, args: Any, kwargs: Any) -> Any:
+def _users_collective(op: Op, args: Any, kwargs: Any) -> Any:
     def held(x: Sharded) -> torch.Tensor:
-        if x.value.base.is_shared and (memory := x._if_whole_here()) is not None:
+        if x.value.base.is_shared and (memory := x._if_replicated()) is not None:
             return memory
         if not isinstance(x.value, Base) or split_dims(x.value.part.layout):
             raise SpmdError(

@@ -28,19 +28,19 @@ from spmd_compiler.torch_private.type_names import named_as_tensor
 META = torch.device("meta")
 REMEDY = "Pass x.as_subclass(torch.Tensor) instead, and give the result its type yourself."
 _ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
-_passive: set[tuple[Any, ...]] = set()  # functions and types for which the subclass is known to compute nothing
+_known_harmless: set[tuple[Any, ...]] = set()  # functions and types for which the subclass is known to compute nothing
 
 
-class Kind(NamedTuple):
+class SubclassInfo(NamedTuple):
     """What a tensor of a subclass has beyond its data."""
 
     cls: type[torch.Tensor]
     attributes: dict[str, Any]
 
-    def given_to(self, x: torch.Tensor) -> torch.Tensor:
+    def apply_to(self, x: torch.Tensor) -> torch.Tensor:
         """A sharded tensor is changed in place."""
         if isinstance(x, Sharded):
-            x.kind, x.__class__ = self, Typed  # type: ignore[attr-defined]
+            x.kind, x.__class__ = self, ShardedSubclass  # type: ignore[attr-defined]
             return x
         with without_subclass_functions():
             result = x.as_subclass(self.cls)
@@ -49,10 +49,10 @@ class Kind(NamedTuple):
 
 
 @named_as_tensor
-class Typed(Sharded):
+class ShardedSubclass(Sharded):
     """To the model's code, it is an instance of the subclass."""
 
-    kind: Kind
+    kind: SubclassInfo
 
     @property
     def __class__(self) -> type:
@@ -85,18 +85,20 @@ class Typed(Sharded):
         if function in tensor.SPECIAL_FUNCTIONS or not (made := _tensors(result)):
             return result
         with without_subclass_functions():
-            args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: _blank(x, kind_of(x)), (args, kwargs or {}))
-            kinds = _kinds_of_results(function, args, kwargs, made, ir.current_line)
+            args, kwargs = pytree.tree_map_only(
+                torch.Tensor, lambda x: _on_meta_device(x, subclass_of(x)), (args, kwargs or {})
+            )
+            kinds = _subclasses_of_results(function, args, kwargs, made, ir.current_line)
         for x, kind in zip(made, kinds):
             if kind and isinstance(x, Sharded):
-                kind.given_to(x)
+                kind.apply_to(x)
         return result
 
 
-def kind_of(x: Any) -> Kind | None:
-    if type(x) is Typed:
+def subclass_of(x: Any) -> SubclassInfo | None:
+    if type(x) is ShardedSubclass:
         return x.kind
-    return Kind(type(x), vars(x)) if is_plain_subclass(x) else None
+    return SubclassInfo(type(x), vars(x)) if is_plain_subclass(x) else None
 
 
 def plain(x: Any) -> Any:
@@ -107,7 +109,7 @@ def plain(x: Any) -> Any:
         return x.as_subclass(torch.Tensor)
 
 
-def checked(kind: Kind) -> Kind:
+def checked(kind: SubclassInfo) -> SubclassInfo:
     """For a result that the user is about to get."""
     if any(x.is_meta for x in tensors_in(kind.attributes)):
         raise SpmdError(f"{kind.cls.__name__} keeps tensors that it computes from an op's data. {REMEDY}")
@@ -118,14 +120,14 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
-def _blank(x: torch.Tensor, kind: Kind | None) -> torch.Tensor:
+def _on_meta_device(x: torch.Tensor, kind: SubclassInfo | None) -> torch.Tensor:
     """With no data. All its floating types are one, since autocast does not reach it."""
     dtype = torch.float32 if x.is_floating_point() else x.dtype
     blank = torch.empty(tuple(map(int, x.shape)), dtype=dtype, device=META)
-    return kind.given_to(blank) if kind else blank
+    return kind.apply_to(blank) if kind else blank
 
 
-class _WithoutData(TorchDispatchMode):
+class _ShapesOnly(TorchDispatchMode):
     """Answers ops on blanks from remembered shapes, which is many times faster than the meta device."""
 
     def __init__(self, expected: Sequence[torch.Tensor]) -> None:
@@ -140,7 +142,7 @@ class _WithoutData(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        call, operands = op_calls.take_apart(op, args, kwargs | ({"device": META} if "device" in kwargs else {}))
+        call, operands = op_calls.separate_tensors(op, args, kwargs | ({"device": META} if "device" in kwargs else {}))
         if op in _ALIASES or not any(x.is_meta for x in operands):  # such as a copy of an affine
             return op(*args, **kwargs)
         history = call, [self.history_of(x) for x in operands if x.is_meta]
@@ -154,52 +156,52 @@ class _WithoutData(TorchDispatchMode):
         except (RuntimeError, IndexError, ValueError, TypeError):  # the real call has passed
             results = None
         if results is not None:
-            return pytree.tree_unflatten(list(map(_on_meta, results.leaves)), results.structure)
+            return pytree.tree_unflatten(list(map(_meta_result, results.leaves)), results.structure)
         if torch.Tag.data_dependent_output in call.op.tags:
             self.reads += 1
             return 0
-        made = [_blank(x, None) for x in self.expected]
+        made = [_on_meta_device(x, None) for x in self.expected]
         return made[0] if len(made) == 1 else tuple(made)
 
 
-def _on_meta(leaf: Any) -> Any:
+def _meta_result(leaf: Any) -> Any:
     return torch.empty_strided(*leaf[:2], dtype=leaf.dtype, device=META) if type(leaf) is Geometry else leaf
 
 
-def _kinds_of_results(
+def _subclasses_of_results(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any], made: Sequence[torch.Tensor], line: Callable[[], str]
-) -> list[Kind | None]:
+) -> list[SubclassInfo | None]:
     """`args` hold blanks, and `made` are the real results."""
 
-    def run(context: Any) -> tuple[list[torch.Tensor], _WithoutData]:
-        with context, torch.no_grad(), profiler.profiled(False), _WithoutData(made) as mode:
+    def run(context: Any) -> tuple[list[torch.Tensor], _ShapesOnly]:
+        with context, torch.no_grad(), profiler.profiled(False), _ShapesOnly(made) as mode:
             return _tensors(function(*args, **kwargs)), mode
 
-    def computed(results: list[torch.Tensor], mode: _WithoutData) -> Any:
+    def computed(results: list[torch.Tensor], mode: _ShapesOnly) -> Any:
         return list(map(mode.history_of, results)), mode.reads
 
     results, mode = run(subclasses.with_subclass_functions())
     key = (getattr(function, "args", function), *{type(x) for x in _tensors((args, kwargs))})
-    if key not in _passive:
+    if key not in _known_harmless:
         if computed(*run(without_subclass_functions())) != computed(results, mode):
             names = " or ".join(cls.__name__ for cls in key[1:] if cls is not torch.Tensor)
             raise SpmdError(f"At {line()}, {names} changes what an op computes, or reads its data. {REMEDY}")
-        _passive.add(key)
-    return list(map(kind_of, results))
+        _known_harmless.add(key)
+    return list(map(subclass_of, results))
 
 
 def _call_method(name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
     return getattr(x, name)(*args, **kwargs)
 
 
-def _kinds_of_outputs(module: fx.GraphModule, given: Sequence[Kind | None]) -> list[Kind | None]:
+def _subclasses_of_outputs(module: fx.GraphModule, given: Sequence[SubclassInfo | None]) -> list[SubclassInfo | None]:
     """From those of a Dynamo graph's inputs. A node that makes several tensors has a kind for each."""
     kinds = {node: [kind] for node, kind in zip(module.graph.find_nodes(op="placeholder"), given)}
 
     def blanks(node: fx.Node) -> Any:
         remaining, value = iter(kinds.get(node, ())), dynamo.traced_value(node)
         value = pytree.tree_map_only(torch.SymInt, int, value)
-        return pytree.tree_map_only(torch.Tensor, lambda x: _blank(x, next(remaining, None)), value)
+        return pytree.tree_map_only(torch.Tensor, lambda x: _on_meta_device(x, next(remaining, None)), value)
 
     for node in module.graph.nodes:
         made = _tensors(dynamo.traced_value(node))
@@ -210,11 +212,11 @@ def _kinds_of_outputs(module: fx.GraphModule, given: Sequence[Kind | None]) -> l
         if body := next((each for each in bodies if isinstance(each, fx.GraphModule)), None):  # as of a checkpoint
             count = len(body.graph.find_nodes(op="placeholder"))
             operands = [None] * count + [kinds.get(x, [None])[0] for x in sources if x.op != "get_attr"]
-            kinds[node] = _kinds_of_outputs(body, operands[-count:])
+            kinds[node] = _subclasses_of_outputs(body, operands[-count:])
         else:
             function = functools.partial(_call_method, node.target) if node.op == "call_method" else node.target
             args, kwargs = ir.map_arguments(node, blanks)
-            kinds[node] = _kinds_of_results(function, args, kwargs, made, functools.partial(ir.source_line, node))
+            kinds[node] = _subclasses_of_results(function, args, kwargs, made, functools.partial(ir.source_line, node))
     outputs = pytree.tree_leaves(module.graph.output_node().args)
     return [next(iter(kinds.get(x, ())), None) if isinstance(x, fx.Node) else None for x in outputs]
 
@@ -223,7 +225,7 @@ def keeping_types(
     module: fx.GraphModule, examples: Sequence[Any], compile_plain: Callable[[Sequence[Any]], Callable[..., Any]]
 ) -> Callable[..., Any]:
     """Compiles a Dynamo graph for plain tensors, whatever subclasses its inputs have."""
-    if not any(map(kind_of, examples)):
+    if not any(map(subclass_of, examples)):
         return compile_plain(examples)
     original = dynamo.copy_dynamo_graph(module)
     compiled = compile_plain([traced_subclasses.plain_example(x) for x in examples])
@@ -232,15 +234,15 @@ def keeping_types(
         given = list(map(plain, args))
         results, theirs = compiled(*given), {id(x): arg for x, arg in zip(given, args)}
         with without_subclass_functions():
-            kinds = _kinds_of_outputs(original, list(map(kind_of, args)))
+            kinds = _subclasses_of_outputs(original, list(map(subclass_of, args)))
         ranks = next((x.ranks for x in args if isinstance(x, Sharded)), None)
 
-        def typed(x: Any, kind: Kind | None) -> Any:
+        def typed(x: Any, kind: SubclassInfo | None) -> Any:
             if id(x) in theirs or not isinstance(x, torch.Tensor):
                 return theirs.get(id(x), x)
             if kind is None:
-                return x.as_subclass(torch.Tensor) if type(x) is Typed else x
-            return kind.given_to(tensor.as_sharded(x, ranks)) if ranks else checked(kind).given_to(x)
+                return x.as_subclass(torch.Tensor) if type(x) is ShardedSubclass else x
+            return kind.apply_to(tensor.as_sharded(x, ranks)) if ranks else checked(kind).apply_to(x)
 
         return list(map(typed, results, kinds))
 

@@ -26,7 +26,7 @@ class CollectiveMismatch(AssertionError):
 
 
 @dataclass(frozen=True)
-class Message:
+class CollectiveCall:
     """One rank's call of a collective."""
 
     kind: str
@@ -46,12 +46,12 @@ class Network:
 
     def __init__(self, mesh: tuple[int, ...]) -> None:
         self.mesh = mesh
-        self.calls: dict[Coordinate, Message] = {}
+        self.calls: dict[Coordinate, CollectiveCall] = {}
         # For each rank in `send_receive`, by peer: the parts still to send, and the counts to receive or what came.
         self.unsent: dict[Coordinate, dict[Coordinate, torch.Tensor]] = {}
         self.inboxes: dict[Coordinate, dict[Coordinate, Any]] = {}
 
-    def run(self, ranks: dict[Coordinate, Generator[Message, Any, Any]]) -> dict[Coordinate, Any]:
+    def run(self, ranks: dict[Coordinate, Generator[CollectiveCall, Any, Any]]) -> dict[Coordinate, Any]:
         """What each rank returns."""
         outputs: dict[Coordinate, Any] = {}
         replies: dict[Coordinate, Any] = dict.fromkeys(ranks)
@@ -78,13 +78,13 @@ class Network:
     def _awaited(self, at: Coordinate) -> list[Coordinate]:
         return [owner for owner, part in self.inboxes[at].items() if isinstance(part, int)]
 
-    def _group(self, at: Coordinate, call: Message) -> list[Coordinate]:
+    def _group(self, at: Coordinate, call: CollectiveCall) -> list[Coordinate]:
         grid = call.grid or self.mesh
         at = _rearranged(at, self.mesh, grid)
         group = product(*(range(ranks) if axis in call.axes else [at[axis]] for axis, ranks in enumerate(grid)))
         return [_rearranged(each, grid, self.mesh) for each in group]
 
-    def _enter(self, at: Coordinate, call: Message) -> None:
+    def _enter(self, at: Coordinate, call: CollectiveCall) -> None:
         self.calls[at] = call
         if call.kind == "send_receive":
             (readers, sent, owners, received), group = call.arguments, self._group(at, call)
@@ -123,7 +123,7 @@ def _rearranged(at: Coordinate, old: tuple[int, ...], new: tuple[int, ...]) -> C
     return at if old == new else tuple(map(int, np.unravel_index(np.ravel_multi_index(at, old), new)))
 
 
-def _collective(group: list[Message]) -> list[torch.Tensor]:
+def _collective(group: list[CollectiveCall]) -> list[torch.Tensor]:
     kind, arguments, tensors = group[0].kind, group[0].arguments, [message.tensor for message in group]
     uniform = [(m.tensor.dtype, *(() if kind == "all_to_all" else (m.tensor.numel(), m.arguments))) for m in group]
     if len(set(uniform)) > 1:

@@ -27,16 +27,16 @@ class SimulatedTeam(RecordingTeam):
         return _SimulatedRanks(self, mesh)
 
 
-def report_unless_drawn(fallbacks: Sequence[Fallback], program: ir.Program | None, strict: bool) -> None:
+def report_unless_random(fallbacks: Sequence[Fallback], program: ir.Program | None, strict: bool) -> None:
     """Here random ops run whole. In a real run most of them do not, so they are not worth a warning."""
-    drawn = pipeline.random_nodes(program) if program else ()
-    report_fallbacks([each for each in fallbacks if each.node not in drawn], strict)
+    random = pipeline.random_nodes(program) if program else ()
+    report_fallbacks([each for each in fallbacks if each.node not in random], strict)
 
 
 class _SimulatedRanks(RecordingRanks):
     def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
         super().report(fallbacks, op)
-        report_unless_drawn(fallbacks, op.program if op else None, self.team.options.strict)
+        report_unless_random(fallbacks, op.program if op else None, self.team.options.strict)
 
     def compute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         if not op.prepared:
@@ -51,7 +51,7 @@ class _SimulatedRanks(RecordingRanks):
 
         def simulate(joint: fx.GraphModule) -> Halves:
             run = self.planned(plan, joint)
-            report_unless_drawn(find_fallbacks(run.program), run.program, self.team.options.strict)
+            report_unless_random(find_fallbacks(run.program), run.program, self.team.options.strict)
             made.append((run, simulator := Simulator(run.program)))
             return simulator.forward, simulator.backward
 

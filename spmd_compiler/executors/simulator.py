@@ -15,7 +15,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.network import KINDS, Coordinate, Message, Network
+from spmd_compiler.executors.network import KINDS, CollectiveCall, Coordinate, Network
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.rules.registry import is_random
@@ -74,7 +74,9 @@ class Simulator:
         _assert_ranks_agree("gradient" if backward else "output", outputs, exactly=backward)
         return next(iter(outputs.values()))
 
-    def _interpret(self, at: Coordinate, inputs: Sequence[Any], backward: bool) -> Generator[Message, Any, list[Any]]:
+    def _interpret(
+        self, at: Coordinate, inputs: Sequence[Any], backward: bool
+    ) -> Generator[CollectiveCall, Any, list[Any]]:
         module, values = self.graphs[at], self.values[at]
         nodes = [node for node in module.graph.nodes if node.op != "output" and ir.is_backward(node) == backward]
         values.update(zip((node for node in nodes if node.op == "placeholder"), inputs, strict=True))
@@ -88,7 +90,7 @@ class Simulator:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
                 if node.target in KINDS:
                     axes, *grid = (tuple(map(int, part.split(","))) for part in args[-1].split(" of "))
-                    values[node] = yield Message(KINDS[node.target], axes, args[0], args[1:-1], *grid)
+                    values[node] = yield CollectiveCall(KINDS[node.target], axes, args[0], args[1:-1], *grid)
                 elif node.target is FUNCTIONAL.wait_tensor.default:
                     values[node] = args[0]
                 else:

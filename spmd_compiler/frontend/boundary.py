@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
 from spmd_compiler.eager import special_functions, tensor, tensor_types
-from spmd_compiler.eager.calls import Call, making
+from spmd_compiler.eager.calls import Call, in_call
 from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.structures import Walk
@@ -52,10 +52,10 @@ class Boundary:
         arguments = self._enter(op_by_op)
         mode = _op_by_op(call.team) if op_by_op else sequential.unrolling(self.modules)
         try:
-            with self._with_parameters_adopted(), making(call), mode:
+            with self._with_parameters_adopted(), in_call(call), mode:
                 outputs = function(*arguments[0], **arguments[1])
         except BaseException:
-            self._sweep(self._original, self._original)
+            self._replace_in_state(self._original, self._original)
             raise
         self._write_back()
         return self._leave(outputs)
@@ -75,16 +75,16 @@ class Boundary:
         call.has_split = call.has_dtensors or any(isinstance(x, Sharded) for x in self.tensors)
         if main is not None and not isinstance(main, Sharded) and (team.options.shard or not call.has_dtensors):
             check_shard(main.shape, team.options.shard)
-            self._cut(main)
+            self._shard_main(main)
         for x in filter(subclasses.is_plain_subclass, self.tensors):
             self._wrapped(x)
         if op_by_op and main is not None:
-            self._cut_peers(self._adopted(main))
+            self._shard_peers(self._adopted(main))
         call.may_choose_mesh = team.options.leaves_mesh_open and not call.has_dtensors
-        self._sweep_modules(Walk(self._adopted), self._adopted)
+        self._replace_in_modules(Walk(self._adopted), self._adopted)
         return Walk(self._adopted)(self.arguments)
 
-    def _cut(self, main: torch.Tensor) -> None:
+    def _shard_main(self, main: torch.Tensor) -> None:
         """It is split once an op reads it. A graph may choose otherwise."""
         ranks, shard, base = self.team.ranks_on(self.team.mesh), self.team.options.shard, self._wrapped(main).value.base
         dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(ranks.mesh))
@@ -93,7 +93,7 @@ class Boundary:
             base.cut, self.call.main = layout, base
         self.call.has_split = True
 
-    def _cut_peers(self, main: torch.Tensor) -> None:
+    def _shard_peers(self, main: torch.Tensor) -> None:
         """A second image may go a long way before it meets the first. A graph sees that, and an op does not."""
         if not isinstance(main, Sharded) or main.ndim < 3:
             return
@@ -109,18 +109,18 @@ class Boundary:
     def _wrapped(self, x: torch.Tensor) -> Sharded:
         if not isinstance(ours := self._adopted(x), Sharded):
             ranks = self.team.ranks_on(self.team.mesh)
-            self._note(x, ours := tensor.from_part(tensor_types.plain(x), ranks, ranks.whole))
+            self._register(x, ours := tensor.from_part(tensor_types.plain(x), ranks, ranks.whole))
             ours.value.base.part.agreed = x.is_leaf
-            if kind := tensor_types.kind_of(x):
-                kind.given_to(ours)
+            if kind := tensor_types.subclass_of(x):
+                kind.apply_to(ours)
         return ours
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
         if id(x) not in self._entered and (ours := self.team.adopt(x)) is not x and isinstance(ours, Sharded):
-            self._note(x, ours)
+            self._register(x, ours)
         return self._entered[id(x)].ours if id(x) in self._entered else x
 
-    def _note(self, theirs: torch.Tensor, ours: Sharded) -> None:
+    def _register(self, theirs: torch.Tensor, ours: Sharded) -> None:
         if torch.autograd.forward_ad.unpack_dual(theirs).tangent is not None:
             raise SpmdError("An input is a dual tensor, whose tangent would be lost. Use torch.func.jvp in the model.")
         base = ours.value.base
@@ -175,7 +175,7 @@ class Boundary:
         def note(found: dict[int, Sharded], x: torch.Tensor) -> torch.Tensor:
             return found.setdefault(id(x), x) if isinstance(x, Sharded) else x
 
-        seen = self._sweep(*[functools.partial(note, state)] * 2).seen
+        seen = self._replace_in_state(*[functools.partial(note, state)] * 2).seen
 
         def walk_outputs(change: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
             walk = Walk(change)
@@ -189,21 +189,23 @@ class Boundary:
         outputs = walk_outputs(exports.output, outputs)
         if state:
             sharers = Counter(x.value.base for x in (state | returned).values())
-            self._sweep(functools.partial(exports.state, sharers), exports.buffer)
+            self._replace_in_state(functools.partial(exports.state, sharers), exports.buffer)
         self.gathered = exports.gathered
         for theirs, ours, *_ in self._entered.values():
             self.team.after_export(theirs, ours)
         return outputs
 
-    def _sweep(self, change: Callable[[torch.Tensor], Any], change_buffer: Callable[[torch.Tensor], Any]) -> Walk:
+    def _replace_in_state(
+        self, change: Callable[[torch.Tensor], Any], change_buffer: Callable[[torch.Tensor], Any]
+    ) -> Walk:
         walk = Walk(change)
         for argument in (*self.arguments[0], *self.arguments[1].values()):
             if not isinstance(argument, torch.Tensor):
                 walk(argument)
-        self._sweep_modules(walk, change_buffer)
+        self._replace_in_modules(walk, change_buffer)
         return walk
 
-    def _sweep_modules(self, walk: Walk, change_buffer: Callable[[torch.Tensor], Any]) -> None:
+    def _replace_in_modules(self, walk: Walk, change_buffer: Callable[[torch.Tensor], Any]) -> None:
         for module in self.modules:
             walk.attributes_of(module)
             buffers = modules.tensor_tables(module)[1]

@@ -70,13 +70,13 @@ class Exports:
 
     def output(self, x: torch.Tensor) -> torch.Tensor:
         x = self._public(x, self.call.has_dtensors)
-        return self.team.export(x) if self.call.has_dtensors and not tensor_types.kind_of(x) else x
+        return self.team.export(x) if self.call.has_dtensors and not tensor_types.subclass_of(x) else x
 
     def _public(self, x: torch.Tensor, as_dtensor: bool, export: Any = None) -> torch.Tensor:
         if not isinstance(x := self._original(x), Sharded):
             return x
         if (id(x), as_dtensor) not in self._left:
-            kind = tensor_types.kind_of(x)
+            kind = tensor_types.subclass_of(x)
             if kind and as_dtensor and split_dims(x.value.base.part.layout):
                 raise SpmdError(
                     f"A result of shape {tuple(x.shape)} would be a {kind.cls.__name__} in one process, but with a "
@@ -84,7 +84,7 @@ class Exports:
                 )
             with subclasses.without_subclass_functions():
                 public = (export or self.team.export)(x) if as_dtensor and not kind else self._plain(x)
-            self._left[id(x), as_dtensor] = x, tensor_types.checked(kind).given_to(public) if kind else public
+            self._left[id(x), as_dtensor] = x, tensor_types.checked(kind).apply_to(public) if kind else public
         return self._left[id(x), as_dtensor][1]
 
     def _plain(self, x: Sharded) -> torch.Tensor:

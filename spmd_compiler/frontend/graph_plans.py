@@ -17,7 +17,7 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.eager.ranks import Ranks, Team
 from spmd_compiler.eager.values import Geometry, Part
-from spmd_compiler.frontend.graph_edges import Edges
+from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.local import edge_markers
 from spmd_compiler.planner import cache, pipeline
 from spmd_compiler.planner.graph_plan import GraphPlan, Place
@@ -57,7 +57,7 @@ def _choose_mesh(module: fx.GraphModule, examples: Sequence[Any], roles: InputRo
 
 
 def plan_sharded_graph(
-    edges: Edges,
+    functional: FunctionalGraph,
     args: Sequence[Any],
     parts: dict[int, Part],
     roles: InputRoles,
@@ -71,9 +71,9 @@ def plan_sharded_graph(
     `parts` holds the local shards of the `Sharded` tensors among `args`, by position. Without `ranks`, the mesh is
     chosen here. `chunked` asks for outputs that are cut as `torch.chunk` cuts, so that DTensors can hold them.
     """
-    module = dynamo.copy_dynamo_graph(edges.module)
+    module = dynamo.copy_dynamo_graph(functional.module)
     options = dataclasses.replace(team.options, frugal=not place.is_whole_call)
-    _mark_inputs(module, edges, args, parts)
+    _mark_inputs(module, functional, args, parts)
     local = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
     examples = subclasses.fakes_of(local, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
     searches = roles.has_start and options.shard is None  # only the search for a split needs the backward
@@ -84,13 +84,13 @@ def plan_sharded_graph(
     split = planner.choose_split(ranks.mesh)
 
     propagated = pipeline.output_layouts(planner.run(split, "propagate"))
-    layouts = [propagated.get(number, ranks.whole) for number in range(len(edges.geometries))]
+    layouts = [propagated.get(number, ranks.whole) for number in range(len(functional.geometries))]
     if not place.is_whole_call:
-        layouts = _sharded_by_shape(edges.geometries, layouts, ranks)
+        layouts = _sharded_by_shape(functional.geometries, layouts, ranks)
     if chunked:
-        pairs = zip(edges.geometries, layouts)
+        pairs = zip(functional.geometries, layouts)
         layouts = [edge_layout(each.shape, edge_dims(layout), ranks.mesh) if each else layout for each, layout in pairs]
-    _mark_outputs(module, edges.geometries, layouts, ranks)
+    _mark_outputs(module, functional.geometries, layouts, ranks)
     has_random_ops = any(is_random(node.target) for node in joint.graph.nodes)
     return GraphPlan(module, examples, roles, options, place, ranks.mesh, layouts, split, has_random_ops)
 
@@ -107,12 +107,14 @@ def _sharded_by_shape(geometries: Sequence[Geometry | None], layouts: Sequence[L
     return chosen
 
 
-def _mark_inputs(module: fx.GraphModule, edges: Edges, args: Sequence[Any], parts: dict[int, Part]) -> None:
+def _mark_inputs(
+    module: fx.GraphModule, functional: FunctionalGraph, args: Sequence[Any], parts: dict[int, Part]
+) -> None:
     """Put a `to_global` marker after each sharded input, and a clone after any other whose new value is returned."""
     graph = module.graph
     for at, node in enumerate(graph.find_nodes(op="placeholder")):
         is_split = at in parts and split_dims(parts[at].layout)
-        if not (is_split or at in edges.returned):
+        if not (is_split or at in functional.returned):
             continue
         with graph.inserting_before(ir.first_slot_after(node)):
             if is_split:

@@ -24,12 +24,12 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, Part
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend import inputs
+from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.frontend.changing_numbers import keeps_changing
+from spmd_compiler.frontend.constant_indices import guard_contents, with_constant_indices
 from spmd_compiler.frontend.flex import spell_out_flex_attention
-from spmd_compiler.frontend.graph_edges import Edges
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
 from spmd_compiler.frontend.replay import Replay
-from spmd_compiler.frontend.tables import guard_tables, with_tables
 from spmd_compiler.planner import cache
 from spmd_compiler.planner.graph_plan import Place
 from spmd_compiler.planner.inputs import LARGE, InputRoles
@@ -60,9 +60,9 @@ class Graph:
         Call it inside the Dynamo backend too. Only there does AOTAutograd know which inputs alias each other, and which
         Python floats change between calls. Dynamo's guards then say when to compile again.
         """
-        history = cache.graph_digest(self.module, examples) if team.is_live and self.roles.table_positions else None
+        history = cache.graph_digest(self.module, examples) if team.is_live and self.roles.index_positions else None
         roles = self._roles_for(team, examples, history)
-        guard_tables(self.module, roles.tables)
+        guard_contents(self.module, roles.constant_indices)
         place = Place(not dynamo.is_part_of_broken_graph(self.module), self.line, gathers=True)
         with team.compiling():
             plan = plan_gathering_graph(self.module, examples, roles, place, team)
@@ -73,7 +73,7 @@ class Graph:
 
     def _roles_for(self, team: Team, args: Sequence[Any], history: Hashable | None) -> InputRoles:
         """Return the roles with the contents of constant indices, unless a broadcast may still overwrite those."""
-        return self.roles if team.options.broadcast_weights else with_tables(self.roles, args, history)
+        return self.roles if team.options.broadcast_weights else with_constant_indices(self.roles, args, history)
 
 
 @dataclass
@@ -102,7 +102,10 @@ class ShardedGraph(Graph):
         super().__init__(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
-        self.module, self.edges = traced_functions.twice_differentiable(module), Edges(module, examples, is_whole_call)
+        self.module, self.functional = (
+            traced_functions.twice_differentiable(module),
+            FunctionalGraph(module, examples, is_whole_call),
+        )
         self.place, self.key = Place(is_whole_call, self.line), object()
         call = current_call()
         self.is_unstable = not is_whole_call and call is not None and keeps_changing(module, examples, call, self.line)
@@ -134,31 +137,35 @@ class ShardedGraph(Graph):
                 parts[main] = args[main].value.part
         call.spend(variant.compiled.footprint, self.line)
 
-        replay = Replay(self.edges, variant.has_random_ops, call.team.options, self.place)
+        replay = Replay(self.functional, variant.has_random_ops, call.team.options, self.place)
         with torch.enable_grad():
-            held = [tensor.holding(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(args)]
+            held = [
+                tensor.local_tensor(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(args)
+            ]
         kept = replay.keep(args)
         results = variant.compiled.run(*held)
         stays_plain = self.place.is_whole_call or not (parts or variant.main_layout)
         bases = [
             _base(result, geometry, layout, variant.ranks, stays_plain)
-            for result, geometry, layout in zip(results, self.edges.geometries, variant.outputs)
+            for result, geometry, layout in zip(results, self.functional.geometries, variant.outputs)
         ]
         node = variant.compiled.node_of(results, held)
-        return self.edges.finish(given, replay.attach(kept, node, results, bases, variant.ranks))
+        return self.functional.finish(given, replay.attach(kept, node, results, bases, variant.ranks))
 
     def _must_run_op_by_op(self, args: Sequence[Any]) -> bool:
         """Return whether compiling the graph for these arguments would be useless or wrong."""
-        edges = self.edges
-        computes_nothing = not (edges.geometries or edges.written)
-        if self.is_unstable or edges.has_open_shapes or computes_nothing:
+        functional = self.functional
+        computes_nothing = not (functional.geometries or functional.written)
+        if self.is_unstable or functional.has_open_shapes or computes_nothing:
             return True
-        if edges.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
+        if functional.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
             return True  # `as_strided` on a view reads the memory of its base, which the graph would not get
-        if not edges.written:
+        if not functional.written:
             return False
         memory = [_memory_of(x) for x in args]
-        return any(memory.count(memory[at]) > 1 for at in edges.written if args[at].numel())  # it writes to an alias
+        return any(
+            memory.count(memory[at]) > 1 for at in functional.written if args[at].numel()
+        )  # it writes to an alias
 
     def _input_to_shard(self, call: Call, args: Sequence[Any]) -> int | None:
         """Return the position of the input that this graph must shard, or None if it follows its inputs' layouts."""
@@ -182,7 +189,7 @@ class ShardedGraph(Graph):
         return main in self.sharded and args[main].value is call.main
 
     def _may_start_from_weight(self, call: Call, args: Sequence[Any], main: int | None) -> bool:
-        is_plain = self.roles.sample_weight is not None and self.roles.sample_weight not in self.sharded
+        is_plain = self.roles.trainable_input is not None and self.roles.trainable_input not in self.sharded
         return is_plain and (self._is_first(call, args, main) or (main is None and not call.has_split))
 
     def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> Ranks | None:
@@ -203,17 +210,17 @@ class ShardedGraph(Graph):
         )
         roles = self._roles_for(team, args, self.key)
         if not self._may_start_from_weight(call, args, main):
-            roles = dataclasses.replace(roles, sample_weight=None)
-        key = ranks and ranks.identity, main, chunked, layouts, roles.sample_weight, *roles.tables.items()
+            roles = dataclasses.replace(roles, trainable_input=None)
+        key = ranks and ranks.identity, main, chunked, layouts, roles.trainable_input, *roles.constant_indices.items()
         variants = team.variants.setdefault(self, {})
         if key in variants and variants[key].is_current():
             return variants[key]
 
         if main is not None and not (self.sharded or call.has_split):
             inputs.check_shard(args[main].shape, team.options.shard)
-        roles = dataclasses.replace(roles, main=main, written=frozenset(self.edges.returned))
+        roles = dataclasses.replace(roles, main=main, written=frozenset(self.functional.returned))
         with team.compiling():
-            plan = plan_sharded_graph(self.edges, args, parts, roles, self.place, team, ranks, chunked)
+            plan = plan_sharded_graph(self.functional, args, parts, roles, self.place, team, ranks, chunked)
             ranks = ranks or team.ranks_on(plan.mesh)
             compiled = ranks.compile(plan, args, parts)
         split, main_layout = plan.split, None

@@ -11,8 +11,8 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.frontend.fields import find_field
-from spmd_compiler.frontend.tables import find_tables
+from spmd_compiler.frontend.constant_indices import find_constant_indices
+from spmd_compiler.frontend.trainable_inputs import find_trainable_input
 from spmd_compiler.planner.inputs import InputRoles, has_dimensions
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.torch_private import dynamo, patches, pytree, tracing
@@ -33,8 +33,8 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
         frozenset(weights),
         names,
         parameters=frozenset(parameters),
-        sample_weight=find_field(module, examples, weights),
-        table_positions=find_tables(module, examples, weights),
+        trainable_input=find_trainable_input(module, examples, weights),
+        index_positions=find_constant_indices(module, examples, weights),
     )
 
 

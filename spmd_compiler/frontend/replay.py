@@ -19,7 +19,7 @@ from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.frontend.graph_edges import Edges
+from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.graph_plan import Place
 from spmd_compiler.torch_private import patches, subclasses
@@ -30,10 +30,10 @@ _has_warned = False
 class Replay:
     """For one run of a graph."""
 
-    def __init__(self, edges: Edges, draws: bool, options: Options, place: Place) -> None:
-        self.edges, self.place = edges, place
-        self.has_own_draws = draws and not options.eager_random
-        self.generators = subclasses.generator_states() if draws and options.eager_random else None
+    def __init__(self, functional: FunctionalGraph, has_random_ops: bool, options: Options, place: Place) -> None:
+        self.functional, self.place = functional, place
+        self.has_own_random_ops = has_random_ops and not options.eager_random
+        self.generators = subclasses.generator_states() if has_random_ops and options.eager_random else None
         self.tracks = torch.is_grad_enabled()
         self.autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
@@ -42,12 +42,12 @@ class Replay:
     def keep(self, args: Sequence[Any]) -> list[Any]:
         """The inputs, with copies of those that the graph is about to write."""
         kept, buffers = list(args), defaultdict(list)
-        for at in self.edges.statistics:
+        for at in self.functional.statistics:
             kept[at] = args[at].data  # the next call may update them before this one's backward
-        for at in self.edges.written if self.tracks else ():
+        for at in self.functional.written if self.tracks else ():
             if isinstance(x := args[at], Sharded):
                 part = x.ranks.read(x.value)
-                held = tensor.holding(x, part, part.layout)
+                held = tensor.local_tensor(x, part, part.layout)
                 held = held.clone() if x.value.base.is_shared else held
                 kept[at] = tensor.from_part(held, x.ranks, part.layout, x.value.geometry)
             elif x.requires_grad:
@@ -79,13 +79,13 @@ class Replay:
         return outputs
 
     def differentiate(self, saved: Sequence[Any], grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        self._say_so()
+        self._warn_or_refuse()
         # Aliases, so that a path from one input to another is not counted here.
         inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
-        written = {*self.edges.written, *self.edges.statistics}
+        written = {*self.functional.written, *self.functional.statistics}
         args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
         with self._as_in_forward():
-            results = self.edges.as_python(*args)
+            results = self.functional.as_python(*args)
         ends = [(results[at], grad) for at, grad in zip(self.tracked, grads) if grad is not None]
         sources = {at: x for at, x in enumerate(inputs) if x is not None and x.requires_grad}
         if not (ends and sources):
@@ -95,9 +95,9 @@ class Replay:
         found = torch.autograd.grad(outputs, list(sources.values()), tangents, create_graph=True, allow_unused=True)
         return list(map(dict(zip(sources, found)).get, range(len(saved))))
 
-    def _say_so(self) -> None:
+    def _warn_or_refuse(self) -> None:
         global _has_warned
-        if self.has_own_draws:
+        if self.has_own_random_ops:
             raise SpmdError(
                 f"create_graph=True must run the graph at {self.place.line} again, but cannot repeat its random "
                 'numbers. Make this call under torch.compiler.set_stance("force_eager"), which runs it op by op. Or '

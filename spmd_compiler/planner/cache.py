@@ -79,7 +79,9 @@ def settings_digest(module: fx.GraphModule, roles: InputRoles, options: Options)
         tracing.attention_settings(),
     )
     positions = [sorted(each) for each in (roles.weights, roles.parameters, roles.written)]
-    return digest(compiler_digest(), chosen, pins_in(module), roles.main, roles.sample_weight, roles.tables, positions)
+    return digest(
+        compiler_digest(), chosen, pins_in(module), roles.main, roles.trainable_input, roles.constant_indices, positions
+    )
 
 
 def store(key: str, value: Any) -> None:

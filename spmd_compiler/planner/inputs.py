@@ -13,7 +13,7 @@ LARGE = 1 << 20  # elements of a tensor that should not be whole unnoticed
 
 
 @dataclass(frozen=True)
-class Table:
+class ConstantIndex:
     digest: str
     tensor: weakref.ref[torch.Tensor] = field(repr=False, compare=False)
 
@@ -27,14 +27,16 @@ class InputRoles:
     names: dict[int | None, str] = field(default_factory=dict)
     written: frozenset[int] = frozenset()  # that get new values from the graph's results, once it has run
     parameters: frozenset[int] = frozenset()  # among the weights
-    sample_weight: int | None = None  # the field from which the split may start instead
-    table_positions: tuple[int, ...] = ()  # of those that serve as indices, masks or sampling grids
-    tables: dict[int, Table] = field(default_factory=dict)  # those of them whose contents the plan may read
+    trainable_input: int | None = None  # the field from which the split may start instead
+    index_positions: tuple[int, ...] = ()  # of those that serve as indices, masks or sampling grids
+    constant_indices: dict[int, ConstantIndex] = field(
+        default_factory=dict
+    )  # those of them whose contents the plan may read
 
     @property
     def has_start(self) -> bool:
         """Whether there is an input from which a split can start."""
-        return self.main is not None or self.sample_weight is not None
+        return self.main is not None or self.trainable_input is not None
 
 
 def describe_data(examples: Sequence[Any], roles: InputRoles) -> str:

@@ -87,7 +87,7 @@ class Planner:
         self._search_from = functools.cache(self._new_search)
 
     def _main_input(self, joint: fx.GraphModule, from_weight: bool) -> fx.Node | None:
-        position = self.roles.sample_weight if from_weight else self.roles.main
+        position = self.roles.trainable_input if from_weight else self.roles.main
         placeholders = joint.graph.find_nodes(op="placeholder") if position is not None else ()
         return next((node for node in placeholders if autograd.input_index(node) == position), None)
 
@@ -103,8 +103,8 @@ class Planner:
     @functools.cached_property
     def _starts_from_weight(self) -> bool:
         """Whether to start from a trainable input: if there is no other, or if it is as large and saves more memory."""
-        if self.roles.sample_weight is None or self.roles.main is None:
-            return self.roles.sample_weight is not None
+        if self.roles.trainable_input is None or self.roles.main is None:
+            return self.roles.trainable_input is not None
         data, weight = map(self._search_from, (False, True))
         if not (data and weight and weight.dims) or math.prod(self._shape_of(True)) < math.prod(self._shape_of(False)):
             return False
@@ -203,7 +203,9 @@ class Planner:
             input_names={node.name: self.roles.names.get(autograd.input_index(node), "") for node in placeholders},
         )
         for node in placeholders:
-            if (table := self.roles.tables.get(autograd.input_index(node))) and (x := table.tensor()) is not None:  # type: ignore[arg-type]
+            if (table := self.roles.constant_indices.get(autograd.input_index(node))) and (
+                x := table.tensor()
+            ) is not None:  # type: ignore[arg-type]
                 program.tables[node] = x
         program.written_afterwards = autograd.inputs_written_afterwards(joint.graph)
         program.written_afterwards += [x for x in placeholders if autograd.input_index(x) in self.roles.written]

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir
 from spmd_compiler.eager import structures
 from spmd_compiler.eager.structures import Walk, modules_in, tensors_in
-from spmd_compiler.frontend import tables
+from spmd_compiler.frontend import constant_indices
 from spmd_compiler.torch_private import pytree, subclasses, tracing
 from spmd_compiler.torch_private.modules import MODULE_INTERNALS, tensor_tables
 
@@ -96,7 +96,7 @@ def disposable(
         if fakes:
             with mode:
                 fake = _fake(x, holdings.device if x.is_meta else x.device)
-            tables.ORIGINALS[fake] = tables.ORIGINALS.get(x, x)
+            constant_indices.ORIGINALS[fake] = constant_indices.ORIGINALS.get(x, x)
             return fake
         return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
 

@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 import torch.utils._pytree as pytree
 
-from spmd_compiler.executors.simulated import report_unless_drawn
+from spmd_compiler.executors.simulated import report_unless_random
 from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import InputRoles
@@ -54,7 +54,7 @@ def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, 
         planner = Planner(joint, roles, options)
         program = planner.partition(planner.choose_mesh(2))
         plans.append(summarize(program))
-        report_unless_drawn(plans[-1].fallbacks, program, options.strict)
+        report_unless_random(plans[-1].fallbacks, program, options.strict)
         simulator = Simulator(program)
         return simulator.forward, simulator.backward
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import simulate, tensor
 
 from spmd_compiler.executors import simulator
-from spmd_compiler.executors.network import Message, Network
+from spmd_compiler.executors.network import CollectiveCall, Network
 from spmd_compiler.planner import rank_pipeline
 from spmd_compiler.testing import CollectiveMismatch, check
 from spmd_compiler.torch_private.distributed import FUNCTIONAL
@@ -84,14 +84,14 @@ def test_on_gpus_a_rank_names_only_its_neighbours(monkeypatch):
 
 
 def send(to, count=1):
-    return Message("send_receive", (0,), torch.ones(count), ([to], [count], [], []))
+    return CollectiveCall("send_receive", (0,), torch.ones(count), ([to], [count], [], []))
 
 
 def receive(owner, count=1):
-    return Message("send_receive", (0,), torch.ones(0), ([], [], [owner], [count]))
+    return CollectiveCall("send_receive", (0,), torch.ones(0), ([], [], [owner], [count]))
 
 
-REDUCE = Message("all_reduce", (0,), torch.ones(1), ("sum",))
+REDUCE = CollectiveCall("all_reduce", (0,), torch.ones(1), ("sum",))
 
 
 def run(*scripts):

@@ -5,7 +5,7 @@ import torch
 from torch import fx
 
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.tensor_types import Typed
+from spmd_compiler.eager.tensor_types import ShardedSubclass
 from spmd_compiler.torch_private.type_names import named_as_tensor
 
 
@@ -14,7 +14,7 @@ def subclass():
 
 
 def test_our_types_carry_the_name():
-    assert {(cls.__module__, cls.__qualname__) for cls in (Sharded, Typed)} == {("torch", "Tensor")}
+    assert {(cls.__module__, cls.__qualname__) for cls in (Sharded, ShardedSubclass)} == {("torch", "Tensor")}
 
 
 def test_opt_einsum_chooses_its_backend_by_that_name():

@@ -15,7 +15,7 @@ from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from spmd_compiler.planner.cache import tensor_digest
-from spmd_compiler.planner.inputs import InputRoles, Table
+from spmd_compiler.planner.inputs import ConstantIndex, InputRoles
 from spmd_compiler.torch_private import dynamo, pytree, subclasses
 
 MAX_CONTENTS = 4  # of one table of one graph; a table that keeps changing is then taken for data
@@ -41,7 +41,7 @@ def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
         yield from (each for each, x in values if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64))
 
 
-def find_tables(module: fx.GraphModule, examples: Sequence[Any], weights: Container[int]) -> tuple[int, ...]:
+def find_constant_indices(module: fx.GraphModule, examples: Sequence[Any], weights: Container[int]) -> tuple[int, ...]:
     """Their positions among the inputs of a Dynamo graph. Arguments are data, and what is trained keeps changing."""
     reached = {argument for node in module.graph.nodes for argument in _index_arguments(node)}
     for node in reversed(module.graph.nodes):
@@ -57,7 +57,7 @@ def find_tables(module: fx.GraphModule, examples: Sequence[Any], weights: Contai
     )
 
 
-def digest_of(x: Any) -> str | None:
+def _digest_of(x: Any) -> str | None:
     """None if it has no contents here. A GPU's tensor is read again only once torch has counted a write to it."""
     x = ORIGINALS.get(x, x) if isinstance(x, torch.Tensor) else x
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta or x.layout != torch.strided:
@@ -71,26 +71,32 @@ def digest_of(x: Any) -> str | None:
     return digest
 
 
-def read_tables(positions: Sequence[int], args: Sequence[Any], graph: Hashable | None = None) -> dict[int, Table]:
+def _read_contents(
+    positions: Sequence[int], args: Sequence[Any], graph: Hashable | None = None
+) -> dict[int, ConstantIndex]:
     """Those that have contents. If `graph` names one that is compiled for them, not those that keep changing."""
     found = {}
     for at in positions:
         seen = set() if graph is None else _seen[graph, at]
-        if len(seen) <= MAX_CONTENTS and (digest := digest_of(args[at])):
+        if len(seen) <= MAX_CONTENTS and (digest := _digest_of(args[at])):
             seen.add(digest)
             if len(seen) <= MAX_CONTENTS:
-                found[at] = Table(digest, weakref.ref(ORIGINALS.get(args[at], args[at])))
+                found[at] = ConstantIndex(digest, weakref.ref(ORIGINALS.get(args[at], args[at])))
     return found
 
 
-def with_tables(roles: InputRoles, args: Sequence[Any], graph: Hashable | None = None) -> InputRoles:
-    """Return `roles` with the tables among `args`. `graph` is that of `read_tables`."""
-    return replace(roles, tables=read_tables(roles.table_positions, args, graph)) if roles.table_positions else roles
+def with_constant_indices(roles: InputRoles, args: Sequence[Any], graph: Hashable | None = None) -> InputRoles:
+    """Return `roles` with the tables among `args`. `graph` is that of `_read_contents`."""
+    return (
+        replace(roles, constant_indices=_read_contents(roles.index_positions, args, graph))
+        if roles.index_positions
+        else roles
+    )
 
 
-def guard_tables(module: fx.GraphModule, tables: dict[int, Table]) -> None:
+def guard_contents(module: fx.GraphModule, constant_indices: dict[int, ConstantIndex]) -> None:
     """Have Dynamo compile again for other contents."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    for at, table in tables.items():
-        holds = functools.partial(lambda digest, x: digest_of(x) == digest, table.digest)
+    for at, index in constant_indices.items():
+        holds = functools.partial(lambda digest, x: _digest_of(x) == digest, index.digest)
         dynamo.recompile_unless_input(placeholders[at], holds, "the contents of an index table are unchanged")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.frontend.tables import called_name
+from spmd_compiler.frontend.constant_indices import called_name
 from spmd_compiler.torch_private import dynamo, subclasses, tracing
 
 MIN_GROWTH = 3  # what a graph computes, over the size of its fields; with less, a split would save nothing
@@ -29,7 +29,7 @@ def _is_computed(node: fx.Node) -> bool:
     return node.op.startswith("call") and not tracing.is_view(dynamo.traced_value(node))
 
 
-def find_field(module: fx.GraphModule, examples: Sequence[Any], weights: Collection[int]) -> int | None:
+def find_trainable_input(module: fx.GraphModule, examples: Sequence[Any], weights: Collection[int]) -> int | None:
     """The position of the largest among the inputs of a Dynamo graph. An optimizer's step has none."""
     graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
     for at in weights:

@@ -26,7 +26,7 @@ NORMS = re.compile("batch_norm|instance_norm")
 CHANGE_GEOMETRY = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "detach_"}
 
 
-class Edges:
+class FunctionalGraph:
     """`module` returns the tensors that the graph makes, and then the new values of the inputs in `returned`."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool) -> None:
