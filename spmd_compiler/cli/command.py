@@ -32,7 +32,7 @@ FORMATS = ("table", "json", "html")
 
 
 def _reading(parse: Callable[..., Any], *choices: Sequence[str]) -> Callable[[str], Any]:
-    """argparse shows the message of its own type of error alone."""
+    """Adapt a parser for argparse, which shows the message of its own type of error only."""
 
     def read(text: str) -> Any:
         try:
@@ -133,7 +133,7 @@ def _dump(args: argparse.Namespace) -> None:
 
 
 def _assumptions(args: argparse.Namespace, plan: Plan) -> Iterator[str]:
-    """The defaults that would make `--fit` mislead someone who trains on GPUs."""
+    """Yield the defaults that would make `--fit` mislead someone who trains on GPUs."""
     if args.machine is None and not plan.machine.has_gpus:
         yield "The ranks are CPUs; for GPUs, pass --machine nvlink or another machine."
     if args.optimizer is None and plan.trained_bytes:
@@ -151,7 +151,7 @@ def _render(plan: Plan, args: argparse.Namespace, notes: dict[str, str], extra: 
 
 @contextlib.contextmanager
 def _printing_to_stderr() -> Iterator[None]:
-    """What the user's code prints, also from C or a child process, must not end up in the dump."""
+    """Send all that the user's code prints to stderr, also from C or a child process, to keep it out of the dump."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)

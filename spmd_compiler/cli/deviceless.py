@@ -22,7 +22,7 @@ def _is_gpu(value: Any) -> bool:
 
 
 class WithoutGpu(TorchFunctionMode):
-    """What is sent to a GPU stays where it is, and what is made on one is made on the CPU."""
+    """Leaves on the CPU what is sent to a GPU or made on one."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -42,7 +42,7 @@ class WithoutGpu(TorchFunctionMode):
 
 @contextlib.contextmanager
 def without_gpu() -> Iterator[None]:
-    """Also ignores the calls with which a script sets up its GPU."""
+    """Enter `WithoutGpu`, and also ignore the calls with which a script sets up its GPU."""
     with WithoutGpu(), contextlib.ExitStack() as stack:
         for name in ("cuda.set_device", "cuda.synchronize", "set_default_device"):
             stack.enter_context(mock.patch(f"torch.{name}"))
@@ -50,7 +50,7 @@ def without_gpu() -> Iterator[None]:
 
 
 def with_gpu_calls_ignored(action: Callable[[], Result]) -> Result:
-    """`WithoutGpu` slows tracing down, so it is only for a second try, if the first one asked for a GPU."""
+    """Run `action`, and again under `WithoutGpu` if it asks for a GPU. That mode slows tracing down."""
     try:
         return action()
     except Exception as error:
@@ -61,7 +61,7 @@ def with_gpu_calls_ignored(action: Callable[[], Result]) -> Result:
 
 
 class WithoutMemory(TorchFunctionMode):
-    """Large tensors are made on the meta device, and stay there."""
+    """Makes large tensors on the meta device, and keeps them there."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""The command's closer looks at a plan: its graph after a pass, and its results on simulated ranks."""
+"""Implements `--after`, `--rank` and `--check`: a graph after a pass, and a plan's results on simulated ranks."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ SIMULATION_FACTOR = 20  # times one device's peak: the simulator keeps every val
 
 
 def nodes_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[Node, ...]:
+    """Describe a graph after the pass `name`. For a pass that each rank runs, describe that of `rank`."""
     if name not in RANK_PASSES:
         program = planner.run(split, name)
         return describe_nodes(program.graph, program.input_names, reduced=name == "propagate")

@@ -25,7 +25,7 @@ _runs = itertools.count()
 
 
 def parse_input(text: str) -> torch.Tensor:
-    """A tensor from `7x3x512x1024[:dtype]`: noise if it holds floats, and otherwise zeros."""
+    """Make a tensor from `7x3x512x1024[:dtype]`: noise if it holds floats, and otherwise zeros."""
     sizes, _, name = text.partition(":")
     try:
         shape, dtype = spelling.integers(sizes), spelling.dtype(name.strip() or "float32")
@@ -41,7 +41,7 @@ def parse_input(text: str) -> torch.Tensor:
 
 
 def load(path: Path, expression: str | None, input_texts: Sequence[str], real: bool = False) -> Model:
-    """The file's `model` and `example_inputs`, unless `expression` and `input_texts` stand in for them.
+    """Return the file's `model` and `example_inputs`, or those that `expression` and `input_texts` give instead.
 
     Unless `real`, large tensors are on the meta device. The others are on the CPU.
     """
@@ -115,13 +115,14 @@ def _takes_no_argument(function: Callable[..., Any]) -> bool:
 
 
 def _built(value: Any) -> Any:
-    """A class, or a function of no argument, stands for what it returns."""
+    """Call a class or a function of no argument, and return any other value as it is."""
     is_factory = callable(value) and not isinstance(value, torch.nn.Module) and _takes_no_argument(value)
     return value() if is_factory else value
 
 
 @contextlib.contextmanager
 def _blaming(action: str) -> Iterator[None]:
+    """Turn an error in the user's code into one line that says which `action` failed."""
     try:
         yield
     except SpmdError:

@@ -1,4 +1,4 @@
-"""The command's arguments as people type and paste them."""
+"""Parses the command's arguments in the forms in which people type and paste them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _cleaned(text: str) -> str:
 
 
 def tidy_arguments(arguments: Iterable[str]) -> list[str]:
-    """Joins a list of numbers to its flag, as the shell parts `2 2` and argparse takes `-2,-1` for a flag."""
+    """Join a list of numbers to its flag, since the shell splits `2 2` and argparse takes `-2,-1` for a flag."""
     tidy: list[str] = []
     for word in arguments:
         flag, equals, value = (tidy[-1] if tidy else "").partition("=")
@@ -44,7 +44,7 @@ def tidy_arguments(arguments: Iterable[str]) -> list[str]:
 
 
 def integers(text: str) -> tuple[int, ...]:
-    """From `2x4`, `2 4`, `(2, 4)`, `torch.Size([2, 4])` and the like."""
+    """Parse `2x4`, `2 4`, `(2, 4)`, `torch.Size([2, 4])` and the like."""
     inner, is_wrapped = re.sub(r"^(torch\.)?size\s*(?=\()", "", _cleaned(text)), False
     while inner[:1] + inner[-1:] in ("()", "[]"):
         inner, is_wrapped = inner[1:-1].strip(), True
@@ -82,7 +82,7 @@ def choice(text: str, choices: Sequence[str]) -> str:
 
 
 def machine(text: str) -> dict[str, str]:
-    """From `nvlink,latency=5e-6`."""
+    """Parse a preset with own figures, such as `nvlink,latency=5e-6`."""
     figures: dict[str, str] = {}
     for part in filter(str.strip, re.split("[,;]", text)):
         name, _, value = (each.strip() for each in part.replace(":", "=").rpartition("="))

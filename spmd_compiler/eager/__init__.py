@@ -1,5 +1,18 @@
-"""Runs the user's Python on sharded tensors: op by op, and through the graphs that Dynamo makes of it.
+"""`Sharded`, the tensor subclass that the user's code sees inside a call, and how single ops run on it.
 
-It is the same for real, simulated and merely planned ranks, which subclass `ranks.Ranks` and `ranks.Team`.
+A `Sharded` tensor has the global shape and strides, and no memory. Autograd lies above it, so each rank records the
+backward of a single process. Its `value` (values.py) holds this rank's shard and that shard's layout.
+
+An op outside a graph, such as `y = x.sin()`, takes this path:
+
+1. tensor.py: `__torch_dispatch__` separates the op from its tensors (op_calls.py). A view op ends here, as a lazy view.
+2. ranks.py: the mesh executor reads the operands' shards, and looks up a program for this op and these layouts.
+3. op_programs.py: the first time, the op is traced as a graph of its own, and planned by the usual passes.
+4. The executor runs the program: on real ranks, on simulated ones or as a dry run (the package `executors`).
+
+The other files serve special cases: functions that are no ATen ops (special_functions.py), `torch.zeros` and its like
+(factories.py), and inputs of the user's own tensor subclass (tensor_types.py). calls.py holds the state of the current
+call, and structures.py finds tensors in the user's objects.
+
 It may import planner and all that it may.
 """

@@ -19,16 +19,16 @@ class Call:
     """One call of a model, with all its graphs and the code between them."""
 
     team: Team
-    has_dtensors: bool = False
-    main: Base | None = None  # the main input, if the split is to start from it
-    has_split: bool = False  # whether an argument or a graph has started the split
-    may_choose_mesh: bool = False
-    graphs: int = 0
-    is_one_graph: bool = False
+    has_dtensors: bool = False  # whether any input is a DTensor, so that the outputs must be too
+    main: Base | None = None  # the main input, if it arrived plain and is to be sharded
+    has_split: bool = False  # whether any tensor of the call has been given a sharded layout yet
+    may_choose_mesh: bool = False  # whether the first graph may still choose the mesh's shape
+    graphs: int = 0  # that have run so far
+    is_one_graph: bool = False  # whether the latest graph was the whole call
     footprints: list[Footprint] = field(default_factory=list)  # of the graphs whose backward is to come
 
     def spend(self, footprint: Footprint | None, line: str) -> None:
-        """Refuses a graph that would take the call past `memory_budget`."""
+        """Add a graph's memory to the call's, and raise if that takes the call past `memory_budget`."""
         if footprint is None or (budget := self.team.options.memory_budget) is None:
             return
         if (peak := peak_in_turn([*self.footprints, footprint])) > budget:
@@ -37,7 +37,8 @@ class Call:
                 f"{format_size(peak)}, since what crosses a graph break is kept. Raise the budget, or use more ranks.",
                 peak,
             )
-        self.footprints += [footprint] * bool(footprint.kept)
+        if footprint.kept:
+            self.footprints.append(footprint)
 
 
 _current = threading.local()
@@ -49,6 +50,7 @@ def current_call() -> Call | None:
 
 @contextlib.contextmanager
 def in_call(call: Call) -> Iterator[None]:
+    """Make `call` the current call of this thread."""
     outer, _current.call = current_call(), call
     try:
         yield

@@ -1,4 +1,4 @@
-"""While a whole call runs op by op, `torch.zeros(x.shape)` and its like are made in parts, as a graph makes them."""
+"""Makes `torch.zeros(x.shape)` and its like sharded when a whole call runs op by op, as a graph would make them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ FILLS = {torch.zeros: 0, torch.ones: 1, torch.empty: 0, torch.full: None}
 
 
 class SplitFactories(torch.overrides.TorchFunctionMode):
+    """Creates a filled tensor as a `Sharded` one, if another tensor of its shape has been sharded."""
+
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
         self.ranks = ranks
@@ -34,9 +36,10 @@ class SplitFactories(torch.overrides.TorchFunctionMode):
         )
 
     def _is_split(self, like: torch.Tensor) -> bool:
-        """A large canvas of a new shape is split as the last tensor with as many dimensions."""
+        """Return whether to shard a new tensor. A large one of a new shape follows the last with as many dims."""
         known, shape = self.ranks.layouts_by_shape, tuple(like.shape)
         if shape not in known and like.numel() >= LARGE:
-            for other in [each for each in known if len(each) == like.ndim][-1:]:
-                self.ranks.remember(shape, edge_layout(shape, edge_dims(known[other]), self.ranks.mesh))
+            similar = [layout for other, layout in known.items() if len(other) == like.ndim]
+            if similar:
+                self.ranks.remember(shape, edge_layout(shape, edge_dims(similar[-1]), self.ranks.mesh))
         return shape in known

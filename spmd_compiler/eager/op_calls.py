@@ -1,4 +1,4 @@
-"""A call of an ATen op, without its tensors, so that it can be a key."""
+"""`OpCall`: an ATen op with its arguments but without its tensors, in a hashable form that can key a cache."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 
 @dataclass(frozen=True)
 class _Number:
-    """Python takes 1, 1.0 and True for one key, 0.0 and -0.0 too, and no NaN for itself."""
+    """Keys a number by its text. To Python, 1, 1.0 and True are equal, so are 0.0 and -0.0, and NaN is not."""
 
     text: str
     value: complex = field(compare=False, repr=False)
@@ -33,6 +33,7 @@ class OpCall(NamedTuple):
     kwargs: tuple[tuple[str, Any], ...] = ()
 
     def arguments(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the args and kwargs, with `operands` in the places of the tensors."""
         remaining = iter(operands)
         return _thawed(self.args, remaining), {name: _thawed(value, remaining) for name, value in self.kwargs}
 
@@ -41,8 +42,15 @@ class OpCall(NamedTuple):
         return self.op(*args, **kwargs)
 
 
+def apply_views(x: Any, views: Sequence[OpCall]) -> Any:
+    """Apply a chain of view ops to a tensor."""
+    for view in views:
+        x = view.run([x])
+    return x
+
+
 def separate_tensors(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[OpCall, list[Any]]:
-    """The call, and its tensors in order."""
+    """Split a call into an `OpCall` and the list of its tensors, in order."""
     operands: list[Any] = []
     return OpCall(op, _frozen(args, operands), tuple((k, _frozen(v, operands)) for k, v in kwargs.items())), operands
 
@@ -61,7 +69,9 @@ def _frozen(value: Any, operands: list[Any]) -> Any:
 def _thawed(value: Any, operands: Iterator[Any]) -> Any:
     if isinstance(value, tuple):
         return [_thawed(each, operands) for each in value]
-    return next(operands) if value is TENSOR else value.value if isinstance(value, _Number) else value
+    if value is TENSOR:
+        return next(operands)
+    return value.value if isinstance(value, _Number) else value
 
 
 class _Position(NamedTuple):
@@ -69,13 +79,14 @@ class _Position(NamedTuple):
 
 
 def positions_of(call: OpCall, names: Sequence[str]) -> tuple[int, ...]:
-    """Where the tensors of these arguments stand among the operands."""
+    """Return the positions, among the call's tensors, of those that are passed for the parameters `names`."""
     bound = _bound(call)
     values = (value for name in names for value in (bound[name] if isinstance(bound[name], list) else [bound[name]]))
     return tuple(value.at for value in values if isinstance(value, _Position))
 
 
 def _bound(call: OpCall) -> dict[str, Any]:
+    """Return the arguments by parameter name, with a `_Position` for each tensor."""
     count = sum(leaf is TENSOR for leaf in pytree.tree_leaves((call.args, call.kwargs)))
     return schemas.bind(call.op, *call.arguments([_Position(at) for at in range(count)]))
 
@@ -86,18 +97,21 @@ def may_write(op: Op) -> bool:
 
 
 def _hides_writes(op: Op) -> bool:
-    """The schemas of batch norm do not own up to updating its statistics."""
+    """Return whether `op` is a batch norm, whose schema does not declare that it updates its running statistics."""
     return op.overloadpacket in (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 
 
 @functools.lru_cache(maxsize=4096)
 def written_positions(call: OpCall) -> tuple[int, ...]:
-    is_updating = _hides_writes(call.op) and _bound(call)["training"]
-    return positions_of(call, [*subclasses.written_names(call.op), *RUNNING_STATISTICS * is_updating])
+    """Return the positions, among the call's tensors, of those that it writes in place."""
+    names = subclasses.written_names(call.op)
+    if _hides_writes(call.op) and _bound(call)["training"]:
+        names += RUNNING_STATISTICS
+    return positions_of(call, names)
 
 
 def single_views(call: OpCall, shape: Sequence[int]) -> list[OpCall] | None:
-    """For an op that returns several views of a tensor of `shape`, a call for each."""
+    """Rewrite `split` or `unbind` of a tensor of `shape` as one view op for each result. None for other ops."""
     if call.op not in _SPLITS:
         return None
     given = _bound(call)

@@ -1,4 +1,7 @@
-"""One op as a program of its own, made by the passes that plan whole graphs."""
+"""Plans a single op: traces it as a graph of its own, and runs on that the passes that plan whole graphs.
+
+An in-place op is made functional: its program returns the new value of each base that it writes.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ from spmd_compiler.torch_private import pytree, subclasses, tracing
 
 
 class Use(NamedTuple):
-    """An operand of an op that writes."""
+    """Says how an operand of an in-place op is computed from an input of the op's program."""
 
     input: int
     chain: tuple[OpCall, ...]  # the views that lead to it from that input
@@ -40,7 +43,7 @@ class Use(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """All that an op's results depend on, apart from layouts and values."""
+    """An op with the global shapes of its inputs: all that its results depend on, apart from layouts and values."""
 
     call: OpCall
     inputs: tuple[Geometry, ...]
@@ -49,20 +52,23 @@ class Signature(NamedTuple):
 
     @property
     def written(self) -> list[int]:
+        """The positions of the inputs that the op writes."""
         return list(dict.fromkeys(use.input for use in self.uses if use.is_written))
 
     def operands(self, inputs: Any) -> list[Any]:
-        replay = functools.partial(functools.reduce, lambda x, view: view.run([x]))
-        return [replay(use.chain, inputs[use.input]) for use in self.uses] if self.uses else inputs
+        """Compute the op's operands from the program's inputs."""
+        return [op_calls.apply_views(inputs[use.input], use.chain) for use in self.uses] if self.uses else inputs
 
 
 class Operand(NamedTuple):
-    """A result that is one of the op's operands."""
+    """Stands for a result that is one of the op's own operands, as that of an in-place op is."""
 
     position: int
 
 
 class Results(NamedTuple):
+    """An op's results, flattened, as shape inference predicts them."""
+
     leaves: tuple[Any, ...]  # a Geometry for each new tensor, an Operand, or a constant
     structure: Any
     are_lazy: bool  # whether any is a lazy conjugate or negation
@@ -70,7 +76,7 @@ class Results(NamedTuple):
 
 @functools.lru_cache(maxsize=16384)
 def results_of(signature: Signature) -> Results | None:
-    """None if only running the op can tell. An op that is wrong for these operands raises."""
+    """Infer an op's results on fake tensors. Return None if only running it can tell. Wrong operands raise."""
     with subclasses.as_at_top_level(), (mode := subclasses.new_static_fake_mode()):
         operands = signature.operands([subclasses.strided_fake(mode, *each) for each in signature.inputs])
         shapes = [x.shape for x in operands]
@@ -90,38 +96,40 @@ def results_of(signature: Signature) -> Results | None:
 
 
 class Request(NamedTuple):
-    """All that a plan depends on."""
+    """A signature with layouts: all that an op's program depends on, and so its cache key."""
 
     signature: Signature
     layouts: tuple[Layout, ...]  # by input
-    targets: tuple[tuple[int, Layout], ...] = ()  # by output, where it is not left to the rules
-    weights: tuple[int, ...] = ()  # the inputs that are split only to be stored, as a sharded parameter is
+    targets: tuple[tuple[int, Layout], ...] = ()  # required layouts, by output. The rules choose the others.
+    weights: tuple[int, ...] = ()  # the inputs that are sharded only to save memory, as a sharded parameter is
 
 
 class Output(NamedTuple):
+    """One tensor that an op's program returns."""
+
     geometry: Geometry
     layout: Layout
-    agreed: bool  # whether every copy of it comes straight out of a collective
+    agreed: bool  # whether its replicas come straight out of a collective, and so are bitwise equal
     view_of: int | None  # the input that it merely rearranges
-    is_weight: bool  # whether it is split only because a weight is
+    is_weight: bool  # whether it is sharded only because a weight is
 
 
 @dataclass(eq=False)
 class OpProgram:
-    """Its outputs are the op's new tensors, and then the new values of the inputs that it writes."""
+    """A planned op. Its outputs are the op's new tensors, followed by the new values of the inputs that it writes."""
 
     request: Request
     program: ir.Program
     outputs: list[Output]
-    grown: list[int]  # outputs that would be whole although they are larger than any operand
+    grown: list[int]  # outputs that are replicated although they are larger than any operand
     fallbacks: list[Fallback]
     communicates: bool
     digest: int  # the same on every rank
-    prepared: dict[Any, Any] = field(default_factory=dict)  # for the ranks that run it
+    prepared: dict[Any, Any] = field(default_factory=dict)  # where an executor caches what it has made of the program
 
     @property
     def is_conversion(self) -> bool:
-        """Whether it only changes a layout."""
+        """Whether it only redistributes its input."""
         return self.request.signature.call.op is torch.ops.aten.alias.default
 
     @property
@@ -131,6 +139,7 @@ class OpProgram:
 
 
 def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgram:
+    """Trace and plan the op of `request`."""
     signature, whole = request.signature, replicated(len(cache.mesh))
     results = results_of(signature)
     assert results is not None
@@ -162,12 +171,12 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
 
 
 def _without_devices(call: OpCall) -> object:
-    """Each rank has a GPU of its own."""
+    """Describe a call in a way that is equal on all ranks, though each has a GPU of its own."""
     return str(call.op), pytree.tree_map_only(torch.device, lambda device: device.type, (call.args, call.kwargs))
 
 
 def outputs_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Those of its `OpProgram`, in one process. It writes the inputs that the op writes."""
+    """Compute the outputs of the op's program from global tensors, in one process. In-place ops write `inputs`."""
     results, leaves = results_of(signature), pytree.tree_leaves(signature.call.run(signature.operands(inputs)))
     assert results is not None
     made = [x for x, leaf in zip(leaves, results.leaves) if isinstance(leaf, Geometry)]
@@ -176,12 +185,13 @@ def outputs_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[tor
 
 
 def _trace(request: Request, options: Options) -> fx.GraphModule:
+    """Trace the op into a functional graph, decomposed into ops that have sharding rules."""
     signature, mode = request.signature, subclasses.new_static_fake_mode()
 
     def compute(*inputs: torch.Tensor) -> list[torch.Tensor]:
         return outputs_of(signature, inputs)
 
-    # With nothing to split, ATen's own kernel is faster than its parts.
+    # With nothing sharded, ATen's own kernel is faster than the op's decomposition.
     op = signature.call.op
     keeps_op = not (any(map(split_dims, request.layouts)) or request.targets or is_random(op) or signature.uses)
     # Our forward of a norm keeps float32 statistics, which ATen's backward may not take.
@@ -198,9 +208,9 @@ def _trace(request: Request, options: Options) -> fx.GraphModule:
 
 
 def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
-    """An output lies as its op makes it. One that would be whole lies as an operand of its shape does.
+    """Choose the layouts of the outputs. Return for each whether it is sharded only because a weight is.
 
-    Returns whether each is split only because a weight is.
+    An output keeps the layout that its op gives it. If that is replicated, it is sharded like an input of its shape.
     """
     stored = propagate(program)
     made = [resting(ir.settled_layout_of(node)) for node in program.outputs]
@@ -223,12 +233,15 @@ def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
 
 
 def _output(program: ir.Program, position: int, expected: Geometry, is_weight: bool) -> Output:
+    """Describe an output of the planned program."""
     node, layout = program.outputs[position], program.departure(position)
     traced = Geometry.of(ir.value_of(node))
     geometry = expected if (expected.shape, expected.dtype) == (traced.shape, traced.dtype) else traced
     copied = {axis for axis, ranks in enumerate(program.mesh) if ranks > 1 and layout[axis] == REPLICATE}
+    # Walk back through views and redistributions. A collective along an axis makes the replicas on that axis equal.
     while (step := ir.step_of(node)) or getattr(node.target, "is_view", False):
-        copied -= {step.axis} if step and step.communicates else set()
+        if step and step.communicates:
+            copied.discard(step.axis)
         node = node.all_input_nodes[0]
     source = program.graph.find_nodes(op="placeholder").index(node) if node.op == "placeholder" else None
     return Output(geometry, layout, not copied, source, is_weight)

@@ -1,4 +1,8 @@
-"""The ranks that sharded values lie on, and how they run one op."""
+"""The base classes of all executors, with the logic of running one op on sharded values.
+
+An executor stands for a group of ranks. For each mesh shape that they are arranged in, it has a mesh executor, which
+plans and runs ops. The package `executors` implements both for real ranks, simulations and dry runs.
+"""
 
 from __future__ import annotations
 
@@ -34,52 +38,59 @@ aten = torch.ops.aten
 MAX_PLANS = 8192
 MAX_SHAPES = 4096
 IDENTITY, COPY = OpCall(aten.alias.default, (TENSOR,)), OpCall(aten.copy_.default, (TENSOR, TENSOR))
-Input = Value | torch.Tensor
+Input = Value | torch.Tensor  # a plain tensor counts as replicated
 
 
 class CompiledGraph(NamedTuple):
+    """A graph as an executor has compiled it. `run` maps local inputs to local outputs, with autograd."""
+
     run: Callable[..., Sequence[Any]]
-    footprint: Footprint | None = None
-    node_of: Callable[..., Any] = patches.compiled_node  # autograd's, from a run's results and inputs
+    footprint: Footprint | None = None  # its memory, where the graphs of a call share a budget
+    node_of: Callable[..., Any] = patches.compiled_node  # finds the autograd node of a run
 
 
 class Team(abc.ABC):
-    """The ranks that run one model, in whatever mesh."""
+    """The executor: a group of ranks with its options, and the conversion between their tensors and the user's."""
 
     is_live = False  # whether this process is one rank of a real job
 
     def __init__(self, options: Options, count: int) -> None:
         self.options, self.count = options, count
-        self.mesh = options.mesh_shape(count)  # the latest, where the options leave it open
+        self.mesh = options.mesh_shape(count)  # if the options leave it open, the one that was chosen last
         self.variants: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by graph
         self.ranks_on = functools.cache(self.make_ranks)
 
     @abc.abstractmethod
-    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks: ...
+    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
+        """Make the mesh executor for a mesh of this shape. Callers use the cached form of this method."""
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that tells waiting ranks that this one is compiling."""
         return contextlib.nullcontext()
 
     def before_fragment(self) -> None:  # noqa: B027
-        """A graph is about to run that is not the whole call."""
+        """Do what is due before a graph runs that is not the whole call."""
 
     def adopt(self, x: torch.Tensor) -> torch.Tensor:
-        """A DTensor becomes a sharded tensor. Others stay as they are."""
+        """Return a `Sharded` tensor for a DTensor, and any other tensor as it is."""
         return x
 
     def after_use(self, theirs: torch.Tensor, ours: Any, writes: int) -> bool:
-        """For a tensor that was adopted when its base had seen so many `writes`. False if `ours` was only a copy."""
+        """Update an adopted DTensor after ops on `ours`, whose base had seen `writes` writes before them.
+
+        Return False if `ours` was only a copy, so that the caller must write changes back itself.
+        """
         return False
 
     def after_export(self, theirs: torch.Tensor, ours: Any) -> None:  # noqa: B027
-        """For an adopted tensor, once the call's results, which may be views of it, have been exported."""
+        """Finish with an adopted DTensor once the call's results, which may be views of it, are exported."""
 
     @abc.abstractmethod
     def export(self, x: torch.Tensor) -> torch.Tensor:
-        """As a DTensor."""
+        """Return a result of the call as a DTensor."""
 
     def export_state(self, x: torch.Tensor) -> torch.Tensor:
-        """As a DTensor that shares its memory and its history."""
+        """Return a tensor that the call has left on a module as a DTensor, with its memory and autograd history."""
         return self.export(x)
 
     @property
@@ -89,57 +100,58 @@ class Team(abc.ABC):
 
     @property
     def outside(self) -> Team:
-        """The team that runs ops on what this one has handed out."""
+        """The executor for ops on the DTensors that this one has returned."""
         return self
 
     def on_any_ranks(self, is_allowed: bool) -> contextlib.AbstractContextManager[None]:
-        """In this context, ops that send nothing may run on some ranks alone."""
+        """Return a context in which, if `is_allowed`, ops that send nothing may run on only some ranks."""
         return contextlib.nullcontext()
 
     def watch_operands(self, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
         """Have the running call compare these plain tensors, which an op is about to combine with a sharded one."""
 
     def compare_operands(self, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
-        """Outside a call, these plain tensors are about to meet a split one."""
+        """Check that all ranks hold the same plain tensors, before an op outside a call mixes them with shards."""
 
     def note_step(self) -> None:  # noqa: B027
-        """A parameter has been written with no plan. All ranks must do so."""
+        """Record that a parameter was updated on its local tensor, which all ranks must do alike."""
 
     @abc.abstractmethod
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        """In the type and placements of one of the user's tensors."""
+        """Return `x` with the type and the placements of `like`, a tensor of the user's."""
 
 
 class Ranks(abc.ABC):
-    """A team in one mesh."""
+    """The mesh executor: plans and runs ops on one mesh."""
 
-    holds_parts = False  # or whole tensors, for all ranks
+    holds_parts = False  # whether local tensors are true shards. Where one process plays all ranks, they are global.
 
     def __init__(self, team: Team, mesh: tuple[int, ...], members: Hashable = None) -> None:
         self.team, self.mesh, self.whole = team, mesh, replicated(len(mesh))
-        self.identity = mesh, members  # parts mean the same to all ranks of one identity
+        self.identity = mesh, members  # mesh executors of one identity can use each other's shards
         self.sends = 0  # how many ops have communicated
-        # Op by op, nothing tells an `expand` in the backward how its users are split. Its shape does.
+        # Op by op, nothing tells an `expand` in the backward how its result should be sharded. Only its shape does.
         self.layouts_by_shape: dict[tuple[int, ...], Layout] = {}
         self._forget_plans()
 
     @abc.abstractmethod
     def held_shape(self, geometry: Geometry, layout: Layout) -> tuple[int, ...]:
-        """That of this process's part."""
+        """Return the shape of this process's local tensor."""
 
     def cut_out(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
-        """This process's part of a whole tensor, in a layout that a DTensor can have."""
+        """Slice this process's shard out of a global tensor, for a layout that a DTensor can have."""
         return x
 
     @abc.abstractmethod
     def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """From this process's parts of the inputs, its parts of the outputs."""
+        """Run a planned op on local inputs, and return its local outputs."""
 
     @abc.abstractmethod
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
-        """The same for a graph, with autograd. `parts` are those of the sharded among the first call's `args`."""
+        """Compile a graph. `args` are those of its first run, and `parts` the shards of the `Sharded` ones."""
 
     def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
+        """Warn of ops that gather for want of a rule, or raise under `strict`."""
         report_fallbacks(fallbacks, self.team.options.strict)
 
     def _forget_plans(self) -> None:
@@ -153,6 +165,7 @@ class Ranks(abc.ABC):
         return op
 
     def plan(self, request: Request) -> OpProgram:
+        """Return the cached program for a request. An output that is larger than any input is sharded by shape."""
         if REGISTRY.user_rules and not (len(REGISTRY.user_rules) == self._rules[0] and self._rules[1]()):
             self._forget_plans()
         op = self._planned(request)
@@ -163,17 +176,18 @@ class Ranks(abc.ABC):
         return op
 
     def remember(self, shape: tuple[int, ...], layout: Layout) -> None:
+        """Record that a tensor of this shape was sharded so."""
         if layout != self.whole:
             if len(self.layouts_by_shape) >= MAX_SHAPES:
                 self.layouts_by_shape.clear()
             self.layouts_by_shape[shape] = layout
 
     def layout_by_shape(self, shape: Sequence[int]) -> Layout | None:
-        """How the last image or volume of this shape was split. Vectors and matrices share shapes by chance."""
+        """Return the layout of the last image or volume of this shape. Matrices share shapes by chance."""
         return self.layouts_by_shape.get(tuple(shape)) if len(shape) > 2 else None
 
     def read(self, value: Input) -> Part:
-        """It may communicate."""
+        """Return the current shard of a value, applying any pending layout and stale views. It may communicate."""
         if isinstance(value, torch.Tensor):
             return Part(value, self.whole)
         stale = []
@@ -197,7 +211,7 @@ class Ranks(abc.ABC):
         return part
 
     def convert(self, geometry: Geometry, part: Part, layout: Layout, agree: bool = False) -> Part:
-        """With `agree`, every copy gets the bits of the first rank's."""
+        """Redistribute a shard to `layout`. With `agree`, replicas get the first rank's bits, by a broadcast."""
         source = part.layout
         if agree and not part.agreed:
             placements = zip(source, self.mesh)
@@ -209,14 +223,14 @@ class Ranks(abc.ABC):
         return result
 
     def gather(self, value: Value) -> torch.Tensor:
-        """The whole tensor, with the same bits on every rank."""
+        """Return the global tensor, bitwise equal on every rank."""
         part = value.part if isinstance(value, Base) else self.read(value)
         return self.convert(value.geometry, part, self.whole, agree=True).tensor
 
     def share(self, value: Value, agree: bool) -> Part:
-        """Its part as a DTensor holds it. From now on, writes reach the memory of its base's part.
+        """Return a value's shard for a DTensor to hold. From now on, writes go into the memory of its base's shard.
 
-        Without `agree`, copies are taken to have the same bits.
+        The shard is cut as `torch.chunk` cuts. Without `agree`, replicas are taken to be bitwise equal already.
         """
         base, part = value.base, self.read(value)
         layout = edge_layout(value.geometry.shape, edge_dims(part.layout), self.mesh)
@@ -232,6 +246,7 @@ class Ranks(abc.ABC):
         return base.part if value is base else chunked
 
     def _run(self, op: OpProgram, parts: list[Part]) -> list[Part]:
+        """Execute a program, and wrap its outputs with their layouts."""
         if op.fallbacks:
             self.report([dataclasses.replace(each, source=ir.current_line()) for each in op.fallbacks], op)
         self.sends += op.communicates
@@ -245,41 +260,51 @@ class Ranks(abc.ABC):
         return results
 
     def apply(self, call: OpCall, operands: list[Input]) -> Any:
-        """Run an op that is no view. Each tensor among its results is a new `Base` or an `Operand`."""
+        """Run an op that is no view. In its result, each tensor is a new `Base`, or an `Operand` that it wrote."""
         inputs, uses = _inputs_of_write(call, operands) if op_calls.may_write(call.op) else (operands, ())
         geometries = tuple([Geometry.of(x) if isinstance(x, torch.Tensor) else x.geometry for x in inputs])
         signature = Signature(call, geometries, uses, torch.get_default_dtype())
         has_generator = is_random(call.op) and any(isinstance(x, torch.Generator) for x in pytree.tree_leaves(call))
-        if has_generator or not (results := results_of(signature)) or not (uses or results.leaves != (None,)):
+        results = None if has_generator else results_of(signature)
+        if results is None or (results.leaves == (None,) and not uses):  # the latter runs only for its effect
             return self._apply_gathered(call, operands)
         leaves = list(results.leaves)
-        if uses or any(type(leaf) is Geometry for leaf in leaves):
-            parts = [self.read(x) for x in inputs]
-            count = sum(type(leaf) is Geometry for leaf in leaves)
-            written = [inputs[at] for at in signature.written] if uses else ()
-            fixed = ((at, self._fixed_layout(x)) for at, x in enumerate(written, count))
-            targets = tuple((at, home) for at, home in fixed if home)
-            weights = (at for at, x in enumerate(inputs) if not isinstance(x, torch.Tensor) and x.base.is_weight)
-            stored = tuple([at for at in weights if split_dims(parts[at].layout)])
-            op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets, stored))
-            made = self._run(op, parts)
-            bases = (Base(each.geometry, part, self, is_weight=each.is_weight) for each, part in zip(op.outputs, made))
+        new_tensors = sum(type(leaf) is Geometry for leaf in leaves)
+        if uses or new_tensors:
+            bases = iter(self._apply_planned(signature, inputs, new_tensors))
             leaves = [next(bases) if type(leaf) is Geometry else leaf for leaf in leaves]
-            for target, part in zip(written, made[count:]):
-                if isinstance(target, Base) and target.is_shared and not split_dims(part.layout):
-                    is_exact = all(each.agreed for each, x in zip(parts, inputs) if not isinstance(x, torch.Tensor))
-                    part = self.convert(target.geometry, part, self.whole, op.communicates or not is_exact)
-                _write(target, part)
         return leaves[0] if results.structure.is_leaf() else pytree.tree_unflatten(leaves, results.structure)
 
+    def _apply_planned(self, signature: Signature, inputs: list[Input], new_tensors: int) -> list[Base]:
+        """Run an op's program, store what it writes, and return the first `new_tensors` outputs."""
+        parts = [self.read(x) for x in inputs]
+        written = [inputs[at] for at in signature.written] if signature.uses else ()
+        fixed = ((at, self._fixed_layout(x)) for at, x in enumerate(written, new_tensors))
+        targets = tuple((at, layout) for at, layout in fixed if layout)
+        weights = (at for at, x in enumerate(inputs) if not isinstance(x, torch.Tensor) and x.base.is_weight)
+        sharded_weights = tuple([at for at in weights if split_dims(parts[at].layout)])
+        op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets, sharded_weights))
+        made = self._run(op, parts)
+        for target, part in zip(written, made[new_tensors:]):
+            if isinstance(target, Base) and target.is_shared and not split_dims(part.layout):
+                # The user can read these replicas at any time, so they must not drift apart.
+                is_exact = all(each.agreed for each, x in zip(parts, inputs) if not isinstance(x, torch.Tensor))
+                part = self.convert(target.geometry, part, self.whole, op.communicates or not is_exact)
+            _write(target, part)
+        pairs = zip(op.outputs[:new_tensors], made)
+        return [Base(output.geometry, part, self, is_weight=output.is_weight) for output, part in pairs]
+
     def _fixed_layout(self, target: Input) -> Layout | None:
-        """The layout that a write must keep."""
+        """Return the layout that a written tensor must keep because the user holds its memory, if any."""
         if isinstance(target, torch.Tensor):
             return self.whole
         return target.base.part.layout if target.base.is_shared else None
 
     def _apply_gathered(self, call: OpCall, operands: list[Input]) -> Any:
-        """For an op whose shapes depend on values, that has no shape function, or that runs for its effect."""
+        """Gather the operands and run torch's own op, for one that cannot be planned.
+
+        Its shapes depend on values, or it has no shape function, takes a generator, or runs only for its effect.
+        """
         split = [x.geometry for x in operands if not isinstance(x, torch.Tensor) and split_dims(self.read(x).layout)]
         if split:
             size = sum(math.prod(each.shape) * each.dtype.itemsize for each in split)
@@ -303,6 +328,7 @@ class Ranks(abc.ABC):
 
 
 def _remedy(call: OpCall) -> str:
+    """Say how the user can avoid the gather for an op that cannot be planned."""
     if is_random(call.op):
         return "A generator's numbers cannot be drawn in shards: leave it out."
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(call.op.tags):
@@ -311,7 +337,10 @@ def _remedy(call: OpCall) -> str:
 
 
 def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], tuple[Use, ...]]:
-    """A view that is written stands for its base, which gets the new value."""
+    """Return the inputs of an in-place op's program, and how the op's operands derive from them.
+
+    A view that is written is replaced by its base, since that is what gets a new value.
+    """
     written, uses = op_calls.written_positions(call), []
     inputs: list[Input] = []
     source: Input
@@ -323,11 +352,13 @@ def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], 
         else:
             source = x
             uses.append(Use(len(inputs), (), False))
-        inputs += [source] * (uses[-1].input == len(inputs))
+        if uses[-1].input == len(inputs):  # else two written operands have one base
+            inputs.append(source)
     return inputs, tuple(uses) if written else ()
 
 
 def _write(target: Input, part: Part) -> None:
+    """Store the new shard of a tensor that an in-place op has written."""
     if isinstance(target, torch.Tensor):
         target.data.copy_(part.tensor)  # autograd has counted the write already, if it counts
     elif target.base.is_shared:

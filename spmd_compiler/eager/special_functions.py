@@ -1,4 +1,8 @@
-"""What a sharded tensor does for the functions that are not made of ops: autograd's, and those that leave torch."""
+"""Handlers for torch functions on `Sharded` tensors that are no ATen ops: autograd's, and those that leave torch.
+
+Inside a call, a `Sharded` tensor may stand for a tensor of the user's, its `origin`. Gradients and `requires_grad` must
+then reach that tensor, as they would in one process.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,10 @@ Tensor: Any = torch.Tensor
 
 
 def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, inputs: Any) -> Any:
-    """Calls autograd with edges in place of tensors. Python that the backward runs must still find its way here."""
+    """Call autograd's `function` with graph edges in place of `Sharded` tensors, and with matching gradients.
+
+    That ends the recursion without switching `__torch_function__` off, which Python code in the backward still needs.
+    """
     outputs = list(listed(outputs))
     grads = list(grads) if isinstance(grads, list | tuple) else [grads] * len(outputs)
     for at, (output, grad) in enumerate(zip(outputs, grads)):
@@ -45,12 +52,12 @@ def _edge(x: Any) -> Any:
 
 
 def _origin(x: Any) -> torch.Tensor | None:
-    """The user's tensor, if `x` stands for it and is unchanged."""
+    """Return the user's tensor, if `x` stands for it and has not been written since."""
     return x.origin if isinstance(x, Sharded) and x.value.base.writes == x.writes_at_origin else None
 
 
 def _is_bypassed(x: Any, outputs: Sequence[Any]) -> bool:
-    """Whether the user's tensor also leads to the outputs by ops from before the call."""
+    """Return whether the outputs also depend on the origin of `x` without passing `x`, by ops before the call."""
     if (origin := _origin(x)) is None or not (origin.requires_grad and x.requires_grad):
         return False
     goal, seen = get_gradient_edge(origin), {x.grad_fn, None}
@@ -66,6 +73,8 @@ def _is_bypassed(x: Any, outputs: Sequence[Any]) -> bool:
 
 
 def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **options: Any) -> Any:
+    """Run `torch.autograd.grad`. Each gradient is `Sharded` if its input is, and plain otherwise."""
+
     def run(edges: Any, grads: Any, sources: Any) -> Any:
         return torch.autograd.grad(edges, sources, grads, **options)
 
@@ -81,6 +90,8 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads:
 
 
 def backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
+    """Run `torch.autograd.backward` or `Tensor.backward`."""
+
     def run(edges: Any, grads: Any, sources: Any) -> None:
         torch.autograd.backward(edges, grads, *flags, **options | {"inputs": sources})
 
@@ -93,7 +104,7 @@ def backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = 
 
 
 class _Follow(torch.autograd.Function):
-    """From now on, the gradient of `x` flows to `source`."""
+    """Makes the gradient of `x` flow to `source` from now on."""
 
     @staticmethod
     def forward(ctx: Any, x: Sharded, source: Sharded) -> Sharded:
@@ -106,6 +117,7 @@ class _Follow(torch.autograd.Function):
 
 
 def _require_grad(x: Sharded, requires_grad: bool = True) -> torch.Tensor:
+    """Set `requires_grad`, on the user's tensor too if `x` stands for one."""
     with subclasses.without_subclass_functions():
         if (origin := _origin(x)) is None:
             return Tensor.requires_grad_(x, requires_grad)
@@ -143,6 +155,7 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
 
 
 def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
+    """Run `spmd_compiler.pin` outside a graph: redistribute a view of `x`, and move its gradient back."""
     dims = pins.checked_dims(axes, tuple(x.shape), x.ranks.mesh, ir.current_line())
     layout, ranks = edge_layout(x.shape, dims, x.ranks.mesh), x.ranks
     view: Any = x.view_as(x)  # a write to either must reach the other
@@ -161,7 +174,10 @@ def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
 
 
 def _as_number(convert: Callable[[torch.Tensor], Any]) -> Callable[[Sharded], Any]:
-    """`torch.tensor([x.mean()])` reads its elements with subclasses' ops switched off."""
+    """Make the handler for `item`, `float` and their like. It gathers the one element itself.
+
+    Dispatch would not do, since `torch.tensor([x.mean()])` reads its elements with subclass dispatch switched off.
+    """
 
     def read(x: Sharded) -> Any:
         with subclasses.with_default_keys():
@@ -179,6 +195,7 @@ def _refuse_memory(x: Sharded, *_: Any, **__: Any) -> None:
 
 
 def install() -> None:
+    """Register the handlers with `Sharded.__torch_function__`."""
     numbers = (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.item)
     tensor.SPECIAL_FUNCTIONS.update({each: _as_number(each) for each in numbers})
     tensor.SPECIAL_FUNCTIONS.update(

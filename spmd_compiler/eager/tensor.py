@@ -1,7 +1,10 @@
-"""The tensor type that carries shards between graphs.
+"""`Sharded`: the tensor subclass that carries shards between graphs.
 
-It has the shape and strides that one process would see, and no memory of its own. Autograd lies above it, so every
-rank records the graph of one process, and any derivative of it is again ops on sharded tensors.
+It has the shape and strides that one process would see, and no memory of its own. Autograd lies above it, so every rank
+records the backward of one process, and any derivative of that is again ops on `Sharded` tensors.
+
+This file has four parts: the class, conversions from and to local tensors, `__torch_function__`, which runs above
+autograd, and `__torch_dispatch__`, which runs below it.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import op_calls
-from spmd_compiler.eager.op_calls import OpCall
+from spmd_compiler.eager.op_calls import OpCall, apply_views
 from spmd_compiler.eager.op_programs import Operand, Signature, results_of
 from spmd_compiler.eager.ranks import Input, Ranks
 from spmd_compiler.eager.values import Base, Geometry, Part, Value, View
@@ -45,16 +48,18 @@ COMPOSITES = (
     F.adaptive_avg_pool3d,
 )
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
-SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # those of special_functions.py
+SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # handlers by function, which special_functions.py installs
 READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"}  # of their tensors
 WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
 @named_as_tensor
 class Sharded(subclasses.TracedAsPlain):
+    """A tensor whose data is spread over ranks. To the user's code and to Dynamo, it looks like a plain tensor."""
+
     value: Value
     origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
-    writes_at_origin = 0  # of the base, when it was equal to that
+    writes_at_origin = 0  # the base's count of writes when it was equal to `origin`
 
     @staticmethod
     def __new__(cls, value: Value) -> Sharded:
@@ -76,7 +81,7 @@ class Sharded(subclasses.TracedAsPlain):
     @untraced
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not DTensor and issubclass(kind, DTensor) for kind in types):
-            return NotImplemented  # one that we have handed out comes back here with what it stands for
+            return NotImplemented  # our DTensor subclass unwraps itself, and then calls this again
         if special := SPECIAL_FUNCTIONS.get(function):
             return special(*args, **kwargs or {})
         with subclasses.without_subclass_functions():
@@ -87,7 +92,7 @@ class Sharded(subclasses.TracedAsPlain):
 
     @untraced
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        """It never communicates, so one rank alone may print."""
+        """Describe the tensor without communicating, so that one rank alone may print it."""
         if (tensor := self._if_replicated()) is not None:
             return repr(tensor)
         part, (shape, _, _, dtype, _) = self.value.part, self.value.geometry
@@ -96,15 +101,17 @@ class Sharded(subclasses.TracedAsPlain):
 
     @untraced
     def __format__(self, spec: str) -> str:
-        tensor = self._if_replicated()
-        return format(tensor, spec) if tensor is not None else format(self.item(), spec) if spec else repr(self)
+        if (tensor := self._if_replicated()) is not None:
+            return format(tensor, spec)
+        return format(self.item(), spec) if spec else repr(self)
 
     def _if_replicated(self) -> torch.Tensor | None:
+        """Return the plain tensor if this rank holds all of it."""
         base = self.value.base
         if split_dims(base.part.layout):
             return None
         with subclasses.with_default_keys():
-            return functools.reduce(lambda x, view: view.run([x]), self.value.chain, base.part.tensor)
+            return apply_views(base.part.tensor, self.value.chain)
 
     @untraced
     def tolist(self) -> Any:
@@ -138,14 +145,16 @@ class Sharded(subclasses.TracedAsPlain):
         return self.ranks.gather(self.value).detach().requires_grad_(self.requires_grad)
 
 
-# Between plain tensors and sharded ones. Each way is the other's backward.
+# Conversions between local tensors and `Sharded` ones
 
 
 class Entrance(torch.autograd.Function):
-    """It makes sharded tensors of plain ones."""
+    """The base of the autograd functions that make `Sharded` tensors of plain ones, which the profiler looks for."""
 
 
 class _FromPart(Entrance):
+    """Like `DTensor.from_local`. Its backward is `to_part`."""
+
     @staticmethod
     def forward(ctx: Any, _: torch.Tensor, base: Base) -> Sharded:
         ctx.set_materialize_grads(False)
@@ -161,6 +170,8 @@ class _FromPart(Entrance):
 
 
 class _ToPart(torch.autograd.Function):
+    """Like `DTensor.to_local`. Its backward is `from_part`."""
+
     @staticmethod
     def forward(ctx: Any, x: Sharded, part: Part, home: Layout) -> torch.Tensor:
         ctx.set_materialize_grads(False)
@@ -175,12 +186,13 @@ class _ToPart(torch.autograd.Function):
             return grad, None, None
         like, ranks, layout, home, is_weight = ctx.place
         result = from_part(distributed.waited(grad), ranks, layout, like)
-        result.value.base.cut, result.value.base.is_weight = home if home != layout else None, is_weight
+        result.value.base.cut = home if home != layout else None
+        result.value.base.is_weight = is_weight
         return result, None, None
 
 
 def from_part(tensor: torch.Tensor, ranks: Ranks, layout: Layout, like: Geometry | None = None) -> Sharded:
-    """The tensor of which this process holds `tensor`. Unless that is all of it, `like` gives its shape."""
+    """Wrap a local tensor as a `Sharded` one, differentiably. `like` gives the global shape, if that differs."""
     geometry = like.dense()._replace(dtype=tensor.dtype) if like else Geometry.of(tensor)
     ranks.remember(geometry.shape, layout)
     base = Base(geometry, Part(tensor.detach(), layout), ranks)
@@ -188,7 +200,7 @@ def from_part(tensor: torch.Tensor, ranks: Ranks, layout: Layout, like: Geometry
 
 
 def to_part(x: torch.Tensor, ranks: Ranks, layout: Layout, agree: bool = False) -> torch.Tensor:
-    """What this process holds of `x`, once that lies as `layout` says."""
+    """Redistribute `x` to `layout` and return the local tensor, differentiably. `agree` makes replicas equal."""
     x = on_ranks(x, ranks)
     if not isinstance(x, Sharded):
         if not split_dims(layout):
@@ -202,41 +214,44 @@ def to_part(x: torch.Tensor, ranks: Ranks, layout: Layout, agree: bool = False) 
 
 
 def chunked_part(x: Sharded) -> tuple[torch.Tensor, list[int]]:
-    """This process's part as a DTensor would hold it, and the dimension that each mesh axis splits."""
+    """Return the local tensor as a DTensor would hold it, and the dimension that each mesh axis splits."""
     dims = edge_dims(x.ranks.read(x.value).layout)
     return to_part(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh), agree=True), dims
 
 
 def local_tensor(x: Sharded, part: Part, home: Layout) -> torch.Tensor:
-    """The tensor of a part of `x`, from which gradients flow to `x` in the layout `home`."""
+    """Return the tensor of `part`, a shard of `x`. Its gradient flows to `x`, redistributed to the layout `home`."""
     return _ToPart.apply(x, part, home) if x.requires_grad and torch.is_grad_enabled() else part.tensor.detach()
 
 
 def whole(x: torch.Tensor) -> torch.Tensor:
+    """Gather a `Sharded` tensor into a plain one, differentiably. Any other is returned as it is."""
     return to_part(x, x.ranks, x.ranks.whole, agree=True) if isinstance(x, Sharded) else x
 
 
 def as_sharded(x: torch.Tensor, ranks: Ranks) -> Sharded:
+    """Return any tensor as a `Sharded` one. A plain one counts as replicated."""
     x = ranks.team.adopt(x)
     return x if isinstance(x, Sharded) else from_part(x, ranks, ranks.whole)
 
 
 def with_inference_mode_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """A view of a normal tensor is normal, also under inference mode."""
+    """Return a context in which to make a view of `x`. That of a normal tensor is normal, even in inference mode."""
     is_alike = x.is_inference() == torch.is_inference_mode_enabled()
     return contextlib.nullcontext() if is_alike else torch.inference_mode(x.is_inference())
 
 
 def on_ranks(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
-    """A tensor that another model has left on another mesh becomes whole."""
+    """Return `x` for use on `ranks`. One that another model has left on another mesh is gathered."""
     is_foreign = isinstance(x, Sharded) and x.ranks is not ranks and x.ranks.identity != ranks.identity
     return whole(x) if is_foreign else x
 
 
-# Above autograd
+# `__torch_function__`, above autograd
 
 
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a torch function on a mix of `Sharded` and plain tensors."""
     tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
     plain = [x for x in tensors if not isinstance(x, Sharded)]
     if plain and (targets := [x for x in written_by(function, args, kwargs) if not isinstance(x, Sharded)]):
@@ -261,9 +276,10 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return function(*args, **kwargs)
     result = function(*args, **kwargs)
     for x in plain if entered else ():
-        if isinstance(twin := entered.get(id(x)), Sharded) and twin.value.base.writes:  # as by `max_norm`
+        twin = entered.get(id(x))
+        if isinstance(twin, Sharded) and twin.value.base.writes:  # the op wrote it, as `embedding` with `max_norm` does
             x.data.copy_(sharded.ranks.team.export_like(twin.detach(), x))
-        if result is twin and type(x) in (torch.Tensor, torch.nn.Parameter):  # as by `type_as`
+        if result is twin and type(x) in (torch.Tensor, torch.nn.Parameter):  # returned unchanged, as by `type_as`
             return x
     return result
 
@@ -284,6 +300,7 @@ def _plain_operands(
 
 
 def _gathered_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:
+    """Gather an operand of an op that writes into the plain tensor `target`, and warn if either is large."""
     if max(x.numel(), target.numel()) >= LARGE and split_dims(x.value.base.part.layout):
         warnings.warn(
             f"At {ir.current_line()}, a split tensor of shape {tuple(x.shape)} is written into a plain one, and so "
@@ -294,38 +311,44 @@ def _gathered_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:
 
 
 def listed(value: Any) -> Sequence[Any]:
+    """Return a list or tuple as it is, and put anything else into a tuple."""
     return value if type(value) in (list, tuple) else (value,)
 
 
 def writes_first(name: str) -> bool:
+    """Return whether the function of this name writes its first argument."""
     return name in WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
 
 
 def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the tensors that a call writes, going by its name and its `out` and `inplace` arguments."""
     is_in_place = writes_first(function.__name__.partition(".")[0]) or kwargs.get("inplace")
     targets = listed(kwargs.get("out", args[0] if is_in_place and args else None))
     return [x for x in targets if isinstance(x, torch.Tensor)]
 
 
 def _wrapped_if_tracked(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
-    """Autograd must see where a plain tensor meets sharded ones, so that its gradient can be plain too."""
+    """Wrap a plain tensor that requires grad, so that autograd converts its gradient back to a plain one."""
     x = ranks.team.adopt(x)
     is_tracked = x.requires_grad and torch.is_grad_enabled()
     return from_part(x, ranks, ranks.whole) if is_tracked and not isinstance(x, Sharded) else x
 
 
-# Below autograd
+# `__torch_dispatch__`, below autograd
 
 
 @functools.cache
 def _handler_of(op: Op) -> Callable[[Op, Any, Any], Any]:
+    """Choose the function that runs an ATen op on `Sharded` tensors."""
     if op in _READS:
         return _READS[op]
     if REGISTRY.composites.get(op) or subclasses.is_only_composite(op):
-        return _decompose  # only under inference mode do these come this far
+        return _decompose  # autograd would have decomposed it, but inference mode skips autograd
     if torch.Tag.inplace_view in op.tags:
         return _change_geometry
-    return _users_collective if op.namespace == "c10d" else _view if op.is_view else _compute
+    if op.namespace == "c10d":
+        return _users_collective
+    return _view if op.is_view else _compute
 
 
 def _decompose(op: Op, args: Any, kwargs: Any) -> Any:
@@ -334,6 +357,7 @@ def _decompose(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 def _compute(op: Op, args: Any, kwargs: Any) -> Any:
+    """Run an op that computes or writes data."""
     call, tensors = op_calls.separate_tensors(op, args, kwargs)
     ranks = next(x for x in tensors if isinstance(x, Sharded)).ranks
     with subclasses.with_default_keys():
@@ -343,6 +367,7 @@ def _compute(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 def _input(x: torch.Tensor, ranks: Ranks) -> Input:
+    """Return an operand as `ranks` can use it. One from another mesh is gathered."""
     if not isinstance(x, Sharded):
         return x
     own = x.value.base.ranks
@@ -350,6 +375,7 @@ def _input(x: torch.Tensor, ranks: Ranks) -> Input:
 
 
 def _wrapped(result: Any, operands: list[torch.Tensor]) -> Any:
+    """Turn the result of a mesh executor's `apply` into tensors."""
     if isinstance(result, Base):
         return Sharded(result)
     if isinstance(result, Operand):
@@ -358,12 +384,13 @@ def _wrapped(result: Any, operands: list[torch.Tensor]) -> Any:
 
 
 def _writes_plain_gradient() -> bool:
-    """A custom autograd function may hand a plain weight a sharded gradient."""
+    """Return whether autograd is accumulating into a plain leaf. A custom function may hand it a `Sharded` one."""
     leaf = subclasses.leaf_being_accumulated()
     return leaf is not None and not isinstance(leaf, Sharded)
 
 
 def _view(op: Op, args: Any, kwargs: Any) -> Any:
+    """Record a view op without running it. The view's shard is computed when an op reads it."""
     call, (x, *others) = op_calls.separate_tensors(op, args, kwargs)
     if others or _writes_plain_gradient():
         return _compute(op, args, kwargs)
@@ -390,10 +417,10 @@ def _viewed(value: Value, call: OpCall) -> Value:
 
 
 def _change_geometry(op: Op, args: Any, kwargs: Any) -> Any:
+    """Run an op such as `unsqueeze_`, by making the tensor stand for a view of its old value."""
     x, name = args[0], op.overloadpacket.__name__.removesuffix("_")
-    view: Any = getattr(
-        getattr(aten, name, None), "int" if name == "transpose" else op.__name__.partition(".")[2], None
-    )
+    overload = "int" if name == "transpose" else op.__name__.partition(".")[2]
+    view: Any = getattr(getattr(aten, name, None), overload, None)  # the op's out-of-place form
     if op is aten.resize_.default and tuple(args[1]) == x.value.geometry.shape:
         return x
     if not isinstance(x, Sharded) or not getattr(view, "is_view", False):
@@ -403,11 +430,14 @@ def _change_geometry(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 def become(x: Sharded, value: Value) -> None:
+    """Make `x` stand for another value, with that value's shape and strides."""
     x.value = value
     subclasses.set_geometry(x, *value.geometry[:3])
 
 
 def _users_collective(op: Op, args: Any, kwargs: Any) -> Any:
+    """Run the user's own collective on a replicated tensor, and refuse it on a sharded one."""
+
     def held(x: Sharded) -> torch.Tensor:
         if x.value.base.is_shared and (memory := x._if_replicated()) is not None:
             return memory
@@ -436,4 +466,5 @@ def _allclose(op: Op, args: Any, kwargs: Any) -> bool:
     return bool(torch.isclose(*args, **kwargs).all())
 
 
+# Ops that return a Python value.
 _READS = {aten._local_scalar_dense.default: _item, aten.equal.default: _equal, aten.allclose.default: _allclose}

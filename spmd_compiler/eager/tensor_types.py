@@ -1,7 +1,7 @@
 """Keeps the type and the attributes of a tensor subclass, such as MONAI's MetaTensor, through a call.
 
-Ranks compute on plain data. Beside that, the subclass's own `__torch_function__` sees each call on tensors that have
-no data, and so decides the result's type and attributes, as it would in eager mode.
+Ranks compute on plain data. Each torch function is then called a second time, on meta tensors of the subclass. So the
+subclass's own `__torch_function__` decides the type and attributes of the result, as it would in eager mode.
 """
 
 from __future__ import annotations
@@ -28,17 +28,17 @@ from spmd_compiler.torch_private.type_names import named_as_tensor
 META = torch.device("meta")
 REMEDY = "Pass x.as_subclass(torch.Tensor) instead, and give the result its type yourself."
 _ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
-_known_harmless: set[tuple[Any, ...]] = set()  # functions and types for which the subclass is known to compute nothing
+_known_harmless: set[tuple[Any, ...]] = set()  # functions and types for which the subclass is known to change no op
 
 
 class SubclassInfo(NamedTuple):
-    """What a tensor of a subclass has beyond its data."""
+    """The class and the attributes of a tensor of a subclass."""
 
     cls: type[torch.Tensor]
     attributes: dict[str, Any]
 
     def apply_to(self, x: torch.Tensor) -> torch.Tensor:
-        """A sharded tensor is changed in place."""
+        """Return `x` with this class and these attributes. A `Sharded` tensor is changed in place."""
         if isinstance(x, Sharded):
             x.kind, x.__class__ = self, ShardedSubclass  # type: ignore[attr-defined]
             return x
@@ -50,7 +50,7 @@ class SubclassInfo(NamedTuple):
 
 @named_as_tensor
 class ShardedSubclass(Sharded):
-    """To the model's code, it is an instance of the subclass."""
+    """A `Sharded` tensor that passes for an instance of the user's subclass, with its attributes and methods."""
 
     kind: SubclassInfo
 
@@ -96,13 +96,14 @@ class ShardedSubclass(Sharded):
 
 
 def subclass_of(x: Any) -> SubclassInfo | None:
+    """Return the user's subclass that `x` has or stands for, if any."""
     if type(x) is ShardedSubclass:
         return x.kind
     return SubclassInfo(type(x), vars(x)) if is_plain_subclass(x) else None
 
 
 def plain(x: Any) -> Any:
-    """It shares the memory and the history of `x`."""
+    """Return `x` without its subclass, but with its memory and autograd history."""
     if not is_plain_subclass(x):
         return x
     with without_subclass_functions():
@@ -110,7 +111,7 @@ def plain(x: Any) -> Any:
 
 
 def checked(kind: SubclassInfo) -> SubclassInfo:
-    """For a result that the user is about to get."""
+    """Return `kind` for a result of the call, unless the subclass has stored one of our meta tensors in it."""
     if any(x.is_meta for x in tensors_in(kind.attributes)):
         raise SpmdError(f"{kind.cls.__name__} keeps tensors that it computes from an op's data. {REMEDY}")
     return kind
@@ -121,14 +122,14 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _on_meta_device(x: torch.Tensor, kind: SubclassInfo | None) -> torch.Tensor:
-    """With no data. All its floating types are one, since autocast does not reach it."""
+    """Make a meta tensor like `x`. All floating dtypes become float32, since autocast does not act on meta tensors."""
     dtype = torch.float32 if x.is_floating_point() else x.dtype
     blank = torch.empty(tuple(map(int, x.shape)), dtype=dtype, device=META)
     return kind.apply_to(blank) if kind else blank
 
 
 class _ShapesOnly(TorchDispatchMode):
-    """Answers ops on blanks from remembered shapes, which is many times faster than the meta device."""
+    """Answers ops on meta tensors from cached shapes, which is much faster, and records how each was computed."""
 
     def __init__(self, expected: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -143,7 +144,7 @@ class _ShapesOnly(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         call, operands = op_calls.separate_tensors(op, args, kwargs | ({"device": META} if "device" in kwargs else {}))
-        if op in _ALIASES or not any(x.is_meta for x in operands):  # such as a copy of an affine
+        if op in _ALIASES or not any(x.is_meta for x in operands):  # work on the subclass's attributes
             return op(*args, **kwargs)
         history = call, [self.history_of(x) for x in operands if x.is_meta]
         result = args[0] if subclasses.written_names(op)[:1] == ("self",) else self._answer(call, operands)
@@ -171,7 +172,10 @@ def _meta_result(leaf: Any) -> Any:
 def _subclasses_of_results(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any], made: Sequence[torch.Tensor], line: Callable[[], str]
 ) -> list[SubclassInfo | None]:
-    """`args` hold blanks, and `made` are the real results."""
+    """Call `function` on the meta tensors `args`, to find the subclass of each real result in `made`.
+
+    The first time, also call it without the subclass, and raise if the subclass changes which ops run.
+    """
 
     def run(context: Any) -> tuple[list[torch.Tensor], _ShapesOnly]:
         with context, torch.no_grad(), profiler.profiled(False), _ShapesOnly(made) as mode:
@@ -195,7 +199,7 @@ def _call_method(name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _subclasses_of_outputs(module: fx.GraphModule, given: Sequence[SubclassInfo | None]) -> list[SubclassInfo | None]:
-    """From those of a Dynamo graph's inputs. A node that makes several tensors has a kind for each."""
+    """Propagate subclasses from the inputs of a Dynamo graph to its outputs, node by node."""
     kinds = {node: [kind] for node, kind in zip(module.graph.find_nodes(op="placeholder"), given)}
 
     def blanks(node: fx.Node) -> Any:
@@ -209,7 +213,7 @@ def _subclasses_of_outputs(module: fx.GraphModule, given: Sequence[SubclassInfo 
             continue
         sources = [x for x in pytree.tree_leaves(node.args) if isinstance(x, fx.Node)]
         bodies = (getattr(module, x.target) for x in sources if x.op == "get_attr")  # type: ignore[arg-type]
-        if body := next((each for each in bodies if isinstance(each, fx.GraphModule)), None):  # as of a checkpoint
+        if body := next((each for each in bodies if isinstance(each, fx.GraphModule)), None):  # such as a checkpoint's
             count = len(body.graph.find_nodes(op="placeholder"))
             operands = [None] * count + [kinds.get(x, [None])[0] for x in sources if x.op != "get_attr"]
             kinds[node] = _subclasses_of_outputs(body, operands[-count:])
@@ -224,7 +228,7 @@ def _subclasses_of_outputs(module: fx.GraphModule, given: Sequence[SubclassInfo 
 def keeping_types(
     module: fx.GraphModule, examples: Sequence[Any], compile_plain: Callable[[Sequence[Any]], Callable[..., Any]]
 ) -> Callable[..., Any]:
-    """Compiles a Dynamo graph for plain tensors, whatever subclasses its inputs have."""
+    """Compile a Dynamo graph for plain tensors, and wrap it so that its outputs get eager mode's subclasses."""
     if not any(map(subclass_of, examples)):
         return compile_plain(examples)
     original = dynamo.copy_dynamo_graph(module)

@@ -1,7 +1,8 @@
-"""What a sharded tensor stands for.
+"""The data behind a `Sharded` tensor: a `Base`, which holds this rank's shard, or a lazy `View` of one.
 
-A rank's part of a view need not be a view of its part of the base: rows may have changed rank. So no op writes
-a part. A write gives the base a new one, and a view is computed from the base when it is next read.
+The shard of a view need not be a view of the base's shard: after `x[..., 1:]`, rows may belong to another rank. So
+views cannot share memory as they do in torch. Instead, an in-place op gives the base a new shard, and each view is
+computed again from its base when it is next read.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from spmd_compiler.torch_private import subclasses
 
 
 class Geometry(NamedTuple):
-    """Of a tensor as one process would have it."""
+    """The global shape, strides and type of a tensor, as a single process would have it."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -34,10 +35,11 @@ class Geometry(NamedTuple):
 
     @property
     def order(self) -> tuple[int, ...]:
+        """The dimensions in memory order, outermost first."""
         return order_of_strides(self.shape, self.strides)
 
     def dense(self) -> Geometry:
-        """With no gaps and no overlaps, in the same order."""
+        """Return the geometry with the same memory order, but with no gaps and no overlaps."""
         return _dense(self)
 
 
@@ -53,12 +55,12 @@ def _dense(geometry: Geometry) -> Geometry:
 
 @dataclass(eq=False, slots=True)
 class Part:
-    """What this process holds of a value."""
+    """This rank's local tensor, with its layout on the mesh. A replicated value has one too."""
 
     tensor: torch.Tensor
     layout: Layout
-    agreed: bool = False  # whether the ranks that hold copies are known to hold the same bits
-    version: int = field(init=False)  # the user may hold `tensor` too, and write it
+    agreed: bool = False  # whether all replicas are known to be bitwise equal. Kernels may round differently by rank.
+    version: int = field(init=False)  # of `tensor`, to notice a write by the user, who may hold it too
 
     def __post_init__(self) -> None:
         self.version = subclasses.version_of(self.tensor)
@@ -66,25 +68,28 @@ class Part:
 
 @dataclass(eq=False, slots=True)
 class Base:
-    """The memory that a tensor and its views share in one process."""
+    """A value that owns its memory, as `Tensor._base` does. All in-place ops on its views update it."""
 
     geometry: Geometry
     part: Part
     ranks: Any  # the mesh executor that it is on (ranks.py)
-    cut: Layout | None = None  # the layout that it takes once an op reads it
-    writes: int = 0
-    is_shared: bool = False  # whether the user holds the part's memory, so that a new part is copied into it
-    is_weight: bool = False  # or computed from weights alone
-    watchers: weakref.WeakValueDictionary[int, Any] | None = None  # DTensors whose history a write may change
+    cut: Layout | None = None  # a pending layout, to which it is redistributed when an op first reads it
+    writes: int = 0  # counts in-place ops, as torch's version counter does
+    is_shared: bool = False  # whether a DTensor of the user's holds the local tensor, so that writes must go into it
+    is_weight: bool = False  # whether it is a weight, or computed from weights alone
+    watchers: weakref.WeakValueDictionary[int, Any] | None = None  # DTensors whose autograd history a write may change
 
     def note_write(self) -> None:
-        """The part's memory has been written."""
+        """Record that the local tensor was written in place, which makes all views stale."""
         self.part, self.writes = Part(self.part.tensor, self.part.layout, self.part.agreed), self.writes + 1
 
     def watch(self, x: torch.Tensor) -> None:
+        """Remember a DTensor that shares this value, without keeping it alive."""
         if self.watchers is None:
             self.watchers = weakref.WeakValueDictionary()
         self.watchers[id(x)] = x
+
+    # These two let code treat a base as a view of itself.
 
     @property
     def base(self) -> Base:
@@ -97,6 +102,8 @@ class Base:
 
 @dataclass(eq=False, slots=True)
 class View:
+    """A view op on another value, with its result cached until the base is next written."""
+
     geometry: Geometry
     base: Base
     parent: Base | View
@@ -106,7 +113,7 @@ class View:
 
     @property
     def chain(self) -> tuple[OpCall, ...]:
-        """The calls that lead here from the base."""
+        """The view ops that lead here from the base."""
         calls, value = [], self
         while isinstance(value, View):
             calls.append(value.call)

@@ -1,4 +1,4 @@
-"""How a rank's ops are taken apart for Inductor: in its own way, unless that departs from eager mode."""
+"""The decompositions of a rank's ops for Inductor: its own, except where those depart from eager mode."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _average_pool_backward(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Any:
-    """Inductor divides by the whole kernel even where the last window reaches beyond the padding."""
+    """Divide by each window's true size. Inductor uses the full kernel even where a window passes the padding."""
     if divisor_override or not (ceil_mode and count_include_pad):
         return NotImplemented
     shares = grad.to(torch.promote_types(grad.dtype, torch.float32))
@@ -40,7 +40,7 @@ def _average_pool_backward(
 
 
 def _bernoulli(chances: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Inductor draws other numbers for this overload, even when it is asked for eager mode's."""
+    """Switch to the overload for which Inductor draws eager mode's numbers under `fallback_random`."""
     return aten.bernoulli.Tensor(chances.contiguous(), chances, **options)
 
 

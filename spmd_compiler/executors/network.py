@@ -42,7 +42,10 @@ class CollectiveCall:
 
 
 class Network:
-    """A rank is in one call at a time, and nothing is buffered: a send ends only while its reader is receiving it."""
+    """Runs the ranks until all have finished or are stuck.
+
+    A rank is in one call at a time, and nothing is buffered: a send ends only while its reader is receiving it.
+    """
 
     def __init__(self, mesh: tuple[int, ...]) -> None:
         self.mesh = mesh
@@ -52,7 +55,7 @@ class Network:
         self.inboxes: dict[Coordinate, dict[Coordinate, Any]] = {}
 
     def run(self, ranks: dict[Coordinate, Generator[CollectiveCall, Any, Any]]) -> dict[Coordinate, Any]:
-        """What each rank returns."""
+        """Return what each rank returns. Raises `CollectiveMismatch` where real ranks would hang."""
         outputs: dict[Coordinate, Any] = {}
         replies: dict[Coordinate, Any] = dict.fromkeys(ranks)
         while replies:
@@ -79,6 +82,7 @@ class Network:
         return [owner for owner, part in self.inboxes[at].items() if isinstance(part, int)]
 
     def _group(self, at: Coordinate, call: CollectiveCall) -> list[Coordinate]:
+        """List the ranks that take part in a call of the rank at `at`."""
         grid = call.grid or self.mesh
         at = _rearranged(at, self.mesh, grid)
         group = product(*(range(ranks) if axis in call.axes else [at[axis]] for axis, ranks in enumerate(grid)))
@@ -94,6 +98,7 @@ class Network:
             self.inboxes[at] = {group[peer]: count for peer, count in zip(owners, received)}
 
     def _finish_pairs(self) -> dict[Coordinate, torch.Tensor]:
+        """Deliver the point-to-point messages that both ends are ready for. Return the replies of finished calls."""
         for owner, parts in self.unsent.items():
             for reader in [each for each in parts if each in self.inboxes and owner in self._awaited(each)]:
                 part = parts.pop(reader)
@@ -107,6 +112,7 @@ class Network:
         return {at: torch.cat([self.calls[at].tensor[:0], *self.inboxes.pop(at).values()]) for at in done}
 
     def _finish_collectives(self) -> dict[Coordinate, torch.Tensor]:
+        """Run each collective that all its ranks have entered, and return their replies."""
         replies: dict[Coordinate, torch.Tensor] = {}
         for at, call in self.calls.items():
             place = _rearranged(at, self.mesh, call.grid or self.mesh)
@@ -124,15 +130,15 @@ def _rearranged(at: Coordinate, old: tuple[int, ...], new: tuple[int, ...]) -> C
 
 
 def _collective(group: list[CollectiveCall]) -> list[torch.Tensor]:
+    """Compute each rank's result of a collective, and check that their arguments match."""
     kind, arguments, tensors = group[0].kind, group[0].arguments, [message.tensor for message in group]
     uniform = [(m.tensor.dtype, *(() if kind == "all_to_all" else (m.tensor.numel(), m.arguments))) for m in group]
     if len(set(uniform)) > 1:
         raise CollectiveMismatch(f"Ranks pass different arguments to {kind}: {uniform}.")
     if kind == "all_to_all":
         received, sent = zip(*(message.arguments for message in group))
-        if list(map(tuple, received)) != list(zip(*sent)) or [sum(counts) for counts in sent] != list(
-            map(len, tensors)
-        ):
+        sends_all = all(sum(counts) == len(tensor) for counts, tensor in zip(sent, tensors))
+        if not sends_all or list(map(tuple, received)) != list(zip(*sent)):
             raise CollectiveMismatch(f"Ranks send {sent} elements to each other, but expect {received}.")
         parts = [tensor.split(counts) for tensor, counts in zip(tensors, sent)]
         return [torch.cat(column) for column in zip(*parts)]

@@ -1,4 +1,4 @@
-"""A rank's part of one op as a Python function. It runs ATen's kernels, so nothing is generated or compiled."""
+"""Turns a planned op into a Python function for one rank. That calls ATen's kernels, so nothing is compiled."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 def op_function(
     op: OpProgram, tensors: Sequence[torch.Tensor], position: MeshPosition
 ) -> Callable[..., list[torch.Tensor]]:
-    """For parts with the strides of `tensors`."""
+    """Make this rank's function for `op`, for local inputs with the strides of `tensors`."""
     program, wiring = op.program, dataclasses.replace(position.wiring, captured=False)
     with subclasses.as_at_top_level():
         mode = tracing.fake_mode_of(program.graph)
@@ -46,7 +46,7 @@ def op_function(
 
 
 def _copy_aliases(graph: fx.Graph) -> None:
-    """The user may hold an operand, and write it later."""
+    """Clone each output that aliases an input. The user may hold that input, and write it later."""
     given = {tracing.storage_id(ir.value_of(node)) for node in graph.find_nodes(op="placeholder")}
     outputs = ir.outputs_of(graph)
     for at, node in enumerate(outputs):

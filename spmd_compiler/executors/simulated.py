@@ -1,4 +1,7 @@
-"""Every rank's part of each op and graph of a call, run in one process."""
+"""The simulated executor: one process runs every rank's program for each graph and op of a call.
+
+As in a dry run, its "local" tensors have the global shape. The simulator cuts them up, and joins the results.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ class SimulatedTeam(RecordingTeam):
 
 
 def report_unless_random(fallbacks: Sequence[Fallback], program: ir.Program | None, strict: bool) -> None:
-    """Here random ops run whole. In a real run most of them do not, so they are not worth a warning."""
+    """Report fallbacks, except those of random ops that gather only in a simulation, to draw eager mode's numbers."""
     random = pipeline.random_nodes(program) if program else ()
     report_fallbacks([each for each in fallbacks if each.node not in random], strict)
 
@@ -61,6 +64,7 @@ class _SimulatedRanks(RecordingRanks):
 
         @contextlib.contextmanager
         def resuming(node: Any, *_: Any) -> Iterator[None]:
+            """Give the simulator back the values of the forward that this backward belongs to."""
             simulator.values, simulator.versions = node.simulated
             yield
 

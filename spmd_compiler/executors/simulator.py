@@ -1,4 +1,4 @@
-"""Runs every rank's graph in one process."""
+"""Interprets every rank's graph in one process. Each rank is a generator that yields at its collectives."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ CHANGED_INPUT = (
 
 
 class Simulator:
-    """It takes and returns whole tensors, and cuts those that ranks hold parts of."""
+    """Runs one program on all ranks. It takes and returns global tensors, and cuts up those that arrive sharded."""
 
     def __init__(self, program: ir.Program) -> None:
         arrivals = {node: ir.Edge(edge.layout) for node, edge in program.arrivals.items()}
@@ -44,7 +44,7 @@ class Simulator:
         self.kept = {at for module in self.graphs.values() for at in _inputs_of_backward(module.graph)}
 
     def forward(self, *primals: Any) -> list[Any]:
-        """The first rank works on `primals` themselves, and the others on copies."""
+        """Run the forward. The first rank works on `primals` themselves, and the others on copies."""
         self.values = {at: {} for at in self.graphs}
         inputs = {at: [_copy(primal) for primal in primals] if any(at) else primals for at in self.graphs}
         outputs = self._run(inputs, backward=False)
@@ -77,6 +77,7 @@ class Simulator:
     def _interpret(
         self, at: Coordinate, inputs: Sequence[Any], backward: bool
     ) -> Generator[CollectiveCall, Any, list[Any]]:
+        """Run one rank's forward or backward, yielding each collective and receiving its result."""
         module, values = self.graphs[at], self.values[at]
         nodes = [node for node in module.graph.nodes if node.op != "output" and ir.is_backward(node) == backward]
         values.update(zip((node for node in nodes if node.op == "placeholder"), inputs, strict=True))
@@ -101,7 +102,7 @@ class Simulator:
 
 
 def _recomputed(graph: fx.Graph) -> list[fx.Node]:
-    """What a real rank computes again for the backward, from inputs that may have changed."""
+    """List the nodes that a real rank computes again in the backward, from inputs that may have changed."""
     forward = (node for node in graph.nodes if not ir.is_backward(node) and not is_random(node.target))
     return [node for node in forward if autograd.checkpoint_of(node) is not None]
 
@@ -121,7 +122,7 @@ def _is_read_later(node: fx.Node, repeated: set[fx.Node]) -> bool:
 
 @contextlib.contextmanager
 def _own_generator(op: object, at: Coordinate) -> Iterator[None]:
-    """The first rank draws from the caller's generator. The others act as if they had been seeded differently."""
+    """Let the first rank draw from the caller's generator, and the others as if they were seeded differently."""
     is_other = is_random(op) and any(at)
     with torch.random.fork_rng(enabled=is_other):
         if is_other:
@@ -137,6 +138,7 @@ def _call(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _held_rows(shape: Sequence[int], layout: Layout, at: Coordinate) -> dict[int, torch.Tensor]:
+    """Return the global indices that the rank at `at` holds, for each sharded dimension."""
     held: dict[int, torch.Tensor] = {}
     for shard, rank in zip(layout, at):
         if isinstance(shard, Shard):
@@ -147,6 +149,7 @@ def _held_rows(shape: Sequence[int], layout: Layout, at: Coordinate) -> dict[int
 
 
 def _cut(whole: Any, layout: Layout, at: Coordinate) -> Any:
+    """Return the shard of a global tensor that the rank at `at` holds."""
     if not split_dims(layout):
         return whole
     part = whole
@@ -156,6 +159,7 @@ def _cut(whole: Any, layout: Layout, at: Coordinate) -> Any:
 
 
 def _joined(parts: dict[Coordinate, torch.Tensor], layout: Layout, like: torch.Tensor) -> torch.Tensor:
+    """Assemble the global tensor from all ranks' shards, and assert that replicas agree."""
     shape, first = ir.type_of(like).shape, next(iter(parts.values()))
     places = torch.arange(math.prod(shape), device=first.device).view(shape)
     held = torch.cat([_cut(places, layout, at).flatten() for at in parts])
@@ -176,7 +180,7 @@ def _copy(value: Any) -> Any:
 
 
 def _agree(one: torch.Tensor, other: torch.Tensor, exactly: bool) -> bool:
-    """Ranks may hold one value with different strides, for which a kernel may round differently."""
+    """Compare two replicas. Unless `exactly`, allow for a kernel that rounds differently for other strides."""
     same = (one == other) | ((one != one) & (other != other))
     if same.all() or exactly or not (one.is_floating_point() or one.is_complex()):
         return bool(same.all())

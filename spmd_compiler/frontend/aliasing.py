@@ -1,4 +1,7 @@
-"""Takes out of a Dynamo graph what ranks cannot do with their parts alone: share memory with other tensors.
+"""Takes aliasing out of a Dynamo graph: outputs that are views, and writes to sharded inputs.
+
+AOTAutograd would replay these on the local tensors, but the shard of a view need not be a view of the base's shard. So
+they run after the graph instead, as single ops on `Sharded` tensors.
 
 before:  x.relu_()                            after:  y = convolution(x.relu_(), w)
          y = convolution(x, w)                        return y, x
@@ -27,7 +30,12 @@ CHANGE_GEOMETRY = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "s
 
 
 class FunctionalGraph:
-    """`module` returns the tensors that the graph makes, and then the new values of the inputs in `returned`."""
+    """A copy of a Dynamo graph whose results alias nothing.
+
+    `module` returns the tensors that the graph makes, followed by the new values of the inputs at the positions
+    `returned`. `geometries` describes each of these results. `written` has the positions of all inputs that are
+    written.
+    """
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool) -> None:
         self.module = dynamo.copy_dynamo_graph(module)
@@ -46,6 +54,7 @@ class FunctionalGraph:
         self.statistics = [at for at, x in values.items() if self._inputs[at] in operands and not x.requires_grad]
         self.has_open_shapes = any(_is_tensor(x) and subclasses.depends_on_data(traced_value(x)) for x in graph.nodes)
         self.reads_memory = any("as_strided" in str(name) for name in names)
+        # An output is replayed from its root if that is an input, is shared with another output, or leaves gaps.
         roots = {node: node if names & CHANGE_GEOMETRY else _root(node) for node in self._outputs if _is_tensor(node)}
         sharers = Counter(roots.values())
         shared = {
@@ -62,7 +71,7 @@ class FunctionalGraph:
         self.as_python = traced_functions.twice_differentiable(self.module)
 
     def finish(self, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """The outputs of the original graph, from the results of `module`."""
+        """Write the inputs and replay the views, to get the original graph's outputs from the results of `module`."""
         for at, value in zip(self.returned, results[len(self._made) :]):
             with torch.set_grad_enabled(not traced_value(self._inputs[at]).is_leaf):
                 args[at].copy_(value)
@@ -85,7 +94,7 @@ def _dense_geometry(value: torch.Tensor) -> Geometry | None:
 
 
 def _is_dense(value: torch.Tensor) -> bool:
-    """Only a dense result can leave a graph with the strides that later code must see."""
+    """Return whether a tensor has no gaps or overlaps. Only such a result keeps its strides when it leaves a graph."""
     geometry = _dense_geometry(value)
     return geometry is None or geometry.strides == value.stride()
 
@@ -96,7 +105,10 @@ def _storages(node: fx.Node) -> set[int]:
 
 
 def _keep_copies(module: fx.GraphModule) -> None:
-    """An input with gaps arrives without them, so `contiguous` and its like would return the input's own memory."""
+    """Insert a clone where an op such as `contiguous` copies an input that has gaps, if either is written.
+
+    The input's shard arrives without gaps, so the op would return the input itself.
+    """
     graph = module.graph
     inputs = filter(_is_tensor, graph.find_nodes(op="placeholder"))
     gapped = {storage for node in inputs if not _is_dense(traced_value(node)) for storage in _storages(node)}
@@ -114,7 +126,7 @@ def _keep_copies(module: fx.GraphModule) -> None:
 
 
 def _parent(node: fx.Node) -> fx.Node | None:
-    """The value whose memory `node` shares, if the call can be repeated on that value alone."""
+    """Return the node that `node` is a view of, if the view can be replayed from that node alone."""
     sources = node.all_input_nodes
     if node.target is not operator.getitem and not all(map(_is_tensor, sources)):
         return None
@@ -124,6 +136,7 @@ def _parent(node: fx.Node) -> fx.Node | None:
 
 
 def _root(node: fx.Node) -> fx.Node:
+    """Return the tensor at the start of the chain of views that leads to `node`."""
     root = node
     while parent := _parent(node):
         node = parent
@@ -132,6 +145,7 @@ def _root(node: fx.Node) -> fx.Node:
 
 
 def _replayed(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+    """Compute `node` by replaying its views on the nearest value in `known`."""
     if node in known:
         return known[node]
     parent, example = _parent(node), traced_value(node)
@@ -148,6 +162,6 @@ def _replayed(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
 
 
 def _only_shape(node: fx.Node) -> torch.Tensor:
-    """For the second operand of `view_as` and its like."""
+    """Make a tensor without data for the second operand of `view_as` and its like."""
     value = traced_value(node)
     return torch.empty((), dtype=value.dtype, device=value.device).expand(tuple(map(int, value.shape)))

@@ -1,4 +1,7 @@
-"""The edge of a call: the user's tensors become sharded ones on the way in, and public ones on the way out."""
+"""Converts tensors at the start and the end of a call: the user's become `Sharded` ones, and back.
+
+Throughout, `theirs` is a tensor of the user's, and `ours` the `Sharded` tensor that stands for it during the call.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ special_functions.install()
 
 
 class Boundary:
-    """For one call. It lists the tensors and modules that the call is given."""
+    """Finds the tensors and modules of one call, and runs the call with the tensors converted."""
 
     def __init__(self, arguments: Any, roots: Sequence[torch.nn.Module]) -> None:
         self.arguments = arguments
@@ -41,13 +44,15 @@ class Boundary:
         self.modules = list({id(module): module for root in self.roots for module in root.modules()}.values())
         data = (x for x in self.tensors if x.ndim)
         self.main = max(data, key=lambda x: (not isinstance(x, Parameter), x.numel()), default=None)
-        self.split_parameters: list[tuple[dict[str, Any], str]] = []  # where modules keep them
+        self.split_parameters: list[
+            tuple[dict[str, Any], str]
+        ] = []  # the dict and name of each sharded DTensor parameter
         self._entered: dict[int, Entry] = {}  # by the id of the user's tensor
         self._originals: dict[int, torch.Tensor] = {}  # by the id of ours
-        self.gathered: list[torch.Tensor] = []  # the results that have become plain
+        self.gathered: list[torch.Tensor] = []  # the results that were gathered into plain tensors
 
     def run(self, call: Call, function: Callable[..., Any], op_by_op: bool) -> Any:
-        """`function` takes the arguments, and ends with whatever the ranks must do before they part."""
+        """Call `function` on the converted arguments, and return its results as the user's kind of tensor."""
         self.call, self.team = call, call.team
         arguments = self._enter(op_by_op)
         mode = _op_by_op(call.team) if op_by_op else sequential.unrolling(self.modules)
@@ -62,6 +67,7 @@ class Boundary:
 
     @contextlib.contextmanager
     def _with_parameters_adopted(self) -> Iterator[None]:
+        """Put `Sharded` tensors in the place of the modules' sharded DTensor parameters, for this context."""
         try:
             for table, name in self.split_parameters:
                 table[name] = self._adopted(table[name])
@@ -71,6 +77,7 @@ class Boundary:
                 table[name] = self._original(table[name])
 
     def _enter(self, op_by_op: bool) -> Any:
+        """Convert the arguments, and the tensors that the modules hold. Return the new arguments."""
         call, team, main = self.call, self.team, self.main
         call.has_split = call.has_dtensors or any(isinstance(x, Sharded) for x in self.tensors)
         if main is not None and not isinstance(main, Sharded) and (team.options.shard or not call.has_dtensors):
@@ -85,7 +92,7 @@ class Boundary:
         return Walk(self._adopted)(self.arguments)
 
     def _shard_main(self, main: torch.Tensor) -> None:
-        """It is split once an op reads it. A graph may choose otherwise."""
+        """Give the main input a pending layout, which takes effect at its first op. A graph may choose another."""
         ranks, shard, base = self.team.ranks_on(self.team.mesh), self.team.options.shard, self._wrapped(main).value.base
         dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(ranks.mesh))
         layout = edge_layout(main.shape, dims, ranks.mesh)
@@ -94,11 +101,15 @@ class Boundary:
         self.call.has_split = True
 
     def _shard_peers(self, main: torch.Tensor) -> None:
-        """A second image may go a long way before it meets the first. A graph sees that, and an op does not."""
+        """Give inputs of the main input's size its layout too, when the call runs op by op.
+
+        A second image may pass many layers before it joins the first. A graph's plan sees that, but a single op does
+        not.
+        """
         if not isinstance(main, Sharded) or main.ndim < 3:
             return
         layout = main.value.base.cut or main.ranks.read(main.value).layout
-        main.ranks.remember(tuple(main.shape), layout)  # for a canvas that is made before the first op
+        main.ranks.remember(tuple(main.shape), layout)  # for a `zeros` that is made before the first op
         dims = split_dims(layout)
         for x in self.tensors:
             is_alike = x.ndim == main.ndim and all(x.shape[dim] == main.shape[dim] for dim in dims)
@@ -107,6 +118,7 @@ class Boundary:
                 self._wrapped(x).value.base.cut = layout
 
     def _wrapped(self, x: torch.Tensor) -> Sharded:
+        """Return the `Sharded` tensor for any tensor of the user's. A plain one starts out replicated."""
         if not isinstance(ours := self._adopted(x), Sharded):
             ranks = self.team.ranks_on(self.team.mesh)
             self._register(x, ours := tensor.from_part(tensor_types.plain(x), ranks, ranks.whole))
@@ -116,15 +128,19 @@ class Boundary:
         return ours
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the `Sharded` tensor for a DTensor or a wrapped tensor, and any other tensor as it is."""
         if id(x) not in self._entered and (ours := self.team.adopt(x)) is not x and isinstance(ours, Sharded):
             self._register(x, ours)
         return self._entered[id(x)].ours if id(x) in self._entered else x
 
     def _register(self, theirs: torch.Tensor, ours: Sharded) -> None:
+        """Record that `ours` stands for `theirs`."""
         if torch.autograd.forward_ad.unpack_dual(theirs).tangent is not None:
             raise SpmdError("An input is a dual tensor, whose tangent would be lost. Use torch.func.jvp in the model.")
         base = ours.value.base
-        if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):  # else `ours` is what autograd knows
+        if not base.is_shared or (
+            theirs.is_leaf and theirs.requires_grad
+        ):  # else the DTensor's history is that of `ours`
             ours.origin, ours.writes_at_origin = theirs, base.writes
         base.is_weight |= isinstance(theirs, Parameter)
         self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, subclasses.version_of(theirs))
@@ -134,8 +150,9 @@ class Boundary:
         return self._originals.get(id(x), x)
 
     def _write_back(self) -> None:
+        """Apply to the user's tensors what the call did in place to ours: writes, and changes of shape or `.data`."""
         for theirs, ours, value, writes, version in self._entered.values():
-            is_replaced = ours.value is not value
+            is_replaced = ours.value is not value  # by `.data =`, or by an op such as `unsqueeze_`
             if not (is_replaced and ours.origin is not None) and self.team.after_use(theirs, ours, writes):
                 continue
             is_plain, is_written = is_plain_tensor(theirs), value.base.writes != writes
@@ -149,9 +166,8 @@ class Boundary:
                 written = Sharded(value) if is_replaced else ours
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
                     tensor_types.plain(theirs).copy_(self.team.export_like(written, theirs))
-                if (
-                    isinstance(theirs, DTensor) and not is_replaced
-                ):  # so that an output that is a view of it shares its memory
+                if isinstance(theirs, DTensor) and not is_replaced:
+                    # An output that is a view of this input must share the DTensor's memory.
                     value.base.part = self.team.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
             if is_replaced and not is_plain and theirs.is_leaf and _same_type(ours, theirs):
                 with torch.no_grad():  # as for `weight.data = ...`
@@ -169,17 +185,19 @@ class Boundary:
         return tracing.storage_id(x) in map(tracing.storage_id, others)
 
     def _leave(self, outputs: Any) -> Any:
+        """Export the outputs, and the `Sharded` tensors that the call has left in modules and arguments."""
         state: dict[int, Sharded] = {}
         returned: dict[int, Sharded] = {}
 
         def note(found: dict[int, Sharded], x: torch.Tensor) -> torch.Tensor:
             return found.setdefault(id(x), x) if isinstance(x, Sharded) else x
 
-        seen = self._replace_in_state(*[functools.partial(note, state)] * 2).seen
+        note_state = functools.partial(note, state)
+        seen = self._replace_in_state(note_state, note_state).seen
 
         def walk_outputs(change: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
             walk = Walk(change)
-            walk.seen = dict(seen)
+            walk.seen = dict(seen)  # a returned container that the model also keeps counts as state
             return walk(outputs)
 
         outputs = walk_outputs(functools.partial(note, returned), outputs)
@@ -198,6 +216,7 @@ class Boundary:
     def _replace_in_state(
         self, change: Callable[[torch.Tensor], Any], change_buffer: Callable[[torch.Tensor], Any]
     ) -> Walk:
+        """Replace the tensors in the arguments' containers, and in the attributes and buffers of the modules."""
         walk = Walk(change)
         for argument in (*self.arguments[0], *self.arguments[1].values()):
             if not isinstance(argument, torch.Tensor):
@@ -219,9 +238,10 @@ def _same_type(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def longest_dims(shape: Sequence[int], count: int) -> list[int]:
-    """With no graph to put a price on, the split goes where halos are smallest. Channels come last."""
+    """Choose `count` dimensions to shard where there is no graph to search: the longest, but channels last."""
     order = sorted(range(len(shape)), key=lambda dim: (dim == 1 and len(shape) > 3, -shape[dim], -dim))
-    return [*[dim for dim in order if shape[dim] > 1], *[NO_DIM] * count][:count]
+    dims = [dim for dim in order if shape[dim] > 1][:count]
+    return dims + [NO_DIM] * (count - len(dims))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A number from `item()` is a constant of the next graph, which would be compiled anew in every call."""
+"""Notices a graph that is compiled anew in every call, because a number from `item()` is a constant in it."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class _History:
     last_call: Any = None
 
 
-_histories: weakref.WeakKeyDictionary[Any, dict[object, _History]] = weakref.WeakKeyDictionary()  # by team
+_histories: weakref.WeakKeyDictionary[Any, dict[object, _History]] = weakref.WeakKeyDictionary()  # by executor
 
 
 def keeps_changing(module: fx.GraphModule, examples: Sequence[Any], call: Any, line: str) -> bool:
-    """If so, Dynamo is told to leave the function that it is compiling alone."""
+    """Return whether this graph has come with other numbers in several calls. If so, Dynamo leaves its frame eager."""
     types: Any = tuple((x.shape, x.dtype, x.requires_grad) for x in examples if isinstance(x, torch.Tensor))
     types += (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
     history = _histories.setdefault(call.team, {}).setdefault((line, NUMBER.sub("", module.code), types), _History())

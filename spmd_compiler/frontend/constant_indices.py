@@ -1,4 +1,8 @@
-"""The tensors of a model that serve as indices, masks or sampling grids. A plan may depend on their contents."""
+"""Finds a model's constant indices: tensors that it holds and uses as indices, masks or sampling grids.
+
+Their contents tell which rows an op reads, so that it can use a halo instead of a gather. A graph must then be compiled
+again when the contents change.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from spmd_compiler.planner.cache import tensor_digest
 from spmd_compiler.planner.inputs import ConstantIndex, InputRoles
 from spmd_compiler.torch_private import dynamo, pytree, subclasses
 
-MAX_CONTENTS = 4  # of one table of one graph; a table that keeps changing is then taken for data
+MAX_CONTENTS = 4  # of one index of one graph. One that has had more is treated as data.
 _INDEXES = re.compile("getitem|setitem|index|gather|scatter|embedding|take")
 _SAMPLES = re.compile("grid_sample|attention")
 _UNBOUNDED = re.compile("conv|linear|norm")  # nothing is known of their results, whatever they read
@@ -32,6 +36,7 @@ def called_name(node: fx.Node) -> str:
 
 
 def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
+    """Yield the operands that a call uses as an index, a mask or a sampling grid."""
     name = called_name(node)
     if _SAMPLES.search(name):
         leaves = pytree.tree_leaves((node.args[1 if "grid" in name else 3 :], node.kwargs))
@@ -42,9 +47,11 @@ def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def find_constant_indices(module: fx.GraphModule, examples: Sequence[Any], weights: Container[int]) -> tuple[int, ...]:
-    """Their positions among the inputs of a Dynamo graph. Arguments are data, and what is trained keeps changing."""
+    """Return the positions of the inputs that indices are computed from, unless they are arguments or trained."""
     reached = {argument for node in module.graph.nodes for argument in _index_arguments(node)}
-    for node in reversed(module.graph.nodes):
+    for node in reversed(
+        module.graph.nodes
+    ):  # add all that the indices are computed from, or that is written into them
         written = node.all_input_nodes[:1] if called_name(node) == "setitem" or called_name(node).endswith("_") else []
         if (node in reached and not _UNBOUNDED.search(called_name(node))) or not reached.isdisjoint(written):
             reached.update(node.all_input_nodes)
@@ -58,7 +65,7 @@ def find_constant_indices(module: fx.GraphModule, examples: Sequence[Any], weigh
 
 
 def _digest_of(x: Any) -> str | None:
-    """None if it has no contents here. A GPU's tensor is read again only once torch has counted a write to it."""
+    """Hash a tensor's contents, or return None if it has none. On a GPU, it is read again only after a write."""
     x = ORIGINALS.get(x, x) if isinstance(x, torch.Tensor) else x
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta or x.layout != torch.strided:
         return None
@@ -74,7 +81,7 @@ def _digest_of(x: Any) -> str | None:
 def _read_contents(
     positions: Sequence[int], args: Sequence[Any], graph: Hashable | None = None
 ) -> dict[int, ConstantIndex]:
-    """Those that have contents. If `graph` names one that is compiled for them, not those that keep changing."""
+    """Hash the indices at `positions`. With `graph`, a key for their history, leave out those that keep changing."""
     found = {}
     for at in positions:
         seen = set() if graph is None else _seen[graph, at]
@@ -86,7 +93,7 @@ def _read_contents(
 
 
 def with_constant_indices(roles: InputRoles, args: Sequence[Any], graph: Hashable | None = None) -> InputRoles:
-    """Return `roles` with the tables among `args`. `graph` is that of `_read_contents`."""
+    """Return `roles` with the current contents of the constant indices among `args`."""
     return (
         replace(roles, constant_indices=_read_contents(roles.index_positions, args, graph))
         if roles.index_positions
@@ -95,7 +102,7 @@ def with_constant_indices(roles: InputRoles, args: Sequence[Any], graph: Hashabl
 
 
 def guard_contents(module: fx.GraphModule, constant_indices: dict[int, ConstantIndex]) -> None:
-    """Have Dynamo compile again for other contents."""
+    """Have Dynamo compile again when the contents of a constant index change."""
     placeholders = module.graph.find_nodes(op="placeholder")
     for at, index in constant_indices.items():
         holds = functools.partial(lambda digest, x: _digest_of(x) == digest, index.digest)

@@ -1,8 +1,7 @@
-"""What a call's sharded tensors become for the user: DTensors or plain tensors, which share memory as they did."""
+"""Turns the `Sharded` results of a call into DTensors or plain tensors, which alias each other as they did."""
 
 from __future__ import annotations
 
-import functools
 import math
 import warnings
 from collections import Counter
@@ -14,6 +13,7 @@ from torch.nn import Parameter
 
 from spmd_compiler.eager import tensor, tensor_types
 from spmd_compiler.eager.calls import Call
+from spmd_compiler.eager.op_calls import apply_views
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Value
 from spmd_compiler.errors import SpmdError
@@ -24,7 +24,7 @@ from spmd_compiler.torch_private import dtensor, subclasses
 
 
 class Entry(NamedTuple):
-    """A tensor of the user's, and what stands for it in the call."""
+    """A tensor of the user's, and the `Sharded` tensor that stands for it in the call."""
 
     theirs: torch.Tensor
     ours: Sharded
@@ -34,24 +34,28 @@ class Entry(NamedTuple):
 
 
 class Exports:
-    """For one call. `original` gives the user's tensor for one that stands for it, and any other unchanged."""
+    """Exports the results of one call. `original` maps a stand-in to the user's tensor, and leaves any other."""
 
     def __init__(
         self, call: Call, entries: Collection[Entry], original: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
         self.call, self.team, self._entries, self._original = call, call.team, entries, original
-        self.gathered: list[torch.Tensor] = []  # the results that have become plain
-        self._sources: dict[Base, Value] = {}  # of results that share memory, the view that leads to them all
-        self._wholes: dict[Base, torch.Tensor] = {}  # those views as plain tensors
+        self.gathered: list[torch.Tensor] = []  # the results that were gathered into plain tensors
+        self._sources: dict[Base, Value] = {}  # for results that overlap, the last view that they have in common
+        self._wholes: dict[Base, torch.Tensor] = {}  # those views, gathered
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
     def find_shared_memory(self, returned: list[Value], kept: list[Value]) -> None:
-        """Call it before any of these is exported."""
+        """Find the results that overlap, and so must be gathered together. Call it before any is exported."""
         if not self.call.has_dtensors:
             self._sources = common_sources(returned, kept)
 
     def state(self, sharers: Counter[Base], x: torch.Tensor) -> torch.Tensor:
-        """State stays split. With plain inputs it keeps our type, unless it shares memory with a plain tensor."""
+        """Export a tensor that the call has left in a module or an argument. `sharers` counts the results by base.
+
+        State stays sharded: as a DTensor if the inputs were DTensors, and otherwise as the `Sharded` tensor itself. It
+        becomes plain if it is replicated anyway, or aliases a plain tensor.
+        """
         if not isinstance(x, Sharded) or self._original(x) is not x:
             return self._original(x)
         base, as_dtensor = x.value.base, self.call.has_dtensors
@@ -65,14 +69,17 @@ class Exports:
         return self._public(x, False)
 
     def buffer(self, x: torch.Tensor) -> torch.Tensor:
+        """Export a module's buffer: as a DTensor if the inputs were and it is sharded, and otherwise gathered."""
         is_split = isinstance(x, Sharded) and bool(split_dims(x.value.base.part.layout))
         return self._public(x, self.call.has_dtensors and (is_split or (id(x), True) in self._left))
 
     def output(self, x: torch.Tensor) -> torch.Tensor:
+        """Export a returned tensor: as a DTensor if the inputs were, and otherwise gathered."""
         x = self._public(x, self.call.has_dtensors)
         return self.team.export(x) if self.call.has_dtensors and not tensor_types.subclass_of(x) else x
 
     def _public(self, x: torch.Tensor, as_dtensor: bool, export: Any = None) -> torch.Tensor:
+        """Convert a `Sharded` tensor, only once, and give it back the user's subclass if it has one."""
         if not isinstance(x := self._original(x), Sharded):
             return x
         if (id(x), as_dtensor) not in self._left:
@@ -88,6 +95,7 @@ class Exports:
         return self._left[id(x), as_dtensor][1]
 
     def _plain(self, x: Sharded) -> torch.Tensor:
+        """Gather `x`. If it aliases an input or another result, return a view of that instead."""
         if (view := self._view_of_input(x)) is not None:
             return view
         if (source := self._sources.get(base := x.value.base)) is None:
@@ -96,10 +104,10 @@ class Exports:
         if base not in self._wholes or (x.requires_grad and not self._wholes[base].requires_grad):
             self._wholes[base] = self._gather_source(x, source)
         start = self._wholes[base] if x.requires_grad else self._wholes[base].detach()
-        return functools.reduce(lambda each, view: view.run([each]), x.value.chain[len(source.chain) :], start)
+        return apply_views(start, x.value.chain[len(source.chain) :])
 
     def _gather_source(self, x: Sharded, source: Value) -> torch.Tensor:
-        """With the history of `x`, which is a view of it."""
+        """Gather `source`, of which `x` is a view, with the autograd history of `x`."""
         if math.prod(source.geometry.shape) >= max(LARGE, 4 * x.numel()) and split_dims(source.base.part.layout):
             warnings.warn(
                 f"Results of the call share memory, so a tensor of shape {source.geometry.shape} becomes whole on "
@@ -110,18 +118,19 @@ class Exports:
         if not (x.requires_grad and root.value in (source, source.base)):
             root = x if x.value is source else Sharded(source)
         replayed = () if root.value is source else source.chain
-        whole = tensor.whole(functools.reduce(lambda each, view: view.run([each]), replayed, root))
+        whole = tensor.whole(apply_views(root, replayed))
         self.gathered.append(whole)
         return whole
 
     def _view_of_input(self, x: Sharded) -> torch.Tensor | None:
+        """If `x` is a view of a plain input, return the same view of the user's own tensor."""
         for theirs, ours, value, *_ in self._entries:
             is_view = x.value.base is value is ours.value and is_plain_tensor(theirs) and type(theirs) is not Parameter
             if is_view and not any(view.op is torch.ops.aten.as_strided.default for view in x.value.chain):
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()
                 if start.requires_grad == x.requires_grad:
-                    return functools.reduce(lambda tensor, view: view.run([tensor]), x.value.chain, start)
+                    return apply_views(start, x.value.chain)
         return None
 
 

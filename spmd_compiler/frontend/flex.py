@@ -1,4 +1,4 @@
-"""Writes `flex_attention` as attention under a mask, which the rules can split.
+"""Rewrites `flex_attention` as attention under a mask, which the rules can shard.
 
     before:  flex_attention(q, k, v, block_mask)       after:  attention(q, k, v, mask_mod(b, h, i, j))
 
@@ -25,7 +25,7 @@ NO_BLOCKS = 1 << 30  # the block size of a call without a block mask
 
 
 def spell_out_flex_attention(module: fx.GraphModule) -> None:
-    """In a Dynamo graph. What it leaves falls back."""
+    """Rewrite each `flex_attention` in a Dynamo graph. One that cannot be rewritten falls back to a gather."""
     graph = module.graph
     for node in [node for node in graph.nodes if getattr(node.target, "__name__", "") == "flex_attention"]:
         previous = node.prev
@@ -45,18 +45,19 @@ def spell_out_flex_attention(module: fx.GraphModule) -> None:
 
 
 def _wide_attention(query: Any, key: Any, value: Any, bias: Any, scale: float, dtype: torch.dtype) -> torch.Tensor:
-    """A fused kernel takes its bias in the queries' type, and half precision would round it far more than flex does."""
+    """Attend in float32. A fused kernel takes its bias in the queries' dtype, which rounds it more than flex does."""
     with torch.autocast(query.device.type, enabled=False):
         query, key, value = (x.to(dtype).float() for x in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True).to(dtype)
 
 
 def _is_scalar_code(mod: fx.GraphModule) -> bool:
-    """Only then does it do the same for tensors that broadcast."""
+    """Return whether a mod computes only with scalars, and so does the same for tensors that broadcast."""
     return all(getattr(traced_value(node), "ndim", 0) == 0 for node in mod.graph.nodes if node.op.startswith("call"))
 
 
 def _only_adds(score_mod: fx.GraphModule) -> bool:
+    """Return whether `score_mod` only adds terms to the score, so that they can be passed as a bias."""
     node = score_mod.graph.find_nodes(op="placeholder")[0]
     while len(node.users) == 1 and (user := next(iter(node.users))).op != "output":
         is_term = user.target is operator.add or (user.target is operator.sub and user.args[0] is node)
@@ -67,6 +68,7 @@ def _only_adds(score_mod: fx.GraphModule) -> bool:
 
 
 def _spelled_out(module: fx.GraphModule, node: Any) -> list[Any] | None:
+    """Insert the nodes that replace a call. Return proxies for its results, or None if it must stay."""
     tracer = fx.proxy.GraphAppendingTracer(module.graph)
     proxy_of = functools.partial(fx.Proxy, tracer=tracer)
     score_mod, mask_mod = (getattr(module, each.target) for each in (node.args[3], node.args[4][-1]))

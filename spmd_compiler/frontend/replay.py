@@ -1,7 +1,7 @@
-"""Joins a compiled graph's results to autograd, with a way round the compiled backward.
+"""Connects a compiled graph's local results to autograd as `Sharded` tensors, and supports second derivatives.
 
-That backward cannot be differentiated. Under `create_graph=True`, the graph's forward is run again op by op, and
-autograd differentiates that.
+A compiled backward cannot be differentiated. So under `create_graph=True` it is skipped: the graph's forward runs again
+op by op, and autograd differentiates that.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _has_warned = False
 
 
 class Replay:
-    """For one run of a graph."""
+    """Remembers what is needed to repeat one run of a graph: its inputs, autocast and the generators' states."""
 
     def __init__(self, functional: FunctionalGraph, has_random_ops: bool, options: Options, place: Place) -> None:
         self.functional, self.place = functional, place
@@ -40,7 +40,7 @@ class Replay:
         ]
 
     def keep(self, args: Sequence[Any]) -> list[Any]:
-        """The inputs, with copies of those that the graph is about to write."""
+        """Return the inputs to save, with copies of those that the graph is about to write."""
         kept, buffers = list(args), defaultdict(list)
         for at in self.functional.statistics:
             kept[at] = args[at].data  # the next call may update them before this one's backward
@@ -62,7 +62,7 @@ class Replay:
     def attach(
         self, kept: list[Any], node: Any, results: Sequence[Any], bases: list[Base | None], ranks: Ranks
     ) -> list[Any]:
-        """The results at their global shapes. Those without a base stay plain. `node` is the compiled backward."""
+        """Wrap each result that has a base as a `Sharded` tensor. `node` is the compiled backward's autograd node."""
         outputs = [result if base is None else Sharded(base) for result, base in zip(results, bases)]
         tracked = [at for at, x in enumerate(results) if isinstance(x, torch.Tensor) and x.requires_grad]
         if not tracked:
@@ -79,6 +79,7 @@ class Replay:
         return outputs
 
     def differentiate(self, saved: Sequence[Any], grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """Run the forward again op by op, and return differentiable gradients for its inputs."""
         self._warn_or_refuse()
         # Aliases, so that a path from one input to another is not counted here.
         inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
@@ -93,7 +94,8 @@ class Replay:
         outputs = [end for end, _ in ends]
         tangents = [grad if isinstance(end, Sharded) else tensor.whole(grad) for end, grad in ends]
         found = torch.autograd.grad(outputs, list(sources.values()), tangents, create_graph=True, allow_unused=True)
-        return list(map(dict(zip(sources, found)).get, range(len(saved))))
+        by_position = dict(zip(sources, found))
+        return [by_position.get(at) for at in range(len(saved))]
 
     def _warn_or_refuse(self) -> None:
         global _has_warned
@@ -123,7 +125,11 @@ class Replay:
 
 
 class _Join(tensor.Entrance):
-    """Takes the graph's inputs, and then its results. Gradients flow to the one or to the other."""
+    """Takes a graph's inputs and then its local results, and returns the global results.
+
+    Its backward normally sends gradients to the local results, and so into the compiled backward. Under
+    `create_graph=True` it computes the gradients of the inputs itself.
+    """
 
     @staticmethod
     def forward(ctx: Any, replay: Replay, outputs: list[torch.Tensor], *tensors: Any) -> tuple[torch.Tensor, ...]:

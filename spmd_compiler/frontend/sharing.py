@@ -1,4 +1,4 @@
-"""Which of a call's results must share memory when they become plain tensors."""
+"""Finds the results of a call that overlap in memory, and so must still do so as plain tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_WORK = 10_000  # of NumPy's search for a common element
 
 
 def common_sources(outputs: Sequence[Value], state: Sequence[Value]) -> dict[Base, Value]:
-    """For each base of which an output has elements in common with another result, the view that leads to them all."""
+    """For each base of which an output overlaps another result, find the last view that they all derive from."""
     groups: dict[Base, tuple[list[Value], list[Value]]] = defaultdict(lambda: ([], []))
     for side, values in enumerate((outputs, state)):
         for value in values:
@@ -24,13 +24,14 @@ def common_sources(outputs: Sequence[Value], state: Sequence[Value]) -> dict[Bas
     for base, (returned, kept) in groups.items():
         pairs = itertools.chain(itertools.combinations(returned, 2), itertools.product(returned, kept))
         if any(_overlap(one.geometry, other.geometry) for one, other in pairs):
-            paths = zip(*map(_path, (*returned, *kept)))
-            found[base] = [steps[0] for steps in paths if all(step is steps[0] for step in steps)][-1]
+            for first, *others in zip(*map(_path, (*returned, *kept))):
+                if all(other is first for other in others):
+                    found[base] = first
     return found
 
 
 def _path(value: Value) -> list[Value]:
-    """From its base."""
+    """List the values from the base to `value`."""
     path = [value]
     while isinstance(value, View):
         path.append(value := value.parent)
@@ -38,10 +39,11 @@ def _path(value: Value) -> list[Value]:
 
 
 def _overlap(one: Geometry, other: Geometry) -> bool:
+    """Return whether two views of one base have an element in common."""
     anchor = np.empty(1, np.uint8)
 
     def addresses(geometry: Geometry) -> np.ndarray:
-        """NumPy only computes with them."""
+        """Make an array with the view's bytes at their addresses. NumPy only computes with those, and reads none."""
         size = geometry.dtype.itemsize
         start = as_strided(anchor, (geometry.offset * size + 1,), (1,))[-1:]
         return as_strided(start, (*geometry.shape, size), (*(stride * size for stride in geometry.strides), 1))

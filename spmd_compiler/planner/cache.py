@@ -36,7 +36,7 @@ def tensor_digest(x: torch.Tensor) -> str:
     """Hash the contents of a real tensor, on the host."""
     with tracing.real_tensors():
         dense = x.detach().to_dense().resolve_conj().resolve_neg().cpu()
-        flat = dense.contiguous().view(-1)
+        flat = dense.contiguous().as_strided((x.numel(),), (1,))  # `view` would keep any stride of a single element
         return hashlib.sha1(flat.view(torch.uint8).numpy().data).hexdigest()
 
 

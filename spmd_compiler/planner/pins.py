@@ -1,4 +1,4 @@
-"""`pin`: the user's say on where a tensor lies inside a model."""
+"""`pin`, with which the user fixes the layout of a tensor inside a model, and how the planner reads it."""
 
 from __future__ import annotations
 
@@ -20,9 +20,18 @@ Axis = int | Placement | None
 
 
 def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
-    """`tensor`, split from here on as `shard` says: for each mesh axis a dimension, or None to keep it whole.
+    """Redistribute a tensor inside a model, instead of leaving its layout to the planner.
 
-    DTensor's `Shard` and `Replicate` may stand for those. In a model that is not split, it does nothing.
+    Args:
+        tensor: A tensor that the compiled code computes.
+        shard: For each mesh axis, the dimension that it splits, or None to replicate along it. DTensor's `Shard` and
+            `Replicate` may stand for those. On a mesh with one axis, a single value will do.
+
+    Returns:
+        A view of `tensor` with that layout. In a model that is not sharded, `tensor` itself.
+
+    Example:
+        >>> tokens = spmd_compiler.pin(tokens, shard=0)  # from here on, split the batch
     """
     axes = tuple(map(_plain, shard if isinstance(shard, list | tuple) else (shard,)))
     if not torch.compiler.is_compiling():
@@ -33,13 +42,16 @@ def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
 
 
 def _plain(axis: Any) -> Any:
-    if isinstance(axis, Placement):
-        return axis.dim if isinstance(axis, Shard) else None if isinstance(axis, Replicate) else type(axis).__name__
-    return axis
+    """Replace a placement by a constant that Dynamo can put into a graph. `checked_dims` refuses a name."""
+    if isinstance(axis, Shard):
+        return axis.dim
+    if isinstance(axis, Replicate):
+        return None
+    return type(axis).__name__ if isinstance(axis, Placement) else axis
 
 
 def find_pins(graph: fx.Graph) -> dict[fx.Node, tuple[Any, ...]]:
-    """What the user wrote at each pinned node, of a Dynamo graph or of a joint one."""
+    """Return the `shard` argument of each pinned node, in a Dynamo graph or a joint one."""
     annotated = {node: node_meta.annotations_of(node) for node in graph.nodes}
     return {node: annotations[_KEY] for node, annotations in annotated.items() if _KEY in annotations}
 
@@ -51,7 +63,7 @@ def pins_in(module: fx.GraphModule) -> list[tuple[str, tuple[Any, ...]]]:
 
 
 def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:
-    """For each pinned value of the forward, the dimension that each mesh axis splits, or NO_DIM."""
+    """Return, for each pinned value of the forward, the dimension that each mesh axis splits, or NO_DIM."""
     pinned = {}
     for node, axes in find_pins(program.graph).items():
         if ir.is_tensor(node) and not ir.is_backward(node) and not ir.info(node).limits.replays:
@@ -62,6 +74,7 @@ def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:
 
 
 def checked_dims(axes: tuple[Any, ...], shape: tuple[int, ...], mesh: tuple[int, ...], line: str) -> tuple[int, ...]:
+    """Validate the `shard` argument of a pin, and return it as dimensions from 0 up, or NO_DIM."""
     dims = [dim for dim in axes if dim is not None]
     if not (all(type(dim) is int for dim in dims) and has_dimensions(shape, dims)) or len(axes) != len(mesh):
         raise SpmdError(

@@ -74,7 +74,7 @@ def decompositions(options: Options) -> Decompositions:
 
 
 class Planner:
-    """Makes programs from one joint graph, which it leaves as it is."""
+    """Makes programs from one joint graph, for any mesh and split, and leaves that graph unchanged."""
 
     def __init__(
         self, joint: fx.GraphModule, roles: InputRoles, options: Options, *, memoize: bool = True, aliases: bool = True
@@ -133,6 +133,7 @@ class Planner:
             return self.search.best_mesh(shape[0], next(map(len, find_pins(self.joint.graph).values()), None))
 
     def choose_split(self, mesh: tuple[int, ...]) -> Split:
+        """Return the split that the option `shard` gives, or else the best one on `mesh`."""
         if self.search:
             return replace(self.search.best_split(mesh), from_weight=self._starts_from_weight)
         shard = self.options.shard
@@ -203,9 +204,8 @@ class Planner:
             input_names={node.name: self.roles.names.get(autograd.input_index(node), "") for node in placeholders},
         )
         for node in placeholders:
-            if (table := self.roles.constant_indices.get(autograd.input_index(node))) and (
-                x := table.tensor()
-            ) is not None:  # type: ignore[arg-type]
+            index = self.roles.constant_indices.get(autograd.input_index(node))  # type: ignore[arg-type]
+            if index and (x := index.tensor()) is not None:
                 program.tables[node] = x
         program.written_afterwards = autograd.inputs_written_afterwards(joint.graph)
         program.written_afterwards += [x for x in placeholders if autograd.input_index(x) in self.roles.written]
@@ -218,7 +218,7 @@ class Planner:
             program.departures.clear()
         names = {node.name: node for node in program.graph.nodes}
         for node in names.values():
-            # Unlike what later passes add, whose names may change.
+            # A move names its node, so it cannot be one that later passes add: their names may change.
             ir.note(node, replace(ir.info(node).limits, movable=node.op == "call_function"))
         if program.main and split.dims:
             program.pins[program.main] = edge_layout(ir.type_of(program.main).shape, split.dims, split.mesh)

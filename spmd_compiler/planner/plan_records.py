@@ -1,4 +1,4 @@
-"""What a rank keeps of its plan beside Inductor's cache, since a hit there skips our passes."""
+"""`PlanRecord`: what a running rank must know of its plan, even if Inductor's cache has skipped our passes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _SAME_ELEMENTS = (
 
 
 def _plan_digest(program: ir.Program) -> str:
-    """Equal on ranks that compute the same and send the same, whether Dynamo traced fixed or symbolic sizes."""
+    """Hash what a program computes and sends, so that ranks can check that they run the same one.
+
+    It ignores reshapes and full slices, which differ with whether Dynamo traced fixed or symbolic sizes.
+    """
     names: dict[fx.Node, str] = {}  # a digest of how each value is computed
     effects: list[object] = [compiler_digest()]
     for node in program.graph.nodes:
@@ -74,7 +77,7 @@ def _constant_digest(value: object) -> object:
 
 @dataclasses.dataclass(frozen=True)
 class PlanRecord:
-    """What a running rank needs to know of its plan. A cache hit skips our passes, so it is kept beside the cache."""
+    """The facts of a plan that are kept in the plan cache."""
 
     digest: str
     fallbacks: list[Fallback]

@@ -1,7 +1,8 @@
-"""The search for the cheapest way to split a graph. It is deterministic, so every rank finds the same.
+"""Searches for the cheapest way to shard a graph. The search is deterministic, so every rank finds the same.
 
-Planning each mesh and split would take too long. So each dimension of the main input is planned once, on two ranks,
-and those probes are extrapolated to rank the candidates. The best few are planned in full, and then tried with moves.
+Planning every mesh and split would take too long. So each dimension of the main input is planned once, on two ranks,
+and these probes are extrapolated to rank the candidates. The best few are planned in full. Then the winner is tried
+with moves: redistributions at the points where its shards get thin, as they do after much downsampling.
 """
 
 from __future__ import annotations
@@ -37,16 +38,18 @@ Price = tuple[float, ...]  # compared in order: fallbacks, memory beyond the mac
 
 @dataclass(frozen=True)
 class Split:
+    """The decisions from which propagation derives all layouts of a graph."""
+
     mesh: tuple[int, ...]
     dims: tuple[int, ...] | None = None  # of the main input, by mesh axis; None leaves all inputs as they arrive
     moves: tuple[tuple[str, tuple[int, ...]], ...] = ()  # values that are redistributed: a node's name, and its dims
     is_probe: bool = False  # on a mesh of its own, which the user's pins do not suit
-    from_weight: bool = False  # whether `dims` are those of a weight that stands for the main input
+    from_weight: bool = False  # whether `dims` are those of the trainable input instead
 
 
 @dataclass(frozen=True)
 class _Probe:
-    """What splitting one dimension of the main input between two ranks leads to."""
+    """The work and the messages that result from splitting one dimension of the main input between two ranks."""
 
     work: dict[Hashable, tuple[float, int]]  # by the user's op: seconds on one device, and the extent that is split
     messages: Counter[str]
@@ -57,13 +60,15 @@ class _Probe:
 
 @dataclass(frozen=True)
 class _Outcome:
-    """Of a split that was planned in full."""
+    """The result of planning a split in full."""
 
     price: Price
     moves: list[list[Split]]  # by axis: the same with a move, where one may pay
 
 
 class Search:
+    """Finds the best mesh and split for a main input of `shape`. `plan` makes the program of a candidate."""
+
     def __init__(self, plan: Callable[[Split], ir.Program], shape: tuple[int, ...], machine: Machine) -> None:
         self.plan, self.machine = plan, machine
         self._outcomes: dict[Split, _Outcome] = {}
@@ -73,7 +78,7 @@ class Search:
         self.dims = self.dims or [dim for dim in order if shape[dim] > 1]
 
     def best_mesh(self, ranks: int, axes: int | None = None) -> tuple[int, ...]:
-        """`axes` is the number of them that the user's pins speak of."""
+        """Return the best mesh of `ranks`. `axes` is the number of axes that the user's pins require, if any."""
         ranked = self._ranked(self._splits_of(ranks, axes))
         if len(ranked) < 2 or not self.dims:
             return ranked[0].mesh if ranked else (ranks, *[1] * ((axes or 1) - 1))
@@ -85,6 +90,7 @@ class Search:
         return best.mesh
 
     def _splits_of(self, ranks: int, axes: int | None) -> Iterator[Split]:
+        """Yield a split for each way to divide `ranks` among the main input's dimensions."""
         for factors in factorizations(ranks, len(self.dims)):
             cuts = sorted((dim, factor) for dim, factor in zip(self.dims, factors) if factor > 1)
             if 0 < len(cuts) <= (axes or MAX_AXES):
@@ -94,11 +100,12 @@ class Search:
                 yield from splits if axes else [self._best_order(splits)]
 
     def _best_order(self, splits: list[Split]) -> Split:
-        """Of splits that cut the same tiles: the one that suits the network, or else keeps the dimensions' order."""
+        """Choose among splits that differ only in the order of their axes: by the network, or else by dimension."""
         splits = sorted(splits, key=lambda split: split.dims or ())
         return self._ranked(splits)[0] if self.machine.spans_nodes(math.prod(splits[0].mesh)) else splits[0]
 
     def best_split(self, mesh: tuple[int, ...]) -> Split:
+        """Return the best assignment of dimensions to the axes of `mesh`, with any moves that pay."""
         active = [axis for axis, ranks in enumerate(mesh) if ranks > 1]
         if not active or not self.dims:
             return Split(mesh)
@@ -118,6 +125,7 @@ class Search:
         return sorted(splits, key=lambda split: (self._estimate(split), len(split.mesh))) if splits[1:] else splits
 
     def _shortlist(self, ranked: list[Split]) -> list[Split]:
+        """Return the best few splits by estimate, which are worth planning in full."""
         limit = CLOSE * self._estimate(ranked[0])[-1]
         return [split for split in ranked[:PLANNED_IN_FULL] if self._estimate(split)[-1] <= limit]
 
@@ -141,13 +149,14 @@ class Search:
 
     @functools.cached_property
     def _work(self) -> Counter[tuple[int, ...]]:
-        """Seconds on one device, by the extent that each probe splits there."""
+        """The seconds of work on one device, grouped by the extent that each probe splits in those ops."""
         work: Counter[tuple[int, ...]] = Counter()
         for key, (seconds, _) in self._probes[self.dims[0]].work.items():
             work[tuple(probe.work.get(key, (0, 1))[1] for probe in self._probes.values())] += seconds  # type: ignore[assignment]
         return work
 
     def _estimate(self, split: Split) -> Price:
+        """Estimate a split's fallbacks and seconds from the probes, without planning it."""
         cuts = [(dim, ranks) for dim, ranks in zip(split.dims or (), split.mesh) if dim != NO_DIM]
         # Where all links are alike, the order of the axes must decide nothing.
         division = dict(cuts if self.machine.spans_nodes(math.prod(split.mesh)) else sorted(cuts))
@@ -172,21 +181,22 @@ class Search:
 
 
 def _flaws(program: ir.Program) -> float:
-    """Each fallback counts in full. A large activation that some axis does not divide counts as less than one."""
+    """Count a program's fallbacks. A large activation that some axis does not divide counts as less than one."""
     return len(find_fallbacks(program)) + 0.1 * has_undivided_activation(program)
 
 
 def _beside(device: float, host: float) -> float:
-    """The seconds of a step in which both work at once. The faster one only breaks ties."""
+    """Return the seconds of a step in which device and host work at once. The faster one only breaks ties."""
     return max(device, host) + 1e-3 * min(device, host)
 
 
 def _rounded(seconds: float) -> float:
-    """So that the order of a sum decides no tie."""
+    """Round a time, so that the order of a sum decides no tie."""
     return float(f"{seconds:.9g}")
 
 
 def factorizations(number: int, parts: int) -> Iterator[tuple[int, ...]]:
+    """Yield each way to write `number` as an ordered product of `parts` factors."""
     if parts == 1:
         yield (number,)
     for first in reversed(sympy.divisors(number)) if parts > 1 else ():
@@ -210,7 +220,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
 
 
 def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:
-    """The splits that give `axis` another dimension, or none, from where its shards get thin."""
+    """Yield the splits that give `axis` another dimension, or none, from where its shards get thin."""
     for value in _thin_values(program, axis)[:THIN_STAGES]:
         shape, dims, ranks = ir.type_of(value).shape, edge_dims(ir.layout_of(value)), split.mesh[axis]
         free = [dim for dim in range(len(shape)) if dim not in dims and shape[dim] > 1]
@@ -223,7 +233,7 @@ def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:
 
 
 def _thin_values(program: ir.Program, axis: int) -> list[fx.Node]:
-    """At each resolution, the first value whose shards are empty, or no thicker than the halo that is read."""
+    """Find, at each resolution, the first value whose shards are empty, or no thicker than the halo that is read."""
     found: dict[int, fx.Node] = {}
     for node in program.graph.nodes:
         step = ir.step_of(node)

@@ -1,6 +1,6 @@
-"""Check a model's partitioning in one process, with no process group and no Inductor.
+"""Checks a model's partitioning in one process, with no process group and no Inductor.
 
-It may import plans, eager, planner and all that those may.
+It may import plans, frontend, executors and all that those may.
 """
 
 from spmd_compiler.executors.network import CollectiveMismatch

@@ -1,4 +1,4 @@
-"""Compare simulated ranks with one eager process."""
+"""`check`: compares simulated ranks with one eager process."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ OnRanks = Callable[[Step, bool], tuple[Results, Plan]]  # it takes whether to ru
 
 @dataclass(frozen=True)
 class Report:
-    """A check that passed."""
+    """The result of a check that passed."""
 
     plan: Plan
     errors: dict[str, float]  # for each output, gradient and buffer, relative to its largest element
@@ -108,7 +108,7 @@ def run_step(
     calls: int = 1,
     before_backward: Callable[[], None] = lambda: None,
 ) -> Results:
-    """The forwards and one backward on copies, with every result by name."""
+    """Run the forwards and one backward on copies, and return every result by name."""
     return Step(model, inputs, calls).run(wrap, before_backward).results
 
 
@@ -139,7 +139,7 @@ def compare_with_eager(step: Step, on_ranks: OnRanks, tolerance: float | None, w
 
 
 def _both_in_float64(step: Step, on_ranks: OnRanks) -> tuple[Results, Outcome] | None:
-    """A fault can hide in much rounding, and float64 has less. None if the model insists on its types."""
+    """Run both sides in float64, where a fault cannot hide in rounding. None if the model insists on its dtypes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they have been given once
         try:

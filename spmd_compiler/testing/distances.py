@@ -1,4 +1,4 @@
-"""How far results of any type lie apart."""
+"""Measures how far results of any dtype are apart."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ NOTHING = (
 
 
 def compare(got: Results, expected: Results, tolerance: float | None = None) -> dict[str, float]:
-    """The relative error of each result. Raises AssertionError for the worst, if any is beyond the tolerance."""
+    """Return the relative error of each result. Raise AssertionError for the worst, if any is beyond the tolerance."""
     errors = relative_errors(got, expected)
     limits = {name: default_tolerance(want.dtype) for name, want in expected.items()}
     if tolerance is not None:
@@ -38,7 +38,7 @@ def assert_within(errors: Mapping[str, float], limits: Mapping[str, float]) -> N
 
 
 def relative_errors(got: Results, expected: Results) -> dict[str, float]:
-    """Raises AssertionError unless both have the same names, shapes and types."""
+    """Return each result's largest error over its scale. Both sides must have the same names, shapes and dtypes."""
     for name, want in expected.items():
         if (have := got.get(name)) is None:
             raise AssertionError(f"{name} is missing.")
@@ -52,7 +52,7 @@ def relative_errors(got: Results, expected: Results) -> dict[str, float]:
 
 
 def scales(results: Results) -> dict[str, float]:
-    """What each result's errors are relative to."""
+    """Return, for each result, the magnitude that its errors are relative to."""
     largest = {name: peak(_as_floats(value).abs().nan_to_num(0, 0)) for name, value in results.items()}
     # A gradient that cancels to zero is all rounding, so it is judged against the largest one.
     floor = 1e-3 * max((size for name, size in largest.items() if name.endswith(".grad")), default=0)
@@ -63,7 +63,7 @@ def scales(results: Results) -> dict[str, float]:
 
 
 def distance(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """Of each element, in float64. It is 0 only for equal ones, and infinite between a number and a NaN."""
+    """Return each element's error in float64: 0 only for equal ones, and infinite between a number and a NaN."""
     a, b = _as_floats(one), _as_floats(other)
     if not (is_inexact(one.dtype) or is_inexact(other.dtype)):  # float64 cannot tell large integers apart
         return (a - b).abs().clamp(min=1).masked_fill(one.long() == other.long(), 0)
@@ -85,7 +85,7 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 def default_tolerance(dtype: torch.dtype) -> float:
-    """For float8, one step between its numbers."""
+    """Return the relative error that a dtype is allowed. For float8, that is one step between its numbers."""
     return (TOLERANCES.get(dtype.to_real()) or torch.finfo(dtype).eps) if is_inexact(dtype) else 0
 
 

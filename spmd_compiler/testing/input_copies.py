@@ -1,4 +1,4 @@
-"""Copies of a call's inputs that lie in memory as the originals do."""
+"""Copies a call's inputs with their strides, offsets and aliasing."""
 
 from __future__ import annotations
 
@@ -22,10 +22,9 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def copy_inputs(inputs: Sequence[Any], wide: bool, writable: bool) -> tuple[Sequence[Any], dict[int, torch.Tensor]]:
-    """The copies keep their strides and offsets, and share memory where the originals do.
+    """Copy the inputs, in float64 if `wide`. Return them with the leaf that takes each copy's gradient, by id.
 
-    With them comes the leaf that takes each one's gradient, by the copy's id. Autograd forbids writing to a leaf, so
-    a `writable` copy is computed from its leaf.
+    Autograd forbids writing to a leaf, so a `writable` copy is computed from its leaf.
     """
     copies: dict[int, torch.Tensor] = {}
     leaves: dict[int, torch.Tensor] = {}

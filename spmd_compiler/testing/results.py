@@ -31,7 +31,10 @@ _CONTAINERS = (list, tuple, collections.deque, ValuesView)
 
 
 def named(prefix: str, value: Any, only_tensors: bool = False) -> Results:
-    """Numbers and arrays become tensors, and an object that cannot be looked into is refused, unless `only_tensors`."""
+    """Flatten `value` into tensors, each named by its path from `prefix`.
+
+    Unless `only_tensors`, numbers and arrays become tensors too, and an object that cannot be looked into is refused.
+    """
     found: Results = {}
     seen: dict[int, Any] = {}  # it keeps the objects alive, so that no id is used twice
     pending: list[tuple[str, Any, tuple[int, ...]]] = [(prefix, value, ())]
@@ -54,7 +57,7 @@ def named(prefix: str, value: Any, only_tensors: bool = False) -> Results:
 
 
 def plain(name: str, x: torch.Tensor) -> torch.Tensor:
-    """A dense copy, which later writes do not reach."""
+    """Return a dense, gathered copy of `x`, which later writes do not reach."""
     if x.is_meta:
         raise SpmdError(f"{name} is on the meta device, so it has no values to compare. Use real tensors.")
     x = whole(x.detach())
@@ -62,7 +65,7 @@ def plain(name: str, x: torch.Tensor) -> torch.Tensor:
 
 
 def _is_skipped(value: Any, only_tensors: bool) -> bool:
-    """Looking for tensors in an input must not use up an iterator, or wander into the modules and code around it."""
+    """Return whether to ignore a value. A search of inputs must not use up an iterator, or enter modules and code."""
     others = numbers.Number | np.ndarray | Iterator | torch.nn.Module | types.FunctionType | types.MethodType
     return isinstance(value, _LABELS) or (only_tensors and isinstance(value, others))
 
@@ -84,6 +87,7 @@ def _as_tensor(value: Any) -> torch.Tensor | None:
 
 
 def _contents(name: str, value: Any) -> Parts:
+    """List a container's items, each with the text that indexes it."""
     if isinstance(value, torch.Tensor):
         return _numbered(value.unbind())
     if isinstance(value, np.ndarray | np.generic):
@@ -114,12 +118,12 @@ def _numbered(items: Iterable[Any]) -> Parts:
 
 
 def _is_printable(key: Any) -> bool:
-    """Whether its text is the same in every run."""
+    """Return whether a key's text is the same in every run."""
     return all(map(_is_printable, key)) if isinstance(key, tuple) else isinstance(key, (*_LABELS, numbers.Number))
 
 
 def _rank_in_a_set(member: Any) -> list[tuple[Any, ...]]:
-    """A set's own order follows addresses, which differ between runs."""
+    """Return a sort key for a set's member. The set's own order follows addresses, which differ between runs."""
     tensors = [(name, plain(name, x)) for name, x in named("", member).items()]
     return [(name, x.shape, str(x.dtype), _weighted_sum(x)) for name, x in tensors]
 
@@ -140,7 +144,7 @@ def _attributes(value: Any) -> Parts:
 
 
 def _hidden(name: str, value: Any) -> Parts:
-    """What an object holds apart from its items and attributes."""
+    """List what an object holds apart from its items and attributes."""
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
         return [(".__closure__", cells), (".__defaults__", [value.__defaults__, value.__kwdefaults__])]
@@ -159,6 +163,6 @@ def _hidden(name: str, value: Any) -> Parts:
 
 
 def _has_only_attributes(kind: type) -> bool:
-    """The instances of a class that is written in C are larger than their attributes account for."""
+    """Return whether attributes account for an instance's whole size, which they do not for a class in C."""
     pointers = len(slots_of(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     return kind.__basicsize__ <= object.__basicsize__ + pointers * struct.calcsize("P") and not kind.__itemsize__

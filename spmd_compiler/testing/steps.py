@@ -1,4 +1,4 @@
-"""One training step that leaves no trace, with every result by name."""
+"""Runs one training step without changing the model or its inputs, and names every result."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ Wrap = Callable[[Any], Callable[..., Any]]
 
 @dataclass(frozen=True)
 class Outcome:
+    """The outputs, gradients and changed state of one step."""
+
     results: Results
     is_empty: bool  # the model returned no number and changed no tensor
     draws: torch.Tensor  # the generator's state after the forward
@@ -45,7 +47,7 @@ class Step:
         wide: bool = False,
         mode: AbstractContextManager[Any] | None = None,
     ) -> Outcome:
-        """With `wide`, the inputs and the model's tensors are float64. `mode` is around the forward and backward."""
+        """Run the step with `wrap(model)`. `wide` makes all tensors float64. `mode` is entered for both passes."""
         run = functools.partial(self._run, wrap, before_backward, wide, mode or contextlib.nullcontext())
         try:
             return run()
@@ -89,6 +91,7 @@ class Step:
 
 
 def _gradients(outputs: list[torch.Tensor], leaves: Results, mode: AbstractContextManager[Any]) -> Results:
+    """Backpropagate fixed random gradients from the outputs, and return those of the leaves."""
     ends = [output for output in outputs if output.requires_grad]
     if not (ends and leaves):
         return {}
@@ -120,7 +123,7 @@ def _state_of(holdings: Holdings) -> Results:
 
 @contextlib.contextmanager
 def _undone(holdings: Holdings, wide: bool) -> Iterator[None]:
-    """What a function closes over cannot be copied, so it is put back afterwards. So are the generators."""
+    """Restore on exit what the model can reach, since closures cannot be copied. `wide` converts it to float64."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng())
         undo.enter_context(stand_ins.restoring([*holdings.roots.values(), *holdings.modules]))
