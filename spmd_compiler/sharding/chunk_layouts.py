@@ -25,7 +25,3 @@ def edge_dims(layout: Layout) -> list[int]:
     for placement in layout:
         dims.append(placement.dim if isinstance(placement, Shard) and placement.dim not in dims else NO_DIM)
     return dims
-
-
-def split_axes(dims: Sequence[int]) -> tuple[int, ...]:
-    return tuple(axis for axis, dim in enumerate(dims) if dim != NO_DIM)
