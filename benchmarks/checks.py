@@ -71,8 +71,8 @@ def timing_checks(seconds: list[float]) -> Iterator[None]:
         return run
 
     with (
-        mock.patch.object(RankChecker, "check", timed(RankChecker.check)),
-        mock.patch.object(RankChecker, "watch", timed(RankChecker.watch)),
+        mock.patch.object(calls.CallChecker, "_start", timed(calls.CallChecker._start)),
+        mock.patch.object(calls, "_finish", timed(calls._finish)),
     ):
         yield
 

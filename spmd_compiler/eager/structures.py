@@ -53,7 +53,10 @@ class Walk:
         """Walk a module's own attributes, apart from its parameters, buffers and submodules."""
         attributes = vars(module)
         for name in attributes.keys() - MODULE_INTERNALS:
-            if type(old := attributes[name]) not in _ATOMS and (new := self(old, 0)) is not old:
+            kind = type(old := attributes[name])
+            if kind in _ATOMS or (kind is tuple and _ATOMS.issuperset(map(type, old))):  # most are, and each call asks
+                continue
+            if (new := self(old, 0)) is not old:
                 attributes[name] = new
 
     def _tuple(self, value: tuple[Any, ...], depth: int) -> tuple[Any, ...]:

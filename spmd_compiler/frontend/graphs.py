@@ -8,6 +8,7 @@ executor compile that.
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -163,9 +164,8 @@ class ShardedGraph(Graph):
         if not functional.written:
             return False
         memory = [_memory_of(x) for x in args]
-        return any(
-            memory.count(memory[at]) > 1 for at in functional.written if args[at].numel()
-        )  # it writes to an alias
+        users = Counter(memory)
+        return any(users[memory[at]] > 1 and args[at].numel() for at in functional.written)  # it writes to an alias
 
     def _input_to_shard(self, call: Call, args: Sequence[Any]) -> int | None:
         """Return the position of the input that this graph must shard, or None if it follows its inputs' layouts."""

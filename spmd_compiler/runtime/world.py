@@ -29,6 +29,7 @@ OLD_MESH = (
     "uses a DeviceMesh from a process group that has been destroyed. Make the mesh anew, and with it the DTensors "
     "and any compiled model that has it as an option."
 )
+_members: weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]] = weakref.WeakKeyDictionary()
 _joining = threading.RLock()  # two threads must not both make a group or a checker
 
 
@@ -46,8 +47,7 @@ class World:
 
     def checker_of(self, mesh: object) -> RankChecker:
         """Return the checker for the ranks of a DeviceMesh, or else for all ranks."""
-        with tracing.real_tensors():
-            members = tuple(mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else range(self.group.size()))
+        members = _members_of(mesh) if isinstance(mesh, DeviceMesh) else tuple(range(self.group.size()))
         if isinstance(mesh, DeviceMesh) and self._is_outdated(mesh):
             if dist.get_rank() in members and max(members) < self.group.size():  # it may still fit some of them
                 self._checker(members).exchange({"failed": OLD_MESH}, lambda _: None)
@@ -103,6 +103,13 @@ class World:
             self.links.abort(self.group if self.is_ours else None)
         if self.is_ours and not has_failed:
             dist.destroy_process_group()
+
+
+def _members_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    if mesh not in _members:
+        with tracing.real_tensors():
+            _members[mesh] = tuple(mesh.mesh.flatten().tolist())
+    return _members[mesh]
 
 
 def _making_groups(has_nccl: bool) -> contextlib.AbstractContextManager[None]:

@@ -39,6 +39,12 @@ def dense_parts(x: Any) -> list[torch.Tensor]:
     return [x.int_repr() if x.is_quantized else x]
 
 
+def is_dense(x: torch.Tensor) -> bool:
+    with reading():
+        parts = dense_parts(x)
+    return len(parts) == 1 and parts[0] is x
+
+
 def concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Join the elements of tensors of one dtype and device, with no Python for each."""
     return torch._utils._flatten_dense_tensors(tensors)

@@ -26,6 +26,7 @@ from spmd_compiler.runtime.checks.pending import (
     OPERAND,
     WEIGHT,
     CheckedTensor,
+    Grouping,
     SeenTensors,
     Sharding,
     checked_tensor,
@@ -44,6 +45,8 @@ class CallChecker:
     position_on: Callable[[torch.device], MeshPosition]
     calls: int = 0
     known_weights: set[int] = field(default_factory=set)
+    has_fixed_inputs: bool = False  # whether Dynamo's guards hold the tensors' types and shapes as they are
+    _grouping: Grouping | None = None
 
     @contextlib.contextmanager
     def checking(
@@ -79,7 +82,7 @@ class CallChecker:
         at_once = options.check == "always" or has_new_thread or (is_new and bool(weights))
         compares = at_once or options.check != "first" or (self.calls + 1).bit_count() == 1  # calls 1, 2, 4, 8...
         if has_watched := compares and not options.broadcast_weights:
-            checker.watch(tensors)
+            self._watch(tensors)
         own_states = b"".join(state.numpy().tobytes() for state in states)
         checker.sequence.restart(signature)
         flags = is_new, has_new_thread, at_once, compares
@@ -88,7 +91,7 @@ class CallChecker:
         if is_new and options.broadcast_weights:
             self._broadcast([each.tensor for each in weights if not each.sharding.axes])
         if compares and not has_watched:
-            checker.watch(tensors)
+            self._watch(tensors)
         checker.compare_pending(options.timeout, waits=at_once)
         if has_new_thread and any(each.sharding.axes for each in tensors):  # shards could not show a mix-up
             threads = {"call": "a comparison of threads", "threads": thread_guard.busy_threads()}
@@ -99,6 +102,17 @@ class CallChecker:
         if not checker.open_calls:
             checker.compares, checker.compares_at_once = compares, at_once
         return [] if result.shared == own_states else _as_states(result.shared, states)
+
+    def _watch(self, tensors: Sequence[CheckedTensor]) -> None:
+        """Start the checksums. A GPU has nothing to do meanwhile, so a graph that is a whole call groups them once."""
+        if not self.has_fixed_inputs or self.checker.open_calls:
+            return self.checker.watch(tensors)
+        shared = [each for each in tensors if not each.sharding.axes or each.sharding.has_replicas]
+        if self._grouping is None:
+            if not all(tensor_data.is_dense(each.tensor) for each in shared):
+                return self.checker.watch(tensors)
+            self._grouping = Grouping(shared)
+        self.checker.watch_grouped(self._grouping, [each.tensor for each in shared])
 
     def _note_caller(self) -> bool:
         """Tell whether another thread made the last call. Ranks may then be in the calls of different threads."""
@@ -173,7 +187,8 @@ class CheckedGraph:
     ) -> None:
         self.compiled, self.signature, self.inputs, self.outputs = compiled, signature, inputs, outputs
         self.options, self.position, self.checker = options, position, checker
-        self._forwards, self._backwards = (CallChecker(checker, options, lambda _: position) for _ in range(2))
+        self._forwards = CallChecker(checker, options, lambda _: position, has_fixed_inputs=True)
+        self._backwards = CallChecker(checker, options, lambda _: position)
         self._has_wrapped_backward = False
 
     def __call__(self, *args: Any) -> Any:
@@ -181,7 +196,10 @@ class CheckedGraph:
             return self.compiled(*args)
         threads = self.checker.peers.threads
         threads.hold_for_backward()
-        tensors = [CheckedTensor(args[each.position], *each[1:]) for each in self.inputs]
+        tensors = [
+            CheckedTensor(args[at], name, kind, may_round, sharding)
+            for at, name, kind, may_round, sharding in self.inputs
+        ]
         with threads.holding(), self._forwards.checking(self.signature | {"call": "the model's forward"}, tensors):
             forward = self.checker.checks
             with self._running():

@@ -18,7 +18,7 @@ from spmd_compiler.runtime.checks.all_reduce import AllReduce
 from spmd_compiler.runtime.checks.checksums import hash64
 from spmd_compiler.runtime.checks.op_sequence import OpSequence
 from spmd_compiler.runtime.checks.peers import STORE_GONE, Peers, default_timeout
-from spmd_compiler.runtime.checks.pending import CHECKSUM_WORDS, CheckedTensor, PendingChecksums, SeenTensors
+from spmd_compiler.runtime.checks.pending import CHECKSUM_WORDS, CheckedTensor, Grouping, PendingChecksums, SeenTensors
 from spmd_compiler.runtime.checks.signatures import Signature, Validator, require_same_call
 from spmd_compiler.runtime.checks.store_check import Outcome, StoreCheck, Watchdog
 from spmd_compiler.runtime.checks.thread_guard import OVERLAP
@@ -60,13 +60,21 @@ class RankChecker:
             self._watchdog.stop()
 
     def watch(self, tensors: Iterable[CheckedTensor]) -> None:
-        """Start the checksums of those tensors that have none yet."""
-        if len(self.peers.members) == 1 or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            return
+        """Start the checksums of those tensors that have replicas, and no checksum yet."""
         with tensor_data.reading():
-            new = [each for each in tensors if each.sharding.has_replicas and self.seen.add(each.tensor)]
-            pending = self.queued if any(each.tensor.is_cuda for each in new) else self.due
-            pending.add(new)
+            parts = [
+                each if x is each.tensor else each._replace(tensor=x)
+                for each in tensors
+                if each.sharding.has_replicas and self.seen.add(each.tensor)
+                for x in tensor_data.dense_parts(each.tensor)
+            ]
+            self.watch_grouped(Grouping(parts), [each.tensor for each in parts])
+
+    def watch_grouped(self, grouping: Grouping, tensors: Sequence[torch.Tensor]) -> None:
+        """Start the checksums of dense tensors, with no work for each that could be done once."""
+        if len(self.peers.members) > 1 and not (grouping.is_on_gpu and torch.cuda.is_current_stream_capturing()):
+            with tensor_data.reading():
+                (self.queued if grouping.is_on_gpu else self.due).add(grouping, tensors)
 
     @property
     def has_pending(self) -> bool:

@@ -11,7 +11,7 @@ import functools
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,6 +78,22 @@ def is_buffer(weight: torch.Tensor) -> bool:
     return not (isinstance(weight, torch.nn.Parameter) or weight.requires_grad)
 
 
+class Grouping:
+    """Says which of some dense tensors share a checksum. It holds for any tensors of the same shapes and types."""
+
+    def __init__(self, tensors: Sequence[CheckedTensor]) -> None:
+        self.labels = [(each.name, each.kind) for each in tensors]
+        self.is_on_gpu = any(each.tensor.is_cuda for each in tensors)
+        alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for at, (x, _, _, may_round, sharding) in enumerate(tensors):
+            alike[x.device, x.dtype, may_round, sharding].append(at)
+        self.batches: list[tuple[list[int], bool, Sharding]] = []  # positions, and whether those may round
+        for (_, dtype, may_round, sharding), positions in alike.items():
+            may_round &= dtype.is_floating_point or dtype.is_complex
+            for batch in checksums.batches([tensors[at].tensor for at in positions], may_round):
+                self.batches.append(([positions[at] for at in batch], may_round, sharding))
+
+
 @dataclass
 class _Batch:
     checksum: ExactChecksum | TolerantChecksum
@@ -95,19 +111,18 @@ class PendingChecksums:
         self.labels: list[tuple[str, str]] = []  # each tensor's name and kind. All ranks count the same tensors.
         self._batches: list[_Batch] = []
 
-    def add(self, tensors: Iterable[CheckedTensor]) -> None:
-        alike: defaultdict[tuple[Any, ...], list[tuple[int, torch.Tensor]]] = defaultdict(list)
-        for tensor, name, kind, may_round, sharding in tensors:
-            for x in tensor_data.dense_parts(tensor):
-                alike[x.device, x.dtype, may_round, sharding].append((len(self.labels), x))
-                self.labels.append((name, kind))
-        for (_, dtype, may_round, sharding), members in alike.items():
-            may_round &= dtype.is_floating_point or dtype.is_complex
-            for positions in checksums.batches([x for _, x in members], may_round):
-                numbers, batch = zip(*[members[at] for at in positions])
-                checksum = TolerantChecksum(batch) if may_round else ExactChecksum(batch)
-                kept = batch if len(batch) > 1 and not may_round else ()
-                self._batches.append(_Batch(checksum, list(numbers), _replicas(sharding, self.index, self.size), kept))
+    def add(self, grouping: Grouping, tensors: Sequence[torch.Tensor]) -> None:
+        """Start the checksums of dense tensors. Call it inside `tensor_data.reading`."""
+        first = len(self.labels)
+        self.labels += grouping.labels
+        for positions, may_round, sharding in grouping.batches:
+            batch = [tensors[at] for at in positions]
+            checksum = TolerantChecksum(batch) if may_round else ExactChecksum(batch)
+            replicas, kept = (
+                _replicas(sharding, self.index, self.size),
+                batch if len(batch) > 1 and not may_round else (),
+            )
+            self._batches.append(_Batch(checksum, [first + at for at in positions], replicas, kept))
 
     def take_over(self, other: PendingChecksums) -> None:
         for batch in other._batches:
