@@ -7,7 +7,7 @@ from gpu_jobs import Job
 MODELS, GOAL = ("convnext", "resnet", "unet3d"), 0.9
 PROGRAMS = (0, "default"), (8, "default"), (0, "reduce-overhead"), (8, "reduce-overhead"), (4, "default")
 """The ranks, of which 0 means plain Inductor, and the mode."""
-STEP_COLUMNS = ["ms", "of the host", "peak GiB", "reserved GiB"]
+STEP_COLUMNS = ["ms", "from an idle GPU", "of the host", "in kernels", "peak GiB", "reserved GiB"]
 
 
 def job_name(model: str, ranks: int, mode: str = "default") -> str:
@@ -19,9 +19,9 @@ def table(columns: list[str], rows: list[list[str]]) -> str:
 
 
 def step_cells(figures: dict, state: str) -> list[str]:
-    times = [f"{figures[name]:.1f}" if name in figures else "" for name in ("ms", "host_ms")]
+    times = [f"{figures[name]:.1f}" if name in figures else "" for name in ("ms", "idle_ms", "host_ms", "kernel_ms")]
     sizes = [f"{figures[name] / 2**30:.2f}" if name in figures else "" for name in ("peak", "reserved")]
-    return [times[0] or state, times[1], *sizes]
+    return [times[0] or state, *times[1:], *sizes]
 
 
 def tests_table(tests: dict[str, Job]) -> str:
@@ -57,7 +57,7 @@ def full_table(full: Job, predicted: Job) -> str:
         ["forward and backward", "this machine", *step_cells(full.figures, full.state)],
         ["the same, predicted by the plan", "this machine's preset", *step_cells(predicted.figures, predicted.state)],
         ["with Adam", "this machine", *step_cells(full.figures.get("with_adam", {}), full.state)],
-        ["DTensor as published, 7x3x512x1024, with Adam and its messages", "4 A100s", "585", "", "14.75", ""],
+        ["DTensor as published, 7x3x512x1024, with Adam and its messages", "4 A100s", "585", "", "", "", "14.75", ""],
     ]
     return table(["step", "hardware", *STEP_COLUMNS], rows)
 
@@ -67,7 +67,7 @@ def render(heading: str, tests: dict[str, Job], jobs: dict[str, Job]) -> str:
     sections = [
         f"# GPU report\n\n{heading} The logs are in logs.tar.gz.",
         "## Tests\n\n" + tests_table(tests),
-        f"## The cost of partitioning\n\nForward and backward in bfloat16, with no messages or meetings. Goal: {GOAL}.",
+        f"## The cost of partitioning\n\nForward and backward in bfloat16, with messages dropped. Goal: {GOAL}.",
         slabs_table(jobs),
         "## The host's time for a message\n\nTo start and await one, on 4 ranks. The steps here use the fake group.",
         messages_table(jobs["messages"]),

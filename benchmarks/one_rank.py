@@ -54,33 +54,36 @@ def warm_up(step: Callable[[], None], device: torch.device, count: int) -> None:
 
 
 def measure(step: Callable[[], None], device: torch.device, count: int) -> dict[str, float]:
-    """Medians, which leave out the rare step on which ranks compare tensors. The host is done once all is launched."""
-    on_gpu, times, launching = device.type == "cuda", [], []
-    if on_gpu:
+    """Time steps back to back, as in training, and each from an idle GPU, as after reading the loss."""
+    synchronize = torch.get_device_module(device).synchronize
+    if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    for _ in range(count):
+
+    def timed(steps: int) -> tuple[float, float]:
         start = time.perf_counter()
-        step()
-        launching.append(time.perf_counter() - start)
-        if on_gpu:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    figures = {"ms": 1e3 * statistics.median(times), "host_ms": 1e3 * statistics.median(launching)}
-    if on_gpu:
+        for _ in range(steps):
+            step()
+        launched = time.perf_counter()
+        synchronize()
+        return 1e3 * (time.perf_counter() - start) / steps, 1e3 * (launched - start) / steps
+
+    idle, host = map(statistics.median, zip(*[timed(1) for _ in range(count)]))
+    figures = {"ms": statistics.median(timed(count)[0] for _ in range(3)), "idle_ms": idle, "host_ms": host}
+    if device.type == "cuda":
         figures |= {"peak": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
     return figures
 
 
-def print_kernels(step: Callable[[], None]) -> None:
-    """Where one step's time goes on the GPU, for the job's log."""
+def profile_kernels(step: Callable[[], None]) -> float:
+    """Return the milliseconds that one step spends in kernels, and list those in the job's log."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
     kernels = sorted(profile.key_averages(), key=lambda each: -each.self_device_time_total)
-    print(f"{sum(each.self_device_time_total for each in kernels) / 1e3:.2f} ms in kernels")
     for each in kernels:
         if each.self_device_time_total:
             print(f"{each.self_device_time_total / 1e3:8.3f} ms {each.count:4} x {each.key[:150]}")
+    return sum(each.self_device_time_total for each in kernels) / 1e3
 
 
 def main() -> None:
@@ -115,9 +118,9 @@ def main() -> None:
     if is_full:
         optimizer = torch.optim.Adam(model.parameters())
         figures["with_adam"] = measure(lambda: step() or optimizer.step(), args.device, count)
-    print(json.dumps(figures), flush=True)
     if args.device.type == "cuda" and not args.small:
-        print_kernels(step)
+        figures["kernel_ms"] = profile_kernels(step)
+    print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

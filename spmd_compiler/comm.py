@@ -26,21 +26,21 @@ from spmd_compiler.torch_private import distributed, point_to_point
 __all__ = ["broadcast", "gather", "scatter"]
 
 Tensor = torch.Tensor
-Described = dict[str, Any]
+Spec = dict[str, Any]  # describes a tensor in JSON's types: its shape, dtype, device and memory order
 
 
 def broadcast(
     tensor: Tensor | None, *, src: int = 0, mesh: DeviceMesh | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """The source's tensor, on every rank. The other ranks pass None. The source gets its own tensor back."""
+    """Return the source's tensor on every rank. The other ranks pass None. The source gets its own tensor back."""
     call = _Call("broadcast", mesh, tensor, out, src=src)
-    whole = call.agree(_validate_broadcast)
+    spec = call.agree(_validate_broadcast)
     if tensor is not None:
-        wire = call.to_wire(tensor, whole)
-        call.transfer(sends=[(wire, rank) for rank in call.others], root=src)
+        buffer = call.to_buffer(tensor, spec)
+        call.transfer(sends=[(buffer, rank) for rank in call.others], root=src)
         return tensor if out is None else _fill(out, tensor)
-    result = call.allocate(whole, whole["shape"]) if out is None else out
-    call.receive(result, whole, call.peers.members[src], root=src)
+    result = call.allocate(spec, spec["shape"]) if out is None else out
+    call.receive(result, spec, call.peers.members[src], root=src)
     return result
 
 
@@ -53,38 +53,38 @@ def scatter(
     mesh: DeviceMesh | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """This rank's part of the source's tensor, cut along `dim` into `sizes` or else as `torch.chunk` cuts.
+    """Return this rank's part of the source's tensor, cut along `dim` into `sizes` or else as `torch.chunk` cuts.
 
     The other ranks pass None. The source's own part is a view of its tensor.
     """
     call = _Call("scatter", mesh, tensor, out, src=src, dim=dim, sizes=sizes)
-    whole = call.agree(_validate_scatter)
-    dim, sizes = whole["dim"], whole["sizes"]
+    spec = call.agree(_validate_scatter)
+    dim, sizes = spec["dim"], spec["sizes"]
     if tensor is not None:
         parts = dict(zip(call.peers.members, tensor.detach().split(list(sizes or ()), dim)))
         for rank in call.others:  # one at a time, so that only one part is ever staged
-            call.transfer(sends=[(call.to_wire(parts[rank], whole), rank)])
+            call.transfer(sends=[(call.to_buffer(parts[rank], spec), rank)])
         return parts[call.peers.rank] if out is None else _fill(out, parts[call.peers.rank])
-    size = whole["sizes"][call.peers.members.index(call.peers.rank)]
-    result = call.allocate(whole, resized(whole["shape"], dim, size)) if out is None else out
-    call.receive(result, whole, call.peers.members[src])
+    size = spec["sizes"][call.peers.members.index(call.peers.rank)]
+    result = call.allocate(spec, resized(spec["shape"], dim, size)) if out is None else out
+    call.receive(result, spec, call.peers.members[src])
     return result
 
 
 def gather(
     local: Tensor, *, dim: int, dst: int = 0, mesh: DeviceMesh | None = None, out: Tensor | None = None
 ) -> Tensor | None:
-    """All ranks' parts joined along `dim`, on the destination. The other ranks get None."""
+    """Join all ranks' parts along `dim`, on the destination. The other ranks get None."""
     call = _Call("gather", mesh, local, out, dst=dst, dim=dim)
-    whole = call.agree(_validate_gather)
+    spec = call.agree(_validate_gather)
     if call.peers.rank != call.peers.members[dst]:
-        call.transfer(sends=[(call.to_wire(local, whole), call.peers.members[dst])])
+        call.transfer(sends=[(call.to_buffer(local, spec), call.peers.members[dst])])
         return None
     if out is None and not call.others:
         return local
-    result = call.allocate(whole, whole["shape"]) if out is None else out
-    for rank, part in zip(call.peers.members, result.detach().split(whole["sizes"], whole["dim"])):
-        _fill(part, local) if rank == call.peers.rank else call.receive(part, whole, rank)
+    result = call.allocate(spec, spec["shape"]) if out is None else out
+    for rank, part in zip(call.peers.members, result.detach().split(spec["sizes"], spec["dim"])):
+        _fill(part, local) if rank == call.peers.rank else call.receive(part, spec, rank)
     return result
 
 
@@ -109,7 +109,9 @@ class _Call:
         self.has_nccl = self.backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available()
         self.own_gpu = next((each.device for each in (out, tensor) if each is not None and each.is_cuda), None)
         self.gpus = nccl.candidate_gpus(self.own_gpu) if self.has_nccl else []
-        self.device = self.wire = torch.device("cpu")  # of the result and of what is sent, once the ranks have agreed
+        self.device = self.buffer_device = torch.device(
+            "cpu"
+        )  # of the result and of what is sent, once the ranks have agreed
         self.signature = {
             "gpus": self.gpus,
             "call": f"comm.{name}",
@@ -118,34 +120,34 @@ class _Call:
             **described,
         }
 
-    def agree(self, validator: Callable[[dict[int, Signature]], Described]) -> Described:
-        def with_gpus(signatures: dict[int, Signature]) -> Described:
-            whole = validator(dict(sorted(signatures.items(), key=lambda pair: pair[1]["index"])))
-            on_nccl = self.has_nccl and (whole["device"] == "cuda" or "cpu" not in self.backends)
-            return whole | {"gpu": nccl.choose_gpus(signatures) if on_nccl else None}
+    def agree(self, validator: Callable[[dict[int, Signature]], Spec]) -> Spec:
+        def with_gpus(signatures: dict[int, Signature]) -> Spec:
+            spec = validator(dict(sorted(signatures.items(), key=lambda pair: pair[1]["index"])))
+            on_nccl = self.has_nccl and (spec["device"] == "cuda" or "cpu" not in self.backends)
+            return spec | {"gpu": nccl.choose_gpus(signatures) if on_nccl else None}
 
-        whole = self.checker.exchange(self.signature, with_gpus)
-        if whole["gpu"] is not None:
+        spec = self.checker.exchange(self.signature, with_gpus)
+        if spec["gpu"] is not None:
             nccl.request_launch_order()
-            self.wire = torch.device("cuda", self.gpus[whole["gpu"]][0])
-            self.world.adopt_gpu(self.wire)
-            self.world.links.note_use(self.peers, self.wire)
-            self.device = self.wire if whole["device"] == "cuda" else torch.device(whole["device"])
+            self.buffer_device = torch.device("cuda", self.gpus[spec["gpu"]][0])
+            self.world.adopt_gpu(self.buffer_device)
+            self.world.communicators.note_use(self.peers, self.buffer_device)
+            self.device = self.buffer_device if spec["device"] == "cuda" else torch.device(spec["device"])
             if self.spans_group:
                 with self.peers.communicating([self.group]):
-                    self.world.links.start_communicator(self.group, self.wire)
+                    self.world.communicators.start_communicator(self.group, self.buffer_device)
         else:
-            self.device = self.own_gpu or torch.device(whole["device"])
+            self.device = self.own_gpu or torch.device(spec["device"])
             is_gloo = self.backends.get(self.device.type) == "gloo"  # which sends only from host memory
-            self.wire = torch.device("cpu") if is_gloo else self.device
-        return whole
+            self.buffer_device = torch.device("cpu") if is_gloo else self.device
+        return spec
 
-    def to_wire(self, tensor: Tensor, whole: Described) -> Tensor:
-        return tensor.detach().resolve_conj().resolve_neg().permute(whole["order"]).contiguous().to(self.wire)
+    def to_buffer(self, tensor: Tensor, spec: Spec) -> Tensor:
+        return tensor.detach().resolve_conj().resolve_neg().permute(spec["order"]).contiguous().to(self.buffer_device)
 
-    def allocate(self, whole: Described, shape: Sequence[int]) -> Tensor:
-        dtype = getattr(torch, whole["dtype"].removeprefix("torch."))
-        return torch.empty_permuted(shape, whole["order"], dtype=dtype, device=self.device)
+    def allocate(self, spec: Spec, shape: Sequence[int]) -> Tensor:
+        dtype = getattr(torch, spec["dtype"].removeprefix("torch."))
+        return torch.empty_permuted(shape, spec["order"], dtype=dtype, device=self.device)
 
     def transfer(
         self,
@@ -153,28 +155,30 @@ class _Call:
         receives: Sequence[tuple[Tensor, int]] = (),
         root: int | None = None,
     ) -> None:
-        """`root` marks the messages as one broadcast, which the backend can do better if it spans a whole group."""
+        """Send and receive. With `root`, the messages are one broadcast, which is quicker if it spans a whole group."""
         messages: list[Any] = [(dist.isend, *each) for each in sends] + [(dist.irecv, *each) for each in receives]
         if root is not None and self.spans_group:
-            messages = [(dist.broadcast, wire, self.peers.members[root]) for _, wire, _ in messages[:1]]
-        on_gpu = torch.cuda.device(self.wire) if self.wire.type == "cuda" else contextlib.nullcontext()
+            messages = [(dist.broadcast, buffer, self.peers.members[root]) for _, buffer, _ in messages[:1]]
+        on_gpu = (
+            torch.cuda.device(self.buffer_device) if self.buffer_device.type == "cuda" else contextlib.nullcontext()
+        )
         with on_gpu, self.peers.communicating([self.group]):
-            for function, wire, peer in messages:
-                if not wire.numel():
+            for function, buffer, peer in messages:
+                if not buffer.numel():
                     continue
-                (data,) = point_to_point.unowned_parts(wire.view(-1).view(torch.uint8), [wire.nbytes])
+                (data,) = point_to_point.unowned_parts(buffer.view(-1).view(torch.uint8), [buffer.nbytes])
                 if function is not dist.broadcast and self.spans_group:  # alone, each pair would get a communicator
                     dist.batch_isend_irecv([dist.P2POp(function, data, peer, self.group)])[0].wait()
                 elif work := function(data, peer, group=self.group):
                     work.wait()
 
-    def receive(self, target: Tensor, whole: Described, peer: int, root: int | None = None) -> None:
-        ordered = target.detach().permute(whole["order"])
-        in_place = ordered.is_contiguous() and ordered.device == self.wire and not ordered.is_conj()
-        wire = ordered if in_place else torch.empty(ordered.shape, dtype=target.dtype, device=self.wire)
-        self.transfer(receives=[(wire, peer)], root=root)
+    def receive(self, target: Tensor, spec: Spec, peer: int, root: int | None = None) -> None:
+        ordered = target.detach().permute(spec["order"])
+        in_place = ordered.is_contiguous() and ordered.device == self.buffer_device and not ordered.is_conj()
+        buffer = ordered if in_place else torch.empty(ordered.shape, dtype=target.dtype, device=self.buffer_device)
+        self.transfer(receives=[(buffer, peer)], root=root)
         if not in_place:
-            ordered.copy_(wire)
+            ordered.copy_(buffer)
 
 
 def _integers(name: str, value: Any) -> int | list[int] | None:
@@ -184,7 +188,7 @@ def _integers(name: str, value: Any) -> int | list[int] | None:
         raise SpmdError(f"{name}={value!r} must be {'integers' if name == 'sizes' else 'an integer'}.") from None
 
 
-def _describe(tensor: Any) -> Described | None:
+def _describe(tensor: Any) -> Spec | None:
     if tensor is None:
         return None
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
@@ -218,7 +222,7 @@ def _root(signatures: dict[int, Signature], name: str) -> int:
     return list(signatures)[index]
 
 
-def _source(signatures: dict[int, Signature]) -> Described:
+def _source(signatures: dict[int, Signature]) -> Spec:
     source = _root(signatures, "src")
     for rank, signature in signatures.items():
         if (signature["tensor"] is None) == (rank == source):
@@ -227,9 +231,9 @@ def _source(signatures: dict[int, Signature]) -> Described:
     return _with_order(signatures[source]["tensor"], [signatures[source]["tensor"]])
 
 
-def _with_order(whole: Described, parts: Sequence[Described]) -> Described:
+def _with_order(spec: Spec, parts: Sequence[Spec]) -> Spec:
     agreed = [order for order in parts[0]["orders"] if all(order in part["orders"] for part in parts)]
-    return whole | {"order": agreed[0] if agreed else list(range(len(whole["shape"])))}
+    return spec | {"order": agreed[0] if agreed else list(range(len(spec["shape"])))}
 
 
 def _dimension(signatures: dict[int, Signature], shape: Sequence[int]) -> int:
@@ -241,25 +245,25 @@ def _dimension(signatures: dict[int, Signature], shape: Sequence[int]) -> int:
     return next(iter(dims.values()))["dim"]
 
 
-def _require_kind(rank: int, what: str, got: Described | None, whole: Described, shape: Sequence[int]) -> None:
-    for field, wanted in {"shape": list(shape), "dtype": whole["dtype"], "device": whole["device"]}.items():
+def _require_kind(rank: int, what: str, got: Spec | None, spec: Spec, shape: Sequence[int]) -> None:
+    for field, wanted in {"shape": list(shape), "dtype": spec["dtype"], "device": spec["device"]}.items():
         if got and got[field] != wanted:
             raise SpmdError(f"Rank {rank} passed {what} with {field} {got[field]}, where {wanted} is needed.")
     if got and what == "out" and got["overlaps"]:
         raise SpmdError(f"Rank {rank} passed an expanded tensor as out. Pass one whose elements have their own memory.")
 
 
-def _validate_broadcast(signatures: dict[int, Signature]) -> Described:
-    whole = _source(signatures)
+def _validate_broadcast(signatures: dict[int, Signature]) -> Spec:
+    spec = _source(signatures)
     for rank, signature in signatures.items():
-        _require_kind(rank, "out", signature["out"], whole, whole["shape"])
-    return whole
+        _require_kind(rank, "out", signature["out"], spec, spec["shape"])
+    return spec
 
 
-def _validate_scatter(signatures: dict[int, Signature]) -> Described:
-    whole = _source(signatures)
-    dim = _dimension(signatures, whole["shape"])
-    size = whole["shape"][dim]
+def _validate_scatter(signatures: dict[int, Signature]) -> Spec:
+    spec = _source(signatures)
+    dim = _dimension(signatures, spec["shape"])
+    size = spec["shape"][dim]
     sizes = signatures[_root(signatures, "src")]["sizes"] or [
         b - a for a, b in pairwise(chunk_bounds(size, len(signatures)))
     ]
@@ -272,11 +276,11 @@ def _validate_scatter(signatures: dict[int, Signature]) -> Described:
     for (rank, signature), part in zip(signatures.items(), sizes):
         if signature["sizes"] not in (None, sizes):
             raise SpmdError(f"Rank {rank} passed sizes={signature['sizes']}, but the source cuts into {sizes}.")
-        _require_kind(rank, "out", signature["out"], whole, resized(whole["shape"], dim, part))
-    return whole | {"dim": dim, "sizes": sizes}
+        _require_kind(rank, "out", signature["out"], spec, resized(spec["shape"], dim, part))
+    return spec | {"dim": dim, "sizes": sizes}
 
 
-def _validate_gather(signatures: dict[int, Signature]) -> Described:
+def _validate_gather(signatures: dict[int, Signature]) -> Spec:
     destination = _root(signatures, "dst")
     parts = {rank: signature["tensor"] for rank, signature in signatures.items()}
     for rank, part in parts.items():

@@ -1,4 +1,4 @@
-"""What the ranks do at each call: meet, compare, and keep their process groups.
+"""What real ranks need at each call: their process groups, and the consistency check between them.
 
 It may import torch_private, options, sharding, local and transport.
 """

@@ -1,4 +1,4 @@
-"""Between DTensors and the plain tensors that compiled graphs take."""
+"""Converts between DTensors and the local tensors that compiled graphs take."""
 
 from __future__ import annotations
 
@@ -47,9 +47,11 @@ def are_supported(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) 
 
 
 def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[slice, ...]:
-    """The index of this rank's part of a tensor of `shape`, one slice for each dimension.
+    """Return the index of this rank's shard of a tensor, with one slice for each dimension of its global `shape`.
 
-    Parts are those of `torch.chunk` and DTensor. An empty one starts at the dimension's size.
+    Shards are those of `torch.chunk` and DTensor. An empty one starts at the dimension's size. To read only one's own:
+
+        local = torch.from_numpy(array[local_slices(array.shape, mesh, [Shard(2)])])
     """
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -64,7 +66,7 @@ def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Pl
 
 
 class _ToLocal(torch.autograd.Function):
-    """`to_local` hides a later write to the DTensor from autograd, and in torch 2.11 drops a second derivative."""
+    """Replaces `to_local`, which hides a later write from autograd, and in torch 2.11 drops a second derivative."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
@@ -86,7 +88,7 @@ class _ToLocal(torch.autograd.Function):
 
 
 def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
-    """The local tensor, and the dimension that each mesh axis splits."""
+    """Return the local tensor, and the dimension that each mesh axis shards."""
     if any(placement.is_partial() for placement in tensor.placements):
         tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
     local, slices = _ToLocal.apply(tensor), local_slices(tensor.shape, tensor.device_mesh, tensor.placements)
@@ -133,28 +135,31 @@ class Slot:
 
     @property
     def is_split(self) -> bool:
-        return not _is_whole(self.tensor)
+        return not _is_replicated(self.tensor)
 
 
 def distributed_state(modules: Sequence[torch.nn.Module]) -> list[Slot]:
-    """FSDP2's hooks make its parameters plain themselves. A buffer that is split is data, which a call has left."""
+    """Find the weights that are DTensors, apart from FSDP2's, which its own hooks make plain.
+
+    A sharded buffer is left out too. It is data, which an earlier call has left on the module.
+    """
     slots = []
     of_fsdp = {id(each) for module in modules if isinstance(module, FSDPModule) for each in module.modules()}
     for module in modules:
         parameters, buffers = tensor_tables(module)
         if id(module) not in of_fsdp:
             slots += [Slot(parameters, name, x) for name, x in parameters.items() if isinstance(x, DTensor)]
-        slots += [Slot(buffers, name, x) for name, x in buffers.items() if isinstance(x, DTensor) and _is_whole(x)]
+        slots += [Slot(buffers, name, x) for name, x in buffers.items() if isinstance(x, DTensor) and _is_replicated(x)]
     return slots
 
 
-def _is_whole(x: DTensor) -> bool:
+def _is_replicated(x: DTensor) -> bool:
     return all(placement.is_replicate() for placement in x.placements)
 
 
 @contextlib.contextmanager
 def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
-    """Stand each replicated DTensor's local tensor in for it. Gradients still flow to the DTensor."""
+    """Replace each replicated DTensor by its local tensor for a while. Gradients still flow to the DTensor."""
     for slot in state:
         if any(placement.is_partial() for placement in slot.tensor.placements):
             raise SpmdError(

@@ -32,8 +32,8 @@ EXIT_GRACE = 30.0  # seconds for which a rank that exits waits for the others
 
 
 @dataclass(frozen=True)
-class Link:
-    """A rank's place in a mesh of GPUs."""
+class MeshCommunicators:
+    """A rank's GPU, and the NCCL groups of its mesh."""
 
     gpu: torch.device
     groups: tuple[dist.ProcessGroup, ...]
@@ -41,7 +41,7 @@ class Link:
 
 
 def request_launch_order() -> bool:
-    """Whether NCCL orders the kernels of all communicators. It is asked to, unless it is too late or the user chose."""
+    """Ask NCCL to order the kernels of all communicators, unless it is too late. Return whether it does."""
     if torch.cuda.nccl.version() < FIRST_ORDERING_VERSION:
         return False
     if not distributed.nccl_may_have_started():
@@ -50,7 +50,7 @@ def request_launch_order() -> bool:
 
 
 def candidate_gpus(device: torch.device | None) -> list[tuple[int, str]]:
-    """The GPUs that this rank may mean, best first, each with a name that no other rank's may equal.
+    """List the GPUs that this rank may mean, best first, each with a name that no other rank's may equal.
 
     The last is named as NCCL knows it, so it passes where NCCL has been told to let ranks share a GPU.
     """
@@ -64,7 +64,7 @@ def candidate_gpus(device: torch.device | None) -> list[tuple[int, str]]:
 
 
 def choose_gpus(signatures: Mapping[int, Signature]) -> int:
-    """The first place among the candidates at which NCCL takes every rank's GPU."""
+    """Return the first position in the ranks' lists of candidates at which no two share a GPU."""
     for place, gpus in enumerate(zip(*(signature["gpus"] for signature in signatures.values()))):
         owners: dict[str, int] = {}
         pairs = ((owners.setdefault(name, rank), rank) for rank, (_, name) in zip(signatures, gpus))
@@ -78,11 +78,11 @@ def choose_gpus(signatures: Mapping[int, Signature]) -> int:
     )
 
 
-class Links:
-    """Those of one default process group."""
+class Communicators:
+    """Starts and ends the NCCL communicators that this package uses within one default process group."""
 
     def __init__(self) -> None:
-        self._links: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device | None], Link] = {}
+        self._by_groups: dict[tuple[tuple[dist.ProcessGroup, ...], torch.device | None], MeshCommunicators] = {}
         self._started: set[dist.ProcessGroup] = set()
         self._gpus: set[torch.device] = set()
         self._meshes: dict[Peers, None] = {}  # of the ranks that this one has sent to
@@ -94,11 +94,11 @@ class Links:
         device: torch.device | None,
         identity: Signature,
         timeout: float | None,
-    ) -> Link:
+    ) -> MeshCommunicators:
         """Set up these groups, the first time with all their ranks. `device` is the GPU of this rank's tensors."""
         key = tuple(dict.fromkeys(groups)), device
-        if key in self._links:
-            return self._links[key]
+        if key in self._by_groups:
+            return self._by_groups[key]
         gpus, peers = candidate_gpus(device), checker.peers
         signature = {**identity, "call": "setting up NCCL", "gpus": gpus, "ordered": request_launch_order()}
         place, ordered = checker.exchange(
@@ -120,26 +120,26 @@ class Links:
             )
         patches.before_shutdown(self._disconnect)
         self.note_use(peers, gpu)
-        self._links[key] = Link(gpu, key[0], gradient_group)
+        self._by_groups[key] = MeshCommunicators(gpu, key[0], gradient_group)
         every_group = [*key[0], *filter(None, [gradient_group])]
         with peers.communicating(every_group, timeout):
             for group in every_group:
                 self.start_communicator(group, gpu)
-        return self._links[key]
+        return self._by_groups[key]
 
     def note_use(self, peers: Peers, gpu: torch.device) -> None:
         self._meshes[peers] = None
         self._gpus.add(gpu)
 
     def start_communicator(self, group: dist.ProcessGroup, gpu: torch.device) -> None:
-        """A group's first call makes its communicator, and all its ranks must join that. A halo involves only some."""
+        """Make the group's communicator now. That takes all its ranks, and a first halo might involve only some."""
         if group not in self._started:
             with tracing.real_tensors(), torch.cuda.device(gpu):
                 dist.all_reduce(torch.zeros(1, device=gpu), group=group)
             self._started.add(group)
 
     def finish(self) -> bool:
-        """At a clean exit. Whether all ranks have reached theirs, and now shut down. Otherwise all of them abort.
+        """Wait at a clean exit for the other ranks. Return True if all now shut down, and False if all must abort.
 
         A send is done once NCCL has buffered it, and an abort would drop that. A shutdown would not, but it may wait
         for ranks that never come, and this one may be the only one that exits.
@@ -168,15 +168,15 @@ class Links:
             self._disconnect(group)
 
     def abort(self, default_group: dist.ProcessGroup | None) -> None:
-        """Unlike a shutdown, this needs no other rank. With the default group it ends all, and else the gradients'."""
-        ours = [link.gradient_group for link in self._links.values() if link.gradient_group]
+        """End communicators without the other ranks: all if given the default group, and else the gradients'."""
+        ours = [link.gradient_group for link in self._by_groups.values() if link.gradient_group]
         cuda_graphs.release_captures()
         distributed.abort_communicators([default_group, *self._started] if default_group else ours)
 
     def _disconnect(self, group: dist.ProcessGroup) -> None:
         self._started.discard(group)
-        for key in [key for key, link in self._links.items() if group in link.groups]:
-            link = self._links.pop(key)
+        for key in [key for key, link in self._by_groups.items() if group in link.groups]:
+            link = self._by_groups.pop(key)
             cuda_graphs.release_captures()  # NCCL would wait for the graphs that hold its calls
             if link.gradient_group is not None:
                 distributed.end_group(link.gradient_group)

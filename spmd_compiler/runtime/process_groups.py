@@ -47,7 +47,7 @@ def check_rank_count(options: Options) -> None:
 
 
 def with_one_machine(options: Options, peers: Peers) -> Options:
-    """Ranks whose GPUs or nodes differ would otherwise make different plans."""
+    """Make all ranks plan for one rank's machine. Those whose GPUs or nodes differ would make different plans."""
 
     def agree(own: Machine) -> Machine:
         return Machine(**peers.first_proposal("machine", dataclasses.asdict(own)))
@@ -56,7 +56,7 @@ def with_one_machine(options: Options, peers: Peers) -> Options:
 
 
 def warn_of_lone_process(options: Options) -> None:
-    """For a process that has no process group, and no launcher to make one from."""
+    """Warn if `mesh` asks for several ranks, in a process that has neither a process group nor a launcher."""
     shape = tuple(options.mesh.shape) if isinstance(options.mesh, DeviceMesh) else options.mesh or ()
     if math.prod(shape) > 1:
         warnings.warn(
@@ -75,7 +75,10 @@ def coordinate_in(options: Options, shape: tuple[int, ...]) -> tuple[int, ...]:
 def find_position(
     world: World, options: Options, shape: tuple[int, ...], device: torch.device, identity: Signature
 ) -> MeshPosition:
-    """`identity` holds the options and inputs, which tell why ranks that disagree on `shape` do so."""
+    """Return this rank's coordinate and groups in a mesh of this shape, and make the groups if they are new.
+
+    `identity` describes the options and inputs, so that ranks which disagree on `shape` can be told why.
+    """
     if isinstance(options.mesh, DeviceMesh):
         position = _position_in(options.mesh)
     else:
@@ -94,7 +97,9 @@ def find_position(
         wiring = Wiring(names, staging=torch.device("cpu") if device.type == "cuda" else None)
         return _with_nodes(dataclasses.replace(position, wiring=wiring), world, options, identity)
     gpu = device if device.type == "cuda" else None
-    link = world.links.connect(world.checker_of(options.mesh), position.every_group, gpu, identity, options.timeout)
+    link = world.communicators.connect(
+        world.checker_of(options.mesh), position.every_group, gpu, identity, options.timeout
+    )
     world.adopt_gpu(link.gpu)
     gradients = distributed.group_name(link.gradient_group) if link.gradient_group else None
     wiring = Wiring(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
@@ -102,7 +107,7 @@ def find_position(
 
 
 def _with_nodes(position: MeshPosition, world: World, options: Options, identity: Signature) -> MeshPosition:
-    """For gloo. Only a mesh of all ranks sums within its nodes first, since all must make those groups together."""
+    """Add the gloo groups for summing within each node first. All ranks must make them, so the mesh must hold all."""
     ranks = math.prod(position.shape)
     if not (options.machine and options.machine.spans_nodes(ranks)):
         return position

@@ -19,7 +19,7 @@ from spmd_compiler.runtime.checks.checker import RankChecker
 from spmd_compiler.runtime.checks.checksums import hash64
 from spmd_compiler.runtime.checks.peers import Peers
 from spmd_compiler.runtime.checks.thread_guard import ThreadGuard
-from spmd_compiler.runtime.nccl import Links
+from spmd_compiler.runtime.nccl import Communicators
 from spmd_compiler.torch_private import distributed, gloo, tracing
 
 Groups = dict[tuple[int, ...], dist.ProcessGroup]
@@ -42,7 +42,7 @@ class World:
     # Making a group is itself a collective, so each is made once.
     groups_by_shape: dict[tuple[int, ...], Groups] = field(default_factory=dict)
     checkers: dict[tuple[int, ...], RankChecker] = field(default_factory=dict)
-    links: Links = field(default_factory=Links)
+    communicators: Communicators = field(default_factory=Communicators)
     meshes: weakref.WeakValueDictionary[int, DeviceMesh] = field(default_factory=weakref.WeakValueDictionary)  # by id
 
     def checker_of(self, mesh: object) -> RankChecker:
@@ -68,7 +68,7 @@ class World:
             return self.checkers[members]
 
     def require_current(self, mesh: DeviceMesh) -> None:
-        """A mesh equals one of an earlier process group, though this rank's place in it may differ."""
+        """Refuse a mesh from an earlier process group. It equals a new one, though this rank's place may differ."""
         if self._is_outdated(mesh):
             raise SpmdError(f"Rank {dist.get_rank()} {OLD_MESH}")
 
@@ -78,7 +78,7 @@ class World:
         return id(mesh) not in self.meshes
 
     def adopt_gpu(self, gpu: torch.device) -> None:
-        """Whoever makes a group of GPUs also sets each rank's device, which torch's own collectives go by."""
+        """Make this the rank's current GPU if we made the process group. Torch's own collectives go by that."""
         if self.is_ours:
             torch.cuda.set_device(gpu)
 
@@ -96,11 +96,11 @@ class World:
             return
         has_failed = hasattr(sys, "last_value") or any(checker.peers.broken for checker in self.checkers.values())
         if self.is_ours and not has_failed and distributed.has_communicator(self.group):  # the user may have sent
-            self.links.note_use(self.checker_of(None).peers, torch.device("cuda", torch.cuda.current_device()))
-        if not has_failed and self.links.finish():
-            self.links.disconnect()
+            self.communicators.note_use(self.checker_of(None).peers, torch.device("cuda", torch.cuda.current_device()))
+        if not has_failed and self.communicators.finish():
+            self.communicators.disconnect()
         else:
-            self.links.abort(self.group if self.is_ours else None)
+            self.communicators.abort(self.group if self.is_ours else None)
         if self.is_ours and not has_failed:
             dist.destroy_process_group()
 
@@ -113,19 +113,19 @@ def _members_of(mesh: DeviceMesh) -> tuple[int, ...]:
 
 
 def _making_groups(has_nccl: bool) -> contextlib.AbstractContextManager[None]:
-    """Beside NCCL, gloo carries little. Alone, it carries collectives that need every pair of ranks anyway."""
+    """Have gloo connect few pairs of ranks if NCCL does the work. Alone, its collectives need every pair anyway."""
     return gloo.connecting_sparsely() if has_nccl else contextlib.nullcontext()
 
 
 def _new_store(members: tuple[int, ...]) -> dist.Store:
-    """A store outlives process groups and restarts, so each use of it gets a prefix of its own."""
+    """Return the store under a new prefix, since its keys outlive process groups and restarts."""
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"spmd/{restart}/{hash64(repr(members).encode())}", distributed.default_store())
     return dist.PrefixStore(str(store.add(f"joined/{dist.get_rank()}", 1)), store)
 
 
 def _fits_this_rank(mesh: DeviceMesh) -> bool:
-    """Whether its coordinate and its groups are right in today's process group."""
+    """Tell whether the mesh's coordinate and groups are right in the current process group."""
     with tracing.real_tensors():
         grid, place = mesh.mesh, tuple(mesh.get_coordinate() or ())
         if not place:
@@ -146,7 +146,7 @@ def is_distributed() -> bool:
 
 
 def join_world() -> World:
-    """Makes the default process group if the user has not. NCCL costs nothing until a GPU's tensor is sent."""
+    """Make the default process group if the user has not. NCCL costs nothing until a GPU's tensor is sent."""
     global _world
     with _joining:
         if is_new := not dist.is_initialized():
