@@ -12,6 +12,8 @@ import pytest
 
 import spmd_compiler
 from spmd_compiler import package, testing
+from spmd_compiler.planner.pipeline import PASSES
+from spmd_compiler.planner.rank_pipeline import RANK_PASSES
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -112,6 +114,17 @@ def test_links_lead_somewhere():
             headings = re.findall("^#+ (.*)", text, re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, (page, anchor)
+
+
+def test_files_that_the_docs_name_exist():
+    named = {path for page in PAGES for path in re.findall(r"\w+(?:/\w+)+\.py\b", page.read_text())}
+    assert named
+    assert [path for path in named if not ((ROOT / path).exists() or (package.ROOT / path).exists())] == []
+
+
+def test_every_pass_is_described_in_order():
+    listed = re.findall(r"^\| `(\w+)` \|", section("internals.md", "The pipeline"), re.MULTILINE)
+    assert listed == [*PASSES, *RANK_PASSES]
 
 
 def test_pages_that_the_source_names_exist():
