@@ -25,7 +25,7 @@ def hidden_seconds(program: ir.Program, machine: Machine) -> float:
     work = ProgramTasks(program, machine)
     clock = total = waited = 0.0
     busy_until = [0.0, 0.0]  # messages queue, except that gradient buckets may have a queue of their own
-    arrivals: dict[Task, float] = {}
+    done_at: dict[Task, float] = {}
     for task in work.order:
         if task.role is Role.START:
             priced = [(each, timing.price_of(each, program.mesh, machine)) for each in work.messages[task.node]]
@@ -34,11 +34,11 @@ def hidden_seconds(program: ir.Program, machine: Machine) -> float:
             start = max(busy_until[queue], clock)
             # The two queues share the links, so each delays the other while both send.
             clash = min(sum(each.bytes * price.wire for each, price in priced), max(busy_until[not queue] - start, 0))
-            arrivals[task] = busy_until[queue] = start + seconds + clash
+            done_at[task] = busy_until[queue] = start + seconds + clash
             busy_until[not queue] += clash
             total += seconds
         elif task.role is Role.WAIT:
-            wait = max(arrivals[task.reads[0]] - clock, 0)
+            wait = max(done_at[task.reads[0]] - clock, 0)
             clock, waited = clock + wait, waited + wait
         else:
             clock += work.seconds.get(task, 0)

@@ -106,13 +106,14 @@ def _unpack_late(order: list[Task], start: Task) -> None:
 
 def _with_waits(order: list[Task]) -> Iterator[Task]:
     """Wait for each collective just before its first reader. A rank that only sends waits at the end."""
-    in_flight: list[Task] = []
+    in_flight: dict[Task, None] = {}
     for task in order:
-        for start in list(in_flight):
-            groups = {start.exclusive_group, task.exclusive_group}
-            if start in task.reads or task is order[-1] or (len(groups) == 2 and None not in groups):
-                in_flight.remove(start)
-                yield Task(Role.WAIT, start.node, [start])
+        due = list(in_flight) if task is order[-1] else [start for start in task.reads if start in in_flight]
+        if task.exclusive_group:
+            due += [start for start in in_flight if start.exclusive_group not in (None, task.exclusive_group)]
+        for start in dict.fromkeys(due):
+            del in_flight[start]
+            yield Task(Role.WAIT, start.node, [start])
         if task.role is Role.START:
-            in_flight.append(task)
+            in_flight[task] = None
         yield task

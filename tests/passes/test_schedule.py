@@ -78,16 +78,15 @@ def test_the_cost_model_times_the_order_that_a_rank_runs(function):
 def test_an_overlap_survives_inductors_reordering():
     """In inference, Inductor moves each op down to its first reader."""
 
-    def function(x, weight):
-        main = F.conv2d(x.sin(), weight, padding=1)
-        return F.conv2d(x.cos(), weight[..., 1:2], padding=(1, 0)) + F.conv2d(main, weight, padding=1)
-
-    program = program_of(function, tensor(1, 4, 5, 12).detach(), tensor(4, 4, 3, 3).detach())
+    slow_link = {"preset": "cpu", "latency": 0, "link_bandwidth": 1e3, "flops": 1e3}
+    program = program_of(one_convolution, tensor(1, 4, 5, 40).detach(), tensor(4, 4, 3, 3).detach(), machine=slow_link)
     graph = localize(program, (1,), WIRING).graph
+    assert events(graph).startswith("Sc")  # the interior is computed while the halo is in flight
     reorder_for_locality(graph)
+    assert events(graph).startswith("cS")
     schedule(graph, WIRING)
     graph.lint()
-    assert "ScW" in events(graph)
+    assert events(graph).startswith("ScW")
 
 
 @pytest.mark.parametrize(("has_gradient_group", "overlaps"), [(False, False), (True, True)])
