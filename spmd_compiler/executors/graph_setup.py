@@ -16,7 +16,7 @@ from spmd_compiler.kernels import kernels_for
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import describe_data
 from spmd_compiler.planner.plan_records import PlanRecord
-from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.torch_private import node_meta
 
 MANY_COMPILATIONS = 8

@@ -19,7 +19,7 @@ from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.plan_records import PlanRecord
 from spmd_compiler.planner.rank_pipeline import finish, localize_rank
 from spmd_compiler.rules import REGISTRY
-from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.torch_private import autograd, inductor
 from spmd_compiler.transport import neighbours
 from spmd_compiler.transport.wiring import Wiring

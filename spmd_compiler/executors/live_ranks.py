@@ -36,7 +36,7 @@ from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, watch_operands
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, Sharding, is_buffer
 from spmd_compiler.runtime.checks.signatures import Signature
-from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.runtime.world import World
 from spmd_compiler.sharding.chunk_layouts import edge_layout
 from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims

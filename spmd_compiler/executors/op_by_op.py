@@ -13,7 +13,7 @@ from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
 from spmd_compiler.passes.schedule import schedule
-from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.torch_private import subclasses, tracing
 
 aten = torch.ops.aten

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -18,23 +17,10 @@ from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime.checks.peers import Peers, default_timeout
 from spmd_compiler.runtime.checks.signatures import Signature
-from spmd_compiler.runtime.world import Groups, World
+from spmd_compiler.runtime.mesh_position import Groups, MeshPosition
+from spmd_compiler.runtime.world import World
 from spmd_compiler.torch_private import distributed, tracing
 from spmd_compiler.transport.wiring import Nodes, Wiring
-
-
-@dataclass(frozen=True)
-class MeshPosition:
-    shape: tuple[int, ...]
-    coordinate: tuple[int, ...]
-    groups: Groups
-    wiring: Wiring = dataclasses.field(default_factory=lambda: Wiring({}))
-    gradient_group: dist.ProcessGroup | None = None
-    node_groups: tuple[dist.ProcessGroup, ...] = ()
-
-    @property
-    def every_group(self) -> list[dist.ProcessGroup]:
-        return list(dict.fromkeys([*self.groups.values(), *filter(None, [self.gradient_group]), *self.node_groups]))
 
 
 def check_rank_count(options: Options) -> None:

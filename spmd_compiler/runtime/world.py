@@ -19,11 +19,9 @@ from spmd_compiler.runtime.checks.checker import RankChecker
 from spmd_compiler.runtime.checks.checksums import hash64
 from spmd_compiler.runtime.checks.peers import Peers
 from spmd_compiler.runtime.checks.thread_guard import ThreadGuard
+from spmd_compiler.runtime.mesh_position import Groups
 from spmd_compiler.runtime.nccl import Communicators
 from spmd_compiler.torch_private import distributed, gloo, tracing
-
-Groups = dict[tuple[int, ...], dist.ProcessGroup]
-"""By the mesh axes that they span."""
 
 OLD_MESH = (
     "uses a DeviceMesh from a process group that has been destroyed. Make the mesh anew, and with it the DTensors "

@@ -32,7 +32,7 @@ from spmd_compiler.runtime.checks.pending import (
     checked_tensor,
 )
 from spmd_compiler.runtime.checks.signatures import Signature
-from spmd_compiler.runtime.process_groups import MeshPosition
+from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.torch_private import cuda_graphs, patches, subclasses, tensor_data, tracing
 
 
