@@ -4,29 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from spmd_compiler.cost.memory import MAX_SHARED_READS
 from spmd_compiler.executors import inductor_forms
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
+from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import cache, pipeline
 from spmd_compiler.planner.graph_plan import GraphPlan
+from spmd_compiler.planner.inputs import describe_data
 from spmd_compiler.planner.plan_records import PlanRecord
 from spmd_compiler.planner.rank_pipeline import finish, localize_rank
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.mesh_position import MeshPosition
-from spmd_compiler.torch_private import autograd, inductor
+from spmd_compiler.torch_private import autograd, inductor, node_meta
 from spmd_compiler.transport import neighbours
 from spmd_compiler.transport.wiring import Wiring
 
+MANY_COMPILATIONS = 8
+_compilations: Counter[int] = Counter()
+_warned_of_peak: set[frozenset[str]] = set()
 
-def compile_rank(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tuple[Callable[..., Any], PlanRecord]:
-    """Compile this rank's program. Our passes run as Inductor's custom passes, unless its cache has the result."""
+
+def compile_rank(
+    plan: GraphPlan, position: MeshPosition, device: torch.device
+) -> tuple[Callable[..., Any], PlanRecord]:
+    """Compile this rank's program, and warn of its fallbacks and its peak, whether or not a cache had it."""
+    module, options = plan.module, plan.options
+    if not options.frugal:  # between graph breaks, one function may serve many layers
+        _warn_of_recompiling(module, describe_data(plan.examples, plan.roles))
+    with plan.compiling():
+        compiled, record = _run_inductor(plan, position, device.type == "cpu")
+    report_fallbacks(record.fallbacks, options.strict)
+    if record.warning and (place := _lines_of(module)) not in _warned_of_peak:
+        _warned_of_peak.add(place)
+        warnings.warn(record.warning, stacklevel=2)
+    if options.keep_freed_memory:
+        kernels_for(device).keep_freed_memory()
+    return compiled, record
+
+
+def _run_inductor(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tuple[Callable[..., Any], PlanRecord]:
+    """Run Inductor, with our passes as its custom passes, unless its cache has the result."""
     module, examples, options, wiring = plan.module, plan.examples, plan.options, position.wiring
     settings = cache.settings_digest(module, plan.roles, options), position.shape, plan.split
     cache_key = cache.digest(settings, position.coordinate, wiring)
@@ -47,16 +74,16 @@ def compile_rank(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tuple
         table = inductor_forms.decompositions()
         replace_body(graph, localize_rank(program, position.coordinate, wiring, table))
 
-    def run_inductor(traces_anew: bool) -> Callable[..., Any]:
+    def attempt(traces_anew: bool) -> Callable[..., Any]:
         table, patches = pipeline.decompositions(options), _inductor_patches(options, wiring)
         with pipeline.tracing() as end_tracing, autograd.retracing() if traces_anew else contextlib.nullcontext():
             passes = functools.partial(on_joint_graph, end_tracing), functools.partial(finish, wiring=wiring)
             return inductor.inductor_with_passes(module, examples, patches, table, *passes, cache_key, on_cpu)
 
-    compiled = run_inductor(traces_anew=REGISTRY.has_halo_functions)
+    compiled = attempt(traces_anew=REGISTRY.has_halo_functions)
     record = records[0] if records else PlanRecord.load(record_key)
     if record is None:  # a cache from elsewhere had the program, but not our record of its plan
-        compiled = run_inductor(traces_anew=True)
+        compiled = attempt(traces_anew=True)
     return compiled, record or records[0]
 
 
@@ -69,3 +96,20 @@ def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
     if options.cuda_graphs:
         patches |= inductor.capturing_whole_graphs(wiring.captured)
     return patches
+
+
+def _lines_of(module: fx.GraphModule) -> frozenset[str]:
+    """Identify a graph by its source lines, which stay the same when it is compiled again."""
+    return frozenset(map(node_meta.stack_trace, module.graph.nodes))
+
+
+def _warn_of_recompiling(module: fx.GraphModule, data: str) -> None:
+    """Warn of a graph that is compiled in every step. We lift Dynamo's recompile limit, so it would not tell."""
+    lines = _lines_of(module)
+    _compilations[hash((data, lines))] += 1
+    if _compilations[hash((data, lines))] == MANY_COMPILATIONS:
+        warnings.warn(
+            f"One graph has been compiled {MANY_COMPILATIONS} times for the same inputs ({data}). If a Python number "
+            "changes between calls, pass it as a 0-d tensor. TORCH_LOGS=recompiles shows the cause.",
+            stacklevel=2,
+        )

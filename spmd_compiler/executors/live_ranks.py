@@ -24,7 +24,7 @@ from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, Part
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.graph_setup import compile_and_report
+from spmd_compiler.executors.inductor import compile_rank
 from spmd_compiler.executors.op_by_op import op_function
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
@@ -209,7 +209,7 @@ class LiveRanks(Ranks):
         team, roles, is_whole_call = self.team, plan.roles, plan.place.is_whole_call
         device = ir.device_of([*plan.examples, *map(dynamo.traced_value, plan.module.graph.nodes)])
         position = self.position_on(device)
-        compiled, record = compile_and_report(plan, position, device)
+        compiled, record = compile_rank(plan, position, device)
         # Between graphs, a sharded tensor comes from the call's inputs, which have been compared already.
         tensors = [
             at for at, x in enumerate(args) if isinstance(x, torch.Tensor) and (is_whole_call or at not in parts)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from typing_extensions import Unpack
 
 from spmd_compiler import ir
@@ -86,18 +87,21 @@ def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     """
     if options.mesh is None and options.shard:  # `--fit` has yet to choose the mesh
         options = dataclasses.replace(options, mesh=(2, *[1] * (len(options.shard) - 1)))
-    has_dtensors = bool(stand_ins.dtensors_of(model, inputs))
-    if not (subclasses.dynamo_is_off() or has_dtensors):
+    tensors = stand_ins.Holdings(model, inputs).tensors.values()
+    dtensors = [x for x in tensors if isinstance(x, DTensor)]
+    if dtensors:  # their placements fix the mesh's axes
+        options = dataclasses.replace(options, only_counts_ranks=False)
+    if not (subclasses.dynamo_is_off() or dtensors):
         with contextlib.suppress(GraphBreak):
             return _record_one_graph(model, inputs, options)
     try:
-        return _record_step(model, inputs, options, fakes=True)
+        return _record_step(model, inputs, options, dtensors, fakes=True)
     except Exception as error:
         if not subclasses.lacks_values(error):
             raise
         frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    if not (has_dtensors or stand_ins.has_meta(model, inputs)):
-        return _record_step(model, inputs, options, fakes=False)
+    if not (dtensors or any(x.is_meta for x in tensors)):
+        return _record_step(model, inputs, options, dtensors, fakes=False)
     with contextlib.suppress(SpmdError, *subclasses.NEEDS_VALUES):  # as `fullgraph=True` would run it
         return _record_one_graph(model, inputs, options, captures_values=True)
     raise NeedsValues(
@@ -118,10 +122,10 @@ def _record_one_graph(
     return team
 
 
-def _record_step(model: Callable[..., Any], inputs: Sequence[Any], options: Options, fakes: bool) -> RecordingTeam:
+def _record_step(
+    model: Callable[..., Any], inputs: Sequence[Any], options: Options, dtensors: Sequence[DTensor], fakes: bool
+) -> RecordingTeam:
     """Run a forward and a backward, in any number of graphs, and then undo their effects."""
-    if dtensors := stand_ins.dtensors_of(model, inputs):  # their placements fix the mesh's axes
-        options = dataclasses.replace(options, only_counts_ranks=False)
     team = RecordingTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False))
     with stand_ins.disposable(model, inputs, fakes) as (given, stand_in_for):
         weight_layouts.place_dtensors(team, stand_in_for, dtensors)

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import structures
@@ -65,14 +64,6 @@ class Holdings:
                 undo.callback(scope.__setitem__, name, value)
                 scope[name] = walk(value, 0)
             yield
-
-
-def has_meta(model: Any, inputs: Sequence[Any]) -> bool:
-    return any(x.is_meta for x in Holdings(model, inputs).tensors.values())
-
-
-def dtensors_of(model: Any, inputs: Sequence[Any]) -> list[DTensor]:
-    return [x for x in Holdings(model, inputs).tensors.values() if isinstance(x, DTensor)]
 
 
 @contextlib.contextmanager
