@@ -41,7 +41,7 @@ def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
     sums: dict[fx.Node, fx.Node] = {}  # for a partial gradient, the all-reduce that it went through
     delayed: set[fx.Node] = set()
     for position, primal in program.gradients.items():
-        if primal not in program.weights or position in program.departures:
+        if primal not in program.weights or position in program.output_layouts:
             continue
         if (tail := _tail(outputs[position])) and not ir.step_of(tail[0]):
             delayed.update(node for node in tail if not ir.step_of(node))

@@ -87,13 +87,15 @@ def _erase_markers(program: ir.Program) -> None:
     for position, marker in enumerate(outputs):
         if isinstance(marker, fx.Node) and marker.target is edge_markers.to_local:
             outputs[position] = marker.all_input_nodes[0]
-            program.departures[position] = ir.Edge(edge_markers.layout_of(marker), ir.value_of(marker))
+            program.output_layouts[position] = ir.IOLayout(edge_markers.layout_of(marker), ir.value_of(marker))
     graph.output_node().args = (outputs,)
     for marker in graph.find_nodes(op="call_function", target=edge_markers.to_local):
         graph.erase_node(marker)
     for marker in graph.find_nodes(op="call_function", target=edge_markers.to_global):
         placeholder = marker.all_input_nodes[0]
-        program.arrivals.setdefault(placeholder, ir.Edge(edge_markers.layout_of(marker), ir.value_of(placeholder)))
+        program.input_layouts.setdefault(
+            placeholder, ir.IOLayout(edge_markers.layout_of(marker), ir.value_of(placeholder))
+        )
         ir.set_value(placeholder, ir.value_of(marker))
         marker.replace_all_uses_with(placeholder)
         graph.erase_node(marker)
@@ -122,7 +124,7 @@ def _replay_aliases(program: ir.Program, of_outputs: bool) -> None:
     AOTAutograd rebuilds an output that aliases an input or another output from its strides and offset alone.
     """
     graph, outputs = program.graph, program.outputs
-    exempt = {*program.gradients, *program.departures}
+    exempt = {*program.gradients, *program.output_layouts}
     exposed = [node for at, node in enumerate(outputs) if of_outputs and at not in exempt and ir.is_tensor(node)]
     inputs = [node for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)]
     sharers = Counter(_storage(node) for node in {*exposed, *inputs})

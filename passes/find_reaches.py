@@ -13,11 +13,11 @@ from spmd_compiler import ir
 from spmd_compiler.ir.constants import Constants
 from spmd_compiler.ir.value_bounds import KnownNode
 from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.index_ranges import Reaches
+from spmd_compiler.sharding.index_ranges import IndexRanges
 from spmd_compiler.torch_private import schemas, tracing
 
 
-def find_reaches(program: ir.Program, found: dict[str, Reaches]) -> None:
+def find_reaches(program: ir.Program, found: dict[str, IndexRanges]) -> None:
     """Record each such op's index ranges. `found` caches them by node name, for the next copy of the same graph."""
     nodes = [node for node in program.graph.nodes if node.target in REGISTRY.index_range_finders]
     if unknown := [node for node in nodes if node.name not in found]:

@@ -23,9 +23,9 @@ from spmd_compiler.torch_private import schemas
 def insert_collectives(program: ir.Program) -> None:
     graph, unsharded = program.graph, replicated(len(program.mesh))
     versions: dict[fx.Node, dict[Layout, fx.Node]] = defaultdict(dict)
-    departures: dict[fx.Node, list[Layout]] = defaultdict(list)
+    output_layouts: dict[fx.Node, list[Layout]] = defaultdict(list)
     for position, value in enumerate(program.outputs):
-        departures[value].append(program.departure(position))
+        output_layouts[value].append(program.output_layout(position))
 
     def add(step: RouteStep, source: fx.Node, reason: fx.Node, before: fx.Node) -> fx.Node:
         with graph.inserting_before(before):
@@ -43,7 +43,7 @@ def insert_collectives(program: ir.Program) -> None:
         sources = [layout for layout in known if not any(isinstance(p, Halo | Overlap) for p in layout)] or known
         if ir.is_backward(reason):  # a copy that was gathered only to leave the graph is too large to keep
             sources = [
-                layout for layout in sources if known[layout].users or layout not in departures[value]
+                layout for layout in sources if known[layout].users or layout not in output_layouts[value]
             ] or sources
         source = min(sources, key=lambda layout: route_cost(tensor, layout, target, program.mesh))
         for step in find_route(tensor, source, target, program.mesh):
@@ -81,10 +81,10 @@ def insert_collectives(program: ir.Program) -> None:
             # What leaves the graph is converted at once, and so in the phase that made it.
             written = [unsharded for user in node.users if schemas.is_mutable(user.target)]
             following = ir.first_slot_after(node)
-            for target in (ir.settled_layout_of(node), *departures[node], *written):
+            for target in (ir.settled_layout_of(node), *output_layouts[node], *written):
                 convert(node, target, node, following)
     graph.output_node().args = (
-        [versions[x][program.departure(at)] if ir.is_tensor(x) else x for at, x in enumerate(program.outputs)],
+        [versions[x][program.output_layout(at)] if ir.is_tensor(x) else x for at, x in enumerate(program.outputs)],
     )
     for node in reversed(graph.nodes):
         if ir.step_of(node) and not node.users:

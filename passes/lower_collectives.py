@@ -15,7 +15,7 @@ from spmd_compiler import ir
 from spmd_compiler.torch_private import tracing
 from spmd_compiler.torch_private.distributed import FUNCTIONAL
 from spmd_compiler.transport import collectives, neighbours
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 LOWERED = {
     collectives.all_to_all: FUNCTIONAL.all_to_all_single.default,
@@ -26,9 +26,9 @@ LOWERED = {
 }
 
 
-def lower_collectives(graph: fx.Graph, wiring: Wiring) -> None:
+def lower_collectives(graph: fx.Graph, comm_config: CommConfig) -> None:
     calls = [node for node in graph.nodes if node.target in LOWERED]
-    point_to_point = [node for node in calls if ir.value_of(node).device.type in wiring.point_to_point]
+    point_to_point = [node for node in calls if ir.value_of(node).device.type in comm_config.point_to_point]
     for node in calls:
         if node.target is collectives.all_to_all and node in point_to_point:
             x, received, sent, group, _ = node.args
@@ -36,7 +36,7 @@ def lower_collectives(graph: fx.Graph, wiring: Wiring) -> None:
             node.args = (x, *neighbours.with_peers(sent), *neighbours.with_peers(received), group)  # type: ignore[arg-type]
         else:
             node.target, node.args = LOWERED[node.target], node.args[:-1]
-    if wiring.captured and point_to_point:
+    if comm_config.captured and point_to_point:
         _announce_before(point_to_point[0])
 
 

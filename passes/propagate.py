@@ -23,10 +23,10 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.ir.splice import inline
 from spmd_compiler.passes.propagate_weights import decide
-from spmd_compiler.rules.factors import Port, is_split
+from spmd_compiler.rules.factors import TensorSpec, is_split
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.rules.strategies import Choice, Query
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
@@ -46,17 +46,15 @@ from spmd_compiler.torch_private import node_meta, schemas
 MAX_SWEEPS = 8  # requests only save work, so stopping early is safe
 
 
-def propagate(
-    program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()
-) -> set[fx.Node]:
+def propagate(program: ir.Program, sharded_io: bool = False, free_weights: Set[fx.Node] = frozenset()) -> set[fx.Node]:
     """Run the pass, and return the values that are sharded only because a parameter is.
 
-    With `sharded_edges`, plan as if every input and output that ends up sharded were a DTensor. Requests also reach the
+    With `sharded_io`, plan as if every input and output that ends up sharded were a DTensor. Requests also reach the
     `free_weights`, whose layouts then say how their readers want them.
     """
-    propagation = _Propagation(program, sharded_edges, free_weights)
+    propagation = _Propagation(program, sharded_io, free_weights)
     propagation.run()
-    if sharded_edges:
+    if sharded_io:
         _shard_edges(program)
         propagation = _Propagation(program)
         propagation.run()
@@ -67,27 +65,25 @@ def _shard_edges(program: ir.Program) -> None:
     """Give the inputs and outputs the layouts that the graph has found for them, cut as DTensors are."""
 
     def at_edge(node: fx.Node) -> Layout:
-        return edge_layout(ir.type_of(node).shape, edge_dims(ir.settled_layout_of(node)), program.mesh)
+        return chunk_layout(ir.type_of(node).shape, chunk_dims(ir.settled_layout_of(node)), program.mesh)
 
     for node in program.graph.find_nodes(op="placeholder"):
         if ir.is_tensor(node) and node not in program.weights:
-            program.arrivals[node] = ir.Edge(at_edge(node))
+            program.input_layouts[node] = ir.IOLayout(at_edge(node))
     for position, value in enumerate(program.outputs):
         if ir.is_tensor(value) and (primal := program.gradients.get(position)) not in program.weights:
-            program.departures[position] = program.arrivals[primal] if primal else ir.Edge(at_edge(value))
+            program.output_layouts[position] = program.input_layouts[primal] if primal else ir.IOLayout(at_edge(value))
     # An output's gradient arrives as that output leaves, even where no op of the backward would slice it.
     leaving = [(at, x) for at, x in enumerate(program.outputs[: program.forward_outputs]) if ir.is_tensor(x)]
-    by_type = {ir.type_of(value): program.departures[at] for at, value in reversed(leaving)}
+    by_type = {ir.type_of(value): program.output_layouts[at] for at, value in reversed(leaving)}
     for tangent in filter(ir.is_tensor, program.tangents):
-        if not split_dims(program.arrival(tangent)):
-            program.arrivals[tangent] = by_type.get(ir.type_of(tangent), program.arrivals[tangent])
+        if not split_dims(program.input_layout(tangent)):
+            program.input_layouts[tangent] = by_type.get(ir.type_of(tangent), program.input_layouts[tangent])
 
 
 class _Propagation:
-    def __init__(
-        self, program: ir.Program, sharded_edges: bool = False, free_weights: Set[fx.Node] = frozenset()
-    ) -> None:
-        self.program, self.sharded_edges, self.free_weights = program, sharded_edges, free_weights
+    def __init__(self, program: ir.Program, sharded_io: bool = False, free_weights: Set[fx.Node] = frozenset()) -> None:
+        self.program, self.sharded_io, self.free_weights = program, sharded_io, free_weights
         self.stored = set(program.sharded_parameters)  # values that are sharded only because a parameter is
         self.asked: dict[fx.Node, object] = {}
         self.replicated = replicated(len(program.mesh))
@@ -134,8 +130,8 @@ class _Propagation:
         while pending:
             node = pending.pop()
             if node.op in ("placeholder", "get_attr") and ir.is_tensor(node):
-                arrival, request = self.program.arrival(node), self.requests.get(node, self.replicated)
-                self._place(node, arrival, request if arrival == self.replicated else arrival)
+                input_layout, request = self.program.input_layout(node), self.requests.get(node, self.replicated)
+                self._place(node, input_layout, request if input_layout == self.replicated else input_layout)
             elif ir.is_op(node):
                 choice = self._choose(node)
                 if not choice.fits and (added := self._expand(node)) is not None:
@@ -191,8 +187,8 @@ class _Propagation:
         before, sizes = dict(self.requests), _weight_sizes(self.program, self.free_weights)
         for position, value in enumerate(self.program.outputs):
             if ir.is_tensor(value) and value not in self.refused:
-                if position in self.program.departures:
-                    self._request(value, self.program.departure(position))
+                if position in self.program.output_layouts:
+                    self._request(value, self.program.output_layout(position))
                 elif position not in self.program.gradients and value.op == "call_function" and value not in sizes:
                     self._request(value, self._like_the_input(value))
         for node in reversed(self.program.graph.nodes):
@@ -209,19 +205,19 @@ class _Propagation:
     def _is_replicated_anyway(self, value: fx.Node) -> bool:
         while getattr(value.target, "is_view", False):
             value = value.all_input_nodes[0]
-        can_arrive_sharded = value in self.free_weights if value in self.program.weights else self.sharded_edges
+        can_arrive_sharded = value in self.free_weights if value in self.program.weights else self.sharded_io
         return value.op != "call_function" and not can_arrive_sharded
 
     def _like_the_input(self, output: fx.Node) -> Layout:
         """Return the input's layout for an output of its rank, such as an image decoded from a small bottleneck."""
         shape = ir.type_of(output).shape
-        arrivals = {node: edge.layout for node, edge in self.program.arrivals.items()}
-        for source, layout in (arrivals | self.program.pins).items():
+        input_layouts = {node: edge.layout for node, edge in self.program.input_layouts.items()}
+        for source, layout in (input_layouts | self.program.pins).items():
             if source.op != "placeholder":
                 continue
             dims = [placement.dim if isinstance(placement, Shard) else NO_DIM for placement in layout]
             if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not ir.info(output).limits.whole:
-                return edge_layout(shape, dims, self.program.mesh)
+                return chunk_layout(shape, dims, self.program.mesh)
         return self.replicated
 
     def _is_worth_sharding(self, operand: fx.Node, user: fx.Node, weight_sizes: dict[fx.Node, int]) -> bool:
@@ -281,12 +277,12 @@ def _weight_sizes(program: ir.Program, free: Set[fx.Node]) -> dict[fx.Node, int]
 
 def _query(node: fx.Node) -> Query:
     """Build the part of a node's memo key that does not depend on layouts."""
-    specs: list[Port] = []
+    specs: list[TensorSpec] = []
 
-    def spec(value: Any) -> Port | None:
+    def spec(value: Any) -> TensorSpec | None:
         if not isinstance(value, torch.Tensor):
             return None
-        specs.append(Port(len(specs), ir.type_of(value).shape, value.dtype))
+        specs.append(TensorSpec(len(specs), ir.type_of(value).shape, value.dtype))
         return specs[-1]
 
     args, kwargs = ir.map_arguments(node, lambda source: spec(ir.value_of(source)))
@@ -297,7 +293,7 @@ def _query(node: fx.Node) -> Query:
     if rule := REGISTRY.rule_for(op):
         bound = schemas.bind(op, args, kwargs)  # type: ignore[arg-type]
         first = next(iter(bound.values()), None)
-        bound.setdefault("x", first if isinstance(first, Port) else None)  # a scalar there stays out of the key
+        bound.setdefault("x", first if isinstance(first, TensorSpec) else None)  # a scalar there stays out of the key
         bound |= {"operands": operands, "out": results[0] if ir.is_tensor(node) else results}
         bound["index_ranges"] = ir.info(node).knowledge.index_ranges
         if isinstance(other := bound.get("other"), int | float | complex):  # all that rules need of a scalar factor

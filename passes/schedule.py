@@ -28,7 +28,7 @@ from spmd_compiler.ir.tasks import Role, Task
 from spmd_compiler.torch_private import node_meta, schemas
 from spmd_compiler.torch_private.distributed import FUNCTIONAL
 from spmd_compiler.transport import collectives
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 
 def prefetch_weights(program: ir.Program) -> None:
@@ -50,11 +50,11 @@ def prefetch_weights(program: ir.Program) -> None:
                     call.prepend(each)
 
 
-def schedule(graph: fx.Graph, wiring: Wiring) -> None:
+def schedule(graph: fx.Graph, comm_config: CommConfig) -> None:
     _unchain(graph)
     by_node: dict[fx.Node, Task] = {}
     for node in graph.nodes:
-        by_node[node] = _task_of(node, [by_node[source] for source in node.all_input_nodes], wiring)
+        by_node[node] = _task_of(node, [by_node[source] for source in node.all_input_nodes], comm_config)
     previous, *rest = tasks.schedule(list(by_node.values()))
     last = previous.node
     for task in rest:
@@ -74,11 +74,11 @@ def _unchain(graph: fx.Graph) -> None:
             node.update_arg(len(node.args) - 1, [])
 
 
-def _task_of(node: fx.Node, reads: list[Task], wiring: Wiring) -> Task:
+def _task_of(node: fx.Node, reads: list[Task], comm_config: CommConfig) -> Task:
     task = Task(Role.CHEAP, node, reads, moves_weight=ir.info(node).weight_message is not None)
     if node.target in collectives.COLLECTIVES:
         task.role, task.collective = Role.START, ir.op_name(node).removeprefix("spmd.")
-        if wiring.serializes_groups(ir.value_of(node).device):
+        if comm_config.serializes_groups(ir.value_of(node).device):
             task.exclusive_group = str(node.args[-2])
     elif node.op not in ("call_function", "get_attr") or schemas.has_effects(node):
         task.role = Role.BARRIER

@@ -16,7 +16,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.passes.propagate import propagate
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_dims, chunk_layout
 
 MIN_ELEMENTS = 1 << 13  # of a parameter that is worth three messages of its own in each step
 
@@ -26,19 +26,19 @@ def shard_weights(program: ir.Program) -> None:
     for node, wanted in wanted_dims(program).items():
         shape = ir.type_of(node).shape
         dims = by_size(shape, program.mesh, wanted) if node in program.parameters else wanted
-        if node not in program.arrivals and set(dims) != {NO_DIM}:
-            chosen[node] = ir.Edge(edge_layout(shape, dims, program.mesh))
-    program.arrivals |= chosen
+        if node not in program.input_layouts and set(dims) != {NO_DIM}:
+            chosen[node] = ir.IOLayout(chunk_layout(shape, dims, program.mesh))
+    program.input_layouts |= chosen
     for position, primal in program.gradients.items():
         if primal in chosen and ir.is_tensor(program.outputs[position]):
-            program.departures[position] = chosen[primal]
+            program.output_layouts[position] = chosen[primal]
 
 
 def wanted_dims(program: ir.Program) -> dict[fx.Node, list[int]]:
     """Map each weight that may be sharded to the dimension that its readers slice on each mesh axis, or NO_DIM."""
     free = {x for x in program.weights - program.written - program.tables.keys() if ir.is_tensor(x)}
     propagate(program, free_weights=free)
-    return {node: edge_dims(ir.settled_layout_of(node)) for node in program.graph.nodes if node in free}
+    return {node: chunk_dims(ir.settled_layout_of(node)) for node in program.graph.nodes if node in free}
 
 
 def by_size(shape: Sequence[int], mesh: Sequence[int], wanted: Sequence[int]) -> list[int]:

@@ -15,7 +15,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost import timing
-from spmd_compiler.sharding.placements import Halo, holds_terms
+from spmd_compiler.sharding.placements import Halo, holds_partial_results
 
 
 def split_interior(program: ir.Program) -> None:
@@ -40,7 +40,7 @@ def _convolution_reading(halo: fx.Node) -> fx.Node | None:
     if reader.target is not torch.ops.aten.convolution.default or ir.is_backward(reader) != ir.is_backward(halo):
         return None
     weight, is_transposed = reader.args[1], reader.args[6]
-    return None if is_transposed or weight is halo or holds_terms(ir.layout_of(reader)) else reader
+    return None if is_transposed or weight is halo or holds_partial_results(ir.layout_of(reader)) else reader
 
 
 def _split(halo: fx.Node, convolution: fx.Node) -> None:

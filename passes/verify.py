@@ -45,11 +45,11 @@ def _problems(node: fx.Node, program: ir.Program) -> Iterator[str]:
 
     if node.op == "output":
         yield from _mismatches(
-            operands, [program.departure(at) for at, x in enumerate(program.outputs) if ir.is_tensor(x)]
+            operands, [program.output_layout(at) for at, x in enumerate(program.outputs) if ir.is_tensor(x)]
         )
     elif node.op in ("placeholder", "get_attr"):
         if ir.is_tensor(node):
-            yield from _mismatches([node], [program.arrival(node)])
+            yield from _mismatches([node], [program.input_layout(node)])
     elif step := ir.step_of(node):
         yield from _mismatches([*operands, node], [step.source, step.target])
         if step.kind is None or with_placement(step.source, step.axis, step.after) != step.target:

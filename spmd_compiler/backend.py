@@ -20,7 +20,7 @@ from spmd_compiler import ir
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.live_ranks import LiveTeam
+from spmd_compiler.executors.live import LiveExecutor
 from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.graphs import Graph, ShardedGraph
 from spmd_compiler.options.parse import Options, parse_options
@@ -117,11 +117,11 @@ def _compile_graph(
         _refuse_dtensors(examples)
         if roles.main is not None and is_first_graph:
             inputs.check_shard(examples[roles.main].shape, options.shard)
-        team, graph = LiveTeam(options, join_world()), Graph(module, examples)
-        team.identity = team.identity | {"inputs": describe_data(examples, graph.roles)}
-        if team.count > 1:
+        executor, graph = LiveExecutor(options, join_world()), Graph(module, examples)
+        executor.identity = executor.identity | {"inputs": describe_data(examples, graph.roles)}
+        if executor.count > 1:
             _warn_of_break(module)
-        return graph.compile_gathering(team, examples)
+        return graph.compile_gathering(executor, examples)
 
 
 def _warn_of_break(module: fx.GraphModule) -> None:

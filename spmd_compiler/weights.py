@@ -16,10 +16,10 @@ from torch.distributed.tensor import DTensor
 from typing_extensions import Unpack
 
 from spmd_compiler import ir
-from spmd_compiler.eager.ranks import Ranks
+from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.structures import Walk, tensors_in
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.live_ranks import LiveTeam
+from spmd_compiler.executors.live import LiveExecutor
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.options.keywords import BackendOptions
 from spmd_compiler.options.parse import COMPILE_KEYWORDS, Options, parse_options
@@ -81,9 +81,9 @@ def shard_weights(model: torch.nn.Module, *inputs: Any, **options: Unpack[Backen
         _agree(checker, shape, choice, parsed)
         with join_world().making_groups():
             mesh = mesh or init_device_mesh(_device_type(tensors), shape)
-        team = LiveTeam(dataclasses.replace(parsed, mesh=mesh, only_counts_ranks=False), join_world())
-        own_dtensors.take_over_mesh(mesh, team)
-        new = _make_dtensors(root, choice, team.ranks_on(tuple(mesh.shape)), mesh, parsed.broadcast_weights)
+        executor = LiveExecutor(dataclasses.replace(parsed, mesh=mesh, only_counts_ranks=False), join_world())
+        own_dtensors.take_over_mesh(mesh, executor)
+        new = _make_dtensors(root, choice, executor.on_mesh(tuple(mesh.shape)), mesh, parsed.broadcast_weights)
         _replace(root, lambda x: new.get(id(x), x))
         for old, _ in choice:
             if type(old) is torch.nn.Parameter and id(old) in new:
@@ -171,7 +171,7 @@ def _agree(checker: RankChecker, shape: tuple[int, ...], choice: weight_layouts.
 
 
 def _make_dtensors(
-    model: torch.nn.Module, choice: weight_layouts.Choice, ranks: Ranks, mesh: DeviceMesh, broadcasts: bool
+    model: torch.nn.Module, choice: weight_layouts.Choice, ranks: MeshExecutor, mesh: DeviceMesh, broadcasts: bool
 ) -> dict[int, torch.Tensor]:
     """Build the DTensor for each of the model's own tensors that changes, keyed by the old tensor's id."""
     own: set[int] = set()

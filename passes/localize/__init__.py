@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.local.local_op import Site, Tile
+from spmd_compiler.local.local_op import LocalOp, ShardInfo
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.passes.localize.tracer import RankTracer
 from spmd_compiler.passes.snapshot_inputs import snapshot_inputs
@@ -25,13 +25,13 @@ from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.placements import local_shape
 from spmd_compiler.torch_private import patches, pytree, schemas, tracing
 from spmd_compiler.torch_private.schemas import Decompositions, Op
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 
 def localize(
     program: ir.Program,
     coordinate: tuple[int, ...],
-    wiring: Wiring,
+    comm_config: CommConfig,
     decompositions: Decompositions | None = None,
 ) -> fx.GraphModule:
     """Return the joint graph of the rank at `coordinate` in the mesh."""
@@ -42,7 +42,9 @@ def localize(
     table = {**(decompositions or {}), **{op: _run_unsharded(op) for op in REGISTRY.local if op.namespace == "spmd"}}
     # An op that we did not decompose must not get torch's Python definition, which may pick other pixels than ATen.
     with patches.redefining({op: None for op, definition in REGISTRY.composites.items() if not definition}):
-        module = tracing.trace(lambda *args: RankTracer(program, coordinate, wiring).run(args), inputs, mode, table)
+        module = tracing.trace(
+            lambda *args: RankTracer(program, coordinate, comm_config).run(args), inputs, mode, table
+        )
     own = dict(zip(placeholders, module.graph.find_nodes(op="placeholder")))
     for old, new in own.items():
         ir.note(new, ir.info(old).origin)
@@ -53,7 +55,7 @@ def localize(
 
 
 def _local_input(program: ir.Program, placeholder: fx.Node, coordinate: tuple[int, ...]) -> Any:
-    value, edge = ir.value_of(placeholder), program.arrivals.get(placeholder)
+    value, edge = ir.value_of(placeholder), program.input_layouts.get(placeholder)
     if edge is None:
         return value
     if edge.local_value is not None:
@@ -75,15 +77,19 @@ def _with_static_shape(value: Any) -> Any:
 def _run_unsharded(op: Op) -> Callable[..., Any]:
     """Return a decomposition of one of our own ops, for the branches of control flow. Those are not partitioned."""
 
-    def describe(value: Any) -> Tile | None:
-        return Tile(tuple(value.shape), value.dtype, value.device, (), ()) if isinstance(value, torch.Tensor) else None
+    def describe(value: Any) -> ShardInfo | None:
+        return (
+            ShardInfo(tuple(value.shape), value.dtype, value.device, (), ())
+            if isinstance(value, torch.Tensor)
+            else None
+        )
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with tracing.untraced():
             results = pytree.tree_leaves(op(*args, **kwargs))
         bound = schemas.bind(op, args, kwargs)
         return REGISTRY.local[op](
-            Site(op, bound, {k: describe(v) for k, v in bound.items()}, list(map(describe, results)))
+            LocalOp(op, bound, {k: describe(v) for k, v in bound.items()}, list(map(describe, results)))
         )
 
     return run

@@ -30,11 +30,11 @@ class BucketSum:
         self.orders = [dim_order(total) for total in ir.value_of(node)]
         packed = [rows.pack([x], order, x).to(self.dtype or x.dtype) for x, order in zip(partials, self.orders)]
         flat = rows.join(packed, packed[0].new_empty(0), 0)
-        self.scattered_in = nodes = rank.wiring.nodes if flat.numel() else None
+        self.scattered_in = nodes = rank.comm_config.nodes if flat.numel() else None
         if nodes:
             flat = rows.join([flat, -flat.numel() % nodes.size], flat.new_empty(0), 0)
             flat = self._sum(nodes.within, collectives.reduce_scatter, flat, nodes.size)
-        for group in [nodes.across] if nodes else rank.wiring.gradient_groups(rank.program.mesh, flat.device):
+        for group in [nodes.across] if nodes else rank.comm_config.gradient_groups(rank.program.mesh, flat.device):
             flat = self._sum(group, collectives.all_reduce, flat)
         self.flat = flat
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.local import complex_scatters, partial_sums, running_totals, storage_types
-from spmd_compiler.local.local_op import Site, Tile, identity_of
+from spmd_compiler.local.local_op import LocalOp, ShardInfo, identity_of
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.passes.localize.rings import RingRunner, Share
@@ -46,7 +46,7 @@ def run_op(
     """
     op, values, share = node.target, ir.result_values(node), share or share_of(rank, node)
 
-    def shard_of(value: Any, layouts: Iterator[Layout]) -> Tile | None:
+    def shard_of(value: Any, layouts: Iterator[Layout]) -> ShardInfo | None:
         return rank.shard_info(value, next(layouts), share.coordinate) if isinstance(value, torch.Tensor) else None
 
     layouts = iter(share.layouts[ir.choice_of(node).operands :])
@@ -64,7 +64,9 @@ def run_op(
         layouts = iter(share.layouts)
         operands = schemas.bind(op, *ir.map_arguments(node, lambda x: shard_of(ir.value_of(x), layouts)))
         index_ranges = ir.info(node).knowledge.index_ranges
-        result = REGISTRY.local[op](Site(op, schemas.bind(op, args, kwargs), operands, results, kernel, index_ranges))
+        result = REGISTRY.local[op](
+            LocalOp(op, schemas.bind(op, args, kwargs), operands, results, kernel, index_ranges)
+        )
     elif op in _VIEWS_BY_SHAPE:
         result = args[0].reshape(args[1])  # a gathered operand may have other strides
     else:
@@ -133,11 +135,11 @@ def as_in_one_process(rank: Rank, node: fx.Node) -> Any:
     return in_order(value, dim_order(wanted))
 
 
-def _in_type_of(shard: Tile | None, x: Any) -> Any:
+def _in_type_of(shard: ShardInfo | None, x: Any) -> Any:
     return x.to(shard.dtype) if shard and x is not None else x
 
 
-def _identity(shard: Tile) -> torch.Tensor:
+def _identity(shard: ShardInfo) -> torch.Tensor:
     """Return what a rank with no share of an op's work contributes: the identity of the pending reduction."""
     op = next((placement.op for placement in shard.layout if isinstance(placement, Partial)), "sum")
     return torch.full(shard.shape, identity_of(op, shard.dtype), dtype=shard.dtype, device=shard.device)

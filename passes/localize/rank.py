@@ -17,18 +17,18 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
 from spmd_compiler.local import partial_sums
-from spmd_compiler.local.local_op import Tile
-from spmd_compiler.sharding.placements import Layout, holds_terms
+from spmd_compiler.local.local_op import ShardInfo
+from spmd_compiler.sharding.placements import Layout, holds_partial_results
+from spmd_compiler.transport.comm_config import CommConfig
 from spmd_compiler.transport.packing import Collective
 from spmd_compiler.transport.transfers import in_sendable_type
-from spmd_compiler.transport.wiring import Wiring
 
 
 @dataclass
 class Rank:
     program: ir.Program
     coordinate: tuple[int, ...]
-    wiring: Wiring
+    comm_config: CommConfig
     values: dict[fx.Node, Any] = field(default_factory=dict)  # by the program's node
     chain_ends: dict[bool, torch.Tensor] = field(default_factory=dict)  # by whether in the backward
 
@@ -39,8 +39,8 @@ class Rank:
         def run(op: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> torch.Tensor:
             if (narrow := self.program.narrow_sum_type(node)) and x.dtype != narrow:
                 return run(op, x.to(narrow), *args).to(x.dtype)
-            if self.wiring.staging and x.device.type != self.wiring.staging.type:
-                return run(op, x.contiguous().to(self.wiring.staging), *args).to(x.device)
+            if self.comm_config.staging and x.device.type != self.comm_config.staging.type:
+                return run(op, x.contiguous().to(self.comm_config.staging), *args).to(x.device)
             # Reading a tangent is what holds a collective in the backward.
             start = [self.values[tangent] for tangent in self.program.tangents[:1] if backward]
             after = [self.chain_ends[backward]] if backward in self.chain_ends else start
@@ -50,12 +50,12 @@ class Rank:
         return functools.partial(in_sendable_type, run)
 
     def axis_collective(self, node: fx.Node, axis: int) -> Collective:
-        return self.collective(node, self.wiring.groups[axis,])
+        return self.collective(node, self.comm_config.groups[axis,])
 
-    def shard_info(self, value: Any, layout: Layout, coordinate: tuple[int, ...] = ()) -> Tile:
+    def shard_info(self, value: Any, layout: Layout, coordinate: tuple[int, ...] = ()) -> ShardInfo:
         """Describe this rank's shard of a global value, or the shard of the rank at `coordinate`."""
-        dtype = partial_sums.widened(value.dtype) if holds_terms(layout) else value.dtype
-        return Tile(ir.type_of(value).shape, dtype, value.device, layout, coordinate or self.coordinate)
+        dtype = partial_sums.widened(value.dtype) if holds_partial_results(layout) else value.dtype
+        return ShardInfo(ir.type_of(value).shape, dtype, value.device, layout, coordinate or self.coordinate)
 
     def check_shapes(self, node: fx.Node, results: list[Any], expected: list[Any]) -> None:
         for result, shard in zip(results, expected):

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import torch
 
 from spmd_compiler.local import rows, storage_types
-from spmd_compiler.rules.factors import Port, Tour
-from spmd_compiler.rules.ring_strategies import as_visited
+from spmd_compiler.rules.factors import RingSchedule, TensorSpec
+from spmd_compiler.rules.ring_strategies import ring_step_layouts
 from spmd_compiler.sharding.placements import Bounds, Layout, Shard, local_shape, local_view
 from spmd_compiler.transport.packing import Collective
 from spmd_compiler.transport.rings import RingBuffer
@@ -40,25 +40,25 @@ class Share:
     def is_idle(self) -> bool:
         return not all(self.spans)
 
-    def with_shard_of(self, owner: int, axis: int, ring: Tour) -> Share:
-        return Share((*self.coordinate, owner), as_visited(self.layouts, axis, ring), (*self.work, ring.work))
+    def with_shard_of(self, owner: int, axis: int, ring: RingSchedule) -> Share:
+        return Share((*self.coordinate, owner), ring_step_layouts(self.layouts, axis, ring), (*self.work, ring.work))
 
 
 @dataclass(frozen=True)
 class RingRunner:
-    specs: Sequence[Port]  # of the operands, and then of the results
+    specs: Sequence[TensorSpec]  # of the operands, and then of the results
     compute: Callable[[Share, Tensors], Tensors]  # the op without messages
     merge: Callable[[Tensors, Tensors], Sequence[torch.Tensor]]
     collective: Callable[[int], Collective]  # by axis
 
-    def run(self, share: Share, operands: Tensors, rings: Sequence[tuple[int, Tour]]) -> Tensors:
+    def run(self, share: Share, operands: Tensors, rings: Sequence[tuple[int, RingSchedule]]) -> Tensors:
         """Run the op in nested rings, each given with its axis. An inner ring runs in full at each outer step."""
         if not rings:
             return self.compute(share, operands)
         (axis, ring), count = rings[0], len(operands)
         rank, ranks = share.coordinate[axis], len(ring.work) - 1
-        rotating = [at for at in ring.travelling if at < count]  # operands
-        returning = [at - count for at in ring.travelling if at >= count]  # results that go back to the shard's owner
+        rotating = [at for at in ring.sent_tensors if at < count]  # operands
+        returning = [at - count for at in ring.sent_tensors if at >= count]  # results that go back to the shard's owner
         staying = [at for at in range(len(self.specs) - count) if at not in returning]  # the other results
 
         def share_at(step: int) -> Share:

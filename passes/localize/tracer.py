@@ -19,7 +19,7 @@ from spmd_compiler.passes.localize.ops import as_in_one_process, run_op, run_sen
 from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.torch_private import node_meta, tracing
 from spmd_compiler.transport import collectives
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 aten = torch.ops.aten
 TRANSLATIONS: dict[object, Callable[..., Any]] = {
@@ -38,8 +38,8 @@ TRANSLATIONS: dict[object, Callable[..., Any]] = {
 
 
 class RankTracer:
-    def __init__(self, program: ir.Program, coordinate: tuple[int, ...], wiring: Wiring) -> None:
-        self.program, self.rank = program, Rank(program, coordinate, wiring)
+    def __init__(self, program: ir.Program, coordinate: tuple[int, ...], comm_config: CommConfig) -> None:
+        self.program, self.rank = program, Rank(program, coordinate, comm_config)
         self.values = self.rank.values
 
     def run(self, inputs: tuple[Any, ...]) -> list[Any]:
@@ -104,9 +104,9 @@ class RankTracer:
     def _in_output_order(self, position: int, node: Any) -> Any:
         if self.program.is_one_op:
             return self.values[node]
-        if position in self.program.departures:
+        if position in self.program.output_layouts:
             # Autograd takes it for a tensor of its own, so it must be no view of an input or another output.
-            like = self.program.departures[position].local_value
+            like = self.program.output_layouts[position].local_value
             return in_order(self.values[node], dim_order(ir.value_of(node) if like is None else like))
         return as_in_one_process(self.rank, node) if isinstance(node, fx.Node) else node
 

@@ -15,9 +15,9 @@ from spmd_compiler import ir
 from spmd_compiler.cost import topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations, uses_tf32
 from spmd_compiler.options.machines import Machine
-from spmd_compiler.rules.factors import Tour
+from spmd_compiler.rules.factors import RingSchedule
 from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
-from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, step_bytes, wire_itemsize
+from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, sent_itemsize, step_bytes
 
 GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
 FUSED_OPS = 4  # that typically share one pass over memory
@@ -43,7 +43,7 @@ def messages(program: ir.Program) -> Iterator[PlannedMessage]:
     for node in program.graph.nodes:
         if node.target is ir.reduce_bucket:
             parts, narrow = map(ir.type_of, ir.operands_of(node)), program.narrow_sum_type(node)
-            size = sum(math.prod(x.shape) * (narrow.itemsize if narrow else wire_itemsize(x, (SUM,), 0)) for x in parts)
+            size = sum(math.prod(x.shape) * (narrow.itemsize if narrow else sent_itemsize(x, (SUM,), 0)) for x in parts)
             yield PlannedMessage(node, node, "all_reduce", tuple(range(len(program.mesh))), size)
         elif payload := ir.payload_of(node):
             yield from _members(program, node, payload)
@@ -70,11 +70,11 @@ def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[PlannedMessage]
     sizes = [local_bytes(TensorType(spec.shape, spec.dtype), layout) for spec, layout in zip(specs, choice.layouts)]
     for axis, how in choice.sends:
         hops = mesh[axis] - 1
-        if isinstance(how, Tour):
+        if isinstance(how, RingSchedule):
             # Results are sent as float32, and in messages of their own.
-            widths = [max(4 // specs[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.travelling]
-            size = sum(sizes[at] * width for at, width in zip(how.travelling, widths))
-            buffers = len({(at >= choice.operands, specs[at].dtype) for at in how.travelling})
+            widths = [max(4 // specs[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.sent_tensors]
+            size = sum(sizes[at] * width for at, width in zip(how.sent_tensors, widths))
+            buffers = len({(at >= choice.operands, specs[at].dtype) for at in how.sent_tensors})
             yield PlannedMessage(op, op, "ring", (axis,), repeats * hops * size, rounds=repeats * hops * buffers)
             repeats *= mesh[axis]
         else:
@@ -91,8 +91,8 @@ def _growth(payload: ir.Payload, mesh: tuple[int, ...]) -> list[float]:
         step = ir.step_of(node)
         assert step
         counts.append(mesh[step.axis] - 1 if step.kind == "all_reduce" else len(sources))
-        own.append(wire_itemsize(ir.type_of(node), step.source, step.axis))
-        widest = max(widest, *(wire_itemsize(ir.type_of(each), step.source, step.axis) for each in sources))
+        own.append(sent_itemsize(ir.type_of(node), step.source, step.axis))
+        widest = max(widest, *(sent_itemsize(ir.type_of(each), step.source, step.axis) for each in sources))
     return [count * widest / size for count, size in zip(counts, own)]
 
 

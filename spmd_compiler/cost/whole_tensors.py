@@ -55,7 +55,7 @@ def warning_for(program: ir.Program) -> str:
     if peak <= MAX_FAIR_SHARES * fair or peak - fair <= MAX_EXCESS:
         return ""
     lines = distinct(find_whole(program, peak))[:MAX_NAMED]
-    weights = sum(memory.stored_bytes(x) for x in program.weights if x not in program.arrivals)
+    weights = sum(memory.stored_bytes(x) for x in program.weights if x not in program.input_layouts)
     if weights >= LISTED_SHARE * peak:
         lines.append(f"The plain weights, {format_size(weights)} in all. spmd_compiler.shard_weights divides them.")
     start = (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from spmd_compiler.cost.footprints import Footprint, peak_in_turn
-from spmd_compiler.eager.ranks import Team
+from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import OverBudget
 from spmd_compiler.options.byte_sizes import format_size
@@ -18,7 +18,7 @@ from spmd_compiler.options.byte_sizes import format_size
 class Call:
     """One call of a model, with all its graphs and the code between them."""
 
-    team: Team
+    executor: Executor
     has_dtensors: bool = False  # whether any input is a DTensor, so that the outputs must be too
     main: Base | None = None  # the main input, if it arrived plain and is to be sharded
     has_split: bool = False  # whether any tensor of the call has been given a sharded layout yet
@@ -29,7 +29,7 @@ class Call:
 
     def spend(self, footprint: Footprint | None, line: str) -> None:
         """Add a graph's memory to the call's, and raise if that takes the call past `memory_budget`."""
-        if footprint is None or (budget := self.team.options.memory_budget) is None:
+        if footprint is None or (budget := self.executor.options.memory_budget) is None:
             return
         if (peak := peak_in_turn([*self.footprints, footprint])) > budget:
             raise OverBudget(

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from spmd_compiler.eager import op_calls
-from spmd_compiler.eager.ranks import Ranks
+from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.planner.inputs import LARGE
-from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 
 FILLS = {torch.zeros: 0, torch.ones: 1, torch.empty: 0, torch.full: None}
 
@@ -18,7 +18,7 @@ FILLS = {torch.zeros: 0, torch.ones: 1, torch.empty: 0, torch.full: None}
 class SplitFactories(torch.overrides.TorchFunctionMode):
     """Creates a filled tensor as a `Sharded` one, if another tensor of its shape has been sharded."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: MeshExecutor) -> None:
         super().__init__()
         self.ranks = ranks
 
@@ -41,5 +41,5 @@ class SplitFactories(torch.overrides.TorchFunctionMode):
         if shape not in known and like.numel() >= LARGE:
             similar = [layout for other, layout in known.items() if len(other) == like.ndim]
             if similar:
-                self.ranks.remember(shape, edge_layout(shape, edge_dims(similar[-1]), self.ranks.mesh))
+                self.ranks.remember(shape, chunk_layout(shape, chunk_dims(similar[-1]), self.ranks.mesh))
         return shape in known

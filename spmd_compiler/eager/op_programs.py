@@ -30,7 +30,7 @@ from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner import pipeline
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
-from spmd_compiler.sharding.placements import REPLICATE, Layout, replicated, resting, split_dims
+from spmd_compiler.sharding.placements import REPLICATE, Layout, reduced_layout, replicated, split_dims
 from spmd_compiler.torch_private import pytree, subclasses, tracing
 
 
@@ -150,9 +150,9 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
         machine = options.machine_on(ir.device_of(map(ir.value_of, module.graph.nodes)))
         program = ir.Program(module, cache.mesh, cache, [], {}, set(), None, machine, {}, is_one_op=True)
         inputs = module.graph.find_nodes(op="placeholder")
-        program.arrivals.update(zip(inputs, map(ir.Edge, request.layouts)))
+        program.input_layouts.update(zip(inputs, map(ir.IOLayout, request.layouts)))
         program.parameters = {inputs[at] for at in request.weights}
-        program.departures.update(dict.fromkeys(range(len(expected)), ir.Edge(whole)))
+        program.output_layouts.update(dict.fromkeys(range(len(expected)), ir.IOLayout(whole)))
         canonicalize(program, options.eager_random)
         stored = _place_outputs(program, request)
         insert_collectives(program)
@@ -213,7 +213,7 @@ def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
     An output keeps the layout that its op gives it. If that is replicated, it is sharded like an input of its shape.
     """
     stored = propagate(program)
-    made = [resting(ir.settled_layout_of(node)) for node in program.outputs]
+    made = [reduced_layout(ir.settled_layout_of(node)) for node in program.outputs]
     inputs = zip(request.signature.inputs, request.layouts)
     by_shape = {geometry.shape: layout for geometry, layout in inputs if split_dims(layout)}
     wanted = [
@@ -226,7 +226,7 @@ def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
         for node, own, layout in zip(program.outputs, made, wanted)
     ]
     targets = dict(enumerate(wanted)) | dict(request.targets)
-    program.departures.update({at: ir.Edge(layout) for at, layout in targets.items()})
+    program.output_layouts.update({at: ir.IOLayout(layout) for at, layout in targets.items()})
     if list(targets.values()) != made:
         propagate(program)
     return are_weights
@@ -234,7 +234,7 @@ def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
 
 def _output(program: ir.Program, position: int, expected: Geometry, is_weight: bool) -> Output:
     """Describe an output of the planned program."""
-    node, layout = program.outputs[position], program.departure(position)
+    node, layout = program.outputs[position], program.output_layout(position)
     traced = Geometry.of(ir.value_of(node))
     geometry = expected if (expected.shape, expected.dtype) == (traced.shape, traced.dtype) else traced
     copied = {axis for axis, ranks in enumerate(program.mesh) if ranks > 1 and layout[axis] == REPLICATE}

@@ -14,10 +14,10 @@ from torch.autograd.graph import get_gradient_edge
 
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.tensor import Sharded, from_part, listed, whole
+from spmd_compiler.eager.tensor import Sharded, from_local_shard, listed, whole
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner import pins
-from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.torch_private import profiler, subclasses
 
 Tensor: Any = torch.Tensor
@@ -132,12 +132,12 @@ def _get_grad(x: Sharded) -> torch.Tensor | None:
     with subclasses.without_subclass_functions():
         if x.origin is None or not x.origin.is_leaf:
             return x.grad
-    return None if x.origin.grad is None else x.ranks.team.adopt(x.origin.grad)
+    return None if x.origin.grad is None else x.ranks.executor.adopt(x.origin.grad)
 
 
 def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:
     if isinstance(x, Sharded) and x.origin is not None:
-        x.origin.grad = None if grad is None else x.ranks.team.export_like(grad, x.origin)
+        x.origin.grad = None if grad is None else x.ranks.executor.export_like(grad, x.origin)
         return
     if grad is not None:
         grad = _sharded(grad, x) if isinstance(x, Sharded) else whole(grad)
@@ -157,7 +157,7 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
 def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
     """Run `spmd_compiler.pin` outside a graph: redistribute a view of `x`, and move its gradient back."""
     dims = pins.checked_dims(axes, tuple(x.shape), x.ranks.mesh, ir.current_line())
-    layout, ranks = edge_layout(x.shape, dims, x.ranks.mesh), x.ranks
+    layout, ranks = chunk_layout(x.shape, dims, x.ranks.mesh), x.ranks
     view: Any = x.view_as(x)  # a write to either must reach the other
     source = ranks.read(view.value)
     view.value.part, home = ranks.convert(view.value.geometry, source, layout), source.layout
@@ -166,7 +166,7 @@ def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
     def moved_back(grad: torch.Tensor | None) -> torch.Tensor | None:
         if not isinstance(grad, Sharded):
             return grad
-        return from_part(tensor.to_part(grad, ranks, home), ranks, home, grad.value.geometry)
+        return from_local_shard(tensor.to_local_shard(grad, ranks, home), ranks, home, grad.value.geometry)
 
     if view.grad_fn is not None:
         view.register_hook(moved_back)

@@ -23,16 +23,16 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import op_calls
+from spmd_compiler.eager.executor import Input, MeshExecutor
 from spmd_compiler.eager.op_calls import OpCall, apply_views
 from spmd_compiler.eager.op_programs import Operand, Signature, results_of
-from spmd_compiler.eager.ranks import Input, Ranks
-from spmd_compiler.eager.values import Base, Geometry, Part, Value, View
+from spmd_compiler.eager.values import Base, Geometry, LocalShard, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import in_order, permuted
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, describe, split_dims
 from spmd_compiler.torch_private import distributed, profiler, pytree, subclasses, tracing
 from spmd_compiler.torch_private.schemas import Op
@@ -69,7 +69,7 @@ class Sharded(subclasses.TracedAsPlain):
         return tensor
 
     @property
-    def ranks(self) -> Ranks:
+    def ranks(self) -> MeshExecutor:
         return self.value.base.ranks
 
     @classmethod
@@ -97,7 +97,7 @@ class Sharded(subclasses.TracedAsPlain):
             return repr(tensor)
         part, (shape, _, _, dtype, _) = self.value.part, self.value.geometry
         placed = f", placements=[{describe(part.layout)}]" if part else ""
-        return f"tensor(<on {self.ranks.team.count} ranks>, size={shape}, dtype={dtype}{placed})"
+        return f"tensor(<on {self.ranks.executor.count} ranks>, size={shape}, dtype={dtype}{placed})"
 
     @untraced
     def __format__(self, spec: str) -> str:
@@ -153,7 +153,7 @@ class Entrance(torch.autograd.Function):
 
 
 class _FromPart(Entrance):
-    """Like `DTensor.from_local`. Its backward is `to_part`."""
+    """Like `DTensor.from_local`. Its backward is `to_local_shard`."""
 
     @staticmethod
     def forward(ctx: Any, _: torch.Tensor, base: Base) -> Sharded:
@@ -166,14 +166,14 @@ class _FromPart(Entrance):
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         if grad is not None and not split_dims(ctx.layout):
             return whole(grad), None
-        return None if grad is None else to_part(grad, ctx.ranks, ctx.layout, agree=True), None
+        return None if grad is None else to_local_shard(grad, ctx.ranks, ctx.layout, agree=True), None
 
 
 class _ToPart(torch.autograd.Function):
-    """Like `DTensor.to_local`. Its backward is `from_part`."""
+    """Like `DTensor.to_local`. Its backward is `from_local_shard`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Sharded, part: Part, home: Layout) -> torch.Tensor:
+    def forward(ctx: Any, x: Sharded, part: LocalShard, home: Layout) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.place = x.value.geometry, x.ranks, part.layout, home, x.value.base.is_weight
         return part.tensor.detach()
@@ -185,54 +185,56 @@ class _ToPart(torch.autograd.Function):
         if grad is None or isinstance(grad, Sharded):
             return grad, None, None
         like, ranks, layout, home, is_weight = ctx.place
-        result = from_part(distributed.waited(grad), ranks, layout, like)
+        result = from_local_shard(distributed.waited(grad), ranks, layout, like)
         result.value.base.cut = home if home != layout else None
         result.value.base.is_weight = is_weight
         return result, None, None
 
 
-def from_part(tensor: torch.Tensor, ranks: Ranks, layout: Layout, like: Geometry | None = None) -> Sharded:
+def from_local_shard(
+    tensor: torch.Tensor, ranks: MeshExecutor, layout: Layout, like: Geometry | None = None
+) -> Sharded:
     """Wrap a local tensor as a `Sharded` one, differentiably. `like` gives the global shape, if that differs."""
     geometry = like.dense()._replace(dtype=tensor.dtype) if like else Geometry.of(tensor)
     ranks.remember(geometry.shape, layout)
-    base = Base(geometry, Part(tensor.detach(), layout), ranks)
+    base = Base(geometry, LocalShard(tensor.detach(), layout), ranks)
     return _FromPart.apply(tensor, base) if tensor.requires_grad and torch.is_grad_enabled() else Sharded(base)
 
 
-def to_part(x: torch.Tensor, ranks: Ranks, layout: Layout, agree: bool = False) -> torch.Tensor:
+def to_local_shard(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, agree: bool = False) -> torch.Tensor:
     """Redistribute `x` to `layout` and return the local tensor, differentiably. `agree` makes replicas equal."""
     x = on_ranks(x, ranks)
     if not isinstance(x, Sharded):
         if not split_dims(layout):
             return x
-        x = from_part(x, ranks, ranks.whole)
+        x = from_local_shard(x, ranks, ranks.whole)
     source = x.value.part if isinstance(x.value, Base) else ranks.read(x.value)
     part, order = ranks.convert(x.value.geometry, source, layout, agree), x.value.geometry.order
     if not permuted(part.tensor, order).is_contiguous():
-        part = Part(in_order(part.tensor, order), layout, part.agreed)
+        part = LocalShard(in_order(part.tensor, order), layout, part.agreed)
     return local_tensor(x, part, source.layout)
 
 
-def chunked_part(x: Sharded) -> tuple[torch.Tensor, list[int]]:
+def chunked_shard(x: Sharded) -> tuple[torch.Tensor, list[int]]:
     """Return the local tensor as a DTensor would hold it, and the dimension that each mesh axis splits."""
-    dims = edge_dims(x.ranks.read(x.value).layout)
-    return to_part(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh), agree=True), dims
+    dims = chunk_dims(x.ranks.read(x.value).layout)
+    return to_local_shard(x, x.ranks, chunk_layout(x.shape, dims, x.ranks.mesh), agree=True), dims
 
 
-def local_tensor(x: Sharded, part: Part, home: Layout) -> torch.Tensor:
+def local_tensor(x: Sharded, part: LocalShard, home: Layout) -> torch.Tensor:
     """Return the tensor of `part`, a shard of `x`. Its gradient flows to `x`, redistributed to the layout `home`."""
     return _ToPart.apply(x, part, home) if x.requires_grad and torch.is_grad_enabled() else part.tensor.detach()
 
 
 def whole(x: torch.Tensor) -> torch.Tensor:
     """Gather a `Sharded` tensor into a plain one, differentiably. Any other is returned as it is."""
-    return to_part(x, x.ranks, x.ranks.whole, agree=True) if isinstance(x, Sharded) else x
+    return to_local_shard(x, x.ranks, x.ranks.whole, agree=True) if isinstance(x, Sharded) else x
 
 
-def as_sharded(x: torch.Tensor, ranks: Ranks) -> Sharded:
+def as_sharded(x: torch.Tensor, ranks: MeshExecutor) -> Sharded:
     """Return any tensor as a `Sharded` one. A plain one counts as replicated."""
-    x = ranks.team.adopt(x)
-    return x if isinstance(x, Sharded) else from_part(x, ranks, ranks.whole)
+    x = ranks.executor.adopt(x)
+    return x if isinstance(x, Sharded) else from_local_shard(x, ranks, ranks.whole)
 
 
 def with_inference_mode_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -241,7 +243,7 @@ def with_inference_mode_of(x: torch.Tensor) -> contextlib.AbstractContextManager
     return contextlib.nullcontext() if is_alike else torch.inference_mode(x.is_inference())
 
 
-def on_ranks(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+def on_ranks(x: torch.Tensor, ranks: MeshExecutor) -> torch.Tensor:
     """Return `x` for use on `ranks`. One that another model has left on another mesh is gathered."""
     is_foreign = isinstance(x, Sharded) and x.ranks is not ranks and x.ranks.identity != ranks.identity
     return whole(x) if is_foreign else x
@@ -263,7 +265,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if sharded is None or function.__name__ == "__set__":
         return function(*args, **kwargs)
     if operands := _plain_operands(function, args, kwargs, plain):
-        sharded.ranks.team.watch_operands(operands)
+        sharded.ranks.executor.watch_operands(operands)
     entered = {id(x): new for x in plain if (new := _wrapped_if_tracked(x, sharded.ranks)) is not x}
 
     def swapped(x: Any) -> Any:
@@ -278,7 +280,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for x in plain if entered else ():
         twin = entered.get(id(x))
         if isinstance(twin, Sharded) and twin.value.base.writes:  # the op wrote it, as `embedding` with `max_norm` does
-            x.data.copy_(sharded.ranks.team.export_like(twin.detach(), x))
+            x.data.copy_(sharded.ranks.executor.export_like(twin.detach(), x))
         if result is twin and type(x) in (torch.Tensor, torch.nn.Parameter):  # returned unchanged, as by `type_as`
             return x
     return result
@@ -327,11 +329,11 @@ def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     return [x for x in targets if isinstance(x, torch.Tensor)]
 
 
-def _wrapped_if_tracked(x: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+def _wrapped_if_tracked(x: torch.Tensor, ranks: MeshExecutor) -> torch.Tensor:
     """Wrap a plain tensor that requires grad, so that autograd converts its gradient back to a plain one."""
-    x = ranks.team.adopt(x)
+    x = ranks.executor.adopt(x)
     is_tracked = x.requires_grad and torch.is_grad_enabled()
-    return from_part(x, ranks, ranks.whole) if is_tracked and not isinstance(x, Sharded) else x
+    return from_local_shard(x, ranks, ranks.whole) if is_tracked and not isinstance(x, Sharded) else x
 
 
 # `__torch_dispatch__`, below autograd
@@ -352,7 +354,7 @@ def _handler_of(op: Op) -> Callable[[Op, Any, Any], Any]:
 
 
 def _decompose(op: Op, args: Any, kwargs: Any) -> Any:
-    function = REGISTRY.composites.get(op) or functools.partial(tracing.stock_composite, op)
+    function = REGISTRY.composites.get(op) or functools.partial(tracing.torch_composite, op)
     return function(*args, **kwargs)
 
 
@@ -366,7 +368,7 @@ def _compute(op: Op, args: Any, kwargs: Any) -> Any:
         return _wrapped(ranks.apply(call, [_input(x, ranks) for x in tensors]), tensors)
 
 
-def _input(x: torch.Tensor, ranks: Ranks) -> Input:
+def _input(x: torch.Tensor, ranks: MeshExecutor) -> Input:
     """Return an operand as `ranks` can use it. One from another mesh is gathered."""
     if not isinstance(x, Sharded):
         return x
@@ -446,7 +448,7 @@ def _users_collective(op: Op, args: Any, kwargs: Any) -> Any:
                 f"{op} at {ir.current_line()} sends a tensor that is split over ranks. Reduce it first, or send "
                 "its to_local() outside the compiled model."
             )
-        x.value.part, x.value.writes = Part(x.value.part.tensor.clone(), x.value.part.layout), x.value.writes + 1
+        x.value.part, x.value.writes = LocalShard(x.value.part.tensor.clone(), x.value.part.layout), x.value.writes + 1
         return x.value.part.tensor
 
     args, kwargs = pytree.tree_map_only(Sharded, held, (args, kwargs))

@@ -54,7 +54,7 @@ def _dense(geometry: Geometry) -> Geometry:
 
 
 @dataclass(eq=False, slots=True)
-class Part:
+class LocalShard:
     """This rank's local tensor, with its layout on the mesh. A replicated value has one too."""
 
     tensor: torch.Tensor
@@ -71,8 +71,8 @@ class Base:
     """A value that owns its memory, as `Tensor._base` does. All in-place ops on its views update it."""
 
     geometry: Geometry
-    part: Part
-    ranks: Any  # the mesh executor that it is on (ranks.py)
+    part: LocalShard
+    ranks: Any  # the mesh executor that it is on (executor.py)
     cut: Layout | None = None  # a pending layout, to which it is redistributed when an op first reads it
     writes: int = 0  # counts in-place ops, as torch's version counter does
     is_shared: bool = False  # whether a DTensor of the user's holds the local tensor, so that writes must go into it
@@ -81,7 +81,7 @@ class Base:
 
     def note_write(self) -> None:
         """Record that the local tensor was written in place, which makes all views stale."""
-        self.part, self.writes = Part(self.part.tensor, self.part.layout, self.part.agreed), self.writes + 1
+        self.part, self.writes = LocalShard(self.part.tensor, self.part.layout, self.part.agreed), self.writes + 1
 
     def watch(self, x: torch.Tensor) -> None:
         """Remember a DTensor that shares this value, without keeping it alive."""
@@ -108,7 +108,7 @@ class View:
     base: Base
     parent: Base | View
     call: OpCall
-    part: Part | None = None
+    part: LocalShard | None = None
     writes: int = 0  # of the base, when `part` was computed
 
     @property

@@ -18,17 +18,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from spmd_compiler import ir
 from spmd_compiler.cost.footprints import footprint
 from spmd_compiler.eager import op_programs, tensor
+from spmd_compiler.eager.executor import CompiledGraph, Executor, MeshExecutor
 from spmd_compiler.eager.op_programs import OpProgram
-from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
-from spmd_compiler.eager.tensor import Sharded, chunked_part
-from spmd_compiler.eager.values import Geometry, Part
+from spmd_compiler.eager.tensor import Sharded, chunked_shard
+from spmd_compiler.eager.values import Geometry, LocalShard
 from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.graph_plan import GraphPlan, Place
 from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import Split
-from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
 from spmd_compiler.torch_private import subclasses, tracing
 
@@ -59,7 +59,7 @@ class CallRecorded(Exception):
     """Ends a dry run at a graph that gathers. That graph is the whole call, so running it would tell nothing more."""
 
 
-class RecordingTeam(Team):
+class DryRunExecutor(Executor):
     """Records a call. There are no DTensors here: a plain tensor that is listed in `placed` stands for one."""
 
     def __init__(self, options: Options) -> None:
@@ -79,17 +79,17 @@ class RecordingTeam(Team):
         first = self.runs[0]
         return first if isinstance(first, GraphRun) and first.place.gathers else None
 
-    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
-        return RecordingRanks(self, mesh)
+    def make_mesh_executor(self, mesh: tuple[int, ...]) -> MeshExecutor:
+        return DryRunMeshExecutor(self, mesh)
 
     def adopt(self, x: torch.Tensor) -> torch.Tensor:
-        return tensor.from_part(x, self.ranks_on(self.mesh), self.placed[x]) if x in self.placed else x
+        return tensor.from_local_shard(x, self.on_mesh(self.mesh), self.placed[x]) if x in self.placed else x
 
     def export(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, Sharded):
             return x
-        local, dims = chunked_part(x)
-        self.placed[local] = edge_layout(x.shape, dims, self.mesh)
+        local, dims = chunked_shard(x)
+        self.placed[local] = chunk_layout(x.shape, dims, self.mesh)
         return local
 
     def export_state(self, x: Any) -> torch.Tensor:
@@ -97,8 +97,8 @@ class RecordingTeam(Team):
         return x
 
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        ranks = self.ranks_on(self.mesh)
-        return tensor.to_part(x, ranks, self.placed.get(like, ranks.whole), agree=True)
+        ranks = self.on_mesh(self.mesh)
+        return tensor.to_local_shard(x, ranks, self.placed.get(like, ranks.whole), agree=True)
 
     def end_forward(self) -> None:
         """Note which results of single ops are still alive, and so count towards the backward's memory."""
@@ -107,25 +107,25 @@ class RecordingTeam(Team):
                 run.kept = [result() is not None for result in run.results]
 
 
-class RecordingRanks(Ranks):
-    team: RecordingTeam
+class DryRunMeshExecutor(MeshExecutor):
+    executor: DryRunExecutor
 
     def held_shape(self, geometry: Geometry, layout: Layout) -> tuple[int, ...]:
         return geometry.shape
 
     def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
         if op is None:
-            self.team.fallbacks += fallbacks
+            self.executor.fallbacks += fallbacks
 
     def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         results = self.compute(op, tensors)
         weights = {
             tracing.storage_id(x): x.nbytes
             for x, layout in zip(tensors, op.request.layouts)
-            if not split_dims(layout) and tracing.storage_id(x) in self.team.weight_storages
+            if not split_dims(layout) and tracing.storage_id(x) in self.executor.weight_storages
         }
         backward = subclasses.backward_number() >= 0
-        self.team.runs.append(OpRun(op, ir.current_line(), backward, weights, [weakref.ref(x) for x in results]))
+        self.executor.runs.append(OpRun(op, ir.current_line(), backward, weights, [weakref.ref(x) for x in results]))
         return results
 
     def compute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -137,7 +137,7 @@ class RecordingRanks(Ranks):
             given = [x if x.stride() == geometry.strides else x.contiguous() for x in given]
         return [x.detach() for x in op_programs.outputs_of(signature, given)]
 
-    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:
         def stop(*_: Any) -> None:
             raise CallRecorded
 
@@ -157,7 +157,7 @@ class RecordingRanks(Ranks):
 
         def call(*args: Any) -> Any:
             if subclasses.backward_number() < 0:
-                self.team.runs.append(run)
+                self.executor.runs.append(run)
             return function(*args)
 
-        return CompiledGraph(call, footprint(run.program) if run.planner.options.frugal else None)
+        return CompiledGraph(call, footprint(run.program) if run.planner.options.shares_budget else None)

@@ -27,7 +27,7 @@ from spmd_compiler.rules import REGISTRY
 from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.torch_private import autograd, inductor, node_meta
 from spmd_compiler.transport import neighbours
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 MANY_COMPILATIONS = 8
 _compilations: Counter[int] = Counter()
@@ -39,7 +39,7 @@ def compile_rank(
 ) -> tuple[Callable[..., Any], PlanRecord]:
     """Compile this rank's program, and warn of its fallbacks and its peak, whether or not a cache had it."""
     module, options = plan.module, plan.options
-    if not options.frugal:  # between graph breaks, one function may serve many layers
+    if not options.shares_budget:  # between graph breaks, one function may serve many layers
         _warn_of_recompiling(module, describe_data(plan.examples, plan.roles))
     with plan.compiling():
         compiled, record = _run_inductor(plan, position, device.type == "cpu")
@@ -54,9 +54,9 @@ def compile_rank(
 
 def _run_inductor(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tuple[Callable[..., Any], PlanRecord]:
     """Run Inductor, with our passes as its custom passes, unless its cache has the result."""
-    module, examples, options, wiring = plan.module, plan.examples, plan.options, position.wiring
+    module, examples, options, comm_config = plan.module, plan.examples, plan.options, position.comm_config
     settings = cache.settings_digest(module, plan.roles, options), position.shape, plan.split
-    cache_key = cache.digest(settings, position.coordinate, wiring)
+    cache_key = cache.digest(settings, position.coordinate, comm_config)
     record_key = cache.digest(settings, cache.graph_digest(module, examples))
     records: list[PlanRecord] = []
 
@@ -72,12 +72,12 @@ def _run_inductor(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tupl
             report_fallbacks(records[0].fallbacks, strict=True)
         records[0].store(record_key)
         table = inductor_forms.decompositions()
-        replace_body(graph, localize_rank(program, position.coordinate, wiring, table))
+        replace_body(graph, localize_rank(program, position.coordinate, comm_config, table))
 
     def attempt(traces_anew: bool) -> Callable[..., Any]:
-        table, patches = pipeline.decompositions(options), _inductor_patches(options, wiring)
+        table, patches = pipeline.decompositions(options), _inductor_patches(options, comm_config)
         with pipeline.tracing() as end_tracing, autograd.retracing() if traces_anew else contextlib.nullcontext():
-            passes = functools.partial(on_joint_graph, end_tracing), functools.partial(finish, wiring=wiring)
+            passes = functools.partial(on_joint_graph, end_tracing), functools.partial(finish, comm_config=comm_config)
             return inductor.inductor_with_passes(module, examples, patches, table, *passes, cache_key, on_cpu)
 
     compiled = attempt(traces_anew=REGISTRY.has_halo_functions)
@@ -87,14 +87,14 @@ def _run_inductor(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tupl
     return compiled, record or records[0]
 
 
-def _inductor_patches(options: Options, wiring: Wiring) -> dict[str, Any]:
+def _inductor_patches(options: Options, comm_config: CommConfig) -> dict[str, Any]:
     patches = {"realize_reads_threshold": MAX_SHARED_READS, **options.inductor}
     patches |= inductor.protecting_parts_of_concatenations(patches)
     patches |= inductor.keeping_order_of_calls(patches)
-    if wiring.point_to_point:
+    if comm_config.point_to_point:
         inductor.lower_as_collectives(neighbours.RUNTIME_OPS)
     if options.cuda_graphs:
-        patches |= inductor.capturing_whole_graphs(wiring.captured)
+        patches |= inductor.capturing_whole_graphs(comm_config.captured)
     return patches
 
 

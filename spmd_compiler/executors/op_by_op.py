@@ -23,18 +23,18 @@ def op_function(
     op: OpProgram, tensors: Sequence[torch.Tensor], position: MeshPosition
 ) -> Callable[..., list[torch.Tensor]]:
     """Make this rank's function for `op`, for local inputs with the strides of `tensors`."""
-    program, wiring = op.program, dataclasses.replace(position.wiring, captured=False)
+    program, comm_config = op.program, dataclasses.replace(position.comm_config, captured=False)
     with subclasses.as_at_top_level():
         mode = tracing.fake_mode_of(program.graph)
-        arrivals = {
-            node: ir.Edge(edge.layout, subclasses.strided_fake(mode, x.shape, x.stride(), 0, x.dtype, x.device))
-            for (node, edge), x in zip(program.arrivals.items(), tensors)
+        input_layouts = {
+            node: ir.IOLayout(edge.layout, subclasses.strided_fake(mode, x.shape, x.stride(), 0, x.dtype, x.device))
+            for (node, edge), x in zip(program.input_layouts.items(), tensors)
         }
-        module = localize(dataclasses.replace(program, arrivals=arrivals), position.coordinate, wiring)
+        module = localize(dataclasses.replace(program, input_layouts=input_layouts), position.coordinate, comm_config)
         if not op.request.signature.call.op.is_view:
             _copy_aliases(module.graph)
-        schedule(module.graph, wiring)
-        lower_collectives(module.graph, wiring)
+        schedule(module.graph, comm_config)
+        lower_collectives(module.graph, comm_config)
     for view in (aten.view.default, aten._unsafe_view.default):
         for node in module.graph.find_nodes(op="call_function", target=view):
             node.target = aten.reshape.default  # a kernel's true strides may differ from the traced ones

@@ -13,10 +13,10 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
+from spmd_compiler.eager.executor import CompiledGraph, MeshExecutor
 from spmd_compiler.eager.op_programs import OpProgram
-from spmd_compiler.eager.ranks import CompiledGraph, Ranks
-from spmd_compiler.eager.values import Part
-from spmd_compiler.executors.dry_run import GraphRun, RecordingRanks, RecordingTeam
+from spmd_compiler.eager.values import LocalShard
+from spmd_compiler.executors.dry_run import DryRunExecutor, DryRunMeshExecutor, GraphRun
 from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks, report_fallbacks
 from spmd_compiler.planner import pipeline
@@ -25,9 +25,9 @@ from spmd_compiler.planner.joint_graphs import Halves, replace_joint_graph
 from spmd_compiler.torch_private import patches, subclasses
 
 
-class SimulatedTeam(RecordingTeam):
-    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
-        return _SimulatedRanks(self, mesh)
+class SimulatedExecutor(DryRunExecutor):
+    def make_mesh_executor(self, mesh: tuple[int, ...]) -> MeshExecutor:
+        return _SimulatedMeshExecutor(self, mesh)
 
 
 def report_unless_random(fallbacks: Sequence[Fallback], program: ir.Program | None, strict: bool) -> None:
@@ -36,10 +36,10 @@ def report_unless_random(fallbacks: Sequence[Fallback], program: ir.Program | No
     report_fallbacks([each for each in fallbacks if each.node not in random], strict)
 
 
-class _SimulatedRanks(RecordingRanks):
+class _SimulatedMeshExecutor(DryRunMeshExecutor):
     def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
         super().report(fallbacks, op)
-        report_unless_random(fallbacks, op.program if op else None, self.team.options.strict)
+        report_unless_random(fallbacks, op.program if op else None, self.executor.options.strict)
 
     def compute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         if not op.prepared:
@@ -49,12 +49,12 @@ class _SimulatedRanks(RecordingRanks):
         op.prepared[()].values = {}
         return outputs
 
-    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:
         made: list[tuple[GraphRun, Simulator]] = []
 
         def simulate(joint: fx.GraphModule) -> Halves:
             run = self.planned(plan, joint)
-            report_unless_random(find_fallbacks(run.program), run.program, self.team.options.strict)
+            report_unless_random(find_fallbacks(run.program), run.program, self.executor.options.strict)
             made.append((run, simulator := Simulator(run.program)))
             return simulator.forward, simulator.backward
 

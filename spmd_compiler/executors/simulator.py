@@ -35,9 +35,11 @@ class Simulator:
     """Runs one program on all ranks. It takes and returns global tensors, and cuts up those that arrive sharded."""
 
     def __init__(self, program: ir.Program) -> None:
-        arrivals = {node: ir.Edge(edge.layout) for node, edge in program.arrivals.items()}
-        departures = {position: ir.Edge(edge.layout) for position, edge in program.departures.items()}
-        self.program = program = dataclasses.replace(program, arrivals=arrivals, departures=departures)
+        input_layouts = {node: ir.IOLayout(edge.layout) for node, edge in program.input_layouts.items()}
+        output_layouts = {position: ir.IOLayout(edge.layout) for position, edge in program.output_layouts.items()}
+        self.program = program = dataclasses.replace(
+            program, input_layouts=input_layouts, output_layouts=output_layouts
+        )
         self.graphs = {at: rank_program(program, at) for at in product(*map(range, program.mesh))}
         self.values: dict[Coordinate, dict[fx.Node, Any]] = {}  # of the forward that the next backward belongs to
         self.versions: list[tuple[torch.Tensor, int]] = []  # the same, of the inputs that the backward reads
@@ -61,11 +63,13 @@ class Simulator:
         program = self.program
         sources = [node for node in program.graph.find_nodes(op="placeholder") if ir.is_backward(node) == backward]
         ranks = {
-            at: self._interpret(at, [_cut(x, program.arrival(node), at) for node, x in zip(sources, given)], backward)
+            at: self._interpret(
+                at, [_cut(x, program.input_layout(node), at) for node, x in zip(sources, given)], backward
+            )
             for at, given in inputs.items()
         }
         outputs, first = Network(program.mesh).run(ranks), program.forward_outputs * backward
-        for position, edge in program.departures.items():
+        for position, edge in program.output_layouts.items():
             if 0 <= (number := position - first) < len(next(iter(outputs.values()))):
                 parts = {at: results[number] for at, results in outputs.items()}
                 joined = _joined(parts, edge.layout, ir.value_of(program.outputs[position]))

@@ -17,14 +17,14 @@ from torch.nn import Parameter
 
 from spmd_compiler.eager import special_functions, tensor, tensor_types
 from spmd_compiler.eager.calls import Call, in_call
+from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.factories import SplitFactories
-from spmd_compiler.eager.ranks import Team
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.exports import Entry, Exports, is_plain_tensor
 from spmd_compiler.frontend.inputs import check_shard
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import modules, sequential, subclasses, tracing
 
@@ -53,9 +53,9 @@ class Boundary:
 
     def run(self, call: Call, function: Callable[..., Any], op_by_op: bool) -> Any:
         """Call `function` on the converted arguments, and return its results as the user's kind of tensor."""
-        self.call, self.team = call, call.team
+        self.call, self.executor = call, call.executor
         arguments = self._enter(op_by_op)
-        mode = _op_by_op(call.team) if op_by_op else sequential.unrolling(self.modules)
+        mode = _op_by_op(call.executor) if op_by_op else sequential.unrolling(self.modules)
         try:
             with self._with_parameters_adopted(), in_call(call), mode:
                 outputs = function(*arguments[0], **arguments[1])
@@ -78,24 +78,28 @@ class Boundary:
 
     def _enter(self, op_by_op: bool) -> Any:
         """Convert the arguments, and the tensors that the modules hold. Return the new arguments."""
-        call, team, main = self.call, self.team, self.main
+        call, executor, main = self.call, self.executor, self.main
         call.has_split = call.has_dtensors or any(isinstance(x, Sharded) for x in self.tensors)
-        if main is not None and not isinstance(main, Sharded) and (team.options.shard or not call.has_dtensors):
-            check_shard(main.shape, team.options.shard)
+        if main is not None and not isinstance(main, Sharded) and (executor.options.shard or not call.has_dtensors):
+            check_shard(main.shape, executor.options.shard)
             self._shard_main(main)
         for x in filter(subclasses.is_plain_subclass, self.tensors):
             self._wrapped(x)
         if op_by_op and main is not None:
             self._shard_peers(self._adopted(main))
-        call.may_choose_mesh = team.options.leaves_mesh_open and not call.has_dtensors
+        call.may_choose_mesh = executor.options.leaves_mesh_open and not call.has_dtensors
         self._replace_in_modules(Walk(self._adopted), self._adopted)
         return Walk(self._adopted)(self.arguments)
 
     def _shard_main(self, main: torch.Tensor) -> None:
         """Give the main input a pending layout, which takes effect at its first op. A graph may choose another."""
-        ranks, shard, base = self.team.ranks_on(self.team.mesh), self.team.options.shard, self._wrapped(main).value.base
+        ranks, shard, base = (
+            self.executor.on_mesh(self.executor.mesh),
+            self.executor.options.shard,
+            self._wrapped(main).value.base,
+        )
         dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(ranks.mesh))
-        layout = edge_layout(main.shape, dims, ranks.mesh)
+        layout = chunk_layout(main.shape, dims, ranks.mesh)
         if main.numel() and layout != base.part.layout:
             base.cut, self.call.main = layout, base
         self.call.has_split = True
@@ -120,8 +124,8 @@ class Boundary:
     def _wrapped(self, x: torch.Tensor) -> Sharded:
         """Return the `Sharded` tensor for any tensor of the user's. A plain one starts out replicated."""
         if not isinstance(ours := self._adopted(x), Sharded):
-            ranks = self.team.ranks_on(self.team.mesh)
-            self._register(x, ours := tensor.from_part(tensor_types.plain(x), ranks, ranks.whole))
+            ranks = self.executor.on_mesh(self.executor.mesh)
+            self._register(x, ours := tensor.from_local_shard(tensor_types.plain(x), ranks, ranks.whole))
             ours.value.base.part.agreed = x.is_leaf
             if kind := tensor_types.subclass_of(x):
                 kind.apply_to(ours)
@@ -129,7 +133,7 @@ class Boundary:
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
         """Return the `Sharded` tensor for a DTensor or a wrapped tensor, and any other tensor as it is."""
-        if id(x) not in self._entered and (ours := self.team.adopt(x)) is not x and isinstance(ours, Sharded):
+        if id(x) not in self._entered and (ours := self.executor.adopt(x)) is not x and isinstance(ours, Sharded):
             self._register(x, ours)
         return self._entered[id(x)].ours if id(x) in self._entered else x
 
@@ -153,7 +157,7 @@ class Boundary:
         """Apply to the user's tensors what the call did in place to ours: writes, and changes of shape or `.data`."""
         for theirs, ours, value, writes, version in self._entered.values():
             is_replaced = ours.value is not value  # by `.data =`, or by an op such as `unsqueeze_`
-            if not (is_replaced and ours.origin is not None) and self.team.after_use(theirs, ours, writes):
+            if not (is_replaced and ours.origin is not None) and self.executor.after_use(theirs, ours, writes):
                 continue
             is_plain, is_written = is_plain_tensor(theirs), value.base.writes != writes
             is_shared = is_plain and is_written and self._has_alias(theirs)
@@ -165,13 +169,13 @@ class Boundary:
             if is_written:
                 written = Sharded(value) if is_replaced else ours
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
-                    tensor_types.plain(theirs).copy_(self.team.export_like(written, theirs))
+                    tensor_types.plain(theirs).copy_(self.executor.export_like(written, theirs))
                 if isinstance(theirs, DTensor) and not is_replaced:
                     # An output that is a view of this input must share the DTensor's memory.
-                    value.base.part = self.team.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
+                    value.base.part = self.executor.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
             if is_replaced and not is_plain and theirs.is_leaf and _same_type(ours, theirs):
                 with torch.no_grad():  # as for `weight.data = ...`
-                    theirs.copy_(self.team.export_like(ours.detach(), theirs))
+                    theirs.copy_(self.executor.export_like(ours.detach(), theirs))
             elif is_replaced:
                 if not (is_plain and theirs.is_leaf):
                     raise SpmdError(
@@ -210,7 +214,7 @@ class Boundary:
             self._replace_in_state(functools.partial(exports.state, sharers), exports.buffer)
         self.gathered = exports.gathered
         for theirs, ours, *_ in self._entered.values():
-            self.team.after_export(theirs, ours)
+            self.executor.after_export(theirs, ours)
         return outputs
 
     def _replace_in_state(
@@ -245,6 +249,6 @@ def longest_dims(shape: Sequence[int], count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _op_by_op(team: Team) -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), SplitFactories(team.ranks_on(team.mesh)):
+def _op_by_op(executor: Executor) -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"), SplitFactories(executor.on_mesh(executor.mesh)):
         yield

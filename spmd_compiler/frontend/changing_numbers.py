@@ -31,7 +31,9 @@ def keeps_changing(module: fx.GraphModule, examples: Sequence[Any], call: Any, l
     """Return whether this graph has come with other numbers in several calls. If so, Dynamo leaves its frame eager."""
     types: Any = tuple((x.shape, x.dtype, x.requires_grad) for x in examples if isinstance(x, torch.Tensor))
     types += (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
-    history = _histories.setdefault(call.team, {}).setdefault((line, NUMBER.sub("", module.code), types), _History())
+    history = _histories.setdefault(call.executor, {}).setdefault(
+        (line, NUMBER.sub("", module.code), types), _History()
+    )
     if history.last_call is None or history.last_call() is not call:
         history.calls, history.last_call = history.calls + 1, weakref.ref(call)
     if history.calls < PATIENCE:

@@ -39,7 +39,7 @@ class Exports:
     def __init__(
         self, call: Call, entries: Collection[Entry], original: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
-        self.call, self.team, self._entries, self._original = call, call.team, entries, original
+        self.call, self.executor, self._entries, self._original = call, call.executor, entries, original
         self.gathered: list[torch.Tensor] = []  # the results that were gathered into plain tensors
         self._sources: dict[Base, Value] = {}  # for results that overlap, the last view that they have in common
         self._wholes: dict[Base, torch.Tensor] = {}  # those views, gathered
@@ -65,7 +65,7 @@ class Exports:
         if not has_gradient and (base in self._sources or (id(x), as_dtensor) in self._left):
             return self._public(x, as_dtensor)
         if has_gradient or sharers[base] > 1 or split_dims(base.part.layout) or base.cut:
-            return self._public(x, True, self.team.export_state) if as_dtensor else x
+            return self._public(x, True, self.executor.export_state) if as_dtensor else x
         return self._public(x, False)
 
     def buffer(self, x: torch.Tensor) -> torch.Tensor:
@@ -76,7 +76,7 @@ class Exports:
     def output(self, x: torch.Tensor) -> torch.Tensor:
         """Export a returned tensor: as a DTensor if the inputs were, and otherwise gathered."""
         x = self._public(x, self.call.has_dtensors)
-        return self.team.export(x) if self.call.has_dtensors and not tensor_types.subclass_of(x) else x
+        return self.executor.export(x) if self.call.has_dtensors and not tensor_types.subclass_of(x) else x
 
     def _public(self, x: torch.Tensor, as_dtensor: bool, export: Any = None) -> torch.Tensor:
         """Convert a `Sharded` tensor, only once, and give it back the user's subclass if it has one."""
@@ -90,7 +90,7 @@ class Exports:
                     f"DTensor among the inputs it is a DTensor, which cannot be both. {tensor_types.REMEDY}"
                 )
             with subclasses.without_subclass_functions():
-                public = (export or self.team.export)(x) if as_dtensor and not kind else self._plain(x)
+                public = (export or self.executor.export)(x) if as_dtensor and not kind else self._plain(x)
             self._left[id(x), as_dtensor] = x, tensor_types.checked(kind).apply_to(public) if kind else public
         return self._left[id(x), as_dtensor][1]
 

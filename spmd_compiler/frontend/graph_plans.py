@@ -15,8 +15,8 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.eager.ranks import Ranks, Team
-from spmd_compiler.eager.values import Geometry, Part
+from spmd_compiler.eager.executor import Executor, MeshExecutor
+from spmd_compiler.eager.values import Geometry, LocalShard
 from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.local import edge_markers
 from spmd_compiler.planner import cache, pipeline
@@ -25,32 +25,36 @@ from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pins import pins_in
 from spmd_compiler.rules.registry import REGISTRY, is_random
-from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, replicated, split_dims
 from spmd_compiler.torch_private import dynamo, subclasses
 
 
 def plan_gathering_graph(
-    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, place: Place, team: Team
+    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, place: Place, executor: Executor
 ) -> GraphPlan:
     """Plan a graph whose inputs and outputs are replicated. Only the mesh is left to decide."""
-    mesh = _choose_mesh(module, examples, roles, team)
+    mesh = _choose_mesh(module, examples, roles, executor)
     outputs = [replicated(len(mesh))] * len(ir.outputs_of(module.graph))
-    return GraphPlan(module, examples, roles, team.options, place, mesh, outputs)
+    return GraphPlan(module, examples, roles, executor.options, place, mesh, outputs)
 
 
-def _choose_mesh(module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, team: Team) -> tuple[int, ...]:
-    options = team.options
-    has_choice = len(sympy.divisors(team.count)) > 2 or any(len(axes) > 1 for _, axes in pins_in(module))
+def _choose_mesh(
+    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, executor: Executor
+) -> tuple[int, ...]:
+    options = executor.options
+    has_choice = len(sympy.divisors(executor.count)) > 2 or any(len(axes) > 1 for _, axes in pins_in(module))
     if not (options.leaves_mesh_open and has_choice and roles.has_start):
-        return options.mesh_shape(team.count)
+        return options.mesh_shape(executor.count)
 
     def search() -> tuple[int, ...]:
-        return pipeline.Planner(joint_graph_of(module, examples, options), roles, options).choose_mesh(team.count)
+        return pipeline.Planner(joint_graph_of(module, examples, options), roles, options).choose_mesh(executor.count)
 
-    if not team.is_live or REGISTRY.has_halo_functions:  # no key can cover what a user's function computes
+    if not executor.is_live or REGISTRY.has_halo_functions:  # no key can cover what a user's function computes
         return search()
-    key = cache.digest(cache.settings_digest(module, roles, options), team.count, cache.graph_digest(module, examples))
+    key = cache.digest(
+        cache.settings_digest(module, roles, options), executor.count, cache.graph_digest(module, examples)
+    )
     if not (mesh := cache.load(key)):
         cache.store(key, mesh := search())
     return tuple(mesh)
@@ -59,11 +63,11 @@ def _choose_mesh(module: fx.GraphModule, examples: Sequence[Any], roles: InputRo
 def plan_sharded_graph(
     functional: FunctionalGraph,
     args: Sequence[Any],
-    parts: dict[int, Part],
+    parts: dict[int, LocalShard],
     roles: InputRoles,
     place: Place,
-    team: Team,
-    ranks: Ranks | None,
+    executor: Executor,
+    ranks: MeshExecutor | None,
     chunked: bool,
 ) -> GraphPlan:
     """Plan a graph that takes and returns shards.
@@ -72,7 +76,7 @@ def plan_sharded_graph(
     chosen here. `chunked` asks for outputs that are cut as `torch.chunk` cuts, so that DTensors can hold them.
     """
     module = dynamo.copy_dynamo_graph(functional.module)
-    options = dataclasses.replace(team.options, frugal=not place.is_whole_call)
+    options = dataclasses.replace(executor.options, shares_budget=not place.is_whole_call)
     _mark_inputs(module, functional, args, parts)
     local = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
     examples = subclasses.fakes_of(local, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
@@ -80,7 +84,7 @@ def plan_sharded_graph(
     with subclasses.tracing_context_of(examples), torch.set_grad_enabled(searches and torch.is_grad_enabled()):
         joint = joint_graph_of(module, examples, options)
     planner = pipeline.Planner(joint, roles, options, aliases=False)
-    ranks = ranks or team.ranks_on(planner.choose_mesh(team.count))
+    ranks = ranks or executor.on_mesh(planner.choose_mesh(executor.count))
     split = planner.choose_split(ranks.mesh)
 
     propagated = pipeline.output_layouts(planner.run(split, "propagate"))
@@ -89,13 +93,17 @@ def plan_sharded_graph(
         layouts = _sharded_by_shape(functional.geometries, layouts, ranks)
     if chunked:
         pairs = zip(functional.geometries, layouts)
-        layouts = [edge_layout(each.shape, edge_dims(layout), ranks.mesh) if each else layout for each, layout in pairs]
+        layouts = [
+            chunk_layout(each.shape, chunk_dims(layout), ranks.mesh) if each else layout for each, layout in pairs
+        ]
     _mark_outputs(module, functional.geometries, layouts, ranks)
     has_random_ops = any(is_random(node.target) for node in joint.graph.nodes)
     return GraphPlan(module, examples, roles, options, place, ranks.mesh, layouts, split, has_random_ops)
 
 
-def _sharded_by_shape(geometries: Sequence[Geometry | None], layouts: Sequence[Layout], ranks: Ranks) -> list[Layout]:
+def _sharded_by_shape(
+    geometries: Sequence[Geometry | None], layouts: Sequence[Layout], ranks: MeshExecutor
+) -> list[Layout]:
     """Shard each replicated output like another tensor of its shape. It may be `zeros` that a later graph fills."""
     pairs = list(zip(geometries, layouts))
     sharded = {each.shape: layout for each, layout in pairs if each and len(each.shape) > 2 and split_dims(layout)}
@@ -108,7 +116,7 @@ def _sharded_by_shape(geometries: Sequence[Geometry | None], layouts: Sequence[L
 
 
 def _mark_inputs(
-    module: fx.GraphModule, functional: FunctionalGraph, args: Sequence[Any], parts: dict[int, Part]
+    module: fx.GraphModule, functional: FunctionalGraph, args: Sequence[Any], parts: dict[int, LocalShard]
 ) -> None:
     """Put a `to_global` marker after each sharded input, and a clone after any other whose new value is returned."""
     graph = module.graph
@@ -127,7 +135,7 @@ def _mark_inputs(
 
 
 def _mark_outputs(
-    module: fx.GraphModule, geometries: Sequence[Geometry | None], layouts: Sequence[Layout], ranks: Ranks
+    module: fx.GraphModule, geometries: Sequence[Geometry | None], layouts: Sequence[Layout], ranks: MeshExecutor
 ) -> None:
     """Put a `to_local` marker before each sharded output."""
     graph, outputs = module.graph, ir.outputs_of(module.graph)

@@ -20,9 +20,9 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.calls import Call, current_call
-from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
+from spmd_compiler.eager.executor import CompiledGraph, Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Base, Geometry, Part
+from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.aliasing import FunctionalGraph
@@ -35,7 +35,7 @@ from spmd_compiler.planner import cache
 from spmd_compiler.planner.graph_plan import Place
 from spmd_compiler.planner.inputs import LARGE, InputRoles
 from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
 from spmd_compiler.torch_private import dynamo, traced_functions, tracing
 
@@ -55,26 +55,26 @@ class Graph:
         lines = [ir.source_line(node) for node in module.graph.nodes if node.op.startswith("call")]
         self.line = next((line for line in lines if ":" in line), "".join(lines[:1]))  # of the first op that has one
 
-    def compile_gathering(self, team: Team, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+    def compile_gathering(self, executor: Executor, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         """Compile a function that takes replicated inputs, and gathers its outputs inside the graph.
 
         Call it inside the Dynamo backend too. Only there does AOTAutograd know which inputs alias each other, and which
         Python floats change between calls. Dynamo's guards then say when to compile again.
         """
-        history = cache.graph_digest(self.module, examples) if team.is_live and self.roles.index_positions else None
-        roles = self._roles_for(team, examples, history)
+        history = cache.graph_digest(self.module, examples) if executor.is_live and self.roles.index_positions else None
+        roles = self._roles_for(executor, examples, history)
         guard_contents(self.module, roles.constant_indices)
         place = Place(not dynamo.is_part_of_broken_graph(self.module), self.line, gathers=True)
-        with team.compiling():
-            plan = plan_gathering_graph(self.module, examples, roles, place, team)
-            compiled = team.ranks_on(plan.mesh).compile(plan, examples, {})
+        with executor.compiling():
+            plan = plan_gathering_graph(self.module, examples, roles, place, executor)
+            compiled = executor.on_mesh(plan.mesh).compile(plan, examples, {})
         if REGISTRY.user_rules:
             dynamo.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
         return compiled.run
 
-    def _roles_for(self, team: Team, args: Sequence[Any], history: Hashable | None) -> InputRoles:
+    def _roles_for(self, executor: Executor, args: Sequence[Any], history: Hashable | None) -> InputRoles:
         """Return the roles with the contents of constant indices, unless a broadcast may still overwrite those."""
-        return self.roles if team.options.broadcast_weights else with_constant_indices(self.roles, args, history)
+        return self.roles if executor.options.broadcast_weights else with_constant_indices(self.roles, args, history)
 
 
 @dataclass
@@ -82,7 +82,7 @@ class _Variant:
     """A graph compiled for one combination of input layouts."""
 
     compiled: CompiledGraph
-    ranks: Ranks
+    ranks: MeshExecutor
     outputs: list[Layout]
     main_layout: Layout | None  # chosen for the main input, if this graph is the one that shards it
     is_from_weight: bool  # whether sharding starts from a trainable input instead
@@ -115,12 +115,12 @@ class ShardedGraph(Graph):
         """Run the graph as part of the current call. Outside a call, run it on the ranks of its sharded inputs."""
         call = current_call()
         if call is None and self.sharded:
-            call = Call(given[self.sharded[0]].ranks.team, has_split=True)
+            call = Call(given[self.sharded[0]].ranks.executor, has_split=True)
         if call is None or self._must_run_op_by_op(given):
             return self.module(*given)
         call.graphs, call.is_one_graph = call.graphs + 1, self.place.is_whole_call
         if not self.place.is_whole_call:
-            call.team.before_fragment()
+            call.executor.before_fragment()
 
         args = list(given)
         main = self._input_to_shard(call, args)
@@ -138,7 +138,7 @@ class ShardedGraph(Graph):
                 parts[main] = args[main].value.part
         call.spend(variant.compiled.footprint, self.line)
 
-        replay = Replay(self.functional, variant.has_random_ops, call.team.options, self.place)
+        replay = Replay(self.functional, variant.has_random_ops, call.executor.options, self.place)
         with torch.enable_grad():
             held = [
                 tensor.local_tensor(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(args)
@@ -179,7 +179,7 @@ class ShardedGraph(Graph):
         if not (call.has_split or data):
             return main
         # A tensor that was gathered, by a fallback or a trip through NumPy, is sharded again.
-        was_split = call.team.ranks_on(call.team.mesh).layout_by_shape(args[main].shape)
+        was_split = call.executor.on_mesh(call.executor.mesh).layout_by_shape(args[main].shape)
         return main if was_split or args[main].numel() >= LARGE else None
 
     def _is_first(self, call: Call, args: Sequence[Any], main: int | None) -> bool:
@@ -192,41 +192,46 @@ class ShardedGraph(Graph):
         is_plain = self.roles.trainable_input is not None and self.roles.trainable_input not in self.sharded
         return is_plain and (self._is_first(call, args, main) or (main is None and not call.has_split))
 
-    def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> Ranks | None:
+    def _ranks(self, call: Call, args: Sequence[Any], main: int | None) -> MeshExecutor | None:
         """Return the mesh executor to run on, or None if this graph may choose the mesh."""
         others = [args[at].ranks for at in self.sharded if at != main]
         starts_sharding = self._is_first(call, args, main) or self._may_start_from_weight(call, args, main)
         if starts_sharding and call.may_choose_mesh and not others:
             return None
-        return others[0] if others and main is None else call.team.ranks_on(call.team.mesh)
+        return others[0] if others and main is None else call.executor.on_mesh(call.executor.mesh)
 
     def _variant(
-        self, call: Call, args: Sequence[Any], parts: dict[int, Part], main: int | None, ranks: Ranks | None
+        self,
+        call: Call,
+        args: Sequence[Any],
+        parts: dict[int, LocalShard],
+        main: int | None,
+        ranks: MeshExecutor | None,
     ) -> _Variant:
         """Find or compile the variant for these inputs."""
-        team, chunked = call.team, call.has_dtensors and self.place.is_whole_call
+        executor, chunked = call.executor, call.has_dtensors and self.place.is_whole_call
         layouts = tuple(
             (at, part.layout if split_dims(part.layout) else (), part.tensor.stride()) for at, part in parts.items()
         )
-        roles = self._roles_for(team, args, self.key)
+        roles = self._roles_for(executor, args, self.key)
         if not self._may_start_from_weight(call, args, main):
             roles = dataclasses.replace(roles, trainable_input=None)
         key = ranks and ranks.identity, main, chunked, layouts, roles.trainable_input, *roles.constant_indices.items()
-        variants = team.variants.setdefault(self, {})
+        variants = executor.variants.setdefault(self, {})
         if key in variants and variants[key].is_current():
             return variants[key]
 
         if main is not None and not (self.sharded or call.has_split):
-            inputs.check_shard(args[main].shape, team.options.shard)
+            inputs.check_shard(args[main].shape, executor.options.shard)
         roles = dataclasses.replace(roles, main=main, written=frozenset(self.functional.returned))
-        with team.compiling():
-            plan = plan_sharded_graph(self.functional, args, parts, roles, self.place, team, ranks, chunked)
-            ranks = ranks or team.ranks_on(plan.mesh)
+        with executor.compiling():
+            plan = plan_sharded_graph(self.functional, args, parts, roles, self.place, executor, ranks, chunked)
+            ranks = ranks or executor.on_mesh(plan.mesh)
             compiled = ranks.compile(plan, args, parts)
         split, main_layout = plan.split, None
         assert split is not None
         if main is not None and split.dims and not split.from_weight:
-            main_layout = edge_layout(args[main].shape, split.dims, split.mesh)
+            main_layout = chunk_layout(args[main].shape, split.dims, split.mesh)
         is_current = REGISTRY.watch_user_rules()
         variants[key] = _Variant(
             compiled, ranks, plan.outputs, main_layout, split.from_weight, plan.has_random_ops, is_current
@@ -235,7 +240,7 @@ class ShardedGraph(Graph):
 
     def _adopt_split(self, call: Call, variant: _Variant) -> None:
         """Make the mesh and the main input's layout, which the first graph has chosen, hold for the whole call."""
-        call.team.mesh, call.may_choose_mesh, call.has_split = variant.ranks.mesh, False, True
+        call.executor.mesh, call.may_choose_mesh, call.has_split = variant.ranks.mesh, False, True
         if base := call.main:
             if base.ranks is not variant.ranks:
                 base.ranks, base.part = variant.ranks, dataclasses.replace(base.part, layout=variant.ranks.whole)
@@ -249,9 +254,11 @@ def _memory_of(x: Any) -> object:
     return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
 
 
-def _base(result: Any, geometry: Geometry | None, layout: Layout, ranks: Ranks, stays_plain: bool) -> Base | None:
+def _base(
+    result: Any, geometry: Geometry | None, layout: Layout, ranks: MeshExecutor, stays_plain: bool
+) -> Base | None:
     """Wrap a graph's local result as a sharded value. Return None for one that is handed on as it is."""
     if geometry is None or (stays_plain and not split_dims(layout)):
         return None
     ranks.remember(geometry.shape, layout)
-    return Base(geometry, Part(result.detach(), layout), ranks)
+    return Base(geometry, LocalShard(result.detach(), layout), ranks)

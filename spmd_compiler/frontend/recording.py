@@ -14,17 +14,17 @@ from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.structures import modules_used_by
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import GraphBreak
-from spmd_compiler.executors.dry_run import RecordingTeam
+from spmd_compiler.executors.dry_run import DryRunExecutor
 from spmd_compiler.frontend.boundary import Boundary, longest_dims
 from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.graphs import Graph
 from spmd_compiler.frontend.inputs import check_shard
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, tracing
 
 
 def recorded_as_one_graph(
-    team: RecordingTeam, model: Callable[..., Any], captures_values: bool = False
+    executor: DryRunExecutor, model: Callable[..., Any], captures_values: bool = False
 ) -> Callable[..., Any]:
     """Wrap `model` as `torch.compile(backend="spmd")` does. The result raises `GraphBreak` unless it is one graph.
 
@@ -37,8 +37,8 @@ def recorded_as_one_graph(
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
         graph = Graph(module, examples)
         if graph.roles.main is not None:
-            check_shard(examples[graph.roles.main].shape, team.options.shard)
-        return graph.compile_gathering(team, examples)
+            check_shard(examples[graph.roles.main].shape, executor.options.shard)
+        return graph.compile_gathering(executor, examples)
 
     traced = through_dynamo(model, fullgraph=True, backend=backend)
 
@@ -49,49 +49,51 @@ def recorded_as_one_graph(
     return run
 
 
-def recorded(team: RecordingTeam, model: Callable[..., Any], dtensors: bool) -> Callable[..., Any]:
+def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool) -> Callable[..., Any]:
     """Wrap `model` as `spmd_compiler.compile` does. With `dtensors`, its inputs arrive sharded, as DTensors would."""
     traced = through_dynamo(model)
     roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
 
     def run(*args: Any) -> Any:
         boundary, op_by_op = Boundary((args, {}), roots), subclasses.dynamo_is_off()
-        _note_weights(team, boundary)
-        call, main = Call(team, has_dtensors=dtensors), boundary.main
+        _note_weights(executor, boundary)
+        call, main = Call(executor, has_dtensors=dtensors), boundary.main
         if dtensors and main is not None:
-            _place_inputs(team, main, boundary.tensors)
+            _place_inputs(executor, main, boundary.tensors)
         with (
             dynamo.allowing_graph_breaks(),
             patches.with_own_recompile_limits(),
-            dynamo.noting_graph_breaks(team.breaks),
+            dynamo.recording_graph_breaks(executor.breaks),
         ):
             outputs = boundary.run(call, model if op_by_op else traced, op_by_op)
-        if team.input_layout is None and main is not None:
-            team.input_shape = tuple(main.shape)
-            team.input_layout = (call.main.cut or call.main.part.layout) if call.main else team.placed.get(main)
+        if executor.input_layout is None and main is not None:
+            executor.input_shape = tuple(main.shape)
+            executor.input_layout = (call.main.cut or call.main.part.layout) if call.main else executor.placed.get(main)
         return outputs
 
     return run
 
 
-def _note_weights(team: RecordingTeam, boundary: Boundary) -> None:
+def _note_weights(executor: DryRunExecutor, boundary: Boundary) -> None:
     """Tell the executor the weights' sizes, and the boundary which parameters stand for DTensors."""
     weights = {tracing.storage_id(x): x for root in boundary.roots for x in root.parameters()}
-    team.weight_storages = set(weights)
+    executor.weight_storages = set(weights)
     trained = [x for x in weights.values() if x.requires_grad and torch.is_grad_enabled()]
-    team.trained_bytes = sum(x.nbytes for x in trained)
-    team.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), team.placed.get(x, ())) for x in trained)
+    executor.trained_bytes = sum(x.nbytes for x in trained)
+    executor.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), executor.placed.get(x, ())) for x in trained)
     for module in boundary.modules:
         table = modules.tensor_tables(module)[0]
-        boundary.split_parameters += [(table, name) for name, x in table.items() if x is not None and x in team.placed]
+        boundary.split_parameters += [
+            (table, name) for name, x in table.items() if x is not None and x in executor.placed
+        ]
 
 
-def _place_inputs(team: RecordingTeam, main: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+def _place_inputs(executor: DryRunExecutor, main: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
     """Shard the main input, and any other input along those of its dimensions that have the same size."""
-    shard = team.options.shard
+    shard = executor.options.shard
     check_shard(main.shape, shard)
-    dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(team.mesh))
+    dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(executor.mesh))
     for x in inputs:
-        if x.ndim == main.ndim and x not in team.placed and not isinstance(x, Sharded):
+        if x.ndim == main.ndim and x not in executor.placed and not isinstance(x, Sharded):
             own = [dim if x.shape[dim] == main.shape[dim] else NO_DIM for dim in dims]
-            team.placed[x] = edge_layout(x.shape, own, team.mesh)
+            executor.placed[x] = chunk_layout(x.shape, own, executor.mesh)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.ranks import Ranks
+from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
@@ -49,7 +49,7 @@ class Replay:
                 part = x.ranks.read(x.value)
                 held = tensor.local_tensor(x, part, part.layout)
                 held = held.clone() if x.value.base.is_shared else held
-                kept[at] = tensor.from_part(held, x.ranks, part.layout, x.value.geometry)
+                kept[at] = tensor.from_local_shard(held, x.ranks, part.layout, x.value.geometry)
             elif x.requires_grad:
                 kept[at] = x.clone()
             else:
@@ -60,7 +60,7 @@ class Replay:
         return kept
 
     def attach(
-        self, kept: list[Any], node: Any, results: Sequence[Any], bases: list[Base | None], ranks: Ranks
+        self, kept: list[Any], node: Any, results: Sequence[Any], bases: list[Base | None], ranks: MeshExecutor
     ) -> list[Any]:
         """Wrap each result that has a base as a `Sharded` tensor. `node` is the compiled backward's autograd node."""
         outputs = [result if base is None else Sharded(base) for result, base in zip(results, bases)]
@@ -147,5 +147,5 @@ class _Join(tensor.Entrance):
         if differentiates:
             return None, None, *replay.differentiate(ctx.saved_tensors, grads), *[None] * len(grads)
         pairs = zip(grads, replay.layouts)
-        parts = [None if grad is None else tensor.to_part(grad, replay.ranks, layout) for grad, layout in pairs]
+        parts = [None if grad is None else tensor.to_local_shard(grad, replay.ranks, layout) for grad, layout in pairs]
         return None, None, *[None] * ctx.count, *parts

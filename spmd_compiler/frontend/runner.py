@@ -19,7 +19,7 @@ from spmd_compiler.eager.calls import Call, current_call
 from spmd_compiler.eager.structures import modules_used_by, tensors_in
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.live_ranks import LiveTeam, describe_inputs
+from spmd_compiler.executors.live import LiveExecutor, describe_inputs
 from spmd_compiler.frontend import graphs
 from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.capture import through_dynamo
@@ -41,16 +41,16 @@ class Settings:
     methods: tuple[str, ...] = ()
     compile_after: int = 0
     given: dict[str, Any] | None = None  # the options as the user wrote them
-    teams: dict[DeviceMesh | None, LiveTeam] = field(default_factory=dict, init=False)
+    executors: dict[DeviceMesh | None, LiveExecutor] = field(default_factory=dict, init=False)
 
-    def team_on(self, mesh: DeviceMesh | None) -> LiveTeam:
+    def executor_on(self, mesh: DeviceMesh | None) -> LiveExecutor:
         """Return the executor for a DeviceMesh, or for all ranks. It is made anew if the process group has changed."""
-        if mesh not in self.teams or self.teams[mesh].world is not join_world():
+        if mesh not in self.executors or self.executors[mesh].world is not join_world():
             options = self.options
             if mesh is not None:
                 options = dataclasses.replace(options, mesh=mesh, only_counts_ranks=False)
-            self.teams[mesh] = LiveTeam(options, join_world())
-        return self.teams[mesh]
+            self.executors[mesh] = LiveExecutor(options, join_world())
+        return self.executors[mesh]
 
 
 class Runner:
@@ -60,7 +60,7 @@ class Runner:
         self.function, self.settings = function, settings
         self.roots = [module] if module is not None else modules_used_by(function)
         self.traced = through_dynamo(function, settings.fullgraph)
-        self.checkers: dict[LiveTeam, CallChecker] = {}
+        self.checkers: dict[LiveExecutor, CallChecker] = {}
         self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
         self.one_graph: set[str] = set()  # the kinds whose last call was one graph
         self.world: World | None = None  # that of the last call
@@ -103,10 +103,10 @@ class Runner:
                 if isinstance(each, DeviceMesh):
                     join_world().require_current(each)
             dtensors.check_meshes(mesh, options.mesh, given)
-            team = self.settings.team_on(mesh)
-            team.identity = team.identity | {"inputs": inputs}
+            executor = self.settings.executor_on(mesh)
+            executor.identity = executor.identity | {"inputs": inputs}
             with self._tracing():
-                return self._call(boundary, Call(team, has_dtensors=bool(given)), team, kind, op_by_op)
+                return self._call(boundary, Call(executor, has_dtensors=bool(given)), executor, kind, op_by_op)
 
     def _runs_op_by_op(self, kind: str) -> bool:
         """Count the call, and return whether it is among the first `compile_after` of its kind, or Dynamo is off."""
@@ -114,31 +114,33 @@ class Runner:
             self.calls[kind] += 1
         return subclasses.dynamo_is_off() or 0 < self.calls[kind] <= self.settings.compile_after
 
-    def _call(self, boundary: Boundary, call: Call, team: LiveTeam, kind: str, op_by_op: bool) -> Any:
+    def _call(self, boundary: Boundary, call: Call, executor: LiveExecutor, kind: str, op_by_op: bool) -> Any:
         """Run the function between the consistency checks that open and close a call.
 
         A graph that is the whole call makes its own check. So if the last call of this kind was one graph, the opening
         check is put off until something else turns out to run.
         """
-        if op_by_op and team.options.memory_budget is not None and torch.is_grad_enabled():
+        if op_by_op and executor.options.memory_budget is not None and torch.is_grad_enabled():
             warnings.warn("memory_budget does not hold op by op. Use torch.utils.checkpoint there.", stacklevel=2)
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, team, "opening", None)
-            team.opening = lambda: stack.enter_context(self._checking(boundary, team, op_by_op))
+            stack.callback(setattr, executor, "opening", None)
+            executor.opening = lambda: stack.enter_context(self._checking(boundary, executor, op_by_op))
             if op_by_op or kind not in self.one_graph:
-                team.before_fragment()
+                executor.before_fragment()
             outputs = boundary.run(call, self.function if op_by_op else self.traced, op_by_op)
         is_one_graph = call.is_one_graph and call.graphs == 1
         (self.one_graph.add if is_one_graph else self.one_graph.discard)(kind)
         # One graph compares the gradients that it gets, but of a gathered output those are only its own shard.
         watched = [] if is_one_graph else [x for x in tensors_in(outputs) if not isinstance(x, Sharded)]
         watched += [] if call.has_dtensors else [x for x in boundary.gathered if not any(x is y for y in watched)]
-        watch_gradients(team.checker, watched, boundary.modules, team.options.timeout)
+        watch_gradients(executor.checker, watched, boundary.modules, executor.options.timeout)
         return outputs
 
-    def _checking(self, boundary: Boundary, team: LiveTeam, op_by_op: bool) -> contextlib.AbstractContextManager[None]:
-        if team not in self.checkers:
-            self.checkers[team] = CallChecker(team.checker, team.options, team.position_on)
+    def _checking(
+        self, boundary: Boundary, executor: LiveExecutor, op_by_op: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        if executor not in self.checkers:
+            self.checkers[executor] = CallChecker(executor.checker, executor.options, executor.position_on)
         tensors = [checked_tensor(x, f"input {at}", DATA, not x.is_leaf) for at, x in enumerate(boundary.tensors)]
         tensors += [
             checked_tensor(x, f"{type(module).__name__}'s {name!r}", WEIGHT, is_buffer(x))
@@ -147,8 +149,8 @@ class Runner:
             for name, x in table.items()
             if x is not None and not isinstance(x, Sharded)
         ]
-        signature = team.identity | {"call": "the start of a call", "program": _mode(op_by_op)}
-        return self.checkers[team].checking(signature, tensors, runs_python=True)
+        signature = executor.identity | {"call": "the start of a call", "program": _mode(op_by_op)}
+        return self.checkers[executor].checking(signature, tensors, runs_python=True)
 
     @functools.cached_property
     def _on_one_device(self) -> Callable[..., Any]:

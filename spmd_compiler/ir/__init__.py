@@ -40,7 +40,7 @@ from spmd_compiler.ir.nodes import (
     type_of,
     value_inputs,
 )
-from spmd_compiler.ir.program import Edge, Program, outputs_of
+from spmd_compiler.ir.program import IOLayout, Program, outputs_of
 from spmd_compiler.ir.records import (
     Decision,
     KernelChoice,

@@ -16,7 +16,7 @@ from spmd_compiler.sharding.placements import Layout, replicated, split_dims
 
 
 @dataclass(frozen=True)
-class Edge:
+class IOLayout:
     """The layout of an input or output of which a rank holds only its shard."""
 
     layout: Layout
@@ -37,8 +37,10 @@ class Program:
     machine: Machine
     input_names: dict[str, str]  # by placeholder, as the user would write them
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
-    arrivals: dict[fx.Node, Edge] = field(default_factory=dict)  # the layouts of the placeholders that are sharded
-    departures: dict[int, Edge] = field(default_factory=dict)  # the same for outputs, by position
+    input_layouts: dict[fx.Node, IOLayout] = field(
+        default_factory=dict
+    )  # the layouts of the placeholders that are sharded
+    output_layouts: dict[int, IOLayout] = field(default_factory=dict)  # the same for outputs, by position
     written_afterwards: list[fx.Node] = field(
         default_factory=list
     )  # placeholders that the user writes before the backward
@@ -47,11 +49,11 @@ class Program:
     is_one_op: bool = False  # whether it is one eager op, so that a result may be a view of an operand
     gradient_dtype: torch.dtype | None = None  # the option of that name
 
-    def arrival(self, node: fx.Node) -> Layout:
-        return self.arrivals[node].layout if node in self.arrivals else replicated(len(self.mesh))
+    def input_layout(self, node: fx.Node) -> Layout:
+        return self.input_layouts[node].layout if node in self.input_layouts else replicated(len(self.mesh))
 
-    def departure(self, position: int) -> Layout:
-        return self.departures[position].layout if position in self.departures else replicated(len(self.mesh))
+    def output_layout(self, position: int) -> Layout:
+        return self.output_layouts[position].layout if position in self.output_layouts else replicated(len(self.mesh))
 
     def narrow_sum_type(self, node: fx.Node) -> torch.dtype | None:
         """Return `gradient_dtype`, if the node sums gradients of weights that would otherwise be sent as float32."""
@@ -63,7 +65,7 @@ class Program:
     @property
     def sharded_parameters(self) -> set[fx.Node]:
         """The parameters that are sharded to save memory, and not as the sample that the program works on."""
-        return {node for node in self.parameters if node is not self.main and split_dims(self.arrival(node))}
+        return {node for node in self.parameters if node is not self.main and split_dims(self.input_layout(node))}
 
     @property
     def written(self) -> set[fx.Node]:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import fx
 
 from spmd_compiler.rules.strategies import Choice, Query
-from spmd_compiler.sharding.index_ranges import Reaches
+from spmd_compiler.sharding.index_ranges import IndexRanges
 from spmd_compiler.sharding.placements import Layout
 from spmd_compiler.sharding.routes import RouteStep
 
@@ -42,7 +42,7 @@ class Limits:
 class Knowledge:
     """The index ranges of an op with tensor indices or a mask. Written by `find_reaches`."""
 
-    index_ranges: Reaches = ()
+    index_ranges: IndexRanges = ()
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from spmd_compiler.local.local_op import Tile
+from spmd_compiler.local.local_op import ShardInfo
 
 Tensor = torch.Tensor
 
 
-def localized(info: Tile, dim: int, index: Tensor, wraps: bool = False) -> tuple[Tensor, Tensor]:
+def localized(info: ShardInfo, dim: int, index: Tensor, wraps: bool = False) -> tuple[Tensor, Tensor]:
     """Return the local rows for a global `index`, and a mask of those that this rank must serve.
 
     The other rows are valid too, and spread out so that atomics do not collide. An index that is out of range, or

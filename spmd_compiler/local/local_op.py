@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.sharding.index_ranges import Reaches
+from spmd_compiler.sharding.index_ranges import IndexRanges
 from spmd_compiler.sharding.placements import Halo, Layout, Overlap, Partial, RowPlacement, Rows, Shard, local_shape
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
 
 
 @dataclass(frozen=True)
-class Tile:
+class ShardInfo:
     """The part of a tensor that the rank at `coordinate` holds: its shape, and its rows in global indices."""
 
     global_shape: tuple[int, ...]
@@ -107,15 +107,15 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Site:
+class LocalOp:
     """One call of an op on one rank. `x` is its first argument, and `out` describes its first result."""
 
     op: Op
     args: dict[str, Any]  # by schema name, with local tensors
     infos: dict[str, Any]  # by schema name: a ShardInfo, or a list of them
-    results: list[Tile | None]
+    results: list[ShardInfo | None]
     kernel: Callable[..., Any] | None = None  # runs in place of `op`
-    index_ranges: Reaches = ()
+    index_ranges: IndexRanges = ()
 
     @property
     def x(self) -> Any:
@@ -126,7 +126,7 @@ class Site:
         return next(iter(self.infos.values()))
 
     @property
-    def out(self) -> Tile:
+    def out(self) -> ShardInfo:
         return next(info for info in self.results if info)
 
     def run(self, /, **changes: Any) -> Any:

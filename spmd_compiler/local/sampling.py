@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.local import own_ops, rows
-from spmd_compiler.local.local_op import Tile
+from spmd_compiler.local.local_op import ShardInfo
 from spmd_compiler.sharding.placements import Rows
 
 aten = torch.ops.aten
@@ -27,7 +27,9 @@ def to_pixels(coordinate: Any, size: int, align_corners: bool) -> Any:
     return (coordinate + 1) * ((size - 1) / 2) if align_corners else (coordinate + 1) * (size / 2) - 0.5
 
 
-def sample(x: Tensor, info: Tile, grid: Tensor, grad: Tensor | None, modes: tuple[int, int, bool], for_x: bool) -> Any:
+def sample(
+    x: Tensor, info: ShardInfo, grid: Tensor, grad: Tensor | None, modes: tuple[int, int, bool], for_x: bool
+) -> Any:
     """Sample from the shard `x`. With `grad`, return the gradients of `x` and of the grid instead."""
     block, cuts, layouts = x, [], {}
     for dim in [dim for dim in info.sharded_dims if dim > 1]:
@@ -44,7 +46,7 @@ def sample(x: Tensor, info: Tile, grid: Tensor, grad: Tensor | None, modes: tupl
     return grad_x, grad_grid
 
 
-def _with_margin(info: Tile, dim: int, mode: int, padding: int, align_corners: bool) -> tuple[int, Rows]:
+def _with_margin(info: ShardInfo, dim: int, mode: int, padding: int, align_corners: bool) -> tuple[int, Rows]:
     """Return the block's first global row, and the local rows that fill it. Beyond the input, those are its padding."""
     size, spans, margin = info.global_shape[dim], info.spans(dim), 4 if mode == BICUBIC else 2
     local = {row: at for at, row in enumerate(row for span in spans for row in span)}

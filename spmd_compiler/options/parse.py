@@ -49,9 +49,9 @@ class Options:
     kernels: bool = True
     keep_freed_memory: bool = True
     only_counts_ranks: bool = False  # whether `mesh` was a plain number, which leaves its shape open
-    sharded_edges: bool = False  # plan as if inputs and outputs were DTensors; for `explain`, which has none
+    sharded_io: bool = False  # plan as if inputs and outputs were DTensors; for `explain`, which has none
     sharded_weights: bool = False  # plan as if `shard_weights` had been called
-    frugal: bool = False  # whether the graph shares `memory_budget` with others
+    shares_budget: bool = False  # whether the graph shares `memory_budget` with others
     gradient_dtype: torch.dtype | None = None  # in which the weights' gradients are summed, if narrower than float32
     agree_on_machine: Callable[[Machine], Machine] | None = None  # picks one machine for ranks whose GPUs differ
 

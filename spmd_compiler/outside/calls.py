@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.calls import current_call
-from spmd_compiler.eager.ranks import Ranks, Team
+from spmd_compiler.eager.executor import Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Value
 from spmd_compiler.errors import SpmdError
@@ -42,10 +42,10 @@ def call_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return run(function, args, kwargs)
 
 
-def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
-    """Run a torch function by our rules. `team` is required if no argument is a `ShardedDTensor`."""
+def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], executor: Executor | None = None) -> Any:
+    """Run a torch function by our rules. `executor` is required if no argument is a `ShardedDTensor`."""
     with without_subclass_functions():
-        call = _Call(function, args, kwargs, team)
+        call = _Call(function, args, kwargs, executor)
         if call.is_local() and (result := call.run_locally()) is not NotImplemented:
             return result
     return call.run_planned()
@@ -54,25 +54,25 @@ def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team |
 class _Call:
     """One call of a torch function. `theirs` maps ids to the user's tensors, and `ours` to the DTensors' `Sharded`."""
 
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None) -> None:
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], executor: Executor | None) -> None:
         self.function, (self.leaves, self.structure) = function, pytree.tree_flatten((args, kwargs))
         self.written = tensor.written_by(function, args, kwargs)
         if torch.is_grad_enabled() and any(map(_is_trained, self.written)):
             raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
         self.theirs: dict[int, Any] = {id(x): x for x in self.leaves if isinstance(x, torch.Tensor)}
-        first: Any = next(x for x in self.theirs.values() if isinstance(x, DTensor if team else ShardedDTensor))
+        first: Any = next(x for x in self.theirs.values() if isinstance(x, DTensor if executor else ShardedDTensor))
         self.first, outer = first, current_call()
         self.is_inside = outer is not None or any(isinstance(x, Sharded) for x in self.theirs.values())
-        self.team = outer.team if outer else (team or dtensor.ranks_of(first).team).outside
+        self.executor = outer.executor if outer else (executor or dtensor.ranks_of(first).executor).outside
 
     @functools.cached_property
     def ours(self) -> dict[int, Any]:
         with without_subclass_functions():
-            return {key: self.team.adopt(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
+            return {key: self.executor.adopt(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
 
     @functools.cached_property
-    def ranks(self) -> Ranks:
-        return self.team.ranks_on(tuple(self.first.device_mesh.shape))
+    def ranks(self) -> MeshExecutor:
+        return self.executor.on_mesh(tuple(self.first.device_mesh.shape))
 
     def is_local(self) -> bool:
         """Return whether all operands are replicated, so each rank can call the function on its local tensors."""
@@ -107,11 +107,11 @@ class _Call:
     def run_planned(self) -> Any:
         if not self.is_inside and any(map(is_split, self.ours.values())):
             with without_subclass_functions():
-                self.team.compare_operands([x for key, x in self.theirs.items() if key not in self.ours])
+                self.executor.compare_operands([x for key, x in self.theirs.items() if key not in self.ours])
         before = {key: (x.value, x.value.base.writes) for key, x in self.ours.items()}
         self.sends = self.ranks.sends
         needs_all = self.is_inside or any(isinstance(x, torch.nn.Parameter) for x in self.written)
-        with self.team.on_any_ranks(not needs_all):
+        with self.executor.on_any_ranks(not needs_all):
             result = Sharded.__torch_function__(self.function, (), *self._arguments(self.ours))
             for key, x in self.ours.items():
                 _write_back(self.theirs[key], x, *before[key])
@@ -132,7 +132,7 @@ class _Call:
         base.is_weight |= source.is_weight and self.function.__name__.startswith("new_")
         # An op that sent nothing gives equal bits on all ranks, so it needs no broadcast and one rank may run it alone.
         has_sent = self.ranks.sends != self.sends
-        result = dtensor.hand_out(x, self.first.device_mesh, agree=has_sent and not split_dims(layout))
+        result = dtensor.to_dtensor(x, self.first.device_mesh, agree=has_sent and not split_dims(layout))
         with without_subclass_functions():
             if base is source and isinstance(self.first, ShardedDTensor) and root_of(x) is not x:
                 result._link.root = self.first if self.first._link.root is None else self.first._link.root
@@ -149,7 +149,7 @@ def _write_back(theirs: DTensor, ours: Sharded, value: Value, writes: int) -> No
     elif ours.value is not value:
         raise SpmdError(f"{ir.current_line()} changes the shape of a DTensor in place. Assign a new tensor instead.")
     elif value.base.writes != writes:
-        theirs.copy_(ours.ranks.team.export_like(ours, theirs))
+        theirs.copy_(ours.ranks.executor.export_like(ours, theirs))
 
 
 def install() -> None:

@@ -20,12 +20,12 @@ from torch.distributed.tensor import DTensor, Placement
 
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.ranks import Ranks
+from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, untraced
-from spmd_compiler.eager.values import Base, Geometry, Part, Value
+from spmd_compiler.eager.values import Base, Geometry, LocalShard, Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime import dtensors
-from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
 from spmd_compiler.torch_private import distributed, dtensor, profiler, subclasses
 from spmd_compiler.torch_private.dtensor import local_of
@@ -130,8 +130,8 @@ class ShardedDTensor(DTensor):
         dims = dtensors.split_dims(self.ndim, self.device_mesh, placements or ())
         with without_subclass_functions():
             x = enter(self)
-        return hand_out(
-            redistributed(x, x.ranks, edge_layout(x.shape, dims, x.ranks.mesh)), self.device_mesh, placements
+        return to_dtensor(
+            redistributed(x, x.ranks, chunk_layout(x.shape, dims, x.ranks.mesh)), self.device_mesh, placements
         )
 
     def __copy__(self) -> torch.Tensor:
@@ -162,7 +162,7 @@ class _Enter(tensor.Entrance):
         if grad is None:
             return None, None
         mesh, placements, ranks, layout = ctx.target
-        return hand_out(redistributed(grad, ranks, layout, is_kept=ctx.is_leaf), mesh, placements), None
+        return to_dtensor(redistributed(grad, ranks, layout, is_kept=ctx.is_leaf), mesh, placements), None
 
 
 class _Leave(torch.autograd.Function):
@@ -182,7 +182,7 @@ class _Leave(torch.autograd.Function):
 
 
 class _FromPlain(tensor.Entrance):
-    """The autograd edge from a plain tensor. Unlike `tensor.from_part`, it lets each rank keep its own gradient.
+    """The autograd edge from a plain tensor. Unlike `tensor.from_local_shard`, it lets each rank keep its own gradient.
 
     The graph that made the tensor then compares those gradients.
     """
@@ -196,14 +196,14 @@ class _FromPlain(tensor.Entrance):
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return None if grad is None else tensor.to_part(grad, ctx.ranks, ctx.ranks.whole), None
+        return None if grad is None else tensor.to_local_shard(grad, ctx.ranks, ctx.ranks.whole), None
 
 
-def redistributed(x: torch.Tensor, ranks: Ranks, layout: Layout, is_kept: bool = False) -> Sharded:
+def redistributed(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, is_kept: bool = False) -> Sharded:
     """Redistribute `x` to `layout`. A gradient that `is_kept` is copied, since autograd may give it to two leaves."""
     x = tensor.as_sharded(x, ranks)
-    part = tensor.to_part(x, ranks, layout, agree=is_kept or (not split_dims(layout) and is_split(x)))
-    result = tensor.from_part(part.clone() if is_kept else part, ranks, layout, x.value.geometry)
+    part = tensor.to_local_shard(x, ranks, layout, agree=is_kept or (not split_dims(layout) and is_split(x)))
+    result = tensor.from_local_shard(part.clone() if is_kept else part, ranks, layout, x.value.geometry)
     result.value.base.part.agreed = True
     return result
 
@@ -221,7 +221,7 @@ def is_tracked(x: torch.Tensor) -> bool:
 
 
 def layout_of(x: ShardedDTensor) -> Layout:
-    return edge_layout(x.shape, dtensors.split_dims_of(x), tuple(x.device_mesh.shape))
+    return chunk_layout(x.shape, dtensors.split_dims_of(x), tuple(x.device_mesh.shape))
 
 
 def layout_id_of(x: Any) -> int | None:
@@ -247,11 +247,11 @@ def _id_for(*_: Any) -> int:
     return next(_ids)
 
 
-def ranks_of(x: ShardedDTensor) -> Ranks:
+def ranks_of(x: ShardedDTensor) -> MeshExecutor:
     return x._link.value.base.ranks
 
 
-def hand_out(
+def to_dtensor(
     ours: Sharded, mesh: DeviceMesh, placements: Sequence[Placement] | None = None, agree: bool = True
 ) -> ShardedDTensor:
     """Wrap a `Sharded` as a DTensor. Any communication happens now, so that `to_local` needs none.
@@ -259,7 +259,7 @@ def hand_out(
     With `agree`, ranks that hold replicas get the same bits.
     """
     part, (shape, strides, *_) = ours.ranks.share(ours.value, agree), ours.value.geometry
-    placements = placements or dtensors.placements_of(edge_dims(part.layout))
+    placements = placements or dtensors.placements_of(chunk_dims(part.layout))
     with without_subclass_functions(), tensor.with_inference_mode_of(ours):
         x = dtensor.new_dtensor(ShardedDTensor, part.tensor.detach(), mesh, placements, shape, strides)
         x._link = Link(ours.value, ours, writes=ours.value.base.writes, version=version_of(ours))
@@ -269,12 +269,12 @@ def hand_out(
     return x
 
 
-def take_over(x: DTensor, ranks: Ranks, is_weight: bool = False) -> ShardedDTensor:
+def take_over(x: DTensor, ranks: MeshExecutor, is_weight: bool = False) -> ShardedDTensor:
     """Turn a plain DTensor into a `ShardedDTensor`, in place."""
     if not isinstance(x, ShardedDTensor):
         local = subclasses.with_version_of(x, distributed.waited(local_of(x)))
         geometry = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
-        part = Part(local, edge_layout(x.shape, dtensors.split_dims_of(x), ranks.mesh), agreed=True)
+        part = LocalShard(local, chunk_layout(x.shape, dtensors.split_dims_of(x), ranks.mesh), agreed=True)
         dtensor.set_local(x, local)
         x.__class__ = ShardedDTensor
         base = Base(geometry, part, ranks, is_shared=True, is_weight=is_weight)
@@ -299,7 +299,7 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
 def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     """Wrap `local` as a new DTensor with the mesh, layout and global shape of `x`."""
     result, base = dtensor.dtensor_like(x, local), x._link.value.base
-    geometry, part = base.geometry, Part(local, base.part.layout, True)
+    geometry, part = base.geometry, LocalShard(local, base.part.layout, True)
     if local.dtype != geometry.dtype or local.device != geometry.device:
         geometry = Geometry(*geometry[:3], local.dtype, local.device)
     value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight)
@@ -307,19 +307,19 @@ def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     return result
 
 
-def from_replicated(local: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
-    placements = dtensors.placements_of(edge_dims(ranks.whole))
+def from_replicated(local: torch.Tensor, ranks: MeshExecutor, mesh: DeviceMesh) -> ShardedDTensor:
+    placements = dtensors.placements_of(chunk_dims(ranks.whole))
     x = dtensor.new_dtensor(ShardedDTensor, local, mesh, placements, local.shape, local.stride())
-    x._link = Link(Base(Geometry.of(local), Part(local, ranks.whole, agreed=True), ranks, is_shared=True))
+    x._link = Link(Base(Geometry.of(local), LocalShard(local, ranks.whole, agreed=True), ranks, is_shared=True))
     return x
 
 
-def from_plain(x: torch.Tensor, ranks: Ranks, mesh: DeviceMesh) -> ShardedDTensor:
+def from_plain(x: torch.Tensor, ranks: MeshExecutor, mesh: DeviceMesh) -> ShardedDTensor:
     """Wrap a plain tensor as a replicated DTensor that shares its memory and its autograd history."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return from_replicated(x.detach(), ranks, mesh)
-    ours = _FromPlain.apply(x, [Sharded(Base(Geometry.of(x), Part(x.detach(), ranks.whole, agreed=True), ranks))])
-    return hand_out(ours, mesh)
+    ours = _FromPlain.apply(x, [Sharded(Base(Geometry.of(x), LocalShard(x.detach(), ranks.whole, agreed=True), ranks))])
+    return to_dtensor(ours, mesh)
 
 
 def is_autograd_leaf(x: ShardedDTensor) -> bool:
@@ -327,7 +327,7 @@ def is_autograd_leaf(x: ShardedDTensor) -> bool:
     return x.requires_grad and x.grad_fn is None
 
 
-def enter(x: ShardedDTensor, ranks: Ranks | None = None) -> Sharded:
+def enter(x: ShardedDTensor, ranks: MeshExecutor | None = None) -> Sharded:
     """Unwrap `x` for an op or a call that `ranks` will run. Subclasses' torch functions must be off."""
     link = x._link
     link.value.base.ranks = ranks = ranks or link.value.base.ranks
@@ -377,7 +377,7 @@ def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
     link, base = x._link, x._link.value.base
     with without_subclass_functions():
         if ours.value is not link.value:  # as by `unsqueeze_`
-            set_data(x, hand_out(Sharded(ours.value), x.device_mesh))
+            set_data(x, to_dtensor(Sharded(ours.value), x.device_mesh))
         elif base.writes != writes and not isinstance(link.value, Base):
             dtensor.set_local(x, ours.ranks.share(link.value, agree=False).tensor.detach())
             link.writes = base.writes

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Base, Geometry, Part
+from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, layout_ids_of, ranks_of
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
@@ -51,7 +51,7 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
         return None
     base = lead._link.value.base
     if is_split(lead):
-        base.ranks.team.compare_operands([x])
+        base.ranks.executor.compare_operands([x])
     return base.ranks.cut_out(x, base.part.layout)
 
 
@@ -67,7 +67,7 @@ def _note_writes(tensors: Sequence[Any]) -> None:
     for x in ours:
         x._link.value.base.writes += 1
     if ours and isinstance(ours[0], torch.nn.Parameter):
-        ranks_of(ours[0]).team.note_step()
+        ranks_of(ours[0]).executor.note_step()
 
 
 def _parts(tensors: Sequence[Any], leads: Sequence[Any], layout_ids: list[int | None]) -> list[Any] | None:
@@ -121,7 +121,7 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             given[at] = _parts(x, leads, layout_ids)
             can_run &= given[at] is not None
         elif isinstance(x, DTensor):
-            given[at] = tensor.whole(ranks_of(leads[0]).team.adopt(x))
+            given[at] = tensor.whole(ranks_of(leads[0]).executor.adopt(x))
     if not can_run:
         return _by_rows(function, args, kwargs) if name.startswith("_foreach_") else NotImplemented
     plain_states = _own_copies(lists, given, leads) if name.startswith("_fused_") else []
@@ -165,7 +165,7 @@ def _combined(values: torch.Tensor, like: ShardedDTensor, layout: Layout, op: st
     """All-reduce `values` over the mesh axes on which `layout` is not replicated."""
     ranks = ranks_of(like)
     terms = tuple(REPLICATE if each == REPLICATE else Partial(op) for each in layout)
-    return ranks.convert(Geometry.of(values), Part(values, terms, agreed=True), ranks.whole).tensor
+    return ranks.convert(Geometry.of(values), LocalShard(values, terms, agreed=True), ranks.whole).tensor
 
 
 def _are_local(tensors: Sequence[Any]) -> bool:

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler import ir
 from spmd_compiler.eager.calls import current_call
+from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.factories import FILLS, SplitFactories
-from spmd_compiler.eager.ranks import Ranks
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor
@@ -24,7 +24,7 @@ from spmd_compiler.torch_private.dtensor import skip_dynamo_frame
 
 
 class _DTensorFactories(SplitFactories):
-    def __init__(self, ranks: Ranks, mesh: DeviceMesh) -> None:
+    def __init__(self, ranks: MeshExecutor, mesh: DeviceMesh) -> None:
         super().__init__(ranks)
         self.mesh = mesh
 
@@ -34,7 +34,7 @@ class _DTensorFactories(SplitFactories):
         if not (is_outside and ir.is_users_file(sys._getframe(1).f_code.co_filename)):
             return function(*args, **kwargs or {})
         made = super().__torch_function__(function, types, args, kwargs)
-        return dtensor.hand_out(made, self.mesh) if isinstance(made, Sharded) else made
+        return dtensor.to_dtensor(made, self.mesh) if isinstance(made, Sharded) else made
 
 
 @skip_dynamo_frame
@@ -43,7 +43,7 @@ def call_loss(loss: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     if not split or current_call() is not None:
         return loss(*args, **kwargs)
     mesh = split[0].device_mesh
-    ranks = dtensor.ranks_of(split[0]).team.outside.ranks_on(tuple(mesh.shape))
+    ranks = dtensor.ranks_of(split[0]).executor.outside.on_mesh(tuple(mesh.shape))
     ranks.remember(tuple(split[0].shape), dtensor.layout_of(split[0]))
     with _DTensorFactories(ranks, mesh):
         return loss(*args, **kwargs)

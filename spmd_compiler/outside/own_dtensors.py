@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.ranks import Ranks, Team
+from spmd_compiler.eager.executor import Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, listed, untraced, whole
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.outside import calls, dtensor, elementwise, losses, special_functions
@@ -37,13 +37,13 @@ from spmd_compiler.torch_private.subclasses import without_subclass_functions
 Tensor: Any = torch.Tensor
 _UNCHANGING = "detach to type cpu cuda float double half bfloat16 long contiguous is_contiguous record_stream"
 _LEFT_TO_TORCH = {getattr(Tensor, name) for name in _UNCHANGING.split()}
-_teams: dict[DeviceMesh, Team] = {}
+_teams: dict[DeviceMesh, Executor] = {}
 _with_hook = WeakTensorKeyDictionary()
 
 
-def take_over_mesh(mesh: DeviceMesh, team: Team) -> None:
+def take_over_mesh(mesh: DeviceMesh, executor: Executor) -> None:
     """Apply our rules to all DTensors on `mesh` from now on. The first call patches torch."""
-    _teams[mesh] = team
+    _teams[mesh] = executor
     _install()
 
 
@@ -67,12 +67,12 @@ def _install() -> None:
 @untraced
 def _as_subclass(x: DTensor, cls: type[torch.Tensor]) -> torch.Tensor:
     """Gather `x` and convert it. MONAI's transforms make a MetaTensor of their input, which cannot be sharded."""
-    if (team := _teams.get(x.device_mesh)) is None or not team.is_current:
+    if (executor := _teams.get(x.device_mesh)) is None or not executor.is_current:
         return Tensor.as_subclass(x, cls)
     if dtensor.is_split(x):
         remedy = f"A {cls.__name__} cannot be split: use torch's functions instead."
         report_fallbacks([Fallback("", "as_subclass", ir.current_line(), x.nbytes, remedy)], strict=False)
-    return calls.run(whole, (x,), {}, team).as_subclass(cls)
+    return calls.run(whole, (x,), {}, executor).as_subclass(cls)
 
 
 @untraced
@@ -89,7 +89,7 @@ def _gather_for_plain(x: torch.Tensor, data: Any) -> Any:
         return data.detach().full_tensor() if isinstance(data, DTensor) else whole(data.detach())  # type: ignore[attr-defined]
 
 
-def take_over_gradient(x: DTensor, ranks: Ranks) -> None:
+def take_over_gradient(x: DTensor, ranks: MeshExecutor) -> None:
     """Make whatever autograd leaves in the `grad` of this leaf a `ShardedDTensor`."""
 
     def change_type(x: DTensor) -> None:
@@ -127,25 +127,25 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if special in special_functions.DIFFERENTIATING:
             return special(function, *args, **kwargs)
         tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
-        if (team := _team_for(special, tensors)) is None:
+        if (executor := _team_for(special, tensors)) is None:
             return function(*args, **kwargs)
     if special is special_functions.read:
-        return special_functions.read_gathered(function, args, kwargs, team)
-    return calls.run(function, args, kwargs, team=team)
+        return special_functions.read_gathered(function, args, kwargs, executor)
+    return calls.run(function, args, kwargs, executor=executor)
 
 
-def _team_for(special: Any, tensors: list[torch.Tensor]) -> Team | None:
+def _team_for(special: Any, tensors: list[torch.Tensor]) -> Executor | None:
     """Return the executor for a function on these tensors, or None if DTensor's own rules are to run it."""
     theirs = [x for x in tensors if isinstance(x, DTensor)]
-    team = _teams.get(theirs[0].device_mesh) if theirs else None
-    if team is None or not team.is_current or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):
+    executor = _teams.get(theirs[0].device_mesh) if theirs else None
+    if executor is None or not executor.is_current or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):
         return None
     is_mixed = any(not isinstance(x, DTensor) and x.numel() > 1 for x in tensors)
     if special in elementwise.HANDLERS:
-        return team if is_mixed else None
+        return executor if is_mixed else None
     is_view = special is special_functions.view_as and tensors[0] is not tensors[-1]
     is_op = is_view or special in (None, special_functions.read)
-    return team if is_op and (is_mixed or any(map(dtensor.is_split, theirs))) else None
+    return executor if is_op and (is_mixed or any(map(dtensor.is_split, theirs))) else None
 
 
 def _is_data(x: DTensor, mesh: DeviceMesh) -> bool:

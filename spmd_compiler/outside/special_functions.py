@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import special_functions, tensor
-from spmd_compiler.eager.ranks import Team
+from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.tensor import Sharded, listed
-from spmd_compiler.eager.values import Base, Geometry, Part
+from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_autograd_leaf, is_split, ranks_of
@@ -40,8 +40,8 @@ def redistributed_like(x: torch.Tensor, like: ShardedDTensor) -> ShardedDTensor:
     if isinstance(x, ShardedDTensor) and (x.placements == like.placements or x.shape != like.shape):
         return x
     if x.shape != like.shape:
-        return dtensor.hand_out(tensor.as_sharded(x, ranks), mesh, agree=False)
-    return dtensor.hand_out(dtensor.redistributed(x, ranks, dtensor.layout_of(like)), mesh, like.placements)
+        return dtensor.to_dtensor(tensor.as_sharded(x, ranks), mesh, agree=False)
+    return dtensor.to_dtensor(dtensor.redistributed(x, ranks, dtensor.layout_of(like)), mesh, like.placements)
 
 
 # Autograd
@@ -63,7 +63,7 @@ def _get_grad(function: Any, x: ShardedDTensor) -> torch.Tensor | None:
     holder = _holder(x)
     grad = function(holder if holder.requires_grad else x)
     if isinstance(grad, Sharded):  # a hook has given it this layout
-        return dtensor.hand_out(grad, x.device_mesh, agree=False)
+        return dtensor.to_dtensor(grad, x.device_mesh, agree=False)
     return grad if type(grad) is not DTensor else dtensor.take_over(grad, ranks_of(x))
 
 
@@ -82,10 +82,10 @@ def _register_hook(function: Any, x: ShardedDTensor, hook: Callable[..., Any]) -
     def run(grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None:
             return hook(grad)
-        result = hook(dtensor.hand_out(dtensor.redistributed(grad, ranks, layout), mesh, placements))
+        result = hook(dtensor.to_dtensor(dtensor.redistributed(grad, ranks, layout), mesh, placements))
         if result is None or isinstance(grad, Sharded):
             return result if result is None else tensor.as_sharded(result, ranks)
-        return dtensor.hand_out(dtensor.redistributed(result, ranks, layout), mesh, placements)
+        return dtensor.to_dtensor(dtensor.redistributed(result, ranks, layout), mesh, placements)
 
     return function(_holder(x), run)
 
@@ -122,7 +122,7 @@ def _ends(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     for at, (x, grad) in enumerate(zip(outputs, grads)):
         if isinstance(x, ShardedDTensor):
             with torch.enable_grad():
-                outputs[at] = enter(x, ranks_of(x).team.outside.ranks_on(ranks_of(x).mesh))
+                outputs[at] = enter(x, ranks_of(x).executor.outside.on_mesh(ranks_of(x).mesh))
         elif isinstance(x, DTensor):
             outputs[at] = _source(x)
             grads[at] = torch.ones_like(x) if grad is None and x.numel() == 1 else grad
@@ -166,8 +166,8 @@ def _grad(function: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **
             if grad is None:
                 found.append(torch.zeros_like(x) if fills else None)
             elif type(grad) is DTensor and (ranks or isinstance(x, ShardedDTensor)):
-                team = (ranks_of(x) if isinstance(x, ShardedDTensor) else ranks).team  # type: ignore[union-attr]
-                found.append(dtensor.hand_out(team.adopt(grad), grad.device_mesh, agree=False))  # type: ignore[arg-type]
+                executor = (ranks_of(x) if isinstance(x, ShardedDTensor) else ranks).executor  # type: ignore[union-attr]
+                found.append(dtensor.to_dtensor(executor.adopt(grad), grad.device_mesh, agree=False))  # type: ignore[arg-type]
             else:
                 found.append(redistributed_like(grad, x) if isinstance(x, ShardedDTensor) else grad)
     return tuple(found)
@@ -205,7 +205,7 @@ def _random_fill(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not x.is_meta:
         ranks, geometry = ranks_of(x), x._link.value.geometry
         whole = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        part = Part(function(whole, *args[1:], **kwargs), ranks.whole)
+        part = LocalShard(function(whole, *args[1:], **kwargs), ranks.whole)
         part = ranks.convert(Geometry.of(whole), part, ranks.whole, agree=True)
         with with_subclass_functions(), torch.set_grad_enabled(torch.is_grad_enabled() and bool(args)):
             x.copy_(dtensor.from_replicated(part.tensor.as_strided(*geometry[:2]), ranks, x.device_mesh))
@@ -263,13 +263,13 @@ def _prints_placements(function: Any, x: DTensor, *args: Any) -> bool:
     return function is Tensor.__format__ and not (x.ndim == 0 or args[0])
 
 
-def read_gathered(function: Any, args: Sequence[Any], kwargs: dict[str, Any], team: Team | None = None) -> Any:
+def read_gathered(function: Any, args: Sequence[Any], kwargs: dict[str, Any], executor: Executor | None = None) -> Any:
     if _prints_placements(function, *args):
         return repr(args[0])
     x = args[0] if function in (Tensor.numpy, Tensor.__array__) else args[0].detach()
     if function not in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and x.numel() != 1:
         return function(torch.empty(x.shape, device="meta"), *args[1:], **kwargs)  # it raises
-    result = function(calls.run(tensor.whole, (x,), {}, team), *args[1:], **kwargs)
+    result = function(calls.run(tensor.whole, (x,), {}, executor), *args[1:], **kwargs)
     if isinstance(result, np.ndarray) and is_split(x):
         result.flags.writeable = False  # it shares no memory with the tensor, so a write would be lost
     return result

@@ -72,7 +72,7 @@ def settings_digest(module: fx.GraphModule, roles: InputRoles, options: Options)
         options.machine_on(ir.device_of(map(dynamo.traced_value, module.graph.nodes))),
         tf32_settings(),
         options.memory_budget,
-        options.frugal,
+        options.shares_budget,
         options.kernels,
         options.gradient_dtype,
         options.eager_random,

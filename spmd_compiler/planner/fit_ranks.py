@@ -59,7 +59,7 @@ def need_of_graph(planner: Planner, optimizer_states: int, ranks: int) -> Need:
         need = Need(mesh, memory.peak_bytes(program) + state)
     except OverBudget as error:
         need = Need(mesh, error.least + state, is_within_budget=False)
-    if options.sharded_edges or options.sharded_weights:
+    if options.sharded_io or options.sharded_weights:
         return need
     inputs_and_outputs = {*program.graph.find_nodes(op="placeholder"), *program.graph.output_node().all_input_nodes}
     return need._replace(floor=state + sum(map(memory.stored_bytes, inputs_and_outputs)))
@@ -78,7 +78,7 @@ def _no_fit(peaks: dict[int, int], limit: int, options: Options) -> SpmdError:
     )
     if not options.sharded_weights:
         message += " Every rank holds the weights and their gradients. Try --weights sharded."
-    if not options.sharded_edges:
+    if not options.sharded_io:
         message += " Every rank holds the inputs and outputs. Try --dtensors."
     if not budget:
         message += " --memory-budget recomputes."

@@ -35,9 +35,9 @@ from spmd_compiler.planner.pins import find_pins, pinned_dims
 from spmd_compiler.planner.search import Search, Split
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.rules.strategies import StrategyCache
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
-from spmd_compiler.sharding.index_ranges import Reaches
-from spmd_compiler.sharding.placements import Layout, resting
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
+from spmd_compiler.sharding.index_ranges import IndexRanges
+from spmd_compiler.sharding.placements import Layout, reduced_layout
 from spmd_compiler.torch_private import autograd, patches
 from spmd_compiler.torch_private.schemas import Decompositions
 
@@ -81,7 +81,7 @@ class Planner:
     ) -> None:
         """Without `aliases`, outputs are planned as copies, whatever memory they share in the graph."""
         self.aliases = aliases
-        self._reaches: dict[str, Reaches] = {}
+        self._reaches: dict[str, IndexRanges] = {}
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
         self.machine = options.machine_on(ir.device_of(map(ir.value_of, joint.graph.nodes)))
         self._search_from = functools.cache(self._new_search)
@@ -168,7 +168,7 @@ class Planner:
             "canonicalize": functools.partial(self._canonicalize_and_pin, split=split),
             "find_reaches": functools.partial(find_reaches, found=self._reaches),
             "shard_weights": shard_weights if options.sharded_weights and not split.is_probe else lambda _: None,
-            "propagate": functools.partial(propagate, sharded_edges=options.sharded_edges),
+            "propagate": functools.partial(propagate, sharded_io=options.sharded_io),
             "insert_collectives": insert_collectives,
             "mark_weight_messages": mark_weight_messages,
             "bucket_gradients": bucket_gradients,
@@ -178,7 +178,7 @@ class Planner:
             "merge_rounds": merge_rounds,
             "split_interior": split_interior,
             "store_in_halos": store_in_halos,
-            "rematerialize": lambda program: rematerialize(program, options.memory_budget, options.frugal),
+            "rematerialize": lambda program: rematerialize(program, options.memory_budget, options.shares_budget),
             "stream_weights": stream_weights,
             "prefetch_weights": prefetch_weights,
             "verify": verify,
@@ -214,17 +214,17 @@ class Planner:
     def _canonicalize_and_pin(self, program: ir.Program, split: Split) -> None:
         canonicalize(program, self.options.eager_random, self.aliases)
         if split.is_probe:  # these are layouts on the real mesh
-            program.arrivals.clear()
-            program.departures.clear()
+            program.input_layouts.clear()
+            program.output_layouts.clear()
         names = {node.name: node for node in program.graph.nodes}
         for node in names.values():
             # A move names its node, so it cannot be one that later passes add: their names may change.
             ir.note(node, replace(ir.info(node).limits, movable=node.op == "call_function"))
         if program.main and split.dims:
-            program.pins[program.main] = edge_layout(ir.type_of(program.main).shape, split.dims, split.mesh)
+            program.pins[program.main] = chunk_layout(ir.type_of(program.main).shape, split.dims, split.mesh)
         theirs = {} if split.is_probe else pinned_dims(program)
         for node, dims in ({names[name]: dims for name, dims in split.moves if name in names} | theirs).items():
-            program.pins[node] = edge_layout(ir.type_of(node).shape, dims, split.mesh)
+            program.pins[node] = chunk_layout(ir.type_of(node).shape, dims, split.mesh)
             ir.note(node, replace(ir.info(node).limits, movable=node not in theirs))
 
 
@@ -232,7 +232,7 @@ def output_layouts(program: ir.Program) -> dict[int, Layout]:
     """Return the layouts in which `propagate` has left the tensor outputs, by their place among Dynamo's."""
     outputs = zip(autograd.output_numbers(program.graph), program.outputs)
     values = {number: node for number, node in outputs if number is not None and ir.is_tensor(node)}
-    return {number: resting(ir.settled_layout_of(x)) for number, x in values.items()}
+    return {number: reduced_layout(ir.settled_layout_of(x)) for number, x in values.items()}
 
 
 def random_nodes(program: ir.Program) -> set[str]:

@@ -86,8 +86,8 @@ class PlanRecord:
 
     @classmethod
     def of(cls, program: ir.Program, options: Options) -> PlanRecord:
-        shares_budget = options.frugal and options.memory_budget is not None
-        memory = footprint(program) if shares_budget else None
+        needs_footprint = options.shares_budget and options.memory_budget is not None
+        memory = footprint(program) if needs_footprint else None
         return cls(_plan_digest(program), find_fallbacks(program), memory, warning_for(program))
 
     def store(self, key: str) -> None:

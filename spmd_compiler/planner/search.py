@@ -24,7 +24,7 @@ from spmd_compiler.cost.whole_tensors import has_undivided_activation
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import MAX_AXES
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_dims
 from spmd_compiler.sharding.placements import Halo, Shard
 from spmd_compiler.sharding.routes import exchange_of
 from spmd_compiler.torch_private import node_meta
@@ -222,7 +222,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
 def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:
     """Yield the splits that give `axis` another dimension, or none, from where its shards get thin."""
     for value in _thin_values(program, axis)[:THIN_STAGES]:
-        shape, dims, ranks = ir.type_of(value).shape, edge_dims(ir.layout_of(value)), split.mesh[axis]
+        shape, dims, ranks = ir.type_of(value).shape, chunk_dims(ir.layout_of(value)), split.mesh[axis]
         free = [dim for dim in range(len(shape)) if dim not in dims and shape[dim] > 1]
         roomiest = sorted(
             (dim for dim in free if dim != 1), key=lambda dim: (math.ceil(shape[dim] / ranks) / shape[dim], dim)

@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 from spmd_compiler import ir
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import GraphBreak, NeedsValues, SpmdError
-from spmd_compiler.executors.dry_run import CallRecorded, RecordingTeam
+from spmd_compiler.executors.dry_run import CallRecorded, DryRunExecutor
 from spmd_compiler.frontend.recording import recorded_as_one_graph
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.options.keywords import PlanOptions
@@ -69,18 +69,18 @@ def explain(
 def planning_options(given: Mapping[str, Any], dtensors: bool, weights: str = "replicated") -> Options:
     """Parse the options of a dry run."""
     options = parse_options(given)
-    options = dataclasses.replace(options, sharded_edges=dtensors, sharded_weights=wants_sharded(weights))
+    options = dataclasses.replace(options, sharded_io=dtensors, sharded_weights=wants_sharded(weights))
     # The tensors only stand in for those of a machine with GPUs, where the CPU's kernels would not run.
     is_for_gpus = options.machine is not None and options.machine.has_gpus
     return dataclasses.replace(options, kernels=False) if is_for_gpus else options
 
 
-def plan_of(team: RecordingTeam) -> Plan:
+def plan_of(executor: DryRunExecutor) -> Plan:
     """Summarize a recorded call."""
-    return summarize(run.program) if (run := team.only_graph) else summarize_runs(team)
+    return summarize(run.program) if (run := executor.only_graph) else summarize_runs(executor)
 
 
-def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> RecordingTeam:
+def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> DryRunExecutor:
     """Record one call: as `torch.compile` runs it if it is one graph, and otherwise as `spmd_compiler.compile` does.
 
     The call runs on fake tensors. Only if the model reads tensor values does it run on real ones.
@@ -112,28 +112,28 @@ def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
 
 def _record_one_graph(
     model: Callable[..., Any], inputs: Sequence[Any], options: Options, captures_values: bool = False
-) -> RecordingTeam:
-    """Here the planner itself chooses the layouts that `sharded_edges` and `sharded_weights` ask for."""
-    team = RecordingTeam(options)
+) -> DryRunExecutor:
+    """Here the planner itself chooses the layouts that `sharded_io` and `sharded_weights` ask for."""
+    executor = DryRunExecutor(options)
     with stand_ins.meta_as_fake(model, inputs) as given, contextlib.suppress(CallRecorded):
-        recorded_as_one_graph(team, model, captures_values)(*given)
-    if not team.runs:
+        recorded_as_one_graph(executor, model, captures_values)(*given)
+    if not executor.runs:
         raise SpmdError(NO_OPS)
-    return team
+    return executor
 
 
 def _record_step(
     model: Callable[..., Any], inputs: Sequence[Any], options: Options, dtensors: Sequence[DTensor], fakes: bool
-) -> RecordingTeam:
+) -> DryRunExecutor:
     """Run a forward and a backward, in any number of graphs, and then undo their effects."""
-    team = RecordingTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False))
+    executor = DryRunExecutor(dataclasses.replace(options, sharded_io=False, sharded_weights=False))
     with stand_ins.disposable(model, inputs, fakes) as (given, stand_in_for):
-        weight_layouts.place_dtensors(team, stand_in_for, dtensors)
-        outputs = [x for x in tensors_in(weight_layouts.wrap(team, model, options)(*given)) if x.requires_grad]
+        weight_layouts.place_dtensors(executor, stand_in_for, dtensors)
+        outputs = [x for x in tensors_in(weight_layouts.wrap(executor, model, options)(*given)) if x.requires_grad]
         leaves = [x for x in stand_in_for.values() if x.requires_grad]
-        team.end_forward()
+        executor.end_forward()
         if outputs and leaves:
             torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
-    if not team.runs:
+    if not executor.runs:
         raise SpmdError(NO_OPS)
-    return team
+    return executor

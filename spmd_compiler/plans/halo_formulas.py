@@ -12,7 +12,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.rules.factors import Factor, RowWindow
-from spmd_compiler.rules.strategies import hints_for
+from spmd_compiler.rules.strategies import sharding_options
 from spmd_compiler.sharding.placements import Halo, RowPlacement, Shard, TensorType
 from spmd_compiler.sharding.routes import exchange_of
 
@@ -69,7 +69,7 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, RowWindow | None]:
         return reader, None
     query = ir.decision_of(reader).query
     spec = query.specs[ir.operands_of(reader).index(halo)]
-    roles = (hint.specs.get(spec) for hint in hints_for(query) if isinstance(hint, Factor))
+    roles = (hint.specs.get(spec) for hint in sharding_options(query) if isinstance(hint, Factor))
     return reader, next((role for role in roles if isinstance(role, RowWindow) and role.dim == dim), None)
 
 

@@ -12,18 +12,18 @@ from spmd_compiler import ir
 from spmd_compiler.cost import memory
 from spmd_compiler.cost.footprints import Footprint, floors, footprint, peak_in_turn
 from spmd_compiler.cost.whole_tensors import LISTED_SHARE
-from spmd_compiler.executors.dry_run import GraphRun, OpRun, RecordingTeam
+from spmd_compiler.executors.dry_run import DryRunExecutor, GraphRun, OpRun
 from spmd_compiler.plans.plan import Break, CacheFigures, MemorySample, Node, Segment
 from spmd_compiler.plans.report import Plan
 from spmd_compiler.plans.summary import summarize
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_dims
 
 Stretch = Sequence[OpRun]
 
 
-def segments_of(team: RecordingTeam) -> list[GraphRun | Stretch]:
+def segments_of(executor: DryRunExecutor) -> list[GraphRun | Stretch]:
     """Group the forward into graphs, and runs of ops between them."""
-    forward = (run for run in team.runs if isinstance(run, GraphRun) or not run.backward)
+    forward = (run for run in executor.runs if isinstance(run, GraphRun) or not run.backward)
     segments: list[GraphRun | Stretch] = []
     for kind, group in itertools.groupby(forward, type):
         runs: list[Any] = list(group)
@@ -31,30 +31,30 @@ def segments_of(team: RecordingTeam) -> list[GraphRun | Stretch]:
     return segments
 
 
-def summarize_runs(team: RecordingTeam) -> Plan:
-    segments, summary_of = segments_of(team), functools.cache(lambda holder: summarize(holder.program))
+def summarize_runs(executor: DryRunExecutor) -> Plan:
+    segments, summary_of = segments_of(executor), functools.cache(lambda holder: summarize(holder.program))
     parts: list[Plan] = []
     for number, segment in enumerate(segments, 1):
         if isinstance(segment, GraphRun):
             parts.append(_renamed(summary_of(segment), f"{number}:"))
         else:
             parts += [_of_op(summary_of(run.op), run, f"{number}:{at}:") for at, run in enumerate(segment, 1)]
-    backward = (run for run in team.runs if isinstance(run, OpRun) and run.backward)
+    backward = (run for run in executor.runs if isinstance(run, OpRun) and run.backward)
     parts += [_of_op(summary_of(run.op), run, f"backward:{at}:") for at, run in enumerate(backward, 1)]
     footprints = [_footprint(segment, on_one_device=False) for segment in segments]
-    programs = [run.program if isinstance(run, GraphRun) else run.op.program for run in team.runs]
+    programs = [run.program if isinstance(run, GraphRun) else run.op.program for run in executor.runs]
     caches, seconds = {id(each.cache): each.cache for each in programs}, sum(part.compute_seconds for part in parts)
-    dims = edge_dims(team.input_layout) if team.input_layout else [NO_DIM] * len(team.mesh)
+    dims = chunk_dims(executor.input_layout) if executor.input_layout else [NO_DIM] * len(executor.mesh)
     return Plan(
-        mesh=team.mesh,
-        input_shape=team.input_shape,
+        mesh=executor.mesh,
+        input_shape=executor.input_shape,
         shard=tuple(None if dim == NO_DIM else dim for dim in dims),
         moves=tuple(move for part in parts for move in part.moves),
         machine=parts[0].machine,
         peak_bytes_per_rank=(peak := peak_in_turn(footprints)),
         peak_bytes_one_device=peak_in_turn([_footprint(segment, on_one_device=True) for segment in segments]),
-        trained_bytes=team.trained_bytes,
-        trained_bytes_per_rank=team.trained_bytes_per_rank,
+        trained_bytes=executor.trained_bytes,
+        trained_bytes_per_rank=executor.trained_bytes_per_rank,
         whole=tuple(each for part in parts for each in part.whole if each.bytes >= LISTED_SHARE * peak),
         compute_seconds=seconds,
         communication_seconds=sum(part.communication_seconds for part in parts),
@@ -63,14 +63,16 @@ def summarize_runs(team: RecordingTeam) -> Plan:
         network_bytes_by_node=tuple(map(sum, zip(*(part.network_bytes_by_node for part in parts)))),
         balance=sum(part.balance * part.compute_seconds for part in parts) / seconds if seconds else 1.0,
         cache=CacheFigures(sum(each.hits for each in caches.values()), sum(each.misses for each in caches.values())),
-        fallbacks=(*(each for part in parts for each in part.fallbacks), *team.fallbacks),
+        fallbacks=(*(each for part in parts for each in part.fallbacks), *executor.fallbacks),
         collectives=tuple(each for part in parts for each in part.collectives),
         sent_bytes_by_rank=tuple(map(sum, zip(*(part.sent_bytes_by_rank for part in parts)))),
         halos=tuple(each for part in parts for each in part.halos),
         nodes=tuple(node for part in parts for node in part.nodes),
         memory=_memory(segments, footprints, summary_of),
         segments=tuple(map(_described, segments)),
-        breaks=tuple(Break(*pair) for pair in {ir.users_line(frames): cause for frames, cause in team.breaks}.items()),
+        breaks=tuple(
+            Break(*pair) for pair in {ir.users_line(frames): cause for frames, cause in executor.breaks}.items()
+        ),
     )
 
 

@@ -14,13 +14,13 @@ from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
 from spmd_compiler.plans.plan import CacheFigures, Collective, MemorySample, Move, Node
 from spmd_compiler.plans.report import Plan
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_dims
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_dims
 from spmd_compiler.torch_private import node_meta
 
 
 def summarize(program: ir.Program) -> Plan:
     main, machine = program.main, program.machine
-    dims = edge_dims(program.pins.get(main) or program.arrival(main)) if main else [NO_DIM] * len(program.mesh)
+    dims = chunk_dims(program.pins.get(main) or program.input_layout(main)) if main else [NO_DIM] * len(program.mesh)
     slowest, mean = timing.compute_seconds(program, machine)
     samples: list[MemorySample] = []
     backward = False

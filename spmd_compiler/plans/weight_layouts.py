@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
-from spmd_compiler.eager.ranks import CompiledGraph, Ranks
+from spmd_compiler.eager.executor import CompiledGraph, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Part
+from spmd_compiler.eager.values import LocalShard
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.dry_run import RecordingRanks, RecordingTeam
+from spmd_compiler.executors.dry_run import DryRunExecutor, DryRunMeshExecutor
 from spmd_compiler.frontend.recording import recorded
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.shard_weights import by_size, wanted_dims
@@ -21,13 +21,13 @@ from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans import stand_ins
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.torch_private import autograd, modules, subclasses, tracing
 
 Choice = list[tuple[torch.Tensor, list[int]]]  # each tensor with the dimension that each mesh axis splits, or NO_DIM
 
 
-class _ProbingTeam(RecordingTeam):
+class _ProbingExecutor(DryRunExecutor):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.parameters: dict[int, torch.Tensor] = {}  # their stand-ins, by storage
@@ -46,17 +46,19 @@ class _ProbingTeam(RecordingTeam):
         if len(earlier) != len(dims) or set(earlier) == {NO_DIM}:
             self.chosen[id(x)] = dims
 
-    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
-        return _ProbingRanks(self, mesh)
+    def make_mesh_executor(self, mesh: tuple[int, ...]) -> MeshExecutor:
+        return _ProbingMeshExecutor(self, mesh)
 
 
-class _ProbingRanks(RecordingRanks):
-    team: _ProbingTeam
+class _ProbingMeshExecutor(DryRunMeshExecutor):
+    executor: _ProbingExecutor
 
-    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:
         with plan.compiling():
             joint = joint_graph_of(plan.module, plan.examples, plan.options)
-        views = {at for at, x in enumerate(args) if at != plan.roles.main and self.team.parameter_behind(x) is not None}
+        views = {
+            at for at, x in enumerate(args) if at != plan.roles.main and self.executor.parameter_behind(x) is not None
+        }
         roles = dataclasses.replace(plan.roles, weights=plan.roles.weights | views)
         assert plan.split is not None
         program = Planner(joint, roles, plan.options).run(plan.split, "find_reaches")
@@ -64,62 +66,67 @@ class _ProbingRanks(RecordingRanks):
 
         def call(*given: Any) -> Any:  # one graph may serve many layers
             for at, dims in chosen.items():
-                self.team.note(given[at], dims)  # type: ignore[index]
+                self.executor.note(given[at], dims)  # type: ignore[index]
             return plan.module(*given)
 
         return CompiledGraph(call, node_of=lambda *_: None)
 
 
-def place_dtensors(team: RecordingTeam, stand_in_for: Mapping[int, torch.Tensor], tensors: Sequence[Any]) -> None:
+def place_dtensors(executor: DryRunExecutor, stand_in_for: Mapping[int, torch.Tensor], tensors: Sequence[Any]) -> None:
     """Give the stand-ins of DTensors the layouts of those."""
     for x in tensors:
         if isinstance(x, DTensor) and any(isinstance(each, Shard) for each in x.placements):
-            if len(x.placements) != len(team.mesh):
+            if len(x.placements) != len(executor.mesh):
                 raise SpmdError(
-                    f"A DTensor is placed {x.placements}, which does not suit mesh={team.mesh}. Pass its mesh."
+                    f"A DTensor is placed {x.placements}, which does not suit mesh={executor.mesh}. Pass its mesh."
                 )
             dims = [each.dim % x.ndim if isinstance(each, Shard) else NO_DIM for each in x.placements]
-            team.placed[stand_in_for[id(x)]] = edge_layout(x.shape, dims, team.mesh)
+            executor.placed[stand_in_for[id(x)]] = chunk_layout(x.shape, dims, executor.mesh)
 
 
 def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> tuple[tuple[int, ...], Choice]:
     """Choose the mesh, and the sharded dimensions of each of the model's tensors that is no DTensor yet."""
-    team = _ProbingTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False, memory_budget=None))
+    executor = _ProbingExecutor(
+        dataclasses.replace(options, sharded_io=False, sharded_weights=False, memory_budget=None)
+    )
     holdings = stand_ins.Holdings(model, inputs)
     with (
         stand_ins.disposable(model, inputs, fakes=True) as (given, fakes),
         stand_ins.restoring_variables([model, *holdings.modules]),
         modules.without_hooks(holdings.modules) as has_hooks,
     ):
-        place_dtensors(team, fakes, list(holdings.tensors.values()))
+        place_dtensors(executor, fakes, list(holdings.tensors.values()))
         parameters = (x for x in fakes.values() if isinstance(x, torch.nn.Parameter))
-        team.parameters = {tracing.storage_id(x): x for x in parameters}
+        executor.parameters = {tracing.storage_id(x): x for x in parameters}
         try:
-            recorded(team, model, options.sharded_edges)(*given)
+            recorded(executor, model, options.sharded_io)(*given)
         except Exception as error:  # what comes after a read of values, or needs a hook, is divided by size alone
             if not (subclasses.lacks_values(error) or (has_hooks and not isinstance(error, SpmdError))):
                 raise
     found = []
     for key, x in holdings.state.items():
-        wanted = team.chosen.get(id(fakes[key]), [])
-        dims = wanted if len(wanted) == len(team.mesh) else [NO_DIM] * len(team.mesh)
+        wanted = executor.chosen.get(id(fakes[key]), [])
+        dims = wanted if len(wanted) == len(executor.mesh) else [NO_DIM] * len(executor.mesh)
         if not isinstance(x, DTensor):
-            found.append((x, by_size(x.shape, team.mesh, dims) if isinstance(x, torch.nn.Parameter) else dims))
-    return team.mesh, found
+            found.append((x, by_size(x.shape, executor.mesh, dims) if isinstance(x, torch.nn.Parameter) else dims))
+    return executor.mesh, found
 
 
-def wrap(team: RecordingTeam, model: Callable[..., Any], options: Options) -> Callable[..., Any]:
+def wrap(executor: DryRunExecutor, model: Callable[..., Any], options: Options) -> Callable[..., Any]:
     """`recorded`, after `shard_weights` if the options ask for that."""
-    run, is_due = recorded(team, model, options.sharded_edges), options.sharded_weights
+    run, is_due = recorded(executor, model, options.sharded_io), options.sharded_weights
 
     def call(*args: Any) -> Any:
         nonlocal is_due
         if is_due:
-            team.mesh, choice = choose(model, args, options)
-            team.options, is_due = dataclasses.replace(team.options, mesh=team.mesh, only_counts_ranks=False), False
+            executor.mesh, choice = choose(model, args, options)
+            executor.options, is_due = (
+                dataclasses.replace(executor.options, mesh=executor.mesh, only_counts_ranks=False),
+                False,
+            )
             for x, dims in choice:
                 if set(dims) != {NO_DIM}:
-                    team.placed[x] = edge_layout(x.shape, dims, team.mesh)
+                    executor.placed[x] = chunk_layout(x.shape, dims, executor.mesh)
         return run(*args)
 
     return call

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local.local_op import Site, Tile
-from spmd_compiler.rules.factors import Factor, Port, Role, RowWindow, ShardingOption
+from spmd_compiler.local.local_op import LocalOp, ShardInfo
+from spmd_compiler.rules.factors import Factor, Role, RowWindow, ShardingOption, TensorSpec
 from spmd_compiler.rules.registry import REGISTRY, Rule
 from spmd_compiler.sharding.placements import SUM, Rows
 from spmd_compiler.torch_private import pytree, schemas
@@ -79,14 +79,16 @@ def register_rule(
         checks[letter, tuple(arguments.items())] = lambda: halo_of(letter, arguments) == answer
         return answer
 
-    def factors(operands: tuple[Port, ...], out: Port | tuple[Port, ...], **arguments: Any) -> Iterator[ShardingOption]:
-        results = [out] if isinstance(out, Port) else [spec for spec in out if spec]
+    def factors(
+        operands: tuple[TensorSpec, ...], out: TensorSpec | tuple[TensorSpec, ...], **arguments: Any
+    ) -> Iterator[ShardingOption]:
+        results = [out] if isinstance(out, TensorSpec) else [spec for spec in out if spec]
         sizes = _letter_sizes(overload, signature, [*inputs, *outputs], [*operands, *results])
         for letter in sizes:
             lacking = [spec for spec, word in zip(results, outputs) if letter not in word]
             if letter in whole or (lacking and letter not in summed):
                 continue
-            roles: dict[Port | None, Role] = dict.fromkeys(lacking, SUM)
+            roles: dict[TensorSpec | None, Role] = dict.fromkeys(lacking, SUM)
             for spec, word in zip([*operands, *results], [*inputs, *outputs]):
                 if letter not in word:
                     continue
@@ -95,13 +97,15 @@ def register_rule(
                     roles[spec] = _window(dim, sizes[letter], *recorded_halo(letter, arguments), letter in periodic)
             yield Factor(roles, may_gather=False)
 
-    def run_and_crop(call: Site) -> Any:
+    def run_and_crop(call: LocalOp) -> Any:
         # The op treats the ends of its window as the domain's boundary. That spoils only halo rows, which are cropped.
         result = call.run()
         infos = [info for info in call.results if info]
         values = [value for value in pytree.tree_leaves(result) if isinstance(value, torch.Tensor)]
         # A halo function must see the global shapes, as it did when the halo was planned.
-        global_args = {name: Port(-1, x.global_shape, x.dtype) for name, x in call.infos.items() if isinstance(x, Tile)}
+        global_args = {
+            name: TensorSpec(-1, x.global_shape, x.dtype) for name, x in call.infos.items() if isinstance(x, ShardInfo)
+        }
         for letter in radii:
             before, _ = halo_of(letter, call.args | global_args)
             values = [_crop(*each, letter, before, letter in periodic) for each in zip(values, infos, outputs)]
@@ -140,7 +144,7 @@ def _parse(signature: str, **options: str) -> tuple[list[str], list[str]]:
     return inputs.split(","), outputs.split(",")
 
 
-def _letter_sizes(op: object, signature: str, words: list[str], specs: list[Port]) -> dict[str, int]:
+def _letter_sizes(op: object, signature: str, words: list[str], specs: list[TensorSpec]) -> dict[str, int]:
     sizes = {letter: size for word, spec in zip(words, specs) for letter, size in zip(word, spec.shape)}
     if [tuple(sizes.get(letter) for letter in word) for word in words] != [spec.shape for spec in specs]:
         raise SpmdError(
@@ -159,7 +163,7 @@ def _window(dim: int, size: int, before: int, after: int, wraps: bool) -> RowWin
     return RowWindow(dim, rows)
 
 
-def _crop(value: torch.Tensor, info: Tile, word: str, letter: str, before: int, wraps: bool) -> torch.Tensor:
+def _crop(value: torch.Tensor, info: ShardInfo, word: str, letter: str, before: int, wraps: bool) -> torch.Tensor:
     if letter not in word or not info.is_sharded(dim := word.index(letter)):
         return value
     return value.narrow(dim, before if wraps else min(before, info.start(dim)), info.shape[dim])

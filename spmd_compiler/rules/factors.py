@@ -31,7 +31,7 @@ from spmd_compiler.sharding.placements import (
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorSpec:
     """The shape and dtype of an operand or result, as a rule sees it. `index` counts operands first, then results."""
 
     index: int
@@ -79,13 +79,13 @@ class Lines:
 
 
 @dataclass(frozen=True)
-class Tour:
+class RingSchedule:
     """The schedule of a `Ring` on one mesh axis: the placements under its two factors, and the tensors that rotate."""
 
     stationary: tuple[Placement, ...]  # for each tensor
     rotating: tuple[Placement, ...]
     work: Bounds  # each ring step's share of the rotating factor
-    travelling: tuple[int, ...]  # the indices of the tensors that are sent
+    sent_tensors: tuple[int, ...]  # the indices of the tensors that are sent
     updated: int | None  # the index of `Ring.updated`
 
 
@@ -96,7 +96,7 @@ class Strategy:
     placements: tuple[Placement, ...]  # for each tensor, as the op takes or returns it
     reduced: tuple[Placement, ...]  # the same, after the collective that directly follows the op
     work: Bounds | None = None  # each rank's share of the factor; None if all ranks do the same
-    sends: Tour | Lines | None = None  # set if the op itself communicates
+    sends: RingSchedule | Lines | None = None  # set if the op itself communicates
 
 
 @dataclass(frozen=True)
@@ -106,14 +106,14 @@ class Factor:
     Keys that are None or Python scalars are ignored, so that rules need not test for optional operands.
     """
 
-    roles: Mapping[Port | None, Role]
+    roles: Mapping[TensorSpec | None, Role]
     suggest: Callable[[Shard], Bounds] | None = None  # work bounds to suit a sharded window; by default even
     may_gather: bool = True  # whether a sharded operand that has no role may be gathered, as part of the algorithm
-    leader: Port | None = None  # if given, the factor is used only when this tensor is sharded
-    specs: dict[Port, Role] = field(init=False)  # `roles` for tensors only, with each dimension a `SubDim` from 0
+    leader: TensorSpec | None = None  # if given, the factor is used only when this tensor is sharded
+    specs: dict[TensorSpec, Role] = field(init=False)  # `roles` for tensors only, with each dimension a `SubDim` from 0
 
     def __post_init__(self) -> None:
-        specs = {spec: role for spec, role in self.roles.items() if isinstance(spec, Port)}
+        specs = {spec: role for spec, role in self.roles.items() if isinstance(spec, TensorSpec)}
         for spec, role in specs.items():
             if isinstance(role, int):
                 specs[spec] = SubDim(role % spec.ndim)
@@ -130,7 +130,7 @@ class Factor:
     def reduces(self) -> bool:
         return any(isinstance(role, Partial | Scattered) for role in self.specs.values())
 
-    def follow(self, spec: Port, shard: Shard) -> Shard | None:
+    def follow(self, spec: TensorSpec, shard: Shard) -> Shard | None:
         """Divide the work so that this tensor can stay placed as `shard`, or return None. The result's `dim` is 0."""
         role, ranks = self.specs.get(spec), len(shard.bounds) - 1
         if not isinstance(role, SubDim | RowWindow) or role.dim != shard.dim or self.leader not in (None, spec):
@@ -150,7 +150,7 @@ class Factor:
             return even
         return Shard(0, tuple((bound + role.inner // 2) // role.inner for bound in shard.bounds), self.extent // period)
 
-    def divide(self, work: Shard, specs: Sequence[Port], operands: int, near: Sequence[Shard] = ()) -> Strategy:
+    def divide(self, work: Shard, specs: Sequence[TensorSpec], operands: int, near: Sequence[Shard] = ()) -> Strategy:
         """Build the strategy that gives each rank its share of `work`. Results take fitting bounds from `near`."""
         ranks = len(work.bounds) - 1
         if not work.sizes[0] and any(isinstance(self.specs.get(spec), Partial) for spec in specs[:operands]):
@@ -172,9 +172,9 @@ class Factor:
 class Linear:
     """An option: the results are linear in these operands together, so partial sums can pass through the op."""
 
-    operands: tuple[Port, ...]
+    operands: tuple[TensorSpec, ...]
 
-    def strategy(self, specs: Sequence[Port], operands: int) -> Strategy:
+    def strategy(self, specs: Sequence[TensorSpec], operands: int) -> Strategy:
         placements = tuple(SUM if spec in self.operands or spec.index >= operands else REPLICATE for spec in specs)
         return Strategy(placements, placements)
 
@@ -194,14 +194,14 @@ class Ring:
 
     stationary: Factor
     rotating: Factor
-    updated: Port | None = None  # if given, each step's result replaces this operand in the next step
+    updated: TensorSpec | None = None  # if given, each step's result replaces this operand in the next step
     splits_replicated: bool = True  # whether it may divide `stationary` even if no operand is sharded along it
 
 
 ShardingOption = Factor | Linear | Diverges | Ring | Lines
 
 
-def _place(spec: Port, role: Role | None, work: Shard, is_result: bool) -> Placement:
+def _place(spec: TensorSpec, role: Role | None, work: Shard, is_result: bool) -> Placement:
     if isinstance(role, SubDim):
         return Shard(role.dim, tuple(bound * role.inner for bound in work.bounds), work.repeats * role.outer)
     if isinstance(role, RowWindow):
@@ -224,28 +224,30 @@ def _tiling(rows: tuple[Rows, ...], size: int) -> Bounds | None:
     return tuple(bounds) if bounds[-1] == size else None
 
 
-def broadcast_roles(result: Port, dim: int, operands: Sequence[Port | None]) -> dict[Port | None, Role]:
+def broadcast_roles(
+    result: TensorSpec, dim: int, operands: Sequence[TensorSpec | None]
+) -> dict[TensorSpec | None, Role]:
     """Give each operand the role of its dimension that lines up with `dim` of `result`, unless that is broadcast."""
     back = dim - result.ndim
     return {
         spec: back
         for spec in operands
-        if isinstance(spec, Port) and spec.ndim >= -back and spec.shape[back] == result.shape[dim]
+        if isinstance(spec, TensorSpec) and spec.ndim >= -back and spec.shape[back] == result.shape[dim]
     }
 
 
-def untouched(specs: Sequence[Port | None], ndim: int, touched: Sequence[int] = ()) -> list[ShardingOption]:
+def untouched(specs: Sequence[TensorSpec | None], ndim: int, touched: Sequence[int] = ()) -> list[ShardingOption]:
     """Make a factor for each dimension other than `touched`. All the tensors must have it at the same position."""
     skipped = {dim % max(ndim, 1) for dim in touched}
     return [Factor(dict.fromkeys(specs, dim)) for dim in range(ndim) if dim not in skipped]
 
 
-def einsum(equation: str, specs: Sequence[Port | None], summed: str = "") -> list[ShardingOption]:
+def einsum(equation: str, specs: Sequence[TensorSpec | None], summed: str = "") -> list[ShardingOption]:
     """Make a factor for each letter that all results keep or that is in `summed`. A "_" is never sharded."""
     inputs, outputs = (side.split(",") for side in equation.split("->"))
     factors: list[ShardingOption] = []
     for letter in dict.fromkeys("".join(inputs + outputs).replace("_", "")):
-        roles: dict[Port | None, Role] = {
+        roles: dict[TensorSpec | None, Role] = {
             spec: term.index(letter) for spec, term in zip(specs, inputs + outputs) if letter in term
         }
         lacking = [spec for spec, term in zip(specs[len(inputs) :], outputs) if spec and letter not in term]
@@ -259,5 +261,5 @@ def is_split(placement: Placement) -> bool:
     return isinstance(placement, RowPlacement) and not (isinstance(placement, Shard) and placement.period <= 1)
 
 
-def numel(spec: Port) -> int:
+def numel(spec: TensorSpec) -> int:
     return math.prod(spec.shape)

@@ -29,7 +29,7 @@ from spmd_compiler.torch_private import schemas, tracing
 from spmd_compiler.torch_private.schemas import Op
 
 if TYPE_CHECKING:
-    from spmd_compiler.local.local_op import Site
+    from spmd_compiler.local.local_op import LocalOp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 RangeFinder = Callable[[dict[str, Any]], Iterable[tuple[Hashable, IndexRange | None]]]
@@ -44,7 +44,7 @@ class Rule:
 @dataclass
 class Registry:
     rules: dict[Op, Rule] = field(default_factory=dict)
-    local: dict[Op, Callable[[Site], Any]] = field(default_factory=dict)
+    local: dict[Op, Callable[[LocalOp], Any]] = field(default_factory=dict)
     index_range_finders: dict[object, RangeFinder] = field(default_factory=dict)
     merges: dict[object, Callable[..., Any]] = field(default_factory=dict)
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)

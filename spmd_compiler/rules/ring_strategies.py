@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from spmd_compiler.rules.factors import Factor, Lines, Port, Ring, RowWindow, Strategy, SubDim, Tour, is_split, numel
+from spmd_compiler.rules.factors import (
+    Factor,
+    Lines,
+    Ring,
+    RingSchedule,
+    RowWindow,
+    Strategy,
+    SubDim,
+    TensorSpec,
+    is_split,
+    numel,
+)
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     Halo,
@@ -20,14 +31,16 @@ from spmd_compiler.sharding.routes import MESSAGE_BYTES
 MIN_RING_ELEMENTS = 1 << 16  # a smaller operand that is replicated stays so
 
 
-def _work(factor: Factor, leaders: Sequence[Port], placements: Sequence[Placement]) -> Shard | None:
+def _work(factor: Factor, leaders: Sequence[TensorSpec], placements: Sequence[Placement]) -> Shard | None:
     """Divide the factor's work to suit the largest of `leaders` that is sharded along it, or return None."""
     shards = ((spec, placements[spec.index]) for spec in sorted(leaders, key=numel, reverse=True))
     found = (factor.follow(spec, shard) for spec, shard in shards if isinstance(shard, Shard) and is_split(shard))
     return next(filter(None, found), None)
 
 
-def ring_strategy(ring: Ring, specs: Sequence[Port], operands: int, placements: Sequence[Placement]) -> Strategy | None:
+def ring_strategy(
+    ring: Ring, specs: Sequence[TensorSpec], operands: int, placements: Sequence[Placement]
+) -> Strategy | None:
     """Build a ring's strategy. Return None unless an operand that would rotate is sharded already."""
     others = [spec for spec in specs[:operands] if spec not in ring.stationary.specs]
     step_work = _work(ring.rotating, others, placements)
@@ -38,24 +51,26 @@ def ring_strategy(ring: Ring, specs: Sequence[Port], operands: int, placements: 
     rank_work = rank_work or _work(ring.stationary, specs, placements) or even
     stationary = ring.stationary.divide(rank_work, specs, operands).placements
     rotating = ring.rotating.divide(step_work, specs, operands).placements
-    travelling = tuple(
+    sent_tensors = tuple(
         at
         for at, (own, in_step) in enumerate(zip(stationary, rotating))
         if isinstance(in_step, Shard) and not isinstance(own, Shard) and (at >= operands or is_split(placements[at]))
     )
-    held = tuple(rotating[at] if at in travelling else own for at, own in enumerate(stationary))
-    schedule = Tour(stationary, rotating, step_work.bounds, travelling, ring.updated.index if ring.updated else None)
+    held = tuple(rotating[at] if at in sent_tensors else own for at, own in enumerate(stationary))
+    schedule = RingSchedule(
+        stationary, rotating, step_work.bounds, sent_tensors, ring.updated.index if ring.updated else None
+    )
     return Strategy(held, held, rank_work.bounds, schedule)
 
 
-def ring_cost(strategy: Strategy, specs: Sequence[Port], ranks: int) -> float:
-    if not isinstance(schedule := strategy.sends, Tour):
+def ring_cost(strategy: Strategy, specs: Sequence[TensorSpec], ranks: int) -> float:
+    if not isinstance(schedule := strategy.sends, RingSchedule):
         return 0
-    size = sum(numel(specs[at]) * specs[at].dtype.itemsize for at in schedule.travelling)
+    size = sum(numel(specs[at]) * specs[at].dtype.itemsize for at in schedule.sent_tensors)
     return (ranks - 1) * (size / ranks + MESSAGE_BYTES)
 
 
-def lines_strategy(lines: Lines, specs: Sequence[Port], placements: Sequence[Placement]) -> Strategy | None:
+def lines_strategy(lines: Lines, specs: Sequence[TensorSpec], placements: Sequence[Placement]) -> Strategy | None:
     """Build the strategy that deals entire lines out to the ranks, if the operand is sharded along the lines."""
     x, shard = specs[0], placements[0]
     if not isinstance(shard, Shard) or shard.dim != lines.dim or numel(x) <= x.shape[shard.dim]:
@@ -65,7 +80,7 @@ def lines_strategy(lines: Lines, specs: Sequence[Port], placements: Sequence[Pla
     return Strategy(held, held, shard.bounds, lines)
 
 
-def small_tensors(options: Sequence[object], specs: Sequence[Port], ranks: int) -> list[Port]:
+def small_tensors(options: Sequence[object], specs: Sequence[TensorSpec], ranks: int) -> list[TensorSpec]:
     """List the tensors that may be replicated: each is at most half a shard of the largest, not counting masks."""
     if not (rings := [option for option in options if isinstance(option, Ring)]):
         return []
@@ -75,7 +90,7 @@ def small_tensors(options: Sequence[object], specs: Sequence[Port], ranks: int) 
     return [spec for spec in specs if 2 * numel(spec) * ranks <= largest]
 
 
-def has_small_halos(strategy: Strategy, specs: Sequence[Port], small: Sequence[Port]) -> bool:
+def has_small_halos(strategy: Strategy, specs: Sequence[TensorSpec], small: Sequence[TensorSpec]) -> bool:
     """Return whether the strategy's halos are small enough to beat a ring, which would hold three shards."""
     share = max(min(3 / max(len(strategy.work or ()) - 1, 1), 0.8), 0.25)
     return all(
@@ -86,7 +101,11 @@ def has_small_halos(strategy: Strategy, specs: Sequence[Port], small: Sequence[P
 
 
 def replicates_large_tensor(
-    strategy: Strategy, specs: Sequence[Port], placements: Sequence[Placement], ring: Ring, small: Sequence[Port]
+    strategy: Strategy,
+    specs: Sequence[TensorSpec],
+    placements: Sequence[Placement],
+    ring: Ring,
+    small: Sequence[TensorSpec],
 ) -> bool:
     """Return whether a rank would hold all of a large tensor, other than the gradient of a replicated operand."""
     operands = [spec for spec in specs if spec.index < len(placements)]
@@ -102,8 +121,8 @@ def replicates_large_tensor(
 
 
 def shardable_operands(
-    strategy: Strategy, options: Sequence[object], specs: Sequence[Port], operands: int
-) -> Iterator[tuple[Port, Shard]]:
+    strategy: Strategy, options: Sequence[object], specs: Sequence[TensorSpec], operands: int
+) -> Iterator[tuple[TensorSpec, Shard]]:
     """Yield large replicated operands that a halo or a ring could serve, each with a shard. The best comes first."""
     ranks = len(strategy.work or ()) - 1
     small = small_tensors(options, specs, ranks)
@@ -115,7 +134,7 @@ def shardable_operands(
     factors = [option for option in options if isinstance(option, Factor) and is_in_use(option)]
     even = {id(each): Shard(0, even_bounds(each.extent, ranks)) for each in factors}
     near = [each for each in factors if has_small_halos(each.divide(even[id(each)], specs, operands), specs, small)]
-    roles: list[tuple[Port, RowWindow | SubDim]] = [
+    roles: list[tuple[TensorSpec, RowWindow | SubDim]] = [
         (spec, role) for each in near for spec, role in each.specs.items() if isinstance(role, RowWindow)
     ]
     rotating_roles = (
@@ -129,8 +148,8 @@ def shardable_operands(
             yield spec, Shard(role.dim, even_bounds(spec.shape[role.dim], ranks))
 
 
-def as_visited(
-    layouts: Sequence[tuple[Placement, ...]], axis: int, schedule: Tour
+def ring_step_layouts(
+    layouts: Sequence[tuple[Placement, ...]], axis: int, schedule: RingSchedule
 ) -> tuple[tuple[Placement, ...], ...]:
     """Return each tensor's layout during a ring step, as if the mesh had one more axis that counts the steps."""
     return tuple(

@@ -14,12 +14,12 @@ from spmd_compiler.rules.factors import (
     Factor,
     Linear,
     Lines,
-    Port,
     Ring,
+    RingSchedule,
     ShardingOption,
     Strategy,
     SubDim,
-    Tour,
+    TensorSpec,
     is_split,
     numel,
 )
@@ -54,7 +54,7 @@ class Query:
 
     op: Hashable
     arguments: tuple[tuple[str, Hashable], ...]  # those that the rule names
-    specs: tuple[Port, ...]  # operands, then results
+    specs: tuple[TensorSpec, ...]  # operands, then results
     layouts: tuple[Layout, ...]  # an operand's current layout, or the one that a result's users request
     operands: int
 
@@ -69,7 +69,7 @@ class Choice:
     operands: int
     fits: bool = True  # False if an operand is sharded along a dimension that no factor covers
     gathered: tuple[int, ...] = ()  # operands that are gathered because no rule fits
-    sends: tuple[tuple[int, Tour | Lines], ...] = ()  # the axes on which the op itself communicates
+    sends: tuple[tuple[int, RingSchedule | Lines], ...] = ()  # the axes on which the op itself communicates
     preferred: tuple[tuple[int, Layout], ...] = ()  # operands that it reads replicated, but could take sharded
 
 
@@ -97,7 +97,7 @@ class StrategyCache:
         return choice
 
 
-def hints_for(query: Query) -> list[ShardingOption]:
+def sharding_options(query: Query) -> list[ShardingOption]:
     """Run the op's rule, and drop the options that would shard a tensor with no elements."""
     rule = REGISTRY.rule_for(query.op)
     if rule is None:
@@ -117,7 +117,7 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     if results and REGISTRY.rule_for(query.op) and not any(map(numel, results)):  # every rank idles
         layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
         return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
-    options = hints_for(query)
+    options = sharding_options(query)
     by_axis = [_candidates(query, options, axis, ranks) for axis, ranks in enumerate(mesh)]
     # Each axis lists its best first. Take the best combination whose axes do not collide in any tensor.
     ranked = sorted(product(*map(enumerate, by_axis)), key=_badness)
@@ -134,11 +134,11 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     return Choice(layouts, reduced, work, query.operands, fits, gathered, sends, preferred)
 
 
-def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, Tour | Lines], ...]) -> bool:
+def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, RingSchedule | Lines], ...]) -> bool:
     """Return whether the op's own communication on these axes is compatible with the other axes' placements."""
     for axis, how in sends:
-        if isinstance(how, Tour):
-            layouts = ring_strategies.as_visited(layouts, axis, how)
+        if isinstance(how, RingSchedule):
+            layouts = ring_strategies.ring_step_layouts(layouts, axis, how)
         elif split_dims(layouts[0]).count(how.dim) > 1:
             return False
     return not sends or all(map(is_coherent, layouts))
@@ -239,7 +239,7 @@ def _is_balanced(strategy: Strategy) -> bool:
 
 
 def _without_gathers(
-    query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], small: list[Port]
+    query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], small: list[TensorSpec]
 ) -> Iterator[Strategy]:
     """Yield the rings, and the balanced transposes (as to attention's heads) whose results are transposed back."""
     yield from filter(
@@ -259,7 +259,7 @@ def _replicated_strategy(query: Query, diverges: bool) -> Strategy:
 
 
 def _following(
-    query: Query, factors: list[Factor], placements: list[Placement], leaders: Sequence[Port]
+    query: Query, factors: list[Factor], placements: list[Placement], leaders: Sequence[TensorSpec]
 ) -> Iterator[Strategy]:
     """Yield the strategies that keep one of `leaders` sharded as it is."""
     near = [placement for placement in placements if isinstance(placement, Shard)]

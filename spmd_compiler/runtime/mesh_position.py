@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 Groups = dict[tuple[int, ...], dist.ProcessGroup]
 """By the mesh axes that they span."""
@@ -17,7 +17,7 @@ class MeshPosition:
     shape: tuple[int, ...]
     coordinate: tuple[int, ...]
     groups: Groups
-    wiring: Wiring = field(default_factory=lambda: Wiring({}))
+    comm_config: CommConfig = field(default_factory=lambda: CommConfig({}))
     gradient_group: dist.ProcessGroup | None = None
     node_groups: tuple[dist.ProcessGroup, ...] = ()
 

@@ -20,7 +20,7 @@ from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import Groups, MeshPosition
 from spmd_compiler.runtime.world import World
 from spmd_compiler.torch_private import distributed, tracing
-from spmd_compiler.transport.wiring import Nodes, Wiring
+from spmd_compiler.transport.comm_config import CommConfig, Nodes
 
 
 def check_rank_count(options: Options) -> None:
@@ -80,16 +80,16 @@ def find_position(
         if device.type == "cuda" and options.cuda_graphs:
             warnings.warn("CUDA graphs cannot record gloo's messages, so they are off. Use NCCL.", stacklevel=2)
         # Some of gloo's collectives hand a CUDA tensor's address to a socket (pytorch/pytorch#152645).
-        wiring = Wiring(names, staging=torch.device("cpu") if device.type == "cuda" else None)
-        return _with_nodes(dataclasses.replace(position, wiring=wiring), world, options, identity)
+        comm_config = CommConfig(names, staging=torch.device("cpu") if device.type == "cuda" else None)
+        return _with_nodes(dataclasses.replace(position, comm_config=comm_config), world, options, identity)
     gpu = device if device.type == "cuda" else None
     link = world.communicators.connect(
         world.checker_of(options.mesh), position.every_group, gpu, identity, options.timeout
     )
     world.adopt_gpu(link.gpu)
     gradients = distributed.group_name(link.gradient_group) if link.gradient_group else None
-    wiring = Wiring(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
-    return dataclasses.replace(position, wiring=wiring, gradient_group=link.gradient_group)
+    comm_config = CommConfig(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
+    return dataclasses.replace(position, comm_config=comm_config, gradient_group=link.gradient_group)
 
 
 def _with_nodes(position: MeshPosition, world: World, options: Options, identity: Signature) -> MeshPosition:
@@ -98,11 +98,13 @@ def _with_nodes(position: MeshPosition, world: World, options: Options, identity
     if not (options.machine and options.machine.spans_nodes(ranks)):
         return position
     if ranks < world.group.size() or not (size := options.machine.equal_nodes(ranks)):
-        return dataclasses.replace(position, wiring=position.wiring.over_network(None))
+        return dataclasses.replace(position, comm_config=position.comm_config.over_network(None))
     groups = _groups_of(world, (ranks // size, size), options, identity)
     within, across = groups[1,], groups[0,]
     nodes = Nodes(size, distributed.group_name(within), distributed.group_name(across))
-    return dataclasses.replace(position, wiring=position.wiring.over_network(nodes), node_groups=(within, across))
+    return dataclasses.replace(
+        position, comm_config=position.comm_config.over_network(nodes), node_groups=(within, across)
+    )
 
 
 def _groups_of(world: World, shape: tuple[int, ...], options: Options, identity: Signature) -> Groups:

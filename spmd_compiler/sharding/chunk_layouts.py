@@ -12,14 +12,14 @@ from spmd_compiler.sharding.placements import REPLICATE, Layout, Shard, chunk_bo
 NO_DIM = -1
 
 
-def edge_layout(shape: Sequence[int], dims: Sequence[int], mesh: Sequence[int]) -> Layout:
+def chunk_layout(shape: Sequence[int], dims: Sequence[int], mesh: Sequence[int]) -> Layout:
     return tuple(
         REPLICATE if dim == NO_DIM or ranks == 1 else Shard(dim, chunk_bounds(shape[dim], ranks))
         for dim, ranks in zip(dims, mesh)
     )
 
 
-def edge_dims(layout: Layout) -> list[int]:
+def chunk_dims(layout: Layout) -> list[int]:
     """Return the `dims` of the DTensor that is closest to `layout`. A DTensor here shards a dimension only once."""
     dims: list[int] = []
     for placement in layout:

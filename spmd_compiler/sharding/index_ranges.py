@@ -49,7 +49,7 @@ class IndexRange:
         return _joined(starts, np.minimum(starts + self.block_size, self.extent))
 
 
-Reaches = tuple[tuple[Hashable, IndexRange], ...]
+IndexRanges = tuple[tuple[Hashable, IndexRange], ...]
 """The index ranges of one op, each under a key that its rule chooses."""
 
 

@@ -117,12 +117,12 @@ def replicated(axes: int) -> Layout:
     return (REPLICATE,) * axes
 
 
-def resting(layout: Layout) -> Layout:
+def reduced_layout(layout: Layout) -> Layout:
     """Return the layout once every pending reduction is done."""
     return tuple(placement if isinstance(placement, Shard) else REPLICATE for placement in layout)
 
 
-def holds_terms(layout: Layout) -> bool:
+def holds_partial_results(layout: Layout) -> bool:
     """Return whether the ranks hold partial results that are still to be added or multiplied."""
     return any(isinstance(placement, Overlap) or placement in (SUM, Partial("prod")) for placement in layout)
 

@@ -27,7 +27,7 @@ from spmd_compiler.sharding.placements import (
     TensorType,
     describe,
     even_bounds,
-    holds_terms,
+    holds_partial_results,
     is_coherent,
     largest_shape,
     overflows_early,
@@ -146,7 +146,7 @@ def step_bytes(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> in
         return 0
     together = math.prod(largest_shape(tensor.shape, with_placement(step.source, step.axis, REPLICATE)))
     elements = round(together * max(_sent_shares(tensor, step, mesh[step.axis])))
-    return elements * wire_itemsize(tensor, step.source, step.axis)
+    return elements * sent_itemsize(tensor, step.source, step.axis)
 
 
 def sent_bytes_by_rank(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...]) -> np.ndarray:
@@ -162,13 +162,13 @@ def sent_bytes_by_rank(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...
         return [1] * mesh[axis]
 
     share = reduce(np.multiply.outer, [np.array(shares(axis, each), float) for axis, each in enumerate(step.source)])
-    return np.rint(share * math.prod(tensor.shape)).astype(np.int64) * wire_itemsize(tensor, step.source, step.axis)
+    return np.rint(share * math.prod(tensor.shape)).astype(np.int64) * sent_itemsize(tensor, step.source, step.axis)
 
 
-def wire_itemsize(tensor: TensorType, source: Layout, axis: int) -> int:
+def sent_itemsize(tensor: TensorType, source: Layout, axis: int) -> int:
     """Return the bytes per element sent. Narrow floats are reduced as float32, and unsupported integers as int64."""
     dtype, before = tensor.dtype, source[axis]
-    if overflows_early(dtype) and holds_terms(source):
+    if overflows_early(dtype) and holds_partial_results(source):
         return 4
     if not isinstance(before, Partial) or before.op == "first" or dtype.is_complex or dtype == torch.bool:
         return dtype.itemsize

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.simulated import SimulatedTeam
+from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.options.parse import Options, parse_options, wants_sharded
 from spmd_compiler.plans import stand_ins, weight_layouts
 from spmd_compiler.plans.report import Plan
@@ -80,7 +80,7 @@ def check(
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise SpmdError(f"tolerance={tolerance!r} must be a relative error of 0 or more, such as 1e-4.")
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": True})
-    options = dataclasses.replace(options, sharded_edges=dtensors, sharded_weights=wants_sharded(weights))
+    options = dataclasses.replace(options, sharded_io=dtensors, sharded_weights=wants_sharded(weights))
     return simulate(model, inputs, options, tolerance, calls)
 
 
@@ -90,13 +90,15 @@ def simulate(
     """Do what `check` does, with parsed options."""
 
     def on_ranks(step: Step, wide: bool) -> tuple[Results, Plan]:
-        team = SimulatedTeam(dataclasses.replace(options, sharded_edges=False, sharded_weights=False))
-        outcome = step.run(lambda function: weight_layouts.wrap(team, function, options), team.end_forward, wide)
-        if not team.runs:
+        executor = SimulatedExecutor(dataclasses.replace(options, sharded_io=False, sharded_weights=False))
+        outcome = step.run(
+            lambda function: weight_layouts.wrap(executor, function, options), executor.end_forward, wide
+        )
+        if not executor.runs:
             raise SpmdError(NO_OPS)
-        return outcome.results, summarize_runs(team)
+        return outcome.results, summarize_runs(executor)
 
-    if options.sharded_edges:  # the parts of a DTensor are not expanded
+    if options.sharded_io:  # the parts of a DTensor are not expanded
         inputs = stand_ins.copied(inputs, lambda x: x.contiguous() if _is_expanded(x) else x)
     return compare_with_eager(Step(model, inputs, calls), on_ranks, tolerance)
 

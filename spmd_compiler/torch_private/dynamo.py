@@ -139,7 +139,7 @@ def graph_break_of(module: fx.GraphModule) -> tuple[list[tuple[str, int | None]]
 
 
 @contextlib.contextmanager
-def noting_graph_breaks(found: list[tuple[list[tuple[str, int | None]], str]]) -> Iterator[None]:
+def recording_graph_breaks(found: list[tuple[list[tuple[str, int | None]], str]]) -> Iterator[None]:
     """Add the graph breaks in this context to `found`, even those with no op before them, which no backend sees."""
     reasons = torch._dynamo.utils.graph_break_reasons
     known = len(reasons)

@@ -106,7 +106,7 @@ def attention_settings() -> object:
     return [each.name for each in torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)]
 
 
-def stock_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
+def torch_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run the C++ definition of an op that `redefining` has replaced."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 

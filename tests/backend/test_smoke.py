@@ -64,8 +64,10 @@ def sends_to_neighbours_from_a_compiled_program():
         integers = [(x.abs() * 300).to(dtype).roll(1, -1) for dtype in (torch.int16, torch.uint32)]
         return F.avg_pool1d(x.sin(), 3, 1, 1).sum(), integers
 
-    wiring, x = process_groups.Wiring, torch.randn(1, 2, 11)
-    with mock.patch.object(process_groups, "Wiring", lambda names, **_: wiring(names, point_to_point=("cpu",))):
+    comm_config, x = process_groups.CommConfig, torch.randn(1, 2, 11)
+    with mock.patch.object(
+        process_groups, "CommConfig", lambda names, **_: comm_config(names, point_to_point=("cpu",))
+    ):
         compiled = torch.compile(shifted, backend="spmd", options={"shard": -1, "strict": True})
         torch.testing.assert_close(compiled(x), shifted(x))
     assert "all_to_all_single" not in dict(collectives_of(lambda: compiled(x)))

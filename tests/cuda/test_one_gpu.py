@@ -19,11 +19,11 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401, it regist
 import spmd_compiler
 from spmd_compiler.executors import simulator
 from spmd_compiler.local import shared_ops
-from spmd_compiler.local.local_op import Site, Tile
+from spmd_compiler.local.local_op import LocalOp, ShardInfo
 from spmd_compiler.options.machines import PRESETS, machine_for
 from spmd_compiler.rules.builtin import randomness
 from spmd_compiler.runtime.checks.checksums import ExactChecksum, TolerantChecksum
-from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.testing import check
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -132,9 +132,9 @@ def test_global_indices_pass_32_bits(monkeypatch, device):
         strides = torch.empty(shape, device="meta").stride()
         x = DTensor.from_local(local, init_device_mesh(device, mesh), [Shard(3), Shard(4)], shape=shape, stride=strides)
         drawn, pooled, largest, counted = (y.to_local().cpu() for y in spmd_compiler.compile(indices, strict=True)(x))
-    tile = Tile(shape, torch.float32, torch.device("cpu"), edge_layout(shape, (3, 4), mesh), (63, 63))
+    tile = ShardInfo(shape, torch.float32, torch.device("cpu"), chunk_layout(shape, (3, 4), mesh), (63, 63))
     arguments = {"seed": torch.tensor([5, 5]), "start": 0, "size": list(shape), "dtype": torch.float32}
-    assert torch.equal(drawn, randomness.hash_indices(Site(shared_ops.uniform, arguments, {}, [tile])))
+    assert torch.equal(drawn, randomness.hash_indices(LocalOp(shared_ops.uniform, arguments, {}, [tile])))
     planes, corner = torch.arange(320).view(-1, 1, 1) * 4036**2, torch.arange(4032, 4036)
     assert torch.equal(pooled[0, 0], planes[1::2] + corner[:, None] * 4036 + corner)
     assert largest == 320 * 4036**2 - 1

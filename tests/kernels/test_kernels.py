@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import WIRING, inner_collectives, simulate, tensor, traced
+from harness import COMM_CONFIG, inner_collectives, simulate, tensor, traced
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
@@ -207,7 +207,7 @@ def test_halos_of_a_convolutional_model_are_sent_channels_last():
 
     x, weight = tensor(1, 8, 50, 47, dtype=torch.float32), tensor(8, 8, 3, 3, dtype=torch.float32)
     simulate(twice, x, weight)
-    graph = localize(Planner(*traced(twice, x, weight), Options(shard=(3,))).partition((2,)), (0,), WIRING).graph
+    graph = localize(Planner(*traced(twice, x, weight), Options(shard=(3,))).partition((2,)), (0,), COMM_CONFIG).graph
     messages = graph.find_nodes(op="call_function", target=collectives.all_to_all)
     slices = [user for message in messages for user in message.users if user.target is aten.view.default]
     gathered_output = (1, 8, 50, 23)
@@ -269,7 +269,7 @@ def test_gelu_is_right_to_rounding():
 @pytest.mark.parametrize(("enabled", "op"), [(True, "spmd.product"), (False, "aten.convolution")])
 def test_the_pass_can_be_switched_off(enabled, op):
     planner = Planner(*traced(F.conv2d, torch.ones(1, 8, 64, 64), torch.ones(8, 8, 1, 1)), Options(kernels=enabled))
-    names = set(map(ir.op_name, localize(planner.partition((2,)), (0,), WIRING).graph.nodes))
+    names = set(map(ir.op_name, localize(planner.partition((2,)), (0,), COMM_CONFIG).graph.nodes))
     assert names & {"spmd.product", "aten.convolution"} == {op}
 
 

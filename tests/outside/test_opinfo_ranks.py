@@ -29,7 +29,7 @@ def outcome(function, leaves, given):
     return results, torch.autograd.grad(ends, sources, weights, materialize_grads=True) if ends and sources else ()
 
 
-def verify(function, tensors, dim, hand_out, mesh):
+def verify(function, tensors, dim, to_dtensor, mesh):
     """Make the first operand one of our DTensors, and also every second one of the others that has its shape."""
     leaves = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
     want = outcome(function, leaves, [x.clone() for x in leaves])
@@ -37,7 +37,7 @@ def verify(function, tensors, dim, hand_out, mesh):
     for at in chosen:
         leaves[at] = distribute_tensor(leaves[at], mesh, [Shard(dim)], src_data_rank=None)
     results, gradients = outcome(
-        function, leaves, [hand_out(x) if isinstance(x, DTensor) else x.clone() for x in leaves]
+        function, leaves, [to_dtensor(x) if isinstance(x, DTensor) else x.clone() for x in leaves]
     )
     assert not [x for x in (*results, *gradients) if type(x) is DTensor], "DTensor's own rules made a result"
     got = [list(map(whole, each)) for each in (results, gradients)]
@@ -48,11 +48,11 @@ def verify(function, tensors, dim, hand_out, mesh):
 def sweep():
     warnings.simplefilter("ignore")
     mesh, failures, ran = init_device_mesh("cpu", (2,)), {}, 0
-    hand_out = spmd_compiler.compile(torch.clone, compile_after=10**6, fallback_random=True, timeout=20)
+    to_dtensor = spmd_compiler.compile(torch.clone, compile_after=10**6, fallback_random=True, timeout=20)
     for op in (op for op in OPS if re.fullmatch(os.environ.get("SPMD_OPS", ".*"), op.full_name)):
         for function, tensors, _, shard in cases(op):
             try:
-                verify(function, tensors, shard[0], hand_out, mesh)
+                verify(function, tensors, shard[0], to_dtensor, mesh)
             except Exception:
                 failures[op.full_name] = traceback.format_exc()[-1000:]
             dist.barrier()

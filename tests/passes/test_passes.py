@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from golden_files import assert_golden
-from harness import WIRING, traced
+from harness import COMM_CONFIG, traced
 
 from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
@@ -89,7 +89,7 @@ def partitioned():
 def test_localize(partitioned):
     lines = []
     for rank in range(3):
-        for node in localize(partitioned, (rank,), WIRING).graph.nodes:
+        for node in localize(partitioned, (rank,), COMM_CONFIG).graph.nodes:
             if node.target in (*collectives.COLLECTIVES, collectives.keep):
                 follows = [ir.op_name(each) for each in node.args[-1]]
                 lines.append(f"rank {rank}: {ir.op_name(node)} {list(node.args[1:-1])} after {follows}")
@@ -101,9 +101,9 @@ def test_localize(partitioned):
 
 
 def test_lower_collectives(partitioned):
-    graph = localize(partitioned, (1,), WIRING).graph
-    schedule(graph, WIRING)
-    lower_collectives(graph, WIRING)
+    graph = localize(partitioned, (1,), COMM_CONFIG).graph
+    schedule(graph, COMM_CONFIG)
+    lower_collectives(graph, COMM_CONFIG)
     graph.lint()
     names = map(ir.op_name, graph.nodes)
     assert_golden("lower_collectives", [name for name in names if name.startswith(("_c10d", "spmd", "aten.conv"))])
@@ -118,7 +118,7 @@ def test_a_ranks_program_never_involves_the_host():
 
     x, weight = (torch.empty(shape, device="meta", requires_grad=True) for shape in ((2, 2, 9, 14), (2, 2, 3, 3)))
     program = pipeline.Planner(*traced(block, x, weight), Options(shard=(-1,))).partition((3,))
-    nodes = localize(program, (1,), WIRING).graph.nodes
+    nodes = localize(program, (1,), COMM_CONFIG).graph.nodes
     values = [value for node in nodes if node.op != "output" for value in ir.result_values(node)]
     assert {value.device.type for value in values if value is not None} == {"meta"}
 

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import WIRING, tensor, traced
+from harness import COMM_CONFIG, tensor, traced
 from torch._inductor.fx_passes.post_grad import reorder_for_locality
 
 from spmd_compiler import ir
@@ -17,7 +17,7 @@ from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.transport import collectives
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 
 def program_of(function, *args, mesh=(3,), **options):
@@ -51,7 +51,7 @@ def normalized(x, weight):
 
 def test_a_halo_starts_before_the_weights_gradient():
     x, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 8, 64, 64), (8, 8, 3, 3)))
-    graph = localize(program_of(one_convolution, x, weight, mesh=(2,)), (0,), WIRING).graph
+    graph = localize(program_of(one_convolution, x, weight, mesh=(2,)), (0,), COMM_CONFIG).graph
 
     def collectives_and_next():
         names = list(map(ir.op_name, graph.nodes))
@@ -61,7 +61,7 @@ def test_a_halo_starts_before_the_weights_gradient():
 
     sent, following = collectives_and_next()
     assert following == "spmd.weight_gradient"
-    schedule(graph, WIRING)
+    schedule(graph, COMM_CONFIG)
     graph.lint()
     assert collectives_and_next() == (sent, "spmd.all_to_all")
 
@@ -80,11 +80,11 @@ def test_an_overlap_survives_inductors_reordering():
 
     slow_link = {"preset": "cpu", "latency": 0, "link_bandwidth": 1e3, "flops": 1e3}
     program = program_of(one_convolution, tensor(1, 4, 5, 40).detach(), tensor(4, 4, 3, 3).detach(), machine=slow_link)
-    graph = localize(program, (1,), WIRING).graph
+    graph = localize(program, (1,), COMM_CONFIG).graph
     assert events(graph).startswith("Sc")  # the interior is computed while the halo is in flight
     reorder_for_locality(graph)
     assert events(graph).startswith("cS")
-    schedule(graph, WIRING)
+    schedule(graph, COMM_CONFIG)
     graph.lint()
     assert events(graph).startswith("ScW")
 
@@ -93,10 +93,10 @@ def test_an_overlap_survives_inductors_reordering():
 def test_two_nccl_groups_are_in_flight_at_once_only_if_that_is_safe(has_gradient_group, overlaps):
     x, weight = tensor(1, 2, 8, 8), tensor(2, 2, 3, 3)
     program = program_of(lambda *args: one_convolution(*args).sum(), x, weight, mesh=(2, 2), shard=(-2, -1))
-    wiring = Wiring.imagined((2, 2), for_gpus=True)
-    wiring = dataclasses.replace(wiring, gradient_group="gradients" if has_gradient_group else None)
-    graph = localize(program, (0, 0), wiring).graph
-    schedule(graph, wiring)
+    comm_config = CommConfig.imagined((2, 2), for_gpus=True)
+    comm_config = dataclasses.replace(comm_config, gradient_group="gradients" if has_gradient_group else None)
+    graph = localize(program, (0, 0), comm_config).graph
+    schedule(graph, comm_config)
     in_flight, most_groups = set(), 0
     for node in graph.nodes:
         if node.target in collectives.COLLECTIVES:

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from spmd_compiler.rules.builtin.windows import sliding
-from spmd_compiler.rules.factors import Factor, Port
+from spmd_compiler.rules.factors import Factor, TensorSpec
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family
 
 
 def test_dimensions_may_count_from_the_end():
-    x, out = (Port(index, (2, 9), torch.float32) for index in range(2))
+    x, out = (TensorSpec(index, (2, 9), torch.float32) for index in range(2))
     assert [role.dim for role in Factor({x: sliding(-1, 3, 1, 1), out: -1}).specs.values()] == [1, 1]
 
 

@@ -14,9 +14,9 @@ from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans.summary import summarize
 from spmd_compiler.testing.comparison import compare_with_eager
 from spmd_compiler.testing.steps import Step
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
-WIRING = Wiring({(0,): "world"})
+COMM_CONFIG = CommConfig({(0,): "world"})
 
 
 def tensor(*shape, dtype=torch.float64, seed=0):

@@ -49,8 +49,8 @@ def negate(node):
 def test_a_fault_on_one_rank_is_a_failure(monkeypatch, target, sabotage, error, message):
     lower, lowered = rank_pipeline.lower_collectives, []
 
-    def lower_and_break(graph, wiring):
-        lower(graph, wiring)
+    def lower_and_break(graph, comm_config):
+        lower(graph, comm_config)
         lowered.append(graph)
         if len(lowered) == 1:
             sabotage(graph.find_nodes(op="call_function", target=target)[0])
@@ -73,8 +73,8 @@ def tolerant(call):
 def test_on_gpus_a_rank_names_only_its_neighbours(monkeypatch):
     lower, peers = rank_pipeline.lower_collectives, []
 
-    def lower_and_look(graph, wiring):
-        lower(graph, wiring)
+    def lower_and_look(graph, comm_config):
+        lower(graph, comm_config)
         assert not graph.find_nodes(op="call_function", target=FUNCTIONAL.all_to_all_single.default)
         peers.append([node.args[1:5:2] for node in graph.find_nodes(op="call_function", target=send_receive)])
 

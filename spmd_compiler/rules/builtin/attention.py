@@ -12,13 +12,13 @@ import torch.nn.functional as F
 
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, additive, causal_blocks, masked_blocks
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.local.running_totals import running_softmax
-from spmd_compiler.rules.factors import Factor, Port, Ring, Role, RowWindow, ShardingOption, broadcast_roles
+from spmd_compiler.rules.factors import Factor, Ring, Role, RowWindow, ShardingOption, TensorSpec, broadcast_roles
 from spmd_compiler.rules.known import range_of_mask
 from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local, merge
-from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
+from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
 from spmd_compiler.torch_private import schemas, tracing
 
@@ -27,7 +27,7 @@ ATTENTION = Family("attention", Cost.LIBRARY_CALL)
 Tensor = torch.Tensor
 ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, str kernel"
 MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are more scattered builds a mask
-_torch_attention = partial(tracing.stock_composite, aten.scaled_dot_product_attention.default)
+_torch_attention = partial(tracing.torch_composite, aten.scaled_dot_product_attention.default)
 
 
 @own_ops.define(f"attention({ARGUMENTS}) -> (Tensor, Tensor)")
@@ -141,20 +141,20 @@ def visible_keys(given: dict[str, Any]) -> Iterator[tuple[str, IndexRange | None
 
 @ATTENTION.rule(attention, attention_backward)
 def attention_rule(
-    operands: tuple[Port, ...],
-    query: Port,
-    key: Port,
-    value: Port,
-    mask: Port | None,
-    out: tuple[Port, ...],
-    index_ranges: Reaches,
+    operands: tuple[TensorSpec, ...],
+    query: TensorSpec,
+    key: TensorSpec,
+    value: TensorSpec,
+    mask: TensorSpec | None,
+    out: tuple[TensorSpec, ...],
+    index_ranges: IndexRanges,
 ) -> Iterator[ShardingOption]:
     of_keys, tokens = out[1:] if len(out) == 3 else (), query.ndim - 2
     of_queries = [spec for spec in (*operands, *out) if spec not in (key, value, *of_keys)]
     for dim in range(tokens):
         yield Factor({**dict.fromkeys(of_keys, SUM), **broadcast_roles(query, dim, [*operands, *out])})
     queries = broadcast_roles(query, tokens, of_queries)
-    keys: dict[Port | None, Role] = dict.fromkeys([key, value, *of_keys], tokens)
+    keys: dict[TensorSpec | None, Role] = dict.fromkeys([key, value, *of_keys], tokens)
     by_query = Factor({**queries, **dict.fromkeys(of_keys, SUM)}, may_gather=False)
     yield by_query
     for _, seen in index_ranges:
@@ -170,7 +170,7 @@ def merge_blocks(total: Sequence[Tensor], term: Sequence[Tensor]) -> Sequence[Te
     return running_softmax(*total, *term)
 
 
-def _on_this_rank(call: Site) -> Attention:
+def _on_this_rank(call: LocalOp) -> Attention:
     """Set up this rank's attention: its kernel, its slice of the mask, and the blocks of queries and keys to run."""
     query, key, value, mask = (call.args[name] for name in ("query", "key", "value", "mask"))
     dim, kernel, scale = query.ndim - 2, call.args["kernel"], call.args["scale"]
@@ -199,12 +199,12 @@ def _on_this_rank(call: Site) -> Attention:
 
 
 @local(attention)
-def attend_locally(call: Site) -> list[Tensor]:
+def attend_locally(call: LocalOp) -> list[Tensor]:
     return [x.reshape(*call.x.shape[:-1], -1) for x in _on_this_rank(call).forward(is_partial=call.out.is_partial)]
 
 
 @local(attention_backward)
-def attend_backward_locally(call: Site) -> list[Tensor]:
+def attend_backward_locally(call: LocalOp) -> list[Tensor]:
     gradients = _on_this_rank(call).backward(*(_four_dims(call.args[n], call.x) for n in ("grad", "result", "sums")))
     shapes = [call.args[name].shape for name in ("query", "key", "value")]
     return [x.reshape(*shapes[0][:-2], *shape[-2:]).sum_to_size(shape) for x, shape in zip(gradients, shapes)]

@@ -8,10 +8,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.rules.builtin.windows import local_padding, sliding, with_skipped_rows
-from spmd_compiler.rules.factors import Factor, Port, Role, RowWindow, Scattered, ShardingOption, SubDim, untouched
+from spmd_compiler.rules.factors import (
+    Factor,
+    Role,
+    RowWindow,
+    Scattered,
+    ShardingOption,
+    SubDim,
+    TensorSpec,
+    untouched,
+)
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
 
@@ -22,7 +31,7 @@ Tensor = torch.Tensor
 
 
 def _spatial_roles(
-    x: Port, weight: Port, stride: Ints, padding: Ints, dilation: Ints, transposed: bool
+    x: TensorSpec, weight: TensorSpec, stride: Ints, padding: Ints, dilation: Ints, transposed: bool
 ) -> Iterator[tuple[int | RowWindow, int | RowWindow]]:
     """Yield each spatial dimension's role in the input and in the output. A transposed convolution swaps the two."""
     geometry = zip(weight.shape[2:], *(per_dim(values, weight.ndim - 2) for values in (stride, padding, dilation)))
@@ -33,16 +42,16 @@ def _spatial_roles(
             yield with_skipped_rows(window, numbers[1], x.shape[dim]), dim
 
 
-def _by_group(groups: int, dims: dict[Port | None, int]) -> Factor:
+def _by_group(groups: int, dims: dict[TensorSpec | None, int]) -> Factor:
     return Factor({spec: SubDim(dim, inner=spec.shape[dim] // groups) for spec, dim in dims.items() if spec})
 
 
 @CONVOLUTION.rule(aten.convolution)
 def convolution(
-    x: Port,
-    weight: Port,
-    bias: Port | None,
-    out: Port,
+    x: TensorSpec,
+    weight: TensorSpec,
+    bias: TensorSpec | None,
+    out: TensorSpec,
     stride: Ints,
     padding: Ints,
     dilation: Ints,
@@ -67,10 +76,10 @@ def convolution(
 
 @CONVOLUTION.rule(aten.convolution_backward)
 def convolution_backward(
-    grad_output: Port,
-    input: Port,
-    weight: Port,
-    out: tuple[Port | None, ...],
+    grad_output: TensorSpec,
+    input: TensorSpec,
+    weight: TensorSpec,
+    out: tuple[TensorSpec | None, ...],
     stride: Ints,
     padding: Ints,
     dilation: Ints,
@@ -78,7 +87,7 @@ def convolution_backward(
     groups: int,
 ) -> Iterator[ShardingOption]:
     grad_input, grad_weight, grad_bias = out
-    summed: dict[Port | None, Role] = {grad_weight: SUM, grad_bias: SUM}
+    summed: dict[TensorSpec | None, Role] = {grad_weight: SUM, grad_bias: SUM}
     for of_input, of_output in [(0, 0), *_spatial_roles(input, weight, stride, padding, dilation, transposed)]:
         yield Factor({grad_output: of_output, input: of_input, grad_input: of_input, **summed})
     if groups > 1:
@@ -90,7 +99,7 @@ def convolution_backward(
 
 
 @local(aten.convolution, aten.convolution_backward)
-def convolve_shard(call: Site) -> Any:
+def convolve_shard(call: LocalOp) -> Any:
     x, weight, groups = call.infos["input"], call.infos["weight"], call.args["groups"]
     changes: dict[str, Any] = {
         name: local_padding(call.args[name], x, len(x.global_shape) - 2) for name in ("padding", "output_padding")
@@ -109,7 +118,7 @@ def convolve_shard(call: Site) -> Any:
     return results
 
 
-def _is_one_window_wide(call: Site) -> bool:
+def _is_one_window_wide(call: LocalOp) -> bool:
     x, weight = call.args["input"], call.args["weight"]
     extent = call.args["dilation"][-1] * (weight.shape[-1] - 1) + 1
     return x.is_cpu and x.shape[-1] == (1 if call.args["transposed"] else extent)
@@ -140,7 +149,7 @@ def sum_bias_apart(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Ints | N
 
 
 @CONVOLUTION.rule(aten.unfold)
-def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[ShardingOption]:
+def unfold(x: TensorSpec, out: TensorSpec, dimension: int, size: int, step: int) -> list[ShardingOption]:
     if not x.ndim:
         return []
     dim = dimension % x.ndim
@@ -148,12 +157,12 @@ def unfold(x: Port, out: Port, dimension: int, size: int, step: int) -> list[Sha
 
 
 @CONVOLUTION.rule(aten.unfold_backward)
-def unfold_backward(x: Port, out: Port, dim: int, size: int, step: int) -> list[ShardingOption]:
+def unfold_backward(x: TensorSpec, out: TensorSpec, dim: int, size: int, step: int) -> list[ShardingOption]:
     return unfold(out, x, dim, size, step)
 
 
 @local(aten.unfold_backward)
-def fold_shard(call: Site) -> Tensor:
+def fold_shard(call: LocalOp) -> Tensor:
     return call.run(input_sizes=list(call.out.shape))
 
 

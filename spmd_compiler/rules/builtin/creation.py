@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import inverse
-from spmd_compiler.rules.factors import Port, ShardingOption, untouched
+from spmd_compiler.rules.factors import ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.torch_private import schemas
 
@@ -18,17 +18,17 @@ SIZED = (aten.full.default, aten.zeros.default, aten.ones.default, aten.empty.me
 
 
 @CREATION.rule(*SIZED, prims.iota)
-def created(out: Port) -> list[ShardingOption]:
+def created(out: TensorSpec) -> list[ShardingOption]:
     return untouched([out], out.ndim)
 
 
 @local(*SIZED)
-def create_shard(call: Site) -> torch.Tensor:
+def create_shard(call: LocalOp) -> torch.Tensor:
     return call.run(size=list(call.out.shape))
 
 
 @local(prims.iota)
-def count_shard(call: Site) -> torch.Tensor:
+def count_shard(call: LocalOp) -> torch.Tensor:
     return (call.out.positions(0) * call.args["step"] + call.args["start"]).to(call.out.dtype)
 
 

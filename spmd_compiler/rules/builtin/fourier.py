@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spmd_compiler.rules.factors import Lines, Port, ShardingOption, untouched
+from spmd_compiler.rules.factors import Lines, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import Cost, Family
 
 aten = torch.ops.aten
@@ -15,7 +15,7 @@ Tensor = torch.Tensor
 
 
 @FOURIER.rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
-def transform(x: Port, out: Port, dim: Sequence[int]) -> list[ShardingOption]:
+def transform(x: TensorSpec, out: TensorSpec, dim: Sequence[int]) -> list[ShardingOption]:
     factors = untouched([x, out], x.ndim, dim)
     return [*factors, Lines(dim[0] % x.ndim)] if len(dim) == 1 else factors
 

@@ -9,12 +9,12 @@ import torch
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.indices import localized
-from spmd_compiler.local.local_op import Site, identity_of
+from spmd_compiler.local.local_op import LocalOp, identity_of
 from spmd_compiler.rules.builtin.indexing import INDEXING, is_summable, unless_gathering
-from spmd_compiler.rules.factors import Factor, Port, Ring, RowWindow, ShardingOption, untouched
+from spmd_compiler.rules.factors import Factor, Ring, RowWindow, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import index_range_finder, local
-from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
+from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
 
 aten = torch.ops.aten
@@ -22,9 +22,9 @@ Tensor = torch.Tensor
 SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.scatter_reduce.two)
 
 
-def _shared_dims(specs: Sequence[Port | float | None], dim: int) -> list[ShardingOption]:
+def _shared_dims(specs: Sequence[TensorSpec | float | None], dim: int) -> list[ShardingOption]:
     """Make a factor for each dimension, other than `dim`, in which all the tensors have one size."""
-    tensors = [spec for spec in specs if isinstance(spec, Port)]
+    tensors = [spec for spec in specs if isinstance(spec, TensorSpec)]
     if len({spec.ndim for spec in tensors}) > 1:
         return []
     unequal = [each for each in range(tensors[0].ndim) if len({spec.shape[each] for spec in tensors}) > 1]
@@ -39,7 +39,9 @@ def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[int, IndexRange | None
 
 
 @INDEXING.rule(aten.gather)
-def gather(x: Port, index: Port, out: Port, dim: int, index_ranges: Reaches) -> Iterator[ShardingOption]:
+def gather(
+    x: TensorSpec, index: TensorSpec, out: TensorSpec, dim: int, index_ranges: IndexRanges
+) -> Iterator[ShardingOption]:
     yield from _shared_dims([x, index, out], dim)
     if x.ndim and index.ndim:
         by_index, by_owner = unless_gathering({index: dim, out: dim}), unless_gathering({x: dim, out: SUM})
@@ -50,7 +52,7 @@ def gather(x: Port, index: Port, out: Port, dim: int, index_ranges: Reaches) -> 
 
 
 @local(aten.gather)
-def gather_from_shard(call: Site) -> Tensor:
+def gather_from_shard(call: LocalOp) -> Tensor:
     dim = call.args["dim"] % call.x.ndim
     if not call.x_info.is_sharded(dim):
         return call.run()
@@ -60,12 +62,12 @@ def gather_from_shard(call: Site) -> Tensor:
 
 @INDEXING.rule(*SCATTERS)
 def scatter(
-    x: Port,
-    index: Port,
-    out: Port,
+    x: TensorSpec,
+    index: TensorSpec,
+    out: TensorSpec,
     dim: int,
-    index_ranges: Reaches,
-    src: Port | None = None,
+    index_ranges: IndexRanges,
+    src: TensorSpec | None = None,
     reduce: str = "",
     include_self: bool = True,
 ) -> Iterator[ShardingOption]:
@@ -83,7 +85,7 @@ def scatter(
 
 @INDEXING.rule(aten.scatter_add)
 def scatter_add(
-    x: Port, index: Port, src: Port, out: Port, dim: int, index_ranges: Reaches
+    x: TensorSpec, index: TensorSpec, src: TensorSpec, out: TensorSpec, dim: int, index_ranges: IndexRanges
 ) -> Iterator[ShardingOption]:
     yield from scatter(x, index, out, dim, index_ranges, src)
     if index.ndim and index.shape == src.shape and x.shape[dim] < index.shape[dim]:
@@ -91,7 +93,7 @@ def scatter_add(
 
 
 @local(*SCATTERS)
-def scatter_into_shard(call: Site) -> Tensor:
+def scatter_into_shard(call: LocalOp) -> Tensor:
     x, dim = call.x, call.args["dim"] % call.x.ndim
     if not call.out.is_sharded(dim):
         return call.run()

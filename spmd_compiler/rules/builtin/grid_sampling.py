@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.sampling import BICUBIC, REFLECTION, sample, to_pixels
 from spmd_compiler.rules.builtin.indexing import INDEXING, Roles, unless_gathering
-from spmd_compiler.rules.factors import Factor, Port, Ring, RowWindow, ShardingOption
+from spmd_compiler.rules.factors import Factor, Ring, RowWindow, ShardingOption, TensorSpec
 from spmd_compiler.rules.known import in_blocks, range_between
 from spmd_compiler.rules.registry import index_range_finder, local
-from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
+from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Index
 
 
 def _spatial(
-    x: Port, of_points: list[Roles], of_rows: list[Port | None], index_ranges: Reaches
+    x: TensorSpec, of_points: list[Roles], of_rows: list[TensorSpec | None], index_ranges: IndexRanges
 ) -> Iterator[ShardingOption]:
     """Yield the options for the spatial dimensions.
 
@@ -65,7 +65,9 @@ def _spatial(
 
 
 @INDEXING.rule(*FORWARDS)
-def grid_sample(x: Port, grid: Port, out: Port, index_ranges: Reaches) -> Iterator[ShardingOption]:
+def grid_sample(
+    x: TensorSpec, grid: TensorSpec, out: TensorSpec, index_ranges: IndexRanges
+) -> Iterator[ShardingOption]:
     yield Factor({x: 0, grid: 0, out: 0})
     yield Factor({x: 1, out: 1})
     yield from _spatial(x, [{grid: dim - 1, out: dim} for dim in range(2, x.ndim)], [x], index_ranges)
@@ -73,7 +75,7 @@ def grid_sample(x: Port, grid: Port, out: Port, index_ranges: Reaches) -> Iterat
 
 @INDEXING.rule(*BACKWARDS)
 def grid_sample_backward(
-    x: Port, input: Port, grid: Port, out: tuple[Port | None, ...], index_ranges: Reaches
+    x: TensorSpec, input: TensorSpec, grid: TensorSpec, out: tuple[TensorSpec | None, ...], index_ranges: IndexRanges
 ) -> Iterator[ShardingOption]:
     yield Factor(dict.fromkeys([x, input, grid, *out], 0))
     yield Factor({x: 1, input: 1, out[0]: 1, out[1]: SUM})
@@ -82,7 +84,7 @@ def grid_sample_backward(
 
 
 @local(*FORWARDS, *BACKWARDS)
-def sample_from_shard(call: Site) -> Any:
+def sample_from_shard(call: LocalOp) -> Any:
     info, given = call.infos["input"], call.args
     if max(info.sharded_dims, default=0) < 2:
         return call.run()

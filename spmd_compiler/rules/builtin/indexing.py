@@ -15,18 +15,27 @@ import torch
 
 from spmd_compiler.local import rows, storage_types
 from spmd_compiler.local.indices import localized
-from spmd_compiler.local.local_op import Site, Tile
+from spmd_compiler.local.local_op import LocalOp, ShardInfo
 from spmd_compiler.local.storage_types import widen
-from spmd_compiler.rules.factors import Factor, Port, Ring, Role, RowWindow, ShardingOption, broadcast_roles, untouched
+from spmd_compiler.rules.factors import (
+    Factor,
+    Ring,
+    Role,
+    RowWindow,
+    ShardingOption,
+    TensorSpec,
+    broadcast_roles,
+    untouched,
+)
 from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local
-from spmd_compiler.sharding.index_ranges import IndexRange, Reaches
+from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
 
 aten = torch.ops.aten
 INDEXING = Family("indexing", Cost.REDUCTION)
 Tensor = torch.Tensor
-Roles = dict[Port | None, Role]
+Roles = dict[TensorSpec | None, Role]
 READS, WRITES = (aten.index.Tensor, aten._unsafe_index.Tensor), (aten.index_put.default, aten._unsafe_index_put)
 
 
@@ -35,7 +44,7 @@ def unless_gathering(roles: Roles) -> Factor:
     return Factor(roles, may_gather=False)
 
 
-def is_summable(x: Port | Tile | Tensor) -> bool:
+def is_summable(x: TensorSpec | ShardInfo | Tensor) -> bool:
     """Return whether the dtype has the arithmetic to add up the ranks' partial results."""
     return x.dtype not in storage_types.WIDER
 
@@ -57,7 +66,9 @@ def _first_index_dim(used: Sequence[int]) -> int:
     return min(used) if max(used) - min(used) + 1 == len(used) else 0
 
 
-def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tuple[int | None, Roles]]] | None:
+def _index_dims(
+    x: TensorSpec, indices: Sequence[TensorSpec | None]
+) -> tuple[TensorSpec, list[tuple[int | None, Roles]]] | None:
     """Describe `x[indices]`, or return None for a mask.
 
     Each of its dimensions comes with the dimension of `x` that it keeps, or else with None and the indices' roles.
@@ -65,22 +76,26 @@ def _index_dims(x: Port, indices: Sequence[Port | None]) -> tuple[Port, list[tup
     used = {dim: spec for dim, spec in enumerate(indices) if spec}
     if not used or any(spec.dtype in (torch.bool, torch.uint8) for spec in used.values()):
         return None
-    block = Port(-1, tuple(torch.broadcast_shapes(*(spec.shape for spec in used.values()))), x.dtype)
+    block = TensorSpec(-1, tuple(torch.broadcast_shapes(*(spec.shape for spec in used.values()))), x.dtype)
     dims: list[tuple[int | None, Roles]] = [(dim, {}) for dim in range(x.ndim) if dim not in used]
     shape = [x.shape[dim] for dim in range(x.ndim) if dim not in used]
     at = _first_index_dim(list(used))
     dims[at:at] = [(None, broadcast_roles(block, dim, list(used.values()))) for dim in range(block.ndim)]
     shape[at:at] = block.shape
-    return Port(-1, tuple(shape), x.dtype), dims
+    return TensorSpec(-1, tuple(shape), x.dtype), dims
 
 
-def _near(index_ranges: Reaches, indices: Sequence[Port | None], source: int, of_indices: Roles) -> IndexRange | None:
+def _near(
+    index_ranges: IndexRanges, indices: Sequence[TensorSpec | None], source: int, of_indices: Roles
+) -> IndexRange | None:
     """Look up the index range into dimension `source`, along the index's dimension that `of_indices` shards."""
     return dict(index_ranges).get((source, of_indices.get(indices[source])))
 
 
 @INDEXING.rule(*READS)
-def index(x: Port, indices: Sequence[Port | None], out: Port, index_ranges: Reaches) -> Iterator[ShardingOption]:
+def index(
+    x: TensorSpec, indices: Sequence[TensorSpec | None], out: TensorSpec, index_ranges: IndexRanges
+) -> Iterator[ShardingOption]:
     _, dims = _index_dims(x, indices) or (None, [])
     indexed = [source for source, spec in enumerate(indices) if spec and dims and is_summable(x)]
     owners = {source: unless_gathering({x: source, out: SUM}) for source in indexed}
@@ -98,7 +113,7 @@ def index(x: Port, indices: Sequence[Port | None], out: Port, index_ranges: Reac
     yield from owners.values()
 
 
-def _local_indices(info: Tile, indices: Sequence[Any], wraps: bool = True) -> tuple[list[Any], Tensor | None]:
+def _local_indices(info: ShardInfo, indices: Sequence[Any], wraps: bool = True) -> tuple[list[Any], Tensor | None]:
     """Translate the indices into this rank's shard. If some may name other ranks' rows, also mask those that do not."""
     found, masks = list(indices), []
     for dim, index in enumerate(indices):
@@ -116,7 +131,7 @@ def _like_selection(held: Tensor, x: Tensor, indices: Sequence[Any]) -> Tensor:
 
 
 @local(*READS)
-def read_from_shard(call: Site) -> Tensor:
+def read_from_shard(call: LocalOp) -> Tensor:
     indices, held = _local_indices(call.x_info, call.args["indices"])
     result = call.run(indices=indices)
     return result if held is None else result.masked_fill(~_like_selection(held, call.x, indices), 0)
@@ -124,7 +139,12 @@ def read_from_shard(call: Site) -> Tensor:
 
 @INDEXING.rule(*WRITES)
 def index_put(
-    x: Port, indices: Sequence[Port | None], values: Port, out: Port, accumulate: bool, index_ranges: Reaches
+    x: TensorSpec,
+    indices: Sequence[TensorSpec | None],
+    values: TensorSpec,
+    out: TensorSpec,
+    accumulate: bool,
+    index_ranges: IndexRanges,
 ) -> Iterator[ShardingOption]:
     selected, dims = _index_dims(x, indices) or (x, [])
     indexed = [source for source, spec in enumerate(indices) if spec and dims and is_summable(x)]
@@ -145,7 +165,7 @@ def index_put(
 
 
 @local(*WRITES)
-def write_into_shard(call: Site) -> Tensor:
+def write_into_shard(call: LocalOp) -> Tensor:
     x, given, values = call.x, call.args["indices"], call.args["values"]
     if any(index is not None and not index.numel() for index in given):
         return x.clone()
@@ -178,12 +198,14 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @INDEXING.rule(aten.embedding)
-def embedding(weight: Port, indices: Port, out: Port, index_ranges: Reaches) -> Iterator[ShardingOption]:
+def embedding(
+    weight: TensorSpec, indices: TensorSpec, out: TensorSpec, index_ranges: IndexRanges
+) -> Iterator[ShardingOption]:
     return index(weight, [indices], out, index_ranges)
 
 
 @local(aten.embedding)
-def embed_from_shard(call: Site) -> Tensor:
+def embed_from_shard(call: LocalOp) -> Tensor:
     (indices,), held = _local_indices(call.x_info, [call.args["indices"]], wraps=False)
     result = call.run(indices=indices)
     return result if held is None else result.masked_fill(~held[..., None], 0)
@@ -198,5 +220,5 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding: int, 
 
 
 @INDEXING.rule(aten.bucketize.Tensor)
-def bucketize(x: Port, out: Port) -> list[ShardingOption]:
+def bucketize(x: TensorSpec, out: TensorSpec) -> list[ShardingOption]:
     return untouched([x, out], x.ndim)

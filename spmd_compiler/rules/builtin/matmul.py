@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.rules.factors import Factor, Port, ShardingOption, broadcast_roles, einsum
+from spmd_compiler.rules.factors import Factor, ShardingOption, TensorSpec, broadcast_roles, einsum
 from spmd_compiler.rules.registry import Cost, Family
 from spmd_compiler.sharding.placements import SUM
 
@@ -17,7 +17,7 @@ EQUATIONS = {aten.mm: "mk,kn->mn", aten.bmm: "bmk,bkn->bmn", aten.mv: "mk,k->m",
 
 
 def _product(equation: str) -> Any:
-    def factors(operands: tuple[Port, ...], out: Port) -> list[ShardingOption]:
+    def factors(operands: tuple[TensorSpec, ...], out: TensorSpec) -> list[ShardingOption]:
         return einsum(equation, [*operands, out], summed="k")
 
     return factors
@@ -28,7 +28,7 @@ for _op, _equation in EQUATIONS.items():
 
 
 @MATMUL.rule(aten.addmm)
-def addmm(x: Port, mat1: Port, mat2: Port, out: Port) -> Iterator[ShardingOption]:
+def addmm(x: TensorSpec, mat1: TensorSpec, mat2: TensorSpec, out: TensorSpec) -> Iterator[ShardingOption]:
     yield Factor({mat1: 0, **broadcast_roles(out, 0, [out, x])})
     yield Factor({mat2: 1, **broadcast_roles(out, 1, [out, x])})
     yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a partial sum, the bias is added on one rank only

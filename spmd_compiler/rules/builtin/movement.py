@@ -14,8 +14,8 @@ import torch
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import own_ops, rows
-from spmd_compiler.local.local_op import Site
-from spmd_compiler.rules.factors import Factor, Linear, Port, RowWindow, ShardingOption, untouched
+from spmd_compiler.local.local_op import LocalOp
+from spmd_compiler.rules.factors import Factor, Linear, RowWindow, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.exchange import slice_rows
 from spmd_compiler.sharding.placements import Bounds, Rows, Shard, even_bounds, row_count
@@ -79,7 +79,7 @@ def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
     return bounds if longest.step > 0 and is_balanced else even
 
 
-def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iterator[ShardingOption]:
+def _reading(x: TensorSpec, out: TensorSpec, dim: int, spans: Rows, fill: float = 0) -> Iterator[ShardingOption]:
     window = RowWindow(dim, partial(slice_rows, spans), fill)
     yield Factor({x: window, out: dim}, suggest=partial(_bounds_in_place, spans))
     yield from untouched([x, out], x.ndim, [dim])
@@ -88,24 +88,26 @@ def _reading(x: Port, out: Port, dim: int, spans: Rows, fill: float = 0) -> Iter
 
 
 @MOVEMENT.rule(read_rows)
-def read_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int], fill: float) -> Iterator[ShardingOption]:
+def read_rows_rule(
+    x: TensorSpec, out: TensorSpec, dim: int, spans: Sequence[int], fill: float
+) -> Iterator[ShardingOption]:
     return _reading(x, out, dim, _decode(spans), fill)
 
 
 @local(read_rows)
-def read_local_rows(call: Site) -> torch.Tensor:
+def read_local_rows(call: LocalOp) -> torch.Tensor:
     x, dim, spans, fill = call.args.values()
     return x if call.out.is_sharded(dim) else rows.read_rows(x, dim, _decode(spans), fill)
 
 
 @MOVEMENT.rule(write_rows)
-def write_rows_rule(x: Port, out: Port, dim: int, spans: Sequence[int]) -> Iterator[ShardingOption]:
+def write_rows_rule(x: TensorSpec, out: TensorSpec, dim: int, spans: Sequence[int]) -> Iterator[ShardingOption]:
     yield Factor({x: dim, out: RowWindow(dim, partial(slice_rows, _decode(spans)))})
     yield from untouched([x, out], x.ndim, [dim])
 
 
 @local(write_rows)
-def write_local_rows(call: Site) -> torch.Tensor:
+def write_local_rows(call: LocalOp) -> torch.Tensor:
     x, dim, spans, size = call.args.values()
     return x if call.out.is_sharded(dim) else rows.write_rows(x, dim, _decode(spans), size)
 
@@ -118,14 +120,16 @@ def _sliced(size: int, start: int | None, end: int | None, step: int) -> range:
 
 
 @MOVEMENT.rule(aten.slice.Tensor)
-def slice_rule(x: Port, out: Port, dim: int, start: int | None, end: int | None, step: int) -> Iterator[ShardingOption]:
+def slice_rule(
+    x: TensorSpec, out: TensorSpec, dim: int, start: int | None, end: int | None, step: int
+) -> Iterator[ShardingOption]:
     if x.shape == out.shape:
         return iter([Linear((x,)), *untouched([x, out], x.ndim)])
     return _reading(x, out, dim % x.ndim, (_sliced(x.shape[dim], start, end, step),))
 
 
 @local(aten.slice.Tensor)
-def slice_shard(call: Site) -> torch.Tensor:
+def slice_shard(call: LocalOp) -> torch.Tensor:
     return call.x if call.out.is_sharded(call.args["dim"]) else call.run()
 
 
@@ -148,7 +152,7 @@ def scatter_nothing(x: torch.Tensor, src: torch.Tensor, *args: Any, **kwargs: An
 
 @MOVEMENT.rule(aten.slice_scatter)
 def slice_scatter(
-    x: Port, src: Port, out: Port, dim: int, start: int | None, end: int | None, step: int
+    x: TensorSpec, src: TensorSpec, out: TensorSpec, dim: int, start: int | None, end: int | None, step: int
 ) -> list[ShardingOption]:
     if src.shape == x.shape:
         return untouched([x, src, out], x.ndim)
@@ -158,7 +162,7 @@ def slice_scatter(
 
 
 @local(aten.slice_scatter)
-def scatter_into_shard(call: Site) -> torch.Tensor:
+def scatter_into_shard(call: LocalOp) -> torch.Tensor:
     x, src, dim, start, end, step = call.args.values()
     dim %= x.ndim
     if src.shape == x.shape:
@@ -172,7 +176,7 @@ def scatter_into_shard(call: Site) -> torch.Tensor:
 
 
 @MOVEMENT.rule(aten.select.int)
-def select(x: Port, out: Port, dim: int) -> list[ShardingOption]:
+def select(x: TensorSpec, out: TensorSpec, dim: int) -> list[ShardingOption]:
     kept = [old for old in range(x.ndim) if old != dim % x.ndim]
     return [Linear((x,)), *(Factor({x: old, out: new}) for new, old in enumerate(kept))]
 
@@ -217,7 +221,7 @@ MOVEMENT.rewrite(aten.glu)(schemas.torch_decomposition(aten.glu.default))
 
 
 @MOVEMENT.rule(aten.cat.default)
-def cat(tensors: Sequence[Port], out: Port, dim: int) -> Iterator[ShardingOption]:
+def cat(tensors: Sequence[TensorSpec], out: TensorSpec, dim: int) -> Iterator[ShardingOption]:
     dim %= out.ndim
     parts = [spec for spec in tensors if spec.ndim == out.ndim and spec.shape[dim]]
     starts = accumulate([0, *(spec.shape[dim] for spec in parts)])
@@ -230,7 +234,7 @@ def cat(tensors: Sequence[Port], out: Port, dim: int) -> Iterator[ShardingOption
 
 
 @local(aten.cat.default)
-def cat_shards(call: Site) -> torch.Tensor:
+def cat_shards(call: LocalOp) -> torch.Tensor:
     parts = [part.to(call.out.dtype) for part in call.x if part.numel()]
     return torch.cat(parts, call.args["dim"])
 
@@ -293,7 +297,7 @@ for _name, _padding in (("reflection", _reflected), ("replication", _replicated)
 
 @MOVEMENT.composite(aten._pad_circular)
 def pad_circular(x: torch.Tensor, pads: list[int]) -> torch.Tensor:
-    original = partial(tracing.stock_composite, aten._pad_circular.default)
+    original = partial(tracing.torch_composite, aten._pad_circular.default)
     expected = tracing.torch_result(original, x, [*map(int, pads)])  # it refuses what eager mode refuses
     if (padded := _pad(_wrapped, x, pads)).shape != expected.shape:
         raise SpmdError(f"A circular padding of {pads} crops all rows of {tuple(x.shape)} that it should wrap.")

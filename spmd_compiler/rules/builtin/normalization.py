@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.storage_types import is_half, widen
-from spmd_compiler.rules.factors import Factor, Port, ShardingOption, untouched
+from spmd_compiler.rules.factors import Factor, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import SUM
 from spmd_compiler.torch_private import schemas
@@ -30,13 +30,18 @@ def _narrow(values: Sequence[Tensor | None], likes: Sequence[Tensor | None]) -> 
 
 
 @NORMALIZATION.rule(aten.native_layer_norm)
-def layer_norm(x: Port, out: tuple[Port, ...], normalized_shape: Sequence[int]) -> list[ShardingOption]:
+def layer_norm(x: TensorSpec, out: tuple[TensorSpec, ...], normalized_shape: Sequence[int]) -> list[ShardingOption]:
     return untouched([x, *out], x.ndim - len(normalized_shape))
 
 
 @NORMALIZATION.rule(aten.native_layer_norm_backward)
 def layer_norm_backward(
-    x: Port, input: Port, mean: Port, rstd: Port, out: tuple[Port | None, ...], normalized_shape: Sequence[int]
+    x: TensorSpec,
+    input: TensorSpec,
+    mean: TensorSpec,
+    rstd: TensorSpec,
+    out: tuple[TensorSpec | None, ...],
+    normalized_shape: Sequence[int],
 ) -> list[ShardingOption]:
     return [
         Factor({x: dim, input: dim, mean: dim, rstd: dim, out[0]: dim, out[1]: SUM, out[2]: SUM})
@@ -45,7 +50,7 @@ def layer_norm_backward(
 
 
 @local(aten.native_layer_norm_backward)
-def layer_norm_backward_of_shard(call: Site) -> Any:
+def layer_norm_backward_of_shard(call: LocalOp) -> Any:
     """Copy the statistics first. ATen's kernel assumes that they are contiguous, and slices of them are not."""
     return call.run(mean=call.args["mean"].contiguous(), rstd=call.args["rstd"].contiguous())
 

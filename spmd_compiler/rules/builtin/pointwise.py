@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from spmd_compiler.local.local_op import Site
-from spmd_compiler.rules.factors import Factor, Linear, Port, ShardingOption, broadcast_roles
+from spmd_compiler.local.local_op import LocalOp
+from spmd_compiler.rules.factors import Factor, Linear, ShardingOption, TensorSpec, broadcast_roles
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -26,8 +26,8 @@ PRIMS = """
 
 
 @POINTWISE.rule(*(getattr(aten, name) for name in ATEN.split()), *(getattr(prims, name) for name in PRIMS.split()))
-def pointwise(operands: tuple[Port, ...], out: Port | tuple[Port, ...]) -> Iterator[ShardingOption]:
-    results = [out] if isinstance(out, Port) else [spec for spec in out if spec]
+def pointwise(operands: tuple[TensorSpec, ...], out: TensorSpec | tuple[TensorSpec, ...]) -> Iterator[ShardingOption]:
+    results = [out] if isinstance(out, TensorSpec) else [spec for spec in out if spec]
     for dim in range(results[0].ndim if results else 0):
         yield Factor(broadcast_roles(results[0], dim, [*results, *operands]))
 
@@ -36,13 +36,13 @@ REGISTRY.by_tag[torch.Tag.pointwise] = as_rule(pointwise)
 
 
 @local(aten.polar)
-def polar(call: Site) -> torch.Tensor:
+def polar(call: LocalOp) -> torch.Tensor:
     """Decompose the op. For a shard of one row, torch predicts other strides than it makes, and Inductor raises."""
     radius, angle = call.args.values()
     return torch.view_as_complex(torch.stack([radius * angle.cos(), radius * angle.sin()], -1))
 
 
-def _keeps_sums_exact(spec: Port, out: Port) -> bool:
+def _keeps_sums_exact(spec: TensorSpec, out: TensorSpec) -> bool:
     """Return whether partial sums can be converted to `out` one by one, with no broadcast and no rounding."""
     if any(each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in (spec, out)):
         return False
@@ -51,14 +51,14 @@ def _keeps_sums_exact(spec: Port, out: Port) -> bool:
 
 
 @POINTWISE.rule(aten.add.Tensor, aten.sub.Tensor)
-def addition(operands: tuple[Port, ...], out: Port, alpha: complex) -> Iterator[ShardingOption]:
+def addition(operands: tuple[TensorSpec, ...], out: TensorSpec, alpha: complex) -> Iterator[ShardingOption]:
     yield from pointwise(operands, out)
     if len(operands) == 2 and abs(alpha) <= 1 and all(_keeps_sums_exact(spec, out) for spec in operands):
         yield Linear(operands)
 
 
 @POINTWISE.rule(aten.neg, aten.clone, aten.alias, aten.detach, aten._to_copy, prims.convert_element_type)
-def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[ShardingOption]:
+def scaling(x: TensorSpec | None, operands: tuple[TensorSpec, ...], out: TensorSpec) -> Iterator[ShardingOption]:
     yield from pointwise(operands, out)
     if operands == (x,) and _keeps_sums_exact(operands[0], out):
         yield Linear(operands)
@@ -69,13 +69,13 @@ def scaling(x: Port | None, operands: tuple[Port, ...], out: Port) -> Iterator[S
 
 @POINTWISE.rule(aten.mul.Tensor, aten.mul.Scalar)
 def product(
-    x: Port | None, operands: tuple[Port, ...], out: Port, is_at_most_one: bool = False
+    x: TensorSpec | None, operands: tuple[TensorSpec, ...], out: TensorSpec, is_at_most_one: bool = False
 ) -> Iterator[ShardingOption]:
     return scaling(x, operands, out) if is_at_most_one else pointwise(operands, out)
 
 
 @POINTWISE.rule(aten.div.Tensor, aten.div.Scalar)
 def quotient(
-    x: Port | None, operands: tuple[Port, ...], out: Port, is_at_least_one: bool = False
+    x: TensorSpec | None, operands: tuple[TensorSpec, ...], out: TensorSpec, is_at_least_one: bool = False
 ) -> Iterator[ShardingOption]:
     return scaling(x, operands, out) if is_at_least_one else pointwise(operands, out)

@@ -10,12 +10,12 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from spmd_compiler.local import rows
-from spmd_compiler.local.local_op import Site, Tile, identity_of, wide
+from spmd_compiler.local.local_op import LocalOp, ShardInfo, identity_of, wide
 from spmd_compiler.local.memory_order import is_channels_last
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.builtin.windows import local_padding, sliding
-from spmd_compiler.rules.factors import Factor, Port, ShardingOption, untouched
+from spmd_compiler.rules.factors import Factor, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import Cost, Family, local
 
 aten = torch.ops.aten
@@ -33,15 +33,15 @@ def _pool_rule(count: int, is_max: bool) -> Any:
     """Make one rule for the forward and the backward. `self` and its gradient have windows, and all else is pooled."""
 
     def factors(
-        self: Port,
-        operands: tuple[Port, ...],
-        out: Port | tuple[Port, ...],
+        self: TensorSpec,
+        operands: tuple[TensorSpec, ...],
+        out: TensorSpec | tuple[TensorSpec, ...],
         kernel_size: Ints,
         stride: Ints,
         padding: Ints,
         dilation: Ints = (1,),
     ) -> Iterator[ShardingOption]:
-        results = [out] if isinstance(out, Port) else list(out)
+        results = [out] if isinstance(out, TensorSpec) else list(out)
         specs, unpooled = [*operands, *results], [self, *(results if len(operands) > 1 else [])]
         fill = identity_of("max", self.dtype) if is_max else 0
         for dim, numbers in enumerate(_geometry(count, kernel_size, stride, padding, dilation), self.ndim - count):
@@ -51,7 +51,7 @@ def _pool_rule(count: int, is_max: bool) -> Any:
     return factors
 
 
-def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: bool) -> torch.Tensor:
+def _convert_indices(indices: torch.Tensor, x: ShardInfo, dilation: Ints, to_global: bool) -> torch.Tensor:
     """Convert flat indices into the pooled dimensions, between this rank's window and the global input."""
     dims = range(len(x.global_shape) - len(dilation), len(x.global_shape))
     if not any(map(x.is_sharded, dims)):
@@ -67,7 +67,7 @@ def _convert_indices(indices: torch.Tensor, x: Tile, dilation: Ints, to_global: 
     return converted
 
 
-def _with_padding_folded(grad: torch.Tensor, x: Tile, dilation: Ints) -> torch.Tensor:
+def _with_padding_folded(grad: torch.Tensor, x: ShardInfo, dilation: Ints) -> torch.Tensor:
     """Move the gradient of padding rows, which local indices may name, to the rows that `_convert_indices` names."""
     for dim, step in enumerate(dilation, grad.ndim - len(dilation)):
         start = x.start(dim) if x.is_sharded(dim) else 0
@@ -84,20 +84,20 @@ def _scatter_channels_last(grad: torch.Tensor, indices: torch.Tensor, shape: tor
     return total.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).to(grad.dtype)
 
 
-def _counted(call: Site, pooled: Tile, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
+def _counted(call: LocalOp, pooled: ShardInfo, dim: int, kernel: int, stride: int, padding: int) -> torch.Tensor:
     """Count the rows of each window along `dim` that go into its divisor."""
     size, margin = call.infos["self"].global_shape[dim], padding * call.args["count_include_pad"]
     start = pooled.positions(dim) * stride - padding
     return pooled.along(dim, (start + kernel).clamp_max(size + margin) - start.clamp_min(-margin))
 
 
-def _divisors(call: Site, count: int) -> torch.Tensor:
+def _divisors(call: LocalOp, count: int) -> torch.Tensor:
     geometry = _geometry(count, call.args["kernel_size"], call.args["stride"], call.args["padding"])
     dims = enumerate(geometry, len(call.out.global_shape) - count)
     return functools.reduce(torch.mul, (_counted(call, call.out, dim, *numbers[:3]) for dim, numbers in dims))
 
 
-def _divisor_fix(call: Site, pooled: Tile, count: int) -> torch.Tensor | None:
+def _divisor_fix(call: LocalOp, pooled: ShardInfo, count: int) -> torch.Tensor | None:
     """Return the factor that corrects a local average, or None. The local op counts a halo's padding as data."""
     args, fix = call.args, None
     geometry = _geometry(count, args["kernel_size"], args["stride"], args["padding"])
@@ -121,11 +121,11 @@ def _register(count: int) -> None:
     POOLING.rule(max_pool, max_backward)(_pool_rule(count, is_max=True))
     POOLING.rule(average, average_backward)(_pool_rule(count, is_max=False))
 
-    def run(call: Site, **changes: Any) -> Any:
+    def run(call: LocalOp, **changes: Any) -> Any:
         return call.run(padding=local_padding(call.args["padding"], call.infos["self"], count), **changes)
 
     @local(max_pool)
-    def max_pool_shard(call: Site) -> tuple[torch.Tensor, torch.Tensor]:
+    def max_pool_shard(call: LocalOp) -> tuple[torch.Tensor, torch.Tensor]:
         values, indices = run(call)
         converted = _convert_indices(indices, call.x_info, per_dim(call.args["dilation"], count), to_global=True)
         if converted is not indices:
@@ -133,7 +133,7 @@ def _register(count: int) -> None:
         return values, converted
 
     @local(max_backward)
-    def max_pool_backward_shard(call: Site) -> torch.Tensor:
+    def max_pool_backward_shard(call: LocalOp) -> torch.Tensor:
         dilation = per_dim(call.args["dilation"], count)
         x, info = call.args["self"], call.infos["self"]
         known, indices = _LOCAL_INDICES.get(call.args["indices"], (None, None))
@@ -144,19 +144,19 @@ def _register(count: int) -> None:
         return _with_padding_folded(grad, info, dilation) if known == info else grad
 
     @local(average)
-    def average_shard(call: Site) -> torch.Tensor:
+    def average_shard(call: LocalOp) -> torch.Tensor:
         fix = _divisor_fix(call, call.out, count)
         if fix is not None and not call.out.dtype.is_floating_point:  # a rounded quotient cannot be corrected
             return run(call, divisor_override=1).div(_divisors(call, count), rounding_mode="trunc")
         return run(call) if fix is None else (run(call, self=widen(call.x)) * fix).to(call.out.dtype)
 
     @local(average_backward)
-    def average_backward_shard(call: Site) -> torch.Tensor:
+    def average_backward_shard(call: LocalOp) -> torch.Tensor:
         fix = _divisor_fix(call, call.x_info, count)
         return run(call) if fix is None else run(call, grad_output=(call.x * fix).to(call.x.dtype))
 
     @POOLING.rule(getattr(aten, f"max_unpool{count}d"))
-    def unpool(operands: tuple[Port, ...], out: Port) -> list[ShardingOption]:
+    def unpool(operands: tuple[TensorSpec, ...], out: TensorSpec) -> list[ShardingOption]:
         return untouched([*operands, out], out.ndim - count)  # where a value goes is data, so no window is known
 
 

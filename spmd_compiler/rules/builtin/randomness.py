@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.shared_ops import uniform
 from spmd_compiler.local.storage_types import is_half
 from spmd_compiler.rules.builtin.creation import dtype_and_device
-from spmd_compiler.rules.factors import Diverges, Port, ShardingOption, untouched
+from spmd_compiler.rules.factors import Diverges, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -35,7 +35,7 @@ REGISTRY.by_tag = {torch.Tag.nondeterministic_seeded: as_rule(other_random_op), 
 
 
 @RANDOMNESS.rule(uniform)
-def uniform_rule(out: Port) -> list[ShardingOption]:
+def uniform_rule(out: TensorSpec) -> list[ShardingOption]:
     return untouched([out], out.ndim)
 
 
@@ -47,7 +47,7 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 @local(uniform)
-def hash_indices(call: Site) -> Tensor:
+def hash_indices(call: LocalOp) -> Tensor:
     seed, start, size, dtype = call.args.values()
     keys = seed.unbind()
     index = keys[0] + start

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from spmd_compiler.local import candidates, own_ops, storage_types
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.shared_ops import moments
 from spmd_compiler.local.storage_types import is_half, widen
 from spmd_compiler.local.variance import by_channel, without_overflow
-from spmd_compiler.rules.factors import Factor, Linear, Lines, Port, ShardingOption
+from spmd_compiler.rules.factors import Factor, Linear, Lines, ShardingOption, TensorSpec
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import Partial
 from spmd_compiler.torch_private import schemas
@@ -23,7 +23,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 REDUCTIONS = Family("reductions", Cost.REDUCTION)
 Dims = int | Sequence[int] | None
 MIN_ELEMENTS_PER_CANDIDATE, SMALL_TOPK = 3, 1 << 12
-Results = Port | tuple[Port, ...]
+Results = TensorSpec | tuple[TensorSpec, ...]
 
 
 def reduced_dims(dim: Dims, ndim: int) -> list[int]:
@@ -31,9 +31,9 @@ def reduced_dims(dim: Dims, ndim: int) -> list[int]:
     return sorted(each % ndim for each in dims) if ndim else []
 
 
-def _factors(x: Port, out: Results, dim: Dims, reduction: str | None = None) -> Iterator[ShardingOption]:
+def _factors(x: TensorSpec, out: Results, dim: Dims, reduction: str | None = None) -> Iterator[ShardingOption]:
     """Yield a factor for each kept dimension, and for each reduced one if a `reduction` combines partial results."""
-    results, dims = [out] if isinstance(out, Port) else out, reduced_dims(dim, x.ndim)
+    results, dims = [out] if isinstance(out, TensorSpec) else out, reduced_dims(dim, x.ndim)
     for old in range(x.ndim):
         if old not in dims:
             shifted = old - sum(each < old for each in dims)
@@ -43,7 +43,7 @@ def _factors(x: Port, out: Results, dim: Dims, reduction: str | None = None) -> 
 
 
 @REDUCTIONS.rule(aten.sum.default, aten.sum.dim_IntList, prims.sum)
-def total(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[ShardingOption]:
+def total(x: TensorSpec, out: TensorSpec, dim: Dims = None, dims: Dims = None) -> Iterator[ShardingOption]:
     # Rounding each rank's sum to half precision would lose digits, so that case is expanded.
     yield from _factors(x, out, dim or dims, None if is_half(out.dtype) else "sum")
     if x.dtype == out.dtype and not is_half(out.dtype):
@@ -51,7 +51,7 @@ def total(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[S
 
 
 def _combinable(reduction: str) -> Any:
-    def factors(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[ShardingOption]:
+    def factors(x: TensorSpec, out: TensorSpec, dim: Dims = None, dims: Dims = None) -> Iterator[ShardingOption]:
         return _factors(x, out, dims if dim is None else dim, reduction)
 
     return factors
@@ -62,7 +62,7 @@ REDUCTIONS.rule(aten.amin, aten.min.default, aten.all.default, aten.all.dim, pri
 
 
 @REDUCTIONS.rule(aten.prod.default, aten.prod.dim_int, prims.prod)
-def product(x: Port, out: Port, dim: Dims = None, dims: Dims = None) -> Iterator[ShardingOption]:
+def product(x: TensorSpec, out: TensorSpec, dim: Dims = None, dims: Dims = None) -> Iterator[ShardingOption]:
     return _factors(x, out, dims if dim is None else dim, "complex_prod" if out.dtype.is_complex else "prod")
 
 
@@ -77,13 +77,13 @@ def any_of_dims(x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> tor
 @REDUCTIONS.rule(
     aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.median.dim, aten.nanmedian.dim, aten.mode, aten.kthvalue
 )
-def along_kept_dims(x: Port, out: Results, dim: Dims = None) -> Iterator[ShardingOption]:
+def along_kept_dims(x: TensorSpec, out: Results, dim: Dims = None) -> Iterator[ShardingOption]:
     return _factors(x, out, dim)
 
 
 @REDUCTIONS.rule(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.topk)
 @REDUCTIONS.rule(aten.sort.default, aten.sort.stable)
-def along_lines(x: Port, out: Results, dim: int) -> Iterator[ShardingOption]:
+def along_lines(x: TensorSpec, out: Results, dim: int) -> Iterator[ShardingOption]:
     yield from _factors(x, out, dim)
     if x.ndim and x.dtype not in storage_types.WIDER:
         yield Lines(dim % x.ndim)
@@ -108,12 +108,12 @@ def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: tor
 
 
 @REDUCTIONS.rule(moments)
-def moments_rule(x: Port, out: Port, dims: Sequence[int]) -> list[ShardingOption]:
+def moments_rule(x: TensorSpec, out: TensorSpec, dims: Sequence[int]) -> list[ShardingOption]:
     return [Factor({x: dim, out: Partial("moments") if dim in dims else dim + 1}) for dim in range(x.ndim)]
 
 
 @local(moments)
-def local_moments(call: Site) -> torch.Tensor:
+def local_moments(call: LocalOp) -> torch.Tensor:
     x, dims, may_be_huge = call.args.values()
     count = math.prod(x.shape[dim] for dim in dims)
     reduce = partial(by_channel, call.kernel or torch.var_mean, dims=dims)
@@ -194,12 +194,12 @@ def top_candidates(x: torch.Tensor, k: int, largest: bool) -> torch.Tensor:
 
 
 @REDUCTIONS.rule(top_candidates)
-def top_candidates_rule(x: Port, out: Port) -> list[ShardingOption]:
+def top_candidates_rule(x: TensorSpec, out: TensorSpec) -> list[ShardingOption]:
     return [Factor({x: dim, out: dim + 1 if dim < x.ndim - 1 else Partial("top")}) for dim in range(x.ndim)]
 
 
 @local(top_candidates)
-def local_candidates(call: Site) -> torch.Tensor:
+def local_candidates(call: LocalOp) -> torch.Tensor:
     x, k, largest = call.args.values()
     values, places = x.topk(min(k, x.shape[-1]), largest=largest)
     return candidates.encode(values, call.x_info.positions(x.ndim - 1, places), k, largest)

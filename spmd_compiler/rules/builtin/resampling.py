@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from spmd_compiler.local import bands, nearest, own_ops
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.storage_types import widen
-from spmd_compiler.rules.factors import Factor, Port, RowWindow, ShardingOption, untouched
+from spmd_compiler.rules.factors import Factor, RowWindow, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
@@ -54,8 +54,8 @@ def _band(
 
 @RESAMPLING.rule(resample)
 def resample_rule(
-    x: Port,
-    out: Port,
+    x: TensorSpec,
+    out: TensorSpec,
     dim: int,
     kind: str,
     size: int,
@@ -73,7 +73,7 @@ def resample_rule(
 
 
 @local(resample)
-def resample_shard(call: Site) -> Tensor:
+def resample_shard(call: LocalOp) -> Tensor:
     x, dim, *description = call.args.values()
     if not x.numel() or 0 in call.out.shape:
         return x.new_zeros(call.out.shape)
@@ -108,7 +108,7 @@ own_ops.implement(resample_bytes, _resample_bytes)
 
 
 @RESAMPLING.rule(resample_bytes)
-def resample_bytes_rule(x: Port, out: Port, dim: int) -> list[ShardingOption]:
+def resample_bytes_rule(x: TensorSpec, out: TensorSpec, dim: int) -> list[ShardingOption]:
     return untouched([x, out], x.ndim, [dim])
 
 

@@ -8,9 +8,18 @@ from itertools import product
 
 import torch
 
-from spmd_compiler.local.local_op import Site
+from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, inverse
-from spmd_compiler.rules.factors import Factor, Linear, Port, ShardingOption, SubDim, broadcast_roles, numel, untouched
+from spmd_compiler.rules.factors import (
+    Factor,
+    Linear,
+    ShardingOption,
+    SubDim,
+    TensorSpec,
+    broadcast_roles,
+    numel,
+    untouched,
+)
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, local
 from spmd_compiler.torch_private import schemas
 
@@ -39,7 +48,7 @@ def _extents(shape: Sequence[int]) -> list[tuple[int, int]]:
 
 
 @VIEWS.rule(*RESHAPES)
-def reshape(x: Port, out: Port) -> Iterator[ShardingOption]:
+def reshape(x: TensorSpec, out: TensorSpec) -> Iterator[ShardingOption]:
     # An index that steps by `step` and wraps at `wrap` is a factor of both an old and a new dimension
     # when step is a multiple of both their steps, and wrap divides both their wraps.
     yield Linear((x,))
@@ -63,23 +72,23 @@ def through_one_dimension(x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     """Reshape through a flat tensor. [9, 4] and [4, 9] share no factor, but each shares some with [36]."""
     flat = x.reshape(-1)
     result = flat.view(size)
-    specs = [Port(at, tuple(map(int, each.shape)), x.dtype) for at, each in enumerate((x, result))]
+    specs = [TensorSpec(at, tuple(map(int, each.shape)), x.dtype) for at, each in enumerate((x, result))]
     has_factor = any(isinstance(option, Factor) and option.extent > 1 for option in reshape(*specs))
     return NotImplemented if has_factor or x.numel() < 2 else result
 
 
 @local(*RESHAPES)
-def reshape_shard(call: Site) -> torch.Tensor:
+def reshape_shard(call: LocalOp) -> torch.Tensor:
     return call.x.reshape(call.out.shape)
 
 
 @VIEWS.rule(aten.permute)
-def permute(x: Port, out: Port, dims: Sequence[int]) -> list[ShardingOption]:
+def permute(x: TensorSpec, out: TensorSpec, dims: Sequence[int]) -> list[ShardingOption]:
     return [Linear((x,)), *(Factor({x: old, out: new}) for new, old in enumerate(dims))]
 
 
 @VIEWS.rule(aten.transpose.int, aten.t)
-def transpose(x: Port, out: Port, dim0: int = 0, dim1: int = -1) -> list[ShardingOption]:
+def transpose(x: TensorSpec, out: TensorSpec, dim0: int = 0, dim1: int = -1) -> list[ShardingOption]:
     dims = list(range(x.ndim))
     if dims:
         dims[dim0], dims[dim1] = dims[dim1], dims[dim0]
@@ -87,38 +96,38 @@ def transpose(x: Port, out: Port, dim0: int = 0, dim1: int = -1) -> list[Shardin
 
 
 @VIEWS.rule(aten.expand)
-def expand(x: Port, out: Port) -> list[ShardingOption]:
+def expand(x: TensorSpec, out: TensorSpec) -> list[ShardingOption]:
     return [Factor(broadcast_roles(out, dim, [out, x])) for dim in range(out.ndim)]
 
 
 @local(aten.expand)
-def expand_shard(call: Site) -> torch.Tensor:
+def expand_shard(call: LocalOp) -> torch.Tensor:
     return call.x.expand(call.out.shape)
 
 
 @VIEWS.rule(aten.diagonal.default)
-def diagonal(x: Port, out: Port, dim1: int, dim2: int) -> list[ShardingOption]:
+def diagonal(x: TensorSpec, out: TensorSpec, dim1: int, dim2: int) -> list[ShardingOption]:
     kept = [dim for dim in range(x.ndim) if dim not in (dim1 % x.ndim, dim2 % x.ndim)]
     return [Factor({x: old, out: new}) for new, old in enumerate(kept)]
 
 
 @VIEWS.rule(aten.view_as_real, aten.view_as_complex)
-def complex_view(x: Port, out: Port) -> list[ShardingOption]:
+def complex_view(x: TensorSpec, out: TensorSpec) -> list[ShardingOption]:
     return untouched([x, out], min(x.ndim, out.ndim))
 
 
 @local(aten.view_as_complex)
-def view_shard_as_complex(call: Site) -> torch.Tensor:
+def view_shard_as_complex(call: LocalOp) -> torch.Tensor:
     return torch.complex(call.x[..., 0], call.x[..., 1])  # a shard's strides may not allow the view
 
 
 @VIEWS.rule(aten.view.dtype)
-def reinterpret(x: Port, out: Port) -> list[ShardingOption]:
+def reinterpret(x: TensorSpec, out: TensorSpec) -> list[ShardingOption]:
     return untouched([x, out], x.ndim, [] if x.shape == out.shape else [-1])
 
 
 @local(aten.view.dtype)
-def reinterpret_shard(call: Site) -> torch.Tensor:
+def reinterpret_shard(call: LocalOp) -> torch.Tensor:
     if call.x.itemsize == call.out.dtype.itemsize:
         return call.run()
     # A shard's strides and offset may not allow the view.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from spmd_compiler.local.local_op import Tile
+from spmd_compiler.local.local_op import ShardInfo
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.rules.factors import RowWindow
 from spmd_compiler.sharding.placements import Rows
@@ -29,6 +29,6 @@ def with_skipped_rows(window: RowWindow, stride: int, size: int) -> RowWindow:
     return RowWindow(window.dim, rows, window.fill)
 
 
-def local_padding(values: int | Sequence[int], info: Tile, count: int) -> list[int]:
+def local_padding(values: int | Sequence[int], info: ShardInfo, count: int) -> list[int]:
     """Return the padding of the last `count` dimensions, with 0 for sharded ones, whose halo holds the padding."""
     return [0 if info.is_sharded(dim) else value for dim, value in enumerate(per_dim(values, count), -count)]

@@ -230,7 +230,7 @@ class CheckedGraph:
     def _running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.checker.peers.communicating(self.position.every_group, self.options.timeout))
-            if self.position.wiring.captured:
+            if self.position.comm_config.captured:
                 stack.enter_context(cuda_graphs.asking_before_captures(self._agree_on_capture))
             yield
 
@@ -270,7 +270,7 @@ def _as_states(data: bytes, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _broadcast_weight(weight: torch.Tensor, position: MeshPosition) -> None:
-    dense = weight.data.to(position.wiring.staging or weight.device).contiguous()
+    dense = weight.data.to(position.comm_config.staging or weight.device).contiguous()
     for axis, size in enumerate(position.shape):
         if size > 1 and dense.numel():
             dist.broadcast(dense.view(-1).view(torch.uint8), group=position.groups[axis,], group_src=0)

@@ -2,7 +2,7 @@
 
 from spmd_compiler import ir
 from spmd_compiler.rules import REGISTRY
-from spmd_compiler.rules.factors import Tour
+from spmd_compiler.rules.factors import RingSchedule
 from spmd_compiler.sharding.placements import Halo, Partial
 from spmd_compiler.torch_private import schemas
 
@@ -79,7 +79,7 @@ def coverage(programs):
             name, choice = _name(node.target), ir.choice_of(node)
             covered.add(name)
             covered.update(
-                f"{name} round a ring" if isinstance(how, Tour) else "whole lines" for _, how in choice.sends
+                f"{name} round a ring" if isinstance(how, RingSchedule) else "whole lines" for _, how in choice.sends
             )
             if name in HALO_OR_RING and any(isinstance(each, Halo) for layout in choice.layouts for each in layout):
                 covered.add(f"{name} by a halo")

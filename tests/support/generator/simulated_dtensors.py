@@ -7,14 +7,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.executors.simulated import SimulatedTeam
+from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.plans import weight_layouts
-from spmd_compiler.sharding.chunk_layouts import NO_DIM, edge_layout
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 
 
-class DTensorExecutor(SimulatedTeam):
+class DTensorExecutor(SimulatedExecutor):
     """Returns DTensors, as real ranks do. The local tensor of each is in fact the global one."""
 
     @property
@@ -22,12 +22,12 @@ class DTensorExecutor(SimulatedTeam):
         return DeviceMesh("cpu", torch.arange(math.prod(self.mesh)).view(self.mesh), _init_backend=False, _rank=0)
 
     def adopt(self, x):
-        return dtensor.enter(x, self.ranks_on(self.mesh)) if isinstance(x, ShardedDTensor) else super().adopt(x)
+        return dtensor.enter(x, self.on_mesh(self.mesh)) if isinstance(x, ShardedDTensor) else super().adopt(x)
 
     def export(self, x):
         if isinstance(x, ShardedDTensor):
             return x
-        return dtensor.hand_out(tensor.as_sharded(x, self.ranks_on(self.mesh)), self.device_mesh)
+        return dtensor.to_dtensor(tensor.as_sharded(x, self.on_mesh(self.mesh)), self.device_mesh)
 
     export_state = export
 
@@ -41,7 +41,7 @@ class DTensorExecutor(SimulatedTeam):
         dims = [x.ndim + dim for dim in shard or range(-len(self.mesh), 0)]
         if min(dims) < 0:
             return x
-        layout, ranks = edge_layout(x.shape, dims, self.mesh), self.ranks_on(self.mesh)
+        layout, ranks = chunk_layout(x.shape, dims, self.mesh), self.on_mesh(self.mesh)
         return self.export(dtensor.redistributed(x, ranks, layout))
 
     def shard_weights(self, module, inputs, options):
@@ -49,8 +49,8 @@ class DTensorExecutor(SimulatedTeam):
         for x, dims in weight_layouts.choose(module, inputs, options)[1]:
             names = [name for name, each in module.state_dict(keep_vars=True).items() if each is x]
             if names and (isinstance(x, torch.nn.Parameter) or set(dims) != {NO_DIM}):
-                layout = edge_layout(x.shape, dims, self.mesh)
-                new = self.export(tensor.from_part(x.detach(), self.ranks_on(self.mesh), layout))
+                layout = chunk_layout(x.shape, dims, self.mesh)
+                new = self.export(tensor.from_local_shard(x.detach(), self.on_mesh(self.mesh), layout))
                 new = torch.nn.Parameter(new) if isinstance(x, torch.nn.Parameter) else new
                 self.placed[new] = layout
                 setattr(module, names[0], new)

@@ -13,7 +13,7 @@ from generator.shrinking import kind_of
 from generator.simulated_dtensors import DTensorExecutor, full_tensor
 from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.executors.dry_run import GraphRun
-from spmd_compiler.executors.simulated import SimulatedTeam
+from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.plans import weight_layouts
@@ -93,9 +93,9 @@ def simulate_case(case):
     if case.mode == "graph":
         with contextlib.suppress(GraphBreak):
             return _as_bare_backend(case, options)
-    executor_type = DTensorExecutor if RETURN in case.lines else SimulatedTeam
+    executor_type = DTensorExecutor if RETURN in case.lines else SimulatedExecutor
     executor = executor_type(dataclasses.replace(options, sharded_weights=False))
-    options = dataclasses.replace(options, sharded_edges=case.dtensors)
+    options = dataclasses.replace(options, sharded_io=case.dtensors)
 
     def wrap(module):
         if not isinstance(executor, DTensorExecutor):
@@ -114,7 +114,7 @@ def simulate_case(case):
 
 def _as_bare_backend(case, options):
     def run(budget):
-        executor = SimulatedTeam(dataclasses.replace(options, memory_budget=budget))
+        executor = SimulatedExecutor(dataclasses.replace(options, memory_budget=budget))
         results = run_step(case, lambda module: recorded_as_one_graph(executor, module))
         return results, [run.program for run in dict.fromkeys(executor.runs)]
 

@@ -19,10 +19,10 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
+from spmd_compiler.eager.executor import CompiledGraph, Executor, MeshExecutor
 from spmd_compiler.eager.op_programs import OpProgram
-from spmd_compiler.eager.ranks import CompiledGraph, Ranks, Team
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Geometry, Part
+from spmd_compiler.eager.values import Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.inductor import compile_rank
 from spmd_compiler.executors.op_by_op import op_function
@@ -38,15 +38,15 @@ from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, Sharding, is_buff
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.runtime.world import World
-from spmd_compiler.sharding.chunk_layouts import edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims
 from spmd_compiler.torch_private import dynamo, subclasses
-from spmd_compiler.transport.wiring import Wiring
+from spmd_compiler.transport.comm_config import CommConfig
 
 _may_be_alone = contextvars.ContextVar("may_be_alone", default=False)
 
 
-class LiveTeam(Team):
+class LiveExecutor(Executor):
     """Runs calls on real ranks, and converts between DTensors and `Sharded` tensors."""
 
     is_live = True
@@ -58,14 +58,14 @@ class LiveTeam(Team):
         self.identity: Signature = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
         self.opening: Callable[[], None] | None = None  # what is due before the call's first op or fragment
 
-    def make_ranks(self, mesh: tuple[int, ...]) -> LiveRanks:
-        return LiveRanks(self, mesh)
+    def make_mesh_executor(self, mesh: tuple[int, ...]) -> LiveMeshExecutor:
+        return LiveMeshExecutor(self, mesh)
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
         return self.checker.peers.compiling()
 
     def position_on(self, device: torch.device) -> MeshPosition:
-        return self.ranks_on(self.mesh).position_on(device)  # type: ignore[attr-defined]
+        return self.on_mesh(self.mesh).position_on(device)  # type: ignore[attr-defined]
 
     def before_fragment(self) -> None:
         if opening := self.opening:
@@ -83,7 +83,7 @@ class LiveTeam(Team):
             own_dtensors.take_over_gradient(x, ranks)
         local, dims = dtensors.take_apart(x)
         like = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
-        sharded = tensor.from_part(local, ranks, edge_layout(x.shape, dims, ranks.mesh), like)
+        sharded = tensor.from_local_shard(local, ranks, chunk_layout(x.shape, dims, ranks.mesh), like)
         sharded.value.base.part.agreed = x.is_leaf
         return sharded
 
@@ -95,27 +95,27 @@ class LiveTeam(Team):
     def after_export(self, theirs: torch.Tensor, ours: Sharded) -> None:
         dtensor.join_history(theirs, ours)
 
-    def _ranks_of(self, mesh: DeviceMesh) -> Ranks:
+    def _ranks_of(self, mesh: DeviceMesh) -> MeshExecutor:
         """Return the mesh executor for a DTensor's mesh, which must have the same ranks as this executor."""
         self.checker.peers.require_own_group()
         self.world.require_current(mesh)
         if mesh != self.options.mesh and self.world.checker_of(mesh) is not self.checker:
             raise SpmdError(f"A DTensor lies on {mesh}, but the model runs on other ranks. Put all on one mesh.")
-        return self.ranks_on(tuple(mesh.shape))
+        return self.on_mesh(tuple(mesh.shape))
 
     def export(self, x: torch.Tensor) -> torch.Tensor:
         mesh = self.options.mesh
         assert isinstance(mesh, DeviceMesh)
         own_dtensors.take_over_mesh(mesh, self)
-        if isinstance(x := tensor.on_ranks(x, ranks := self.ranks_on(tuple(mesh.shape))), DTensor):
+        if isinstance(x := tensor.on_ranks(x, ranks := self.on_mesh(tuple(mesh.shape))), DTensor):
             return x
-        return dtensor.hand_out(x, mesh) if isinstance(x, Sharded) else dtensor.from_plain(x, ranks, mesh)
+        return dtensor.to_dtensor(x, mesh) if isinstance(x, Sharded) else dtensor.from_plain(x, ranks, mesh)
 
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         if not isinstance(like, DTensor):
             return tensor.whole(x)
         ranks, dims = self._ranks_of(like.device_mesh), dtensors.split_dims_of(like)
-        local = tensor.to_part(x, ranks, edge_layout(x.shape, dims, ranks.mesh), agree=True)
+        local = tensor.to_local_shard(x, ranks, chunk_layout(x.shape, dims, ranks.mesh), agree=True)
         return dtensors.put_together(local, like.device_mesh, dims, like.shape, like.stride())
 
     @property
@@ -123,8 +123,10 @@ class LiveTeam(Team):
         return self.checker.peers.group is dist.group.WORLD
 
     @functools.cached_property
-    def outside(self) -> Team:  # type: ignore[override]
-        return LiveTeam(dataclasses.replace(self.options, strict=False), self.world) if self.options.strict else self
+    def outside(self) -> Executor:  # type: ignore[override]
+        return (
+            LiveExecutor(dataclasses.replace(self.options, strict=False), self.world) if self.options.strict else self
+        )
 
     @contextlib.contextmanager
     def on_any_ranks(self, is_allowed: bool) -> Iterator[None]:  # type: ignore[override]
@@ -150,22 +152,22 @@ class LiveTeam(Team):
         self.checker.sequence.add(0)
 
 
-class LiveRanks(Ranks):
-    team: LiveTeam
+class LiveMeshExecutor(MeshExecutor):
+    executor: LiveExecutor
     holds_parts = True
 
-    def __init__(self, team: LiveTeam, mesh: tuple[int, ...]) -> None:
-        super().__init__(team, mesh, team.checker)
-        self.coordinate = process_groups.coordinate_in(team.options, mesh)
+    def __init__(self, executor: LiveExecutor, mesh: tuple[int, ...]) -> None:
+        super().__init__(executor, mesh, executor.checker)
+        self.coordinate = process_groups.coordinate_in(executor.options, mesh)
         self._positions: dict[torch.device, MeshPosition] = {}
 
     def position_on(self, device: torch.device) -> MeshPosition:
         """Return this rank's coordinate and process groups. The first time, all ranks must call it together."""
-        self.team.checker.peers.require_own_group()
+        self.executor.checker.peers.require_own_group()
         if device not in self._positions:
-            team = self.team
+            executor = self.executor
             self._positions[device] = process_groups.find_position(
-                team.world, team.options, self.mesh, device, team.identity
+                executor.world, executor.options, self.mesh, device, executor.identity
             )
         return self._positions[device]
 
@@ -179,20 +181,20 @@ class LiveRanks(Ranks):
         return x
 
     def execute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        checker, timeout = self.team.checker, self.team.options.timeout
+        checker, timeout = self.executor.checker, self.executor.options.timeout
         checker.peers.require_own_group()
         checker.peers.threads.hold_for_backward()
         if op.outputs and all(each.geometry.device.type == "meta" for each in op.outputs):
             shapes = (self.held_shape(each.geometry, each.layout) for each in op.outputs)
             return [torch.empty(shape, dtype=x.geometry.dtype, device="meta") for shape, x in zip(shapes, op.outputs)]
-        if self.team.opening and not op.is_conversion:
-            self.team.before_fragment()
+        if self.executor.opening and not op.is_conversion:
+            self.executor.before_fragment()
         if not (prepared := op.prepared.get(strides := tuple([x.stride() for x in tensors]))):
-            position = MeshPosition(self.mesh, self.coordinate, {}, Wiring.imagined(self.mesh, for_gpus=False))
+            position = MeshPosition(self.mesh, self.coordinate, {}, CommConfig.imagined(self.mesh, for_gpus=False))
             device = ir.device_of(map(ir.value_of, op.program.graph.nodes))
             if op.communicates:
                 position = self.position_on(device)
-            if self.team.options.keep_freed_memory:
+            if self.executor.options.keep_freed_memory:
                 kernels_for(device).keep_freed_memory()
             prepared = op.prepared[strides] = op_function(op, tensors, position), position.every_group
         function, groups = prepared
@@ -205,8 +207,8 @@ class LiveRanks(Ranks):
         with checker.peers.communicating(groups, timeout):
             return function(*tensors)
 
-    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
-        team, roles, is_whole_call = self.team, plan.roles, plan.place.is_whole_call
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:
+        executor, roles, is_whole_call = self.executor, plan.roles, plan.place.is_whole_call
         device = ir.device_of([*plan.examples, *map(dynamo.traced_value, plan.module.graph.nodes)])
         position = self.position_on(device)
         compiled, record = compile_rank(plan, position, device)
@@ -217,13 +219,13 @@ class LiveRanks(Ranks):
         inputs = [self._checked_input(at, args[at], parts.get(at), roles, is_whole_call) for at in tensors]
         data = [(x, parts.get(at)) for at, x in enumerate(args) if at not in roles.weights]
         described = describe_inputs([(x, split_dims(part.layout) if part else ()) for x, part in data])
-        identity = {"options": team.identity["options"], "inputs": described, "program": record.digest}
+        identity = {"options": executor.identity["options"], "inputs": described, "program": record.digest}
         outputs = [self._sharding(layout) for layout in plan.outputs if is_whole_call or plan.place.gathers]
-        graph = CheckedGraph(compiled, identity, inputs, outputs, team.options, position, team.checker)
+        graph = CheckedGraph(compiled, identity, inputs, outputs, executor.options, position, executor.checker)
         return CompiledGraph(graph, record.footprint)
 
     def _checked_input(
-        self, at: int, x: torch.Tensor, part: Part | None, roles: InputRoles, is_whole_call: bool
+        self, at: int, x: torch.Tensor, part: LocalShard | None, roles: InputRoles, is_whole_call: bool
     ) -> CheckedInput:
         name = repr(roles.names[at])
         if part:  # to the graph, state that a call has left is a weight, but it differs only if data has

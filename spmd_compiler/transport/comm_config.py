@@ -23,7 +23,7 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class CommConfig:
     groups: Mapping[tuple[int, ...], str]  # by the mesh axes that they span: each axis, and all if there is one
     point_to_point: tuple[str, ...] = ()  # device types on which a rank posts only to the peers that it has data for
     # A second group of all ranks, for gradients. It exists only if NCCL starts kernels in the order of their launch.
@@ -34,7 +34,7 @@ class Wiring:
     nodes: Nodes | None = None  # never on NCCL, whose own all-reduce knows the nodes
     independent_groups: bool = False  # whether any may have messages in flight at once, as gloo's may
 
-    def over_network(self, nodes: Nodes | None) -> Wiring:
+    def over_network(self, nodes: Nodes | None) -> CommConfig:
         """Adapt to gloo between nodes, where its all-to-all often uses only one direction of a link at a time."""
         return replace(self, point_to_point=("cpu",), nodes=nodes, independent_groups=True)
 
@@ -51,7 +51,7 @@ class Wiring:
         return [self.groups[axis,] for axis in every_axis if mesh[axis] > 1]
 
     @classmethod
-    def imagined(cls, mesh: tuple[int, ...], for_gpus: bool) -> Wiring:
+    def imagined(cls, mesh: tuple[int, ...], for_gpus: bool) -> CommConfig:
         """Make a configuration without process groups. Each group is named by the axes that it spans."""
         every_axis = tuple(range(len(mesh)))
         groups = {axes: ",".join(map(str, axes)) for axes in [*((axis,) for axis in every_axis), every_axis]}

@@ -22,7 +22,7 @@ from spmd_compiler.cost.footprints import Footprint
 from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import TENSOR, OpCall
 from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signature, Use, plan_op, results_of
-from spmd_compiler.eager.values import Base, Geometry, Part, Value, View
+from spmd_compiler.eager.values import Base, Geometry, LocalShard, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.local.memory_order import in_order, permuted
@@ -30,7 +30,7 @@ from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.rules.strategies import StrategyCache
-from spmd_compiler.sharding.chunk_layouts import edge_dims, edge_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial, replicated, split_dims
 from spmd_compiler.torch_private import patches, profiler, pytree, subclasses
 
@@ -49,7 +49,7 @@ class CompiledGraph(NamedTuple):
     node_of: Callable[..., Any] = patches.compiled_node  # finds the autograd node of a run
 
 
-class Team(abc.ABC):
+class Executor(abc.ABC):
     """The executor: a group of ranks with its options, and the conversion between their tensors and the user's."""
 
     is_live = False  # whether this process is one rank of a real job
@@ -58,10 +58,10 @@ class Team(abc.ABC):
         self.options, self.count = options, count
         self.mesh = options.mesh_shape(count)  # if the options leave it open, the one that was chosen last
         self.variants: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by graph
-        self.ranks_on = functools.cache(self.make_ranks)
+        self.on_mesh = functools.cache(self.make_mesh_executor)
 
     @abc.abstractmethod
-    def make_ranks(self, mesh: tuple[int, ...]) -> Ranks:
+    def make_mesh_executor(self, mesh: tuple[int, ...]) -> MeshExecutor:
         """Make the mesh executor for a mesh of this shape. Callers use the cached form of this method."""
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
@@ -99,7 +99,7 @@ class Team(abc.ABC):
         return True
 
     @property
-    def outside(self) -> Team:
+    def outside(self) -> Executor:
         """The executor for ops on the DTensors that this one has returned."""
         return self
 
@@ -121,13 +121,13 @@ class Team(abc.ABC):
         """Return `x` with the type and the placements of `like`, a tensor of the user's."""
 
 
-class Ranks(abc.ABC):
+class MeshExecutor(abc.ABC):
     """The mesh executor: plans and runs ops on one mesh."""
 
     holds_parts = False  # whether local tensors are true shards. Where one process plays all ranks, they are global.
 
-    def __init__(self, team: Team, mesh: tuple[int, ...], members: Hashable = None) -> None:
-        self.team, self.mesh, self.whole = team, mesh, replicated(len(mesh))
+    def __init__(self, executor: Executor, mesh: tuple[int, ...], members: Hashable = None) -> None:
+        self.executor, self.mesh, self.whole = executor, mesh, replicated(len(mesh))
         self.identity = mesh, members  # mesh executors of one identity can use each other's shards
         self.sends = 0  # how many ops have communicated
         # Op by op, nothing tells an `expand` in the backward how its result should be sharded. Only its shape does.
@@ -147,12 +147,12 @@ class Ranks(abc.ABC):
         """Run a planned op on local inputs, and return its local outputs."""
 
     @abc.abstractmethod
-    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, Part]) -> CompiledGraph:
+    def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:
         """Compile a graph. `args` are those of its first run, and `parts` the shards of the `Sharded` ones."""
 
     def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
         """Warn of ops that gather for want of a rule, or raise under `strict`."""
-        report_fallbacks(fallbacks, self.team.options.strict)
+        report_fallbacks(fallbacks, self.executor.options.strict)
 
     def _forget_plans(self) -> None:
         self.cache = StrategyCache(self.mesh)
@@ -160,7 +160,7 @@ class Ranks(abc.ABC):
         self._rules: tuple[int, Callable[[], bool]] = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
 
     def _plan_anew(self, request: Request) -> OpProgram:
-        op = plan_op(request, self.cache, self.team.options)
+        op = plan_op(request, self.cache, self.executor.options)
         self._rules = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
         return op
 
@@ -186,10 +186,10 @@ class Ranks(abc.ABC):
         """Return the layout of the last image or volume of this shape. Matrices share shapes by chance."""
         return self.layouts_by_shape.get(tuple(shape)) if len(shape) > 2 else None
 
-    def read(self, value: Input) -> Part:
+    def read(self, value: Input) -> LocalShard:
         """Return the current shard of a value, applying any pending layout and stale views. It may communicate."""
         if isinstance(value, torch.Tensor):
-            return Part(value, self.whole)
+            return LocalShard(value, self.whole)
         stale = []
         while isinstance(value, View) and not value.is_current:
             stale.append(value)
@@ -210,7 +210,7 @@ class Ranks(abc.ABC):
             view.part, view.writes = part, view.base.writes
         return part
 
-    def convert(self, geometry: Geometry, part: Part, layout: Layout, agree: bool = False) -> Part:
+    def convert(self, geometry: Geometry, part: LocalShard, layout: Layout, agree: bool = False) -> LocalShard:
         """Redistribute a shard to `layout`. With `agree`, replicas get the first rank's bits, by a broadcast."""
         source = part.layout
         if agree and not part.agreed:
@@ -227,13 +227,13 @@ class Ranks(abc.ABC):
         part = value.part if isinstance(value, Base) else self.read(value)
         return self.convert(value.geometry, part, self.whole, agree=True).tensor
 
-    def share(self, value: Value, agree: bool) -> Part:
+    def share(self, value: Value, agree: bool) -> LocalShard:
         """Return a value's shard for a DTensor to hold. From now on, writes go into the memory of its base's shard.
 
         The shard is cut as `torch.chunk` cuts. Without `agree`, replicas are taken to be bitwise equal already.
         """
         base, part = value.base, self.read(value)
-        layout = edge_layout(value.geometry.shape, edge_dims(part.layout), self.mesh)
+        layout = chunk_layout(value.geometry.shape, chunk_dims(part.layout), self.mesh)
         chunked = self.convert(value.geometry, part, layout, agree)
         chunked.agreed = True
         if value is base and chunked is not part:
@@ -241,11 +241,11 @@ class Ranks(abc.ABC):
         elif isinstance(value, View) and layout == part.layout:
             value.part = chunked
         if not base.is_shared and not permuted(base.part.tensor, base.geometry.order).is_contiguous():
-            base.part = Part(in_order(base.part.tensor, base.geometry.order), base.part.layout, base.part.agreed)
+            base.part = LocalShard(in_order(base.part.tensor, base.geometry.order), base.part.layout, base.part.agreed)
         base.is_shared = True
         return base.part if value is base else chunked
 
-    def _run(self, op: OpProgram, parts: list[Part]) -> list[Part]:
+    def _run(self, op: OpProgram, parts: list[LocalShard]) -> list[LocalShard]:
         """Execute a program, and wrap its outputs with their layouts."""
         if op.fallbacks:
             self.report([dataclasses.replace(each, source=ir.current_line()) for each in op.fallbacks], op)
@@ -255,7 +255,7 @@ class Ranks(abc.ABC):
             tensors = self.execute(op, [part.tensor for part in parts])
         for tensor, output in zip(tensors, op.outputs):
             agreed = output.agreed or (output.view_of is not None and parts[output.view_of].agreed)
-            results.append(Part(tensor, output.layout, agreed))
+            results.append(LocalShard(tensor, output.layout, agreed))
             self.remember(output.geometry.shape, output.layout)
         return results
 
@@ -317,7 +317,9 @@ class Ranks(abc.ABC):
 
         def held(x: torch.Tensor) -> Base:
             geometry = Geometry.of(x)
-            return Base(geometry, self.convert(geometry, Part(x, self.whole), self.whole, is_random(call.op)), self)
+            return Base(
+                geometry, self.convert(geometry, LocalShard(x, self.whole), self.whole, is_random(call.op)), self
+            )
 
         for at in written:
             self.apply(COPY, [operands[at], held(tensors[at])])
@@ -357,7 +359,7 @@ def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], 
     return inputs, tuple(uses) if written else ()
 
 
-def _write(target: Input, part: Part) -> None:
+def _write(target: Input, part: LocalShard) -> None:
     """Store the new shard of a tensor that an in-place op has written."""
     if isinstance(target, torch.Tensor):
         target.data.copy_(part.tensor)  # autograd has counted the write already, if it counts
