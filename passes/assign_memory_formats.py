@@ -7,8 +7,6 @@ Inductor turns 2-D convolutions channels-last late, and only in the forward. Its
 the forward stored, but ours joins a halo anew. So the format is chosen here, for the whole model.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from dataclasses import replace

@@ -9,8 +9,6 @@ A gradient that every rank computes in full joins in too, as the first rank's co
 only that makes the gradients, and with them the weights, identical to the last bit.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import defaultdict

@@ -5,8 +5,6 @@ before:  mask = rand([2, 8, s0])             after:  seed = randint(...)
          y = view(x, [2, 8 * size])                  y = view(x, [2, 488])
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import Counter, defaultdict

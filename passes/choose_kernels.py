@@ -6,8 +6,6 @@ A GELU that only matrix products read is absorbed: it returns its operand, and t
 This is the only pass that knows which kernels a device has. Later passes read the `KernelChoice` record.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

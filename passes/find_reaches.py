@@ -5,8 +5,6 @@
 A constant index is read directly. For other indices, masks and sampling grids, bounds are proven from their ops.
 """
 
-from __future__ import annotations
-
 from torch import fx
 
 from spmd_compiler import ir

@@ -9,8 +9,6 @@ anew in each call. Inductor copies the operands of a weight's gradient into that
 weight is ambiguous. And it may reorder or pad a result of attention, whose strides one backward kernel does not read.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

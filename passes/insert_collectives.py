@@ -8,8 +8,6 @@
 A converted value is reused: the backward of a convolution reads the halo that its forward fetched.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from torch import fx

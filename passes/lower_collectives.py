@@ -7,8 +7,6 @@ On NCCL an all-to-all becomes `send_receive`, which names only the peers that th
 runs last, after `schedule`.
 """
 
-from __future__ import annotations
-
 from torch import fx
 
 from spmd_compiler import ir

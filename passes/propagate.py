@@ -10,8 +10,6 @@ Each tensor gets two layouts: the one that its op produces, and the one that its
 result is reduced at once, and where the tensor is pinned.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Set
 from dataclasses import replace

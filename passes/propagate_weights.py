@@ -8,8 +8,6 @@ fallback. So an op follows it only where the parameter is the op's main tensor. 
 the parameter were replicated, and `insert_collectives` fetches what the op then reads.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -10,8 +10,6 @@ A level is a library call with the cheap ops that follow it. Within each, a mini
 keep. Under a memory budget, neighbouring levels merge into segments, whose library calls are repeated too.
 """
 
-from __future__ import annotations
-
 import bisect
 import operator
 from collections import defaultdict

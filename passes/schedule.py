@@ -17,8 +17,6 @@ It runs on a rank's forward or backward after Inductor's own passes. Those add t
 move each op down to its first reader, which would undo an order that was fixed earlier.
 """
 
-from __future__ import annotations
-
 from torch import fx
 
 from spmd_compiler import ir

@@ -7,8 +7,6 @@ A weight that its readers slice is sharded as they want it, and is then never se
 cut where that is most even, which divides its gradient and the optimizer's state too.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -12,8 +12,6 @@ repeats until the forward and the backward are apart. It takes memory only if th
 Of any other input, the backward keeps the tensor itself and never a view, so that autograd notices a later write.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -8,8 +8,6 @@
 The boundary regions cost two more calls, so the pass acts only where the cost model says that it hides more than that.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

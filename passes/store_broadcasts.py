@@ -6,8 +6,6 @@
 Inductor would compute it again for every pixel, and gives up vectors where it is indexed by a channel's group.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

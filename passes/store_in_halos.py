@@ -9,8 +9,6 @@ The pass acts only before a convolution, whose operand is in memory anyway, and 
 fused loops, which read any strides.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -10,8 +10,6 @@ copies are not kept. `stream_weights` runs after `rematerialize`. Inductor never
 copies into the backward whatever is recomputed from a gathered weight.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -3,8 +3,6 @@
 rejected:  y = convolution(x, w)     x is Shard(3), but the op's choice reads Halo(3)
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import pairwise
 

@@ -4,8 +4,6 @@ Dynamo calls `spmd_backend` for each graph. The compiled graph takes plain tenso
 outputs. So each graph is a call of its own, and nothing stays sharded across a graph break.
 """
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence

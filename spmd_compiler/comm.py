@@ -4,8 +4,6 @@ Every rank of `mesh` (by default, every rank) makes the same call. `src` and `ds
 row-major order. A mistake on one rank raises `SpmdError` on all. Autograd does not follow these functions.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from itertools import pairwise

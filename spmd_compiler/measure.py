@@ -3,8 +3,6 @@
 torchrun --nnodes 2 --nproc-per-node 8 ... -m spmd_compiler.measure
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import math

@@ -1,7 +1,5 @@
 """Which files are this package's own, and which lines of a stack are the user's."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """`shard_weights`: shard a model's parameters over the ranks, in place."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable

@@ -8,8 +8,6 @@ The pass decides nothing. `tracer.py` walks the nodes in order, under `make_fx`,
 `messages.py`, `interior.py`, `buckets.py` or `rings.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

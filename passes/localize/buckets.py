@@ -6,8 +6,6 @@ part = all_reduce(part, across nodes)          each rank sends only its part ove
 flat = all_gather(part, in the node)
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

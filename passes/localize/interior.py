@@ -1,7 +1,5 @@
 """Trace the two halves of a convolution that `split_interior` has divided."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Trace the nodes of messages. Each function takes a node's arguments, as `ir/targets.py` describes them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Trace a rank's share of one of the user's ops."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any

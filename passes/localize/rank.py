@@ -4,8 +4,6 @@ Each phase's collectives form a chain that ends in one of its outputs. Inductor'
 the chain keeps them from dropping, moving or repeating a collective that the other ranks wait for.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Walk the program for one rank, and tag what is traced for Inductor's partitioner."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

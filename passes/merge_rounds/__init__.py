@@ -30,8 +30,6 @@ Messages that do not depend on each other, such as those of parallel branches, a
 applied to halo slices.
 """
 
-from __future__ import annotations
-
 from spmd_compiler import ir
 from spmd_compiler.passes.merge_rounds.choose import choose_members
 from spmd_compiler.passes.merge_rounds.rewrite import coalesce

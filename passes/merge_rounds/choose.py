@@ -1,7 +1,5 @@
 """Decide which messages join the collective of another. Nothing here changes the graph."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 

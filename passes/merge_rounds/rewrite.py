@@ -1,7 +1,5 @@
 """Emit the coalesced collectives that `choose.py` has decided on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Which ops a rank can also compute for rows that it does not own, given those rows of their operands."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 
 import torch

@@ -1,7 +1,5 @@
 """`spmd-dump-graph`: print the plan for a model, for any number of ranks, without running it."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses

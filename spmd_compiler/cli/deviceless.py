@@ -1,7 +1,5 @@
 """Runs code that names devices without those devices, and without the memory for its large tensors."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Implements `--after`, `--rank` and `--check`: a graph after a pass, and a plan's results on simulated ranks."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os

@@ -1,7 +1,5 @@
 """Reads a model and its inputs from a user's Python file, without allocating their tensors."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.machinery
 import importlib.util

@@ -1,7 +1,5 @@
 """Parses the command's arguments in the forms in which people type and paste them."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """The model that the command examines: its plan, the ranks that it needs, and its check."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import sys

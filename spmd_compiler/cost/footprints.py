@@ -1,7 +1,5 @@
 """The memory of graphs that run one after the other, and whose backwards run in reverse."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

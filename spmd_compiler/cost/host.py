@@ -1,7 +1,5 @@
 """The time that a rank's host needs to launch a step. Its GPU works meanwhile, so the slower of the two counts."""
 
-from __future__ import annotations
-
 from spmd_compiler import ir
 from spmd_compiler.cost import timing
 from spmd_compiler.cost.op_kinds import Kind, kind_of

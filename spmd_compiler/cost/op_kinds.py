@@ -1,7 +1,5 @@
 """What kind of work a node is for Inductor, and how much arithmetic it takes."""
 
-from __future__ import annotations
-
 import enum
 import math
 import operator

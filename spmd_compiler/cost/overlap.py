@@ -1,7 +1,5 @@
 """Predict how much communication is hidden: order the program as `schedule` orders a rank's graph, and time that."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The cost model: the seconds that a partitioned step takes on a machine. `overlap` finds those hidden."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Find the large tensors that stay unsharded, and say why. No fallback need be involved."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The state of the compiled call that this thread is in."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Makes `torch.zeros(x.shape)` and its like sharded when a whole call runs op by op, as a graph would make them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

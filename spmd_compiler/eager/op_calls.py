@@ -1,7 +1,5 @@
 """`OpCall`: an ATen op with its arguments but without its tensors, in a hashable form that can key a cache."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

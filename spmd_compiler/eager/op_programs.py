@@ -3,8 +3,6 @@
 An in-place op is made functional: its program returns the new value of each base that it writes.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import zlib

@@ -4,8 +4,6 @@ Inside a call, a `Sharded` tensor may stand for a tensor of the user's, its `ori
 then reach that tensor, as they would in one process.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds and replaces the tensors in the user's containers, objects and modules, and finds the modules of a function."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

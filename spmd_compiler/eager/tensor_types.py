@@ -4,8 +4,6 @@ Ranks compute on plain data. Each torch function is then called a second time, o
 subclass's own `__torch_function__` decides the type and attributes of the result, as it would in eager mode.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

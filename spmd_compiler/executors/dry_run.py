@@ -3,8 +3,6 @@
 Its "local" tensors have the global shape, and are usually fakes. It computes with torch's own ops.
 """
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Compiles one rank's program with Inductor. Nothing here may communicate, since a cache hit skips most of it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import warnings

@@ -1,7 +1,5 @@
 """The decompositions of a rank's ops for Inductor: its own, except where those depart from eager mode."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Delivers the messages of simulated ranks. What would hang real ranks is an error here."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Generator
 from dataclasses import dataclass

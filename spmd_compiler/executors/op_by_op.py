@@ -1,7 +1,5 @@
 """Turns a planned op into a Python function for one rank. That calls ATen's kernels, so nothing is compiled."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 

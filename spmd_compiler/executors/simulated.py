@@ -3,8 +3,6 @@
 As in a dry run, its "local" tensors have the global shape. The simulator cuts them up, and joins the results.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Interprets every rank's graph in one process. Each rank is a generator that yields at its collectives."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

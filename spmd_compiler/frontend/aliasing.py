@@ -8,8 +8,6 @@ before:  x.relu_()                            after:  y = convolution(x.relu_(),
          return y, *y.chunk(2)                then, op by op:  x.copy_(the new x);  y.chunk(2)
 """
 
-from __future__ import annotations
-
 import operator
 import re
 from collections import Counter

@@ -3,8 +3,6 @@
 Throughout, `theirs` is a tensor of the user's, and `ours` the `Sharded` tensor that stands for it during the call.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections import Counter

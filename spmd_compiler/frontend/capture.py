@@ -1,7 +1,5 @@
 """Sends a model through Dynamo, and so turns its Python into graphs."""
 
-from __future__ import annotations
-
 import sys
 import types
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Notices a graph that is compiled anew in every call, because a number from `item()` is a constant in it."""
 
-from __future__ import annotations
-
 import re
 import warnings
 import weakref

@@ -4,8 +4,6 @@ Their contents tell which rows an op reads, so that it can use a halo instead of
 again when the contents change.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 import weakref

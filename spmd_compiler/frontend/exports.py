@@ -1,7 +1,5 @@
 """Turns the `Sharded` results of a call into DTensors or plain tensors, which alias each other as they did."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections import Counter

@@ -5,8 +5,6 @@
 The indices are ranges that broadcast. Where the mask is a band, a rank computes only the blocks of it that it needs.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

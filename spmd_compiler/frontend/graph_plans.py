@@ -4,8 +4,6 @@ Process groups must exist before Inductor runs, and autograd must know the local
 costs an extra trace of the graph.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any

@@ -5,8 +5,6 @@
 executor compile that.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence

@@ -1,7 +1,5 @@
 """Inspects a Dynamo graph before it is planned: classifies its inputs, fixes their sizes, and finds random ops."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

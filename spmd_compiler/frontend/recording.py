@@ -1,7 +1,5 @@
 """Calls a model on a dry-run or simulated executor, through the same front end as on real ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ A compiled backward cannot be differentiated. So under `create_graph=True` it is
 op by op, and autograd differentiates that.
 """
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections import defaultdict

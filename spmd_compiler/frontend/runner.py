@@ -1,7 +1,5 @@
 """Runs one call under `spmd_compiler.compile`: picks the ranks, and runs the function compiled or op by op."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Finds the results of a call that overlap in memory, and so must still do so as plain tensors."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Finds a trainable input: a weight that the model treats as a sample, such as an image that is being optimised."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Compute the nodes that depend on no data: ranges, literals, and the constant indices that a model holds."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Ops that gather a sharded tensor for want of a rule: finding them, and telling the user."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Bound the result of a pointwise op from the bounds of its operands. Booleans count as 0 and 1."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -8,8 +8,6 @@
 A `start` that serves several messages is a coalesced collective. They are its members, and the last is its leader.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

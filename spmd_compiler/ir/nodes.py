@@ -1,7 +1,5 @@
 """Read and write the facts about a single node."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

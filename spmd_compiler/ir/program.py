@@ -1,7 +1,5 @@
 """A joint forward and backward graph, with what the passes need to know of its inputs and outputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

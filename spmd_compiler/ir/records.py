@@ -3,8 +3,6 @@
 Records are frozen, because FX shares a node's metadata with its copies. To change one, `note` a new one.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, replace

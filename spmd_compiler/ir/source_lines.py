@@ -1,7 +1,5 @@
 """Where in the user's code a node comes from."""
 
-from __future__ import annotations
-
 import functools
 import re
 

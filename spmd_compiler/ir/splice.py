@@ -1,7 +1,5 @@
 """Copy a freshly traced graph into an existing one."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Sequence

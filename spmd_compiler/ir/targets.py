@@ -1,7 +1,5 @@
 """The targets of the nodes that passes add to a program. They never run: `localize` expands each into tensor code."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -5,8 +5,6 @@
 Many boxes are followed at once, as arrays, so the effort does not grow with the tensor.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -3,8 +3,6 @@
 It may import torch_private, sharding and local.
 """
 
-from __future__ import annotations
-
 import torch
 
 from spmd_compiler.kernels import cpu

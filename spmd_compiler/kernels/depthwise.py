@@ -4,8 +4,6 @@ cuDNN has quick channels-last kernels for it in half precision and for smaller w
 takes ten times as long on an H100, and over half of a ConvNeXt's step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a kind of device offers in place of ATen's ops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

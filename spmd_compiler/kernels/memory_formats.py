@@ -1,7 +1,5 @@
 """ATen's own ops, called so that their operands and results stay in the memory format that we have chosen."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

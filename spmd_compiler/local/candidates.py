@@ -1,7 +1,5 @@
 """The candidates of a sharded `topk`, as int64 [2, ..., k]: a sort key, and the inverted index. Greater is better."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 

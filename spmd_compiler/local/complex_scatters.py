@@ -4,8 +4,6 @@ Inductor turns these scatters into a write through a view. It does not see that 
 memory, and may read the base before the write.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

@@ -4,8 +4,6 @@
 inputs and outputs, and global shapes inside. `canonicalize` erases them. `encode` writes their `layout` argument.
 """
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -4,8 +4,6 @@ Each kernel returns, beside its result, every query's log-sum-exp of scores. Wit
 of keys can be merged, and a block's backward needs no second forward.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

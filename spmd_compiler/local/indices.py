@@ -1,7 +1,5 @@
 """Translation of global indices into indices into a rank's shard."""
 
-from __future__ import annotations
-
 import torch
 
 from spmd_compiler.local.local_op import ShardInfo

@@ -1,7 +1,5 @@
 """The argument of an op's local implementation: one call of the op on one rank, and the shards that it works on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

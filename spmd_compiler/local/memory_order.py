@@ -1,7 +1,5 @@
 """The order of a tensor's dimensions in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

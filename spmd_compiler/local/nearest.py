@@ -4,8 +4,6 @@ The kernels round differently by device, dtype, result size and memory order, an
 So each dimension is probed with a small call that takes the same code path as the real one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

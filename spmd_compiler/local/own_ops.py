@@ -1,7 +1,5 @@
 """Helpers that define our own ops. One without a kernel exists only between passes, and never reaches Inductor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

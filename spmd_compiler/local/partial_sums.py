@@ -1,7 +1,5 @@
 """Partial sums and products of float16 or float8, held in float32. One may overflow where the total does not."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Local operations on the rows of one dimension: slicing, concatenating, adding, and packing into message buffers."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 They are custom ops because Inductor would fuse a chain of them into one loop, and keep every partial result until then.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

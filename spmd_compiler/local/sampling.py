@@ -5,8 +5,6 @@ and at a pixel's centre the last bit decides the gradient. So each point is firs
 would locate it, and then kept between the same two rows.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

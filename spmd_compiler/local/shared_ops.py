@@ -1,7 +1,5 @@
 """Our own ops that passes and kernels refer to, and not only their rules."""
 
-from __future__ import annotations
-
 import torch
 
 from spmd_compiler.local import own_ops

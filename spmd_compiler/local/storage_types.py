@@ -3,8 +3,6 @@
 Dtypes such as uint16 and float8 have few kernels. An op that has one may decompose into ops that have none.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

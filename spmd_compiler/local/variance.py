@@ -1,7 +1,5 @@
 """Forms of the variance that Inductor compiles well."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

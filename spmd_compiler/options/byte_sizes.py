@@ -1,7 +1,5 @@
 """Parsing and formatting of byte counts, such as "40GiB"."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -1,7 +1,5 @@
 """The backend's options as typed keywords, for signatures such as `**options: Unpack[BackendOptions]`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypedDict

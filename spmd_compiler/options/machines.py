@@ -1,7 +1,5 @@
 """The hardware that a plan is made for."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os

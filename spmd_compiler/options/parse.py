@@ -1,7 +1,5 @@
 """The options of the backend, checked before anything is compiled."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections.abc import Callable, Collection, Mapping

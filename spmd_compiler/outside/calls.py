@@ -1,7 +1,5 @@
 """Torch functions on our DTensors: each runs on the `Sharded` tensors that they wrap, and returns DTensors."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Fast paths for the elementwise ops of optimizers, clipping and loading. They run on local tensors, with no plan."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ That is how libraries make one-hot labels. Other code outside a call keeps its p
 alone, or fill them with collectives of its own.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ A library's loss may work on the target alone before it meets the output, as MON
 that raises or is wrong. Functions that DTensor surely gets right are left to it, and so are FSDP2's tensors.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

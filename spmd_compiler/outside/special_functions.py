@@ -1,7 +1,5 @@
 """Handlers for the functions on our DTensors that are not made of ops: autograd's, copies, and exports from torch."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Inductor's own keys hold neither the rank nor our options, so we add ours to the
 a rank must still know of its plan is stored here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Finds the fewest ranks on which a model's step fits a memory limit."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

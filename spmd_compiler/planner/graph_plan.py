@@ -1,7 +1,5 @@
 """What the front end hands to an executor: a Dynamo graph, and the decisions that are needed to compile it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The roles of a Dynamo graph's inputs: which is the main input, and which are weights or constant indices."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field

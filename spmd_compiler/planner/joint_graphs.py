@@ -1,7 +1,5 @@
 """Traces a Dynamo graph into its joint graph: forward and backward, in ATen ops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

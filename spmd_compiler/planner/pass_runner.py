@@ -4,8 +4,6 @@ Times go to the logger `spmd_compiler.planner`: that of planning a graph at INFO
 `TORCH_LOGS=+spmd_compiler.planner` shows both. With `TORCH_TRACE=folder`, the graph after each pass goes there.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import time

@@ -1,7 +1,5 @@
 """`pin`, with which the user fixes the layout of a tensor inside a model, and how the planner reads it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

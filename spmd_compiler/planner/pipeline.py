@@ -1,7 +1,5 @@
 """The order of the passes. Up to `verify` they give the same result on every rank."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """The order of the passes that each rank runs on its own program."""
 
-from __future__ import annotations
-
 import functools
 import math
 import time

@@ -5,8 +5,6 @@ and these probes are extrapolated to rank the candidates. The best few are plann
 with moves: redistributions at the points where its shards get thin, as they do after much downsampling.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import Counter

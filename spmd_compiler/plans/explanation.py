@@ -1,7 +1,5 @@
 """`explain`: plans a model with no process group, no device and no real tensors."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import traceback

@@ -1,7 +1,5 @@
 """A halo in closed form: the rows that a rank's outputs read, and the bytes that a rank between two others gets."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A plan as one HTML page that needs no other file and no script."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

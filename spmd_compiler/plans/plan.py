@@ -1,7 +1,5 @@
 """A partitioned program as plain data, for people and tests to read."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from spmd_compiler.cost.whole_tensors import Whole

@@ -1,7 +1,5 @@
 """A plan as text or JSON."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

@@ -1,7 +1,5 @@
 """One `Plan` for a call that is several graphs, with ops that run one at a time between them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Replaces the tensors of a model and its inputs for one run, by fakes or copies, and undoes what the run changes."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copy

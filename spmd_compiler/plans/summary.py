@@ -1,7 +1,5 @@
 """From a partitioned program to its `Plan`."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import replace
 

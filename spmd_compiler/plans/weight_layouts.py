@@ -1,7 +1,5 @@
 """How `shard_weights` divides a model's tensors. It is found from a call on fakes, with any number of graphs."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

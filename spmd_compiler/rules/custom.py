@@ -1,7 +1,5 @@
 """`register_rule`: sharding rules for users' own ops."""
 
-from __future__ import annotations
-
 import inspect
 import numbers
 import re

@@ -5,8 +5,6 @@ the op's factors, and the role of each factor in each tensor. Dividing one facto
 mesh axis gives a `Strategy`: a placement for every operand and result.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

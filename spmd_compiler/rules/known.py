@@ -1,7 +1,5 @@
 """What the compiler knows about an operand's values, and the index ranges that follow from that."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Strategies in which the op itself communicates, so that no large tensor is replicated: rings, and `Lines`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from spmd_compiler.rules.factors import (

@@ -1,7 +1,5 @@
 """The choice of one strategy for each mesh axis, from an op's rule and its operands' layouts, and a cache of those."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Converts between DTensors and the local tensors that compiled graphs take."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A rank's coordinate in a mesh, with its process groups there."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import torch.distributed as dist

@@ -6,8 +6,6 @@ a communicator of their own, so that a halo does not queue behind them. NCCL rea
 may have been read too early, ranks finish with one communicator before they launch on another.
 """
 
-from __future__ import annotations
-
 import os
 import socket
 import time

@@ -1,7 +1,5 @@
 """From the `mesh` option to this rank's coordinate and process groups."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import warnings

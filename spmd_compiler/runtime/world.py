@@ -1,7 +1,5 @@
 """The default process group, and all that this package has made on top of it."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

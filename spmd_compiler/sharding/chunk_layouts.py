@@ -3,8 +3,6 @@
 `dims` name, for each mesh axis, the dimension that it shards, or NO_DIM if the tensor is replicated along it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Shard, chunk_bounds

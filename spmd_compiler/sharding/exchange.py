@@ -1,7 +1,5 @@
 """The plan of a halo exchange: which rank owns each of the rows that a rank reads."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import lru_cache

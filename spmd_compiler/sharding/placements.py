@@ -1,7 +1,5 @@
 """How a tensor is distributed along one mesh axis (a placement), and over all axes (a layout)."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from itertools import combinations, pairwise

@@ -1,7 +1,5 @@
 """Routes between layouts: the cheapest sequence of changes on one mesh axis at a time, and the bytes they send."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce

@@ -1,7 +1,5 @@
 """`check`: compares simulated ranks with one eager process."""
 
-from __future__ import annotations
-
 import dataclasses
 import numbers
 import warnings

@@ -1,7 +1,5 @@
 """Measures how far results of any dtype are apart."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Copies a call's inputs with their strides, offsets and aliasing."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Dispatch modes that change how eager code rounds, whatever dtypes it casts to or closes over."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator

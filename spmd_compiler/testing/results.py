@@ -1,7 +1,5 @@
 """Names every number that an output holds, at any depth."""
 
-from __future__ import annotations
-
 import collections
 import enum
 import itertools

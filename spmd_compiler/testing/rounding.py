@@ -1,7 +1,5 @@
 """Tells a rounding error from a fault, by measuring how far other rounding moves eager mode's own results."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Runs one training step without changing the model or its inputs, and names every result."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

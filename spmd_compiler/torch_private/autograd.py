@@ -1,7 +1,5 @@
 """Access to AOTAutograd's joint graph, which holds the forward and the backward together."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A fallback for a rank that cannot write Inductor's cache folder. It would fail alone, and its peers would wait."""
 
-from __future__ import annotations
-
 import atexit
 import getpass
 import os

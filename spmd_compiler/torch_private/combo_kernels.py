@@ -5,8 +5,6 @@ use, with no limit in torch 2.11, and makes a large kernel share its block size 
 adds are all small: they pack messages, merge statistics and fill buckets. So only small ones are joined here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

@@ -3,8 +3,6 @@
 The C++ compiler takes over a second for any file, however small, and every collective cuts a kernel in two.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

@@ -1,7 +1,5 @@
 """A patch that lets the ranks agree before Inductor records or replays a CUDA graph."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

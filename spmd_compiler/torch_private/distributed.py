@@ -1,7 +1,5 @@
 """Process groups, and the start and end of NCCL's communicators."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence

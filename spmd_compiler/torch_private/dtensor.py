@@ -1,7 +1,5 @@
 """DTensor's internals, and patches of the places in torch that would bypass a DTensor subclass."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Callable, Sequence

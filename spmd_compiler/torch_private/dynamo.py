@@ -1,7 +1,5 @@
 """Dynamo's graphs, errors and guards."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Iterator

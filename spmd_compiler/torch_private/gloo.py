@@ -1,7 +1,5 @@
 """Gloo's connections: which ones a rank opens, and what they tell of the other ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import weakref

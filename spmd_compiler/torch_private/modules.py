@@ -1,7 +1,5 @@
 """The internals of `nn.Module`, and of the wrapper that `torch.compile` returns."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

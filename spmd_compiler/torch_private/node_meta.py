@@ -1,7 +1,5 @@
 """Readers and writers of the entries that torch itself keeps in an FX node's `meta`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Changes to torch itself, which the whole process sees. docs/api.md lists how long each lasts."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence

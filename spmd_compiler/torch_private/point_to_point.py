@@ -1,7 +1,5 @@
 """Sends and receives that go straight to a process group's backend, since torch's wrappers cost host time."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """Switches that keep a profile to the ops that a rank runs, without a second op around each at the global shape."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Ops, their schemas and their decompositions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

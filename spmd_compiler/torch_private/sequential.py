@@ -4,8 +4,6 @@ Dynamo cannot resume inside a loop, and it starts no graph in torch's own code. 
 uncompiled. During a call, the loop is therefore replaced by straight-line code, generated once for each length.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import types

@@ -1,7 +1,5 @@
 """Write to torch's structured trace, which `TORCH_TRACE=folder` turns on and `tlparse` renders."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

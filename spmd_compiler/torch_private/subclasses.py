@@ -1,7 +1,5 @@
 """What a wrapper subclass, which has no memory of its own, needs of the dispatcher, of autograd and of fakes."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

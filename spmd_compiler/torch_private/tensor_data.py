@@ -1,7 +1,5 @@
 """Reading the values of any kind of tensor, unseen by autograd, autocast, subclasses and profilers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any

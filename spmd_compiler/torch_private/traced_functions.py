@@ -3,8 +3,6 @@
 Dynamo turns such a function into two graphs, and switches gradients off in the backward one.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Dynamo would trace the subclass's `__torch_function__`. That breaks the graph at
 compiles anew for each value of an attribute.
 """
 
-from __future__ import annotations
-
 import functools
 import typing
 from typing import Any

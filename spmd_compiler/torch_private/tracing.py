@@ -1,7 +1,5 @@
 """Fake tensors, and tracing with them."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Gives a tensor subclass the name of `torch.Tensor`, for code that tells tensors by the name of their type."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 import torch

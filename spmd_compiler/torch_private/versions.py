@@ -1,7 +1,5 @@
 """The newest torch whose private API this package has been tested against."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 

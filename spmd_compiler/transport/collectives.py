@@ -1,7 +1,5 @@
 """Collectives as the passes see them. `lower_collectives` replaces them with those that really send."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

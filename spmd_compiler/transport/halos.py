@@ -3,8 +3,6 @@
 A rank's window is made of pieces: rows of its own, padding, and halo slices, which are rows that other ranks own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

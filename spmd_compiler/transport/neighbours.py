@@ -1,7 +1,5 @@
 """Messages to chosen peers alone. NCCL's all-to-all would post a send and a receive to every rank, even empty ones."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

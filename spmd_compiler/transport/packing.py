@@ -1,7 +1,5 @@
 """Pack what the ranks of one axis send to each other, for one message or several, into one all-to-all."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

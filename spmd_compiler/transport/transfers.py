@@ -1,7 +1,5 @@
 """One rank's side of each change of placement, as tensor code around a single collective."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -3,8 +3,6 @@
 It may import what `kernels` may. No other folder imports it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The C++ kernels as float32 CPU ops. Unlike most of our ops, they stay in the graphs that Inductor compiles."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ Both Phi(x) and (x Phi(x))' are 1/2 + x P(x^2) / Q(x^2), with one Q. The coeffic
 [-LIMIT, LIMIT], by iteratively reweighted least squares. In float32 both are right to 3e-7.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Have glibc keep a step's memory for the next one. By default it returns it, and every page faults in again."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """Build the C++ kernels in `cpp/` on first use, with Inductor's compiler and into its cache."""
 
-from __future__ import annotations
-
 import array
 import ctypes
 import functools

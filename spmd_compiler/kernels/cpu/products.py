@@ -1,7 +1,5 @@
 """Matrix products in float32. `activated` has the positions of the arguments whose GELU is meant."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -4,8 +4,6 @@ For a single reduction Inductor loops over the channels outermost, and so walks 
 of them. A row stays in the cache meanwhile.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Scaled dot-product attention. Where torch has a fused kernel for it, it stays one op until a rank runs it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Iterator, Sequence
 from functools import partial

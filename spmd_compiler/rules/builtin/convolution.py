@@ -1,7 +1,5 @@
 """Convolution in 1 to 3 dimensions, plain or transposed, and the related `unfold`, `im2col` and `col2im`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Factory ops. A rank builds only its own shard."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Fourier transforms. A sharded dimension is transformed alone, between two all-to-all transposes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """`gather` and the scatters, which have an index for each element. `indexing.py` describes their strategies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

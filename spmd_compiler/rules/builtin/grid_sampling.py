@@ -1,7 +1,5 @@
 """`grid_sample`. Its grid is a set of indices, and `indexing.py` describes the strategies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -5,8 +5,6 @@
 - otherwise shards go round a ring: those of the tensor for a read, and those of the values for a write.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -3,8 +3,6 @@
 Most become `read_rows` or its adjoint. Along a sharded dimension, the halo exchange then does all of their work.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise

@@ -1,7 +1,5 @@
 """Layer, batch and group norm. Statistics are centred, and stay in float32 or wider until the backward."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

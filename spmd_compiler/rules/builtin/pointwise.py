@@ -1,7 +1,5 @@
 """Ops that work element by element, with broadcasting."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Max and average pooling with a fixed kernel. Adaptive pooling is a kind of resampling."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -5,8 +5,6 @@ replicated mask agrees on all ranks, and shards never repeat each other. Other r
 first rank's result is broadcast.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

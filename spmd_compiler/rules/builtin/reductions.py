@@ -1,7 +1,5 @@
 """Ops that reduce or scan dimensions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial

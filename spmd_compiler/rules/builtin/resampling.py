@@ -1,7 +1,5 @@
 """Interpolation and adaptive pooling. Both are separable: a banded matrix along each dimension in turn."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial

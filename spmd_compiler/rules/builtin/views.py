@@ -1,7 +1,5 @@
 """Ops that relabel elements without changing which rank needs which."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product

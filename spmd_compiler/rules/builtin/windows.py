@@ -1,7 +1,5 @@
 """The geometry that convolution, pooling and unfolding share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from spmd_compiler.local.local_op import ShardInfo

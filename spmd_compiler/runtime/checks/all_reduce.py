@@ -4,8 +4,6 @@ Gloo's own all-reduce is a ring of N steps, and waiting for it cannot be interru
 log2(N) exchanges, each with one peer, and a rank connects to those peers alone.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 

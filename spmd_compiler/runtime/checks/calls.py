@@ -5,8 +5,6 @@ compares them too. On a GPU, the call is launched first, and a second check at i
 GPU has the whole call queued, so it stays busy while the host waits for the checksums from the call's start.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

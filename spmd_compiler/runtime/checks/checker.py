@@ -1,7 +1,5 @@
 """One consistency check between the ranks of a mesh. It runs on the hosts, and never on a device's stream."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import threading

@@ -4,8 +4,6 @@ The tensor's device folds it into a matrix and sums along that. The host finishe
 arrived. Small tensors are joined first, so that a model's weights take a few kernels and not hundreds.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import math

@@ -5,8 +5,6 @@ then. It gets a check of its own, unless it is the only op that has ever been se
 ranks that skip the check all send the same, and a rank that takes another path sends nothing.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import torch.distributed as dist

@@ -1,7 +1,5 @@
 """What ranks tell each other through the store between checks: who has failed, is compiling, or has ended."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

@@ -1,7 +1,5 @@
 """What each rank says of its call, and the errors raised when ranks say different things."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 The store works for every rank in turn, so a check whose ranks are on time and agree never touches it.
 """
 
-from __future__ import annotations
-
 import json
 import threading
 import time

@@ -4,8 +4,6 @@ A lock would not do: each rank would let its threads through in another order, a
 image to another's. Threads that overlap on any rank are refused on all.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading
