@@ -58,9 +58,6 @@ def picked_rows(
             lengths = probe(torch.ones(()), counts, counts[2:], sizes).sum(0) / around.other_count**others
             return np.repeat(np.arange(size), lengths.round().long().numpy())[:count]
         # Two digits, since float32 counts only to 2^24.
-        high, low = (probe(digit, sizes, counts[2:])[0].long() for digit in _digits(torch.arange(size, device="cpu")))
+        index = torch.arange(size, device="cpu")
+        high, low = (probe(digit, sizes, counts[2:])[0].long() for digit in (index >> 16, index & 0xFFFF))
         return (high << 16 | low).numpy()
-
-
-def _digits(index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return index >> 16, index & 0xFFFF

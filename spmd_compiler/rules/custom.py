@@ -10,7 +10,7 @@ import torch
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.local_op import LocalOp, ShardInfo
-from spmd_compiler.rules.factors import Factor, Role, RowWindow, ShardingOption, TensorSpec
+from spmd_compiler.rules.factors import Factor, Roles, RowWindow, ShardingOption, TensorSpec
 from spmd_compiler.rules.registry import REGISTRY, Rule
 from spmd_compiler.sharding.placements import SUM, Rows
 from spmd_compiler.torch_private import pytree, schemas
@@ -86,7 +86,7 @@ def register_rule(
             lacking = [spec for spec, word in zip(results, outputs) if letter not in word]
             if letter in whole or (lacking and letter not in summed):
                 continue
-            roles: dict[TensorSpec | None, Role] = dict.fromkeys(lacking, SUM)
+            roles: Roles = dict.fromkeys(lacking, SUM)
             for spec, word in zip([*operands, *results], [*inputs, *outputs]):
                 if letter not in word:
                     continue

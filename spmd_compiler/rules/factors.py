@@ -67,6 +67,7 @@ class Scattered:
 
 
 Role = int | SubDim | RowWindow | Partial | Scattered  # an int is a dimension, and a Partial reduces over the factor
+Roles = dict[TensorSpec | None, Role]
 
 
 @dataclass(frozen=True)
@@ -222,9 +223,7 @@ def _tiling(rows: tuple[Rows, ...], size: int) -> Bounds | None:
     return tuple(bounds) if bounds[-1] == size else None
 
 
-def broadcast_roles(
-    result: TensorSpec, dim: int, operands: Sequence[TensorSpec | None]
-) -> dict[TensorSpec | None, Role]:
+def broadcast_roles(result: TensorSpec, dim: int, operands: Sequence[TensorSpec | None]) -> Roles:
     """Give each operand the role of its dimension that lines up with `dim` of `result`, unless that is broadcast."""
     back = dim - result.ndim
     return {
@@ -238,20 +237,6 @@ def untouched(specs: Sequence[TensorSpec | None], ndim: int, touched: Sequence[i
     """Make a factor for each dimension other than `touched`. All the tensors must have it at the same position."""
     skipped = {dim % max(ndim, 1) for dim in touched}
     return [Factor(dict.fromkeys(specs, dim)) for dim in range(ndim) if dim not in skipped]
-
-
-def einsum(equation: str, specs: Sequence[TensorSpec | None], summed: str = "") -> list[ShardingOption]:
-    """Make a factor for each letter that all results keep or that is in `summed`. A "_" is never sharded."""
-    inputs, outputs = (side.split(",") for side in equation.split("->"))
-    factors: list[ShardingOption] = []
-    for letter in dict.fromkeys("".join(inputs + outputs).replace("_", "")):
-        roles: dict[TensorSpec | None, Role] = {
-            spec: term.index(letter) for spec, term in zip(specs, inputs + outputs) if letter in term
-        }
-        lacking = [spec for spec, term in zip(specs[len(inputs) :], outputs) if spec and letter not in term]
-        if letter in summed or not lacking:
-            factors.append(Factor(roles | dict.fromkeys(lacking, SUM)))
-    return factors
 
 
 def is_split(placement: Placement) -> bool:

@@ -48,9 +48,7 @@ class Registry:
     index_range_finders: dict[object, RangeFinder] = field(default_factory=dict)
     merges: dict[object, Callable[..., Any]] = field(default_factory=dict)
     rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)
-    eager_random_rewrites: dict[Op, Callable[..., Any]] = field(
-        default_factory=dict
-    )  # the rewrites under `fallback_random`
+    eager_random_rewrites: dict[Op, Callable[..., Any]] = field(default_factory=dict)  # under `fallback_random`
     expansions: dict[object, Callable[..., Any]] = field(default_factory=dict)
     composites: dict[Op, Callable[..., Any] | None] = field(default_factory=dict)
     families: dict[object, Family] = field(default_factory=dict)

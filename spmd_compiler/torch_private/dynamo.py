@@ -79,8 +79,13 @@ def would_run_eagerly(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def allowing_graph_breaks() -> Iterator[None]:
-    with unwrapping_backend_errors(), _uncut_under_ddp():
-        yield
+    """Raise what a backend raises without Dynamo's wrapper, and stop Dynamo from cutting the graph at DDP's buckets."""
+    under_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    try:
+        with torch._dynamo.config.patch(optimize_ddp=False) if under_ddp else contextlib.nullcontext():
+            yield
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        raise error.inner_exception from error.inner_exception.__cause__
 
 
 @contextlib.contextmanager
@@ -110,12 +115,6 @@ def brief(error: BaseException) -> str:
     text = str(error).strip()
     inner = re.search(r"got \w+\((['\"])(.*?)\1\)", text, re.DOTALL)
     return (inner[2] if inner else f"{type(error).__name__}: {text}").splitlines()[0]
-
-
-def _uncut_under_ddp() -> contextlib.AbstractContextManager[Any]:
-    """Stop Dynamo from cutting the graph at DDP's buckets."""
-    under_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
-    return torch._dynamo.config.patch(optimize_ddp=False) if under_ddp else contextlib.nullcontext()
 
 
 def copy_dynamo_graph(module: fx.GraphModule) -> fx.GraphModule:
@@ -169,15 +168,6 @@ def traced_value(placeholder: fx.Node) -> Any:
 def is_part_of_broken_graph(module: fx.GraphModule) -> bool:
     """Return whether Dynamo ended this graph at a break, or began it after one."""
     return "torch_dynamo_resume_in" in traced_function_name() or bool(graph_break_of(module)[1])
-
-
-@contextlib.contextmanager
-def unwrapping_backend_errors() -> Iterator[None]:
-    """Raise what a backend raised, without Dynamo's wrapper."""
-    try:
-        yield
-    except torch._dynamo.exc.BackendCompilerFailed as error:
-        raise error.inner_exception from error.inner_exception.__cause__
 
 
 def recompile_unless(holds: Callable[[], bool], description: str) -> None:

@@ -17,36 +17,27 @@ _redefining = threading.RLock()
 
 
 @contextlib.contextmanager
-def _redefined(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[None]:
+def redefining(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[Callable[[], None]]:
     """Replace ops' definitions above autograd, for tracing. None restores the op's C++ definition.
 
     Torch decomposes ops such as attention and upsampling before any graph records them, which hides the structure
-    that their sharding rules need. It has no public way to stop that, so this edits `py_kernels`.
+    that their sharding rules need. It has no public way to stop that, so this edits `py_kernels`, one thread at a
+    time. It yields a function that leaves the context early, once the graph is traced.
     """
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
-    saved = {op: dict(op.py_kernels) for op in composites}
 
     def install(op: Op, kernels: Mapping[Any, Any]) -> None:
         op.py_kernels.clear()
         op.py_kernels.update(kernels)
         op._dispatch_cache.clear()
 
-    for op, function in composites.items():
-        others = {key: kernel for key, kernel in saved[op].items() if key not in keys}
-        install(op, others | (dict.fromkeys(keys, function) if function else {}))
-    try:
-        yield
-    finally:
-        for op, kernels in saved.items():
-            install(op, kernels)
-
-
-@contextlib.contextmanager
-def redefining(composites: Mapping[Op, Callable[..., Any] | None]) -> Iterator[Callable[[], None]]:
-    """Enter `_redefined`, one thread at a time. Yield a function that leaves it early, once the graph is traced."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_redefining)
-        stack.enter_context(_redefined(composites))
+        for op, function in composites.items():
+            saved = dict(op.py_kernels)
+            stack.callback(install, op, saved)
+            others = {key: kernel for key, kernel in saved.items() if key not in keys}
+            install(op, others | (dict.fromkeys(keys, function) if function else {}))
         yield stack.close
 
 

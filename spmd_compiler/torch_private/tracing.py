@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.attention
@@ -118,18 +119,9 @@ def trace(
         without_autocast(),
         torch.no_grad(),
         torch._guards.tracing(None),
-        _allowing_constants(mode),
+        mock.patch.object(mode, "allow_non_fake_inputs", True),  # for constants
     ):
         return proxy_tensor.make_fx(function, dict(decompositions))(*inputs)
-
-
-@contextlib.contextmanager
-def _allowing_constants(mode: FakeTensorMode) -> Iterator[None]:
-    previous, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
-    try:
-        yield
-    finally:
-        mode.allow_non_fake_inputs = previous
 
 
 def graph_being_traced() -> fx.Graph:

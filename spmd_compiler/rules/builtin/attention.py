@@ -13,7 +13,7 @@ from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, addi
 from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import with_order_of
 from spmd_compiler.local.running_totals import running_softmax
-from spmd_compiler.rules.factors import Factor, Ring, Role, RowWindow, ShardingOption, TensorSpec, broadcast_roles
+from spmd_compiler.rules.factors import Factor, Ring, Roles, RowWindow, ShardingOption, TensorSpec, broadcast_roles
 from spmd_compiler.rules.known import range_of_mask
 from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local, merge
 from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
@@ -152,7 +152,7 @@ def attention_rule(
     for dim in range(tokens):
         yield Factor({**dict.fromkeys(of_keys, SUM), **broadcast_roles(query, dim, [*operands, *out])})
     queries = broadcast_roles(query, tokens, of_queries)
-    keys: dict[TensorSpec | None, Role] = dict.fromkeys([key, value, *of_keys], tokens)
+    keys: Roles = dict.fromkeys([key, value, *of_keys], tokens)
     by_query = Factor({**queries, **dict.fromkeys(of_keys, SUM)}, may_gather=False)
     yield by_query
     for _, seen in index_ranges:

@@ -11,7 +11,7 @@ from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.rules.builtin.windows import local_padding, sliding, with_skipped_rows
 from spmd_compiler.rules.factors import (
     Factor,
-    Role,
+    Roles,
     RowWindow,
     Scattered,
     ShardingOption,
@@ -85,7 +85,7 @@ def convolution_backward(
     groups: int,
 ) -> Iterator[ShardingOption]:
     grad_input, grad_weight, grad_bias = out
-    summed: dict[TensorSpec | None, Role] = {grad_weight: SUM, grad_bias: SUM}
+    summed: Roles = {grad_weight: SUM, grad_bias: SUM}
     for of_input, of_output in [(0, 0), *_spatial_roles(input, weight, stride, padding, dilation, transposed)]:
         yield Factor({grad_output: of_output, input: of_input, grad_input: of_input, **summed})
     if groups > 1:

@@ -8,8 +8,8 @@ import torch
 
 from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.sampling import BICUBIC, REFLECTION, sample, to_pixels
-from spmd_compiler.rules.builtin.indexing import INDEXING, Roles, unless_gathering
-from spmd_compiler.rules.factors import Factor, Ring, RowWindow, ShardingOption, TensorSpec
+from spmd_compiler.rules.builtin.indexing import INDEXING, unless_gathering
+from spmd_compiler.rules.factors import Factor, Ring, Roles, RowWindow, ShardingOption, TensorSpec
 from spmd_compiler.rules.known import in_blocks, range_between
 from spmd_compiler.rules.registry import index_range_finder, local
 from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges

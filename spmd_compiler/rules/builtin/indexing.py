@@ -18,7 +18,7 @@ from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.factors import (
     Factor,
     Ring,
-    Role,
+    Roles,
     RowWindow,
     ShardingOption,
     TensorSpec,
@@ -33,7 +33,6 @@ from spmd_compiler.sharding.placements import SUM
 aten = torch.ops.aten
 INDEXING = Family("indexing", Cost.REDUCTION)
 Tensor = torch.Tensor
-Roles = dict[TensorSpec | None, Role]
 READS, WRITES = (aten.index.Tensor, aten._unsafe_index.Tensor), (aten.index_put.default, aten._unsafe_index_put)
 
 

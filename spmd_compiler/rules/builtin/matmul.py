@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.rules.factors import Factor, ShardingOption, TensorSpec, broadcast_roles, einsum
+from spmd_compiler.rules.factors import Factor, Roles, ShardingOption, TensorSpec, broadcast_roles
 from spmd_compiler.rules.registry import Cost, Family
 from spmd_compiler.sharding.placements import SUM
 
@@ -15,8 +15,13 @@ EQUATIONS = {aten.mm: "mk,kn->mn", aten.bmm: "bmk,bkn->bmn", aten.mv: "mk,k->m",
 
 
 def _product(equation: str) -> Any:
-    def factors(operands: tuple[TensorSpec, ...], out: TensorSpec) -> list[ShardingOption]:
-        return einsum(equation, [*operands, out], summed="k")
+    """Make the rule of a product from its einsum equation. It has a factor for each letter, and sums over "k"."""
+    words = equation.replace("->", ",").split(",")
+
+    def factors(operands: tuple[TensorSpec, ...], out: TensorSpec) -> Iterator[ShardingOption]:
+        for letter in dict.fromkeys("".join(words)):
+            roles: Roles = {spec: word.index(letter) for spec, word in zip([*operands, out], words) if letter in word}
+            yield Factor(roles | {out: SUM} if letter == "k" else roles)
 
     return factors
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,15 +72,13 @@ def wide_layer_norm_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
     return _narrow(aten.native_layer_norm_backward(*_widen_all([grad, x, *args])), [x, *args[3:5]])
 
 
-def _wide_batch_norm(op: Op) -> None:
-    @NORMALIZATION.rewrite(op)
-    def batch_norm(x: Tensor, *args: Any) -> Any:
-        result, *statistics = schemas.torch_decomposition(op)(widen(x), *args)
-        return result.to(x.dtype), *statistics
+def _wide_batch_norm(op: Op, x: Tensor, *args: Any) -> Any:
+    result, *statistics = schemas.torch_decomposition(op)(widen(x), *args)
+    return result.to(x.dtype), *statistics
 
 
-_wide_batch_norm(aten._native_batch_norm_legit_functional.default)
-_wide_batch_norm(aten._native_batch_norm_legit.no_stats)
+for _op in (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats):
+    NORMALIZATION.rewrite(_op)(partial(_wide_batch_norm, _op))
 
 
 def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
