@@ -16,7 +16,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local import edge_markers, shared_ops
+from spmd_compiler.local import edge_markers, own_ops
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.torch_private import node_meta, schemas, tracing
 from spmd_compiler.torch_private.schemas import Op
@@ -216,10 +216,10 @@ def _seed_random_ops(graph: fx.Graph) -> None:
     seeds, start = {}, 0
     for (device, dtype), rands in kinds.items():
         if device not in seeds:
-            seeds[device] = insert(None, aten.randint.low, *shared_ops.SEED_ARGUMENTS, device=device)
+            seeds[device] = insert(None, aten.randint.low, *own_ops.SEED_ARGUMENTS, device=device)
         seed, sizes = seeds[device], {rand: math.prod(ir.type_of(rand).shape) for rand in rands}
         pooled, origin = sum(size for size in sizes.values() if size <= MAX_POOLED), start
-        pool = insert(None, shared_ops.uniform, seed, origin, [pooled], dtype)
+        pool = insert(None, own_ops.uniform, seed, origin, [pooled], dtype)
         for rand in sorted(rands, key=lambda rand: sizes[rand] > MAX_POOLED):
             shape = list(ir.type_of(rand).shape)
             if sizes[rand] <= MAX_POOLED:
@@ -227,5 +227,5 @@ def _seed_random_ops(graph: fx.Graph) -> None:
                 ir.note(numbers, REPLICATED)
                 rand.replace_all_uses_with(insert(rand, aten.view.default, numbers, shape))
             else:
-                rand.replace_all_uses_with(insert(rand, shared_ops.uniform, seed, start, shape, dtype))
+                rand.replace_all_uses_with(insert(rand, own_ops.uniform, seed, start, shape, dtype))
             start += sizes[rand]

@@ -36,7 +36,7 @@ from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, describe, split_dims
 from spmd_compiler.torch_private import distributed, profiler, pytree, subclasses, tracing
 from spmd_compiler.torch_private.schemas import Op
-from spmd_compiler.torch_private.type_names import named_as_tensor
+from spmd_compiler.torch_private.subclasses import named_as_tensor
 
 aten = torch.ops.aten
 untraced = torch.compiler.disable

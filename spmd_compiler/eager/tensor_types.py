@@ -19,9 +19,8 @@ from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Geometry
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private import dynamo, profiler, pytree, subclasses, traced_subclasses, tracing
-from spmd_compiler.torch_private.subclasses import is_plain_subclass, without_subclass_functions
+from spmd_compiler.torch_private.subclasses import is_plain_subclass, named_as_tensor, without_subclass_functions
 from spmd_compiler.torch_private.tracing import TorchDispatchMode
-from spmd_compiler.torch_private.type_names import named_as_tensor
 
 META = torch.device("meta")
 REMEDY = "Pass x.as_subclass(torch.Tensor) instead, and give the result its type yourself."

@@ -1,4 +1,7 @@
-"""Helpers that define our own ops. One without a kernel exists only between passes, and never reaches Inductor."""
+"""Helpers that define our own ops, and those of the ops that passes and kernels refer to.
+
+An op without a kernel exists only between passes, and never reaches Inductor.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +11,7 @@ import torch
 from spmd_compiler.local.memory_order import dim_order, inverse
 
 _LIBRARY = torch.library.Library("spmd", "FRAGMENT")
+SEED_ARGUMENTS = (0, 1 << 31, [2])  # of the `randint` that makes the seed of `uniform`
 
 
 def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -36,3 +40,14 @@ def per_dim(values: int | Sequence[int], count: int) -> list[int]:
     """Expand an argument such as `stride` to `count` values. ATen lets one value stand for all dimensions."""
     values = [values] if isinstance(values, int) else list(values)
     return values * count if len(values) == 1 else values
+
+
+@define("moments(Tensor x, int[] dims, bool may_be_huge) -> Tensor")
+def moments(x: torch.Tensor, dims: list[int], may_be_huge: bool) -> torch.Tensor:
+    """Stack the count, mean and variance along a new first dimension. The reduced dimensions stay, with size 1."""
+    return x.new_empty([3, *(1 if dim in dims else size for dim, size in enumerate(x.shape))])
+
+
+@define("uniform(Tensor seed, int start, int[] size, ScalarType dtype) -> Tensor")
+def uniform(seed: torch.Tensor, start: int, size: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return seed.new_empty(size, dtype=dtype)

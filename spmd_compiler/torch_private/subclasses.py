@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -15,6 +15,7 @@ from torch._subclasses import fake_tensor, functional_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 
 Ints = Sequence[int]
+Subclass = TypeVar("Subclass", bound=type[torch.Tensor])
 NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -57,6 +58,16 @@ class TracedAsPlain(torch.Tensor):
     def _is_view(self) -> bool:
         """Deny being a view. Dynamo would replay the view, and expect a subclass as its result."""
         return False
+
+
+def named_as_tensor(cls: Subclass) -> Subclass:
+    """Make `cls` report the module "torch" and the name "Tensor".
+
+    opt_einsum and similar libraries choose their backend by the top-level module of an operand's type, and would look
+    for `tensordot` in this package. FX in turn looks a type up by name in that module, so the name must exist there.
+    """
+    cls.__module__, cls.__name__, cls.__qualname__ = "torch", "Tensor", "Tensor"
+    return cls
 
 
 def is_plain_subclass(x: object) -> bool:

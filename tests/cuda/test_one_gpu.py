@@ -18,7 +18,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401, it regist
 
 import spmd_compiler
 from spmd_compiler.executors import simulator
-from spmd_compiler.local import shared_ops
+from spmd_compiler.local import own_ops
 from spmd_compiler.local.local_op import LocalOp, ShardInfo
 from spmd_compiler.options.machines import PRESETS, machine_for
 from spmd_compiler.rules.builtin import randomness
@@ -120,7 +120,7 @@ def as_last_rank(ranks):
 def test_global_indices_pass_32_bits(monkeypatch, device):
     """The last of 64x64 ranks holds 4x4 pixels of each plane, out of 5e9 elements in all."""
     shape, mesh = (1, 1, 320, 4036, 4036), (64, 64)
-    monkeypatch.setattr(shared_ops, "SEED_ARGUMENTS", (5, 6, [2]))
+    monkeypatch.setattr(own_ops, "SEED_ARGUMENTS", (5, 6, [2]))
 
     def indices(x):
         counted = torch.arange(320, device=x.device).view(-1, 1, 1) * 4036**2 + torch.zeros_like(x, dtype=torch.int64)
@@ -134,7 +134,7 @@ def test_global_indices_pass_32_bits(monkeypatch, device):
         drawn, pooled, largest, counted = (y.to_local().cpu() for y in spmd_compiler.compile(indices, strict=True)(x))
     tile = ShardInfo(shape, torch.float32, torch.device("cpu"), chunk_layout(shape, (3, 4), mesh), (63, 63))
     arguments = {"seed": torch.tensor([5, 5]), "start": 0, "size": list(shape), "dtype": torch.float32}
-    assert torch.equal(drawn, randomness.hash_indices(LocalOp(shared_ops.uniform, arguments, {}, [tile])))
+    assert torch.equal(drawn, randomness.hash_indices(LocalOp(own_ops.uniform, arguments, {}, [tile])))
     planes, corner = torch.arange(320).view(-1, 1, 1) * 4036**2, torch.arange(4032, 4036)
     assert torch.equal(pooled[0, 0], planes[1::2] + corner[:, None] * 4036 + corner)
     assert largest == 320 * 4036**2 - 1

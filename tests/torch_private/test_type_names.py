@@ -6,7 +6,7 @@ from torch import fx
 
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.tensor_types import ShardedSubclass
-from spmd_compiler.torch_private.type_names import named_as_tensor
+from spmd_compiler.torch_private.subclasses import named_as_tensor
 
 
 def subclass():

@@ -10,7 +10,7 @@ import torch
 
 from spmd_compiler.kernels.cpu import convolution, gelu, heap, products, reductions
 from spmd_compiler.kernels.kernel_set import KernelSet
-from spmd_compiler.local.shared_ops import moments
+from spmd_compiler.local.own_ops import moments
 
 aten = torch.ops.aten
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.local import rows
-from spmd_compiler.local.indices import localized
-from spmd_compiler.local.local_op import LocalOp, identity_of
+from spmd_compiler.local.local_op import LocalOp, identity_of, localized
 from spmd_compiler.rules.builtin.indexing import INDEXING, is_summable, unless_gathering
 from spmd_compiler.rules.factors import Factor, Ring, RowWindow, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.known import range_of_index

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.local import rows, storage_types
-from spmd_compiler.local.indices import localized
-from spmd_compiler.local.local_op import LocalOp, ShardInfo
+from spmd_compiler.local.local_op import LocalOp, ShardInfo, localized
 from spmd_compiler.local.storage_types import widen
 from spmd_compiler.rules.factors import (
     Factor,

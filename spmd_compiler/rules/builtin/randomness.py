@@ -13,7 +13,7 @@ import torch
 
 from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
-from spmd_compiler.local.shared_ops import uniform
+from spmd_compiler.local.own_ops import uniform
 from spmd_compiler.local.storage_types import is_half
 from spmd_compiler.rules.builtin.creation import dtype_and_device
 from spmd_compiler.rules.factors import Diverges, ShardingOption, TensorSpec, untouched

@@ -9,7 +9,7 @@ import torch
 
 from spmd_compiler.local import candidates, own_ops, storage_types
 from spmd_compiler.local.local_op import LocalOp
-from spmd_compiler.local.shared_ops import moments
+from spmd_compiler.local.own_ops import moments
 from spmd_compiler.local.storage_types import is_half, widen
 from spmd_compiler.local.variance import by_channel, without_overflow
 from spmd_compiler.rules.factors import Factor, Linear, Lines, ShardingOption, TensorSpec
