@@ -153,7 +153,7 @@ def _refuse_aliases(choice: weight_layouts.Choice) -> None:
 
 
 def _agree(checker: RankChecker, shape: tuple[int, ...], choice: weight_layouts.Choice, options: Options) -> None:
-    """Once they are divided, nothing could tell that the ranks began with different weights."""
+    """Check that the ranks have the same plan and weights. Once sharded, different weights would go unnoticed."""
     signature = {
         "call": "shard_weights",
         "plan": digest(shape, [(x.shape, x.dtype, x.is_meta, dims) for x, dims in choice]),
@@ -178,12 +178,12 @@ def _make_dtensors(
     for x, dims in choice:
         if id(x) not in own or not _changes(x, dims):
             continue
-        whole = x.detach()
+        full = x.detach()
         if broadcasts and not x.is_meta:
-            whole = whole.to(mesh.device_type).contiguous()
+            full = full.to(mesh.device_type).contiguous()
             for axis in range(mesh.ndim):
-                dist.broadcast(whole.view(-1).view(torch.uint8), group=mesh.get_group(axis), group_src=0)
-        part = in_order(whole[dtensors.local_slices(x.shape, mesh, dtensors.placements_of(dims))], dim_order(x))
+                dist.broadcast(full.view(-1).view(torch.uint8), group=mesh.get_group(axis), group_src=0)
+        part = in_order(full[dtensors.local_slices(x.shape, mesh, dtensors.placements_of(dims))], dim_order(x))
         strides = torch.empty_like(x, device="meta").stride()
         new = dtensor.take_over(dtensors.put_together(part, mesh, dims, x.shape, strides), ranks, is_weight=True)
         found[id(x)] = torch.nn.Parameter(new, x.requires_grad) if isinstance(x, torch.nn.Parameter) else new

@@ -34,7 +34,7 @@ class Band:
         columns = self.columns[slice(*np.searchsorted(self.rows, [start, stop]))]
         return (range(int(columns.min()), int(columns.max()) + 1),) if len(columns) else ()
 
-    def table(self, rows: range, columns: range) -> tuple[np.ndarray, np.ndarray]:
+    def taps(self, rows: range, columns: range) -> tuple[np.ndarray, np.ndarray]:
         """Return a block of the matrix as [row, tap] arrays of columns and of weights. NaN weights pad short rows."""
         row, column = self.rows - rows.start, self.columns - columns.start
         inside = (row >= 0) & (row < len(rows)) & (column >= 0) & (column < len(columns))

@@ -61,10 +61,10 @@ class Attention:
                 continue
             parts = [self._forward(queries, *block) for block in blocks]
             total = functools.reduce(torch.logaddexp, [part for _, part in parts])
-            terms = [result for result, _ in parts]
+            partials = [result for result, _ in parts]
             if len(parts) > 1:  # `total` is rounded, so shares of it would not add up to 1 where scores are large
-                terms = list(map(torch.mul, terms, torch.stack([part for _, part in parts]).softmax(0).unbind()))
-            result, factor = functools.reduce(torch.add, terms).to(self.query.dtype), torch.ones_like(total)
+                partials = list(map(torch.mul, partials, torch.stack([part for _, part in parts]).softmax(0).unbind()))
+            result, factor = functools.reduce(torch.add, partials).to(self.query.dtype), torch.ones_like(total)
             if is_partial and self.mask is not None:
                 result, total, factor = _with_hidden_rows(result, total, self._mask(queries, blocks[0][0]))
             results.append(result)
@@ -74,16 +74,16 @@ class Attention:
     def backward(self, grad: Tensor, result: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         exponent, factor = sums.chunk(2, 3)
         logarithm = (exponent + factor.log()).masked_fill(factor == 0, 0)
-        terms: list[list[tuple[range, Tensor]]] = [[], [], []]
+        partials: list[list[tuple[range, Tensor]]] = [[], [], []]
         for queries, blocks in self.blocks:
             known = [rows.take(each, 2, queries) for each in (grad, result, logarithm)]
             for keys, is_causal in blocks:
                 gradients = self._backward(queries, keys, is_causal, *known)
-                for found, span, gradient in zip(terms, (queries, keys, keys), gradients):
+                for found, span, gradient in zip(partials, (queries, keys, keys), gradients):
                     found.append((span, gradient))
         query, key, value = (
             rows.add_rows(found, found[0][1] if found else like, 2, like.shape[2])
-            for found, like in zip(terms, (self.query, self.key, self.value))
+            for found, like in zip(partials, (self.query, self.key, self.value))
         )
         return query, key, value
 

@@ -1,4 +1,4 @@
-"""Helpers that define our own ops, and those of the ops that passes and kernels refer to.
+"""Helpers that define our own ops, and the two such ops that passes and kernels refer to.
 
 An op without a kernel exists only between passes, and never reaches Inductor.
 """

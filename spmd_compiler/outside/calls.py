@@ -22,7 +22,7 @@ from spmd_compiler.torch_private import pytree, subclasses
 from spmd_compiler.torch_private.dtensor import local_of, root_of
 from spmd_compiler.torch_private.subclasses import without_subclass_functions
 
-# Functions that may draw random numbers. Only their names can tell without the cost of a dispatch mode at each call.
+# Functions that may be random. Only their names can tell without the cost of a dispatch mode at each call.
 RANDOM_NAMES = re.compile(
     "rand|normal(?!ize)|uniform|bernoulli|dropout|nomial|poisson|exponential|cauchy|geometric|gumbel|rrelu|attention"
     "|standard_gamma|dirichlet|fractional"

@@ -162,8 +162,8 @@ def _by_rows(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _combined(values: torch.Tensor, like: ShardedDTensor, layout: Layout, op: str) -> torch.Tensor:
     """All-reduce `values` over the mesh axes on which `layout` is not replicated."""
     ranks = ranks_of(like)
-    terms = tuple(REPLICATE if each == REPLICATE else Partial(op) for each in layout)
-    return ranks.convert(Geometry.of(values), LocalShard(values, terms, agreed=True), ranks.whole).tensor
+    partial_layout = tuple(REPLICATE if each == REPLICATE else Partial(op) for each in layout)
+    return ranks.convert(Geometry.of(values), LocalShard(values, partial_layout, agreed=True), ranks.whole).tensor
 
 
 def _are_local(tensors: Sequence[Any]) -> bool:

@@ -35,13 +35,13 @@ from spmd_compiler.torch_private.subclasses import without_subclass_functions
 Tensor: Any = torch.Tensor
 _UNCHANGING = "detach to type cpu cuda float double half bfloat16 long contiguous is_contiguous record_stream"
 _LEFT_TO_TORCH = {getattr(Tensor, name) for name in _UNCHANGING.split()}
-_teams: dict[DeviceMesh, Executor] = {}
+_executors: dict[DeviceMesh, Executor] = {}
 _with_hook = WeakTensorKeyDictionary()
 
 
 def take_over_mesh(mesh: DeviceMesh, executor: Executor) -> None:
     """Apply our rules to all DTensors on `mesh` from now on. The first call patches torch."""
-    _teams[mesh] = executor
+    _executors[mesh] = executor
     _install()
 
 
@@ -65,7 +65,7 @@ def _install() -> None:
 @untraced
 def _as_subclass(x: DTensor, cls: type[torch.Tensor]) -> torch.Tensor:
     """Gather `x` and convert it. MONAI's transforms make a MetaTensor of their input, which cannot be sharded."""
-    if (executor := _teams.get(x.device_mesh)) is None or not executor.is_current:
+    if (executor := _executors.get(x.device_mesh)) is None or not executor.is_current:
         return Tensor.as_subclass(x, cls)
     if dtensor.is_split(x):
         remedy = f"A {cls.__name__} cannot be split: use torch's functions instead."
@@ -125,17 +125,17 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if special in special_functions.DIFFERENTIATING:
             return special(function, *args, **kwargs)
         tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
-        if (executor := _team_for(special, tensors)) is None:
+        if (executor := _executor_for(special, tensors)) is None:
             return function(*args, **kwargs)
     if special is special_functions.read:
         return special_functions.read_gathered(function, args, kwargs, executor)
     return calls.run(function, args, kwargs, executor=executor)
 
 
-def _team_for(special: Any, tensors: list[torch.Tensor]) -> Executor | None:
+def _executor_for(special: Any, tensors: list[torch.Tensor]) -> Executor | None:
     """Return the executor for a function on these tensors, or None if DTensor's own rules are to run it."""
     theirs = [x for x in tensors if isinstance(x, DTensor)]
-    executor = _teams.get(theirs[0].device_mesh) if theirs else None
+    executor = _executors.get(theirs[0].device_mesh) if theirs else None
     if executor is None or not executor.is_current or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):
         return None
     is_mixed = any(not isinstance(x, DTensor) and x.numel() > 1 for x in tensors)

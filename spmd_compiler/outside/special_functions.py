@@ -202,9 +202,9 @@ def _random_fill(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return calls.run(function, (x, *args[1:]), kwargs)
     if not x.is_meta:
         ranks, geometry = ranks_of(x), x._link.value.geometry
-        whole = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        part = LocalShard(function(whole, *args[1:], **kwargs), ranks.whole)
-        part = ranks.convert(Geometry.of(whole), part, ranks.whole, agree=True)
+        full = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        part = LocalShard(function(full, *args[1:], **kwargs), ranks.whole)
+        part = ranks.convert(Geometry.of(full), part, ranks.whole, agree=True)
         with with_subclass_functions(), torch.set_grad_enabled(torch.is_grad_enabled() and bool(args)):
             x.copy_(dtensor.from_replicated(part.tensor.as_strided(*geometry[:2]), ranks, x.device_mesh))
     return x
@@ -290,8 +290,8 @@ def broadcast_buffers(original: Any, group: dist.ProcessGroup, tensors: Sequence
             gathered.append((x, sent[-1]))
     if sent:
         original(group, sent, *args)
-    for x, whole in gathered:
-        x.detach().copy_(whole)
+    for x, full in gathered:
+        x.detach().copy_(full)
 
 
 def install() -> None:

@@ -25,7 +25,7 @@ def _gloo_of(group: dist.ProcessGroup) -> Any:
 
 @contextlib.contextmanager
 def connecting_sparsely() -> Iterator[None]:
-    """In a group that is made in this context, gloo connects two ranks only when they first trade a message.
+    """In a group that is made in this context, gloo connects two ranks only when they first exchange a message.
 
     Otherwise each of N ranks opens N sockets, and a process may usually have 1,024 files. Each rank still connects to
     its log2(N) neighbours in a hypercube, so that some notice if it dies.
@@ -59,12 +59,12 @@ def _greet(gloo: Any, peer: int) -> None:
 
 
 def neighbours(group: dist.ProcessGroup) -> list[int]:
-    """This rank's, in a hypercube. Every rank lists them by dimension, so none waits in a circle."""
+    """List this rank's neighbours in a hypercube. All ranks list them by dimension, so none waits in a circle."""
     return [peer for bit in range(group.size().bit_length()) if (peer := group.rank() ^ (1 << bit)) < group.size()]
 
 
 def _connected(group: dist.ProcessGroup) -> Collection[int]:
-    """The ranks to which a request returns at once. One to any other would wait for that rank to connect."""
+    """Return the ranks to which a request returns at once. One to any other would wait for that rank to connect."""
     if group in _greeted:
         return _greeted[group]
     is_lazy = os.environ.get(LAZY_VARIABLE, "").lower() in ("1", "y", "yes", "t", "true")
@@ -72,7 +72,7 @@ def _connected(group: dist.ProcessGroup) -> Collection[int]:
 
 
 def has_hung_up(rank: int) -> bool:
-    """Gloo refuses at once to receive from a closed connection. Otherwise the request is dropped, unanswered."""
+    """Return whether `rank` has closed its connection. Gloo then refuses a receive at once, or else it is dropped."""
     group = dist.distributed_c10d._get_default_group()
     try:
         with real_tensors():
@@ -90,7 +90,7 @@ def hang_up(groups: Sequence[dist.ProcessGroup]) -> None:
 
 
 def _close_connections(gloo: Any, peers: Iterable[int]) -> None:
-    """Gloo has no call for this, but closes all of a group's connections when a receive times out."""
+    """Close a group's connections. Gloo has no call for this, but closes them all when a receive times out."""
     for peer in peers:
         with contextlib.suppress(RuntimeError), real_tensors(), profiled(False):
             gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -164,8 +164,8 @@ def attention_rule(
 
 
 @merge(attention)
-def merge_blocks(total: Sequence[Tensor], term: Sequence[Tensor]) -> Sequence[Tensor]:
-    return running_softmax(*total, *term)
+def merge_blocks(total: Sequence[Tensor], part: Sequence[Tensor]) -> Sequence[Tensor]:
+    return running_softmax(*total, *part)
 
 
 def _on_this_rank(call: LocalOp) -> Attention:

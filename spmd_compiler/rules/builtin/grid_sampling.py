@@ -46,8 +46,8 @@ def _spatial(
 
     `of_points` has the roles for each dimension of the grid. `of_rows` are the tensors that have the input's shape.
     """
-    terms: Roles = dict.fromkeys(of_rows[1:], SUM)
-    by_point = [unless_gathering(roles | terms) for roles in of_points]
+    summed: Roles = dict.fromkeys(of_rows[1:], SUM)
+    by_point = [unless_gathering(roles | summed) for roles in of_points]
     yield from by_point
     if x.dtype not in (torch.float32, torch.float64):  # ATen's kernels round narrower coordinates each in its own way
         return

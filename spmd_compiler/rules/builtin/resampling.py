@@ -75,7 +75,7 @@ def resample_shard(call: LocalOp) -> Tensor:
     x, dim, *description = call.args.values()
     if not x.numel() or 0 in call.out.shape:
         return x.new_zeros(call.out.shape)
-    index, weight = _band(x.dtype, *description).table(call.out.rows(dim)[0], call.x_info.rows(dim)[0])
+    index, weight = _band(x.dtype, *description).taps(call.out.rows(dim)[0], call.x_info.rows(dim)[0])
     order = dim_order(x)  # Inductor lays out the sum in the order of its dimensions
     x, dim = permuted(x, order), order.index(dim)
     taps = aten._unsafe_index(x, [None] * dim + [torch.tensor(index.tolist(), device=x.device)])
