@@ -113,16 +113,14 @@ def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
 
 def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:
     graph, origin = program.graph, ir.Origin(backward=True, user_op="gradients")
-    partials = []
-    with graph.inserting_before(ir.first_slot_after(members[-1])):
-        for partial in members:
-            for axis, ranks in enumerate(program.mesh):
-                if ranks > 1 and (layout := ir.layout_of(partial))[axis] != SUM:
-                    step = RouteStep(axis, layout, with_placement(layout, axis, SUM))
-                    partial = graph.create_node("call_function", ir.redistribute, (partial,), name="mask")
-                    ir.set_step(partial, step, ir.value_of(partial.all_input_nodes[0]))
-                    ir.note(partial, origin)
-            partials.append(partial)
+    partials, following = [], ir.first_slot_after(members[-1])
+    for partial in members:
+        for axis, ranks in enumerate(program.mesh):
+            if ranks > 1 and (layout := ir.layout_of(partial))[axis] != SUM:
+                partial = ir.insert_step(RouteStep(axis, layout, with_placement(layout, axis, SUM)), partial, following)
+                ir.note(partial, origin)
+        partials.append(partial)
+    with graph.inserting_before(following):
         bucket = graph.call_function(ir.reduce_bucket, (partials,))
     ir.set_value(bucket, list(map(ir.value_of, members)))
     ir.note(bucket, origin)

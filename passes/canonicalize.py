@@ -72,11 +72,7 @@ def _fold_sizes(graph: fx.Graph) -> None:
             value = _constant(value)
         if isinstance(value, int | float):
             for user in [user for user in node.users if user.op != "output"]:
-                user.args, user.kwargs = _substitute((user.args, user.kwargs), node, value)
-
-
-def _substitute(arguments: Any, old: fx.Node, new: Any) -> Any:
-    return fx.map_arg(arguments, lambda node: new if node is old else node)
+                user.args, user.kwargs = ir.map_arguments(user, lambda x: value if x is node else x)  # noqa: B023
 
 
 def _erase_markers(program: ir.Program) -> None:
@@ -125,8 +121,8 @@ def _replay_aliases(program: ir.Program, of_outputs: bool) -> None:
     exempt = {*program.gradients, *program.output_layouts}
     exposed = [node for at, node in enumerate(outputs) if of_outputs and at not in exempt and ir.is_tensor(node)]
     inputs = [node for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)]
-    sharers = Counter(_storage(node) for node in {*exposed, *inputs})
-    replays = {node: _replay(node, REPLICATED) for node in exposed if sharers[_storage(node)] > 1}
+    sharers = Counter(ir.storage_of(node) for node in {*exposed, *inputs})
+    replays = {node: _replay(node, REPLICATED) for node in exposed if sharers[ir.storage_of(node)] > 1}
     graph.output_node().args = ([node if at in exempt else replays.get(node, node) for at, node in enumerate(outputs)],)
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         ir.note(write, REPLICATED)  # an updated input or buffer leaves the graph replicated, like an output
@@ -135,14 +131,10 @@ def _replay_aliases(program: ir.Program, of_outputs: bool) -> None:
         ir.note(node, replace(ir.info(node).limits, opaque=True))
 
 
-def _storage(node: fx.Node) -> int:
-    return tracing.storage_id(ir.value_of(node))
-
-
 def _replay(view: fx.Node, limits: ir.Limits) -> fx.Node:
     """Copy the chain of views that leads to `view`, and give the copies `limits`."""
     base = view.args[0] if view.op == "call_function" and view.args else None
-    if not (isinstance(base, fx.Node) and ir.is_tensor(base) and _storage(base) == _storage(view)):
+    if not (isinstance(base, fx.Node) and ir.is_tensor(base) and ir.storage_of(base) == ir.storage_of(view)):
         return view
     if schemas.is_mutable(view.target):
         return view

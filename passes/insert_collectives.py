@@ -26,11 +26,8 @@ def insert_collectives(program: ir.Program) -> None:
         output_layouts[value].append(program.output_layout(position))
 
     def add(step: RouteStep, source: fx.Node, reason: fx.Node, before: fx.Node) -> fx.Node:
-        with graph.inserting_before(before):
-            function = ir.halo_exchange if step.kind == "halo" else ir.redistribute
-            node = graph.create_node("call_function", function, (source,), name=step.kind)
+        node = ir.insert_step(step, source, before)
         ir.inherit(node, reason)
-        ir.set_step(node, step, ir.value_of(source))
         return node
 
     def convert(value: fx.Node, target: Layout, reason: fx.Node, before: fx.Node) -> fx.Node:

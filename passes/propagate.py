@@ -109,19 +109,16 @@ class _Propagation:
 
     def _refuse_requests(self, misfits: list[fx.Node], unaided: dict[fx.Node, Layout]) -> bool:
         """Withdraw the requests that have changed these ops' operands. Return whether there was any."""
-        pending, seen, count = (
-            [source for node in misfits for source in node.all_input_nodes],
-            set(),
-            len(self.requests),
-        )
-        while pending:
-            node = pending.pop()
-            if node not in seen and (not ir.is_tensor(node) or ir.settled_layout_of(node) != unaided.get(node)):
-                seen.add(node)
-                self.requests.pop(node, None)
-                pending += node.all_input_nodes
-        self.refused |= seen
-        return len(self.requests) < count
+
+        def has_changed(node: fx.Node) -> bool:
+            return not ir.is_tensor(node) or ir.settled_layout_of(node) != unaided.get(node)
+
+        changed = ir.ancestors((source for node in misfits for source in node.all_input_nodes), has_changed)
+        self.refused |= changed
+        withdrawn = changed & self.requests.keys()
+        for node in withdrawn:
+            del self.requests[node]
+        return bool(withdrawn)
 
     def _sweep_forward(self) -> None:
         pending = list(reversed(self.program.graph.nodes))

@@ -38,11 +38,7 @@ def prefetch_weights(program: ir.Program) -> None:
         if ir.is_op(node) and kind_of(node) is Kind.KERNEL:
             last_call[ir.is_backward(node)] = node.kwargs.get("interior", node)
         elif ir.gathers_weight(node) and (call := last_call.get(ir.is_backward(node))):
-            moved, pending = set(), [node]
-            while pending:
-                if (each := pending.pop()) > call and each not in moved:
-                    moved.add(each)
-                    pending += each.all_input_nodes
+            moved = ir.ancestors([node], lambda each: each > call)
             if not any(map(ir.is_auxiliary, moved)):  # a coalesced collective may send the call's result
                 for each in sorted(moved):
                     call.prepend(each)

@@ -31,15 +31,15 @@ def snapshot(x: torch.Tensor) -> torch.Tensor:
 
 def snapshot_inputs(graph: fx.Graph, written_afterwards: list[fx.Node]) -> None:
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    written = {_storage(node.all_input_nodes[0]) for node in writes if not ir.is_backward(node)}
-    written |= set(map(_storage, written_afterwards))
+    written = {ir.storage_of(node.all_input_nodes[0]) for node in writes if not ir.is_backward(node)}
+    written |= set(map(ir.storage_of, written_afterwards))
     forward = [node for node in graph.nodes if ir.is_tensor(node) and not ir.is_backward(node)]
-    aliases = [node for node in forward if node not in writes and _storage(node) in written]
+    aliases = [node for node in forward if node not in writes and ir.storage_of(node) in written]
     for alias in aliases:
         _read_through_snapshot(alias, {*aliases, *writes, graph.output_node()})
-    others = {_storage(node) for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)} - written
+    others = {ir.storage_of(node) for node in graph.find_nodes(op="placeholder") if ir.is_tensor(node)} - written
     for node in forward:
-        if getattr(node.target, "is_view", False) and _storage(node) in others:
+        if getattr(node.target, "is_view", False) and ir.storage_of(node) in others:
             node_meta.tag_recomputed(node)
 
 
@@ -47,10 +47,6 @@ def take_snapshots(graph: fx.Graph) -> None:
     """Turn the snapshots into clones, once the forward and the backward are apart."""
     for node in graph.find_nodes(op="call_function", target=snapshot):
         node.target = aten.clone.default
-
-
-def _storage(node: fx.Node) -> int:
-    return tracing.storage_id(ir.value_of(node))
 
 
 def _read_through_snapshot(alias: fx.Node, exempt: set[fx.Node]) -> None:

@@ -23,9 +23,8 @@ def split_interior(program: ir.Program) -> None:
             continue
         # Latency is mostly the rank's own work of starting and waiting, which nothing hides.
         in_flight = message.bytes * timing.price_of(message, program.mesh, machine).wire
-        if min(in_flight, timing.interior_seconds(convolution, machine)) > timing.boundary_seconds(
-            convolution, machine
-        ):
+        hidden = min(in_flight, timing.interior_seconds(convolution, machine))
+        if hidden > timing.boundary_seconds(convolution, machine):
             _split(message.node, convolution)
 
 

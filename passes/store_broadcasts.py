@@ -29,19 +29,14 @@ def store_broadcasts(program: ir.Program) -> None:
         for operand in ir.operands_of(node):
             source = _behind_views(operand)
             is_small = 1 < ir.value_of(operand).numel() <= size // MIN_REPEATS
-            if (
-                is_small
-                and _is_loop(source)
-                and set(ir.layout_of(source)) == {REPLICATE}
-                and not ir.info(source).kernel
-            ):
+            is_plain_loop = _is_loop(source) and not ir.info(source).kernel
+            if is_small and is_plain_loop and set(ir.layout_of(source)) == {REPLICATE}:
                 ir.note(source, ir.KernelChoice(functools.partial(_stored, source.target), stored=True))
 
 
 def _is_loop(node: fx.Node) -> bool:
-    if not (
-        ir.is_op(node) and ir.is_tensor(node) and kind_of(node) is Kind.FUSED and node.target not in REGISTRY.local
-    ):
+    is_fused = ir.is_op(node) and ir.is_tensor(node) and kind_of(node) is Kind.FUSED
+    if not is_fused or node.target in REGISTRY.local:
         return False
     return ir.value_of(node).is_cpu and ir.value_of(node).dtype in (torch.float32, torch.float64)
 

@@ -41,10 +41,8 @@ def store_in_halos(program: ir.Program) -> None:
         readers = [reader for reader in _readers(shard) if reader is not halo and reader.target is not ir.start]
         if not all(_is_loop(reader) and places[reader] > places[halo] for reader in readers):
             continue
-        with graph.inserting_after(halo):
-            view = graph.create_node("call_function", ir.redistribute, (halo,), name="own_rows")
+        view = ir.insert_step(back, halo, before=halo.next, name="own_rows")
         ir.inherit(view, halo)
-        ir.set_step(view, back, ir.value_of(shard))
         places[view] = places[halo]
         for reader in readers:
             for operand in reader.all_input_nodes:

@@ -53,22 +53,13 @@ def stream_weights(program: ir.Program) -> None:
             repeated.add(node)
     copies: dict[fx.Node, fx.Node] = {}
     for reader in [node for node in graph.nodes if ir.is_backward(node) and node.op != "output"]:
-        missing, pending = set(), list(reader.all_input_nodes)
-        while pending:
-            if (node := pending.pop()) in repeated and node not in copies and node not in missing:
-                missing.add(node)
-                pending += node.all_input_nodes
-        for node in sorted(missing):
+        for node in sorted(ir.ancestors(reader.all_input_nodes, lambda x: x in repeated and x not in copies)):
             with graph.inserting_before(reader):
                 copies[node] = graph.node_copy(node, lambda x: copies.get(x, x))
-            _move_to_backward(copies[node])
+            ir.note(copies[node], replace(ir.info(node).origin, backward=True))
+            ir.set_recomputed(copies[node], False)
+            node_meta.drop_tags(copies[node])
         for operand in copies.keys() & reader.all_input_nodes:
             reader.replace_input_with(operand, copies[operand])
     for node in repeated:
         ir.set_recomputed(node, False)
-
-
-def _move_to_backward(copy: fx.Node) -> None:
-    ir.note(copy, replace(ir.info(copy).origin, backward=True))
-    ir.set_recomputed(copy, False)
-    node_meta.drop_tags(copy)

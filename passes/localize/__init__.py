@@ -76,11 +76,9 @@ def _run_unsharded(op: Op) -> Callable[..., Any]:
     """Return a decomposition of one of our own ops, for the branches of control flow. Those are not partitioned."""
 
     def describe(value: Any) -> ShardInfo | None:
-        return (
-            ShardInfo(tuple(value.shape), value.dtype, value.device, (), ())
-            if isinstance(value, torch.Tensor)
-            else None
-        )
+        if not isinstance(value, torch.Tensor):
+            return None
+        return ShardInfo(tuple(value.shape), value.dtype, value.device, (), ())
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with tracing.untraced():

@@ -61,7 +61,7 @@ class RankTracer:
 
     def _storages(self, node: fx.Node) -> tuple[int, int]:
         """Identify the storage of the node's value on this rank, and its storage in one process."""
-        return tracing.storage_id(self.values[node]), tracing.storage_id(ir.value_of(node))
+        return tracing.storage_id(self.values[node]), ir.storage_of(node)
 
     def _translate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
@@ -85,7 +85,7 @@ class RankTracer:
                 value = self._in_output_order(position, node)
                 if isinstance(value, torch.Tensor) and not (backward or self.program.is_one_op):
                     # A rank's shard of a copy can be a view. Whoever wrote the one later would change the other.
-                    shared = tracing.storage_id(ir.value_of(node))
+                    shared = ir.storage_of(node)
                     if owners.setdefault(tracing.storage_id(value), shared) != shared:
                         value = in_order(value, dim_order(value))
                 if isinstance(value, torch.Tensor) and backward in chain_ends:

@@ -147,10 +147,7 @@ class _Chooser:
                 if kind_of(node) not in (Kind.VIEW, Kind.FUSED, Kind.REDUCTION):
                     return False
                 postponed[node] = None
-        needed = {leader.all_input_nodes[0]}
-        for node in reversed(postponed):
-            if node in needed:
-                needed.update(node.all_input_nodes)
+        needed = ir.ancestors(leader.all_input_nodes[:1], lambda node: node in postponed)
         summed = tuple(node for node in postponed if node in needed)
         if summed and not self._can_sum_before_sending(summed, leader):
             return False

@@ -87,9 +87,9 @@ def _workspace(node: fx.Node) -> int:
     return kernel.workspace_bytes if kernel else 0
 
 
-def trained_bytes(program: ir.Program, whole: bool = False) -> int:
-    """Return the bytes of the weights that get a gradient: on a rank, or with `whole` in all."""
-    return sum(map(whole_bytes if whole else stored_bytes, program.weights & {*program.gradients.values()}))
+def trained_bytes(program: ir.Program, on_one_device: bool = False) -> int:
+    """Return the bytes of the weights that get a gradient: on a rank, or on a single device."""
+    return sum(map(whole_bytes if on_one_device else stored_bytes, program.weights & {*program.gradients.values()}))
 
 
 def stored_values(program: ir.Program) -> list[fx.Node]:
@@ -118,12 +118,9 @@ def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
     return _timeline(program, _runs_of(program, kind_of), stored_bytes, scratch)
 
 
-def peak_bytes(program: ir.Program) -> int:
-    return max((live for _, live in timeline(program)), default=0)
-
-
-def one_device_peak_bytes(program: ir.Program) -> int:
-    return max((live for _, live in one_device_timeline(program)), default=0)
+def peak_bytes(program: ir.Program, on_one_device: bool = False) -> int:
+    points = one_device_timeline(program) if on_one_device else timeline(program)
+    return max((live for _, live in points), default=0)
 
 
 def whole_bytes(node: fx.Node) -> int:

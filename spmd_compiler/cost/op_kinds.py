@@ -59,11 +59,8 @@ def kind_of(node: fx.Node) -> Kind:
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return Kind.FUSED
     cost = _cost(node)
-    if (
-        cost is Cost.RESAMPLING
-        and ir.is_tensor(node)
-        and ir.type_of(node).nbytes > ir.type_of(node.all_input_nodes[0]).nbytes
-    ):
+    is_resampling = cost is Cost.RESAMPLING and ir.is_tensor(node)
+    if is_resampling and ir.type_of(node).nbytes > ir.type_of(node.all_input_nodes[0]).nbytes:
         return Kind.FUSED
     return _BY_COST.get(cost, Kind.KERNEL)
 

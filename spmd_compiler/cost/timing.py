@@ -19,6 +19,10 @@ from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, sent_
 
 GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
 FUSED_OPS = 4  # that typically share one pass over memory
+# A library call comes with a loop that prepares its operands or takes up its result. A large reduction has two stages,
+# and a collective is packed and unpacked. Other pointwise ops are fused into those.
+LAUNCHES = {Kind.KERNEL: 2, Kind.REDUCTION: 2}
+LAUNCHES_OF_ROUND = 2
 
 
 @dataclass(frozen=True)
@@ -168,7 +172,8 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
         if ir.is_op(node):
             seconds = whole_seconds(node, machine) * (2 if ir.info(node).recomputed else 1)
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
-        elif _is_halo(node) and not any(map(_is_halo, node.users)):  # once for a window, whatever its axes
+        elif node.target is ir.halo_exchange and all(user.target is not ir.halo_exchange for user in node.users):
+            # The copy counts once for a window, whatever its axes.
             copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
         elif node.target is ir.convolve_interior:
             copying += boundary_seconds(min(node.users), machine)
@@ -207,8 +212,21 @@ def boundary_seconds(convolution: fx.Node, machine: Machine) -> float:
     return 2 * (GPU_CALL_SECONDS if machine.has_gpus else CPU_CALL_SECONDS) + traffic / machine.memory_bandwidth
 
 
-def _is_halo(node: fx.Node) -> bool:
-    return node.target is ir.halo_exchange
+def op_launches(program: ir.Program) -> int:
+    ops = filter(ir.is_op, program.graph.nodes)
+    return sum(LAUNCHES.get(kind_of(node), 0) * (1 + ir.info(node).recomputed) for node in ops)
+
+
+def launch_seconds(launches: int, rounds: int, machine: Machine) -> float:
+    return (launches + rounds * LAUNCHES_OF_ROUND) * machine.launch_overhead + rounds * machine.message_overhead
+
+
+def host_seconds(program: ir.Program, machine: Machine) -> float:
+    """Return the time that a rank's host needs to launch a step. Its GPU works meanwhile, so the slower one counts."""
+    if not (machine.launch_overhead or machine.message_overhead):
+        return 0.0
+    rounds = sum(each.rounds for each in messages(program) if not each.leader)
+    return launch_seconds(op_launches(program), rounds, machine)
 
 
 def local_bytes(tensor: TensorType, layout: Layout) -> int:

@@ -49,7 +49,7 @@ def warning_for(program: ir.Program) -> str:
     ranks = math.prod(program.mesh)
     if ranks == 1 or (peak := memory.peak_bytes(program)) <= MAX_EXCESS:
         return ""
-    fair = memory.one_device_peak_bytes(program) / ranks
+    fair = memory.peak_bytes(program, on_one_device=True) / ranks
     if peak <= MAX_FAIR_SHARES * fair or peak - fair <= MAX_EXCESS:
         return ""
     lines = distinct(find_whole(program, peak))[:MAX_NAMED]
@@ -99,8 +99,8 @@ def _reason(program: ir.Program, node: fx.Node) -> str:
         return f"{what}. Pass DTensors to spmd_compiler.compile."
     if ir.gathers_weight(node):
         return "a sharded weight is gathered for this op, and then freed."
-    if position := next((at + 1 for at, x in enumerate(program.outputs) if x is node), 0):
-        if (primal := program.gradients.get(position - 1)) in program.weights:
+    if node in program.outputs:
+        if (primal := program.gradients.get(program.outputs.index(node))) in program.weights:
             return f"the gradient of the plain weight {program.input_names.get(primal.name)!r}."  # type: ignore[union-attr]
         return f"{'the gradient of a plain input' if primal else 'an output'} leaves the graph whole."
     if any(isinstance(placement, Partial) for placement in ir.layout_of(node)):

@@ -8,6 +8,7 @@ from spmd_compiler.ir.messages import (
     Payload,
     insert,
     insert_start,
+    insert_step,
     insert_waits,
     payload_of,
     receive_from,
@@ -16,6 +17,7 @@ from spmd_compiler.ir.messages import (
     split_message,
 )
 from spmd_compiler.ir.nodes import (
+    ancestors,
     choice_of,
     decision_of,
     device_of,
@@ -28,15 +30,16 @@ from spmd_compiler.ir.nodes import (
     is_tensor,
     layout_of,
     map_arguments,
+    module_path,
     op_name,
     operands_of,
     result_values,
     results_of,
-    scatters_gradient,
     sends_itself,
-    set_step,
     settled_layout_of,
+    source_line,
     step_of,
+    storage_of,
     type_of,
     value_inputs,
 )
@@ -54,7 +57,6 @@ from spmd_compiler.ir.records import (
     note,
     set_recomputed,
 )
-from spmd_compiler.ir.source_lines import module_path, source_line
 from spmd_compiler.ir.targets import (
     add_slices,
     convolve_interior,

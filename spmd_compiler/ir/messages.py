@@ -1,4 +1,4 @@
-"""Read and build the nodes of a message whose start is apart from its use.
+"""Read and build the nodes of a message. Its start may be apart from its use.
 
     in one node:  h = halo_exchange(x)          apart:  s = start([x])
                                                         ...
@@ -15,14 +15,16 @@ from torch import fx
 
 from spmd_compiler.ir import targets
 from spmd_compiler.ir.nodes import inherit, operands_of, step_of
-from spmd_compiler.ir.records import Serves, info, note
+from spmd_compiler.ir.records import Communication, Placed, Serves, info, note
+from spmd_compiler.sharding.routes import RouteStep
+from spmd_compiler.torch_private.node_meta import set_value, value_of
 
 Payload = Mapping[fx.Node, Sequence[fx.Node]]
 """What one collective sends: for each of its messages, the tensors from which that message takes its data."""
 
 
 def served_by(node: fx.Node) -> tuple[fx.Node, ...]:
-    """Return the messages for which a `start`, an `kept_rows` or an `sent_rows` works, one for each tensor."""
+    """Return the messages for which a `start`, a `kept_rows` or a `sent_rows` works, one for each tensor."""
     serves = info(node).serves
     assert serves, f"{node.name} serves no message"
     return serves.messages
@@ -42,6 +44,16 @@ def payload_of(node: fx.Node) -> Payload:
 def received_by(message: fx.Node) -> fx.Node | None:
     """Return the node that gives a message its data from other ranks, or None if it sends by itself."""
     return message.args[1] if len(message.args) > 1 else None  # type: ignore[return-value]
+
+
+def insert_step(step: RouteStep, source: fx.Node, before: fx.Node, name: str | None = None) -> fx.Node:
+    """Insert the node that changes the placement of `source`. Without a `name`, it is named after its kind."""
+    target = targets.halo_exchange if step.kind == "halo" else targets.redistribute
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node("call_function", target, (source,), name=name or step.kind)
+    set_value(node, value_of(source))
+    note(node, Communication(step), Placed(step.target, step.target))
+    return node
 
 
 def insert_start(payload: Payload, before: fx.Node) -> fx.Node:

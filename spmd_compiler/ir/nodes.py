@@ -1,29 +1,27 @@
 """Read and write the facts about a single node."""
 
+import functools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
+from spmd_compiler import package
 from spmd_compiler.ir import targets
-from spmd_compiler.ir.records import Communication, Decision, Placed, WeightMessage, info, note
+from spmd_compiler.ir.records import Decision, WeightMessage, info, note
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import Layout, TensorType
 from spmd_compiler.sharding.routes import RouteStep
-from spmd_compiler.torch_private import node_meta
-from spmd_compiler.torch_private.node_meta import set_value, value_of
+from spmd_compiler.torch_private import node_meta, tracing
+from spmd_compiler.torch_private.node_meta import value_of
 
 
 def step_of(node: fx.Node) -> RouteStep | None:
     communication = info(node).communication
     return communication.step if communication else None
-
-
-def set_step(node: fx.Node, step: RouteStep, value: torch.Tensor) -> None:
-    set_value(node, value)
-    note(node, Communication(step), Placed(step.target, step.target))
 
 
 def is_tensor(node: object) -> bool:
@@ -37,6 +35,11 @@ def is_backward(node: fx.Node) -> bool:
 def type_of(value: fx.Node | torch.Tensor) -> TensorType:
     tensor = value_of(value) if isinstance(value, fx.Node) else value
     return TensorType(tuple(map(int, tensor.shape)), tensor.dtype)
+
+
+def storage_of(node: fx.Node) -> int:
+    """Identify the storage of the node's value. A view has that of its base."""
+    return tracing.storage_id(value_of(node))
 
 
 def device_of(values: Iterable[Any]) -> torch.device:
@@ -71,10 +74,6 @@ def choice_of(node: fx.Node) -> Choice:
 
 def gathers_weight(node: fx.Node) -> bool:
     return info(node).weight_message is WeightMessage.GATHER
-
-
-def scatters_gradient(node: fx.Node) -> bool:
-    return info(node).weight_message is WeightMessage.SCATTER
 
 
 def sends_itself(node: fx.Node) -> bool:
@@ -126,6 +125,16 @@ def results_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
             yield sum(isinstance(value, torch.Tensor) for value in values[: user.args[1]]), user  # type: ignore[index]
 
 
+def ancestors(nodes: Iterable[fx.Node], follows: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """Return the nodes and all that they are computed from, stopping short of any that `follows` rejects."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and follows(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
 def first_slot_after(node: fx.Node) -> fx.Node:
     """Return the node before which a user of `node` can be inserted. Placeholders stay together."""
     following = node.next
@@ -144,3 +153,19 @@ def op_name(node: fx.Node) -> str:
     if node.op != "call_function":
         return "input" if node.op == "placeholder" else "constant"
     return str(node.target).removesuffix(".default") if hasattr(node.target, "tags") else node.target.__name__  # type: ignore[union-attr]
+
+
+def source_line(node: fx.Node) -> str:
+    """Return the innermost line of the user's code that made the node."""
+    line = _users_line(node_meta.stack_trace(node))
+    return line or (f"module {module_path(node)}" if module_path(node) else "an unknown line")
+
+
+@functools.lru_cache(maxsize=4096)
+def _users_line(stack_trace: str) -> str:
+    return package.users_line(re.findall(r'File "(.+?)", line (\d+)', stack_trace))
+
+
+def module_path(node: fx.Node) -> str:
+    path = re.sub(r"getattr\(|\._modules|\)", "", node_meta.innermost_module(node))
+    return ".".join(re.findall(r"\w+", path)[2:])

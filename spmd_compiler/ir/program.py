@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.ir.nodes import result_values, scatters_gradient
+from spmd_compiler.ir.nodes import result_values
+from spmd_compiler.ir.records import WeightMessage, info
 from spmd_compiler.ir.targets import reduce_bucket
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.strategies import StrategyCache
@@ -35,13 +36,9 @@ class Program:
     machine: Machine
     input_names: dict[str, str]  # by placeholder, as the user would write them
     pins: dict[fx.Node, Layout] = field(default_factory=dict)  # values that are redistributed as soon as they exist
-    input_layouts: dict[fx.Node, IOLayout] = field(
-        default_factory=dict
-    )  # the layouts of the placeholders that are sharded
+    input_layouts: dict[fx.Node, IOLayout] = field(default_factory=dict)  # of the placeholders that are sharded
     output_layouts: dict[int, IOLayout] = field(default_factory=dict)  # the same for outputs, by position
-    written_afterwards: list[fx.Node] = field(
-        default_factory=list
-    )  # placeholders that the user writes before the backward
+    written_afterwards: list[fx.Node] = field(default_factory=list)  # inputs that the user writes before the backward
     parameters: set[fx.Node] = field(default_factory=set)  # among the weights
     tables: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # constant indices, which the plan may read
     is_one_op: bool = False  # whether it is one eager op, so that a result may be a view of an operand
@@ -55,7 +52,7 @@ class Program:
 
     def narrow_sum_type(self, node: fx.Node) -> torch.dtype | None:
         """Return `gradient_dtype`, if the node sums gradients of weights that would otherwise be sent as float32."""
-        if self.gradient_dtype and (node.target is reduce_bucket or scatters_gradient(node)):
+        if self.gradient_dtype and (node.target is reduce_bucket or info(node).weight_message is WeightMessage.SCATTER):
             dtype = result_values(node)[0].dtype
             return self.gradient_dtype if dtype.is_floating_point and dtype.itemsize <= 4 else None
         return None

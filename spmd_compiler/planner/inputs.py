@@ -29,9 +29,7 @@ class InputRoles:
     parameters: frozenset[int] = frozenset()  # among the weights
     trainable_input: int | None = None  # a weight from which sharding may start instead
     index_positions: tuple[int, ...] = ()  # of those that serve as indices, masks or sampling grids
-    constant_indices: dict[int, ConstantIndex] = field(
-        default_factory=dict
-    )  # those of them whose contents the plan may read
+    constant_indices: dict[int, ConstantIndex] = field(default_factory=dict)  # those of them that the plan may read
 
     @property
     def has_start(self) -> bool:

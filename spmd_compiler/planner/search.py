@@ -16,7 +16,7 @@ import sympy
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.cost import host, overlap, timing, topology
+from spmd_compiler.cost import overlap, timing, topology
 from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.cost.whole_tensors import has_undivided_activation
 from spmd_compiler.ir.fallbacks import find_fallbacks
@@ -136,7 +136,7 @@ class Search:
             excess = max(peak_bytes(program) - machine.memory, 0) if machine.memory else 0
             seconds = timing.compute_seconds(program, machine)[0] + timing.communication_seconds(program, machine)
             seconds -= overlap.hidden_seconds(program, machine)
-            seconds = _beside(seconds, host.host_seconds(program, machine))
+            seconds = _beside(seconds, timing.host_seconds(program, machine))
             moves = [list(_moved(split, program, axis)) for axis in range(len(split.mesh))]
             self._outcomes[split] = _Outcome((_flaws(program), excess, _rounded(seconds)), moves)
         return self._outcomes[split]
@@ -174,7 +174,7 @@ class Search:
                 size = probe.bytes[kind] / count * growth.get(kind, 2 - 2 / ranks) / others
                 seconds += count * topology.price(kind, group, self.machine).seconds(size, self.machine)
         rounds = sum(self._probes[dim].messages.total() for dim in division)
-        seconds = _beside(seconds, host.seconds_for(self._probes[self.dims[0]].launches, rounds, self.machine))
+        seconds = _beside(seconds, timing.launch_seconds(self._probes[self.dims[0]].launches, rounds, self.machine))
         return sum(self._probes[dim].fallbacks for dim in division), _rounded(seconds)
 
 
@@ -214,7 +214,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
             counts[message.kind] += 1
             sizes[message.kind] += message.bytes
     work = {key: (sum(seconds for seconds, _ in each), max(each)[1]) for key, each in parts.items()}
-    return _Probe(work, counts, sizes, _flaws(program), host.op_launches(program))
+    return _Probe(work, counts, sizes, _flaws(program), timing.op_launches(program))
 
 
 def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:

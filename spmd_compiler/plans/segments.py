@@ -117,8 +117,7 @@ def _footprint(segment: GraphRun | Stretch, on_one_device: bool) -> Footprint:
     for run in segment:
         program = run.op.program
         made = [size(node) * (each.view_of is None) for node, each in zip(program.outputs, run.op.outputs)]
-        points = memory.one_device_timeline(program) if on_one_device else memory.timeline(program)
-        peak = max(peak, kept + max((live for _, live in points), default=0))
+        peak = max(peak, kept + memory.peak_bytes(program, on_one_device))
         kept += sum(itertools.compress(made, run.kept))
     return Footprint(peak + 2 * weights, weights, kept, weights)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.cost import host, memory, overlap, timing
+from spmd_compiler.cost import memory, overlap, timing
 from spmd_compiler.cost.whole_tensors import LISTED_SHARE, find_whole
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
@@ -38,15 +38,15 @@ def summarize(program: ir.Program) -> Plan:
         ),
         machine=machine,
         peak_bytes_per_rank=peak,
-        peak_bytes_one_device=memory.one_device_peak_bytes(program),
-        trained_bytes=memory.trained_bytes(program, whole=True),
+        peak_bytes_one_device=memory.peak_bytes(program, on_one_device=True),
+        trained_bytes=memory.trained_bytes(program, on_one_device=True),
         trained_bytes_per_rank=memory.trained_bytes(program),
         whole=tuple(find_whole(program, peak)),
         compute_seconds=slowest,
         communication_seconds=timing.communication_seconds(program, machine),
         hidden_seconds=overlap.hidden_seconds(program, machine),
         network_bytes_by_node=tuple(timing.network_bytes_by_node(program, machine)),
-        host_seconds=host.host_seconds(program, machine),
+        host_seconds=timing.host_seconds(program, machine),
         balance=mean / slowest if slowest else 1.0,
         cache=CacheFigures(program.cache.hits, program.cache.misses),
         fallbacks=tuple(find_fallbacks(program)),

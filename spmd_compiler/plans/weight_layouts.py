@@ -118,10 +118,8 @@ def wrap(executor: DryRunExecutor, model: Callable[..., Any], options: Options) 
         nonlocal is_due
         if is_due:
             executor.mesh, choice = choose(model, args, options)
-            executor.options, is_due = (
-                dataclasses.replace(executor.options, mesh=executor.mesh, only_counts_ranks=False),
-                False,
-            )
+            executor.options = dataclasses.replace(executor.options, mesh=executor.mesh, only_counts_ranks=False)
+            is_due = False
             for x, dims in choice:
                 if set(dims) != {NO_DIM}:
                     executor.placed[x] = chunk_layout(x.shape, dims, executor.mesh)

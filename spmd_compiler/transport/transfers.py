@@ -185,20 +185,18 @@ class Transfer:
     def _shapes(self, x: torch.Tensor, shard: Shard) -> list[tuple[int, ...]]:
         return [rows.resized(x.shape, shard.dim, size * shard.repeats) for size in shard.sizes]
 
-    def _all_to_all(
-        self,
-        outgoing: Sequence[Sequence[torch.Tensor]],
-        incoming: Sequence[Sequence[tuple[int, ...]]],
-        like: torch.Tensor,
-        order: Sequence[int],
-    ) -> list[list[torch.Tensor]]:
-        """Send each rank a list of tensors, and receive from each a list with the given shapes."""
-        return self._send(PeerBuffers(outgoing, incoming, like, order))
-
     def _send(self, buffers: PeerBuffers) -> ByPeer:
         if not self.step.communicates:
             return [[] for _ in buffers.incoming]
         return PackedAllToAll([buffers], self.collective).received(0)
+
+    def _all_to_all(
+        self, parts: list[torch.Tensor], shapes: list[tuple[int, ...]], like: torch.Tensor, order: Sequence[int]
+    ) -> list[torch.Tensor]:
+        """Send each rank its part, and return the part from each, in these shapes. The rank's own is not sent."""
+        outgoing = [[] if peer == self.rank else [part] for peer, part in enumerate(parts)]
+        incoming = [[] if peer == self.rank else [shape] for peer, shape in enumerate(shapes)]
+        return [got[0] if got else parts[self.rank] for got in self._send(PeerBuffers(outgoing, incoming, like, order))]
 
     def _reshard(self, x: torch.Tensor, before: Shard, after: Shard) -> torch.Tensor:
         if before.dim != after.dim:
@@ -206,7 +204,7 @@ class Transfer:
         # Compare the two over a period that both repeat in. There each rank holds a few spans.
         dim, repeats = before.dim, math.gcd(before.repeats, after.repeats)
         if not before.repeats * before.period:  # another axis has left this whole group with nothing
-            self._all_to_all([[]] * self.ranks, [[]] * self.ranks, x, self.order)
+            self._send(PeerBuffers([[]] * self.ranks, [[]] * self.ranks, x, self.order))
             return x
         x = rows.unfold_periods(x, Shard(dim, (), repeats), x.shape[dim] // repeats)
         order = with_dim_cut(self.order, dim)
@@ -219,13 +217,7 @@ class Transfer:
     def _transpose(self, x: torch.Tensor, before: Shard, after: Shard) -> torch.Tensor:
         parts = [rows.take_shard(x, after, peer) for peer in range(self.ranks)]
         shapes = self._shapes(parts[self.rank], before)
-        arrived = self._all_to_all(
-            [[] if peer == self.rank else [part] for peer, part in enumerate(parts)],
-            [[] if peer == self.rank else [shape] for peer, shape in enumerate(shapes)],
-            x,
-            self.order,
-        )
-        return rows.join_shards([got[0] if got else parts[self.rank] for got in arrived], before)
+        return rows.join_shards(self._all_to_all(parts, shapes, x, self.order), before)
 
     def _shuffle(self, x: torch.Tensor, dim: int, order: list[int], old: list[int], new: list[int]) -> torch.Tensor:
         """Move single rows between two unrelated splits, given each row's owner before and after."""
@@ -239,14 +231,9 @@ class Transfer:
         destinations = [to for owner, to in zip(old, new) if owner == self.rank]
         origins = [owner for owner, to in zip(old, new) if to == self.rank]
         parts = [select(x, [row for row, to in enumerate(destinations) if to == peer]) for peer in peers]
-        arrived = self._all_to_all(
-            [[] if peer == self.rank else [parts[peer]] for peer in peers],
-            [[] if peer == self.rank else [rows.resized(x.shape, dim, origins.count(peer))] for peer in peers],
-            x,
-            order,
-        )
+        shapes = [rows.resized(x.shape, dim, origins.count(peer)) for peer in peers]
+        joined = rows.join(self._all_to_all(parts, shapes, x, order), x, dim)
         by_origin = sorted(range(len(origins)), key=origins.__getitem__)
-        joined = rows.join([got[0] if got else parts[self.rank] for got in arrived], x, dim)
         return select(joined, sorted(range(len(origins)), key=by_origin.__getitem__))
 
     def _gather(self, x: torch.Tensor, shard: Shard) -> torch.Tensor:
@@ -259,7 +246,7 @@ class Transfer:
                 reader, owner = (self.rank + distance) % self.ranks, (self.rank - distance) % self.ranks
                 outgoing = [[x] if peer == reader else [] for peer in range(self.ranks)]
                 incoming = [[shapes[owner]] if peer == owner else [] for peer in range(self.ranks)]
-                parts[owner] = self._all_to_all(outgoing, incoming, x, self.order)[owner][0]
+                parts[owner] = self._send(PeerBuffers(outgoing, incoming, x, self.order))[owner][0]
             return rows.join_shards([parts[owner] for owner in range(self.ranks)], shard)
         longest = max(map(math.prod, shapes))
         padded = rows.join([rows.pack([x], self.order, x), longest - x.numel()], x.new_empty(0), 0)
