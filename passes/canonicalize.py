@@ -23,7 +23,7 @@ from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-REPLICATED, OPAQUE = ir.Limits(whole=True), ir.Limits(opaque=True)
+REPLICATED, OPAQUE = ir.Limits(replicated=True), ir.Limits(opaque=True)
 MAX_POOLED = 1024  # elements
 READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
 
@@ -142,7 +142,7 @@ def _replay(view: fx.Node, limits: ir.Limits) -> fx.Node:
     with view.graph.inserting_before(view):
         copy = view.graph.node_copy(view, lambda node: replayed_base if node is base else node)
     own = ir.info(view).limits
-    ir.note(copy, ir.Limits(own.whole or limits.whole, own.opaque or limits.opaque, replays=view))
+    ir.note(copy, ir.Limits(own.replicated or limits.replicated, own.opaque or limits.opaque, replays=view))
     return copy
 
 

@@ -19,7 +19,7 @@ def find_reaches(program: ir.Program, found: dict[str, IndexRanges]) -> None:
     """Record each such op's index ranges. `found` caches them by node name, for the next copy of the same graph."""
     nodes = [node for node in program.graph.nodes if node.target in REGISTRY.index_range_finders]
     if unknown := [node for node in nodes if node.name not in found]:
-        constants = Constants(program.module, program.tables)
+        constants = Constants(program.module, program.constant_indices)
 
         def known(node: fx.Node) -> KnownNode:
             return KnownNode(node, constants, ir.type_of(node).shape, ir.type_of(node).dtype)
@@ -28,6 +28,6 @@ def find_reaches(program: ir.Program, found: dict[str, IndexRanges]) -> None:
             for node in unknown:
                 arguments = schemas.bind(node.target, *ir.map_arguments(node, known))
                 pairs = REGISTRY.index_range_finders[node.target](arguments)
-                found[node.name] = tuple((key, reach) for key, reach in pairs if reach)
+                found[node.name] = tuple((key, index_range) for key, index_range in pairs if index_range)
     for node in nodes:
         ir.note(node, ir.Knowledge(found[node.name]))

@@ -76,7 +76,7 @@ def insert_collectives(program: ir.Program) -> None:
             # What leaves the graph is converted at once, and so in the phase that made it.
             written = [unsharded for user in node.users if schemas.is_mutable(user.target)]
             following = ir.first_slot_after(node)
-            for target in (ir.settled_layout_of(node), *output_layouts[node], *written):
+            for target in (ir.reduced_layout_of(node), *output_layouts[node], *written):
                 convert(node, target, node, following)
     graph.output_node().args = (
         [versions[x][program.output_layout(at)] if ir.is_tensor(x) else x for at, x in enumerate(program.outputs)],

@@ -53,24 +53,24 @@ def propagate(program: ir.Program, sharded_io: bool = False, free_weights: Set[f
     propagation = _Propagation(program, sharded_io, free_weights)
     propagation.run()
     if sharded_io:
-        _shard_edges(program)
+        _shard_inputs_and_outputs(program)
         propagation = _Propagation(program)
         propagation.run()
     return propagation.stored
 
 
-def _shard_edges(program: ir.Program) -> None:
+def _shard_inputs_and_outputs(program: ir.Program) -> None:
     """Give the inputs and outputs the layouts that the graph has found for them, cut as DTensors are."""
 
-    def at_edge(node: fx.Node) -> Layout:
-        return chunk_layout(ir.type_of(node).shape, chunk_dims(ir.settled_layout_of(node)), program.mesh)
+    def chunked(node: fx.Node) -> Layout:
+        return chunk_layout(ir.type_of(node).shape, chunk_dims(ir.reduced_layout_of(node)), program.mesh)
 
     for node in program.graph.find_nodes(op="placeholder"):
         if ir.is_tensor(node) and node not in program.weights:
-            program.input_layouts[node] = ir.IOLayout(at_edge(node))
+            program.input_layouts[node] = ir.IOLayout(chunked(node))
     for position, value in enumerate(program.outputs):
         if ir.is_tensor(value) and (primal := program.gradients.get(position)) not in program.weights:
-            program.output_layouts[position] = program.input_layouts[primal] if primal else ir.IOLayout(at_edge(value))
+            program.output_layouts[position] = program.input_layouts[primal] if primal else ir.IOLayout(chunked(value))
     # An output's gradient arrives as that output leaves, even where no op of the backward would slice it.
     leaving = [(at, x) for at, x in enumerate(program.outputs[: program.forward_outputs]) if ir.is_tensor(x)]
     by_type = {ir.type_of(value): program.output_layouts[at] for at, value in reversed(leaving)}
@@ -93,7 +93,7 @@ class _Propagation:
 
     def run(self) -> None:
         self._sweep_forward()
-        unaided = {node: ir.settled_layout_of(node) for node in self.program.graph.nodes if ir.is_tensor(node)}
+        unaided = {node: ir.reduced_layout_of(node) for node in self.program.graph.nodes if ir.is_tensor(node)}
         misfits = set(self._misfits())
         for _ in range(MAX_SWEEPS):
             if not self._sweep_backward():
@@ -111,7 +111,7 @@ class _Propagation:
         """Withdraw the requests that have changed these ops' operands. Return whether there was any."""
 
         def has_changed(node: fx.Node) -> bool:
-            return not ir.is_tensor(node) or ir.settled_layout_of(node) != unaided.get(node)
+            return not ir.is_tensor(node) or ir.reduced_layout_of(node) != unaided.get(node)
 
         changed = ir.ancestors((source for node in misfits for source in node.all_input_nodes), has_changed)
         self.refused |= changed
@@ -154,8 +154,8 @@ class _Propagation:
         requests = [self.replicated] * (len(query.specs) - query.operands)
         for number, result in ir.results_of(node):
             requests[number] = self.requests.get(result, self.replicated)
-        layouts = (*map(ir.settled_layout_of, ir.operands_of(node)), *requests)
-        if ir.info(node).limits.whole:
+        layouts = (*map(ir.reduced_layout_of, ir.operands_of(node)), *requests)
+        if ir.info(node).limits.replicated:
             layouts = (self.replicated,) * len(layouts)
         stored = [at for at, x in enumerate(ir.operands_of(node)) if x in self.stored] if self.stored else []
         if self.asked.get(node) != (layouts, stored):
@@ -193,7 +193,7 @@ class _Propagation:
             for at, (operand, wanted) in enumerate(zip(ir.operands_of(node), choice.layouts)):
                 if choice.preferred and not self._is_replicated_anyway(operand):
                     wanted = dict(choice.preferred).get(at, wanted)
-                if wanted != ir.settled_layout_of(operand) and self._is_worth_sharding(operand, node, sizes):
+                if wanted != ir.reduced_layout_of(operand) and self._is_worth_sharding(operand, node, sizes):
                     self._request(operand, wanted)
         return self.requests != before
 
@@ -206,17 +206,17 @@ class _Propagation:
     def _like_the_input(self, output: fx.Node) -> Layout:
         """Return the input's layout for an output of its rank, such as an image decoded from a small bottleneck."""
         shape = ir.type_of(output).shape
-        input_layouts = {node: edge.layout for node, edge in self.program.input_layouts.items()}
+        input_layouts = {node: each.layout for node, each in self.program.input_layouts.items()}
         for source, layout in (input_layouts | self.program.pins).items():
             if source.op != "placeholder":
                 continue
             dims = [placement.dim if isinstance(placement, Shard) else NO_DIM for placement in layout]
-            if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not ir.info(output).limits.whole:
+            if len(ir.type_of(source).shape) == len(shape) and max(dims) > 1 and not ir.info(output).limits.replicated:
                 return chunk_layout(shape, dims, self.program.mesh)
         return self.replicated
 
     def _is_worth_sharding(self, operand: fx.Node, user: fx.Node, weight_sizes: dict[fx.Node, int]) -> bool:
-        if operand in self.refused or operand in self.program.pins or ir.info(operand).limits.whole:
+        if operand in self.refused or operand in self.program.pins or ir.info(operand).limits.replicated:
             return False
         shape = ir.type_of(operand).shape
         size = math.prod(shape)
@@ -226,7 +226,7 @@ class _Propagation:
 
     def _request(self, operand: fx.Node, wanted: Layout) -> None:
         request, is_only_user = self.requests.get(operand, self.replicated), len(operand.users) == 1
-        for axis, (have, want) in enumerate(zip(ir.settled_layout_of(operand), wanted)):
+        for axis, (have, want) in enumerate(zip(ir.reduced_layout_of(operand), wanted)):
             if isinstance(want, Halo):
                 want = Shard(want.dim, even_bounds(ir.type_of(operand).shape[want.dim], len(want.rows)))
             if request[axis] != REPLICATE or not isinstance(want, Shard) or not is_split(want):

@@ -34,9 +34,9 @@ def shard_weights(program: ir.Program) -> None:
 
 def wanted_dims(program: ir.Program) -> dict[fx.Node, list[int]]:
     """Map each weight that may be sharded to the dimension that its readers slice on each mesh axis, or NO_DIM."""
-    free = {x for x in program.weights - program.written - program.tables.keys() if ir.is_tensor(x)}
+    free = {x for x in program.weights - program.written - program.constant_indices.keys() if ir.is_tensor(x)}
     propagate(program, free_weights=free)
-    return {node: chunk_dims(ir.settled_layout_of(node)) for node in program.graph.nodes if node in free}
+    return {node: chunk_dims(ir.reduced_layout_of(node)) for node in program.graph.nodes if node in free}
 
 
 def by_size(shape: Sequence[int], mesh: Sequence[int], wanted: Sequence[int]) -> list[int]:

@@ -80,4 +80,4 @@ def _is_loop(node: fx.Node) -> bool:
     if node.target is ir.map_slices:
         return True
     limits = ir.info(node).limits
-    return ir.is_op(node) and kind_of(node) in (Kind.FUSED, Kind.REDUCTION) and not (limits.whole or limits.opaque)
+    return ir.is_op(node) and kind_of(node) in (Kind.FUSED, Kind.REDUCTION) and not (limits.replicated or limits.opaque)

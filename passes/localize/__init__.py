@@ -53,12 +53,12 @@ def localize(
 
 
 def _local_input(program: ir.Program, placeholder: fx.Node, coordinate: tuple[int, ...]) -> Any:
-    value, edge = ir.value_of(placeholder), program.input_layouts.get(placeholder)
-    if edge is None:
+    value, io_layout = ir.value_of(placeholder), program.input_layouts.get(placeholder)
+    if io_layout is None:
         return value
-    if edge.local_value is not None:
-        return edge.local_value
-    shape = local_shape(ir.type_of(value).shape, edge.layout, coordinate)
+    if io_layout.local_value is not None:
+        return io_layout.local_value
+    shape = local_shape(ir.type_of(value).shape, io_layout.layout, coordinate)
     return torch.empty_permuted(shape, dim_order(value), dtype=value.dtype, device=value.device)
 
 

@@ -144,4 +144,4 @@ def _identity(shard: ShardInfo) -> torch.Tensor:
 
 
 def _is_never_sharded(node: fx.Node) -> bool:
-    return ir.info(node).limits.whole or ir.info(node).limits.opaque
+    return ir.info(node).limits.replicated or ir.info(node).limits.opaque

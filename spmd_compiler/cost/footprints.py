@@ -17,7 +17,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(program: ir.Program, on_one_device: bool = False) -> Footprint:
-    size = memory.whole_bytes if on_one_device else memory.stored_bytes
+    size = memory.global_bytes if on_one_device else memory.stored_bytes
     points = memory.one_device_timeline(program) if on_one_device else memory.timeline(program)
     weights = sum(map(size, program.weights))
     turn = next((at for at, (node, _) in enumerate(points) if ir.is_backward(node)), None)

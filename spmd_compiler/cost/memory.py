@@ -73,10 +73,10 @@ def _reads_in_blocks(op: fx.Node, operand: fx.Node) -> bool:
 
 def _band_bytes(op: fx.Node) -> int:
     """Return the bytes of a banded mask's blocks. Each has some of the rank's queries, with the keys that they see."""
-    ((_, reach),), mask = ir.info(op).knowledge.index_ranges, _mask_of(op)
+    ((_, index_range),), mask = ir.info(op).knowledge.index_ranges, _mask_of(op)
     *others, queries, keys = largest_shape(ir.type_of(mask).shape, ir.layout_of(mask))
-    start, run = reach.extent // 2, min(run_length(queries), queries)
-    seen = min(row_count(reach.rows(max(start - run // 2, 0), start + run // 2 + 1)), keys)
+    start, run = index_range.extent // 2, min(run_length(queries), queries)
+    seen = min(row_count(index_range.rows(max(start - run // 2, 0), start + run // 2 + 1)), keys)
     return math.prod(others) * queries * seen * ir.result_values(op)[0].itemsize
 
 
@@ -89,7 +89,7 @@ def _workspace(node: fx.Node) -> int:
 
 def trained_bytes(program: ir.Program, on_one_device: bool = False) -> int:
     """Return the bytes of the weights that get a gradient: on a rank, or on a single device."""
-    return sum(map(whole_bytes if on_one_device else stored_bytes, program.weights & {*program.gradients.values()}))
+    return sum(map(global_bytes if on_one_device else stored_bytes, program.weights & {*program.gradients.values()}))
 
 
 def stored_values(program: ir.Program) -> list[fx.Node]:
@@ -123,7 +123,7 @@ def peak_bytes(program: ir.Program, on_one_device: bool = False) -> int:
     return max((live for _, live in points), default=0)
 
 
-def whole_bytes(node: fx.Node) -> int:
+def global_bytes(node: fx.Node) -> int:
     return ir.type_of(node).nbytes if ir.is_tensor(node) else 0
 
 
@@ -137,9 +137,9 @@ def one_device_timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
         if not _workspace(node):
             return 0
         operand = ir.operands_of(node)[0]
-        return _workspace(node) * whole_bytes(operand) // max(stored_bytes(operand), 1)
+        return _workspace(node) * global_bytes(operand) // max(stored_bytes(operand), 1)
 
-    return _timeline(program, _runs_of(program, kind), whole_bytes, scratch)
+    return _timeline(program, _runs_of(program, kind), global_bytes, scratch)
 
 
 def _runs_of(program: ir.Program, kind: Callable[[fx.Node], Kind]) -> dict[tuple[fx.Node, bool], _Run]:

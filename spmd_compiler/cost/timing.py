@@ -152,7 +152,7 @@ def bytes_by_rank(program: ir.Program) -> list[int]:
     return total.ravel().tolist()
 
 
-def whole_seconds(node: fx.Node, machine: Machine) -> float:
+def one_device_seconds(node: fx.Node, machine: Machine) -> float:
     """Return an op's time on one device: the slower of its arithmetic and its memory traffic."""
     kind = kind_of(node)
     results = [ir.type_of(value) for value in ir.result_values(node) if isinstance(value, torch.Tensor)]
@@ -170,7 +170,7 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
     copying = 0.0
     for node in program.graph.nodes:
         if ir.is_op(node):
-            seconds = whole_seconds(node, machine) * (2 if ir.info(node).recomputed else 1)
+            seconds = one_device_seconds(node, machine) * (2 if ir.info(node).recomputed else 1)
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
         elif node.target is ir.halo_exchange and all(user.target is not ir.halo_exchange for user in node.users):
             # The copy counts once for a window, whatever its axes.
@@ -187,8 +187,8 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
 
 def local_seconds(node: fx.Node, machine: Machine) -> float:
     """Return an op's time on the rank that has most of it."""
-    divided = (bounds for bounds in ir.choice_of(node).work if bounds)
-    return whole_seconds(node, machine) * math.prod(int(np.diff(each).max()) / max(each[-1], 1) for each in divided)
+    shares = (int(np.diff(bounds).max()) / max(bounds[-1], 1) for bounds in ir.choice_of(node).work if bounds)
+    return one_device_seconds(node, machine) * math.prod(shares)
 
 
 def interior_seconds(convolution: fx.Node, machine: Machine) -> float:

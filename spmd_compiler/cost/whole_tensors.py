@@ -39,7 +39,7 @@ def find_whole(program: ir.Program, peak: int) -> list[Whole]:
     found = [
         Whole(node.name, ir.type_of(node).shape, size, _source(node), _reason(program, node))
         for node in memory.stored_values(program)
-        if (size := memory.stored_bytes(node)) >= max(LISTED_SHARE * peak, 1) and size >= memory.whole_bytes(node)
+        if (size := memory.stored_bytes(node)) >= max(LISTED_SHARE * peak, 1) and size >= memory.global_bytes(node)
     ]
     return sorted(found, key=lambda each: -each.bytes)
 
@@ -66,11 +66,11 @@ def warning_for(program: ir.Program) -> str:
 def has_undivided_activation(program: ir.Program) -> bool:
     """Tell whether the forward sums or gathers one of its largest tensors, which more ranks would not shrink."""
     forward = [node for node in program.graph.nodes if ir.is_tensor(node) and not ir.is_backward(node)]
-    largest = max((memory.whole_bytes(node) for node in forward if ir.is_op(node)), default=0)
+    largest = max((memory.global_bytes(node) for node in forward if ir.is_op(node)), default=0)
     return largest >= LARGE_ACTIVATION and any(
         step.kind in ("all_gather", "all_reduce", "reduce_scatter") and _reader(node) != EDGE
         for node in forward
-        if (step := ir.step_of(node)) and not ir.gathers_weight(node) and 4 * memory.whole_bytes(node) >= largest
+        if (step := ir.step_of(node)) and not ir.gathers_weight(node) and 4 * memory.global_bytes(node) >= largest
     )
 
 
@@ -90,7 +90,7 @@ def _source(node: fx.Node) -> str:
 
 def _reason(program: ir.Program, node: fx.Node) -> str:
     name, step = program.input_names.get(node.name), ir.step_of(node)
-    if node in program.tables:
+    if node in program.constant_indices:
         return f"{name!r} is a table, whose contents every rank reads."
     if node in program.weights:
         return f"{name!r} is a plain weight or buffer. spmd_compiler.shard_weights can divide it."

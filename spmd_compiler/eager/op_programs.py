@@ -211,7 +211,7 @@ def _place_outputs(program: ir.Program, request: Request) -> list[bool]:
     An output keeps the layout that its op gives it. If that is replicated, it is sharded like an input of its shape.
     """
     stored = propagate(program)
-    made = [reduced_layout(ir.settled_layout_of(node)) for node in program.outputs]
+    made = [reduced_layout(ir.reduced_layout_of(node)) for node in program.outputs]
     inputs = zip(request.signature.inputs, request.layouts)
     by_shape = {geometry.shape: layout for geometry, layout in inputs if split_dims(layout)}
     wanted = [

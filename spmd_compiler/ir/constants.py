@@ -18,8 +18,8 @@ NAMESPACES = ("aten", "prims", "spmd")  # of those ops
 
 
 class Constants:
-    def __init__(self, module: fx.GraphModule, tables: Mapping[fx.Node, torch.Tensor]) -> None:
-        self.given = dict(tables)
+    def __init__(self, module: fx.GraphModule, indices: Mapping[fx.Node, torch.Tensor]) -> None:
+        self.given = dict(indices)
         for node in module.graph.find_nodes(op="get_attr"):
             if type(value := operator.attrgetter(str(node.target))(module)) is torch.Tensor and not value.is_meta:
                 self.given[node] = value

@@ -55,7 +55,7 @@ def layout_of(node: fx.Node) -> Layout:
     return placed.produced
 
 
-def settled_layout_of(node: fx.Node) -> Layout:
+def reduced_layout_of(node: fx.Node) -> Layout:
     """Return the layout in which the node's users find it, before `insert_collectives` makes that explicit."""
     placed = info(node).placed
     assert placed, f"{node.name} has no layout"

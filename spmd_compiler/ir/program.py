@@ -40,7 +40,7 @@ class Program:
     output_layouts: dict[int, IOLayout] = field(default_factory=dict)  # the same for outputs, by position
     written_afterwards: list[fx.Node] = field(default_factory=list)  # inputs that the user writes before the backward
     parameters: set[fx.Node] = field(default_factory=set)  # among the weights
-    tables: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # constant indices, which the plan may read
+    constant_indices: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # which the plan may read
     is_one_op: bool = False  # whether it is one eager op, so that a result may be a view of an operand
     gradient_dtype: torch.dtype | None = None  # the option of that name
 

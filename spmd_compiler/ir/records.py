@@ -30,7 +30,7 @@ class Origin:
 class Limits:
     """What the planner may do with a node. Written by `canonicalize`, except for `movable`."""
 
-    whole: bool = False  # its operands and results must be replicated
+    replicated: bool = False  # whether its operands and results must be
     opaque: bool = False  # it reads raw storage, so no rule applies
     replays: fx.Node | None = None  # the view that it repeats on a replicated base
     movable: bool = False  # whether the search may change its sharding; written by `Planner`

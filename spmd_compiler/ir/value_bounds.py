@@ -110,19 +110,19 @@ class _Question:
         name = op.overloadpacket.__name__ if isinstance(op, Op) and op.namespace in NAMESPACES else ""
         # A comparison or cast of floats could come out otherwise in a compiled kernel, so it is bounded.
         may_compute = ir.value_of(node).is_floating_point() or not self.constants.is_rounded(node)
-        if may_compute and (table := self.constants.value(node, SMALL_CONSTANT)) is not None:
-            return self._of_table(node, table, box)
+        if may_compute and (constant := self.constants.value(node, SMALL_CONSTANT)) is not None:
+            return self._of_constant(node, constant, box)
         if name and (found := self._follow(node, name, box)) is not None:
             return found
-        table = self.constants.value(node, LARGE_CONSTANT) if may_compute else None
-        return ANY if table is None else self._of_table(node, table, box)
+        constant = self.constants.value(node, LARGE_CONSTANT) if may_compute else None
+        return ANY if constant is None else self._of_constant(node, constant, box)
 
-    def _of_table(self, node: fx.Node, table: torch.Tensor, box: Box) -> Interval:
-        least, greatest = _bounds_in(table, box)
-        if not table.is_floating_point() or node in self.constants.given:
+    def _of_constant(self, node: fx.Node, constant: torch.Tensor, box: Box) -> Interval:
+        least, greatest = _bounds_in(constant, box)
+        if not constant.is_floating_point() or node in self.constants.given:
             return least, greatest
         ends = np.abs(np.concatenate([least, greatest]))
-        slack = 4 * torch.finfo(table.dtype).eps * ends[np.isfinite(ends)].max(initial=0)
+        slack = 4 * torch.finfo(constant.dtype).eps * ends[np.isfinite(ends)].max(initial=0)
         return least - slack, greatest + slack
 
     def _broadcast(self, x: Any, box: Box) -> Any:
@@ -264,16 +264,17 @@ def _unreshaped(box: Box, new: Sequence[int], old: Sequence[int]) -> Box:
     return tuple(found)
 
 
-def _bounds_in(table: torch.Tensor, box: Box) -> Interval:
+def _bounds_in(constant: torch.Tensor, box: Box) -> Interval:
     """Bound known values in each box. Each dimension is reduced once for each distinct span along it."""
-    table = table.reshape(1) if not table.ndim else table
+    constant = constant.reshape(1) if not constant.ndim else constant
     spans = [np.broadcast_arrays(*span) for span in box] or [_span(0, 0)]
-    distinct = [np.unique(first * size + last, return_inverse=True) for (first, last), size in zip(spans, table.shape)]
+    sizes = constant.shape
+    distinct = [np.unique(first * size + last, return_inverse=True) for (first, last), size in zip(spans, sizes)]
     if math.prod(len(codes) for codes, _ in distinct) > LARGE_CONSTANT // 8:
-        return _bounds_in(table, _everything(table.shape))
-    found, sizes = [], table.shape
+        return _bounds_in(constant, _everything(sizes))
+    found = []
     for reduce in (torch.amin, torch.amax):
-        x = table if table.dtype in (torch.bool, torch.int32, torch.int64, torch.float32) else table.double()
+        x = constant if constant.dtype in (torch.bool, torch.int32, torch.int64, torch.float32) else constant.double()
         for dim in sorted(range(x.ndim), key=lambda dim: len(distinct[dim][0]) / sizes[dim]):
             ends = (divmod(code, sizes[dim]) for code in distinct[dim][0].tolist())
             x = torch.stack([reduce(x.narrow(dim, first, last - first + 1), dim) for first, last in ends], dim)

@@ -79,7 +79,7 @@ class Planner:
     ) -> None:
         """Without `aliases`, outputs are planned as copies, whatever memory they share in the graph."""
         self.aliases = aliases
-        self._reaches: dict[str, IndexRanges] = {}
+        self._index_ranges: dict[str, IndexRanges] = {}
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
         self.machine = options.machine_on(ir.device_of(map(ir.value_of, joint.graph.nodes)))
         self._search_from = functools.cache(self._new_search)
@@ -164,7 +164,7 @@ class Planner:
         options = self.options
         passes: dict[str, Callable[[ir.Program], object]] = {
             "canonicalize": functools.partial(self._canonicalize_and_pin, split=split),
-            "find_reaches": functools.partial(find_reaches, found=self._reaches),
+            "find_reaches": functools.partial(find_reaches, found=self._index_ranges),
             "shard_weights": shard_weights if options.sharded_weights and not split.is_probe else lambda _: None,
             "propagate": functools.partial(propagate, sharded_io=options.sharded_io),
             "insert_collectives": insert_collectives,
@@ -204,7 +204,7 @@ class Planner:
         for node in placeholders:
             index = self.roles.constant_indices.get(autograd.input_index(node))  # type: ignore[arg-type]
             if index and (x := index.tensor()) is not None:
-                program.tables[node] = x
+                program.constant_indices[node] = x
         program.written_afterwards = autograd.inputs_written_afterwards(joint.graph)
         program.written_afterwards += [x for x in placeholders if autograd.input_index(x) in self.roles.written]
         return program
@@ -230,7 +230,7 @@ def output_layouts(program: ir.Program) -> dict[int, Layout]:
     """Return the layouts in which `propagate` has left the tensor outputs, by their place among Dynamo's."""
     outputs = zip(autograd.output_numbers(program.graph), program.outputs)
     values = {number: node for number, node in outputs if number is not None and ir.is_tensor(node)}
-    return {number: reduced_layout(ir.settled_layout_of(x)) for number, x in values.items()}
+    return {number: reduced_layout(ir.reduced_layout_of(x)) for number, x in values.items()}
 
 
 def random_nodes(program: ir.Program) -> set[str]:

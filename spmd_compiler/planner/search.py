@@ -160,8 +160,8 @@ class Search:
         division = dict(cuts if self.machine.spans_nodes(math.prod(split.mesh)) else sorted(cuts))
         sizes = [division.get(dim, 1) for dim in self.dims]
         seconds = sum(
-            whole * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))
-            for extents, whole in self._work.items()
+            unsharded * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in zip(extents, sizes))
+            for extents, unsharded in self._work.items()
         )
         ungathered = total = math.prod(sizes)
         for dim, ranks in division.items():
@@ -205,7 +205,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
     parts: dict[Hashable, list[tuple[float, int]]] = {}
     for node in filter(ir.is_op, program.graph.nodes):
         (bounds,) = ir.choice_of(node).work
-        part = timing.whole_seconds(node, machine), max(bounds[-1], 1) if bounds else 1
+        part = timing.one_device_seconds(node, machine), max(bounds[-1], 1) if bounds else 1
         parts.setdefault((node_meta.sequence_number(node), ir.info(node).origin), []).append(part)
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()

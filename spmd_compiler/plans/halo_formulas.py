@@ -67,7 +67,7 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, RowWindow | None]:
         return reader, None
     query = ir.decision_of(reader).query
     spec = query.specs[ir.operands_of(reader).index(halo)]
-    roles = (hint.specs.get(spec) for hint in sharding_options(query) if isinstance(hint, Factor))
+    roles = (option.specs.get(spec) for option in sharding_options(query) if isinstance(option, Factor))
     return reader, next((role for role in roles if isinstance(role, RowWindow) and role.dim == dim), None)
 
 

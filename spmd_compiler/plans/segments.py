@@ -111,7 +111,7 @@ def _footprint(segment: GraphRun | Stretch, on_one_device: bool) -> Footprint:
     """Estimate a segment's memory. An op's backward is taken to need what its forward needs."""
     if isinstance(segment, GraphRun):
         return footprint(segment.program, on_one_device)
-    size = memory.whole_bytes if on_one_device else memory.stored_bytes
+    size = memory.global_bytes if on_one_device else memory.stored_bytes
     weights = sum({key: size for run in segment for key, size in run.weights.items()}.values())
     kept = peak = 0
     for run in segment:

@@ -238,9 +238,9 @@ class Transfer:
 
     def _gather(self, x: torch.Tensor, shard: Shard) -> torch.Tensor:
         shapes = self._shapes(x, shard)
-        whole = self.step.before
-        assert isinstance(whole, Shard)
-        if gathers_pairwise(whole):
+        global_shard = self.step.before
+        assert isinstance(global_shard, Shard)
+        if gathers_pairwise(global_shard):
             parts = {self.rank: x}
             for distance in range(1, self.ranks):
                 reader, owner = (self.rank + distance) % self.ranks, (self.rank - distance) % self.ranks
