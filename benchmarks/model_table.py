@@ -22,7 +22,8 @@ from torch import nn
 
 import spmd_compiler
 from spmd_compiler.testing import check
-from spmd_compiler.testing.comparison import compare, run_step
+from spmd_compiler.testing.comparison import compare
+from spmd_compiler.testing.steps import Step
 
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}  # deep batch-norm networks amplify rounding
 
@@ -106,8 +107,8 @@ def measure(case: Case) -> list[Any]:
     if "RANK" in os.environ:
         options = {"shard": -1, "fallback_random": True, "fullgraph": True}
         plan = spmd_compiler.explain(model, *inputs, mesh=int(os.environ["WORLD_SIZE"]), shard=-1, strict=case.strict)
-        got = run_step(model, inputs, lambda module: spmd_compiler.compile(module, **options))
-        errors = compare(got, run_step(model, inputs, lambda module: module), TOLERANCE[dtype])
+        got = Step(model, inputs).run(lambda module: spmd_compiler.compile(module, **options)).results
+        errors = compare(got, Step(model, inputs).run().results, TOLERANCE[dtype])
     else:
         report = check(model, *inputs, mesh=3, shard=-1, strict=case.strict, tolerance=TOLERANCE[dtype])
         plan, errors = report.plan, report.errors

@@ -112,7 +112,11 @@ def _compile_graph(
     if not is_distributed():
         return inductor.plain_inductor(module, examples, options.inductor)
     with _sharing_failure(options.mesh, options.timeout):
-        _refuse_dtensors(examples)
+        if any(isinstance(example, DTensor) for example in examples):
+            raise SpmdError(
+                'torch.compile(backend="spmd") takes plain tensors, but an input or weight is a DTensor. '
+                "Use spmd_compiler.compile(model) instead: it takes and returns DTensors."
+            )
         if roles.main is not None and is_first_graph:
             inputs.check_shard(examples[roles.main].shape, options.shard)
         executor, graph = LiveExecutor(options, join_world()), Graph(module, examples)
@@ -132,12 +136,4 @@ def _warn_of_break(module: fx.GraphModule) -> None:
             f"At the graph break at {ir.users_line(stack)}, a tensor of shape {tuple(map(int, largest.shape))} becomes "
             "whole on every rank. spmd_compiler.compile(model) keeps it split.",
             stacklevel=2,
-        )
-
-
-def _refuse_dtensors(examples: Sequence[Any]) -> None:
-    if any(isinstance(example, DTensor) for example in examples):
-        raise SpmdError(
-            'torch.compile(backend="spmd") takes plain tensors, but an input or weight is a DTensor. '
-            "Use spmd_compiler.compile(model) instead: it takes and returns DTensors."
         )

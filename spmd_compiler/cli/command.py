@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from spmd_compiler.cli import model_file, spelling
-from spmd_compiler.cli.inspection import RANK_PASSES
 from spmd_compiler.cli.subject import Subject
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import format_size, parse_size
 from spmd_compiler.options.machines import FIGURES, PRESETS
 from spmd_compiler.options.parse import OPTIMIZER_STATES, WEIGHTS, Options, parse_optimizer
 from spmd_compiler.planner.pipeline import PASSES
+from spmd_compiler.planner.rank_pipeline import RANK_PASSES
 from spmd_compiler.plans import report
 from spmd_compiler.plans.explanation import planning_options
 from spmd_compiler.plans.page import render_page

@@ -52,7 +52,7 @@ class CompiledGraph(NamedTuple):
 class Executor(abc.ABC):
     """The executor: a group of ranks with its options, and the conversion between their tensors and the user's."""
 
-    is_live = False  # whether this process is one rank of a real job
+    is_live = False  # whether this process is one rank of a real job. If not, its local tensors are the global ones.
 
     def __init__(self, options: Options, count: int) -> None:
         self.options, self.count = options, count
@@ -123,8 +123,6 @@ class Executor(abc.ABC):
 
 class MeshExecutor(abc.ABC):
     """The mesh executor: plans and runs ops on one mesh."""
-
-    holds_parts = False  # whether local tensors are true shards. Where one process plays all ranks, they are global.
 
     def __init__(self, executor: Executor, mesh: tuple[int, ...], members: Hashable = None) -> None:
         self.executor, self.mesh, self.whole = executor, mesh, replicated(len(mesh))

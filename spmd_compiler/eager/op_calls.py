@@ -76,13 +76,6 @@ class _Position(NamedTuple):
     at: int
 
 
-def positions_of(call: OpCall, names: Sequence[str]) -> tuple[int, ...]:
-    """Return the positions, among the call's tensors, of those that are passed for the parameters `names`."""
-    bound = _bound(call)
-    values = (value for name in names for value in (bound[name] if isinstance(bound[name], list) else [bound[name]]))
-    return tuple(value.at for value in values if isinstance(value, _Position))
-
-
 def _bound(call: OpCall) -> dict[str, Any]:
     """Return the arguments by parameter name, with a `_Position` for each tensor."""
     count = sum(leaf is TENSOR for leaf in pytree.tree_leaves((call.args, call.kwargs)))
@@ -102,10 +95,11 @@ def _hides_writes(op: Op) -> bool:
 @functools.lru_cache(maxsize=4096)
 def written_positions(call: OpCall) -> tuple[int, ...]:
     """Return the positions, among the call's tensors, of those that it writes in place."""
-    names = subclasses.written_names(call.op)
-    if _hides_writes(call.op) and _bound(call)["training"]:
+    names, bound = subclasses.written_names(call.op), _bound(call)
+    if _hides_writes(call.op) and bound["training"]:
         names += RUNNING_STATISTICS
-    return positions_of(call, names)
+    values = (value for name in names for value in (bound[name] if isinstance(bound[name], list) else [bound[name]]))
+    return tuple(value.at for value in values if isinstance(value, _Position))
 
 
 def single_views(call: OpCall, shape: Sequence[int]) -> list[OpCall] | None:

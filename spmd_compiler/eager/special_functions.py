@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
-from spmd_compiler.eager.tensor import Sharded, from_local_shard, listed, whole
+from spmd_compiler.eager.tensor import Sharded, as_sharded, from_local_shard, listed, whole
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner import pins
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
@@ -36,13 +36,9 @@ def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, input
             raise RuntimeError(f"element {at} of tensors does not require grad and does not have a grad_fn")
         if grad is None and (output.numel() != 1 or not output.is_floating_point()):
             raise RuntimeError("grad can be implicitly created only for real scalar outputs")
-        grads[at] = _sharded(torch.ones_like(output) if grad is None else grad, output)
+        grads[at] = as_sharded(torch.ones_like(output) if grad is None else grad, output.ranks)
     profiler.unprofile_nodes((x.grad_fn for x in outputs if isinstance(x, Sharded)), tensor.Entrance)
     return function(list(map(_edge, outputs)), grads, None if inputs is None else list(map(_edge, inputs)))
-
-
-def _sharded(x: torch.Tensor, like: Sharded) -> Sharded:
-    return tensor.as_sharded(x, like.ranks)
 
 
 def _edge(x: Any) -> Any:
@@ -83,7 +79,7 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads:
         if each is None:
             found.append(torch.zeros_like(x) if materialize_grads else None)
         else:
-            found.append(_sharded(each, x) if isinstance(x, Sharded) else whole(each))
+            found.append(as_sharded(each, x.ranks) if isinstance(x, Sharded) else whole(each))
     return tuple(found)
 
 
@@ -123,7 +119,7 @@ def _require_grad(x: Sharded, requires_grad: bool = True) -> torch.Tensor:
         if requires_grad == x.requires_grad:
             return x
         with torch.enable_grad():
-            return _Follow.apply(x, _sharded(origin, x)) if requires_grad else x.detach_()
+            return _Follow.apply(x, as_sharded(origin, x.ranks)) if requires_grad else x.detach_()
 
 
 def _get_grad(x: Sharded) -> torch.Tensor | None:
@@ -138,7 +134,7 @@ def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:
         x.origin.grad = None if grad is None else x.ranks.executor.export_like(grad, x.origin)
         return
     if grad is not None:
-        grad = _sharded(grad, x) if isinstance(x, Sharded) else whole(grad)
+        grad = as_sharded(grad, x.ranks) if isinstance(x, Sharded) else whole(grad)
     with subclasses.without_subclass_functions():
         x.grad = grad
 
@@ -149,7 +145,7 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
         return
     if data.dtype != x.dtype or data.device != x.device:
         raise SpmdError(f"`.data` is given another type at {ir.current_line()}. Assign a new tensor instead.")
-    tensor.become(x, _sharded(data.detach(), x).value)
+    tensor.become(x, as_sharded(data.detach(), x.ranks).value)
 
 
 def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:

@@ -32,7 +32,6 @@ from spmd_compiler.local.memory_order import in_order, permuted
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.rules.registry import REGISTRY
-from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, describe, split_dims
 from spmd_compiler.torch_private import distributed, profiler, pytree, subclasses, tracing
 from spmd_compiler.torch_private.schemas import Op
@@ -213,12 +212,6 @@ def to_local_shard(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, agree: 
     if not permuted(part.tensor, order).is_contiguous():
         part = LocalShard(in_order(part.tensor, order), layout, part.agreed)
     return local_tensor(x, part, source.layout)
-
-
-def chunked_shard(x: Sharded) -> tuple[torch.Tensor, list[int]]:
-    """Return the local tensor as a DTensor would hold it, and the dimension that each mesh axis splits."""
-    dims = chunk_dims(x.ranks.read(x.value).layout)
-    return to_local_shard(x, x.ranks, chunk_layout(x.shape, dims, x.ranks.mesh), agree=True), dims
 
 
 def local_tensor(x: Sharded, part: LocalShard, home: Layout) -> torch.Tensor:

@@ -38,19 +38,15 @@ class Geometry(NamedTuple):
         """The dimensions in memory order, outermost first."""
         return order_of_strides(self.shape, self.strides)
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def dense(self) -> Geometry:
         """Return the geometry with the same memory order, but with no gaps and no overlaps."""
-        return _dense(self)
-
-
-@functools.lru_cache(maxsize=4096)
-def _dense(geometry: Geometry) -> Geometry:
-    strides, step = list(geometry.strides), 1
-    for dim in reversed(geometry.order):
-        strides[dim], step = step, step * max(geometry.shape[dim], 1)
-    # The stride of a dimension of size 1 tells ATen the memory format.
-    is_dense = all(size == 1 or a == b for size, a, b in zip(geometry.shape, strides, geometry.strides))
-    return geometry._replace(strides=geometry.strides if is_dense else tuple(strides), offset=0)
+        strides, step = list(self.strides), 1
+        for dim in reversed(self.order):
+            strides[dim], step = step, step * max(self.shape[dim], 1)
+        # The stride of a dimension of size 1 tells ATen the memory format.
+        is_dense = all(size == 1 or a == b for size, a, b in zip(self.shape, strides, self.strides))
+        return self._replace(strides=self.strides if is_dense else tuple(strides), offset=0)
 
 
 @dataclass(eq=False, slots=True)

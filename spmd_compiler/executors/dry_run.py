@@ -18,7 +18,7 @@ from spmd_compiler.cost.footprints import footprint
 from spmd_compiler.eager import op_programs, tensor
 from spmd_compiler.eager.executor import CompiledGraph, Executor, MeshExecutor
 from spmd_compiler.eager.op_programs import OpProgram
-from spmd_compiler.eager.tensor import Sharded, chunked_shard
+from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, LocalShard
 from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.options.parse import Options
@@ -26,7 +26,7 @@ from spmd_compiler.planner.graph_plan import GraphPlan, Place
 from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.planner.search import Split
-from spmd_compiler.sharding.chunk_layouts import chunk_layout
+from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
 from spmd_compiler.torch_private import subclasses, tracing
 
@@ -86,7 +86,8 @@ class DryRunExecutor(Executor):
     def export(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, Sharded):
             return x
-        local, dims = chunked_shard(x)
+        dims = chunk_dims(x.ranks.read(x.value).layout)
+        local = tensor.to_local_shard(x, x.ranks, chunk_layout(x.shape, dims, x.ranks.mesh), agree=True)
         self.placed[local] = chunk_layout(x.shape, dims, self.mesh)
         return local
 

@@ -154,7 +154,6 @@ class LiveExecutor(Executor):
 
 class LiveMeshExecutor(MeshExecutor):
     executor: LiveExecutor
-    holds_parts = True
 
     def __init__(self, executor: LiveExecutor, mesh: tuple[int, ...]) -> None:
         super().__init__(executor, mesh, executor.checker)

@@ -42,9 +42,8 @@ class Boundary:
         self.modules = list({id(module): module for root in self.roots for module in root.modules()}.values())
         data = (x for x in self.tensors if x.ndim)
         self.main = max(data, key=lambda x: (not isinstance(x, Parameter), x.numel()), default=None)
-        self.split_parameters: list[
-            tuple[dict[str, Any], str]
-        ] = []  # the dict and name of each sharded DTensor parameter
+        # The dict and the name of each sharded DTensor parameter.
+        self.split_parameters: list[tuple[dict[str, Any], str]] = []
         self._entered: dict[int, Entry] = {}  # by the id of the user's tensor
         self._originals: dict[int, torch.Tensor] = {}  # by the id of ours
         self.gathered: list[torch.Tensor] = []  # the results that were gathered into plain tensors
@@ -79,7 +78,6 @@ class Boundary:
         call, executor, main = self.call, self.executor, self.main
         call.has_split = call.has_dtensors or any(isinstance(x, Sharded) for x in self.tensors)
         if main is not None and not isinstance(main, Sharded) and (executor.options.shard or not call.has_dtensors):
-            check_shard(main.shape, executor.options.shard)
             self._shard_main(main)
         for x in filter(subclasses.is_plain_subclass, self.tensors):
             self._wrapped(x)
@@ -91,13 +89,8 @@ class Boundary:
 
     def _shard_main(self, main: torch.Tensor) -> None:
         """Give the main input a pending layout, which takes effect at its first op. A graph may choose another."""
-        ranks, shard, base = (
-            self.executor.on_mesh(self.executor.mesh),
-            self.executor.options.shard,
-            self._wrapped(main).value.base,
-        )
-        dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(ranks.mesh))
-        layout = chunk_layout(main.shape, dims, ranks.mesh)
+        dims = dims_to_shard(main.shape, self.executor)
+        layout, base = chunk_layout(main.shape, dims, self.executor.mesh), self._wrapped(main).value.base
         if main.numel() and layout != base.part.layout:
             base.cut, self.call.main = layout, base
         self.call.has_split = True
@@ -140,9 +133,8 @@ class Boundary:
         if torch.autograd.forward_ad.unpack_dual(theirs).tangent is not None:
             raise SpmdError("An input is a dual tensor, whose tangent would be lost. Use torch.func.jvp in the model.")
         base = ours.value.base
-        if not base.is_shared or (
-            theirs.is_leaf and theirs.requires_grad
-        ):  # else the DTensor's history is that of `ours`
+        # A DTensor that holds the shard has the history of `ours` already, unless it is autograd's leaf.
+        if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):
             ours.origin, ours.writes_at_origin = theirs, base.writes
         base.is_weight |= isinstance(theirs, Parameter)
         self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, subclasses.version_of(theirs))
@@ -171,7 +163,8 @@ class Boundary:
                 if isinstance(theirs, DTensor) and not is_replaced:
                     # An output that is a view of this input must share the DTensor's memory.
                     value.base.part = self.executor.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
-            if is_replaced and not is_plain and theirs.is_leaf and _same_type(ours, theirs):
+            only_data_changed = is_replaced and ours.shape == theirs.shape and ours.dtype == theirs.dtype
+            if only_data_changed and not is_plain and theirs.is_leaf:
                 with torch.no_grad():  # as for `weight.data = ...`
                     theirs.copy_(self.executor.export_like(ours.detach(), theirs))
             elif is_replaced:
@@ -235,12 +228,12 @@ class Boundary:
                     buffers[name] = change_buffer(buffer)
 
 
-def _same_type(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.shape == other.shape and one.dtype == other.dtype
-
-
-def longest_dims(shape: Sequence[int], count: int) -> list[int]:
-    """Choose `count` dimensions to shard where there is no graph to search: the longest, but channels last."""
+def dims_to_shard(shape: Sequence[int], executor: Executor) -> list[int]:
+    """Choose a dimension for each mesh axis without a graph to search: by `shard`, or the longest but channels last."""
+    shard, count = executor.options.shard, len(executor.mesh)
+    check_shard(shape, shard)
+    if shard:
+        return [dim % len(shape) for dim in shard]
     order = sorted(range(len(shape)), key=lambda dim: (dim == 1 and len(shape) > 3, -shape[dim], -dim))
     dims = [dim for dim in order if shape[dim] > 1][:count]
     return dims + [NO_DIM] * (count - len(dims))

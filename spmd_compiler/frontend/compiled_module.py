@@ -150,7 +150,7 @@ class CompiledModule(modules.PassesAsCompiled):
         return functools.wraps(function)(lambda *args, **kwargs: runner(*args, **kwargs))
 
     def backend_options(self) -> dict[str, Any]:
-        return self._own.settings.given or {}
+        return self._own.settings.given
 
 
 def compiled_module(model: torch.nn.Module, settings: Settings) -> torch.nn.Module:

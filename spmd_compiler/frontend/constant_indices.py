@@ -47,9 +47,8 @@ def _index_arguments(node: fx.Node) -> Iterator[fx.Node]:
 def find_constant_indices(module: fx.GraphModule, examples: Sequence[Any], weights: Container[int]) -> tuple[int, ...]:
     """Return the positions of the inputs that indices are computed from, unless they are arguments or trained."""
     reached = {argument for node in module.graph.nodes for argument in _index_arguments(node)}
-    for node in reversed(
-        module.graph.nodes
-    ):  # add all that the indices are computed from, or that is written into them
+    # Add all that the indices are computed from, or that is written into them.
+    for node in reversed(module.graph.nodes):
         written = node.all_input_nodes[:1] if called_name(node) == "setitem" or called_name(node).endswith("_") else []
         if (node in reached and not _UNBOUNDED.search(called_name(node))) or not reached.isdisjoint(written):
             reached.update(node.all_input_nodes)
@@ -76,27 +75,21 @@ def _digest_of(x: Any) -> str | None:
     return digest
 
 
-def _read_contents(
-    positions: Sequence[int], args: Sequence[Any], graph: Hashable | None = None
-) -> dict[int, ConstantIndex]:
-    """Hash the indices at `positions`. With `graph`, a key for their history, leave out those that keep changing."""
+def with_constant_indices(roles: InputRoles, args: Sequence[Any], graph: Hashable | None) -> InputRoles:
+    """Return `roles` with the current contents of the constant indices among `args`.
+
+    With `graph`, a key for their history, leave out those that keep changing.
+    """
+    if not roles.index_positions:
+        return roles
     found = {}
-    for at in positions:
+    for at in roles.index_positions:
         seen = set() if graph is None else _seen[graph, at]
         if len(seen) <= MAX_CONTENTS and (digest := _digest_of(args[at])):
             seen.add(digest)
             if len(seen) <= MAX_CONTENTS:
                 found[at] = ConstantIndex(digest, weakref.ref(ORIGINALS.get(args[at], args[at])))
-    return found
-
-
-def with_constant_indices(roles: InputRoles, args: Sequence[Any], graph: Hashable | None = None) -> InputRoles:
-    """Return `roles` with the current contents of the constant indices among `args`."""
-    return (
-        replace(roles, constant_indices=_read_contents(roles.index_positions, args, graph))
-        if roles.index_positions
-        else roles
-    )
+    return replace(roles, constant_indices=found)
 
 
 def guard_contents(module: fx.GraphModule, constant_indices: dict[int, ConstantIndex]) -> None:

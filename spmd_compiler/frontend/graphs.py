@@ -101,10 +101,8 @@ class ShardedGraph(Graph):
         super().__init__(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
-        self.module, self.functional = (
-            traced_functions.twice_differentiable(module),
-            FunctionalGraph(module, examples, is_whole_call),
-        )
+        self.module = traced_functions.twice_differentiable(module)
+        self.functional = FunctionalGraph(module, examples, is_whole_call)
         self.place, self.key = Place(is_whole_call, self.line), object()
         call = current_call()
         self.is_unstable = not is_whole_call and call is not None and keeps_changing(module, examples, call, self.line)

@@ -13,7 +13,7 @@ from spmd_compiler.eager.structures import modules_used_by
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import GraphBreak
 from spmd_compiler.executors.dry_run import DryRunExecutor
-from spmd_compiler.frontend.boundary import Boundary, longest_dims
+from spmd_compiler.frontend.boundary import Boundary, dims_to_shard
 from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.graphs import Graph
 from spmd_compiler.frontend.inputs import check_shard
@@ -88,9 +88,7 @@ def _note_weights(executor: DryRunExecutor, boundary: Boundary) -> None:
 
 def _place_inputs(executor: DryRunExecutor, main: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
     """Shard the main input, and any other input along those of its dimensions that have the same size."""
-    shard = executor.options.shard
-    check_shard(main.shape, shard)
-    dims = [dim % main.ndim for dim in shard] if shard else longest_dims(main.shape, len(executor.mesh))
+    dims = dims_to_shard(main.shape, executor)
     for x in inputs:
         if x.ndim == main.ndim and x not in executor.placed and not isinstance(x, Sharded):
             own = [dim if x.shape[dim] == main.shape[dim] else NO_DIM for dim in dims]

@@ -35,10 +35,10 @@ class Settings:
     """The arguments of `spmd_compiler.compile`, and the executors. A module's forward and its methods share them."""
 
     options: Options
-    fullgraph: bool = False
-    methods: tuple[str, ...] = ()
-    compile_after: int = 0
-    given: dict[str, Any] | None = None  # the options as the user wrote them
+    fullgraph: bool
+    methods: tuple[str, ...]
+    compile_after: int
+    given: dict[str, Any]  # the options as the user wrote them
     executors: dict[DeviceMesh | None, LiveExecutor] = field(default_factory=dict, init=False)
 
     def executor_on(self, mesh: DeviceMesh | None) -> LiveExecutor:
@@ -147,7 +147,9 @@ class Runner:
             for name, x in table.items()
             if x is not None and not isinstance(x, Sharded)
         ]
-        signature = executor.identity | {"call": "the start of a call", "program": _mode(op_by_op)}
+        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        modes = f"{op_by_op} {torch.is_grad_enabled()} {autocast}"  # which all ranks must share
+        signature = executor.identity | {"call": "the start of a call", "program": modes}
         return self.checkers[executor].checking(signature, tensors, runs_python=True)
 
     @functools.cached_property
@@ -174,9 +176,3 @@ class Runner:
 
 def _split_dims(x: torch.Tensor) -> list[int]:
     return [each.dim % x.ndim for each in x.placements if isinstance(each, Shard)] if isinstance(x, DTensor) else []
-
-
-def _mode(op_by_op: bool) -> str:
-    """Describe the modes that all ranks must share in a call."""
-    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    return f"{op_by_op} {torch.is_grad_enabled()} {autocast}"

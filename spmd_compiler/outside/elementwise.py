@@ -172,7 +172,7 @@ def _are_local(tensors: Sequence[Any]) -> bool:
 
 def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
     """Run `_foreach_norm`, with one all-reduce for all tensors that are sharded along the same mesh axes."""
-    if not (_are_local(tensors) and ord > 0 and ranks_of(tensors[0]).holds_parts):
+    if not (_are_local(tensors) and ord > 0 and ranks_of(tensors[0]).executor.is_live):
         return _by_rows(function, (tensors, ord), {"dtype": dtype})
     parts = [part if part.numel() else part.new_zeros(1) for part in locals_of(tensors)]
     norms, alike = list(function(parts, ord, dtype=dtype)), defaultdict(list)

@@ -23,7 +23,6 @@ from spmd_compiler.testing.steps import Outcome, Step
 
 DOUBLE_TOLERANCE = 1e-6  # for a model that is known to amplify rounding
 NO_OPS = "The model ran no tensor op, so there is nothing to check."
-OnRanks = Callable[[Step, bool], tuple[Results, Plan]]  # it takes whether to run in float64
 
 
 @dataclass(frozen=True)
@@ -86,50 +85,18 @@ def simulate(
     model: Callable[..., Any], inputs: Sequence[Any], options: Options, tolerance: float | None = None, calls: int = 1
 ) -> Report:
     """Do what `check` does, with parsed options."""
-
-    def on_ranks(step: Step, wide: bool) -> tuple[Results, Plan]:
-        executor = SimulatedExecutor(dataclasses.replace(options, sharded_io=False, sharded_weights=False))
-        outcome = step.run(
-            lambda function: weight_layouts.wrap(executor, function, options), executor.end_forward, wide
-        )
-        if not executor.runs:
-            raise SpmdError(NO_OPS)
-        return outcome.results, summarize_runs(executor)
-
     if options.sharded_io:  # the parts of a DTensor are not expanded
         inputs = stand_ins.copied(inputs, lambda x: x.contiguous() if _is_expanded(x) else x)
-    return compare_with_eager(Step(model, inputs, calls), on_ranks, tolerance)
-
-
-def run_step(
-    model: Callable[..., Any],
-    inputs: Sequence[Any],
-    wrap: Callable[[Any], Callable[..., Any]],
-    calls: int = 1,
-    before_backward: Callable[[], None] = lambda: None,
-) -> Results:
-    """Run the forwards and one backward on copies, and return every result by name."""
-    return Step(model, inputs, calls).run(wrap, before_backward).results
-
-
-def _is_expanded(x: torch.Tensor) -> bool:
-    return x.layout is torch.strided and 0 in x.stride()
-
-
-def compare_with_eager(step: Step, on_ranks: OnRanks, tolerance: float | None, weigh_rounding: bool = True) -> Report:
-    """Raise AssertionError unless `on_ranks` gives the results of one eager process.
-
-    Without a `tolerance`, a run in float64 sets the limits if `weigh_rounding` is set, and otherwise the dtypes do.
-    """
+    step = Step(model, inputs, calls)
     eager = step.run()
-    got, plan = on_ranks(step, False)
-    if weigh_rounding and tolerance is None:
+    got, plan = _run_on_ranks(step, options, wide=False)
+    if tolerance is None:  # a run in float64 sets the limits
         errors, is_doubtful = judge(got, eager, step)
     else:
         errors, is_doubtful = compare(got, eager.results, tolerance), False
     if eager.is_empty:
         raise SpmdError(NOTHING)
-    if is_doubtful and (wide := _both_in_float64(step, on_ranks)):
+    if is_doubtful and (wide := _both_in_float64(step, options)):
         try:
             errors = judge(*wide, step, DOUBLE_TOLERANCE, wide=True)[0]
         except AssertionError as error:
@@ -138,7 +105,20 @@ def compare_with_eager(step: Step, on_ranks: OnRanks, tolerance: float | None, w
     return Report(plan, errors)
 
 
-def _both_in_float64(step: Step, on_ranks: OnRanks) -> tuple[Results, Outcome] | None:
+def _is_expanded(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and 0 in x.stride()
+
+
+def _run_on_ranks(step: Step, options: Options, wide: bool) -> tuple[Results, Plan]:
+    """Run the step on simulated ranks, in float64 if `wide`."""
+    executor = SimulatedExecutor(dataclasses.replace(options, sharded_io=False, sharded_weights=False))
+    outcome = step.run(lambda function: weight_layouts.wrap(executor, function, options), executor.end_forward, wide)
+    if not executor.runs:
+        raise SpmdError(NO_OPS)
+    return outcome.results, summarize_runs(executor)
+
+
+def _both_in_float64(step: Step, options: Options) -> tuple[Results, Outcome] | None:
     """Run both sides in float64, where a fault cannot hide in rounding. None if the model insists on its dtypes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they have been given once
@@ -147,6 +127,6 @@ def _both_in_float64(step: Step, on_ranks: OnRanks) -> tuple[Results, Outcome] |
         except Exception:
             return None
         try:
-            return on_ranks(step, True)[0], eager
+            return _run_on_ranks(step, options, wide=True)[0], eager
         except SpmdError:  # such as a fallback that only float64 needs
             return None

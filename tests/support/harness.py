@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 import torch.utils._pytree as pytree
 
+from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.simulated import report_unless_random
 from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.options.parse import Options, parse_options
@@ -12,7 +13,7 @@ from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.joint_graphs import joint_graph_of, replace_joint_graph
 from spmd_compiler.planner.pipeline import Planner
 from spmd_compiler.plans.summary import summarize
-from spmd_compiler.testing.comparison import compare_with_eager
+from spmd_compiler.testing.distances import NOTHING, compare
 from spmd_compiler.testing.steps import Step
 from spmd_compiler.transport.comm_config import CommConfig
 
@@ -58,10 +59,13 @@ def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, 
         simulator = Simulator(program)
         return simulator.forward, simulator.backward
 
-    def on_ranks(step, wide):
-        return step.run(lambda function: trace_with_aot(function, options, on_joint_graph), wide=wide).results, plans[0]
-
-    return compare_with_eager(Step(function, args), on_ranks, tolerance, weigh_rounding=False).plan
+    step = Step(function, args)
+    eager = step.run()
+    got = step.run(lambda function: trace_with_aot(function, options, on_joint_graph))
+    compare(got.results, eager.results, tolerance)
+    if eager.is_empty:
+        raise SpmdError(NOTHING)
+    return plans[0]
 
 
 def inner_collectives(plan, phase=None):

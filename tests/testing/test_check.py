@@ -13,7 +13,7 @@ from torch import nn
 
 from spmd_compiler import SpmdError
 from spmd_compiler.testing import check
-from spmd_compiler.testing.comparison import compare, run_step
+from spmd_compiler.testing.comparison import compare
 from spmd_compiler.testing.rounding import judge
 from spmd_compiler.testing.steps import Step
 
@@ -135,7 +135,7 @@ class Slots:
 )
 def test_every_number_of_an_output_is_compared(pack):
     def results(factor):
-        return run_step(lambda x: pack(x * factor), [tensor(2, 3).detach()], lambda function: function)
+        return Step(lambda x: pack(x * factor), [tensor(2, 3).detach()]).run().results
 
     compare(results(1), results(1))
     with pytest.raises(AssertionError, match=r"^output"):
@@ -167,7 +167,7 @@ def test_extra_and_missing_results_fail():
 def test_every_type_is_compared(dtype):
     base = 2**60 if dtype.endswith("int64") else 0
     one, other = (torch.tensor([base + 1, base + last]).to(getattr(torch, dtype)) for last in (1, 0))
-    assert compare(*(run_step(lambda x: x, [one], lambda function: function) for _ in range(2)))["output"] == 0
+    assert compare(*(Step(lambda x: x, [one]).run().results for _ in range(2)))["output"] == 0
     with pytest.raises(AssertionError, match="output differs"):
         judged(lambda x: x, one, lambda y: other)
 
@@ -187,7 +187,7 @@ def test_copies_keep_strides_offsets_and_aliasing(requires_grad):
 
     base, seen = tensor(4, 9).detach().requires_grad_(requires_grad), []
     inputs, old = (base[1:, ::2], base.t(), base[0].expand(3, 9)), base.detach().clone()
-    output = run_step(model, inputs, lambda function: function)["output"]
+    output = Step(model, inputs).run().results["output"]
     assert seen[-1] == [((9, 2), 9), ((1, 9), 0), ((0, 1), 0)]
     assert output[0, 1] == 2 * old[1, 0] and torch.equal(base, old)
 
