@@ -33,7 +33,7 @@ def parse_input(text: str) -> torch.Tensor:
         raise SpmdError(
             f"Cannot read the input {text!r}. {error} Write it as 7x3x512x1024, or with a type as 7x512x1024:int64."
         ) from None
-    if dtype.is_floating_point and dtype.itemsize == 1:  # torch draws no float8
+    if dtype.is_floating_point and dtype.itemsize == 1:  # `randn` has no float8
         return torch.randn(shape).to(dtype)
     return (torch.randn if dtype.is_floating_point or dtype.is_complex else torch.zeros)(shape, dtype=dtype)
 

@@ -1,6 +1,6 @@
 """`Sharded`, the tensor subclass that the user's code sees inside a call, and how single ops run on it.
 
-A `Sharded` tensor has the global shape and strides, and no memory. Autograd lies above it, so each rank records the
+A `Sharded` tensor has the global shape and strides, and no memory. Autograd runs above it, so each rank records the
 backward of a single process. Its `value` (values.py) holds this rank's shard and that shard's layout.
 
 An op outside a graph, such as `y = x.sin()`, takes this path:

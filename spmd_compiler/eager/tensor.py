@@ -1,6 +1,6 @@
 """`Sharded`: the tensor subclass that carries shards between graphs.
 
-It has the shape and strides that one process would see, and no memory of its own. Autograd lies above it, so every rank
+It has the shape and strides that one process would see, and no memory of its own. Autograd runs above it, so every rank
 records the backward of one process, and any derivative of that is again ops on `Sharded` tensors.
 
 This file has four parts: the class, conversions from and to local tensors, `__torch_function__`, which runs above

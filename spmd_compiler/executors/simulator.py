@@ -150,14 +150,14 @@ def _held_rows(shape: Sequence[int], layout: Layout, at: Coordinate) -> dict[int
     return held
 
 
-def _cut(whole: Any, layout: Layout, at: Coordinate) -> Any:
+def _cut(full: Any, layout: Layout, at: Coordinate) -> Any:
     """Return the shard of a global tensor that the rank at `at` holds."""
     if not split_dims(layout):
-        return whole
-    part = whole
-    for dim, rows in _held_rows(whole.shape, layout, at).items():
-        part = part.index_select(dim, rows.to(whole.device))
-    return in_order(part, dim_order(whole))
+        return full
+    part = full
+    for dim, rows in _held_rows(full.shape, layout, at).items():
+        part = part.index_select(dim, rows.to(full.device))
+    return in_order(part, dim_order(full))
 
 
 def _joined(parts: dict[Coordinate, torch.Tensor], layout: Layout, like: torch.Tensor) -> torch.Tensor:
@@ -167,10 +167,10 @@ def _joined(parts: dict[Coordinate, torch.Tensor], layout: Layout, like: torch.T
     held = torch.cat([_cut(places, layout, at).flatten() for at in parts])
     sources = torch.empty_like(places).view(-1).index_put_((held,), torch.arange(len(held), device=first.device))
     # By reading, since not every type can be written by index.
-    whole = in_order(torch.cat([part.flatten() for part in parts.values()])[sources].view(shape), dim_order(like))
+    full = in_order(torch.cat([part.flatten() for part in parts.values()])[sources].view(shape), dim_order(like))
     for at, part in parts.items():
-        _assert_ranks_agree("copy of a result", {(): [_cut(whole, layout, at)], at: [part]})
-    return whole
+        _assert_ranks_agree("copy of a result", {(): [_cut(full, layout, at)], at: [part]})
+    return full
 
 
 def _copy(value: Any) -> Any:

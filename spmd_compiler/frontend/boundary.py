@@ -108,8 +108,8 @@ class Boundary:
         dims = split_dims(layout)
         for x in self.tensors:
             is_alike = x.ndim == main.ndim and all(x.shape[dim] == main.shape[dim] for dim in dims)
-            is_whole = type(self._adopted(x)) is torch.Tensor or subclasses.is_plain_subclass(x)
-            if dims and is_alike and is_whole and x.numel():
+            is_replicated = type(self._adopted(x)) is torch.Tensor or subclasses.is_plain_subclass(x)
+            if dims and is_alike and is_replicated and x.numel():
                 self._wrapped(x).value.base.cut = layout
 
     def _wrapped(self, x: torch.Tensor) -> Sharded:

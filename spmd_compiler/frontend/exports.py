@@ -40,7 +40,7 @@ class Exports:
         self.call, self.executor, self._entries, self._original = call, call.executor, entries, original
         self.gathered: list[torch.Tensor] = []  # the results that were gathered into plain tensors
         self._sources: dict[Base, Value] = {}  # for results that overlap, the last view that they have in common
-        self._wholes: dict[Base, torch.Tensor] = {}  # those views, gathered
+        self._gathered_sources: dict[Base, torch.Tensor] = {}
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
     def find_shared_memory(self, returned: list[Value], kept: list[Value]) -> None:
@@ -99,9 +99,10 @@ class Exports:
         if (source := self._sources.get(base := x.value.base)) is None:
             self.gathered.append(tensor.whole(x))
             return self.gathered[-1]
-        if base not in self._wholes or (x.requires_grad and not self._wholes[base].requires_grad):
-            self._wholes[base] = self._gather_source(x, source)
-        start = self._wholes[base] if x.requires_grad else self._wholes[base].detach()
+        gathered = self._gathered_sources.get(base)
+        if gathered is None or (x.requires_grad and not gathered.requires_grad):
+            gathered = self._gathered_sources[base] = self._gather_source(x, source)
+        start = gathered if x.requires_grad else gathered.detach()
         return apply_views(start, x.value.chain[len(source.chain) :])
 
     def _gather_source(self, x: Sharded, source: Value) -> torch.Tensor:
@@ -116,9 +117,8 @@ class Exports:
         if not (x.requires_grad and root.value in (source, source.base)):
             root = x if x.value is source else Sharded(source)
         replayed = () if root.value is source else source.chain
-        whole = tensor.whole(apply_views(root, replayed))
-        self.gathered.append(whole)
-        return whole
+        self.gathered.append(tensor.whole(apply_views(root, replayed)))
+        return self.gathered[-1]
 
     def _view_of_input(self, x: Sharded) -> torch.Tensor | None:
         """If `x` is a view of a plain input, return the same view of the user's own tensor."""

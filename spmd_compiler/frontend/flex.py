@@ -58,8 +58,8 @@ def _only_adds(score_mod: fx.GraphModule) -> bool:
     """Return whether `score_mod` only adds terms to the score, so that they can be passed as a bias."""
     node = score_mod.graph.find_nodes(op="placeholder")[0]
     while len(node.users) == 1 and (user := next(iter(node.users))).op != "output":
-        is_term = user.target is operator.add or (user.target is operator.sub and user.args[0] is node)
-        if not is_term or user.args.count(node) > 1:
+        is_added = user.target is operator.add or (user.target is operator.sub and user.args[0] is node)
+        if not is_added or user.args.count(node) > 1:
             return False
         node = user
     return len(node.users) == 1

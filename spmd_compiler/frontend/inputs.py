@@ -37,7 +37,7 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
 
 
 def has_random_ops(module: fx.GraphModule) -> bool:
-    """Return whether a Dynamo graph, or a graph nested in it, may draw random numbers."""
+    """Return whether a Dynamo graph, or a graph nested in it, may have a random op."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     return any(_is_random_call(node) for graph in graphs for node in graph.nodes)
 

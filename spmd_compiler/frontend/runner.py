@@ -76,9 +76,9 @@ class Runner:
             if world is not self.world:  # start as a rank does that has just joined
                 self.world, self.calls, self.one_graph = world, Counter(), set()
                 self.checkers.clear()
-            return self._run_in_turn(args, kwargs)
+            return self._run_on_mesh(args, kwargs)
 
-    def _run_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_on_mesh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Choose the mesh from the options and the DTensors, and make the call on its ranks."""
         boundary, options = Boundary((args, kwargs), self.roots), self.settings.options
         inputs = describe_inputs([(x, _split_dims(x)) for x in boundary.tensors])

@@ -122,7 +122,7 @@ class _Reruns:
         """Run the step under `mode`. A run that fails or gets other random numbers has no results to excuse with."""
         with contextlib.suppress(Exception):
             outcome, own = self.step.run(wide=wide, mode=mode), self.eager.results
-            if torch.equal(outcome.draws, self.eager.draws):
+            if torch.equal(outcome.rng_state, self.eager.rng_state):
                 return {name: x for name, x in outcome.results.items() if name in own and x.shape == own[name].shape}
         return {}
 

@@ -26,7 +26,7 @@ class Outcome:
 
     results: Results
     is_empty: bool  # the model returned no number and changed no tensor
-    draws: torch.Tensor  # the generator's state after the forward
+    rng_state: torch.Tensor  # after the forward
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Step:
             with mode:
                 for number in range(1, self.calls + 1):
                     outputs |= named("output" if self.calls == 1 else f"output of call {number}", call(*inputs))
-            draws = torch.get_rng_state()
+            rng_state = torch.get_rng_state()
             before_backward()
             given = named("input", inputs, only_tensors=True)
             after = {name: plain(name, x) for name, x in (given | _state_of(holdings)).items() if not x.is_meta}
@@ -85,7 +85,7 @@ class Step:
             # A caller may go on with an input that the model has written to.
             ends = outputs | {name: x for name, x in given.items() if self.writes_to_leaves and name in changed}
             results |= _gradients([ends[name] for name in sorted(ends)], leaves, mode)
-        return Outcome(results, not outputs and not changed, draws)
+        return Outcome(results, not outputs and not changed, rng_state)
 
 
 def _gradients(outputs: list[torch.Tensor], leaves: Results, mode: AbstractContextManager[Any]) -> Results:
