@@ -57,8 +57,8 @@ class Machine:
         return size if 1 < size < ranks and ranks % size == 0 else None
 
 
-# Three quarters of the data sheets' peaks without TF32. The host's times are estimates for a server's core.
-_HOST: dict[str, Any] = {"launch_overhead": 10e-6, "message_overhead": 80e-6}
+# Three quarters of the data sheets' peaks without TF32. The host's times were measured beside an H100.
+_HOST: dict[str, Any] = {"launch_overhead": 30e-6, "message_overhead": 80e-6}
 _A100 = {"float32_flops": 15e12, "float64_flops": 15e12, **_HOST}
 _H100 = {"float32_flops": 50e12, "float64_flops": 50e12, **_HOST}
 PRESETS = {
