@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.local.rows import resized
 from spmd_compiler.runtime import nccl
 from spmd_compiler.runtime.checks.signatures import Signature, require_same
@@ -199,6 +200,7 @@ def _describe(tensor: Any) -> Spec | None:
         if not tensor.numel()
         or all(a >= b for a, b in pairwise(tensor.stride(d) for d in order if tensor.shape[d] > 1))
     ]
+    formats = formats or [list(dim_order(tensor))]  # ranks must pass a model the same strides
     kind = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "device": tensor.device.type}
     return kind | {"orders": formats, "overlaps": 0 in strides and tensor.numel() > 0}
 

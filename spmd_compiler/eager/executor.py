@@ -107,11 +107,11 @@ class Executor(abc.ABC):
         """Return a context in which, if `is_allowed`, ops that send nothing may run on only some ranks."""
         return contextlib.nullcontext()
 
-    def watch_operands(self, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
-        """Have the running call compare these plain tensors, which an op is about to combine with a sharded one."""
+    def check_operands(self, tensors: Sequence[torch.Tensor], with_shards: bool) -> None:  # noqa: B027
+        """Have ranks compare the plain operands of an op. `with_shards` says whether another operand is sharded."""
 
-    def compare_operands(self, tensors: Sequence[torch.Tensor]) -> None:  # noqa: B027
-        """Check that all ranks hold the same plain tensors, before an op outside a call mixes them with shards."""
+    def check_gradient(self, gradient: torch.Tensor) -> None:  # noqa: B027
+        """Have ranks compare the plain gradient of a tensor that was gathered."""
 
     def note_step(self) -> None:  # noqa: B027
         """Record that a parameter was updated on its local tensor, which all ranks must do alike."""

@@ -49,6 +49,7 @@ COMPOSITES = (
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # handlers by function, which special_functions.py installs
 READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"}  # of their tensors
+NUMBERS = (int, range, np.ndarray, np.generic)
 WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
@@ -184,6 +185,8 @@ class _ToPart(torch.autograd.Function):
         if grad is None or isinstance(grad, Sharded):
             return grad, None, None
         like, ranks, layout, home, is_weight = ctx.place
+        if split_dims(home) and not split_dims(layout):  # each rank is about to use one shard of its own copy
+            ranks.executor.check_gradient(grad)
         result = from_local_shard(distributed.waited(grad), ranks, layout, like)
         result.value.base.cut = home if home != layout else None
         result.value.base.is_weight = is_weight
@@ -258,7 +261,8 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if sharded is None or function.__name__ == "__set__":
         return function(*args, **kwargs)
     if operands := _plain_operands(function, args, kwargs, plain):
-        sharded.ranks.executor.watch_operands(operands)
+        bases = (x.value.base for x in tensors if isinstance(x, Sharded))
+        sharded.ranks.executor.check_operands(operands, any(split_dims(each.cut or each.part.layout) for each in bases))
     entered = {id(x): new for x in plain if (new := _wrapped_if_tracked(x, sharded.ranks)) is not x}
 
     def swapped(x: Any) -> Any:
@@ -282,11 +286,12 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _plain_operands(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any], plain: list[torch.Tensor]
 ) -> list[torch.Tensor]:
-    """Return the plain tensors whose values the function reads. An index may also be a list or an array."""
+    """Return the plain tensors whose values the function reads. An index may also be a sequence or an array."""
     if function.__name__ in ("__getitem__", "__setitem__"):
         indices = args[1] if type(args[1]) is tuple else (args[1],)
-        arrays = (x for x in indices if isinstance(x, np.ndarray) or (type(x) is list and all(map(np.isscalar, x))))
-        return plain + [torch.from_numpy(np.array(x)) for x in arrays]
+        sequences = (x for x in indices if isinstance(x, np.ndarray | list | tuple | range))
+        numbers = (x for x in sequences if all(isinstance(leaf, NUMBERS) for leaf in pytree.tree_leaves(x)))
+        return plain + [torch.from_numpy(np.array(x)) for x in numbers]
     if function.__name__ in READ_ONLY_THE_FIRST:
         return [x for x in plain if x is args[0]]
     if plain and args and type(beta := kwargs.get("beta")) in (int, float) and beta == 0:  # it may be `torch.empty`

@@ -33,7 +33,7 @@ from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import InputRoles, describe_tensor
 from spmd_compiler.runtime import dtensors, process_groups
-from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, watch_operands
+from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, check_gradient, check_operands
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, Sharding, is_buffer
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import MeshPosition
@@ -136,17 +136,12 @@ class LiveExecutor(Executor):
         finally:
             _may_be_alone.reset(token)
 
-    def watch_operands(self, tensors: Sequence[torch.Tensor]) -> None:
+    def check_operands(self, tensors: Sequence[torch.Tensor], with_shards: bool) -> None:
         self.before_fragment()
-        if self.checker.open_calls or self.checker.watched_backward == subclasses.backward_number() >= 0:
-            watch_operands(self.checker, tensors)
+        check_operands(self.checker, tensors, with_shards, self.options.timeout)
 
-    def compare_operands(self, tensors: Sequence[torch.Tensor]) -> None:
-        if tensors := [x for x in tensors if x.numel() > 1]:
-            watch_operands(self.checker, tensors, DATA)
-            # If a backward follows, its end is soon enough to wait for a GPU.
-            waits = self.checker.compares_at_once or not torch.is_grad_enabled()
-            self.checker.compare_pending(self.options.timeout, waits)
+    def check_gradient(self, gradient: torch.Tensor) -> None:
+        check_gradient(self.checker, gradient, "the gradient of a gathered tensor", self.options.timeout)
 
     def note_step(self) -> None:
         self.checker.sequence.add(0)

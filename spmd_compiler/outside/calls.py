@@ -103,9 +103,6 @@ class _Call:
         return pytree.tree_map_only(torch.Tensor, leave, result)
 
     def run_planned(self) -> Any:
-        if not self.is_inside and any(map(is_split, self.ours.values())):
-            with without_subclass_functions():
-                self.executor.compare_operands([x for key, x in self.theirs.items() if key not in self.ours])
         before = {key: (x.value, x.value.base.writes) for key, x in self.ours.items()}
         self.sends = self.ranks.sends
         needs_all = self.is_inside or any(isinstance(x, torch.nn.Parameter) for x in self.written)

@@ -48,8 +48,7 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
     if x.layout != torch.strided or x.shape != lead.shape or x.stride() != lead.stride():
         return None
     base = lead._link.value.base
-    if is_split(lead):
-        base.ranks.executor.compare_operands([x])
+    base.ranks.executor.check_operands([x], with_shards=is_split(lead))
     return base.ranks.cut_out(x, base.part.layout)
 
 

@@ -1,7 +1,7 @@
 """Reading the values of any kind of tensor, unseen by autograd, autocast, subclasses and profilers."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,9 +48,10 @@ def concatenated(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch._utils._flatten_dense_tensors(tensors)
 
 
-def memory_id(x: torch.Tensor) -> int:
-    """Identify a tensor's memory, or the tensor itself if it has no single block of it."""
-    return x.untyped_storage()._cdata if torch._C._has_storage(x) else id(x)  # type: ignore[attr-defined]
+def memory_ids(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
+    """Identify each tensor's memory, or the tensor itself if it has no single block of it."""
+    with torch._C.DisableTorchFunction():  # a lazy module's parameter would raise
+        return tuple([x.untyped_storage()._cdata if torch._C._has_storage(x) else id(x) for x in tensors])  # type: ignore[attr-defined]
 
 
 def has_optimizer_hooks(modules: Sequence[torch.nn.Module]) -> bool:

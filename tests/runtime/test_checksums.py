@@ -70,6 +70,7 @@ def test_values_that_are_not_finite_count_and_hide_nothing(difference, size):
     assert not difference([with_nan, mask], [with_nan.clone(), mask.clone()], may_round=True)
     assert difference([with_nan], [with_nan * 2], may_round=True)
     assert difference([mask], [mask.roll(1)], may_round=True)
+    assert difference([x.index_fill(0, ends, -1e9)], [(x + 0.1).index_fill(0, ends, -1e9)], may_round=True)
 
 
 @pytest.mark.parametrize("may_round", [False, True])

@@ -131,6 +131,9 @@ def plain_operands():
         "generator": lambda x, number: x * torch.rand((), generator=generator.manual_seed(number)),
         "list of indices": lambda x, number: x[..., [number, 3]],
         "array of indices": lambda x, number: x[..., np.array([number, 3])],
+        "nested indices": lambda x, number: x[..., [(number, 3)]],
+        "range of indices": lambda x, number: x[..., range(number, number + 2)],
+        "inference tensor": torch.inference_mode()(lambda x, number: x * (own := torch.ones(6)) + own.fill_(number)),
         "view": lambda x, number: x * torch.arange(9.0)[number : number + 6],
     }
 
@@ -159,6 +162,26 @@ def targets_are_checked_outside_a_call():
         F.mse_loss(model(x), data()).backward()
     with pytest.raises(SpmdError, match=r"different data: the plain tensor of shape \(1, 1, 6\).* on rank 1"):
         F.mse_loss(model(x), data() * (RANK != 1))
+    with pytest.raises(SpmdError, match=r"different data: the gradient of a gathered tensor on rank 1"):
+        F.mse_loss(model(x).full_tensor(), data() * (RANK != 1)).backward()
+    with pytest.raises(SpmdError, match=r"different data: the plain tensor of shape \(2,\).* on rank 2"):
+        model(x)[..., [0, 1 + (RANK == 2)]]
+
+
+@scenario
+def targets_of_a_hooked_feature_are_checked():
+    model, features = nn.Sequential(layer(), nn.Tanh()), []
+    model[0].register_forward_hook(lambda _, args, y: features.append(y))
+    op_by_op(model)(data())
+    with pytest.raises(SpmdError, match=r"different data: the plain tensor of shape \(1, 1, 6\).* on rank 1"):
+        features[0] * (data() + (RANK == 1))
+
+
+@scenario
+def lazy_modules_and_broadcast_images_are_accepted():
+    op_by_op(nn.Sequential(nn.LazyConv1d(1, 1)))(data())
+    image = torch.arange(36_000.0).view(100, 120, 3).permute(2, 0, 1)
+    assert torch.equal(op_by_op(torch.neg)(comm.broadcast(None if RANK else image)), -image)
 
 
 @scenario

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import unserializable_hook
 
 from spmd_compiler import package
 from spmd_compiler.options.parse import Options
@@ -32,6 +33,8 @@ from spmd_compiler.runtime.checks.pending import (
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.torch_private import cuda_graphs, patches, subclasses, tensor_data, tracing
+
+MAX_INSTANCES = 1024
 
 
 @dataclass
@@ -79,10 +82,9 @@ class CallChecker:
         is_new, has_new_thread = instance not in self.known_weights, self._note_caller()
         at_once = options.check == "always" or has_new_thread or (is_new and bool(weights))
         compares = at_once or options.check != "first" or (self.calls + 1).bit_count() == 1  # calls 1, 2, 4, 8...
-        if has_watched := compares and not options.broadcast_weights:
+        if has_watched := compares and not options.broadcast_weights:  # a broadcast would change the weights
             self._watch(tensors)
         own_states = b"".join(state.numpy().tobytes() for state in states)
-        checker.sequence.restart(signature)
         flags = is_new, has_new_thread, at_once, compares
         result = checker.check(signature, options.timeout, flags=flags, shared=own_states)
         is_new, has_new_thread, at_once, compares = result.flags  # what any rank asks for holds for all
@@ -95,9 +97,11 @@ class CallChecker:
             threads = {"call": "a comparison of threads", "threads": thread_guard.busy_threads()}
             checker.exchange(threads, thread_guard.require_same_thread, options.timeout)
         checker.sequence.restart(signature)
+        if len(self.known_weights) >= MAX_INSTANCES:  # offloading gives the parameters new memory in each call
+            self.known_weights.clear()
         self.known_weights.add(instance)
         self.calls += 1
-        if not checker.open_calls:
+        if not checker.open_calls:  # these hold for its backward too, and for the loss between the two
             checker.compares, checker.compares_at_once = compares, at_once
         return [] if result.shared == own_states else _as_states(result.shared, states)
 
@@ -132,32 +136,48 @@ def watch_gradients(
     checker: RankChecker, outputs: Sequence[torch.Tensor], modules: Sequence[torch.nn.Module], timeout: float | None
 ) -> None:
     """Compare the gradients that reach these outputs of the call that has just ended, and that no graph will see."""
-    forward, compares = checker.checks, checker.compares
+    forward = checker.checks
     at_once = checker.compares_at_once or (any(x.is_cuda for x in outputs) and tensor_data.has_optimizer_hooks(modules))
 
     @torch.compiler.disable
-    def watch(number: int, gradient: torch.Tensor | None) -> None:
+    def hook(number: int, gradient: torch.Tensor | None) -> None:
         _enter_backward(checker, forward)
-        if checker.watched_backward != subclasses.backward_number():
-            checker.watched_backward = subclasses.backward_number()
-            subclasses.after_backward(lambda: _finish_backward(checker, timeout))
-        if compares and gradient is not None:
-            checker.watch([checked_tensor(gradient, f"the gradient of output {number}", DATA, may_round=True)])
-            if at_once:
-                checker.compare_pending(timeout, waits=True)
+        check_gradient(checker, gradient, f"the gradient of output {number}", timeout)
+        if at_once:
+            checker.compare_pending(timeout, waits=True)
 
     for number, output in enumerate(outputs):
         if output.grad_fn is not None:
-            output.register_hook(functools.partial(watch, number))
+            output.register_hook(unserializable_hook(functools.partial(hook, number)))
 
 
-def watch_operands(checker: RankChecker, tensors: Sequence[torch.Tensor], kind: str = OPERAND) -> None:
-    """Start the checksums of plain tensors that a single op is about to combine with sharded ones."""
-    if checker.compares and (new := [x for x in tensors if x not in checker.seen]):
-        line = package.current_line()
-        checker.watch(
-            [checked_tensor(x, f"the plain tensor of shape {tuple(x.shape)} at {line}", kind, True) for x in new]
-        )
+def check_gradient(checker: RankChecker, gradient: torch.Tensor | None, name: str, timeout: float | None) -> None:
+    """Start a gradient's checksum, and have the running backward pass end with a check if none compares it sooner."""
+    if checker.watched_backward != subclasses.backward_number():
+        checker.watched_backward = subclasses.backward_number()
+        subclasses.after_backward(lambda: _finish_backward(checker, timeout))
+    if checker.compares and gradient is not None:
+        checker.watch([checked_tensor(gradient, name, DATA, may_round=True)])
+
+
+def check_operands(
+    checker: RankChecker, tensors: Sequence[torch.Tensor], with_shards: bool, timeout: float | None
+) -> None:
+    """Compare the plain operands of a single op, at the end of the running call, or else now.
+
+    Outside a call, one rank alone may run an op that has no sharded operand, or that only scales one.
+    """
+    is_in_call = checker.open_calls or checker.watched_backward == subclasses.backward_number() >= 0
+    if not is_in_call:
+        if not (tensors := [x for x in tensors if with_shards and x.numel() > 1]):
+            return
+        checker.seen = SeenTensors()  # a loader may have refilled one through NumPy, which no version counts
+    if not (checker.compares and (new := [x for x in tensors if x not in checker.seen])):
+        return
+    line, kind = package.current_line(), OPERAND if is_in_call else DATA
+    checker.watch([checked_tensor(x, f"the plain tensor of shape {tuple(x.shape)} at {line}", kind, True) for x in new])
+    if not is_in_call:  # if a backward follows, its end is soon enough to wait for a GPU
+        checker.compare_pending(timeout, waits=checker.compares_at_once or not torch.is_grad_enabled())
 
 
 class CheckedInput(NamedTuple):
@@ -257,8 +277,8 @@ def _finish_backward(checker: RankChecker, timeout: float | None) -> None:
 
 
 def _instance_of(weights: Sequence[CheckedTensor]) -> int:
-    tensors = (each.tensor for each in weights if not (each.may_round or each.sharding.axes))
-    return hash(tuple(map(tensor_data.memory_id, tensors)))
+    """Identify a model by the memory of its parameters."""
+    return hash(tensor_data.memory_ids(each.tensor for each in weights if not (each.may_round or each.sharding.axes)))
 
 
 def _as_states(data: bytes, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:

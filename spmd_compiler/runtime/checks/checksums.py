@@ -17,6 +17,7 @@ from spmd_compiler.torch_private import tensor_data
 CPU_CHUNK, GPU_CHUNK = 1 << 18, 1 << 23  # elements that are joined or widened at a time, which bounds the extra memory
 COPIED_WHOLE = 1 << 13  # a tensor of up to so many elements is quicker to copy to the host than to reduce
 ROUNDING = 64  # units in the last place by which results of different kernels may differ
+MASKED = -1e8
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 ROW_LENGTHS = (1021, 1031, 1033, 1039, 1049)  # primes, so that the rows of an image do not line up with the matrix's
 
@@ -114,7 +115,8 @@ def _folded(flat: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:
-    return values.nan_to_num_(1, 2, -2)
+    """Replace NaN, infinities and a mask's stand-ins for -inf by small numbers, which do not drown the others."""
+    return torch.threshold_(values.nan_to_num_(1, 2, -2), MASKED, -2)
 
 
 def _row_sums(flat: torch.Tensor) -> torch.Tensor:

@@ -29,7 +29,8 @@ WEIGHT, DATA, OPERAND = "weight", "data", "operand"
 PROBLEMS = {
     WEIGHT: (
         "hold different weights",
-        "Seed every rank alike before building the model, load one checkpoint on all, or set broadcast_weights=True.",
+        "Seed every rank alike before building the model, load one checkpoint on all, or set broadcast_weights=True. "
+        "Make a scratch buffer with torch.zeros instead of torch.empty.",
     ),
     DATA: ("pass different data", SAME_DATA),
     OPERAND: ("use different data", SAME_SEEDS),
@@ -197,7 +198,7 @@ class SeenTensors:
 
     def add(self, x: torch.Tensor) -> bool:
         """Return whether the tensor is new."""
-        if is_new := x not in self:
+        if (is_new := x not in self) and not x.is_inference():  # nothing counts the writes to one of those
             self._versions[id(x)] = weakref.ref(x), subclasses.version_of(x)
         return is_new
 
