@@ -287,7 +287,7 @@ def dtensors_methods_work():
 @scenario
 def different_targets_are_refused():
     y = spmd_compiler.compile(network(), **OP_BY_OP)(split(image()))
-    with pytest.raises(SpmdError, match=r"plain tensor that meets a split one at .*test_outside_ranks"):
+    with pytest.raises(SpmdError, match=r"plain tensor of shape .* at .*test_outside_ranks"):
         F.l1_loss(y, image(dist.get_rank(), y.shape))
 
 
