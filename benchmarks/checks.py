@@ -18,8 +18,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 from tabulate import tabulate
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from workloads import WORKLOADS, loss_of
 
 import spmd_compiler
@@ -80,11 +83,15 @@ def timing_checks(seconds: list[float]) -> Iterator[None]:
 def time_this_rank() -> None:
     dist.init_process_group("gloo")
     model, x = WORKLOADS["convnext"].build()
-    compiled, seconds = spmd_compiler.compile(model), defaultdict(list)
+    x = distribute_tensor(x, init_device_mesh("cpu", (2,)), [Shard(3)], src_data_rank=None)
+    compiled, seconds = spmd_compiler.compile(model, strict=True), defaultdict(list)
+    optimizer = torch.optim.Adam(model.parameters())
 
     def step() -> None:
-        model.zero_grad()
+        """As in `compare.py`."""
+        optimizer.zero_grad()
         loss_of(compiled(x)).backward()
+        optimizer.step()
 
     for _ in range(3):
         step()

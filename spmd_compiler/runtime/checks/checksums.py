@@ -48,7 +48,11 @@ class ExactChecksum(Checksum):
         words = flat.view(WORDS[flat.itemsize])
         # The length divides no dimension. So an element that changes or moves alters a column's sum, or the rest.
         matrix, rest = _folded(words, next((each for each in ROW_LENGTHS if len(words) % each), ROW_LENGTHS[0]))
-        super().__init__(torch.cat([matrix.sum(0, dtype=words.dtype), rest]))
+        if words.is_cpu:  # NumPy sums columns twice as fast as torch
+            columns = torch.from_numpy((array := matrix.numpy()).sum(0, dtype=array.dtype))
+        else:
+            columns = matrix.sum(0, dtype=words.dtype)
+        super().__init__(torch.cat([columns, rest]))
 
     def read(self) -> int:
         return hash64(self._await_sums().numpy().tobytes())
