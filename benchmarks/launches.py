@@ -17,7 +17,8 @@ from spmd_compiler.torch_private import combo_kernels
 
 
 def trace_step(slab: Slab, ranks: int | None, **settings: Any) -> mock_cuda.Trace:
-    """Trace the third step, which neither compiles nor waits for the GPU."""
+    """Trace the third step. With check="first" it takes no checksums, so only the model's own work shows."""
+    settings |= {"check": "first"} if ranks else {}
     torch.compiler.reset()
     with mock_cuda.playing(1, ranks) if ranks else mock_cuda.dry():
         step, _ = make_step(slab, torch.device("cuda", 0), ranks, **settings)

@@ -42,6 +42,8 @@ def test_traffic_grows_with_the_logarithm_of_the_ranks(mesh):
     assert 0 < max(crowd.hops.values()) <= steps + 2
     assert max(crowd.messages.values()) <= 2 * steps + 2
     assert crowd.store.num_keys() == 0
+    crowd.watch(spoilt=(last := crowd.members[-1], 1))
+    assert f"a result on rank {last} differs" in errors_of(crowd.run(call)).pop()
 
 
 @pytest.mark.parametrize("number", range(4))

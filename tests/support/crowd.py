@@ -3,14 +3,17 @@
 import contextlib
 import math
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from spmd_compiler import SpmdError
+from spmd_compiler.runtime.checks import store_check
 from spmd_compiler.runtime.checks.checker import RankChecker
 from spmd_compiler.runtime.checks.peers import Peers
 from spmd_compiler.runtime.checks.pending import DATA, CheckedTensor, SeenTensors, Sharding
@@ -39,7 +42,10 @@ class Crowd:
                 return str(error)
 
         self.hops, self.messages = Counter(), Counter()  # the longest chain that ends at a rank; all that it has had
+        nap = len(self.members) / 2000  # a thousand threads that poll as often as ranks do would starve each other
+        clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: time.sleep(max(seconds, nap)))
         with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(store_check, "time", clock))
             stack.enter_context(mock.patch.object(gloo, "PrivateGroup", self.connect))
             stack.enter_context(mock.patch.object(gloo, "has_hung_up", lambda rank: False))
             stack.enter_context(mock.patch.object(dist, "PrefixStore", lambda prefix, store: prefix))

@@ -149,10 +149,10 @@ class PendingChecksums:
                 words[at] += round(numbers[at % len(numbers)]) * factors[at]
         return words
 
-    @staticmethod
-    def agree(sums: np.ndarray) -> bool:
+    def agree(self, sums: np.ndarray) -> bool:
         """Tell from the signed sums of all ranks' words that nothing differs. If False, `validate` decides."""
-        return not sums[0] and all(abs(each) <= THRESHOLD for each in sums[1:].tolist())
+        threshold = THRESHOLD * math.sqrt(max(self.size / 16, 1))  # the ranks' rounding errors add up at random
+        return not sums[0] and all(abs(each) <= threshold for each in sums[1:].tolist())
 
     def details(self) -> list[tuple[int, int, Any]]:
         """List each tensor's number, the first rank with its shard, and its checksum, for `validate`."""
