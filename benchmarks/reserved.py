@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import spmd_compiler
+from spmd_compiler.runtime.world import join_world
 
 RANKS, STEPS = 8, 4
 WAYS = ("host in step", "host ahead", "reduce-overhead")
@@ -42,11 +43,13 @@ def stacked(layer: Callable[[torch.Tensor], torch.Tensor], count: int) -> Callab
 
 def reserved_bytes(form: str, way: str, layers: int = 4, op_by_op: bool = False) -> int:
     """The peak of a few forwards and backwards. Each shard has 16 MiB."""
-    torch.compiler.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
-    before, (layer, dtype) = torch.cuda.memory_reserved(), LAYERS[form]
+    layer, dtype = LAYERS[form]
     with mock_cuda.playing(1, RANKS), mock_cuda.host_ahead() if way == "host ahead" else contextlib.nullcontext():
+        join_world()  # which drops what earlier code has left with its process group
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
         local = torch.empty(16, 1, 16384 // dtype.itemsize, 64, dtype=dtype, device="cuda")
         x = DTensor.from_local(local, init_device_mesh("cuda", (RANKS,)), [Shard(2)]).requires_grad_()
         mode = way if way == "reduce-overhead" else None
