@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from spmd_compiler.cli import model_file, spelling
+from spmd_compiler.cli import importing, model_file, spelling
 from spmd_compiler.cli.subject import Subject
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import format_size, parse_size
@@ -45,14 +45,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="spmd-dump-graph", description=__doc__)
     integers, machine = _reading(spelling.integers), _reading(spelling.machine)
     add = parser.add_argument_group("the model").add_argument
-    add("file", type=Path, help="a Python file that defines `model` and `example_inputs`")
+    add(
+        "file", metavar="FILE[:EXPR]", help="a Python file or module with `model` and `example_inputs`; EXPR as --model"
+    )
     add("--model", metavar="EXPR", help="builds the model from the file's names, in place of `model`")
     add("--input", action="append", default=[], metavar="SHAPE[:DTYPE]", help="such as 7x3x512x1024; one for each")
     add = parser.add_argument_group("the plan").add_argument
     add("--ranks", type=int, metavar="N", help="the number of ranks, in a mesh that is chosen by cost (default: 2)")
     add("--mesh", type=integers, metavar="2x2", help="the mesh's shape")
     add("--shard", type=integers, metavar="DIMS", help="the dimension for each axis, as in --shard=-2,-1")
-    add("--machine", type=machine, help=f"{', '.join(PRESETS)}, and own figures: nvlink,{'=N,'.join(FIGURES)}=N")
+    add(
+        "--machine",
+        type=machine,
+        help=f"{', '.join(PRESETS)} or a GPU, and own figures: nvlink,{'=N,'.join(FIGURES)}=N",
+    )
     add("--memory-budget", metavar="SIZE", help="recompute in the backward until a rank needs no more")
     add("--gradient-dtype", metavar="TYPE", help="bfloat16, to sum the weights' gradients in half the bytes")
     add("--dtensors", action="store_true", help="keep inputs and outputs sharded, as spmd_compiler.compile does")
@@ -100,10 +106,11 @@ def _options(args: argparse.Namespace) -> Options:
 def _dump(args: argparse.Namespace) -> None:
     options, limit = _options(args), args.fit and parse_size("--fit", args.fit)
     optimizer = args.optimizer or "none"
+    source, expression = importing.split_source(args.file, args.model)
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}
     with _printing_to_stderr():
-        subject = Subject(functools.partial(model_file.load, args.file, args.model, args.input), options, bool(limit))
+        subject = Subject(functools.partial(model_file.load, source, expression, args.input), options, bool(limit))
         plan = subject.fit(limit, OPTIMIZER_STATES[optimizer]) if limit else subject.plan()
         mesh = plan.mesh
         if limit:
@@ -123,7 +130,9 @@ def _dump(args: argparse.Namespace) -> None:
             shown = dataclasses.replace(plan, nodes=subject.nodes_after(args.after or "localize", args.rank or 0))
     shown = report.filtered(shown, args.filter) if args.filter else shown
     if args.format == "html":
-        print(render_page(plan, shown.nodes, " ".join(filter(None, [args.file.name, args.model])), notes), flush=True)
+        print(
+            render_page(plan, shown.nodes, " ".join(filter(None, [Path(source).name, expression])), notes), flush=True
+        )
     else:
         print(_render(shown, args, notes, extra), flush=True)
     if args.strict and plan.fallbacks:

@@ -15,7 +15,7 @@ class PlanOptions(TypedDict, total=False):
         mesh: A `DeviceMesh`, its shape, or a number of ranks. By default, all ranks.
         shard: For each mesh axis, the dimension of the main input that it splits. By default, the cheapest.
         strict: Raise, instead of warning, where an op without a sharding rule gathers a sharded tensor.
-        machine: The hardware to plan for: a preset's name, or a mapping of figures. By default, the tensors' device.
+        machine: The hardware to plan for: a preset or GPU by name, or a mapping of figures. By default, the device.
         memory_budget: The bytes that a rank may use, as a number or as text such as "12GiB".
         gradient_dtype: "bfloat16" all-reduces the weights' gradients in half the bytes of "float32", the default.
     """

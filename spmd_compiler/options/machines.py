@@ -12,6 +12,7 @@ import torch
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.byte_sizes import parse_size
+from spmd_compiler.options.gpus import GPUS, find_gpu
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Machine:
     float64_flops: float | None = None  # by default half of `flops`
     launch_overhead: float = 0  # seconds that the host needs to start a kernel on its GPU
     message_overhead: float = 0  # likewise, to start and await a collective
+    half_flops: float | None = None  # in float16 and bfloat16; by default twice `flops`
 
     @property
     def has_gpus(self) -> bool:
@@ -40,7 +42,8 @@ class Machine:
     def rate(self, dtype: torch.dtype, tf32: bool) -> float:
         """Return the operations per second in this dtype. `tf32` says whether float32 may be rounded to TF32."""
         real = dtype.to_real()
-        rate = self.flops * 4 / real.itemsize
+        flops = self.half_flops / 2 if self.half_flops and real.itemsize < 4 else self.flops
+        rate = flops * 4 / real.itemsize
         limit = {torch.float32: None if tf32 else self.float32_flops, torch.float64: self.float64_flops}.get(real)
         return min(rate, limit or rate) / (2 if dtype.is_complex else 1)
 
@@ -110,8 +113,35 @@ def bare(name: object) -> str:
     return re.sub(r"[\s_+'\"-]", "", str(name)).lower()
 
 
+def _named(name: str) -> Machine | None:
+    """Return the preset of this name, or else such GPUs in one node, or with `-cluster` in nodes of eight."""
+    if preset := next((each for each in PRESETS.values() if bare(each.name) == bare(name)), None):
+        return preset
+    model, is_cluster = re.subn("cluster", "", name.lower())
+    if not (found := find_gpu(model)):
+        return None
+    model, gpu = found
+    name = model + "-cluster" * bool(is_cluster)
+    if name in PRESETS or name == "a100":
+        return dataclasses.replace(PRESETS.get(name, PRESETS["nvlink"]), name=name)
+    # The presets' shares of the peaks: half with tensor cores, two thirds of a link, and else three quarters.
+    float32_flops = 0.75e12 * gpu.float32
+    node = "h100" if gpu.link_bandwidth > GPUS["a100"].link_bandwidth else "nvlink"
+    return dataclasses.replace(
+        PRESETS[CLUSTERS[node] if is_cluster else node],
+        name=name,
+        flops=max(0.5e12 * gpu.tf32, float32_flops),
+        half_flops=0.5e12 * gpu.half,
+        float32_flops=float32_flops,
+        float64_flops=0.75e12 * gpu.float64,
+        memory_bandwidth=0.75e9 * gpu.memory_bandwidth,
+        link_bandwidth=round(2e9 / 3 * gpu.link_bandwidth, -8),
+        memory=(gpu.gigabytes[0] << 26) * (16 - gpu.has_inline_ecc),
+    )
+
+
 def parse_machine(value: Any) -> Machine:
-    """Parse the `machine` option: a preset's name, or a mapping of figures that override those of its `preset`."""
+    """Parse the `machine` option: a preset or a GPU by name, or a mapping of figures that override its `preset`'s."""
     known = {bare(each): each for each in ("preset", *FIGURES)} | {"gpuspernode": "ranks_per_node"}
     figures: dict[str, Any] = {}
     pairs = value.items() if isinstance(value, Mapping) else [("preset", value)]
@@ -122,13 +152,17 @@ def parse_machine(value: Any) -> Machine:
             raise SpmdError(f"The machine's {key} is given twice, as {figures[key]!r} and {figure!r}. Give one.")
         figures[key] = figure
     preset = figures.pop("preset", "nvlink")
-    name = {bare(each): each for each in PRESETS}.get(bare(preset))
-    if not isinstance(preset, str) or name is None:
-        raise SpmdError(f"There is no machine {preset!r}. Choose from {', '.join(PRESETS)}, or give your own figures.")
+    if not (named := isinstance(preset, str) and _named(preset)):
+        raise SpmdError(
+            f"There is no machine {preset!r}. Choose from {', '.join(PRESETS)}, or name one GPU, with its memory if "
+            f"you like, as in a100-40gb: {', '.join(GPUS)}. For any other, give your own figures, such as its memory."
+        )
     if not figures:
-        return PRESETS[name]
+        return named
     checked: dict[str, Any] = {key: _figure(key, figure) for key, figure in figures.items()}
-    machine = dataclasses.replace(PRESETS[name], name=f"{name}, with own figures", **checked)
+    if "flops" in checked:
+        checked.setdefault("half_flops", None)
+    machine = dataclasses.replace(named, name=f"{named.name}, with own figures", **checked)
     if machine.ranks_per_node and not machine.network_bandwidth:
         raise SpmdError("A machine with ranks_per_node needs network_bandwidth too: the bytes a second between nodes.")
     key = next((key for key in figures if key.startswith("network")), None)

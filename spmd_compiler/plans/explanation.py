@@ -85,26 +85,35 @@ def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
     """
     if options.mesh is None and options.shard:  # `--fit` has yet to choose the mesh
         options = dataclasses.replace(options, mesh=(2, *[1] * (len(options.shard) - 1)))
-    tensors = stand_ins.Holdings(model, inputs).tensors.values()
-    dtensors = [x for x in tensors if isinstance(x, DTensor)]
+    tensors = stand_ins.Holdings(model, inputs).in_use()
+    dtensors = [x for x in tensors.values() if isinstance(x, DTensor)]
     if dtensors:  # their placements fix the mesh's axes
         options = dataclasses.replace(options, only_counts_ranks=False)
     if not (subclasses.dynamo_is_off() or dtensors):
         with contextlib.suppress(GraphBreak):
             return _record_one_graph(model, inputs, options)
-    try:
-        return _record_step(model, inputs, options, dtensors, fakes=True)
-    except Exception as error:
-        if not subclasses.lacks_values(error):
-            raise
-        frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    if not (dtensors or any(x.is_meta for x in tensors)):
-        return _record_step(model, inputs, options, dtensors, fakes=False)
-    with contextlib.suppress(SpmdError, *subclasses.NEEDS_VALUES):  # as `fullgraph=True` would run it
-        return _record_one_graph(model, inputs, options, captures_values=True)
+    lacking = next((name for name, x in tensors.items() if stand_ins.lacks_values(x)), None)
+    for fakes in (True,) if lacking else (True, False):
+        try:
+            return _record_step(model, inputs, options, dtensors, fakes)
+        except Exception as error:
+            if not subclasses.lacks_values(error):
+                raise
+            frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if not dtensors:
+        with contextlib.suppress(SpmdError, *subclasses.NEEDS_VALUES):  # as `fullgraph=True` would run it
+            return _record_one_graph(model, inputs, options, captures_values=True)
+    if lacking is None:
+        remedy = "Pass real, plain tensors in place of the DTensors and meta tensors that it reads."
+    elif tensors[lacking].is_meta:
+        remedy = f"Pass real tensors: {lacking} is on the meta device."
+    else:
+        remedy = (
+            f"Pass real, plain tensors: {lacking} is a DTensor. Its full_tensor() will do, with dtensors=True for an "
+            'input, or weights="sharded" for a weight.'
+        )
     raise NeedsValues(
-        f"The model reads tensor values at {ir.users_line(frames)}, so its plan depends on them. Pass real "
-        "inputs and a model with real weights, all of them plain tensors."
+        f"The model reads tensor values at {ir.users_line(frames)}, so its plan depends on them. {remedy}"
     )
 
 

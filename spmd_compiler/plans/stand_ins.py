@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import structures
 from spmd_compiler.eager.structures import Walk, modules_in, tensors_in
 from spmd_compiler.frontend import constant_indices
+from spmd_compiler.plans.reachable_code import globals_named_by
 from spmd_compiler.torch_private import pytree, subclasses, tracing
 from spmd_compiler.torch_private.modules import MODULE_INTERNALS, tensor_tables
 
@@ -27,6 +29,11 @@ def copied(inputs: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]
     memo: dict[int, Any] = {id(x): change(x) for x in tensors_in(inputs)}
     memo |= {id(module): module for module in modules_in(inputs)}
     return pytree.tree_map(lambda leaf: copy.deepcopy(leaf, memo) if tensors_in(leaf) else leaf, inputs)
+
+
+def lacks_values(x: torch.Tensor) -> bool:
+    """Tell whether this process alone cannot read all of a tensor."""
+    return x.is_meta or isinstance(x, DTensor)
 
 
 class Holdings:
@@ -49,9 +56,30 @@ class Holdings:
         functions = [model, *{type(module).forward for module in self.modules}]
         scopes = [*map(vars, self.modules), *(getattr(function, "__globals__", {}) for function in functions)]
         self._variables = [(scope, name, x) for scope in scopes for name, x in scope.items() if tensors_in(x, 0)]
+        # Of the globals of other files, only those that no run could use as they are.
+        self._named = {(id(scope), name): scope for scope, name in globals_named_by([model, *self.modules])}
+        listed = {(id(scope), name) for scope, name, _ in self._variables}
+        for (key, name), scope in self._named.items():
+            if (key, name) not in listed and any(map(lacks_values, tensors_in(scope[name], 0))):
+                self._variables.append((scope, name, scope[name]))
         self.state = {id(x): x for *_, value in self._variables for x in tensors_in(value, 0)}
         self.tensors = {id(x): x for x in tensors_in(inputs)} | self.state
         self.device = next((x.device for x in self.tensors.values() if not x.is_meta), torch.device("cpu"))
+        self._inputs = inputs
+
+    def in_use(self) -> dict[str, torch.Tensor]:
+        """Return the tensors by what a message calls them, without the globals that the model's code never names."""
+        found = [(f"input {at}", value) for at, value in enumerate(self._inputs)]
+        for module, path in self.paths.items():
+            tables = (*tensor_tables(module), {k: v for k, v in vars(module).items() if k not in MODULE_INTERNALS})
+            found += [(f"`{path}{'.' * bool(path)}{name}`", x) for table in tables for name, x in table.items()]
+        found += [(f"the global `{name}`", x) for scope, name, x in self._variables if (id(scope), name) in self._named]
+        listed = [(name, [x for x in tensors_in(value) if id(x) in self.tensors]) for name, value in found]
+        return {
+            f"tensor {at} of {name}" if tensors[1:] else name: x
+            for name, tensors in listed
+            for at, x in enumerate(tensors)
+        }
 
     @contextlib.contextmanager
     def replaced(self, stand_ins: dict[int, torch.Tensor]) -> Iterator[None]:
@@ -78,11 +106,14 @@ def meta_as_fake(model: Any, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
 def disposable(
     model: Any, inputs: Sequence[Any], fakes: bool
 ) -> Iterator[tuple[Sequence[Any], dict[int, torch.Tensor]]]:
-    """Replace all tensors by fakes, or all but parameters by copies. Yields the new inputs, and the stand-ins by id."""
+    """Replace all tensors by fakes, or all but parameters by copies. Yields the new inputs, and the stand-ins by id.
+
+    A tensor whose values are not at hand always becomes a fake.
+    """
     holdings, mode = Holdings(model, inputs), subclasses.new_static_fake_mode()
 
     def stand_in(x: torch.Tensor) -> torch.Tensor:
-        if fakes:
+        if fakes or lacks_values(x):
             with mode:
                 fake = _fake(x, holdings.device if x.is_meta else x.device)
             constant_indices.ORIGINALS[fake] = constant_indices.ORIGINALS.get(x, x)

@@ -93,7 +93,7 @@ def choose(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -
         stand_ins.restoring_variables([model, *holdings.modules]),
         modules.without_hooks(holdings.modules) as has_hooks,
     ):
-        place_dtensors(executor, fakes, list(holdings.tensors.values()))
+        place_dtensors(executor, fakes, list(holdings.in_use().values()))
         parameters = (x for x in fakes.values() if isinstance(x, torch.nn.Parameter))
         executor.parameters = {tracing.storage_id(x): x for x in parameters}
         try:

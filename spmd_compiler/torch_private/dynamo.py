@@ -2,7 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +63,15 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(model, torch._dynamo.OptimizedModule):
         return uncompiled(model._orig_mod)
     return getattr(model, "_torchdynamo_orig_callable", model)
+
+
+def forget_modules(names: Iterable[str]) -> None:
+    """Let these modules be imported anew. Dynamo caches them, and leaves aliases in the globals of what it traced."""
+    torch._dynamo.symbolic_convert._import_module.cache_clear()
+    aliases = {f"__import_{name.replace('.', '_dot_')}" for name in names}
+    for scope in [vars(each) for each in list(sys.modules.values()) if type(each) is types.ModuleType]:
+        for alias in aliases & scope.keys():
+            del scope[alias]
 
 
 def was_written(tensor: torch.Tensor) -> bool:

@@ -217,6 +217,9 @@ def test_fallbacks_are_listed_and_fail_strict(dump):
         ("import missing_package", [], "No module named 'missing_package'"),
         ("class Other(Net): pass", [], "defines no `model`"),
         ("", [], "defines no `example_inputs`"),
+        ("def model(x, y): pass\nexample_inputs = dict(x=1, z=2)", [], r"keywords x, z, but the model takes \(x, y\)"),
+        ("", ["--model", "torch.nn.Linear"], r"Linear\(in_features.* needs arguments"),
+        (VALUES, ["--machine", "a100-64gb"], "There is no machine 'a100-64gb'.*a100-40gb"),
         ("", ["--input", "2by3"], "Cannot read the input"),
         ("", ["--input", "2x5x8x8"], "The model fails on these inputs: .*channel"),
         (VALUES, ["--model", "Nett()"], "Building the model Nett"),
@@ -237,6 +240,74 @@ def test_mistakes_get_one_line(dump, extra, arguments, message):
     lines = [line for line in err.splitlines() if line != "chatter"]
     assert (status, out, len(lines)) == (1, "", 1)
     assert re.search(message, lines[0])
+
+
+BLOCKS = "import torch\nSCALE = torch.ones(80, 80)\ndef block():\n    return torch.nn.Conv2d(3, 5, 3)\n"
+
+
+@pytest.fixture
+def project(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(files, source, *flags, folder="."):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.chdir(tmp_path / folder)
+        status, (out, err) = main([source, "--input=1x3x80x80", "--format=json", *flags]), capfd.readouterr()
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("imports", "others", "source", "folder"),
+    [
+        ("from .blocks import block", ["a/nets/__init__.py"], "a/nets/unet.py", "."),
+        ("from ..nets.blocks import block", [], "unet.py", "a/nets"),
+        ("from nets.blocks import block", [], "../a/nets/unet.py", "a"),
+        ("from a.nets import blocks\nblock = blocks.block", ["a/__init__.py"], "nets/unet.py", "a"),
+        ("from blocks import block", ["a/nets/__init__.py"], "a/nets/unet.py", "."),
+        ("from .blocks import block", ["a/nets/nets.py"], "nets.unet", "a"),
+    ],
+)
+def test_a_file_in_a_package(project, imports, others, source, folder):
+    files = {"a/nets/blocks.py": BLOCKS, "a/nets/unet.py": f"{imports}\nmodel = block()"} | dict.fromkeys(others, "")
+    assert project(files, source, folder=folder)["trained_bytes"] == 4 * (5 * 27 + 5)
+
+
+def test_a_script_finds_its_projects_sources_and_check_imports_them_anew(project):
+    net = "from lib.blocks import SCALE\ndef scaled(x):\n    return x * SCALE"
+    script = "from lib.net import scaled\ndef build(power=2):\n    return lambda x: scaled(x) ** power"
+    files = {"p/pyproject.toml": "", "p/src/lib/blocks.py": BLOCKS, "p/src/lib/net.py": net, "p/tools/run.py": script}
+    assert project(files, "p/tools/run.py:build", "--check")["check"]["errors"]
+
+
+@pytest.mark.parametrize(("name", "width"), [("Net", 4), ("Net(3)", 3), (":Net(**{'width': 7})", 7)])
+def test_the_model_is_named_after_the_file(project, name, width):
+    plan = project({"sibling.py": "KERNEL = 3", "net.py": NET + "model = None"}, f"net.py:{name}")
+    assert plan["trained_bytes"] == 4 * 28 * width
+
+
+@pytest.mark.parametrize(
+    ("parameters", "body", "inputs"),
+    [
+        ("x, y", "x @ y", "dict(y=Y, x=X)"),
+        ("x, scale=1, y=None", "x @ y", "(X,), dict(y=Y)"),
+        ("x, *, y", "x @ y", "X, dict(y=Y)"),
+        ("x, **given", "x @ given['y']", "dict(x=X, y=Y)"),
+        ("batch, **unused", "batch['x'] @ batch['y']", "dict(x=X, y=Y)"),
+        ("x, more=None, **unused", "x @ more['y']", "X, dict(y=Y)"),
+    ],
+)
+def test_example_inputs_with_keywords(dump, parameters, body, inputs):
+    extra = (
+        "X, Y, linear = torch.randn(64, 128), torch.randn(128, 4), torch.nn.Linear(4, 2048)\n"
+        f"def model({parameters}):\n    return linear({body})\nexample_inputs = {inputs}"
+    )
+    plan = as_json(dump, *["--check"] * ("*," in parameters), extra=extra)
+    assert (plan["input_shape"], plan["trained_bytes"]) == ([64, 128], 4 * 5 * 2048)
 
 
 def test_the_command_ignores_a_users_own_passes_module(tmp_path):

@@ -101,3 +101,34 @@ def test_the_most_extreme_machines_give_finite_plans(rate, latency):
     fields = json.loads(render_json(broken, {"check": {"errors": {"output": math.inf}}}))
     assert fields["compute_seconds"] is fields["balance"] is fields["check"]["errors"]["output"] is None
     assert "inf s computing" in str(broken) and "inf s computing" in render_page(broken, broken.nodes, "", {})
+
+
+@pytest.mark.parametrize(
+    ("typed", "name", "gibibytes"),
+    [
+        ("a100", "a100", 80),
+        ("A100-80GB", "a100", 80),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb", 40),
+        ("a100_40g_cluster", "a100-40gb-cluster", 40),
+        ("A100 80GB PCIe", "a100-pcie", 80),
+        ("NVIDIA H100 80GB HBM3", "h100", 80),
+        ("H200 SXM 141GB", "h200", 141),
+        ("Tesla V100-SXM2-32GB", "v100-32gb", 32),
+        ("A10G", "a10g", 22.5),
+        ("a10", "a10", 22.5),
+        ("L40S", "l40s", 45),
+        ("GeForce RTX 4090", "rtx-4090", 24),
+        ("a6000", "rtx-a6000", 48),
+        ("b200", "b200", 180),
+    ],
+)
+def test_gpus_by_name(typed, name, gibibytes):
+    machine = parse_machine(spelling.machine(typed))
+    assert (machine.name, machine.memory, machine.has_gpus) == (name, gibibytes * 2**30, True)
+    assert bool(machine.ranks_per_node) == name.endswith("cluster") and parse_machine(name) == machine
+
+
+def test_a_gpu_without_tf32_is_still_fast_in_half_precision():
+    v100 = parse_machine("v100")
+    assert v100.rate(torch.float16, False) > 5 * v100.rate(torch.float32, True)
+    assert parse_machine({"preset": "v100", "flops": 1e12}).rate(torch.float16, False) == 2e12

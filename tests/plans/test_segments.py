@@ -6,8 +6,12 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 from small_models import Program, around, convolutions, stop
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
 
 from spmd_compiler import SpmdError, explain
 from spmd_compiler.cli import main
@@ -73,9 +77,31 @@ def test_control_flow_takes_real_values_and_leaves_no_trace():
     assert not (log or hasattr(model, "past")) and model.norm.weight.grad is None
     assert torch.equal(generator, torch.get_rng_state())
     with pytest.raises(
-        SpmdError, match=f"reads tensor values at .*:{branching.__code__.co_firstlineno + 1}.*Pass real"
+        SpmdError, match=f"reads tensor values at .*:{branching.__code__.co_firstlineno + 1}.*input 0 is on the meta"
     ):
         explain(model, image("meta"), log)
+
+
+def masked(x):
+    return branching(x * MASK)  # noqa: F821
+
+
+@pytest.mark.parametrize("kind", ["meta", "DTensor"])
+def test_only_the_globals_that_a_model_names_need_values(monkeypatch, kind):
+    if kind == "meta":
+        other = image("meta")
+    else:
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
+        try:
+            other = DTensor.from_local(image()[..., ::2], init_device_mesh("cpu", (2,)), [Shard(3)])
+        finally:
+            dist.destroy_process_group()
+    monkeypatch.setitem(globals(), "x", other)
+    assert any("tanh" in node.op for node in explain(around(branching), image(), mesh=(2, 2)).nodes)
+    assert not explain(lambda x: x.sin(), image()).segments
+    monkeypatch.setitem(globals(), "MASK", other)
+    with pytest.raises(SpmdError, match=f"the global `MASK` is .*{kind}"):
+        explain(masked, image())
 
 
 @dataclasses.dataclass(slots=True)
