@@ -1,13 +1,17 @@
-"""Bound the result of a pointwise op from the bounds of its operands. Booleans count as 0 and 1."""
+"""Bound the result of a pointwise op from the bounds of its operands. Booleans count as 0 and 1.
+
+An interval says nothing of NaN. `number_for_nan` lists the ops that make a number of it.
+"""
 
 import functools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-Interval = tuple[Any, Any]  # the least and the greatest value, as arrays with an entry for each box
+Interval = tuple[Any, Any]  # the least and the greatest value, as arrays whose last axis has an entry for each box
 ANY: Interval = -np.inf, np.inf
 
 
@@ -21,19 +25,37 @@ def only_where(condition: Any, x: Interval) -> Interval:
     return np.where(condition, x[0], np.inf), np.where(condition, x[1], -np.inf)
 
 
-def in_type(x: Interval, dtype: torch.dtype, is_computed: bool) -> Interval:
-    """Widen an interval to leave room for a float's rounding, and for an integer's overflow."""
+def in_type(x: Interval, dtype: torch.dtype, is_computed: bool, wraps: bool) -> Interval:
+    """Widen an interval to leave room for a float's rounding, and for an integer's overflow, which `wraps` or not."""
     least, greatest = np.where(np.isnan(x[0]), -np.inf, x[0]), np.where(np.isnan(x[1]), np.inf, x[1])
     if dtype == torch.bool:
         return _truth((least, greatest))
     if dtype.is_floating_point:
         slack = 4 * torch.finfo(dtype).eps * is_computed
         return as_rounded((least * (1 - slack * np.sign(least)), greatest * (1 + slack * np.sign(greatest))), [dtype])
-    limits = torch.iinfo(dtype)
-    overflows = (least < limits.min) | (greatest > limits.max)
-    return np.where(overflows, float(limits.min), np.trunc(least)), np.where(
-        overflows, float(limits.max), np.trunc(greatest)
-    )
+    low, high = map((least + greatest).dtype.type, (torch.iinfo(dtype).min, torch.iinfo(dtype).max))
+    if wraps:
+        laps = 1 * (greatest < low) - (least > high)
+        least, greatest = least + laps * (high - low + 1), greatest + laps * (high - low + 1)
+    overflows = (least < low) | (greatest > high)
+    return np.where(overflows, low, np.trunc(least)), np.where(overflows, high, np.trunc(greatest))
+
+
+def number_for_nan(name: str, source: torch.dtype, result: torch.Tensor, given: Mapping[str, Any]) -> Interval | None:
+    """Return what an op gives for a NaN of type `source`, or None if that is NaN again."""
+    if name in ("le", "lt", "ge", "gt", "eq", "ne", "sign", "isnan", "logical_not"):
+        return (float(name in ("ne", "isnan")),) * 2
+    if name == "nan_to_num":
+        return (given["nan"] or 0.0,) * 2
+    if result.is_floating_point():
+        return None
+    if result.dtype == torch.bool:
+        return 0.0, 1.0
+    # C++ leaves this cast to the processor; for a GPU's, see `cvt` in the PTX manual. A long double holds any int64.
+    if result.is_cpu:
+        return (np.longdouble(torch.tensor(math.nan).to(result.dtype).item()),) * 2
+    is_least = result.dtype == torch.int64 or (result.dtype, source) == (torch.int32, torch.float64)
+    return (np.longdouble(torch.iinfo(result.dtype).min if is_least else 0),) * 2
 
 
 def as_rounded(x: Interval, dtypes: Iterable[torch.dtype]) -> Interval:
@@ -59,6 +81,17 @@ def _mul(x: Interval, y: Interval) -> Interval:
     return hull(*((a * b, a * b) for a in x for b in y))
 
 
+def int64_product(x: Interval, y: Interval) -> Interval:
+    """Multiply modulo 2^64 what was cast from NaN, as the row of a flat index is."""
+    half = 2.0**63
+    for one, other in ((x, y), (y, x)):
+        is_far = (one[1] < -half / 2) & (other[0] == other[1]) & (np.abs(other[0]) < 2**31)
+        if np.any(is_far):
+            near = _add(_mul((one[0] + half, one[1] + half), other), (-half * (other[0] % 2),) * 2)
+            return hull(only_where(is_far, near), only_where(~is_far, _mul(x, y)))
+    return _mul(x, y)
+
+
 def _add(x: Interval, y: Interval, alpha: Interval = (1, 1)) -> Interval:
     return _rising(np.add)(x, _mul(y, alpha))
 
@@ -69,10 +102,9 @@ def _div(x: Interval, y: Interval, rounding_mode: str | None = None) -> Interval
 
 
 def _remainder(x: Interval, y: Interval) -> Interval:
-    first, last = _div(x, y, "floor")
-    is_one_lap = (y[0] == y[1]) & (y[0] > 0) & (first == last) & np.isfinite(first)
-    laps = np.minimum(y[0], 0), np.maximum(y[1], 0)
-    return np.where(is_one_lap, x[0] - first * y[0], laps[0]), np.where(is_one_lap, x[1] - first * y[0], laps[1])
+    first, last = np.remainder(x[0], y[0]), np.remainder(x[1], y[0])
+    is_one_lap = (y[0] == y[1]) & (y[0] > 0) & (x[1] - x[0] < y[0]) & (first <= last)
+    return np.where(is_one_lap, first, np.minimum(y[0], 0)), np.where(is_one_lap, last, np.maximum(y[1], 0))
 
 
 def _abs(x: Interval) -> Interval:
@@ -114,6 +146,10 @@ ARITHMETIC: dict[str, Callable[..., Interval]] = {
     **dict.fromkeys(("sin", "cos", "erf"), lambda x: (-1, 1)),
     "atan": _rising(np.arctan),
     "sigmoid": _rising(lambda x: 1 / (1 + np.exp(-x))),
+    "isnan": lambda x: (0, 0),
+    "nan_to_num": lambda x, nan=None, posinf=None, neginf=None: hull(
+        x, only_where(x[1] == np.inf, posinf or x), only_where(x[0] == -np.inf, neginf or x)
+    ),
     "relu": lambda x: _clamp(x, (0, 0)),
     "neg": _neg,
     "abs": _abs,

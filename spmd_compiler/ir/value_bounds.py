@@ -3,6 +3,9 @@
     grid = linspace(-1, 1, 256) + flow.tanh() / 128      rows 0 to 63 lie in [-1.008, -0.498], whatever `flow` holds
 
 Many boxes are followed at once, as arrays, so the effort does not grow with the tensor.
+
+Data may hold NaN, and a comparison or a cast makes a number of it: `.long().clamp(0, 255)` names row 0, however near
+the flow is otherwise. So each source of NaN adds an axis to the arrays, for the cases with and without it.
 """
 
 import functools
@@ -28,6 +31,8 @@ from spmd_compiler.ir.interval_arithmetic import (
     as_rounded,
     hull,
     in_type,
+    int64_product,
+    number_for_nan,
     only_where,
 )
 from spmd_compiler.rules.known import Spans
@@ -36,11 +41,15 @@ from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
 
 Box = tuple[Spans, ...]  # by dimension
+Visit = tuple[object, ...]  # a node, and the ids of a box's spans
+Sources = frozenset[Visit]  # an element is NaN if and only if the element that it reads of one of these is
 SMALL_CONSTANT, LARGE_CONSTANT = 1 << 16, 1 << 26  # elements that are computed rather than bounded, and at most
 MAX_VISITS = 400  # of nodes, for one question
+MAX_CASES, MAX_BOUNDS = 64, 1 << 20  # that are told apart, and of cases times boxes
 MAX_TERMS = 8  # of a reduction that is followed term by term
 COPIES = ("alias", "clone", "detach", "lift_fresh_copy", "expand")
 CASTS = ("_to_copy", "convert_element_type")
+SELECTIONS = ("where", "masked_fill")
 AVERAGES = re.compile(r"_?upsample_(nearest\w*|\w*linear)\dd|_adaptive_avg_pool\dd")
 EXTREMES = {torch.ops.aten.max.dim: "amax", torch.ops.aten.min.dim: "amin"}
 REDUCTIONS = {"sum": "add", "amax": "maximum", "amin": "minimum", "any": "logical_or", "all": "logical_and"}
@@ -63,9 +72,12 @@ class KnownNode:
         for dim, span in spans.items():
             box[dim] = span
         count = max(len(first) for first, _ in box)
+        question = _Question(self.constants, min(MAX_CASES, MAX_BOUNDS // count))
         with np.errstate(all="ignore"):
-            least, greatest = _Question(self.constants).bounds(self.node, tuple(box))
-        return np.broadcast_to(least, count), np.broadcast_to(greatest, count)
+            ends = np.broadcast_arrays(*question.bounds(self.node, tuple(box)), np.empty(count))[:2]
+        nans = np.full((int(any(question.read)), count), np.nan)
+        least, greatest = (np.concatenate([end.reshape(-1, count).astype(np.float64), nans]) for end in ends)
+        return least, greatest
 
 
 def _span(first: int, last: int) -> Spans:
@@ -84,11 +96,23 @@ def _shape(node: fx.Node) -> tuple[int, ...]:
     return ir.type_of(node).shape
 
 
+def _of_any_case(x: Interval) -> Interval:
+    least, greatest = np.broadcast_arrays(*map(np.atleast_1d, x))
+    return least.reshape(-1, least.shape[-1]).min(0), greatest.reshape(-1, least.shape[-1]).max(0)
+
+
+def _name(node: fx.Node) -> str:
+    op = node.target
+    return op.overloadpacket.__name__ if isinstance(op, Op) and op.namespace in NAMESPACES else ""
+
+
 class _Question:
-    def __init__(self, constants: Constants) -> None:
-        self.constants = constants
-        self.answers: dict[tuple[object, ...], tuple[Interval, Box]] = {}  # the box keeps the ids in its key unique
+    def __init__(self, constants: Constants, max_cases: int) -> None:
+        self.constants, self.max_cases = constants, max_cases
+        self.answers: dict[Visit, tuple[Interval, Sources, Box]] = {}  # the box keeps the ids in its key unique
         self.visits = 0
+        self.read: list[Sources] = []  # of the tensors that the current node has read
+        self.axes: dict[Visit, int] = {}  # of the sources' cases, counted from the boxes' axis
 
     def bounds(self, node: fx.Node, box: Box) -> Interval:
         key = node, *(id(span) for span, size in zip(box, _shape(node)) if size > 1)
@@ -97,17 +121,41 @@ class _Question:
             value = ir.value_of(node)
             if value.is_complex():
                 return ANY
+            outer, self.read = self.read, []
             found = self._find(node, box) if self.visits <= MAX_VISITS and value.numel() else ANY
+            read, self.read = self.read, outer
             is_computed = node.op == "call_function" and not getattr(node.target, "is_view", False)
-            self.answers[key] = in_type(found, value.dtype, is_computed), box
+            found = in_type(found, value.dtype, is_computed, wraps=_name(node) in ("add", "sub", "rsub"))
+            self.answers[key] = *self._with_nans(key, node, found, read), box
+        self.read.append(self.answers[key][1])
         return self.answers[key][0]
 
+    def _with_nans(self, key: Visit, node: Any, found: Interval, read: list[Sources]) -> tuple[Interval, Sources]:
+        """Add the cases in which the node makes a number of NaN. Also return the sources of its own NaN."""
+        name, value, sources = _name(node), ir.value_of(node), frozenset().union(*read)
+        # Only infinities make a NaN, as in inf - inf or in data, and a remainder by 0.
+        is_source = value.is_floating_point() and (name == "remainder" or not all(np.isfinite(x).all() for x in found))
+        if sources and len(read) > 1 and (name in SELECTIONS or name not in ARITHMETIC):
+            sources = frozenset([key])  # not every operand's NaN reaches the result
+        if sources and name:
+            given = schemas.bind(node.target, node.args, node.kwargs)
+            dtype = ir.value_of(given.get("src", node.all_input_nodes[0])).dtype
+            if number := number_for_nan(name, dtype, value, given):
+                return self._in_cases(sources, found, number), frozenset()
+        return found, frozenset([key] if is_source else sources if value.is_floating_point() else [])
+
+    def _in_cases(self, sources: Sources, found: Interval, for_nan: Interval) -> Interval:
+        if 2 ** len({*self.axes, *sources}) > self.max_cases:
+            return hull(found, for_nan)
+        axes = (self.axes.setdefault(source, len(self.axes) + 1) for source in sources)
+        is_nan = functools.reduce(np.logical_or, (np.array([False, True]).reshape(2, *[1] * axis) for axis in axes))
+        return np.where(is_nan, for_nan[0], found[0]), np.where(is_nan, for_nan[1], found[1])
+
     def _find(self, node: fx.Node, box: Box) -> Interval:
-        op = node.target
+        op, name = node.target, _name(node)
         if op is operator.getitem and node.args[1] == 0 and (maker := node.all_input_nodes[0]).target in EXTREMES:
             x, dim = maker.args[:2]
             return self._reduced(node, EXTREMES[maker.target], x, dim, box) or ANY  # type: ignore[arg-type]
-        name = op.overloadpacket.__name__ if isinstance(op, Op) and op.namespace in NAMESPACES else ""
         # A comparison or cast of floats could come out otherwise in a compiled kernel, so it is bounded.
         may_compute = ir.value_of(node).is_floating_point() or not self.constants.is_rounded(node)
         if may_compute and (constant := self.constants.value(node, SMALL_CONSTANT)) is not None:
@@ -141,6 +189,8 @@ class _Question:
         if function := ON_BOOLEANS[name] if is_logic else ARITHMETIC.get(name):
             if node.kwargs.keys() - {"alpha", "rounding_mode", "min", "max"}:
                 return None
+            if name == "mul" and ir.value_of(node).dtype == torch.int64:
+                function = int64_product
             # An operand is rounded to the type in which the op computes, and so 0.3 <= 0.3 may hold in float32 alone.
             dtypes = {ir.value_of(each).dtype for each in (node, *ir.operands_of(node))}
             dtypes |= {torch.float32 for each in node.args if isinstance(each, float)}
@@ -160,7 +210,7 @@ class _Question:
         if node.target in REGISTRY.reshapes:
             return self.bounds(x, _unreshaped(box, _shape(node), _shape(x)))
         if AVERAGES.fullmatch(name):
-            return self.bounds(x, (*box[:2], *_everything(_shape(x))[2:]))
+            return _of_any_case(self.bounds(x, (*box[:2], *_everything(_shape(x))[2:])))
         if name in REDUCTIONS:
             return self._reduced(node, name, x, given.get("dim", given.get("dims")), box)
         follow: Callable[..., Interval | None] | None = getattr(self, f"_through_{name}", None)
@@ -236,7 +286,7 @@ class _Question:
             return None
         ((dim, index),) = used
         end, size = dim + len(_shape(index)), _shape(x)[dim]
-        least, greatest = map(np.atleast_1d, self.bounds(index, box[dim:end]))
+        least, greatest = _of_any_case(self.bounds(index, box[dim:end]))
         ends = np.where(least < 0, 0, least), np.where(least < 0, size, greatest)
         first, last = (np.clip(each, 0, size - 1).astype(np.int64) for each in ends)
         return self.bounds(x, (*box[:dim], (first, last), *box[end:]))

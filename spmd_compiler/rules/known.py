@@ -23,7 +23,11 @@ class KnownValues(Protocol):
         """Return the values, if the tensor is a constant that no rounding can change."""
 
     def bounds(self, spans: Mapping[int, Spans]) -> tuple[np.ndarray, np.ndarray]:
-        """Return a lower and an upper bound for each of many boxes. A box spans all of any dimension not in `spans`."""
+        """Return lower and upper bounds, as [case, box]. A box spans all of any dimension not in `spans`.
+
+        Every value is within the bounds of some case. The first is for data without NaN. If the tensor itself may hold
+        NaN, the last bounds are NaN.
+        """
 
 
 def in_blocks(size: int, count: int = MAX_BLOCKS) -> tuple[int, Spans]:
@@ -34,11 +38,15 @@ def in_blocks(size: int, count: int = MAX_BLOCKS) -> tuple[int, Spans]:
 
 
 def range_between(extent: int, least: np.ndarray, greatest: np.ndarray, size: int) -> IndexRange | None:
-    """Build an index range from the least and greatest row that each block of work touches, out of `size` rows."""
+    """Build an index range from the least and greatest of `size` rows, as [case, block of work]. NaN means none."""
     starts, lasts = (np.clip(each, 0, size - 1) for each in (np.floor(least), np.floor(greatest)))
-    if (lasts - starts + 1 == size).all():
+    if (lasts - starts + 1 == size).any(0).all():
         return None
-    return IndexRange.of(extent, in_blocks(extent)[0], np.arange(len(starts)), starts, lasts + 1)
+    is_new = (starts < starts[0]) | (lasts > lasts[0])
+    for_nan, is_new[0] = bool(is_new.any()), True
+    cases, blocks = np.nonzero(is_new)
+    entries = np.unique([blocks, starts[cases, blocks], lasts[cases, blocks] + 1], axis=1)
+    return IndexRange.of(extent, in_blocks(extent)[0], *entries, for_nan=for_nan)
 
 
 def range_of_index(index: KnownValues, dim: int, size: int) -> IndexRange | None:
@@ -49,6 +57,9 @@ def range_of_index(index: KnownValues, dim: int, size: int) -> IndexRange | None
     step, spans = in_blocks(extent)
     if (values := index.contents()) is None:
         least, greatest = index.bounds({dim: spans})
+        raises = (greatest < -size) | (least >= size)
+        raises[0] = False
+        least, greatest = (np.where(raises, np.nan, end + size * (greatest < 0)) for end in (least, greatest))
         wraps = least < 0
         return range_between(extent, np.where(wraps, 0, least), np.where(wraps, size, greatest), size)
     # Keep one entry of each broadcast dimension.
@@ -74,7 +85,8 @@ def range_of_mask(mask: KnownValues) -> IndexRange | None:
     (step, queries), (_, keys) = (in_blocks(size, MAX_BLOCKS // 2) for size in mask.shape[-2:])
     down, across = np.indices((len(queries[0]), len(keys[0]))).reshape(2, -1)
     boxes = {-2: (queries[0][down], queries[1][down]), -1: (keys[0][across], keys[1][across])}
-    seen = mask.bounds(boxes)[1].reshape(len(queries[0]), -1) > (0 if mask.dtype == torch.bool else -np.inf)
+    hidden = 0 if mask.dtype == torch.bool else -np.inf
+    seen = (mask.bounds(boxes)[1] > hidden).any(0).reshape(len(queries[0]), -1)
     if seen.all():
         return None
     edges = np.diff(np.pad(seen, [(0, 0), (1, 1)]).astype(np.int8))

@@ -28,20 +28,29 @@ class IndexRange:
     starts: np.ndarray = field(compare=False, repr=False)
     stops: np.ndarray = field(compare=False, repr=False)
     digest: bytes = b""
+    for_nan: bool = False  # whether some rows are there only for a NaN in the data, which all work may then share
 
     @classmethod
-    def of(cls, extent: int, block_size: int, *entries: np.ndarray) -> IndexRange | None:
+    def of(cls, extent: int, block_size: int, *entries: np.ndarray, for_nan: bool = False) -> IndexRange | None:
         """Build one from the arrays `blocks`, `starts` and `stops`. Return None if they are too scattered to help."""
         blocks, starts, stops = (np.ascontiguousarray(each, np.int64) for each in entries)
         if len(blocks) > MAX_ENTRIES_PER_BLOCK * -(-extent // block_size):
             return None
         digest = hashlib.sha1(b"".join(each.tobytes() for each in (blocks, starts, stops))).digest()
-        return cls(extent, block_size, blocks, starts, stops, digest)
+        return cls(extent, block_size, blocks, starts, stops, digest, for_nan)
 
     def rows(self, a: int, b: int) -> Rows:
         """Return the rows that work items [a, b) may touch."""
         first, last = np.searchsorted(self.blocks, [a // self.block_size, (b - 1) // self.block_size + 1])
         return _joined(self.starts[first:last], self.stops[first:last])
+
+    def share(self, size: int, a: int, b: int) -> Rows:
+        """Return the part of `size` rows that corresponds to work items [a, b)."""
+        return (range(a * size // self.extent, b * size // self.extent),)
+
+    def rows_and_share(self, size: int, a: int, b: int) -> Rows:
+        spans = [span for span in (*self.rows(a, b), *self.share(size, a, b)) if span]
+        return _joined(np.array([span.start for span in spans]), np.array([span.stop for span in spans]))
 
     def work(self, a: int, b: int) -> Rows:
         """Return the work items that may touch rows [a, b)."""

@@ -69,18 +69,6 @@ DEPARTURES = {
     "rand_like of a result whose memory order tracing mispredicts": program(
         "noise(3, 4, 5, 6).permute(2, 0, 3, 1)", "v0 = torch.rand_like(F.batch_norm(x0, None, None, training=True))"
     ),
-    "grid_sample on a row next to inf": program(
-        "torch.tensor([[[[inf, inf], [inf, inf], [3, 4], [5, 6]]]])",
-        "v0 = F.grid_sample(x0, self.w1, padding_mode='border', align_corners=False)",
-        weights={"w1": "torch.tensor([[[[0.2, -1]]]])"},
-        shard=(-2,),
-    ),
-    "a write to an index that is cast from NaN": program(
-        "torch.tensor([0] * 11 + [nan])",
-        "v0 = (torch.arange(12) + x0.tanh()).long().clamp(0, 11)",
-        "v1 = torch.zeros_like(x0).index_put([v0], torch.ones_like(x0), accumulate=True)",
-        mesh=(4,),
-    ),
     "topk of equal values": program("torch.zeros(40)", "v0 = x0.topk(3)[1]"),
     "two writes to one place": program("noise(60)", "v0 = x0.index_put([x0.gt(0).long() * 59], x0 * 2)", mesh=(3,)),
     "the index of a max pool's window that holds only padding": program(

@@ -7,7 +7,13 @@ import torch
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.local_op import LocalOp, identity_of, localized
-from spmd_compiler.rules.builtin.indexing import INDEXING, is_summable, unless_gathering
+from spmd_compiler.rules.builtin.indexing import (
+    INDEXING,
+    adding_nearby,
+    in_window_of_result,
+    is_summable,
+    unless_gathering,
+)
 from spmd_compiler.rules.factors import Factor, Ring, RowWindow, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import index_range_finder, local
@@ -85,20 +91,23 @@ def scatter_add(
     x: TensorSpec, index: TensorSpec, src: TensorSpec, out: TensorSpec, dim: int, index_ranges: IndexRanges
 ) -> Iterator[ShardingOption]:
     yield from scatter(x, index, out, dim, index_ranges, src)
+    for _, near in index_ranges:
+        if is_summable(x) and src.shape[dim] == index.shape[dim]:
+            yield from adding_nearby(x, out, dim % x.ndim, near, {index: dim, src: dim})
     if index.ndim and index.shape == src.shape and x.shape[dim] < index.shape[dim]:
         yield unless_gathering({index: dim, src: dim, x: SUM, out: SUM})
 
 
 @local(*SCATTERS)
 def scatter_into_shard(call: LocalOp) -> Tensor:
-    x, dim = call.x, call.args["dim"] % call.x.ndim
+    x, dim = in_window_of_result(call), call.args["dim"] % call.x.ndim
     if not call.out.is_sharded(dim):
         return call.run()
     if not call.args["index"].numel():
         return x.clone()
     index, held = localized(call.out, dim, call.args["index"])
     if call.op is aten.scatter_add.default and index.shape == call.args["src"].shape and is_summable(call.out):
-        return call.run(index=index, src=call.args["src"].masked_fill(~held, 0))
+        return call.run(self=x, index=index, src=call.args["src"].masked_fill(~held, 0))
     # Values for other ranks' rows go to a spare row, which is then dropped.
     size = x.shape[dim]
     return call.run(self=rows.pad(x, dim, 0, 1), index=index.masked_fill(~held, size)).narrow(dim, 0, size)

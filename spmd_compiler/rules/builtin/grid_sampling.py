@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from spmd_compiler.local.local_op import LocalOp
-from spmd_compiler.local.sampling import BICUBIC, REFLECTION, sample, to_pixels
+from spmd_compiler.local.sampling import BICUBIC, FIRST_ROWS, REFLECTION, ZEROS, sample, to_pixels
 from spmd_compiler.rules.builtin.indexing import INDEXING, unless_gathering
 from spmd_compiler.rules.factors import Factor, Ring, Roles, RowWindow, ShardingOption, TensorSpec
-from spmd_compiler.rules.known import in_blocks, range_between
+from spmd_compiler.rules.known import Spans, in_blocks, range_between
 from spmd_compiler.rules.registry import index_range_finder, local
 from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
@@ -36,7 +36,23 @@ def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], Index
         least, greatest = least - margin, greatest + 1 + margin
         if given["padding_mode"] == REFLECTION:
             least, greatest = np.minimum(least, 2 * size - 3 - greatest), np.maximum(greatest, 1 - least)
+        if given["padding_mode"] != ZEROS:
+            least, greatest = _with_rows_for_nan(least, greatest, size, len(x.shape) == 5)
         yield (dim, source), range_between(grid.shape[dim - 1], least, greatest, size)
+
+
+def _with_rows_for_nan(least: np.ndarray, greatest: np.ndarray, size: int, is_volume: bool) -> Spans:
+    """Add the rows to which ATen clips a NaN: the first, or in a CPU's volume the last.
+
+    Numbers get a row beyond those, by which a rank tells their part of its window from the part for NaN.
+    """
+    may_be_nan = np.isnan(least[-1]).any()
+    least, greatest = np.minimum(least, size - 2), np.maximum(greatest, FIRST_ROWS)
+    for first, last in [(0, FIRST_ROWS - 1), (size - 1, size - 1)][: may_be_nan * (1 + is_volume)]:
+        least, greatest = (
+            np.pad(x, [(0, 1), (0, 0)], constant_values=row) for x, row in ((least, first), (greatest, last))
+        )
+    return least, greatest
 
 
 def _spatial(

@@ -26,6 +26,7 @@ from spmd_compiler.rules.factors import (
 )
 from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local
+from spmd_compiler.sharding.exchange import shift
 from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
 
@@ -43,6 +44,25 @@ def unless_gathering(roles: Roles) -> Factor:
 def is_summable(x: TensorSpec | ShardInfo | Tensor) -> bool:
     """Return whether the dtype has the arithmetic to add up the ranks' partial results."""
     return x.dtype not in storage_types.WIDER
+
+
+def adding_nearby(x: TensorSpec, out: TensorSpec, dim: int, near: IndexRange, of_work: Roles) -> Iterator[Factor]:
+    """Yield the factor under which a rank adds its own values into a window, starting from its share of `x`.
+
+    The owner of a row that any NaN may name would otherwise have to fetch all values.
+    """
+    if near.for_nan and x.dtype != torch.bool:
+        share, touched = (functools.partial(each, x.shape[dim]) for each in (near.share, near.rows_and_share))
+        yield unless_gathering({**of_work, x: RowWindow(dim, share), out: RowWindow(dim, touched)})
+
+
+def in_window_of_result(call: LocalOp) -> Tensor:
+    """Return the first operand in the rows of the result, with zeros for those of other ranks."""
+    x = call.x
+    for dim in filter(call.out.has_window, range(x.ndim)):
+        start = call.x_info.start(dim) if x.shape[dim] else 0
+        x = rows.read_rows(x, dim, tuple(shift(span, -start) for span in call.out.rows(dim)))
+    return x
 
 
 @index_range_finder(*READS, *WRITES, aten.embedding)
@@ -156,21 +176,23 @@ def index_put(
             if near := _near(index_ranges, indices, source, of_indices):
                 windows = {spec: RowWindow(at, near.work) for spec, at in (of_indices | of_values).items()}  # type: ignore[arg-type]
                 yield unless_gathering({x: source, out: source, **windows})
+                if accumulate:
+                    yield from adding_nearby(x, out, source, near, of_indices | of_values)
             yield Ring(owners[source], Factor({**of_indices, **of_values, out: SUM}), updated=x)
     yield from owners.values()
 
 
 @local(*WRITES)
 def write_into_shard(call: LocalOp) -> Tensor:
-    x, given, values = call.x, call.args["indices"], call.args["values"]
+    x, given, values = in_window_of_result(call), call.args["indices"], call.args["values"]
     if any(index is not None and not index.numel() for index in given):
         return x.clone()
     indices, held = _local_indices(call.out, given)
     if held is None:
-        return call.run()
+        return call.run(self=x, indices=indices)
     if call.args["accumulate"]:
         terms = torch.where(_like_selection(held, x, given), values.to(x.device), x.new_zeros([], dtype=values.dtype))
-        return call.run(indices=indices, values=terms)
+        return call.run(self=x, indices=indices, values=terms)
     # Values for other ranks' rows go to a spare row, which is then dropped.
     dim = next(dim for dim, index in enumerate(given) if index is not None and call.out.is_sharded(dim))
     indices[dim] = torch.where(held, indices[dim].to(x.device), x.shape[dim])
