@@ -20,15 +20,18 @@ from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.live import LiveExecutor
 from spmd_compiler.frontend import inputs
+from spmd_compiler.frontend.graph_calls import as_a_call
 from spmd_compiler.frontend.graphs import Graph, ShardedGraph
+from spmd_compiler.frontend.runner import Settings
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches, traced_subclasses
+from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches, traced_subclasses, traced_writes
 
 # `torch.compile` imports this module before it traces. `import spmd_compiler` does not, and leaves Dynamo as it is.
 traced_subclasses.trace_subclasses_as_plain()
+traced_writes.break_where_tracing_differs()
 
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
@@ -43,6 +46,7 @@ def spmd_backend(
 ) -> Callable[..., Any]:
     """Compile one Dynamo graph for this rank. `options` and `mode` are those given to `torch.compile`."""
     cache_folder.replace_unwritable_cache()
+    traced_writes.spell_out_assignments(module)
     return keeping_types(module, examples, lambda plain: _compile_under_thread_guard(module, plain, options, mode))
 
 
@@ -85,6 +89,9 @@ def _compile(
         parsed = parse_options(options, mode)
     if any(isinstance(example, Sharded) for example in examples):  # state that `spmd_compiler.compile` has left
         return ShardedGraph(module, examples).run
+    if traced_writes.writes_data(module):
+        patches.allow_specializing(examples)
+        return as_a_call(module, examples, Settings(parsed, False, (), 0, dict(options or {})))
     is_first_graph = not (dynamo.is_part_of_broken_graph(module) or id(options) in _options_in_use)
     compiled = _compile_graph(module, examples, parsed, is_first_graph)
     _options_in_use[id(options)] = options

@@ -10,9 +10,9 @@ An op outside a graph, such as `y = x.sin()`, takes this path:
 3. op_programs.py: the first time, the op is traced as a graph of its own, and planned by the usual passes.
 4. The executor runs the program: on real ranks, on simulated ones or as a dry run (the package `executors`).
 
-The other files serve special cases: functions that are no ATen ops (special_functions.py), `torch.zeros` and its like
-(factories.py), and inputs of the user's own tensor subclass (tensor_types.py). calls.py holds the state of the current
-call, and structures.py finds tensors in the user's objects.
+The other files serve special cases: functions that are no ATen ops (special_functions.py), `.data` and addresses
+(memory.py), `torch.zeros` and its like (factories.py), and inputs of the user's own tensor subclass (tensor_types.py).
+calls.py holds the state of the current call, and structures.py finds tensors in the user's objects.
 
 It may import planner and all that it may.
 """

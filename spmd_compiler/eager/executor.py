@@ -107,6 +107,13 @@ class Executor(abc.ABC):
         """Return a context in which, if `is_allowed`, ops that send nothing may run on only some ranks."""
         return contextlib.nullcontext()
 
+    def watch_failures(self) -> Callable[[BaseException], bool]:
+        """Return a function that tells whether all ranks have an error from now on, so that they can still run ops."""
+        return lambda _: True
+
+    def require_same(self, what: str, value: object) -> None:  # noqa: B027
+        """Have ranks compare a value before they do `what`."""
+
     def check_operands(self, tensors: Sequence[torch.Tensor], with_shards: bool) -> None:  # noqa: B027
         """Have ranks compare the plain operands of an op. `with_shards` says whether another operand is sharded."""
 
@@ -194,14 +201,18 @@ class MeshExecutor(abc.ABC):
             value = value.parent
         part = value.part
         assert part is not None
-        if part.version != subclasses.version_of(part.tensor) and subclasses.backward_number() >= 0:
-            raise SpmdError(
-                f"A tensor of shape {value.geometry.shape} that the backward needs has been modified by an inplace "
-                "operation. Change a clone of it instead."
-            )
+        if part.version != subclasses.version_of(part.tensor):
+            if subclasses.backward_number() >= 0:
+                raise SpmdError(
+                    f"A tensor of shape {value.geometry.shape} that the backward needs has been modified by an "
+                    "inplace operation. Change a clone of it instead."
+                )
+            if value.base.is_exposed:
+                value.base.note_write()
         if isinstance(value, Base) and value.cut:
             part = self.convert(value.geometry, part, value.cut)
-            value.part, value.cut = part, None
+            if not value.is_exposed:
+                value.part, value.cut = part, None
         for view in reversed(stale):
             request = Request(Signature(view.call, (view.parent.geometry,)), (part.layout,))
             (part,) = self._run(self.plan(request), [part])
@@ -230,7 +241,9 @@ class MeshExecutor(abc.ABC):
 
         The shard is cut as `torch.chunk` cuts. Without `agree`, replicas are taken to be bitwise equal already.
         """
-        base, part = value.base, self.read(value)
+        base = value.base
+        base.is_exposed = False
+        part = self.read(value)
         layout = chunk_layout(value.geometry.shape, chunk_dims(part.layout), self.mesh)
         chunked = self.convert(value.geometry, part, layout, agree)
         chunked.agreed = True
@@ -242,6 +255,21 @@ class MeshExecutor(abc.ABC):
             base.part = LocalShard(in_order(base.part.tensor, base.geometry.order), base.part.layout, base.part.agreed)
         base.is_shared = True
         return base.part if value is base else chunked
+
+    def expose(self, base: Base) -> torch.Tensor:
+        """Move a base into a plain tensor, and return that. Ops still read it in shards, but gather what they write."""
+        if base.is_held:
+            return base.part.tensor
+        layout = base.cut or base.part.layout
+        with subclasses.with_default_keys(), torch.no_grad():
+            if base.memory is None:
+                shape, strides, _, dtype, device = base.geometry
+                base.memory = torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(self.gather(base))
+            elif base.writes:
+                base.memory.data.copy_(self.gather(base))
+        base.part, base.storage = LocalShard(base.memory, self.whole, agreed=True), None
+        base.cut, base.is_exposed = layout if split_dims(layout) else None, True
+        return base.memory
 
     def _run(self, op: OpProgram, parts: list[LocalShard]) -> list[LocalShard]:
         """Execute a program, and wrap its outputs with their layouts."""
@@ -284,7 +312,7 @@ class MeshExecutor(abc.ABC):
         op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets, sharded_weights))
         made = self._run(op, parts)
         for target, part in zip(written, made[new_tensors:]):
-            if isinstance(target, Base) and target.is_shared and not split_dims(part.layout):
+            if isinstance(target, Base) and target.is_held and not split_dims(part.layout):
                 # The user can read these replicas at any time, so they must not drift apart.
                 is_exact = all(each.agreed for each, x in zip(parts, inputs) if not isinstance(x, torch.Tensor))
                 part = self.convert(target.geometry, part, self.whole, op.communicates or not is_exact)
@@ -296,7 +324,7 @@ class MeshExecutor(abc.ABC):
         """Return the layout that a written tensor must keep because the user holds its memory, if any."""
         if isinstance(target, torch.Tensor):
             return self.whole
-        return target.base.part.layout if target.base.is_shared else None
+        return target.base.part.layout if target.base.is_held else None
 
     def _apply_gathered(self, call: OpCall, operands: list[Input]) -> Any:
         """Gather the operands and run torch's own op, for one that cannot be planned.
@@ -361,7 +389,7 @@ def _write(target: Input, part: LocalShard) -> None:
     """Store the new shard of a tensor that an in-place op has written."""
     if isinstance(target, torch.Tensor):
         target.data.copy_(part.tensor)  # autograd has counted the write already, if it counts
-    elif target.base.is_shared:
+    elif target.base.is_held:
         with torch.no_grad():
             target.base.part.tensor.copy_(part.tensor)
         target.base.note_write()

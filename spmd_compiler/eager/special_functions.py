@@ -118,8 +118,14 @@ def _require_grad(x: Sharded, requires_grad: bool = True) -> torch.Tensor:
         origin.requires_grad_(requires_grad)
         if requires_grad == x.requires_grad:
             return x
-        with torch.enable_grad():
-            return _Follow.apply(x, as_sharded(origin, x.ranks)) if requires_grad else x.detach_()
+        return follow_origin(x) if requires_grad else x.detach_()
+
+
+def follow_origin(x: Sharded) -> torch.Tensor:
+    """Make the gradient of `x` flow to the user's tensor from now on, by a new edge."""
+    assert x.origin is not None
+    with subclasses.without_subclass_functions(), torch.enable_grad():
+        return _Follow.apply(x.detach_(), as_sharded(x.origin, x.ranks))
 
 
 def _get_grad(x: Sharded) -> torch.Tensor | None:
@@ -137,15 +143,6 @@ def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:
         grad = as_sharded(grad, x.ranks) if isinstance(x, Sharded) else whole(grad)
     with subclasses.without_subclass_functions():
         x.grad = grad
-
-
-def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
-    if not isinstance(x, Sharded):
-        x.data = whole(data.detach())
-        return
-    if data.dtype != x.dtype or data.device != x.device:
-        raise SpmdError(f"`.data` is given another type at {ir.current_line()}. Assign a new tensor instead.")
-    tensor.become(x, as_sharded(data.detach(), x.ranks).value)
 
 
 def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
@@ -201,7 +198,6 @@ def install() -> None:
             Tensor.requires_grad.__set__: _require_grad,
             Tensor.grad.__get__: _get_grad,
             Tensor.grad.__set__: _set_grad,
-            Tensor.data.__set__: _set_data,
             Tensor.new_tensor: _new_tensor,
             Tensor.record_stream: lambda *_: None,
             **dict.fromkeys((Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_memory),

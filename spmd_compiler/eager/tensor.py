@@ -60,6 +60,7 @@ class Sharded(subclasses.TracedAsPlain):
     value: Value
     origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
     writes_at_origin = 0  # the base's count of writes when it was equal to `origin`
+    follows: torch.Tensor | None = None  # the plain tensor, if this one stands for it in a single op
 
     @staticmethod
     def __new__(cls, value: Value) -> Sharded:
@@ -300,14 +301,18 @@ def _plain_operands(
 
 
 def _gathered_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:
-    """Gather an operand of an op that writes into the plain tensor `target`, and warn if either is large."""
+    warn_of_plain_target(target, x)
+    return whole(x)
+
+
+def warn_of_plain_target(target: torch.Tensor, x: Sharded) -> None:
+    """Warn that `x` is gathered to be written into the plain tensor `target`, if either is large."""
     if max(x.numel(), target.numel()) >= LARGE and split_dims(x.value.base.part.layout):
         warnings.warn(
             f"At {ir.current_line()}, a split tensor of shape {tuple(x.shape)} is written into a plain one, and so "
             f"becomes whole, as that one of shape {tuple(target.shape)} is. Make it with new_zeros of a split tensor.",
             stacklevel=2,
         )
-    return whole(x)
 
 
 def listed(value: Any) -> Sequence[Any]:
@@ -331,7 +336,20 @@ def _wrapped_if_tracked(x: torch.Tensor, ranks: MeshExecutor) -> torch.Tensor:
     """Wrap a plain tensor that requires grad, so that autograd converts its gradient back to a plain one."""
     x = ranks.executor.adopt(x)
     is_tracked = x.requires_grad and torch.is_grad_enabled()
-    return from_local_shard(x, ranks, ranks.whole) if is_tracked and not isinstance(x, Sharded) else x
+    if not is_tracked or isinstance(x, Sharded):
+        return x
+    twin = from_local_shard(x, ranks, ranks.whole)
+    twin.follows, twin.value.base.memory = x, twin.value.base.part.tensor
+    return twin
+
+
+def _current_value(x: Sharded) -> Value:
+    """Return the value of `x`. If autograd saved it for a plain tensor, that may have other `.data` by now."""
+    if x.follows is not None and x.value.base.memory is not None:
+        with subclasses.with_default_keys():
+            if not subclasses.share_memory(x.follows, x.value.base.memory):
+                return Base(Geometry.of(x.follows), LocalShard(x.follows.detach(), x.ranks.whole), x.ranks)
+    return x.value
 
 
 # `__torch_dispatch__`, below autograd
@@ -371,7 +389,7 @@ def _input(x: torch.Tensor, ranks: MeshExecutor) -> Input:
     if not isinstance(x, Sharded):
         return x
     own = x.value.base.ranks
-    return x.value if own is ranks or own.identity == ranks.identity else own.gather(x.value)
+    return _current_value(x) if own is ranks or own.identity == ranks.identity else own.gather(x.value)
 
 
 def _wrapped(result: Any, operands: list[torch.Tensor]) -> Any:
@@ -394,7 +412,7 @@ def _view(op: Op, args: Any, kwargs: Any) -> Any:
     call, (x, *others) = op_calls.separate_tensors(op, args, kwargs)
     if others or _writes_plain_gradient():
         return _compute(op, args, kwargs)
-    value = x.value
+    value = _current_value(x)
     with with_inference_mode_of(x) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         if op is aten.detach.default or op is aten.alias.default:
             return Sharded(value)
@@ -439,7 +457,7 @@ def _users_collective(op: Op, args: Any, kwargs: Any) -> Any:
     """Run the user's own collective on a replicated tensor, and refuse it on a sharded one."""
 
     def held(x: Sharded) -> torch.Tensor:
-        if x.value.base.is_shared and (memory := x._if_replicated()) is not None:
+        if x.value.base.is_held and (memory := x._if_replicated()) is not None:
             return memory
         if not isinstance(x.value, Base) or split_dims(x.value.part.layout):
             raise SpmdError(

@@ -71,9 +71,17 @@ class Base:
     ranks: Any  # the mesh executor that it is on (executor.py)
     cut: Layout | None = None  # a pending layout, to which it is redistributed when an op first reads it
     writes: int = 0  # counts in-place ops, as torch's version counter does
-    is_shared: bool = False  # whether a DTensor of the user's holds the local tensor, so that writes must go into it
+    is_shared: bool = False  # whether a DTensor of the user's holds the local tensor
     is_weight: bool = False  # whether it is a weight, or computed from weights alone
     watchers: weakref.WeakValueDictionary[int, Any] | None = None  # DTensors whose autograd history a write may change
+    memory: torch.Tensor | None = None  # the plain tensor that it stands for, if any
+    is_exposed: bool = False  # whether `memory` is its local tensor for good, since plain tensors read and write that
+    storage: Any = None  # what `untyped_storage` returns (memory.py)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the user holds the local tensor, so that a write must keep its layout and go into it."""
+        return self.is_shared or self.is_exposed
 
     def note_write(self) -> None:
         """Record that the local tensor was written in place, which makes all views stale."""
@@ -118,7 +126,7 @@ class View:
 
     @property
     def is_current(self) -> bool:
-        return self.part is not None and self.writes == self.base.writes
+        return self.part is not None and self.writes == self.base.writes and not self.base.is_exposed
 
 
 Value = Base | View

@@ -136,6 +136,13 @@ class LiveExecutor(Executor):
         finally:
             _may_be_alone.reset(token)
 
+    def watch_failures(self) -> Callable[[BaseException], bool]:
+        return self.checker.watch_failures("run the model", self.options.timeout)
+
+    def require_same(self, what: str, value: object) -> None:
+        self.opening = None
+        self.checker.check({"call": what, "program": repr(value)}, self.options.timeout)
+
     def check_operands(self, tensors: Sequence[torch.Tensor], with_shards: bool) -> None:
         self.before_fragment()
         check_operands(self.checker, tensors, with_shards, self.options.timeout)

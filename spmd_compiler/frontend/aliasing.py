@@ -46,10 +46,7 @@ class FunctionalGraph:
         self.written = [at for at, value in values.items() if dynamo.was_written(value)]
         self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or not values[at].is_leaf]
         names = {getattr(node.target, "__name__", node.target) for node in graph.nodes if node.op.startswith("call")}
-        norms = [node for node in graph.nodes if NORMS.search(str(node.target)) and node.op == "call_function"]
-        operands = {source for node in norms for source in node.all_input_nodes[1:]}
-        # Running statistics are written, but no version counter says so.
-        self.statistics = [at for at, x in values.items() if self._inputs[at] in operands and not x.requires_grad]
+        self.statistics = running_statistics(graph)
         self.has_open_shapes = any(_is_tensor(x) and subclasses.depends_on_data(traced_value(x)) for x in graph.nodes)
         self.reads_memory = any("as_strided" in str(name) for name in names)
         # An output is replayed from its root if that is an input, is shared with another output, or leaves gaps.
@@ -76,6 +73,14 @@ class FunctionalGraph:
         known = dict(zip(self._inputs, args)) | dict(zip(self._made, results))
         with torch.enable_grad():
             return list(fx.map_arg(self._outputs, lambda node: _replayed(node, known)))
+
+
+def running_statistics(graph: fx.Graph) -> list[int]:
+    """Return the positions of the inputs that norms may update. No version counter says that those are written."""
+    norms = [node for node in graph.nodes if NORMS.search(str(node.target)) and node.op == "call_function"]
+    operands = {source for node in norms for source in node.all_input_nodes[1:] if _is_tensor(source)}
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    return [at for at, node in inputs if node in operands and not traced_value(node).requires_grad]
 
 
 def _is_tensor(node: object) -> bool:

@@ -10,23 +10,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
-from spmd_compiler.eager import special_functions, tensor, tensor_types
+from spmd_compiler.eager import memory, special_functions, tensor, tensor_types
 from spmd_compiler.eager.calls import Call, in_call
 from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.frontend.exports import Entry, Exports, is_plain_tensor
+from spmd_compiler.frontend.exports import Entry, Exports
+from spmd_compiler.frontend.input_writes import write_back
 from spmd_compiler.frontend.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import modules, sequential, subclasses, tracing
+from spmd_compiler.torch_private import dynamo, modules, sequential, subclasses
 
 special_functions.install()
+memory.install()
 
 
 class Boundary:
@@ -39,27 +40,31 @@ class Boundary:
         walk(arguments)
         self.tensors = list(found.values())
         self.roots = [*roots, *walk.modules]
-        self.modules = list({id(module): module for root in self.roots for module in root.modules()}.values())
+        self.modules = _modules_under(self.roots)
         data = (x for x in self.tensors if x.ndim)
         self.main = max(data, key=lambda x: (not isinstance(x, Parameter), x.numel()), default=None)
         # The dict and the name of each sharded DTensor parameter.
         self.split_parameters: list[tuple[dict[str, Any], str]] = []
         self._entered: dict[int, Entry] = {}  # by the id of the user's tensor
         self._originals: dict[int, torch.Tensor] = {}  # by the id of ours
+        self.entries = self._entered.values()
+        self._buffers: dict[tuple[int, str], torch.Tensor] = {}  # as they were, by the id of their dict and their name
         self.gathered: list[torch.Tensor] = []  # the results that were gathered into plain tensors
 
     def run(self, call: Call, function: Callable[..., Any], op_by_op: bool) -> Any:
         """Call `function` on the converted arguments, and return its results as the user's kind of tensor."""
         self.call, self.executor = call, call.executor
-        arguments = self._enter(op_by_op)
+        memory.patch_data()
+        arguments, is_common = self._enter(op_by_op), call.executor.watch_failures()
         mode = _op_by_op(call.executor) if op_by_op else sequential.unrolling(self.modules)
         try:
             with self._with_parameters_adopted(), in_call(call), mode:
                 outputs = function(*arguments[0], **arguments[1])
-        except BaseException:
-            self._replace_in_state(self._original, self._original)
+        except BaseException as error:
+            self._leave_after(error, is_common)
             raise
-        self._write_back()
+        write_back(self.entries, self.executor, self.tensors)
+        self._with_new_modules()
         return self._leave(outputs)
 
     @contextlib.contextmanager
@@ -84,6 +89,8 @@ class Boundary:
         if op_by_op and main is not None:
             self._shard_peers(self._adopted(main))
         call.may_choose_mesh = executor.options.leaves_mesh_open and not call.has_dtensors
+        tables = (modules.tensor_tables(module)[1] for module in self.modules)
+        self._buffers = {(id(table), name): x for table in tables for name, x in table.items()}
         self._replace_in_modules(Walk(self._adopted), self._adopted)
         return Walk(self._adopted)(self.arguments)
 
@@ -117,7 +124,8 @@ class Boundary:
         if not isinstance(ours := self._adopted(x), Sharded):
             ranks = self.executor.on_mesh(self.executor.mesh)
             self._register(x, ours := tensor.from_local_shard(tensor_types.plain(x), ranks, ranks.whole))
-            ours.value.base.part.agreed = x.is_leaf
+            base = ours.value.base
+            base.part.agreed, base.memory = x.is_leaf, base.part.tensor
             if kind := tensor_types.subclass_of(x):
                 kind.apply_to(ours)
         return ours
@@ -137,65 +145,57 @@ class Boundary:
         if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):
             ours.origin, ours.writes_at_origin = theirs, base.writes
         base.is_weight |= isinstance(theirs, Parameter)
-        self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, subclasses.version_of(theirs))
+        versions = subclasses.version_of(theirs), subclasses.version_of(ours)
+        self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, *versions)
         self._originals[id(ours)] = theirs
 
     def _original(self, x: torch.Tensor) -> torch.Tensor:
         return self._originals.get(id(x), x)
 
-    def _write_back(self) -> None:
-        """Apply to the user's tensors what the call did in place to ours: writes, and changes of shape or `.data`."""
-        for theirs, ours, value, writes, version in self._entered.values():
-            is_replaced = ours.value is not value  # by `.data =`, or by an op such as `unsqueeze_`
-            if not (is_replaced and ours.origin is not None) and self.executor.after_use(theirs, ours, writes):
-                continue
-            is_plain, is_written = is_plain_tensor(theirs), value.base.writes != writes
-            is_shared = is_plain and is_written and self._has_alias(theirs)
-            if is_shared or subclasses.version_of(theirs) != version:
-                raise SpmdError(
-                    f"The model writes an input of shape {tuple(theirs.shape)} that it also gets under another name, "
-                    "such as a view of it. The two would not stay equal. Pass a clone for one of them."
-                )
-            if is_written:
-                written = Sharded(value) if is_replaced else ours
-                with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
-                    tensor_types.plain(theirs).copy_(self.executor.export_like(written, theirs))
-                if isinstance(theirs, DTensor) and not is_replaced:
-                    # An output that is a view of this input must share the DTensor's memory.
-                    value.base.part = self.executor.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
-            only_data_changed = is_replaced and ours.shape == theirs.shape and ours.dtype == theirs.dtype
-            if only_data_changed and not is_plain and theirs.is_leaf:
-                with torch.no_grad():  # as for `weight.data = ...`
-                    theirs.copy_(self.executor.export_like(ours.detach(), theirs))
-            elif is_replaced:
-                if not (is_plain and theirs.is_leaf):
-                    raise SpmdError(
-                        f"The model changes shape or `.data` of an input or weight of shape {tuple(theirs.shape)} "
-                        "in place. Use copy_, or make that tensor a plain leaf."
-                    )
-                theirs.data = tensor.whole(ours.detach())
+    def _leave_after(self, error: BaseException, is_common: Callable[[BaseException], bool]) -> None:
+        """Keep what the call wrote before it raised. If only some ranks did, no op can run, so restore the buffers."""
+        tables = [modules.tensor_tables(module)[1] for module in self._with_new_modules()]
+        try:
+            writes = [
+                each.value.base.writes - each.writes + (each.ours.value is not each.value) for each in self.entries
+            ]
+            state = self._sharded_state()[0]
+            if not (any(writes) or any(self._original(x) is x for x in state.values())):
+                return
+            if not dynamo.is_control_flow(error) and is_common(error):
+                self.executor.require_same("the writes of a call that has raised", (writes, len(state)))
+                write_back(self.entries, self.executor, self.tensors)
+                self._leave(None)
+        finally:
+            self._replace_in_state(self._original, self._original)
+            for table in tables:
+                for name in [name for name, x in table.items() if isinstance(x, Sharded)]:
+                    table[name] = self._buffers.get((id(table), name))
 
-    def _has_alias(self, x: torch.Tensor) -> bool:
-        others = (each for each in self.tensors if each is not x and is_plain_tensor(each))
-        return tracing.storage_id(x) in map(tracing.storage_id, others)
+    def _with_new_modules(self) -> list[torch.nn.Module]:
+        """Add the submodules that the call has made to `modules`, and return those."""
+        known = set(map(id, self.modules))
+        if not all(id(child) in known for module in self.modules for child in modules.children_of(module)):
+            self.modules = _modules_under(self.roots)
+        return self.modules
+
+    def _sharded_state(self) -> tuple[dict[int, Sharded], Walk]:
+        """Find the `Sharded` tensors in modules and arguments, by id. Return them with the walk that did."""
+        state: dict[int, Sharded] = {}
+        note = functools.partial(_note, state)
+        return state, self._replace_in_state(note, note)
 
     def _leave(self, outputs: Any) -> Any:
         """Export the outputs, and the `Sharded` tensors that the call has left in modules and arguments."""
-        state: dict[int, Sharded] = {}
         returned: dict[int, Sharded] = {}
-
-        def note(found: dict[int, Sharded], x: torch.Tensor) -> torch.Tensor:
-            return found.setdefault(id(x), x) if isinstance(x, Sharded) else x
-
-        note_state = functools.partial(note, state)
-        seen = self._replace_in_state(note_state, note_state).seen
+        state, state_walk = self._sharded_state()
 
         def walk_outputs(change: Callable[[torch.Tensor], Any], outputs: Any) -> Any:
             walk = Walk(change)
-            walk.seen = dict(seen)  # a returned container that the model also keeps counts as state
+            walk.seen = dict(state_walk.seen)  # a returned container that the model also keeps counts as state
             return walk(outputs)
 
-        outputs = walk_outputs(functools.partial(note, returned), outputs)
+        outputs = walk_outputs(functools.partial(_note, returned), outputs)
         exports = Exports(self.call, self._entered.values(), self._original)
         kept = [x.value for key, x in state.items() if key not in returned]
         exports.find_shared_memory([x.value for x in returned.values()], kept)
@@ -226,6 +226,14 @@ class Boundary:
             for name, buffer in buffers.items():
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)
+
+
+def _modules_under(roots: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:
+    return list({id(module): module for root in roots for module in root.modules()}.values())
+
+
+def _note(found: dict[int, Sharded], x: torch.Tensor) -> torch.Tensor:
+    return found.setdefault(id(x), x) if isinstance(x, Sharded) else x
 
 
 def dims_to_shard(shape: Sequence[int], executor: Executor) -> list[int]:

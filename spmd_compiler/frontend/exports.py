@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     value: Value  # of `ours`, at the start
     writes: int  # of its base, at the start
     version: int  # of `theirs`
+    own_version: int  # of `ours`
 
 
 class Exports:

@@ -24,8 +24,10 @@ from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.aliasing import FunctionalGraph
+from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.changing_numbers import keeps_changing
 from spmd_compiler.frontend.constant_indices import guard_contents, with_constant_indices
+from spmd_compiler.frontend.failing_graphs import inputs_at_risk, keeping_writes
 from spmd_compiler.frontend.flex import spell_out_flex_attention
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
 from spmd_compiler.frontend.replay import Replay
@@ -35,7 +37,7 @@ from spmd_compiler.planner.inputs import LARGE, InputRoles
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import dynamo, traced_functions, tracing
+from spmd_compiler.torch_private import dynamo, traced_functions, traced_writes, tracing
 
 HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
@@ -50,6 +52,7 @@ class Graph:
         inputs.specialize_sizes(module, examples)
         spell_out_flex_attention(module)
         self.module, self.roles = module, inputs.classify_inputs(module, examples)
+        self.at_risk = inputs_at_risk(module)
         lines = [ir.source_line(node) for node in module.graph.nodes if node.op.startswith("call")]
         self.line = next((line for line in lines if ":" in line), "".join(lines[:1]))  # of the first op that has one
 
@@ -68,7 +71,19 @@ class Graph:
             compiled = executor.on_mesh(plan.mesh).compile(plan, examples, {})
         if REGISTRY.user_rules:
             dynamo.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
-        return compiled.run
+        if not self.at_risk:
+            return compiled.run
+
+        def op_by_op(args: Sequence[Any]) -> Any:
+            return Boundary((args, {}), []).run(Call(executor), self.module.forward, op_by_op=True)
+
+        return lambda *args: self._guarded(lambda: compiled.run(*args), lambda: op_by_op(args), args, executor)
+
+    def _guarded(
+        self, compiled: Callable[[], Any], op_by_op: Callable[[], Any], args: Sequence[Any], executor: Executor
+    ) -> Any:
+        written = [args[at] for at in self.at_risk]
+        return keeping_writes(compiled, op_by_op, written, executor) if written else compiled()
 
     def _roles_for(self, executor: Executor, args: Sequence[Any], history: Hashable | None) -> InputRoles:
         """Return the roles with the contents of constant indices, unless a broadcast may still overwrite those."""
@@ -104,6 +119,7 @@ class ShardedGraph(Graph):
         self.module = traced_functions.twice_differentiable(module)
         self.functional = FunctionalGraph(module, examples, is_whole_call)
         self.place, self.key = Place(is_whole_call, self.line), object()
+        self.writes_data = traced_writes.writes_data(module)
         call = current_call()
         self.is_unstable = not is_whole_call and call is not None and keeps_changing(module, examples, call, self.line)
 
@@ -140,7 +156,7 @@ class ShardedGraph(Graph):
                 tensor.local_tensor(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(args)
             ]
         kept = replay.keep(args)
-        results = variant.compiled.run(*held)
+        results = self._guarded(lambda: variant.compiled.run(*held), lambda: self.module(*given), given, call.executor)
         stays_plain = self.place.is_whole_call or not (parts or variant.main_layout)
         bases = [
             _base(result, geometry, layout, variant.ranks, stays_plain)
@@ -153,7 +169,7 @@ class ShardedGraph(Graph):
         """Return whether compiling the graph for these arguments would be useless or wrong."""
         functional = self.functional
         computes_nothing = not (functional.geometries or functional.written)
-        if self.is_unstable or functional.has_open_shapes or computes_nothing:
+        if self.is_unstable or self.writes_data or functional.has_open_shapes or computes_nothing:
             return True
         if functional.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
             return True  # `as_strided` on a view reads the memory of its base, which the graph would not get
@@ -246,7 +262,7 @@ class ShardedGraph(Graph):
 def _memory_of(x: Any) -> object:
     """Return a value that is equal for tensors that share memory."""
     if isinstance(x, Sharded):
-        return x.value.base
+        return tracing.storage_id(x.value.base.part.tensor) if x.value.base.is_exposed else x.value.base
     return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
 
 

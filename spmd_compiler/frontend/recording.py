@@ -18,7 +18,7 @@ from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.graphs import Graph
 from spmd_compiler.frontend.inputs import check_shard
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
-from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, tracing
+from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, traced_writes, tracing
 
 
 def recorded_as_one_graph(
@@ -33,6 +33,8 @@ def recorded_as_one_graph(
         values = map(dynamo.traced_value, module.graph.nodes)
         if not captures_values and any(map(subclasses.depends_on_data, values)):
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
+        if traced_writes.writes_data(module):
+            raise GraphBreak("The model writes through `.data`.")
         graph = Graph(module, examples)
         if graph.roles.main is not None:
             check_shard(examples[graph.roles.main].shape, executor.options.shard)

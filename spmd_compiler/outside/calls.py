@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager import tensor
+from spmd_compiler.eager import memory, tensor
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.executor import Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, untraced
@@ -149,3 +149,4 @@ def _write_back(theirs: DTensor, ours: Sharded, value: Value, writes: int) -> No
 
 def install() -> None:
     ShardedDTensor.call_function = staticmethod(call_function)
+    memory.TABLES.append(SPECIAL_FUNCTIONS)

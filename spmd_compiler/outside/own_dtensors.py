@@ -13,13 +13,13 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from spmd_compiler import ir
-from spmd_compiler.eager import tensor
+from spmd_compiler.eager import memory
 from spmd_compiler.eager.executor import Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, listed, untraced, whole
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.outside import calls, dtensor, elementwise, losses, special_functions
 from spmd_compiler.runtime import dtensors
-from spmd_compiler.torch_private import pytree, subclasses, tracing
+from spmd_compiler.torch_private import pytree, tracing
 from spmd_compiler.torch_private.dtensor import (
     allow_foreach,
     around_coalesced_broadcasts,
@@ -47,17 +47,12 @@ def take_over_mesh(mesh: DeviceMesh, executor: Executor) -> None:
 
 @functools.cache
 def _install() -> None:
-    original_data = Tensor.data
     set_dtensor_torch_function(_torch_function)
     allow_foreach(dtensor.ShardedDTensor)
     leave_to_eager_mode(dtensor.ShardedDTensor)
     around_torchscript(_call_script)
     around_losses(losses.call_loss)
-    subclasses.before_setting_data(_gather_for_plain)
-    for table in (calls.SPECIAL_FUNCTIONS, tensor.SPECIAL_FUNCTIONS):  # which know `data` by its old descriptor
-        for name in ("__get__", "__set__"):
-            if special := table.get(getattr(original_data, name)):
-                table[getattr(Tensor.data, name)] = special
+    memory.patch_data()
     DTensor.as_subclass = _as_subclass  # type: ignore[assignment, method-assign]
     around_coalesced_broadcasts(special_functions.broadcast_buffers)
 
@@ -77,14 +72,6 @@ def _as_subclass(x: DTensor, cls: type[torch.Tensor]) -> torch.Tensor:
 def _call_script(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_ours = any(isinstance(x, dtensor.ShardedDTensor) for x in pytree.tree_leaves((args, kwargs)))
     return calls.run(function, args, kwargs) if is_ours else _call(function, args, kwargs)
-
-
-@untraced
-def _gather_for_plain(x: torch.Tensor, data: Any) -> Any:
-    if isinstance(x, DTensor | Sharded) or not isinstance(data, DTensor | Sharded):
-        return data
-    with subclasses.with_subclass_functions():
-        return data.detach().full_tensor() if isinstance(data, DTensor) else whole(data.detach())  # type: ignore[attr-defined]
 
 
 def take_over_gradient(x: DTensor, ranks: MeshExecutor) -> None:

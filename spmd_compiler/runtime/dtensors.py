@@ -11,9 +11,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.runtime.stand_ins import pass_on_data
 from spmd_compiler.sharding.chunk_layouts import NO_DIM
 from spmd_compiler.sharding.placements import chunk_bounds
 from spmd_compiler.torch_private import distributed, subclasses
+from spmd_compiler.torch_private.dtensor import set_dtensor_data
 from spmd_compiler.torch_private.modules import tensor_tables
 
 
@@ -155,6 +157,21 @@ def _is_replicated(x: DTensor) -> bool:
     return all(placement.is_replicate() for placement in x.placements)
 
 
+def _set_data(slot: Slot, stand_in: torch.Tensor) -> None:
+    x = slot.tensor
+    if stand_in.requires_grad and (x.shape, x.dtype) != (stand_in.shape, stand_in.dtype):
+        raise SpmdError(
+            f"The model gives its {slot.name!r}, a DTensor, `.data` of another shape or type, so its gradient would be "
+            "wrong. Do that before the call, or before shard_weights."
+        )
+    data = DTensor.from_local(stand_in.detach(), x.device_mesh, x.placements)
+    if type(x) is DTensor:
+        set_dtensor_data(x, data)
+    else:
+        x.data = data
+    pass_on_data(x, stand_in)
+
+
 @contextlib.contextmanager
 def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
     """Replace each replicated DTensor by its local tensor for a while. Gradients still flow to the DTensor."""
@@ -166,14 +183,20 @@ def unwrapped(state: Sequence[Slot]) -> Iterator[None]:
             )
     state = [slot for slot in state if not slot.is_split]
     stand_ins = {key: _ToLocal.apply(x) for key, x in {id(slot.tensor): slot.tensor for slot in state}.items()}
+    memory = {key: x.detach() for key, x in stand_ins.items()}
     for slot in state:
         slot.table[slot.name] = stand_ins[id(slot.tensor)]
     try:
         yield
     finally:
+        assigned = []
         for slot in state:
             current = slot.table[slot.name]
             if current is stand_ins[id(slot.tensor)]:
                 slot.table[slot.name] = slot.tensor
+                if not (current.is_meta or current.is_set_to(memory[id(slot.tensor)])):  # it was given other `.data`
+                    assigned.append((slot, current))
             elif type(current) is torch.Tensor:  # the forward assigned a new buffer
                 slot.table[slot.name] = DTensor.from_local(current, slot.tensor.device_mesh, slot.tensor.placements)
+        for slot, stand_in in assigned:
+            _set_data(slot, stand_in)

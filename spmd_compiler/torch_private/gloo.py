@@ -58,6 +58,11 @@ def _greet(gloo: Any, peer: int) -> None:
         post([torch.zeros(1, device="cpu")], peer, _GREETING_TAG).wait()
 
 
+def count_messages(groups: Sequence[dist.ProcessGroup]) -> int:
+    """Return how many collectives, sends and receives this rank has begun over gloo."""
+    return sum(gloo._get_sequence_number_for_group() for gloo in map(_gloo_of, groups) if gloo)
+
+
 def neighbours(group: dist.ProcessGroup) -> list[int]:
     """List this rank's neighbours in a hypercube. All ranks list them by dimension, so none waits in a circle."""
     return [peer for bit in range(group.size().bit_length()) if (peer := group.rank() ^ (1 << bit)) < group.size()]

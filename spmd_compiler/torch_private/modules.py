@@ -15,6 +15,11 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
+def children_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Yield the direct submodules, faster than `children` does."""
+    return (child for child in module._modules.values() if child is not None)
+
+
 class PassesAsCompiled:
     """A mixin with the attributes through which Accelerate, diffusers and Lightning unwrap a compiled module."""
 

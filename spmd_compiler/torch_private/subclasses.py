@@ -45,7 +45,7 @@ class TracedAsPlain(torch.Tensor):
     _nothing = torch.empty(0, device="cpu")
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(_INNER_TENSORS), (self.dtype, self.device, self.storage_offset())
+        return list(_INNER_TENSORS), (self.dtype, self.device, _offset_of(self))
 
     @staticmethod
     def __tensor_unflatten__(_: Any, context: Any, shape: Ints, strides: Ints) -> torch.Tensor:
@@ -58,6 +58,11 @@ class TracedAsPlain(torch.Tensor):
     def _is_view(self) -> bool:
         """Deny being a view. Dynamo would replay the view, and expect a subclass as its result."""
         return False
+
+
+def _offset_of(wrapper: torch.Tensor) -> int:
+    with without_subclass_functions():
+        return int(wrapper.storage_offset())
 
 
 def named_as_tensor(cls: Subclass) -> Subclass:
@@ -91,6 +96,17 @@ def before_setting_data(convert: Callable[[torch.Tensor, torch.Tensor], torch.Te
 
     torch._dynamo.eval_frame.skip_code(set_data.__code__)
     torch.Tensor.data = property(original.__get__, set_data, doc=original.__doc__)  # type: ignore[attr-defined, assignment]
+
+
+def when_made_a_parameter(cls: type[torch.Tensor], convert: Callable[[Any], torch.nn.Parameter]) -> None:
+    """Make `Parameter(x)` return `convert(x)` for an `x` of the class `cls`. Torch would only flag a detached `x`."""
+
+    @torch.compiler.disable
+    def flag(x: torch.Tensor, _: bool) -> None:
+        with with_subclass_functions():
+            torch.utils.swap_tensors(x, convert(x))
+
+    cls._is_param = property(fset=flag)  # type: ignore[attr-defined]
 
 
 def is_method_of(cls: type, name: str) -> bool:
@@ -152,7 +168,7 @@ def fakes_of(values: Sequence[Any], require_grad: Sequence[bool]) -> list[Any]:
 
     def fake(x: torch.Tensor, flag: bool) -> torch.Tensor:
         with torch.inference_mode(False):
-            leaf = strided_fake(mode, x.shape, x.stride(), int(x.storage_offset()), x.dtype, x.device)
+            leaf = strided_fake(mode, x.shape, x.stride(), _offset_of(x), x.dtype, x.device)
             return leaf.requires_grad_(flag)
 
     return [fake(x, flag) if isinstance(x, torch.Tensor) else x for x, flag in zip(values, require_grad)]

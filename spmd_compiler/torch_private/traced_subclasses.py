@@ -31,7 +31,7 @@ def trace_subclasses_as_plain() -> None:
     def infer_subclass_type(value: Any) -> Any:
         if is_plain_subclass(value) or value.__class__ is not type(value):  # the latter poses as a subclass
             graph: Any = InstructionTranslator.current_tx().output
-            if getattr(graph.compiler_fn, "__name__", None) in BACKEND_NAMES:
+            if is_for_us(graph):
                 graph.spmd_examples = [*_examples(graph), value]
                 return None
         return infer(value)
@@ -52,6 +52,11 @@ def trace_subclasses_as_plain() -> None:
     BuiltinVariable.call_isinstance = call_isinstance  # type: ignore[method-assign, assignment]
     TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]
     BuiltinVariable.call_function_handler_cache.clear()
+
+
+def is_for_us(graph: Any) -> bool:
+    """Return whether Dynamo is making this `OutputGraph` for one of our backends."""
+    return getattr(graph.compiler_fn, "__name__", None) in BACKEND_NAMES
 
 
 def _examples(graph: Any) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ let the generator draw it, and take it out of the docs.
 import pytest
 import torch
 from generator import Case, real_ranks
-from generator.case import BREAK, NAMES, SHARING, run_step
+from generator.case import BREAK, SHARING, run_step
 from generator.verification import simulate_case
 
 from spmd_compiler import SpmdError
@@ -101,15 +101,6 @@ def test_a_write_to_one_row_of_an_expanded_input():
 def test_a_write_to_an_earlier_graphs_input():
     lines = ["v0 = x0.softmax(-1)", BREAK, "x0.neg_()"]
     assert_same(Case({"x0": "noise(4, 6).requires_grad_()"}, lines, ["v0"], mode="compile", leaves=False))
-
-
-@differs()
-def test_a_write_before_a_forward_raises(monkeypatch):
-    monkeypatch.setitem(NAMES, "kept", torch.ones(4, 6))  # the case's input shares its memory
-    case = program("kept", "x0.neg_()", "v1 = x0[self.w1]", weights={"w1": "torch.tensor([4])"})
-    with pytest.raises((IndexError, RuntimeError), match="out of"):
-        simulate_case(case)
-    assert NAMES["kept"].eq(-1).all()
 
 
 @differs()

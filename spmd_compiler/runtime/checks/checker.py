@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,23 +137,40 @@ class RankChecker:
     @contextlib.contextmanager
     def sharing_failure(self, action: str, timeout: float | None) -> Iterator[None]:
         """Join the other ranks' next check even if this context raises, so that they learn why."""
-        peers, failures = self.peers, self.peers.failures
+        share = self.watch_failures(action, timeout)
         try:
             yield
         except Exception as error:
             if dynamo.is_control_flow(error):
                 raise
-            failure = f"to {action}: {type(error).__name__}: {error}"
-            if peers.failures == failures and not peers.broken:
-                if self.sequence.may_send_unchecked:  # the others may be waiting for a message, and never come
-                    with peers.communicating(self.sequence.groups, timeout):
-                        self._forget_checksums()
-                        raise
-                with contextlib.suppress(SpmdError):
-                    self.exchange({"failed": f"failed {failure}"[:4000]}, lambda _: None, timeout)
+            share(error)
             if dynamo.would_run_eagerly(error):
-                raise SpmdError(f"Failed {failure}") from error
+                raise SpmdError(f"Failed to {action}: {type(error).__name__}: {error}") from error
             raise
+
+    def watch_failures(self, action: str, timeout: float | None) -> Callable[[BaseException], bool]:
+        """Return a function that tells the other ranks of an error from now on, and whether they all have it too."""
+        peers, failures, common = self.peers, self.peers.failures, self.peers.common_failures
+
+        def share(error: BaseException) -> bool:
+            if peers.failures != failures or peers.broken:
+                return peers.common_failures != common and not peers.broken
+            if not isinstance(error, Exception):  # nobody who presses Ctrl-C wants to wait for the time-out
+                return peers.is_alone or peers.all_fail_alike(error)
+            if self.sequence.may_send_unchecked:  # the others may be waiting for a message, and never come
+                self._forget_checksums()
+                peers.fail(error, self.sequence.groups, timeout)
+                return True
+            failure = f"failed to {action}: {type(error).__name__}: {error}"[:4000]
+            try:
+                self.exchange({"failed": failure}, lambda _: None, timeout)
+            except SpmdError:
+                return False
+            peers.failures, peers.common_failures = peers.failures + 1, peers.common_failures + 1
+            self._forget_checksums()
+            return True
+
+        return share
 
     @contextlib.contextmanager
     def _checking(self, signature: Signature, timeout: float | None) -> Iterator[StoreCheck]:
@@ -244,6 +261,8 @@ class RankChecker:
 
 def _decide(validator: Validator, signatures: dict[int, Signature]) -> Outcome:
     ranks = signatures.values()
+    if len({(each.get("failed"), each["ops"], each["sends"]) for each in ranks}) == 1 and "failed" in next(iter(ranks)):
+        return {"result": None, "connect": False}  # all have one error, after the same ops
     try:
         require_same_call(signatures)
         result = validator(signatures)

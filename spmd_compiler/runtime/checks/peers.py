@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from spmd_compiler.runtime.checks.thread_guard import OVERLAP, ThreadGuard
 from spmd_compiler.torch_private import cache_folder, distributed, dynamo, gloo
 
 DEFAULT_TIMEOUT = 600.0  # seconds, if the process group has no time-out of the user's
+GENERATED_NAMES = re.compile(r"\S+\.cpp:\d+|\btmp\d+")
 FAILURE_GRACE = 3.0  # how long a rank that failed in mid-step waits to see whether all did
 EXPLANATION_GRACE = 0.5  # how long a rank whose connections have closed gets to say why
 STORE_GONE = "The process group's store is gone. Its host, rank 0 or the launcher, has died or exited."
@@ -39,6 +41,7 @@ class Peers:
         self.members, self.rank, self.threads, self.group = members, rank, threads, dist.group.WORLD
         self.is_alone = is_alone  # also on a fake process group
         self.failures = 0  # how many errors all ranks have learnt of
+        self.common_failures = 0  # those of them that every rank had itself
         self.broken: str | None = None  # why no more calls can run
         self.compilations = 0  # that this rank has begun and not ended
         self._proposals: dict[str, Any] = {}
@@ -82,30 +85,41 @@ class Peers:
     @contextlib.contextmanager
     def communicating(self, groups: Sequence[dist.ProcessGroup], timeout: float | None = None) -> Iterator[None]:
         """Give the collectives in this context a time-out, and give up if this rank alone fails between them."""
-        timeout = timeout or default_timeout()
+        timeout, begun = timeout or default_timeout(), gloo.count_messages(groups)
         try:
             with self.threads.holding(is_op=True), distributed.timing_out(groups, timeout):
                 yield
         except Exception as error:
-            if len(self.members) == 1 or dynamo.is_control_flow(error):
-                raise
-            self.failures += 1
-            cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"
-            with contextlib.suppress(dist.DistError):
-                if "Timed out" in str(error):  # gloo has closed every connection, so all peers would seem dead
-                    cause += f"\nA rank sent nothing for {timeout:g} s. If it is only slow, raise the `timeout` option."
-                elif self._all_fail_alike(error):
-                    raise
-                elif self.known_failure(self.members):
-                    time.sleep(EXPLANATION_GRACE)
-                    cause = self.known_failure(self.members) or cause
-            raise self.give_up(cause, groups) from error
+            if not dynamo.is_control_flow(error):
+                self.fail(error, groups, timeout, gloo.count_messages(groups) - begun)
+            raise
 
-    def _all_fail_alike(self, error: Exception) -> bool:
+    def fail(
+        self, error: Exception, groups: Sequence[dist.ProcessGroup], timeout: float | None, begun: int = 0
+    ) -> None:
+        """Give up after an error that follows `begun` collectives, unless every rank has it."""
+        self.failures += 1
+        cause = f"The step failed on rank {self.rank}: {type(error).__name__}: {error}"
+        with contextlib.suppress(dist.DistError):
+            if len(self.members) > 1 and "Timed out" in str(error):  # gloo has closed every connection
+                waited = timeout or default_timeout()
+                cause += f"\nA rank sent nothing for {waited:g} s. If it is only slow, raise the `timeout` option."
+            elif len(self.members) == 1 or self.all_fail_alike(error, begun):
+                self.common_failures += 1
+                return
+            elif self.known_failure(self.members):
+                time.sleep(EXPLANATION_GRACE)
+                cause = self.known_failure(self.members) or cause
+        raise self.give_up(cause, groups) from error
+
+    def all_fail_alike(self, error: BaseException, begun: int = 0) -> bool:
         """Tell whether every rank has this error, as from a second backward. That leaves them in step."""
         if isinstance(error, torch.OutOfMemoryError | MemoryError | dist.DistError):
             return False
-        key, deadline = f"failed/{hash64(str(error).encode())}", time.monotonic() + FAILURE_GRACE
+        # Each rank's kernels have names of their own. So only `begun` shows that they failed between the same messages.
+        text, names = GENERATED_NAMES.subn("", str(error))
+        place = text, begun if names else 0
+        key, deadline = f"failed/{hash64(repr(place).encode())}", time.monotonic() + FAILURE_GRACE
         needed = math.ceil(self.store.add(key, 1) / len(self.members)) * len(self.members)
         while not self.known_failure(self.members) and time.monotonic() < deadline:
             if self.store.add(key, 0) >= needed:

@@ -1,0 +1,90 @@
+"""Writes through `.data` in Dynamo's graphs, and a patch that breaks the graph where tracing would lose a write."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import exc
+from torch._dynamo.variables import builder
+
+from spmd_compiler.torch_private.dynamo import traced_value, was_written
+from spmd_compiler.torch_private.traced_subclasses import is_for_us
+
+get_data = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+# What Dynamo records for `x.data = y`. In torch 2.11, it is `set_`, and then a call that undoes its count.
+_ASSIGNMENTS = getattr(torch.ops.aten, "shallow_copy_data_", torch.Tensor.set_), torch.Tensor.set_
+_OP_ERRORS = exc.TorchRuntimeError, getattr(exc, "FakeTensorObservedException", exc.TorchRuntimeError)
+_UNDOES_COUNT = "_lower_version_count_by_1"
+
+
+def set_data(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    x.data = data
+    return x
+
+
+def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
+    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+
+
+def spell_out_assignments(module: fx.GraphModule) -> None:
+    """Turn each `x.data = y` of a Dynamo graph into a call of `set_data`, which any tensor can run."""
+    for each in _graphs(module):
+        for node in list(each.graph.nodes):
+            if node.op == "call_function" and node.target in _ASSIGNMENTS:
+                node.target = set_data
+                each.recompile()
+            elif getattr(node.target, "__name__", "") == _UNDOES_COUNT:
+                each.graph.erase_node(node)
+                each.recompile()
+
+
+def _writes_data(node: fx.Node) -> bool:
+    value = traced_value(node)
+    return node.target in (set_data, *_ASSIGNMENTS) or (
+        node.target is get_data and value is not None and was_written(value)
+    )
+
+
+def writes_data(module: fx.GraphModule) -> bool:
+    """Return whether a Dynamo graph, or one nested in it, assigns to a `.data` or writes into one."""
+    return any(_writes_data(node) for each in _graphs(module) for node in each.graph.nodes)
+
+
+@functools.cache
+def break_where_tracing_differs() -> None:
+    """Patch Dynamo, for our backends only, to leave these to eager mode:
+
+    - an op that raises after a write, since the graph with that write would never run;
+    - a `.data` that is given another shape, which the traced tensor does not take;
+    - `storage_offset`, which would become a constant that no guard checks.
+    """
+    wrap = builder._wrap_fx_proxy
+
+    def wrap_fx_proxy(target_cls: Any, tx: Any, proxy: fx.Proxy, *args: Any, **options: Any) -> Any:
+        if not is_for_us(tx.output):
+            return wrap(target_cls, tx, proxy, *args, **options)
+        node = proxy.node
+        if node.target == "storage_offset":
+            _break("storage_offset")
+        if node.target in _ASSIGNMENTS and len({f"{x.shape} {x.stride()}" for x in map(traced_value, node.args)}) > 1:  # type: ignore[arg-type]
+            _break("`.data` is given another shape")
+        try:
+            return wrap(target_cls, tx, proxy, *args, **options)
+        except _OP_ERRORS:
+            if not tx.output.root_tx.one_graph and _has_written(tx.output):
+                _break("An op raises after a write")
+            raise
+
+    builder._wrap_fx_proxy = wrap_fx_proxy
+
+
+def _has_written(graph: Any) -> bool:
+    inputs = map(traced_value, graph.graph.find_nodes(op="placeholder"))
+    if any(isinstance(x, torch.Tensor) and was_written(x) for x in inputs):
+        return True
+    return any(map(_writes_data, graph.graph.nodes)) or not graph.side_effects.is_empty()
+
+
+def _break(cause: str) -> None:
+    exc.unimplemented(gb_type=cause, context="", explanation="Eager mode must run this.", hints=[])
