@@ -1,6 +1,6 @@
 """Make a joint graph ready for planning: static sizes, known phases, explicit aliases and one seed.
 
-before:  mask = rand([2, 8, s0])             after:  seed = randint(...)
+before:  mask = rand([2, 8, s0])             after:  seed = seed(cpu)
          size = sym_size(x, 2)                       mask = uniform(seed, 0, [2, 8, 61])
          y = view(x, [2, 8 * size])                  y = view(x, [2, 488])
 """
@@ -37,8 +37,7 @@ def canonicalize(program: ir.Program, eager_random: bool = False, aliases: bool 
     _replay_aliases(program, aliases)
     _refuse_hidden_randomness(program.module)
     if not eager_random:
-        _move_random_ops_to_gpu(program.graph)
-        _seed_random_ops(program.graph)
+        seed_random_ops(program.graph)
     program.graph.eliminate_dead_code(has_effect)
 
 
@@ -187,8 +186,12 @@ def _on_the_way_to_a_gpu(rand: fx.Node) -> tuple[set[fx.Node], torch.device] | N
     return (nodes, gpus.pop()) if len(gpus) == 1 else None
 
 
-def _seed_random_ops(graph: fx.Graph) -> None:
-    """Give each random op its own range of one sequence. Small ones share a node, which keeps the graph small."""
+def seed_random_ops(graph: fx.Graph) -> dict[fx.Node, int]:
+    """Give each random op its own range of one sequence, and return the starts. Small ones share a node."""
+    if not graph.find_nodes(op="call_function", target=aten.rand.default):
+        return {}
+    graph.eliminate_dead_code(functools.partial(_has_effect, eager_random=False))
+    _move_random_ops_to_gpu(graph)
     kinds: dict[tuple[torch.device, torch.dtype], list[fx.Node]] = defaultdict(list)
     for rand in graph.find_nodes(op="call_function", target=aten.rand.default):
         kinds[ir.value_of(rand).device, ir.value_of(rand).dtype].append(rand)
@@ -205,10 +208,10 @@ def _seed_random_ops(graph: fx.Graph) -> None:
             ir.note(node, ir.Origin(user_op="seed"))
         return node
 
-    seeds, start = {}, 0
+    seeds, starts, start = {}, {}, 0
     for (device, dtype), rands in kinds.items():
         if device not in seeds:
-            seeds[device] = insert(None, aten.randint.low, *own_ops.SEED_ARGUMENTS, device=device)
+            seeds[device] = insert(None, own_ops.seed, device)
         seed, sizes = seeds[device], {rand: math.prod(ir.type_of(rand).shape) for rand in rands}
         pooled, origin = sum(size for size in sizes.values() if size <= MAX_POOLED), start
         pool = insert(None, own_ops.uniform, seed, origin, [pooled], dtype)
@@ -220,4 +223,5 @@ def _seed_random_ops(graph: fx.Graph) -> None:
                 rand.replace_all_uses_with(insert(rand, aten.view.default, numbers, shape))
             else:
                 rand.replace_all_uses_with(insert(rand, own_ops.uniform, seed, start, shape, dtype))
-            start += sizes[rand]
+            starts[rand], start = start, start + sizes[rand]
+    return starts

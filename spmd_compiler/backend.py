@@ -23,11 +23,12 @@ from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.graph_calls import as_a_call
 from spmd_compiler.frontend.graphs import Graph, ShardedGraph
 from spmd_compiler.frontend.runner import Settings
+from spmd_compiler.frontend.staged_backward import compile_unsharded, writes_an_alias_in_stages
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, dynamo, inductor, patches, traced_subclasses, traced_writes
+from spmd_compiler.torch_private import cache_folder, dynamo, patches, traced_subclasses, traced_writes
 
 # `torch.compile` imports this module before it traces. `import spmd_compiler` does not, and leaves Dynamo as it is.
 traced_subclasses.trace_subclasses_as_plain()
@@ -47,6 +48,7 @@ def spmd_backend(
     """Compile one Dynamo graph for this rank. `options` and `mode` are those given to `torch.compile`."""
     cache_folder.replace_unwritable_cache()
     traced_writes.spell_out_assignments(module)
+    dynamo.guard_on_hooks()
     return keeping_types(module, examples, lambda plain: _compile_under_thread_guard(module, plain, options, mode))
 
 
@@ -89,7 +91,7 @@ def _compile(
         parsed = parse_options(options, mode)
     if any(isinstance(example, Sharded) for example in examples):  # state that `spmd_compiler.compile` has left
         return ShardedGraph(module, examples).run
-    if traced_writes.writes_data(module):
+    if inputs.obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
         patches.allow_specializing(examples)
         return as_a_call(module, examples, Settings(parsed, False, (), 0, dict(options or {})))
     is_first_graph = not (dynamo.is_part_of_broken_graph(module) or id(options) in _options_in_use)
@@ -113,11 +115,11 @@ def _compile_graph(
         process_groups.warn_of_lone_process(options)
     # With no data to shard and no random numbers to share, as in an optimizer step, all ranks simply do the same.
     if not roles.has_start and not inputs.has_random_ops(module):
-        return inductor.plain_inductor(module, examples, options.inductor)
+        return compile_unsharded(module, examples, options)
     group = dist.group.WORLD
     dynamo.recompile_unless(lambda: dist.group.WORLD is group, "the default process group is unchanged")
     if not is_distributed():
-        return inductor.plain_inductor(module, examples, options.inductor)
+        return compile_unsharded(module, examples, options)
     with _sharing_failure(options.mesh, options.timeout):
         if any(isinstance(example, DTensor) for example in examples):
             raise SpmdError(

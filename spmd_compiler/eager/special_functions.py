@@ -128,9 +128,31 @@ def follow_origin(x: Sharded) -> torch.Tensor:
         return _Follow.apply(x.detach_(), as_sharded(x.origin, x.ranks))
 
 
+def _register_hook(x: Sharded, hook: Callable[..., Any]) -> Any:
+    """Register a hook, on the user's tensor if `x` stands for one. That one's gradient may also come from outside."""
+    if (origin := _origin(x)) is None:
+        with subclasses.without_subclass_functions():
+            return Tensor.register_hook(x, hook)
+    executor = x.ranks.executor
+
+    @tensor.untraced
+    def run(grad: torch.Tensor) -> torch.Tensor | None:
+        result = hook(grad)
+        return executor.export_like(result, grad) if isinstance(result, Sharded) else result
+
+    return origin.register_hook(run)
+
+
+def _retain_grad(x: Sharded) -> None:
+    if (origin := _origin(x)) is not None:
+        return origin.retain_grad()
+    with subclasses.without_subclass_functions():
+        return Tensor.retain_grad(x)
+
+
 def _get_grad(x: Sharded) -> torch.Tensor | None:
     with subclasses.without_subclass_functions():
-        if x.origin is None or not x.origin.is_leaf:
+        if x.origin is None or not (x.origin.is_leaf or x.origin.retains_grad):
             return x.grad
     return None if x.origin.grad is None else x.ranks.executor.adopt(x.origin.grad)
 
@@ -196,6 +218,8 @@ def install() -> None:
             Tensor.backward: backward,
             Tensor.requires_grad_: _require_grad,
             Tensor.requires_grad.__set__: _require_grad,
+            Tensor.register_hook: _register_hook,
+            Tensor.retain_grad: _retain_grad,
             Tensor.grad.__get__: _get_grad,
             Tensor.grad.__set__: _set_grad,
             Tensor.new_tensor: _new_tensor,

@@ -8,10 +8,12 @@ before:  x.relu_()                            after:  y = convolution(x.relu_(),
          return y, *y.chunk(2)                then, op by op:  x.copy_(the new x);  y.chunk(2)
 """
 
+import functools
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry
+from spmd_compiler.frontend.inputs import has_random_ops
 from spmd_compiler.torch_private import dynamo, pytree, subclasses, traced_functions, tracing
 from spmd_compiler.torch_private.dynamo import traced_value
 
@@ -37,7 +40,7 @@ class FunctionalGraph:
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool) -> None:
         self.module = dynamo.copy_dynamo_graph(module)
-        for each in self.module.modules():
+        for each in self.module.modules() if any(isinstance(x, Sharded) for x in examples) else ():
             if isinstance(each, fx.GraphModule):
                 _keep_copies(each)
         graph = self.module.graph
@@ -60,19 +63,69 @@ class FunctionalGraph:
         made = (shared.get(node, node) for node in self._outputs if isinstance(node, fx.Node))
         self._made = [node for node in dict.fromkeys(made) if node.op != "placeholder"]
         results = [*self._made, *(self._inputs[at] for at in self.returned)]
-        self.geometries = [_dense_geometry(traced_value(node)) if _is_tensor(node) else None for node in results]
+        self.result_positions = {node: at for at, node in enumerate(results)}
+        self.leaving = [*results, *(node for node in roots if node.op != "placeholder")]  # also the replayed views
         graph.output_node().args = (tuple(results),)
         self.module.recompile()
-        self.as_python = traced_functions.twice_differentiable(self.module)
+        self.as_python = traced_functions.as_python(self.module, has_random_ops)
 
-    def finish(self, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """Write the inputs and replay the views, to get the original graph's outputs from the results of `module`."""
-        for at, value in zip(self.returned, results[len(self._made) :]):
-            with torch.set_grad_enabled(not traced_value(self._inputs[at]).is_leaf):
-                args[at].copy_(value)
-        known = dict(zip(self._inputs, args)) | dict(zip(self._made, results))
+    @functools.cached_property
+    def geometries(self) -> list[Geometry | None]:
+        return [_dense_geometry(traced_value(node)) if _is_tensor(node) else None for node in self.result_positions]
+
+    def writes_an_alias(self, args: Sequence[Any]) -> bool:
+        """Return whether the graph would write one of these arguments that shares memory with another."""
+        if not self.written:
+            return False
+        memory = [_memory_of(x) for x in args]
+        users = Counter(memory)
+        return any(users[memory[at]] > 1 and args[at].numel() for at in self.written)
+
+    def with_inputs_copied(self, except_at: Collection[int] = ()) -> fx.GraphModule:
+        """Copy `module`, and make it write clones in place of the inputs whose new values it returns."""
+        module = dynamo.copy_dynamo_graph(self.module)
+        for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            if at in self.returned and at not in except_at:
+                with module.graph.inserting_before(ir.first_slot_after(node)):
+                    clone = module.graph.call_method("clone", (node,))
+                node.replace_all_uses_with(clone, lambda user, clone=clone: user is not clone)  # type: ignore[misc]
+        module.recompile()
+        return module
+
+    def outputs_for(self, args: Sequence[Any]) -> "Outputs":
+        return Outputs(dict(zip(self._inputs, args)), dict(enumerate(self.result_positions)), self._outputs)
+
+
+@dataclass
+class Outputs:
+    """Makes the original graph's outputs from the results of one run: it writes the inputs, and replays the views."""
+
+    known: dict[fx.Node, Any]
+    missing: dict[int, fx.Node]  # the results that it has yet to get, by position
+    nodes: Sequence[Any]
+
+    def take(self, position: int, result: Any) -> None:
+        if (node := self.missing.pop(position)).op != "placeholder":
+            self.known[node] = result
+            return
+        with torch.set_grad_enabled(not traced_value(node).is_leaf):
+            self.known[node].copy_(result)
+
+    def value_of(self, node: fx.Node) -> Any:
         with torch.enable_grad():
-            return list(fx.map_arg(self._outputs, lambda node: _replayed(node, known)))
+            return _replayed(node, self.known)
+
+    def finish(self, results: Sequence[Any]) -> list[Any]:
+        for position in list(self.missing):
+            self.take(position, results[position])
+        return list(fx.map_arg(self.nodes, self.value_of))
+
+
+def _memory_of(x: Any) -> object:
+    """Return a value that is equal for tensors that share memory."""
+    if isinstance(x, Sharded):
+        return tracing.storage_id(x.value.base.part.tensor) if x.value.base.is_exposed else x.value.base
+    return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
 
 
 def running_statistics(graph: fx.Graph) -> list[int]:

@@ -96,7 +96,7 @@ class Boundary:
 
     def _shard_main(self, main: torch.Tensor) -> None:
         """Give the main input a pending layout, which takes effect at its first op. A graph may choose another."""
-        dims = dims_to_shard(main.shape, self.executor)
+        dims = dims_to_shard(main.shape, self.executor.options.shard, self.executor.mesh)
         layout, base = chunk_layout(main.shape, dims, self.executor.mesh), self._wrapped(main).value.base
         if main.numel() and layout != base.part.layout:
             base.cut, self.call.main = layout, base
@@ -236,9 +236,9 @@ def _note(found: dict[int, Sharded], x: torch.Tensor) -> torch.Tensor:
     return found.setdefault(id(x), x) if isinstance(x, Sharded) else x
 
 
-def dims_to_shard(shape: Sequence[int], executor: Executor) -> list[int]:
+def dims_to_shard(shape: Sequence[int], shard: Sequence[int] | None, mesh: Sequence[int]) -> list[int]:
     """Choose a dimension for each mesh axis without a graph to search: by `shard`, or the longest but channels last."""
-    shard, count = executor.options.shard, len(executor.mesh)
+    count = len(mesh)
     check_shard(shape, shard)
     if shard:
         return [dim % len(shape) for dim in shard]

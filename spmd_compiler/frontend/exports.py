@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 from spmd_compiler.eager import tensor, tensor_types
 from spmd_compiler.eager.calls import Call
+from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.op_calls import apply_views
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Value
@@ -90,7 +91,10 @@ class Exports:
                 )
             with subclasses.without_subclass_functions():
                 public = (export or self.executor.export)(x) if as_dtensor and not kind else self._plain(x)
-            self._left[id(x), as_dtensor] = x, tensor_types.checked(kind).apply_to(public) if kind else public
+            is_copy = any(public is each for each in self.gathered)
+            public = tensor_types.checked(kind).apply_to(public) if kind else public
+            stands_for(public, x, is_copy)
+            self._left[id(x), as_dtensor] = x, public
         return self._left[id(x), as_dtensor][1]
 
     def _plain(self, x: Sharded) -> torch.Tensor:

@@ -73,13 +73,15 @@ def plan_sharded_graph(
     `parts` holds the local shards of the `Sharded` tensors among `args`, by position. Without `ranks`, the mesh is
     chosen here. `chunked` asks for outputs that are cut as `torch.chunk` cuts, so that DTensors can hold them.
     """
-    module = dynamo.copy_dynamo_graph(functional.module)
+    sharded = {at: part for at, part in parts.items() if split_dims(part.layout)}
+    module = functional.with_inputs_copied(except_at=sharded)  # a marker is a copy too
     options = dataclasses.replace(executor.options, shares_budget=not place.is_whole_call)
-    _mark_inputs(module, functional, args, parts)
+    _mark_inputs(module, args, sharded)
     local = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
     examples = subclasses.fakes_of(local, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
     searches = roles.has_start and options.shard is None  # only the search for a split needs the backward
-    with subclasses.tracing_context_of(examples), torch.set_grad_enabled(searches and torch.is_grad_enabled()):
+    tracks = torch.is_grad_enabled() and bool(searches or dynamo.hooked_values(module))
+    with subclasses.tracing_context_of(examples), torch.set_grad_enabled(tracks):
         joint = joint_graph_of(module, examples, options)
     planner = pipeline.Planner(joint, roles, options, aliases=False)
     ranks = ranks or executor.on_mesh(planner.choose_mesh(executor.count))
@@ -113,21 +115,16 @@ def _sharded_by_shape(
     return chosen
 
 
-def _mark_inputs(
-    module: fx.GraphModule, functional: FunctionalGraph, args: Sequence[Any], parts: dict[int, LocalShard]
-) -> None:
-    """Put a `to_global` marker after each sharded input, and a clone after any other whose new value is returned."""
+def _mark_inputs(module: fx.GraphModule, args: Sequence[Any], parts: dict[int, LocalShard]) -> None:
+    """Put a `to_global` marker after each sharded input."""
     graph = module.graph
     for at, node in enumerate(graph.find_nodes(op="placeholder")):
-        is_split = at in parts and split_dims(parts[at].layout)
-        if not (is_split or at in functional.returned):
+        if at not in parts:
             continue
         with graph.inserting_before(ir.first_slot_after(node)):
-            if is_split:
-                geometry = args[at].value.geometry
-                new = _marker(graph, edge_markers.to_global, node, args[at].shape, geometry, parts[at].layout)
-            else:
-                new = graph.call_method("clone", (node,))
+            new = _marker(
+                graph, edge_markers.to_global, node, args[at].shape, args[at].value.geometry, parts[at].layout
+            )
         node.replace_all_uses_with(new, lambda user, new=new: user is not new)  # type: ignore[misc]
     module.recompile()
 

@@ -6,7 +6,6 @@ executor compile that.
 """
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,29 +14,30 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.calls import Call, current_call
 from spmd_compiler.eager.executor import CompiledGraph, Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.frontend import inputs
+from spmd_compiler.frontend import inputs, single_backward
 from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.changing_numbers import keeps_changing
 from spmd_compiler.frontend.constant_indices import guard_contents, with_constant_indices
 from spmd_compiler.frontend.failing_graphs import inputs_at_risk, keeping_writes
 from spmd_compiler.frontend.flex import spell_out_flex_attention
+from spmd_compiler.frontend.gradient_paths import find_stages
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
-from spmd_compiler.frontend.replay import Replay
+from spmd_compiler.frontend.replay import Replay, Replayable
+from spmd_compiler.frontend.staged_backward import PlainStages, StagedGraph, detached
 from spmd_compiler.planner import cache
 from spmd_compiler.planner.graph_plan import Place
 from spmd_compiler.planner.inputs import LARGE, InputRoles
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import dynamo, traced_functions, traced_writes, tracing
+from spmd_compiler.torch_private import dynamo, traced_functions
 
 HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
@@ -53,8 +53,7 @@ class Graph:
         spell_out_flex_attention(module)
         self.module, self.roles = module, inputs.classify_inputs(module, examples)
         self.at_risk = inputs_at_risk(module)
-        lines = [ir.source_line(node) for node in module.graph.nodes if node.op.startswith("call")]
-        self.line = next((line for line in lines if ":" in line), "".join(lines[:1]))  # of the first op that has one
+        self.line = inputs.first_line(module)
 
     def compile_gathering(self, executor: Executor, examples: Sequence[Any]) -> Callable[..., Sequence[Any]]:
         """Compile a function that takes replicated inputs, and gathers its outputs inside the graph.
@@ -67,17 +66,20 @@ class Graph:
         guard_contents(self.module, roles.constant_indices)
         place = Place(not dynamo.is_part_of_broken_graph(self.module), self.line, gathers=True)
         with executor.compiling():
-            plan = plan_gathering_graph(self.module, examples, roles, place, executor)
-            compiled = executor.on_mesh(plan.mesh).compile(plan, examples, {})
+            stages = PlainStages(self.module, examples)
+            plan = plan_gathering_graph(stages.module, examples, roles, place, executor)
+            ranks = executor.on_mesh(plan.mesh)
+            compiled = ranks.compile(plan, examples, {})
+        run = stages.around(compiled.run, executor.options, ranks, roles.main)
         if REGISTRY.user_rules:
             dynamo.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
         if not self.at_risk:
-            return compiled.run
+            return run
 
         def op_by_op(args: Sequence[Any]) -> Any:
             return Boundary((args, {}), []).run(Call(executor), self.module.forward, op_by_op=True)
 
-        return lambda *args: self._guarded(lambda: compiled.run(*args), lambda: op_by_op(args), args, executor)
+        return lambda *args: self._guarded(lambda: run(*args), lambda: op_by_op(args), args, executor)
 
     def _guarded(
         self, compiled: Callable[[], Any], op_by_op: Callable[[], Any], args: Sequence[Any], executor: Executor
@@ -99,8 +101,12 @@ class _Variant:
     outputs: list[Layout]
     main_layout: Layout | None  # chosen for the main input, if this graph is the one that shards it
     is_from_weight: bool  # whether sharding starts from a trainable input instead
-    has_random_ops: bool
+    replayable: Replayable
     is_current: Callable[[], bool]  # false once the user's rules have changed
+
+    def to_local(self, position: int, grad: torch.Tensor) -> torch.Tensor:
+        """Convert the gradient of a result for the compiled backward."""
+        return tensor.to_local_shard(grad, self.ranks, self.outputs[position])
 
 
 class ShardedGraph(Graph):
@@ -116,10 +122,11 @@ class ShardedGraph(Graph):
         super().__init__(module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
-        self.module = traced_functions.twice_differentiable(module)
+        self.module = traced_functions.as_python(module, inputs.has_random_ops)
+        self.is_uncompilable = bool(inputs.obstacle_to_compiling(module))
         self.functional = FunctionalGraph(module, examples, is_whole_call)
+        self.stages = [] if self.is_uncompilable else find_stages(self.functional, examples)
         self.place, self.key = Place(is_whole_call, self.line), object()
-        self.writes_data = traced_writes.writes_data(module)
         call = current_call()
         self.is_unstable = not is_whole_call and call is not None and keeps_changing(module, examples, call, self.line)
 
@@ -150,34 +157,33 @@ class ShardedGraph(Graph):
                 parts[main] = args[main].value.part
         call.spend(variant.compiled.footprint, self.line)
 
-        replay = Replay(self.functional, variant.has_random_ops, call.executor.options, self.place)
+        replay, leaves = Replay(variant.replayable), detached(args) if self.stages else args
         with torch.enable_grad():
             held = [
-                tensor.local_tensor(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(args)
+                tensor.local_tensor(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(leaves)
             ]
         kept = replay.keep(args)
         results = self._guarded(lambda: variant.compiled.run(*held), lambda: self.module(*given), given, call.executor)
         stays_plain = self.place.is_whole_call or not (parts or variant.main_layout)
-        bases = [
-            _base(result, geometry, layout, variant.ranks, stays_plain)
+        outputs = [
+            _global(result, geometry, layout, variant.ranks, stays_plain)
             for result, geometry, layout in zip(results, self.functional.geometries, variant.outputs)
         ]
+        if self.stages:
+            return StagedGraph(self.stages, replay, leaves, results).connect(given, kept, outputs, variant.to_local)
         node = variant.compiled.node_of(results, held)
-        return self.functional.finish(given, replay.attach(kept, node, results, bases, variant.ranks))
+        outputs = single_backward.connect(replay, kept, node, results, outputs, variant.to_local)
+        return self.functional.outputs_for(given).finish(outputs)
 
     def _must_run_op_by_op(self, args: Sequence[Any]) -> bool:
         """Return whether compiling the graph for these arguments would be useless or wrong."""
         functional = self.functional
         computes_nothing = not (functional.geometries or functional.written)
-        if self.is_unstable or self.writes_data or functional.has_open_shapes or computes_nothing:
+        if self.is_unstable or self.is_uncompilable or functional.has_open_shapes or computes_nothing:
             return True
         if functional.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
             return True  # `as_strided` on a view reads the memory of its base, which the graph would not get
-        if not functional.written:
-            return False
-        memory = [_memory_of(x) for x in args]
-        users = Counter(memory)
-        return any(users[memory[at]] > 1 and args[at].numel() for at in functional.written)  # it writes to an alias
+        return functional.writes_an_alias(args)
 
     def _input_to_shard(self, call: Call, args: Sequence[Any]) -> int | None:
         """Return the position of the input that this graph must shard, or None if it follows its inputs' layouts."""
@@ -245,9 +251,9 @@ class ShardedGraph(Graph):
         if main is not None and split.dims and not split.from_weight:
             main_layout = chunk_layout(args[main].shape, split.dims, split.mesh)
         is_current = REGISTRY.watch_user_rules()
-        variants[key] = _Variant(
-            compiled, ranks, plan.outputs, main_layout, split.from_weight, plan.has_random_ops, is_current
-        )
+        replayable = Replayable(self.functional, self.line, plan.has_random_ops, executor.options.eager_random, ranks)
+        replayable.main = (main, main_layout) if main is not None and main_layout else None
+        variants[key] = _Variant(compiled, ranks, plan.outputs, main_layout, split.from_weight, replayable, is_current)
         return variants[key]
 
     def _adopt_split(self, call: Call, variant: _Variant) -> None:
@@ -259,18 +265,9 @@ class ShardedGraph(Graph):
             base.cut = variant.main_layout
 
 
-def _memory_of(x: Any) -> object:
-    """Return a value that is equal for tensors that share memory."""
-    if isinstance(x, Sharded):
-        return tracing.storage_id(x.value.base.part.tensor) if x.value.base.is_exposed else x.value.base
-    return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
-
-
-def _base(
-    result: Any, geometry: Geometry | None, layout: Layout, ranks: MeshExecutor, stays_plain: bool
-) -> Base | None:
-    """Wrap a graph's local result as a sharded value. Return None for one that is handed on as it is."""
+def _global(result: Any, geometry: Geometry | None, layout: Layout, ranks: MeshExecutor, stays_plain: bool) -> Any:
+    """Wrap a graph's local result as a `Sharded` tensor with no history, unless it is handed on as it is."""
     if geometry is None or (stays_plain and not split_dims(layout)):
-        return None
+        return result
     ranks.remember(geometry.shape, layout)
-    return Base(geometry, LocalShard(result.detach(), layout), ranks)
+    return Sharded(Base(geometry, LocalShard(result.detach(), layout), ranks))

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler.eager import memory, tensor_types
 from spmd_compiler.eager.executor import Executor
+from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.exports import Entry, is_plain_tensor
@@ -47,6 +48,7 @@ def _write(entry: Entry, executor: Executor) -> None:
     written = ours if is_counted and not is_replaced else Sharded(value)
     with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
         (target if is_counted else target.data).copy_(executor.export_like(written, theirs))
+    stands_for(theirs, written)
     if isinstance(theirs, DTensor) and not is_replaced:
         # An output that is a view of this input must share the DTensor's memory.
         value.base.part = executor.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]

@@ -16,9 +16,9 @@ from spmd_compiler.executors.dry_run import DryRunExecutor
 from spmd_compiler.frontend.boundary import Boundary, dims_to_shard
 from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.graphs import Graph
-from spmd_compiler.frontend.inputs import check_shard
+from spmd_compiler.frontend.inputs import check_shard, obstacle_to_compiling
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
-from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, traced_writes, tracing
+from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, tracing
 
 
 def recorded_as_one_graph(
@@ -33,8 +33,8 @@ def recorded_as_one_graph(
         values = map(dynamo.traced_value, module.graph.nodes)
         if not captures_values and any(map(subclasses.depends_on_data, values)):
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
-        if traced_writes.writes_data(module):
-            raise GraphBreak("The model writes through `.data`.")
+        if obstacle := obstacle_to_compiling(module):
+            raise GraphBreak(f"The model {obstacle}.")
         graph = Graph(module, examples)
         if graph.roles.main is not None:
             check_shard(examples[graph.roles.main].shape, executor.options.shard)
@@ -90,7 +90,7 @@ def _note_weights(executor: DryRunExecutor, boundary: Boundary) -> None:
 
 def _place_inputs(executor: DryRunExecutor, main: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
     """Shard the main input, and any other input along those of its dimensions that have the same size."""
-    dims = dims_to_shard(main.shape, executor)
+    dims = dims_to_shard(main.shape, executor.options.shard, executor.mesh)
     for x in inputs:
         if x.ndim == main.ndim and x not in executor.placed and not isinstance(x, Sharded):
             own = [dim if x.shape[dim] == main.shape[dim] else NO_DIM for dim in dims]

@@ -1,13 +1,13 @@
-"""Connects a compiled graph's local results to autograd as `Sharded` tensors, and supports second derivatives.
+"""Runs a compiled graph's forward again op by op, where its compiled backward will not do.
 
-A compiled backward cannot be differentiated. So under `create_graph=True` it is skipped: the graph's forward runs again
-op by op, and autograd differentiates that.
+That backward cannot be differentiated, as `create_graph=True` needs, and shows no gradient inside the graph.
 """
 
 import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,31 +15,47 @@ import torch
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.aliasing import FunctionalGraph
-from spmd_compiler.options.parse import Options
-from spmd_compiler.planner.graph_plan import Place
-from spmd_compiler.torch_private import patches, subclasses
+from spmd_compiler.frontend.replay_random import Draw, NotRepeatable, SameNumbers, draws_of
+from spmd_compiler.planner import pipeline
+from spmd_compiler.sharding.placements import Layout
+from spmd_compiler.torch_private import subclasses
 
-_has_warned = False
+
+class CannotReplay(SpmdError):
+    pass
+
+
+@dataclass
+class Replayable:
+    """What all runs of one compiled graph have in common."""
+
+    functional: FunctionalGraph
+    line: str
+    has_random_ops: bool
+    eager_random: bool
+    ranks: MeshExecutor | None = None  # None in a lone process
+    main: tuple[int, Layout] | None = None  # the input that the graph shards, if it arrives plain, and its layout
+    draws: dict[int, Draw] | None = None  # found by the first replay
+    warned: set[str] = field(default_factory=set)
 
 
 class Replay:
     """Remembers what is needed to repeat one run of a graph: its inputs, autocast and the generators' states."""
 
-    def __init__(self, functional: FunctionalGraph, has_random_ops: bool, options: Options, place: Place) -> None:
-        self.functional, self.place = functional, place
-        self.has_own_random_ops = has_random_ops and not options.eager_random
-        self.generators = subclasses.generator_states() if has_random_ops and options.eager_random else None
+    def __init__(self, graph: Replayable) -> None:
+        self.graph, self.functional = graph, graph.functional
+        self.generators = subclasses.generator_states() if graph.has_random_ops else None
         self.tracks = torch.is_grad_enabled()
         self.autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
         ]
 
-    def keep(self, args: Sequence[Any]) -> list[Any]:
-        """Return the inputs to save, with copies of those that the graph is about to write."""
-        kept, buffers = list(args), defaultdict(list)
+    def keep(self, args: Sequence[Any]) -> list[torch.Tensor | None]:
+        """Return the tensors to save, with copies of those that the graph is about to write."""
+        self.numbers = {at: x for at, x in enumerate(args) if not isinstance(x, torch.Tensor)}
+        kept, buffers = [None if at in self.numbers else x for at, x in enumerate(args)], defaultdict(list)
         for at in self.functional.statistics:
             kept[at] = args[at].data  # the next call may update them before this one's backward
         for at in self.functional.written if self.tracks else ():
@@ -57,93 +73,56 @@ class Replay:
                 kept[at] = copy
         return kept
 
-    def attach(
-        self, kept: list[Any], node: Any, results: Sequence[Any], bases: list[Base | None], ranks: MeshExecutor
-    ) -> list[Any]:
-        """Wrap each result that has a base as a `Sharded` tensor. `node` is the compiled backward's autograd node."""
-        outputs = [result if base is None else Sharded(base) for result, base in zip(results, bases)]
-        tracked = [at for at, x in enumerate(results) if isinstance(x, torch.Tensor) and x.requires_grad]
-        if not tracked:
-            return outputs
-        self.tracked, self.ranks = tracked, ranks
-        self.layouts = [base.part.layout if (base := bases[at]) else ranks.whole for at in tracked]
-        self.numbers = {at: x for at, x in enumerate(kept) if not isinstance(x, torch.Tensor)}
-        self.compiled = node
-        inputs = [x if isinstance(x, torch.Tensor) else None for x in kept]
-        with torch.enable_grad():
-            joined = _Join.apply(self, [outputs[at] for at in tracked], *inputs, *(results[at] for at in tracked))
-        for at, output in zip(tracked, joined):
-            outputs[at] = output
-        return outputs
-
-    def differentiate(self, saved: Sequence[Any], grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """Run the forward again op by op, and return differentiable gradients for its inputs."""
-        self._warn_or_refuse()
+    def run(self, saved: Sequence[Any], reason: str, function: Callable[..., Any]) -> tuple[list[Any], Sequence[Any]]:
+        """Run `function`, which is the graph as Python, on what `keep` has returned. Return its inputs and results."""
+        graph = self.graph
         # Aliases, so that a path from one input to another is not counted here.
-        inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
-        written = {*self.functional.written, *self.functional.statistics}
-        args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
-        with self._as_in_forward():
-            results = self.functional.as_python(*args)
-        ends = [(results[at], grad) for at, grad in zip(self.tracked, grads) if grad is not None]
-        sources = {at: x for at, x in enumerate(inputs) if x is not None and x.requires_grad}
-        if not (ends and sources):
-            return [None] * len(saved)
-        outputs = [end for end, _ in ends]
-        tangents = [grad if isinstance(end, Sharded) else tensor.whole(grad) for end, grad in ends]
-        found = torch.autograd.grad(outputs, list(sources.values()), tangents, create_graph=True, allow_unused=True)
-        by_position = dict(zip(sources, found))
-        return [by_position.get(at) for at in range(len(saved))]
-
-    def _warn_or_refuse(self) -> None:
-        global _has_warned
-        if self.has_own_random_ops:
-            raise SpmdError(
-                f"create_graph=True must run the graph at {self.place.line} again, but cannot repeat its random "
-                'numbers. Make this call under torch.compiler.set_stance("force_eager"), which runs it op by op. Or '
-                "pass fallback_random=True."
-            )
-        if not _has_warned:
-            _has_warned = True
+        with torch.enable_grad():
+            inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
+            written = {*self.functional.written, *self.functional.statistics}
+            args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
+            if graph.ranks and graph.main and not isinstance(args[at := graph.main[0]], Sharded):
+                args[at] = tensor.as_sharded(args[at], graph.ranks)
+                args[at].value.base.cut = graph.main[1]
+        try:
+            with self._as_in_forward(args):
+                results = function(*args)
+        except NotRepeatable:
+            raise CannotReplay(
+                f"For {reason}, the graph at {graph.line} must run again, but cannot repeat its random numbers. Make "
+                'this call under torch.compiler.set_stance("force_eager"), which runs it op by op. Or pass '
+                "fallback_random=True."
+            ) from None
+        if reason not in graph.warned:
+            graph.warned.add(reason)
             warnings.warn(
-                f"A compiled backward cannot be differentiated, so create_graph=True runs the graph at "
-                f"{self.place.line} again, op by op. Its tensors stay sharded.",
+                f"For {reason}, the graph at {graph.line} runs again in the backward, op by op. That is exact, but "
+                "slower than its compiled backward.",
                 stacklevel=2,
             )
+        return inputs, results
 
     @contextlib.contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
+    def _as_in_forward(self, args: Sequence[Any]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.tracks))
             for kind, dtype, enabled in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             if self.generators:
                 stack.enter_context(subclasses.using_generator_states(self.generators))
+            if self.generators and not self.graph.eager_random:
+                stack.enter_context(self._with_same_numbers(args))
+            stack.enter_context(torch.set_grad_enabled(self.tracks))
             yield
 
-
-class _Join(tensor.Entrance):
-    """Takes a graph's inputs and then its local results, and returns the global results.
-
-    Its backward normally sends gradients to the local results, and so into the compiled backward. Under
-    `create_graph=True` it computes the gradients of the inputs itself.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, replay: Replay, outputs: list[torch.Tensor], *tensors: Any) -> tuple[torch.Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.replay = replay
-        ctx.save_for_backward(*tensors[: -len(outputs)])
-        ctx.count = len(tensors) - len(outputs)
-        return tuple(x if isinstance(x, Sharded) else x.detach() for x in outputs)
-
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        replay, differentiates = ctx.replay, torch.is_grad_enabled()
-        patches.skip_backward(replay.compiled, differentiates or all(grad is None for grad in grads))
-        if differentiates:
-            return None, None, *replay.differentiate(ctx.saved_tensors, grads), *[None] * len(grads)
-        pairs = zip(grads, replay.layouts)
-        parts = [None if grad is None else tensor.to_local_shard(grad, replay.ranks, layout) for grad, layout in pairs]
-        return None, None, *[None] * ctx.count, *parts
+    @contextlib.contextmanager
+    def _with_same_numbers(self, args: Sequence[Any]) -> Iterator[None]:
+        graph = self.graph
+        if graph.ranks is None:  # the numbers are Inductor's own
+            raise NotRepeatable
+        if graph.draws is None:
+            graph.draws = draws_of(self.functional.with_inputs_copied(), args, graph.ranks.executor.options)
+        # Composite ops such as dropout must come apart as they did in tracing.
+        with SameNumbers(graph.draws, graph.ranks) as mode, pipeline.tracing(), subclasses.python_dispatcher():
+            yield
+        if mode.remaining:
+            raise NotRepeatable

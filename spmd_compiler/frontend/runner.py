@@ -21,12 +21,13 @@ from spmd_compiler.executors.live import LiveExecutor, describe_inputs
 from spmd_compiler.frontend import graphs
 from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.capture import through_dynamo
+from spmd_compiler.frontend.staged_backward import compile_unsharded
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.checks.calls import CallChecker, watch_gradients
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, checked_tensor, is_buffer
 from spmd_compiler.runtime.world import World, is_distributed, join_world
-from spmd_compiler.torch_private import dynamo, inductor, patches, subclasses, traced_writes
+from spmd_compiler.torch_private import dynamo, patches, subclasses
 from spmd_compiler.torch_private.modules import tensor_tables
 
 
@@ -157,9 +158,7 @@ class Runner:
         """The function under plain Inductor, for a process that has no other ranks."""
 
         def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            if traced_writes.writes_data(module):  # Inductor's backward would not see the writes as eager mode's does
-                return module.forward
-            return inductor.plain_inductor(module, examples, self.settings.options.inductor)
+            return compile_unsharded(module, examples, self.settings.options)
 
         return through_dynamo(self.function, self.settings.fullgraph, spmd)
 

@@ -1,4 +1,4 @@
-"""Helpers that define our own ops, and the two such ops that passes and kernels refer to.
+"""Helpers that define our own ops, and those of them that passes and kernels refer to.
 
 An op without a kernel exists only between passes, and never reaches Inductor.
 """
@@ -11,14 +11,13 @@ import torch
 from spmd_compiler.local.memory_order import dim_order, inverse
 
 _LIBRARY = torch.library.Library("spmd", "FRAGMENT")
-SEED_ARGUMENTS = (0, 1 << 31, [2])  # of the `randint` that makes the seed of `uniform`
 
 
-def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+def define(schema: str, tags: Sequence[torch.Tag] = ()) -> Callable[[Callable[..., Any]], Any]:
     """Declare `spmd::<schema>`. The decorated function becomes its fake kernel, and is replaced by the op."""
 
     def declare(shape_function: Callable[..., Any]) -> Any:
-        name = _LIBRARY.define(schema)
+        name = _LIBRARY.define(schema, tags=tuple(tags))
         torch.library.register_fake(f"spmd::{name}", shape_function, lib=_LIBRARY)
         return getattr(torch.ops.spmd, name).default
 
@@ -46,6 +45,15 @@ def per_dim(values: int | Sequence[int], count: int) -> list[int]:
 def moments(x: torch.Tensor, dims: list[int], may_be_huge: bool) -> torch.Tensor:
     """Stack the count, mean and variance along a new first dimension. The reduced dimensions stay, with size 1."""
     return x.new_empty([3, *(1 if dim in dims else size for dim, size in enumerate(x.shape))])
+
+
+@define("seed(Device device) -> Tensor", [torch.Tag.nondeterministic_seeded])
+def seed(device: torch.device) -> torch.Tensor:
+    """Draw the seed of `uniform`. Inductor would replace a `randint`, and no replay could then draw it again."""
+    return torch.empty(2, dtype=torch.int64, device=device)
+
+
+implement(seed, lambda device: torch.randint(1 << 31, [2], device=device))
 
 
 @define("uniform(Tensor seed, int start, int[] size, ScalarType dtype) -> Tensor")

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch._dynamo import source as sources
 
 from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak, SpmdError
+from spmd_compiler.torch_private import subclasses
 
 _PATH_NOISE = ("L", "G", "_modules", "_parameters", "_buffers", "__self__", "getattr")
 
@@ -176,6 +177,26 @@ def traced_value(placeholder: fx.Node) -> Any:
     return placeholder.meta.get("example_value")
 
 
+@contextlib.contextmanager
+def fresh_fake_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> Iterator[list[Any]]:
+    """Yield inputs on which to run a Dynamo graph again, with no autograd history. Symbolic sizes stay so."""
+    values = list(map(traced_value, module.graph.find_nodes(op="placeholder")))
+    mode = next(x.fake_mode for x in values if hasattr(x, "fake_mode"))
+
+    def fresh(x: Any, example: Any) -> Any:
+        if not (isinstance(x, torch.Tensor) and x.requires_grad):
+            return x
+        return x.detach().requires_grad_(example.requires_grad)
+
+    with (
+        subclasses.tracing_context_of(values),
+        mode,
+        subclasses.python_dispatcher(),
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+    ):
+        yield list(map(fresh, values, examples))
+
+
 def is_part_of_broken_graph(module: fx.GraphModule) -> bool:
     """Return whether Dynamo ended this graph at a break, or began it after one."""
     return "torch_dynamo_resume_in" in traced_function_name() or bool(graph_break_of(module)[1])
@@ -192,6 +213,23 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
 
     install_guard(sources.GlobalStateSource().make_guard(add))
+
+
+def guard_on_hooks() -> None:
+    """Make Dynamo compile again when a module gets its first hook, or all do. By default, that would never run."""
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
+    tables = [
+        table for name, table in vars(torch.nn.modules.module).items() if re.fullmatch(r"_global_\w+_hooks", name)
+    ]
+    known = [list(table) for table in tables]
+    recompile_unless(lambda: list(map(list, tables)) == known, "the global hooks of modules are unchanged")
+
+
+def hooked_values(module: fx.GraphModule) -> list[torch.Tensor]:
+    """List the traced tensors on which the graph itself registers a hook."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+    return [traced_value(node) for node in nodes if getattr(node.target, "__name__", "") == "register_hook"]
 
 
 def recompile_unless_input(placeholder: fx.Node, holds: Callable[[Any], bool], description: str) -> None:

@@ -36,6 +36,7 @@ new_wrapper = torch.Tensor._make_wrapper_subclass
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 with_subclass_functions = torch._C._EnableTorchFunction
 python_dispatcher = enable_python_dispatcher
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 
 
@@ -210,7 +211,7 @@ def new_static_fake_mode() -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
+def after_backward(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

@@ -1,6 +1,7 @@
-"""Second derivatives through a `torch.autograd.Function` that Dynamo has traced.
+"""Runs as Python the autograd functions and checkpoints that Dynamo has traced.
 
-Dynamo turns such a function into two graphs, and switches gradients off in the backward one.
+Dynamo turns a `torch.autograd.Function` into two graphs, and switches gradients off in the backward one. A traced
+checkpoint does not restore the random generators before it recomputes.
 """
 
 import re
@@ -17,18 +18,30 @@ from spmd_compiler.torch_private.dynamo import copy_dynamo_graph
 _LOST_NAMES = {"apply", "no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "inference_mode"}
 
 
-def twice_differentiable(module: fx.GraphModule) -> fx.GraphModule:
-    """Rewrite the Dynamo graph, for running as Python, so that a second derivative of it is either right or refused."""
-    if not any(_applications(each) for each in module.modules() if isinstance(each, fx.GraphModule)):
+def as_python(module: fx.GraphModule, is_random: Callable[[fx.GraphModule], bool]) -> fx.GraphModule:
+    """Rewrite a Dynamo graph for running as Python, so that its derivatives are either right or refused."""
+    graphs = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+    if not any(_applications(each) or _checkpoints(each) for each in graphs):
         return module
     copy = copy_dynamo_graph(module)
+    for node in _checkpoints(copy):
+        if is_random(getattr(copy, node.args[0].target)):  # type: ignore[union-attr, arg-type]
+            node.target, node.kwargs = _call, {}
     for name, child in list(copy.named_children()):
         if isinstance(child, fx.GraphModule):
-            setattr(copy, name, twice_differentiable(child))
+            setattr(copy, name, as_python(child, is_random))
     for node in _applications(copy):
         node.target = _applier(_refusal(node, getattr(copy, node.args[1].target)))  # type: ignore[union-attr, arg-type]
     copy.recompile()
     return copy
+
+
+def _checkpoints(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.target is torch.ops.higher_order.tag_activation_checkpoint]
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 def _applications(module: fx.GraphModule) -> list[fx.Node]:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils.hooks import unserializable_hook
 
 from spmd_compiler import package
 from spmd_compiler.options.parse import Options
@@ -140,15 +139,15 @@ def watch_gradients(
     at_once = checker.compares_at_once or (any(x.is_cuda for x in outputs) and tensor_data.has_optimizer_hooks(modules))
 
     @torch.compiler.disable
-    def hook(number: int, gradient: torch.Tensor | None) -> None:
+    def hook(number: int, place: int, gradients: Sequence[torch.Tensor | None]) -> None:
         _enter_backward(checker, forward)
-        check_gradient(checker, gradient, f"the gradient of output {number}", timeout)
+        check_gradient(checker, gradients[place], f"the gradient of output {number}", timeout)
         if at_once:
             checker.compare_pending(timeout, waits=True)
 
     for number, output in enumerate(outputs):
         if output.grad_fn is not None:
-            output.register_hook(unserializable_hook(functools.partial(hook, number)))
+            output.grad_fn.register_prehook(functools.partial(hook, number, output.output_nr))
 
 
 def check_gradient(checker: RankChecker, gradient: torch.Tensor | None, name: str, timeout: float | None) -> None:

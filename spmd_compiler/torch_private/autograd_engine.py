@@ -1,0 +1,76 @@
+"""Autograd's engine: what a backward is asked for, and the hooks that it calls."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from spmd_compiler.torch_private.subclasses import without_subclass_functions
+
+Edge = tuple[Any, int]  # an autograd node, and which of its forward's results
+Hooks = dict[int, Callable[..., Any]]
+Backward = Callable[[Sequence[Any]], Any]  # runs a backward for these `inputs`
+
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+
+
+@functools.cache
+def intercept_backwards(intercept: Callable[[Sequence[Any], Sequence[Any], Backward], Any]) -> None:
+    """Send every `backward` and `autograd.grad` through `intercept`, with its outputs and its `inputs`.
+
+    A node can ask the engine whether it will run, but not whether its gradient is among the results.
+    """
+    original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run(outputs: Any, grads: Any, retains: bool, creates: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        for x in inputs if kwargs.get("accumulate_grad") else ():
+            if isinstance(x, torch.Tensor) and x.grad_fn:  # as the engine is about to
+                x.retain_grad()
+        return intercept(outputs, inputs, lambda new: original(outputs, grads, retains, creates, new, *args, **kwargs))
+
+    torch._dynamo.eval_frame.skip_code(run.__code__)
+    torch.autograd._engine_run_backward = run  # type: ignore[assignment]
+
+
+def edge_of(x: Any) -> Edge:
+    """Return where the gradient of a tensor or a `GradientEdge` arrives. For a leaf, the node is None."""
+    if isinstance(x, GradientEdge):
+        return x.node, x.output_nr
+    with without_subclass_functions():
+        return x.grad_fn, x.output_nr
+
+
+def accumulating_edge(x: torch.Tensor) -> Edge:
+    """Return `edge_of`, but for a leaf the node that fills its `grad`."""
+    edge = get_gradient_edge(x)
+    return edge.node, edge.output_nr
+
+
+def hooks_of(x: torch.Tensor) -> Hooks:
+    """Return the dict that holds the hooks of `x`, also those that are registered later. It outlives `x`."""
+    with without_subclass_functions():
+        x.register_hook(lambda _: None).remove()
+        return x._backward_hooks  # type: ignore[return-value]
+
+
+def hooks_at(edge: Edge) -> Hooks:
+    """Return a new dict of tensor hooks for an edge, whose tensor may be gone. Only its place among results counts."""
+    node, number = edge
+    with torch.inference_mode(False):
+        stand_in = torch.empty(number + 1, device="cpu", requires_grad=True).unbind()[number]
+    stand_in._backward_hooks = hooks = OrderedDict()  # type: ignore[var-annotated]
+    node._register_hook_dict(stand_in)
+    return hooks
+
+
+def replay_view(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:
+    """Return the same view of `new_base`, if autograd tracks `view` as one of `base`. Otherwise return `view`."""
+    return view._view_func_unsafe(new_base) if view._base is base and view.requires_grad else view  # type: ignore[attr-defined]
+
+
+def norms(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Return each tensor's 1-norm, in one kernel launch where they are alike."""
+    return torch._foreach_norm(tensors, 1) if tensors else []
