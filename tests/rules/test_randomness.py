@@ -9,6 +9,7 @@ from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.plans.summary import summarize
+from spmd_compiler.testing import check
 
 
 def run(function, x, mesh=(3,), shard=-1, seed=0):
@@ -67,6 +68,9 @@ DISTRIBUTIONS = {
     "exponential": (lambda x: torch.empty_like(x).exponential_(2), 0.5, 0.25),
     "bernoulli": (lambda x: torch.bernoulli(x / 4), 0.25, 3 / 16),
     "integers": (lambda x: torch.randint_like(x, 2, 6), 3.5, 1.25),
+    "integers_in_place": (lambda x: torch.empty_like(x).random_(-1, 3), 0.5, 1.25),
+    "integers_from_zero": (lambda x: torch.empty_like(x).random_(4), 1.5, 1.25),
+    "all_of_a_type": (lambda x: torch.empty_like(x, dtype=torch.bool).random_(), 0.5, 0.25),
 }
 
 
@@ -78,3 +82,14 @@ def test_distributions(name, dtype):
     assert values.double().mean() == pytest.approx(mean, abs=0.03)
     assert values.double().var() == pytest.approx(variance, rel=0.05)
     assert [each.bytes for each in plan.collectives if each.kind == "broadcast"] == [16]
+
+
+@pytest.mark.parametrize("bounds", [(0, 2), (-3, None)])
+def test_integers_between_bounds_are_eager_modes_under_fallback_random(bounds):
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    check(lambda x: x * torch.empty_like(x).random_(*bounds), x, shard=-1)
+
+
+def test_bounds_that_eager_mode_refuses():
+    with pytest.raises(RuntimeError, match="expects 'from' to be less than 'to'"):
+        run(lambda x: torch.empty_like(x).random_(2, 1), torch.ones(4, 6))

@@ -18,10 +18,12 @@ from spmd_compiler.local.storage_types import is_half
 from spmd_compiler.rules.builtin.creation import dtype_and_device
 from spmd_compiler.rules.factors import Diverges, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
+from spmd_compiler.torch_private import tracing
 
 aten, prims = torch.ops.aten, torch.ops.prims
 RANDOMNESS = Family("randomness", Cost.FUSED)
 Tensor = torch.Tensor
+RANDOM_FROM = getattr(aten.random, "from")
 LOW_BITS = (1 << 32) - 1
 
 
@@ -143,6 +145,24 @@ def randint_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
     return randint(bounds[0] if len(bounds) == 2 else 0, bounds[-1], list(x.shape), **dtype_and_device(x, options))
 
 
+def _range_of(x: Tensor, *bounds: int | None) -> tuple[int, int]:
+    """Return the range of `x.random_(*bounds)`. Without an end, that is as far as the type holds every integer."""
+    with tracing.real_tensors():  # it refuses what eager mode refuses
+        torch.empty(1, dtype=x.dtype, device="cpu").random_(*bounds, generator=torch.Generator())
+    low, high = (0, *bounds)[-2:] if bounds else (0, None)
+    if high is None and x.is_floating_point():
+        high = round(2 / torch.finfo(x.dtype).eps) + 1
+    elif high is None:
+        high = 2 if x.dtype == torch.bool else min(torch.iinfo(x.dtype).max + 1, (1 << 63) - 1)
+    return low or 0, high
+
+
+@RANDOMNESS.rewrite(aten.random.default, aten.random.to, RANDOM_FROM)
+def random_like(x: Tensor, *bounds: int | None, generator: torch.Generator | None = None) -> Tensor:
+    """Draw as `randint` does. No graph can hold the overload `from`, since that is a keyword of Python."""
+    return NotImplemented if generator else torch.randint(*_range_of(x, *bounds), x.shape, **dtype_and_device(x, {}))
+
+
 @RANDOMNESS.rewrite(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
 def bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: torch.Generator | None = None) -> Tensor:
     if generator:
@@ -171,3 +191,11 @@ def _in_memory_order(op: Any) -> Callable[..., Any]:
 
 
 REGISTRY.eager_random_rewrites |= {op: _in_memory_order(op) for op in (aten.bernoulli.p, aten.native_dropout.default)}
+
+
+def _random_from_in_memory_order(x: Tensor, *bounds: int | None, **options: Any) -> Tensor:
+    order = dim_order(x)
+    return permuted(random_like(permuted(x, order), *bounds, **options), inverse(order))
+
+
+REGISTRY.eager_random_rewrites[RANDOM_FROM] = _random_from_in_memory_order
