@@ -45,6 +45,10 @@ COMPOSITES = (
     F.multi_head_attention_forward,
     F.adaptive_avg_pool2d,
     F.adaptive_avg_pool3d,
+    torch.lstm,
+    torch.gru,
+    torch.rnn_tanh,
+    torch.rnn_relu,
 )
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # handlers by function, which special_functions.py installs

@@ -17,6 +17,7 @@ from spmd_compiler.rules.builtin import (  # noqa: F401
     pointwise,
     pooling,
     randomness,
+    recurrence,
     reductions,
     resampling,
     views,
