@@ -17,11 +17,12 @@ import torch.nn.functional as F
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.sharding.index_ranges import IndexRange, run_length
-from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private import schemas, tracing
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 TOKENS_FIRST = (0, 2, 1, 3)  # the efficient backward assumes this memory order of the result, whatever its strides
+FEW_KEYS = 16  # the lanes of the widest vector
 ALIGNMENT = 16  # bytes, which the kernels of a GPU load at a time
 Blocks = Sequence[tuple[range, Sequence[tuple[range, bool]]]]
 """Ranges of a rank's queries. Each comes with the ranges of keys that it sees, and whether it sees them causally."""
@@ -48,6 +49,7 @@ class Attention:
     mask: Tensor | None  # of booleans, or to be added
     scale: float
     blocks: Blocks
+    all_keys: int  # how many there are on all ranks
 
     def forward(self, is_partial: bool) -> tuple[Tensor, Tensor]:
         """Return the result, and the sums that `running_softmax` takes. It `is_partial` if more keys will follow."""
@@ -66,7 +68,10 @@ class Attention:
                 partials = list(map(torch.mul, partials, torch.stack([part for _, part in parts]).softmax(0).unbind()))
             result, factor = functools.reduce(torch.add, partials).to(self.query.dtype), torch.ones_like(total)
             if is_partial and self.mask is not None:
-                result, total, factor = _with_hidden_rows(result, total, self._mask(queries, blocks[0][0]))
+                result, total, factor = self._with_hidden_rows(result, total, queries, blocks[0][0])
+            if self._loses_nan(self.all_keys):  # as eager mode's one call does
+                is_nan = rows.take(self.query, 2, queries).isnan().any(3, keepdim=True)
+                result, total = result.masked_fill(is_nan, 0), total.masked_fill(is_nan, 0)
             results.append(result)
             sums.append(torch.cat([total, factor], 3))
         return rows.join(results, results[0], 2), rows.join(sums, sums[0], 2)
@@ -86,6 +91,28 @@ class Attention:
             for found, like in zip(partials, (self.query, self.key, self.value))
         )
         return query, key, value
+
+    def _loses_nan(self, keys: int) -> bool:
+        return self.kernel == "cpu" and self.mask is None and _cpu_loses_nan(self.query.dtype, keys)
+
+    def _with_hidden_rows(
+        self, result: Tensor, logarithm: Tensor, queries: range, keys: range
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Correct the sums of queries that see no key in this block. Kernels return an arbitrary log-sum-exp for those.
+
+        Under -inf the block gets no weight. A huge finite mask value absorbs the scores, so its keys weigh the same.
+        """
+        mask, wide = self._mask(queries, keys), logarithm.dtype
+        best = mask.amax(3, keepdim=True)
+        is_hidden = best.to(wide) < -1 / torch.finfo(wide).eps
+        count = ((mask == best) & (best > -math.inf)).sum(3, keepdim=True).to(wide)
+        # A kernel may give NaN for such a query. One that comes from the operands must stay.
+        total = rows.take(self.query, 2, queries).sum(3, keepdim=True, dtype=wide)
+        for x in (self.key, self.value):
+            total = total + rows.take(x, 2, keys).sum((2, 3), keepdim=True, dtype=wide)
+        result = torch.where(is_hidden & total.isfinite(), result.nan_to_num(), result)
+        is_hidden = is_hidden & (total.isfinite() | ~logarithm.isnan())
+        return result, torch.where(is_hidden, best, logarithm), torch.where(is_hidden, count, 1)
 
     def _mask(self, queries: range, keys: range) -> Tensor:
         """Return one block of the mask, in additive form. If Inductor fuses the mask's ops, only this is computed."""
@@ -111,6 +138,8 @@ class Attention:
 
     def _forward(self, queries: range, keys: range, is_causal: bool) -> tuple[Tensor, Tensor]:
         kernel, arguments = self._arguments(queries, keys, is_causal)
+        if len(keys) < self.all_keys and self._loses_nan(len(keys)):
+            arguments["attn_mask"] = self.query.new_zeros(1, 1, 1, len(keys))
         arguments |= {"compute_log_sumexp": True, "return_debug_mask": False}
         result, sums, *_ = schemas.call(KERNELS[kernel][0], arguments)
         return result[..., : self.value.shape[3]], sums.flatten(2)[..., : len(queries), None]
@@ -133,16 +162,14 @@ class Attention:
         return [each[..., : like.shape[3]] for each, like in zip(gradients, (self.query, self.key, self.value))]
 
 
-def _with_hidden_rows(result: Tensor, logarithm: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Correct the sums of queries that see no key in this block. Kernels return an arbitrary log-sum-exp for those.
-
-    Under -inf the block gets no weight. A huge finite mask value absorbs the scores, so its keys weigh the same.
-    """
-    best = mask.amax(3, keepdim=True)
-    is_hidden = best.to(logarithm.dtype) < -1 / torch.finfo(logarithm.dtype).eps
-    count = ((mask == best) & (best > -math.inf)).sum(3, keepdim=True).to(logarithm.dtype)
-    result = torch.where(is_hidden, result.nan_to_num(), result)
-    return result, torch.where(is_hidden, best, logarithm), torch.where(is_hidden, count, 1).expand_as(logarithm)
+@functools.cache
+def _cpu_loses_nan(dtype: torch.dtype, keys: int) -> bool:
+    """Tell whether the CPU's kernel gives zeros where all scores are NaN. It does if they fill no vector, unmasked."""
+    if not 0 < keys < FEW_KEYS:
+        return False
+    with tracing.real_tensors(), tracing.without_autocast():
+        nans = torch.full([1, 1, keys, 1], math.nan, dtype=dtype, device="cpu")
+        return not KERNELS["cpu"][0](nans, nans, torch.ones_like(nans))[0].isnan().any()
 
 
 def _count_before(spans: Sequence[range], row: int) -> int:

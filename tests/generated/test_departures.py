@@ -40,9 +40,6 @@ DEPARTURES = {
         "v0 = F.batch_norm(x0, self.w1, self.w2, training=True)",
         weights={"w1": "torch.zeros(3)", "w2": "torch.ones(3)"},
     ),
-    "bilinear interpolation of inf": program(
-        "noise(1, 1, 9, 9, holes=inf)", "v0 = F.interpolate(x0, (18, 9), mode='bilinear')"
-    ),
     "float16 is kept in float32": program("torch.tensor([300, 300, 2, 3]).half()", "v0 = F.mse_loss(x0, x0 * 0)"),
     "a norm whose squares overflow": program(
         "noise(1, 2, 99, dtype=torch.float32, scale=1e19)", "v0 = F.group_norm(x0, 1)"
@@ -51,17 +48,6 @@ DEPARTURES = {
         "torch.tensor([[256, 1, -256, 0]]).bfloat16()",
         "v0 = (x0 + 0) @ self.w1",
         weights={"w1": "torch.ones(4, 2).bfloat16()"},
-    ),
-    "attention with huge scores, where eager mode takes no fused kernel": program(
-        "noise(1, 1, 4, 6, dtype=torch.float32, scale=1e-3, mean=1000).mT.requires_grad_()",
-        "v0 = F.scaled_dot_product_attention(x0, x0, x0)",
-        shard=(-2,),
-    ),
-    "attention with NaN queries and few keys": program(
-        "torch.full((1, 1, 4, 6), nan).mT",
-        "v0 = F.scaled_dot_product_attention(x0, self.w1, self.w1)",
-        weights={"w1": "noise(1, 1, 3, 4, dtype=torch.float32)"},
-        shard=(-2,),
     ),
     "antialiased resizing to one column": program(
         "noise(1, 2, 9, 8)", "v0 = F.interpolate(x0, (5, 1), mode='bilinear', antialias=True)"

@@ -123,3 +123,56 @@ def test_an_index_that_is_made_of_nan(index, use):
     plan = simulate(program, with_holes(tensor(1, SIZE), nan, nan, nan, inf), mesh=4)
     assert ("ring" in inner_collectives(plan)) == (use == "amax")
     assert set(inner_collectives(plan)) <= {"halo", "ring"}
+
+
+@pytest.mark.parametrize("size", [(18, 9), (9, 9)])
+def test_bilinear_interpolation_of_inf(size):
+    simulate(lambda x: F.interpolate(x, size, mode="bilinear"), with_holes(tensor(1, 1, 9, 9), inf, -inf))
+
+
+TOKENS = torch.arange(21)
+MASKS = {"ring": None, "causal": None, "padded": (TOKENS < 9)[None], "blind": (TOKENS[:, None] % 2 == 0).expand(21, 21)}
+
+
+@pytest.mark.parametrize(
+    ("form", "operand", "transposed"),
+    few_of(
+        itertools.product(MASKS, range(3), [False, True]), ("ring", 0, False), ("padded", 1, False), ("causal", 1, True)
+    ),
+)
+def test_attention_to_nan(form, operand, transposed):
+    """A rank has fewer keys than a vector holds. Eager mode takes the plain form for the transposed operands."""
+
+    def attend(x, mask):
+        x = (x * 2).mT.contiguous().mT if transposed else x * 2
+        return F.scaled_dot_product_attention(*x.unbind(), mask, is_causal=form == "causal")
+
+    x = tensor(3, 1, 1, 21, 4, dtype=torch.float32).detach()
+    x[operand, ..., 14:, 1] = nan
+    # Which gradients a causal kernel spoils depends on its tiles.
+    x.requires_grad_(transposed or form != "causal")
+    if form == "causal" and operand == 2 and not transposed:
+        x[operand, ..., 0, 1] = nan  # and so does how far back a value reaches
+    plan = simulate(attend, x, MASKS[form], shard=-2)
+    assert set(inner_collectives(plan)) <= {"ring", "halo"}
+
+
+@pytest.mark.parametrize("operand", [0, 1])
+def test_attention_to_nan_with_few_keys(operand):
+    x = tensor(3, 1, 1, 3, 4, dtype=torch.float32).detach()
+    x[operand, ..., 1, 1] = nan
+    simulate(lambda x: F.scaled_dot_product_attention(*(x * 2).unbind()), x, shard=-2)
+
+
+def test_huge_scores_where_eager_mode_takes_the_plain_form():
+    """The backward of a fused kernel would give each key of the hidden query the weight 1."""
+    mask = torch.zeros(20, 20).index_fill(0, torch.tensor([2]), -1e30)
+    x = tensor(1, 1, 4, 20, dtype=torch.float32)
+    simulate(lambda x, mask: F.scaled_dot_product_attention(x.mT, x.mT, x.mT, mask), x, mask)
+
+
+def test_a_large_attention_stays_fused_where_eager_mode_takes_the_plain_form():
+    x = torch.randn(1, 1, 2, 2100)
+    x[..., 0, 5] = nan
+    plan = simulate(lambda x: F.scaled_dot_product_attention(x.mT, *[x.nan_to_num().mT] * 2), x)
+    assert set(inner_collectives(plan)) == {"ring"}

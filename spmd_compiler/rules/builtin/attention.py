@@ -9,9 +9,18 @@ import torch
 import torch.nn.functional as F
 
 from spmd_compiler.local import own_ops, rows
-from spmd_compiler.local.fused_attention import KERNELS, Attention, Blocks, additive, causal_blocks, masked_blocks
+from spmd_compiler.local.fused_attention import (
+    FEW_KEYS,
+    KERNELS,
+    Attention,
+    Blocks,
+    additive,
+    causal_blocks,
+    masked_blocks,
+)
 from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import with_order_of
+from spmd_compiler.local.plain_attention import PLAIN, PlainAttention
 from spmd_compiler.local.running_totals import running_softmax
 from spmd_compiler.rules.factors import Factor, Ring, Roles, RowWindow, ShardingOption, TensorSpec, broadcast_roles
 from spmd_compiler.rules.known import range_of_mask
@@ -25,6 +34,7 @@ ATTENTION = Family("attention", Cost.LIBRARY_CALL)
 Tensor = torch.Tensor
 ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, str kernel"
 MAX_CAUSAL_SPANS = 32  # each costs two kernel calls; a rank whose queries are more scattered builds a mask
+MAX_PLAIN_SCORES = 1 << 22  # beyond it, a fused kernel stands in for eager mode's plain form, to save their memory
 _torch_attention = partial(tracing.torch_composite, aten.scaled_dot_product_attention.default)
 
 
@@ -86,14 +96,24 @@ def _kernel_among(called: Container[Any]) -> str | None:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    is_fused: bool = True,
 ) -> Tensor:
+    """Attend by one op where a kernel can. `is_fused` says whether eager mode takes one."""
     # A kernel's dropout would depend on the mesh.
     is_plain = not dropout and not (mask is not None and mask.requires_grad)
     is_shared = key.ndim == query.ndim and all(size in (1, full) for size, full in zip(key.shape[:-2], query.shape))
     can_fuse = is_plain and is_shared and key.shape[:-2] == value.shape[:-2]
     if can_fuse and (kernel := _fused_kernel([query, key, value, mask], is_causal=is_causal)):
-        return attention(query, key, value, mask, is_causal, scale, kernel)[0]
+        keys = int(key.shape[-2])
+        is_small = keys < FEW_KEYS or keys * math.prod(map(int, query.shape[:-1])) <= MAX_PLAIN_SCORES
+        return attention(query, key, value, mask, is_causal, scale, PLAIN if is_small and not is_fused else kernel)[0]
     return _attend_plainly(query, key, value, mask, dropout, is_causal, scale)
 
 
@@ -109,7 +129,8 @@ def keep_attention_fused(*args: Any, **kwargs: Any) -> Tensor:
     given = schemas.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, mask, *options, grouped = given.values()
     expected, called = tracing.torch_result_and_ops(_torch_attention, *args, **kwargs)
-    if not torch.is_grad_enabled() or _kernel_among(called):
+    options.append(is_fused := bool(_kernel_among(called)))
+    if not torch.is_grad_enabled() or is_fused:
         return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), expected)
     # A kernel saves these for its backward. Eager mode's unfused form does not, so the model may write to them later.
     copies = {id(x): x.clone() for x in (query, key, value, mask) if x is not None}  # a shared one is sent once
@@ -168,7 +189,7 @@ def merge_blocks(total: Sequence[Tensor], part: Sequence[Tensor]) -> Sequence[Te
     return running_softmax(*total, *part)
 
 
-def _on_this_rank(call: LocalOp) -> Attention:
+def _on_this_rank(call: LocalOp) -> Attention | PlainAttention:
     """Set up this rank's attention: its kernel, its slice of the mask, and the blocks of queries and keys to run."""
     query, key, value, mask = (call.args[name] for name in ("query", "key", "value", "mask"))
     dim, kernel, scale = query.ndim - 2, call.args["kernel"], call.args["scale"]
@@ -182,7 +203,7 @@ def _on_this_rank(call: LocalOp) -> Attention:
     blocks: Blocks = [(range(query.shape[dim]), [(range(key.shape[dim]), False)])]
     if call.args["is_causal"]:
         is_scattered = len(query_info.spans(dim)) > MAX_CAUSAL_SPANS and (kernel != "flash" or key_info.is_sharded(dim))
-        if not key.shape[dim] or (mask is None and not is_scattered):
+        if not key.shape[dim] or (mask is None and not is_scattered and kernel != PLAIN):
             blocks = causal_blocks(query_info.spans(dim), key_info.spans(dim))
         else:
             seen = additive(query_info.positions(dim)[:, None] >= key_info.positions(dim), query.dtype)
@@ -193,7 +214,10 @@ def _on_this_rank(call: LocalOp) -> Attention:
     ):
         blocks = masked_blocks(query_info.spans(dim)[0], key_info.spans(dim), call.index_ranges[0][1])
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return Attention(kernel, *_for_kernels(query, key, value, mask), scale, blocks)  # type: ignore[call-arg]
+    query, key, value, mask = _for_kernels(query, key, value, mask)
+    if kernel == PLAIN:
+        return PlainAttention(query, key, value, mask, scale)
+    return Attention(kernel, query, key, value, mask, scale, blocks, key_info.global_shape[dim])
 
 
 @local(attention)

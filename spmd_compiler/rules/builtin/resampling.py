@@ -1,5 +1,6 @@
 """Interpolation and adaptive pooling. Both are separable: a banded matrix along each dimension in turn."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -122,6 +123,10 @@ def _separably(
     return x.clone() if result is x else result.to(x.dtype)
 
 
+def _keeps(sizes: Sequence[int], counts: Sequence[int]) -> bool:
+    return any(size == int(count) for size, count in zip(sizes, counts))
+
+
 def _upsample(op: Op, kind: str, *args: Any, **kwargs: Any) -> Tensor:
     given = schemas.bind(op, args, kwargs)
     x, counts = args[0], given["output_size"]
@@ -136,6 +141,8 @@ def _upsample(op: Op, kind: str, *args: Any, **kwargs: Any) -> Tensor:
             spare = [int(size == count and bool(scale)) for size, count, scale in zip(sizes, counts, scales)]
             x, counts = torch.constant_pad_nd(x, [0, spare[1], 0, spare[0]]), [*map(operator.add, counts, spare)]
         if x.is_floating_point():
+            if x.is_cpu and not adjoint and "linear" in kind and not kind.endswith("_aa") and _keeps(sizes, counts):
+                x = x.masked_fill(x.isinf(), math.nan)  # ATen reads such a row twice, once with the weight 0
             return _separably(x, kind, sizes, counts, adjoint, corners, scales)
         if x.dtype != torch.uint8 or len(counts) != 2:
             return NotImplemented
