@@ -11,6 +11,7 @@ from spmd_compiler import ir
 from spmd_compiler.local import complex_scatters, partial_sums, running_totals, storage_types
 from spmd_compiler.local.local_op import LocalOp, ShardInfo, identity_of
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
+from spmd_compiler.local.single_windows import CONVOLUTIONS, convolve_safely
 from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.passes.localize.rings import RingRunner, Share
 from spmd_compiler.rules.factors import Lines
@@ -81,6 +82,8 @@ def _kernel_of(node: fx.Node, args: Any, kwargs: Any, widened: list[torch.Tensor
     op, kernel = node.target, None
     if choice := ir.info(node).kernel:
         kernel = functools.partial(choice.function, activated=choice.activated) if choice.activated else choice.function
+    if op in CONVOLUTIONS and args[0].is_cpu and not (choice and choice.activated):  # else it runs as a product
+        kernel = functools.partial(convolve_safely, op, kernel)
     if not isinstance(op, Op):
         return kernel
     # A GPU's fused attention and a user's op may have no float32 kernel.

@@ -96,6 +96,28 @@ CASES = {
         ],
         ["v1", "v2", "v3"],
     ),
+    "indices and a grid that are made of NaN": Case(
+        {
+            "x0": "noise(2, 64, dtype=torch.float32, holes=nan)",
+            "x1": "noise(2, 64, dtype=torch.float32).requires_grad_()",
+        },
+        [
+            "v0 = torch.arange(64) + x0.tanh()",
+            "v1 = x1.sin().gather(1, (v0.floor().long() + 1).clamp(0, 63))",
+            "v2 = x1.scatter_add(1, v0.int().clamp(0, 63).long(), x1.cos())",
+            "v3 = torch.stack([v0 / 32 - 1, v0 * 0], -1)[None]",
+            "v4 = F.grid_sample(x1.sin()[None, None], v3, 'bicubic', 'border', False)",
+        ],
+        ["v1", "v2", "v4"],
+    ),
+    "a NaN query in eager mode's plain form of attention": Case(
+        {
+            "x0": "noise(1, 1, 4, 9, dtype=torch.float32, holes=nan)",
+            "x1": "noise(1, 1, 4, 9, dtype=torch.float32).requires_grad_()",
+        },
+        ["v0 = F.scaled_dot_product_attention(x0.mT, x1.mT, x1.mT.sin(), is_causal=True)"],
+        ["v0"],
+    ),
 }
 
 

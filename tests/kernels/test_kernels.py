@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from spmd_compiler import ir
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.kernels.cpu import KERNELS, cpp_ops, gelu, library, reductions
+from spmd_compiler.local.single_windows import convolve_safely
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.planner.pipeline import Planner
@@ -74,9 +75,9 @@ def test_convolutions(dtype, case):
     kernels, geometry = KERNELS.forms[dtype], case[3]
     close = {"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}  # sums in another order
     y = FORWARD(x, weight, bias, *geometry)
-    torch.testing.assert_close(kernels[FORWARD](x, weight, bias, *geometry), y, **close)
+    torch.testing.assert_close(convolve_safely(FORWARD, kernels[FORWARD], x, weight, bias, *geometry), y, **close)
     backward = torch.randn_like(y), x, weight, list(bias.shape), *geometry, [True] * 3
-    torch.testing.assert_close(kernels[BACKWARD](*backward), BACKWARD(*backward), **close)
+    torch.testing.assert_close(convolve_safely(BACKWARD, kernels[BACKWARD], *backward), BACKWARD(*backward), **close)
 
 
 @pytest.fixture(params=["C++", "C++ on 3 threads", "ATen"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import inner_collectives, simulate, tensor
+from harness import inner_collectives, on_simulated_ranks, simulate, tensor
 
 from spmd_compiler import SpmdError
 from spmd_compiler.testing import check
@@ -139,3 +139,20 @@ def test_terms_are_scaled_and_rounded_where_eager_mode_does_it(function, values)
 def test_resized_bytes_where_a_shard_has_one_column():
     picture = torch.randint(256, (1, 4, 3, 11), dtype=torch.uint8).mT
     check(lambda x: F.interpolate(x, (24, 3), mode="bilinear"), picture, mesh=(3,), shard=-1, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "geometry", "dtype"),
+    [
+        ((1, 1, 9, 2), (5, 1, 5, 5), {"stride": (1, 3), "padding": 2}, torch.float32),
+        ((2, 16, 12, 12), (5, 16, 3, 4), {"stride": 4, "padding": (1, 0), "dilation": (2, 1)}, torch.bfloat16),
+        ((2, 2, 1, 5, 12), (4, 1, 3, 5, 4), {"padding": (1, 0, 0), "groups": 2}, torch.bfloat16),
+    ],
+)
+def test_a_convolution_of_a_single_window(shape, kernel, geometry, dtype):
+    """Eager mode's own kernel is wrong for some of these, so float64 is the reference."""
+    x, weight = torch.randn(shape).to(dtype), torch.randn(kernel).to(dtype)
+    convolve, last = (F.conv2d, torch.channels_last) if len(shape) == 4 else (F.conv3d, torch.channels_last_3d)
+    run = on_simulated_ranks(lambda x, weight: convolve(x * 1, weight, **geometry))
+    got = run(*(torch.empty_like(each, memory_format=last).copy_(each) for each in (x, weight)))
+    torch.testing.assert_close(got, convolve(x.double(), weight.double(), **geometry).to(dtype), rtol=0.02, atol=0.02)

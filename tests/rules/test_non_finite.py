@@ -6,11 +6,7 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import inner_collectives, simulate, tensor, trace_with_aot
-
-from spmd_compiler.executors.simulator import Simulator
-from spmd_compiler.options.parse import parse_options
-from spmd_compiler.planner.pipeline import Planner
+from harness import inner_collectives, on_simulated_ranks, simulate, tensor
 
 
 def with_holes(x, *values):
@@ -78,12 +74,8 @@ def test_the_backward_takes_nan_for_the_first_row_as_the_forward_does():
     def sample(x, grid):
         return F.grid_sample(x * 2, grid, padding_mode="border", align_corners=False)
 
-    def on_ranks(joint, roles):
-        simulator = Simulator(Planner(joint, roles, options).partition((3,)))
-        return simulator.forward, simulator.backward
-
-    options, grid = parse_options({"shard": -1}), with_holes(tensor(1, 1, 3, 2), nan, nan).detach()
-    got = gradients(trace_with_aot(sample, options, on_ranks), grid)
+    grid = with_holes(tensor(1, 1, 3, 2), nan, nan).detach()
+    got = gradients(on_simulated_ranks(sample), grid)
     torch.testing.assert_close(got, gradients(sample, grid.nan_to_num(-1)))
 
 

@@ -46,6 +46,17 @@ def trace_with_aot(function, options, receive):
     return run
 
 
+def on_simulated_ranks(function, mesh=(3,), shard=-1):
+    """Return `function` as simulated ranks run it, for a test that cannot compare with eager mode."""
+    options = parse_options({"shard": shard})
+
+    def on_joint_graph(joint, roles):
+        simulator = Simulator(Planner(joint, roles, options).partition(mesh))
+        return simulator.forward, simulator.backward
+
+    return trace_with_aot(function, options, on_joint_graph)
+
+
 def simulate(function, *args, mesh=(3,), shard=-1, strict=True, tolerance=None, eager_random=True, **others):
     """Compare values and gradients with one eager process, and return the plan."""
     options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": eager_random} | others)

@@ -177,25 +177,13 @@ def _takes_slow_path(x: Tensor, params: ConvParams) -> bool:
     return _is_plain_volume(x, params) and len(x) == 1 and math.prod(x.shape[:4]) <= 20480
 
 
-def _is_miscomputed(x: Tensor, weight: Tensor, params: ConvParams) -> bool:
-    """Detect where oneDNN 3.12 reads past a channels-last image: one channel, and one strided window in its width."""
-    if params.transposed or weight.shape[1] > 1 or params.stride[-1] == 1:
-        return False
-    return cpp_ops.positions(x, weight.shape[2:], *params[:3])[-1] == 1
-
-
 def _convolve(x: Tensor, weight: Tensor, params: ConvParams) -> Tensor:
-    if _is_miscomputed(x, weight, params):
-        return _convolve(x, weight, params._replace(stride=[*params.stride[:-1], 1]))[..., :1]
     if _is_plain_volume(x, params):  # Inductor's own call would have the loops before it store channels-first
         return _onednn_convolution(as_channels_last(x), as_channels_last(weight), *params[:3])
     return aten.convolution(as_channels_last(x), as_channels_last(weight), None, *params)
 
 
 def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, params: ConvParams) -> Tensor:
-    plain = params._replace(transposed=False, output_padding=[0] * (x.ndim - 2))
-    if params.transposed and _is_miscomputed(grad, weight, plain):
-        return _padded_to(_convolve(grad, weight, plain), x.shape)
     adjoint = params._replace(padding=params.adjoint_padding(weight.shape[2:]))
     if _takes_slow_path(x, params) and set(params.stride) == {1} and min(adjoint.padding) >= 0:
         return _convolve(grad, weight.transpose(0, 1).flip(_space(x)), adjoint)
