@@ -22,7 +22,7 @@ from spmd_compiler.cost.footprints import Footprint
 from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import TENSOR, OpCall
 from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signature, Use, plan_op, results_of
-from spmd_compiler.eager.values import Base, Geometry, LocalShard, Value, View
+from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.local.memory_order import in_order, permuted
@@ -103,9 +103,15 @@ class Executor(abc.ABC):
         """The executor for ops on the DTensors that this one has returned."""
         return self
 
-    def on_any_ranks(self, is_allowed: bool) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which, if `is_allowed`, ops that send nothing may run on only some ranks."""
+    def on_any_ranks(self, is_allowed: bool, scalars: Scalars | None) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which, if `is_allowed`, ops that send nothing may run on only some ranks.
+
+        Ranks compare `scalars` as soon as all must take part.
+        """
         return contextlib.nullcontext()
+
+    def check_scalars(self, scalars: Scalars | None) -> None:  # noqa: B027
+        """Have ranks compare these in their next check."""
 
     def watch_failures(self) -> Callable[[BaseException], bool]:
         """Return a function that tells whether all ranks have an error from now on, so that they can still run ops."""
@@ -120,7 +126,7 @@ class Executor(abc.ABC):
     def check_gradient(self, gradient: torch.Tensor) -> None:  # noqa: B027
         """Have ranks compare the plain gradient of a tensor that was gathered."""
 
-    def note_step(self) -> None:  # noqa: B027
+    def note_step(self, scalars: Scalars | None) -> None:  # noqa: B027
         """Record that a parameter was updated on its local tensor, which all ranks must do alike."""
 
     @abc.abstractmethod

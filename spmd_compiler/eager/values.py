@@ -62,6 +62,14 @@ class LocalShard:
         self.version = subclasses.version_of(self.tensor)
 
 
+class Scalars(NamedTuple):
+    """The numbers that went into a value outside a call, which ranks have yet to compare."""
+
+    digest: int  # of the Python numbers
+    tensors: tuple[torch.Tensor, ...]  # plain ones of one element
+    is_tracked: bool = False  # whether the op that is about to use them records a backward
+
+
 @dataclass(eq=False, slots=True)
 class Base:
     """A value that owns its memory, as `Tensor._base` does. All in-place ops on its views update it."""
@@ -77,6 +85,7 @@ class Base:
     memory: torch.Tensor | None = None  # the plain tensor that it stands for, if any
     is_exposed: bool = False  # whether `memory` is its local tensor for good, since plain tensors read and write that
     storage: Any = None  # what `untyped_storage` returns (memory.py)
+    scalars: Scalars | None = None
 
     @property
     def is_held(self) -> bool:

@@ -22,7 +22,7 @@ from spmd_compiler.eager import tensor
 from spmd_compiler.eager.executor import CompiledGraph, Executor, MeshExecutor
 from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Geometry, LocalShard
+from spmd_compiler.eager.values import Geometry, LocalShard, Scalars
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.inductor import compile_rank
 from spmd_compiler.executors.op_by_op import op_function
@@ -33,7 +33,7 @@ from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import InputRoles, describe_tensor
 from spmd_compiler.runtime import dtensors, process_groups
-from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, check_gradient, check_operands
+from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, check_gradient, check_operands, check_scalars
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, Sharding, is_buffer
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import MeshPosition
@@ -43,7 +43,8 @@ from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_
 from spmd_compiler.torch_private import dynamo, subclasses
 from spmd_compiler.transport.comm_config import CommConfig
 
-_may_be_alone = contextvars.ContextVar("may_be_alone", default=False)
+# While ops may run on only some ranks, the numbers that they use, until one of them sends.
+_may_be_alone: contextvars.ContextVar[list[Scalars | None] | None] = contextvars.ContextVar("alone", default=None)
 
 
 class LiveExecutor(Executor):
@@ -129,12 +130,18 @@ class LiveExecutor(Executor):
         )
 
     @contextlib.contextmanager
-    def on_any_ranks(self, is_allowed: bool) -> Iterator[None]:  # type: ignore[override]
-        token = _may_be_alone.set(is_allowed)
+    def on_any_ranks(self, is_allowed: bool, scalars: Scalars | None) -> Iterator[None]:  # type: ignore[override]
+        if not is_allowed:
+            self.check_scalars(scalars)
+        token = _may_be_alone.set([scalars] if is_allowed else None)
         try:
             yield
         finally:
             _may_be_alone.reset(token)
+
+    def check_scalars(self, scalars: Scalars | None) -> None:
+        if scalars:
+            check_scalars(self.checker, scalars.digest, scalars.tensors)
 
     def watch_failures(self) -> Callable[[BaseException], bool]:
         return self.checker.watch_failures("run the model", self.options.timeout)
@@ -145,13 +152,13 @@ class LiveExecutor(Executor):
 
     def check_operands(self, tensors: Sequence[torch.Tensor], with_shards: bool) -> None:
         self.before_fragment()
-        check_operands(self.checker, tensors, with_shards, self.options.timeout)
+        check_operands(self.checker, tensors, with_shards, _may_be_alone.get() is not None, self.options.timeout)
 
     def check_gradient(self, gradient: torch.Tensor) -> None:
         check_gradient(self.checker, gradient, "the gradient of a gathered tensor", self.options.timeout)
 
-    def note_step(self) -> None:
-        self.checker.sequence.add(0)
+    def note_step(self, scalars: Scalars | None) -> None:
+        self.checker.sequence.add(scalars.digest if scalars else 0)
 
 
 class LiveMeshExecutor(MeshExecutor):
@@ -200,10 +207,13 @@ class LiveMeshExecutor(MeshExecutor):
             prepared = op.prepared[strides] = op_function(op, tensors, position), position.every_group
         function, groups = prepared
         if not op.communicates:
-            if not _may_be_alone.get():
+            if _may_be_alone.get() is None:
                 checker.sequence.add(op.digest)
             return function(*tensors)
-        checker.before_sending(op.digest, op.name, timeout)
+        scalars = unchecked.pop() if (unchecked := _may_be_alone.get()) else None
+        self.executor.check_scalars(scalars)
+        # If a backward follows, its first check is soon enough.
+        checker.before_sending(op.digest, op.name, timeout, must_check=scalars is not None and not scalars.is_tracked)
         checker.sequence.groups = groups
         with checker.peers.communicating(groups, timeout):
             return function(*tensors)

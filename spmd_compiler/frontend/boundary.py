@@ -145,6 +145,7 @@ class Boundary:
         if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):
             ours.origin, ours.writes_at_origin = theirs, base.writes
         base.is_weight |= isinstance(theirs, Parameter)
+        self.executor.check_scalars(base.scalars)
         versions = subclasses.version_of(theirs), subclasses.version_of(ours)
         self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, *versions)
         self._originals[id(ours)] = theirs

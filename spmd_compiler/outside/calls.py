@@ -17,6 +17,7 @@ from spmd_compiler.eager.values import Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split
+from spmd_compiler.outside.scalars import scalars_in
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import pytree, subclasses
 from spmd_compiler.torch_private.dtensor import local_of, root_of
@@ -60,6 +61,8 @@ class _Call:
         self.theirs: dict[int, Any] = {id(x): x for x in self.leaves if isinstance(x, torch.Tensor)}
         first: Any = next(x for x in self.theirs.values() if isinstance(x, DTensor if executor else ShardedDTensor))
         self.first, outer = first, current_call()
+        names_device = "device" in kwargs or function in (torch.Tensor.to, torch.Tensor.cuda)  # each rank has its own
+        self.scalars = scalars_in(self.theirs.values() if names_device else self.leaves)
         self.is_inside = outer is not None or any(isinstance(x, Sharded) for x in self.theirs.values())
         self.executor = outer.executor if outer else (executor or dtensor.ranks_of(first).executor).outside
 
@@ -98,7 +101,7 @@ class _Call:
 
         def leave(x: torch.Tensor) -> torch.Tensor:
             is_dense = x.layout == torch.strided and not x.requires_grad
-            return dtensor.from_replicated(x, self.ranks, self.first.device_mesh) if is_dense else x
+            return dtensor.from_replicated(x, self.ranks, self.first.device_mesh, self.scalars) if is_dense else x
 
         return pytree.tree_map_only(torch.Tensor, leave, result)
 
@@ -106,9 +109,15 @@ class _Call:
         before = {key: (x.value, x.value.base.writes) for key, x in self.ours.items()}
         self.sends = self.ranks.sends
         needs_all = self.is_inside or any(isinstance(x, torch.nn.Parameter) for x in self.written)
-        with self.executor.on_any_ranks(not needs_all):
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in self.ours.values())
+        self.bases = {x.value.base for x in self.ours.values()}
+        with self.executor.on_any_ranks(not needs_all, self.scalars and self.scalars._replace(is_tracked=is_tracked)):
             result = Sharded.__torch_function__(self.function, (), *self._arguments(self.ours))
+            if needs_all or self.ranks.sends != self.sends:
+                self.scalars = None  # they have been compared
             for key, x in self.ours.items():
+                if x.value.base.writes != before[key][1]:
+                    x.value.base.scalars = self.scalars
                 _write_back(self.theirs[key], x, *before[key])
             result = pytree.tree_map_only(torch.Tensor, self._leave, result)
         for key, x in self.ours.items():
@@ -124,6 +133,8 @@ class _Call:
         if self.is_inside or not isinstance(x, Sharded):
             return x
         layout, base, source = x.ranks.read(x.value).layout, x.value.base, self.ours[id(self.first)].value.base
+        if base not in self.bases:
+            base.scalars = self.scalars
         base.is_weight |= source.is_weight and self.function.__name__.startswith("new_")
         # An op that sent nothing gives equal bits on all ranks, so it needs no broadcast and one rank may run it alone.
         has_sent = self.ranks.sends != self.sends

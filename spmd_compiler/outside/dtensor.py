@@ -22,7 +22,7 @@ from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, untraced
-from spmd_compiler.eager.values import Base, Geometry, LocalShard, Value
+from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars, Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.runtime import dtensors
 from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
@@ -302,15 +302,18 @@ def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
     geometry, part = base.geometry, LocalShard(local, base.part.layout, True)
     if local.dtype != geometry.dtype or local.device != geometry.device:
         geometry = Geometry(*geometry[:3], local.dtype, local.device)
-    value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight)
+    value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight, scalars=base.scalars)
     result.__dict__["_link"] = Link(value, layout_id=x._link.layout_id)
     return result
 
 
-def from_replicated(local: torch.Tensor, ranks: MeshExecutor, mesh: DeviceMesh) -> ShardedDTensor:
+def from_replicated(
+    local: torch.Tensor, ranks: MeshExecutor, mesh: DeviceMesh, scalars: Scalars | None = None
+) -> ShardedDTensor:
     placements = dtensors.placements_of(chunk_dims(ranks.whole))
     x = dtensor.new_dtensor(ShardedDTensor, local, mesh, placements, local.shape, local.stride())
-    x._link = Link(Base(Geometry.of(local), LocalShard(local, ranks.whole, agreed=True), ranks, is_shared=True))
+    part = LocalShard(local, ranks.whole, agreed=True)
+    x._link = Link(Base(Geometry.of(local), part, ranks, is_shared=True, scalars=scalars))
     return x
 
 

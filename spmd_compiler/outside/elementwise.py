@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Base, Geometry, LocalShard
+from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, layout_ids_of, ranks_of
+from spmd_compiler.outside.scalars import scalars_in
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
 from spmd_compiler.torch_private import subclasses
 from spmd_compiler.torch_private.dtensor import have_same_spec, local_of, locals_of
@@ -58,13 +59,13 @@ def _lead(row: Sequence[Any], writes: bool) -> ShardedDTensor | None:
     return lead if isinstance(lead, ShardedDTensor) and type(lead._link.value) is Base else None
 
 
-def _note_writes(tensors: Sequence[Any]) -> None:
+def _note_writes(tensors: Sequence[Any], scalars: Scalars | None = None) -> None:
     ours = [x for x in tensors if type(x) is ShardedDTensor]
     increment_version(ours if len(ours) == len(tensors) else [x for x in tensors if isinstance(x, DTensor)])
     for x in ours:
         x._link.value.base.writes += 1
     if ours and isinstance(ours[0], torch.nn.Parameter):
-        ranks_of(ours[0]).executor.note_step()
+        ranks_of(ours[0]).executor.note_step(scalars)
 
 
 def _parts(tensors: Sequence[Any], leads: Sequence[Any], layout_ids: list[int | None]) -> list[Any] | None:
@@ -89,10 +90,14 @@ def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return NotImplemented
         parts.append(x)
     result = function(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :])))
+    if result is NotImplemented:
+        return result
+    scalars = scalars_in((*args, *(x for name, x in kwargs.items() if name != "device")))
     if writes:
-        _note_writes([lead])
-        return lead
-    return result if result is NotImplemented else dtensor.like(lead, result)
+        _note_writes([lead], scalars)
+    result = lead if writes else dtensor.like(lead, result)
+    result._link.value.scalars = None if isinstance(result, torch.nn.Parameter) else scalars
+    return result
 
 
 def _new(function: Any, x: ShardedDTensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,8 +132,9 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         state.copy_(part.full_tensor())
     if not writes:
         return type(results)(map(dtensor.like, leads, results))
+    scalars = scalars_in(x for at, x in enumerate((*args, *kwargs.values())) if at not in lists)
     for written in lists.values() if name.startswith("_fused_") else args[:1]:
-        _note_writes(written)
+        _note_writes(written, scalars)
     return args[0] if results is not None else None
 
 

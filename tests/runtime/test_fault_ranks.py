@@ -169,6 +169,29 @@ def targets_are_checked_outside_a_call():
 
 
 @scenario
+def numbers_are_checked_outside_a_call():
+    model, x = op_by_op(layer()), split(data())
+    uses = [
+        lambda y, number: (y * number).sin().sum(),
+        lambda y, number: F.softplus(y, beta=number).full_tensor(),
+        lambda y, number: model(y.clone().mul_(number)),
+        lambda y, number: (y * (y.mean() + number)).sum(),
+        lambda y, number: torch.stack([y, -y])[number - 1].sum(),
+        lambda y, number: (y * torch.tensor(number)).sum(),
+    ]
+    for use in uses:
+        with torch.no_grad():
+            y = model(x)
+            for _ in range(2):
+                use(y, 1)
+                y * 3 if RANK else None  # as for a log
+            with pytest.raises(SpmdError, match=r"with different numbers|plain tensor of one element .* on rank 1"):
+                use(y, 1 + (RANK == 1))
+    with pytest.raises(SpmdError, match="with different numbers"):
+        (model(x) + RANK).square().sum().backward()
+
+
+@scenario
 def targets_of_a_hooked_feature_are_checked():
     model, features = nn.Sequential(layer(), nn.Tanh()), []
     model[0].register_forward_hook(lambda _, args, y: features.append(y))

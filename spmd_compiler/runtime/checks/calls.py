@@ -160,15 +160,16 @@ def check_gradient(checker: RankChecker, gradient: torch.Tensor | None, name: st
 
 
 def check_operands(
-    checker: RankChecker, tensors: Sequence[torch.Tensor], with_shards: bool, timeout: float | None
+    checker: RankChecker, tensors: Sequence[torch.Tensor], with_shards: bool, may_be_alone: bool, timeout: float | None
 ) -> None:
     """Compare the plain operands of a single op, at the end of the running call, or else now.
 
-    Outside a call, one rank alone may run an op that has no sharded operand, or that only scales one.
+    Outside a call, one rank alone may run an op that has no sharded operand, or that only scales one. The
+    scale is compared later, by `check_scalars`.
     """
     is_in_call = checker.open_calls or checker.watched_backward == subclasses.backward_number() >= 0
     if not is_in_call:
-        if not (tensors := [x for x in tensors if with_shards and x.numel() > 1]):
+        if not (tensors := [x for x in tensors if with_shards and (x.numel() > 1 or not may_be_alone)]):
             return
         checker.seen = SeenTensors()  # a loader may have refilled one through NumPy, which no version counts
     if not (checker.compares and (new := [x for x in tensors if x not in checker.seen])):
@@ -177,6 +178,15 @@ def check_operands(
     checker.watch([checked_tensor(x, f"the plain tensor of shape {tuple(x.shape)} at {line}", kind, True) for x in new])
     if not is_in_call:  # if a backward follows, its end is soon enough to wait for a GPU
         checker.compare_pending(timeout, waits=checker.compares_at_once or not torch.is_grad_enabled())
+
+
+def check_scalars(checker: RankChecker, digest: int, tensors: Sequence[torch.Tensor]) -> None:
+    """Have the next check compare a hash of Python numbers, and plain tensors of one element."""
+    checker.sequence.add(digest)
+    if tensors and checker.compares:
+        checker.seen = checker.seen if checker.open_calls else SeenTensors()
+        name = f"a plain tensor of one element that was used at or before {package.current_line()}"
+        checker.watch([checked_tensor(x, name, DATA, may_round=True) for x in tensors])
 
 
 class CheckedInput(NamedTuple):

@@ -123,10 +123,10 @@ class RankChecker:
         if self.due.labels or (waits and self.queued.labels):
             self.check({"call": "a comparison of tensors"}, timeout, waits=waits)
 
-    def before_sending(self, op: int, name: str, timeout: float | None) -> None:
+    def before_sending(self, op: int, name: str, timeout: float | None, must_check: bool) -> None:
         """Make sure that all ranks are about to send the single op that `op` identifies."""
         needs_check = bool(self.peers.broken) or not self.sequence.expects(op, subclasses.backward_number())
-        if needs_check or (self.due.labels and not self.open_calls):
+        if needs_check or must_check or (self.due.labels and not self.open_calls):
             self.check({"call": name, "op": op}, timeout)
             needs_check = True
         elif not (self._watchdog or self.peers.is_alone):

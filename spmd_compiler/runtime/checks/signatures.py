@@ -70,7 +70,7 @@ def require_same_call(signatures: dict[int, Signature]) -> None:
         ("program", "Ranks are about to run different programs", SAME_PROGRAM),
         ("op", f"Ranks give different operands to {place}", SAME_OPS),
         ("forwards", "Ranks run the backwards of different calls", SAME_CALLS),
-        ("ops", f"Ranks have run different ops before {place}", SAME_OPS),
+        ("ops", f"Ranks have run different ops before {place}, or with different numbers", SAME_OPS),
         ("sends", f"Ranks have run different ops before {place}", SAME_OPS),
         ("tensors", f"Ranks have used different plain tensors before {place}", SAME_OPS),
     ):

@@ -1,0 +1,40 @@
+"""Follows the numbers that go into our DTensors outside a call, until ranks can compare them.
+
+One rank alone may scale its shard, as for a log, so ranks cannot compare the factor then. The result carries it
+instead, up to the next op that sends or the next call.
+"""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler.eager.values import Base, Scalars
+from spmd_compiler.outside.dtensor import ShardedDTensor
+
+MAX_TENSORS = 8  # the latest so many, since a running mean would collect one in every step
+NUMBERS = (int, float, complex, np.number)
+
+
+def scalars_in(operands: Iterable[Any]) -> Scalars | None:
+    """Collect the numbers and plain tensors of one element among an op's operands, and those that they carry."""
+    digests, tensors = [], {}
+    for x in operands:
+        if isinstance(x, NUMBERS):
+            digests.append(hash(x) if x == x else 0)  # that of a NaN is its address
+        elif type(x) in (list, tuple):
+            digests.append(hash(tuple(each for each in x if isinstance(each, NUMBERS) and each == each)))
+        elif type(x) is ShardedDTensor:
+            if type(value := x._link.value) is not Base:  # a view's indices are numbers too
+                digests.append(zlib.crc32(repr([call.args for call in value.chain]).encode()))
+            if carried := value.base.scalars:
+                digests.append(carried.digest)
+                tensors |= {id(each): each for each in carried.tensors}
+        elif isinstance(x, torch.Tensor) and not isinstance(x, DTensor) and x.numel() == 1:
+            tensors[id(x)] = x.detach() if x.requires_grad else x
+    if not (digests or tensors):
+        return None
+    return Scalars(digests[0] if len(digests) == 1 else hash((*digests,)), tuple(tensors.values())[-MAX_TENSORS:])
