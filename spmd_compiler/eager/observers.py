@@ -21,7 +21,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private import autograd_engine, subclasses
 from spmd_compiler.torch_private.autograd_engine import Edge, edge_of
 
-_gathered: "weakref.WeakSet[Gathered]" = weakref.WeakSet()
+_gathered: "weakref.WeakValueDictionary[int, Gathered]" = weakref.WeakValueDictionary()
 
 
 class Observers:
@@ -67,7 +67,7 @@ class Gathered(Observers):
         self.is_moved = False
         self._source_hooks: autograd_engine.Hooks | None = None
         _note_at(edge_of(source), "gathered", self)  # which keeps the hooks, if the user drops the tensor
-        _gathered.add(self)
+        _gathered[id(self)] = self
 
     @contextlib.contextmanager
     def moved_to(self, source: Edge) -> Iterator[None]:
@@ -144,7 +144,7 @@ def _run_backward(outputs: Sequence[Any], inputs: Sequence[Any], run: autograd_e
     edges = list(map(edge_of, inputs))
     with contextlib.ExitStack() as stack:
         stack.enter_context(_requesting(edges))
-        observed = [each for each in list(_gathered) if each.is_observed and not each.is_moved]
+        observed = [each for ref in _gathered.valuerefs() if (each := ref()) and each.is_observed and not each.is_moved]
         moved = {each: source for each in observed if (source := _source_of(each, outputs))}
         if not moved:
             return run(inputs)

@@ -33,18 +33,20 @@ class Stage:
 
 
 def may_have_stages(module: fx.GraphModule) -> bool:
-    """Return whether at least two tensors get a gradient from a Dynamo graph's ops, and then leave it."""
+    """Return False for a Dynamo graph that has no gradient, or one result whose gradient reaches all its inputs."""
     inputs = [x for x in map(dynamo.traced_value, module.graph.find_nodes(op="placeholder")) if torch.is_tensor(x)]
     outputs = map(dynamo.traced_value, module.graph.output_node().all_input_nodes)
-    return sum(torch.is_tensor(x) and not x.is_leaf for x in (*outputs, *filter(dynamo.was_written, inputs))) > 1
+    ends = [x for x in (*outputs, *filter(dynamo.was_written, inputs)) if torch.is_tensor(x) and not x.is_leaf]
+    if len(ends) != 1:
+        return bool(ends)
+    starts = {accumulating_edge(x) for x in inputs if x.requires_grad}
+    return len(_sources(edge_of(ends[0]), starts)) < len(starts)
 
 
 def find_stages(functional: FunctionalGraph, examples: Sequence[Any]) -> list[Stage]:
     """List a graph's stages, each after its parents. Return none if a single autograd node describes the graph."""
     values = {node: dynamo.traced_value(node) for node in functional.leaving}
     nodes = [node for node, x in values.items() if isinstance(x, torch.Tensor) and not x.is_leaf]
-    if len(nodes) < 2:
-        return []
     with dynamo.fresh_fake_inputs(functional.module, examples) as leaves:
         starts = {accumulating_edge(x): at for at, x in enumerate(leaves) if torch.is_tensor(x) and x.requires_grad}
         run = _Recording(functional, nodes)
@@ -63,7 +65,8 @@ def find_stages(functional: FunctionalGraph, examples: Sequence[Any]) -> list[St
         by_edge[edge] = Stage(node, run.last[node], result, inputs, parents, ancestors, all_inputs)
         stages.append(by_edge[edge])
     results = [each for each in stages if each.result is not None]
-    return stages if len(results) > 1 or any(each.parents for each in results) else []
+    is_one_node = len(results) == 1 and not results[0].parents and len(results[0].inputs) == len(starts)
+    return [] if is_one_node or not results else stages
 
 
 def _sources(edge: Edge, ends: set[Edge]) -> list[Edge]:

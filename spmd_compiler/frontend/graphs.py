@@ -27,7 +27,7 @@ from spmd_compiler.frontend.changing_numbers import keeps_changing
 from spmd_compiler.frontend.constant_indices import guard_contents, with_constant_indices
 from spmd_compiler.frontend.failing_graphs import inputs_at_risk, keeping_writes
 from spmd_compiler.frontend.flex import spell_out_flex_attention
-from spmd_compiler.frontend.gradient_paths import find_stages
+from spmd_compiler.frontend.gradient_paths import find_stages, may_have_stages
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
 from spmd_compiler.frontend.replay import Replay, Replayable
 from spmd_compiler.frontend.staged_backward import PlainStages, StagedGraph, detached
@@ -125,7 +125,8 @@ class ShardedGraph(Graph):
         self.module = traced_functions.as_python(module, inputs.has_random_ops)
         self.is_uncompilable = bool(inputs.obstacle_to_compiling(module))
         self.functional = FunctionalGraph(module, examples, is_whole_call)
-        self.stages = [] if self.is_uncompilable else find_stages(self.functional, examples)
+        has_stages = not self.is_uncompilable and may_have_stages(module)
+        self.stages = find_stages(self.functional, examples) if has_stages else []
         self.place, self.key = Place(is_whole_call, self.line), object()
         call = current_call()
         self.is_unstable = not is_whole_call and call is not None and keeps_changing(module, examples, call, self.line)

@@ -51,6 +51,8 @@ def compiled_for_dtensors():
 def under_the_bare_backend():
     for name in "reversed_by_a_hook_on_a_dropped_output", "hook_inside_and_retained_outside", "idle_head":
         assert_equals_eager(name, bare)
+    with pytest.raises(spmd_compiler.SpmdError, match=r"test_gradient_ranks.py:\d+ has create_graph=True"):
+        torch.autograd.grad(bare(torch.sin)(x := image().requires_grad_()).sum(), x, create_graph=True)
 
 
 @scenario.slow

@@ -351,6 +351,15 @@ def target_network_behind_a_break(compile):
 
 
 @script
+def weights_that_only_make_a_target(compile):
+    model = network(lambda self, x: (self.head(x) - self.other(x).detach()).square().mean())
+    for weight in model.parameters():
+        weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    compile(model)(image()).backward()
+    return grads(model)
+
+
+@script
 def hooks_come_and_go(compile):
     call, x = compile(model := convolutions(2, 2, 2)), image()
     seen = [call(x)]

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from spmd_compiler import package
+from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime.checks import thread_guard
 from spmd_compiler.runtime.checks.checker import RankChecker
@@ -240,6 +241,11 @@ class CheckedGraph:
 
     @contextlib.contextmanager
     def _backward(self, node: Any, gradients: Sequence[Any], offset: int) -> Iterator[None]:
+        if torch.is_grad_enabled():  # torch would raise only at the second derivative, and not always
+            raise SpmdError(
+                f"The backward at {package.current_line(self.checker.caller)} has create_graph=True, which "
+                'torch.compile(backend="spmd") cannot differentiate. Use spmd_compiler.compile(model).'
+            )
         _enter_backward(self.checker, getattr(node, "forward_check", 0))
         tensors = [
             CheckedTensor(gradient, f"the gradient of output {number}", DATA, True, sharding)
