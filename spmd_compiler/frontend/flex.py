@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from spmd_compiler import ir
+from spmd_compiler.local.fused_attention import FEW_KEYS
 from spmd_compiler.torch_private import node_meta
 from spmd_compiler.torch_private.dynamo import traced_value
 
@@ -89,6 +90,8 @@ def _spelled_out(module: fx.GraphModule, node: Any) -> list[Any] | None:
         if has_bias := any(each.op.startswith("call") for each in score_mod.graph.nodes):
             bias = score_mod(call(torch.zeros, [1] * 4, dtype=wide), *indices, *of_scores).to(wide)
             mask = bias if mask is None else torch.where(mask, bias, -math.inf)
+        if mask is None and sizes[3] < FEW_KEYS and like.is_cpu:  # unmasked, the kernel would make zeros of a NaN
+            mask = call(torch.ones, [1], dtype=torch.bool)
         mask = None if mask is None else mask[(None,) * 4].flatten(0, -4)
         if has_bias and (dtype := traced_value(next(iter(node.users))).dtype) != wide:
             return [tracer.create_proxy("call_function", _wide_attention, (query, key, value, mask, scale, dtype), {})]

@@ -120,6 +120,7 @@ class _Question:
             self.visits += 1
             value = ir.value_of(node)
             if value.is_complex():
+                self.read.append(frozenset([(object(),)]))  # it may hold NaN
                 return ANY
             outer, self.read = self.read, []
             found = self._find(node, box) if self.visits <= MAX_VISITS and value.numel() else ANY

@@ -69,9 +69,10 @@ class Attention:
             result, factor = functools.reduce(torch.add, partials).to(self.query.dtype), torch.ones_like(total)
             if is_partial and self.mask is not None:
                 result, total, factor = self._with_hidden_rows(result, total, queries, blocks[0][0])
-            if self._loses_nan(self.all_keys):  # as eager mode's one call does
+            if self._loses_nan(self.all_keys):  # eager mode's one call gives such a query the weights 0
                 is_nan = rows.take(self.query, 2, queries).isnan().any(3, keepdim=True)
-                result, total = result.masked_fill(is_nan, 0), total.masked_fill(is_nan, 0)
+                unweighted = torch.where(self.value.isfinite().all(2, keepdim=True), 0, math.nan).to(result.dtype)
+                result, total = torch.where(is_nan, unweighted, result), total.masked_fill(is_nan, 0)
             results.append(result)
             sums.append(torch.cat([total, factor], 3))
         return rows.join(results, results[0], 2), rows.join(sums, sums[0], 2)

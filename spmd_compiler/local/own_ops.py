@@ -11,6 +11,7 @@ import torch
 from spmd_compiler.local.memory_order import dim_order, inverse
 
 _LIBRARY = torch.library.Library("spmd", "FRAGMENT")
+_ATEN = torch.library.Library("aten", "IMPL")
 
 
 def define(schema: str, tags: Sequence[torch.Tag] = ()) -> Callable[[Callable[..., Any]], Any]:
@@ -22,6 +23,12 @@ def define(schema: str, tags: Sequence[torch.Tag] = ()) -> Callable[[Callable[..
         return getattr(torch.ops.spmd, name).default
 
     return declare
+
+
+def supply_shapes(op: Any, shape_function: Callable[..., Any]) -> None:
+    """Give an ATen op a kernel for meta and fake tensors, unless it has one."""
+    if not op.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
+        _ATEN.impl(op, shape_function, "Meta")
 
 
 def implement(op: Any, kernel: Callable[..., Any]) -> None:

@@ -7,6 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import inner_collectives, on_simulated_ranks, simulate, tensor
+from torch.nn.attention.flex_attention import flex_attention
+
+from spmd_compiler.testing import check
 
 
 def with_holes(x, *values):
@@ -168,3 +171,22 @@ def test_a_large_attention_stays_fused_where_eager_mode_takes_the_plain_form():
     x[..., 0, 5] = nan
     plan = simulate(lambda x: F.scaled_dot_product_attention(x.mT, *[x.nan_to_num().mT] * 2), x)
     assert set(inner_collectives(plan)) == {"ring"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("keys", [5, 20])
+@pytest.mark.parametrize("form", ["flex", "band", "heads", "layer"])
+def test_a_nan_query_in_the_other_forms_of_attention(form, keys):
+    layer = torch.nn.MultiheadAttention(32, 2, batch_first=True).eval()
+    forms = {
+        "flex": flex_attention,
+        "band": lambda *x: F.scaled_dot_product_attention(
+            *x, (torch.arange(keys)[:, None] - torch.arange(keys)).abs() < 2
+        ),
+        "heads": F.scaled_dot_product_attention,
+        "layer": lambda x, *_: layer(*[x[0]] * 3, need_weights=False)[0],
+    }
+    x = with_holes(tensor(1, 24 if form == "heads" else 1, keys, 32, dtype=torch.float32), nan).detach()
+    with torch.no_grad():
+        check(lambda x: forms[form](x * 2, x.nan_to_num(), x.nan_to_num().sin()), x, mesh=3, shard=2)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from spmd_compiler.local import own_ops
 from spmd_compiler.local.local_op import LocalOp
-from spmd_compiler.local.sampling import BICUBIC, FIRST_ROWS, REFLECTION, ZEROS, sample, to_pixels
+from spmd_compiler.local.sampling import BICUBIC, BILINEAR, FIRST_ROWS, REFLECTION, ZEROS, sample, to_pixels
 from spmd_compiler.rules.builtin.indexing import INDEXING, unless_gathering
 from spmd_compiler.rules.factors import Factor, Ring, Roles, RowWindow, ShardingOption, TensorSpec
 from spmd_compiler.rules.known import Spans, in_blocks, range_between
@@ -105,3 +106,22 @@ def sample_from_shard(call: LocalOp) -> Any:
     modes = given["interpolation_mode"], given["padding_mode"], given["align_corners"]
     for_input = call.results[0] is not None
     return sample(given["input"], info, given["grid"], given.get("grad_output"), modes, for_input)
+
+
+# On a GPU, the commonest form is cuDNN's. Torch has no shape function for it, and so no graph could hold it.
+
+
+@INDEXING.rewrite(aten.cudnn_grid_sampler.default)
+def cudnn_sample(x: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    return aten.grid_sampler_2d(x, grid, BILINEAR, ZEROS, True)
+
+
+@INDEXING.rewrite(aten.cudnn_grid_sampler_backward.default)
+def cudnn_sample_backward(x: torch.Tensor, grid: torch.Tensor, grad: torch.Tensor) -> Any:
+    return aten.grid_sampler_2d_backward(grad, x, grid, BILINEAR, ZEROS, True, [True, True])
+
+
+own_ops.supply_shapes(aten.cudnn_grid_sampler.default, lambda x, grid: x.new_empty(*x.shape[:2], *grid.shape[1:3]))
+own_ops.supply_shapes(
+    aten.cudnn_grid_sampler_backward.default, lambda x, grid, _: (x.new_empty(x.shape), grid.new_empty(grid.shape))
+)

@@ -138,6 +138,10 @@ def kernel_of(op):
     def compute(args, kwargs):
         if op in SPECIAL:
             return SPECIAL[op](op, *args, **kwargs)
+        if op is aten.cudnn_grid_sampler.default:
+            return aten.grid_sampler_2d(*args, 0, 0, True)
+        if op is aten.cudnn_grid_sampler_backward.default:
+            return aten.grid_sampler_2d_backward(args[2], *args[:2], 0, 0, True, [True, True])
         pairs = zip(op._schema.arguments, args)
         has_number = any(str(a.type) == "Tensor" and isinstance(x, int | float) for a, x in pairs)
         target = op.overloadpacket if has_number else op
