@@ -58,7 +58,7 @@ def _follow_inductor(program: ir.Program) -> None:
         for halo in [*_halos_before(node), *_halos_after(node)]:
             _send_channels_last(halo)
     for node in converted.intersection(forwards):
-        ir.note(node, ir.KernelChoice(memory_formats.convolve_channels_last))
+        ir.note(node, ir.KernelChoice(memory_formats.convolve_channels_last, channels_last=True))
     for node in backwards:
         # Two calls let `schedule` send the input's gradient while the weight's is computed.
         apart = any(step.communicates for halo in _halos_after(node) if (step := ir.step_of(halo)))

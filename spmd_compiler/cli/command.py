@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from spmd_compiler.cli import importing, model_file, spelling
+import torch
+
+from spmd_compiler.cli import fitting, importing, model_file, spelling
 from spmd_compiler.cli.subject import Subject
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.options.byte_sizes import format_size, parse_size
+from spmd_compiler.options.byte_sizes import parse_size
 from spmd_compiler.options.machines import FIGURES, PRESETS
 from spmd_compiler.options.parse import OPTIMIZER_STATES, WEIGHTS, Options, parse_optimizer
 from spmd_compiler.planner.pipeline import PASSES
@@ -68,8 +70,9 @@ def _parser() -> argparse.ArgumentParser:
         "--optimizer",
         type=_reading(parse_optimizer),
         choices=OPTIMIZER_STATES,
-        help="whose state --fit counts (default: none)",
+        help="whose state and update the peaks count (default: none, but adam for --fit)",
     )
+    add("--no-grad", action="store_true", help="plan inference, with no backward")
     add = parser.add_argument_group("the output").add_argument
     add("--format", type=_reading(spelling.choice, FORMATS), choices=FORMATS, default="table")
     add("--summary", action="store_true", help="leave out the nodes")
@@ -93,9 +96,13 @@ def _options(args: argparse.Namespace) -> Options:
         raise SpmdError(f"--mesh has {math.prod(args.mesh)} ranks, but --ranks is {args.ranks}. Give only one of them.")
     if args.fit and (args.mesh or args.ranks is not None):
         raise SpmdError("--fit chooses the mesh. Leave out --ranks and --mesh.")
+    if args.no_grad and args.optimizer not in (None, "none"):
+        raise SpmdError(f"--no-grad leaves nothing for --optimizer {args.optimizer} to train. Give only one of them.")
     if args.rank is not None and args.after in PASSES:
         raise SpmdError(f"After {args.after}, the graph is the same on every rank. Leave out --rank or --after.")
     given = {"mesh": args.ranks if args.mesh is None else args.mesh, "shard": args.shard, "machine": args.machine}
+    if args.fit and args.machine is None:
+        given["machine"] = fitting.MACHINE
     given["gradient_dtype"] = args.gradient_dtype
     options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors, args.weights)
     if not args.fit:
@@ -105,22 +112,15 @@ def _options(args: argparse.Namespace) -> Options:
 
 def _dump(args: argparse.Namespace) -> None:
     options, limit = _options(args), args.fit and parse_size("--fit", args.fit)
-    optimizer = args.optimizer or "none"
     source, expression = importing.split_source(args.file, args.model)
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}
-    with _printing_to_stderr():
+    with _printing_to_stderr(), torch.set_grad_enabled(not args.no_grad):
         subject = Subject(functools.partial(model_file.load, source, expression, args.input), options, bool(limit))
-        plan = subject.fit(limit, OPTIMIZER_STATES[optimizer]) if limit else subject.plan()
-        mesh = plan.mesh
         if limit:
-            extra["fit"] = {"limit_bytes": limit, "ranks": math.prod(mesh), "optimizer": optimizer}
-            notes["fit"] = (
-                f"{math.prod(mesh)} rank(s) in a {report.shape_text(mesh)} mesh fit {format_size(limit)} each, "
-                f"with --optimizer {optimizer}"
-            )
-            extra["fit"]["assumed"] = assumed = list(_assumptions(args, plan))
-            notes |= {"assumed": " ".join(assumed)} if assumed else {}
+            plan, extra["fit"], notes = fitting.fit(subject, limit, args.optimizer, args.machine is not None)
+        else:
+            plan = subject.plan(args.optimizer or "none")
         if args.check:
             errors = subject.check(plan)
             extra["check"] = {"errors": errors}
@@ -137,14 +137,6 @@ def _dump(args: argparse.Namespace) -> None:
         print(_render(shown, args, notes, extra), flush=True)
     if args.strict and plan.fallbacks:
         raise SpmdError("\n".join(["--strict forbids these fallbacks:", *dict.fromkeys(map(str, plan.fallbacks))]))
-
-
-def _assumptions(args: argparse.Namespace, plan: Plan) -> Iterator[str]:
-    """Yield the defaults that would make `--fit` mislead someone who trains on GPUs."""
-    if args.machine is None and not plan.machine.has_gpus:
-        yield "The ranks are CPUs; for GPUs, pass --machine nvlink or another machine."
-    if args.optimizer is None and plan.trained_bytes:
-        yield "No optimizer keeps state; for training, pass --optimizer adam or momentum."
 
 
 def _render(plan: Plan, args: argparse.Namespace, notes: dict[str, str], extra: dict[str, Any]) -> str:

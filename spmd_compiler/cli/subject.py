@@ -1,18 +1,23 @@
 """The model that the command examines: its plan, the ranks that it needs, its graphs, and its check."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from spmd_compiler.cli.deviceless import with_gpu_calls_ignored
 from spmd_compiler.cli.model_file import Model
+from spmd_compiler.cost import memory
+from spmd_compiler.cost.optimizers import StepMemory
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.errors import FallbackWarning, NeedsValues, OverBudget, SpmdError
 from spmd_compiler.executors.dry_run import DryRunExecutor, GraphRun
@@ -26,12 +31,14 @@ from spmd_compiler.planner.search import Split
 from spmd_compiler.plans import explanation, segments
 from spmd_compiler.plans.plan import Node
 from spmd_compiler.plans.report import Plan
+from spmd_compiler.plans.stand_ins import Holdings
 from spmd_compiler.plans.summary import describe_nodes
 from spmd_compiler.testing.comparison import simulate
 from spmd_compiler.torch_private import pytree
 
 MAX_SIMULATED_RANKS = 64
 SIMULATION_FACTOR = 20  # times one device's peak: the simulator keeps every value, in float64
+RECORDED_SPLITS = 2  # of each size, for a call that must be recorded anew for each
 STEP_FACTOR = 100  # a step is taken to need this many times the memory of its inputs
 
 
@@ -40,6 +47,7 @@ class Subject:
 
     def __init__(self, load: Callable[..., Model], options: Options, for_fit: bool) -> None:
         self.load, self.options, self.model = load, options, load()
+        self._recorded: DryRunExecutor  # the last call that `fit` has tried
         if for_fit:  # the mesh is only a guess so far, and need not meet the budget
             options = dataclasses.replace(options, memory_budget=None)
         try:
@@ -60,32 +68,74 @@ class Subject:
         print(f"{cause}. It runs once on real tensors.", file=sys.stderr)
         self.model = self.load(real=True)
 
-    def plan(self) -> Plan:
-        return explanation.plan_of(self.executor)
+    def plan(self, optimizer: str) -> Plan:
+        return explanation.plan_of(self.executor, optimizer)
 
-    def fit(self, limit: int, optimizer_states: int) -> Plan:
-        """Return the plan for the fewest ranks that need at most `limit` bytes each."""
+    @property
+    def is_trained(self) -> bool:
+        """Whether any weight gets a gradient."""
+        run = self.executor.only_graph
+        return bool(memory.trained_bytes(run.program) if run else self.executor.trained)
+
+    @property
+    def is_in_eval_mode(self) -> bool:
+        """Whether it has weights, and every module that holds some is in eval mode."""
+        holders = [each for each in Holdings(*self.model).modules if list(each.parameters(recurse=False))]
+        return bool(holders) and not any(each.training for each in holders)
+
+    def fit(self, limit: int, optimizer: str) -> Need:
+        """Return the need on the fewest ranks that fit `limit` bytes each, or else the least need that was found."""
+        return fit_ranks.fit(self._needs(self.options, optimizer), limit)
+
+    def fit_with(self, changes: Mapping[str, Any], limit: int, optimizer: str, most: int) -> Need | None:
+        """Return a need that fits with these changes to the options, on up to `most` ranks, if there is one."""
+        needs_on = self._needs(dataclasses.replace(self.options, **changes), optimizer)
+        with contextlib.suppress(SpmdError):
+            need = fit_ranks.fit(lambda ranks: itertools.islice(needs_on(ranks), 1), limit, most)
+            return need if need.fits(limit) else None
+        return None
+
+    def adopt(self, need: Need) -> None:
+        """Make the split of a need, which `fit` has found, that of the plan."""
+        if run := self.executor.only_graph:
+            planner = Planner(run.planner.joint, run.planner.roles, self.options)
+            self.executor.runs = [GraphRun(planner, need.split, planner.run(need.split), run.place)]
+        else:
+            self.executor = self._recorded
+
+    def _needs(self, options: Options, optimizer: str) -> Callable[[int], Iterator[Need]]:
+        machine = options.machine_on(torch.device("cpu"))
+
+        def need(split: Split, step: StepMemory, is_within_budget: bool) -> Need:
+            weights = 0 if options.sharded_weights else step.at_update(optimizer, machine) - step.others
+            edges = 0 if options.sharded_io else step.others
+            return Need(split, step.peak_with(optimizer, machine), is_within_budget, weights, edges)
+
         if not (run := self.executor.only_graph):
-            fit_ranks.fit(functools.partial(self._need_of_call, optimizer_states), limit, self.options)
-            return self.plan()
+            return lambda ranks: (need(each, *self._memory_of_call(each, options)) for each in self._splits(ranks))
         # A graph of plain tensors is the same on every mesh, so it is planned again without being traced again.
-        planner = Planner(run.planner.joint, run.planner.roles, self.options)
-        mesh = fit_ranks.fit(functools.partial(fit_ranks.need_of_graph, planner, optimizer_states), limit, self.options)
-        split = planner.choose_split(mesh)
-        self.executor.runs = [GraphRun(planner, split, planner.run(split), run.place)]
-        return self.plan()
+        planner = Planner(run.planner.joint, run.planner.roles, options)
+        measure = functools.partial(explanation.step_memory_of_graph, self.executor, options=options)
+        return lambda ranks: (
+            need(each, *fit_ranks.memory_of_graph(planner, each, measure))
+            for each in fit_ranks.splits_of_graph(planner, ranks)
+        )
 
-    def _need_of_call(self, optimizer_states: int, ranks: int) -> Need:
-        """Record the call again, on `ranks`."""
-        shard = self.options.shard
-        mesh = fit_ranks.least_surface(ranks, self.executor.input_shape, shard) if shard else (ranks,)
+    def _splits(self, ranks: int) -> list[Split]:
+        """List the splits to try for a call that is not one graph. One without `dims` leaves the choice to the call."""
+        splits = fit_ranks.splits_by_shape(ranks, self.executor.input_shape, self.options.shard)
+        return ([] if self.options.shard else [Split((ranks,))]) + splits[:RECORDED_SPLITS]
+
+    def _memory_of_call(self, split: Split, options: Options) -> tuple[StepMemory, bool]:
+        """Record the call again. Return its memory, and whether that is within `memory_budget`."""
         try:
-            self.executor = self._record(dataclasses.replace(self.options, mesh=mesh, only_counts_ranks=not shard))
+            executor = self._record(_on(split, options))
         except OverBudget as error:
-            return Need(
-                mesh, error.least + optimizer_states * self.executor.trained_bytes_per_rank, is_within_budget=False
-            )
-        return Need(mesh, self.plan().peak_bytes_per_rank + optimizer_states * self.executor.trained_bytes_per_rank)
+            return StepMemory(error.least, 0, (), 0), False
+        step = segments.step_memory_of_runs(executor)
+        if options is self.options:
+            self._recorded = executor
+        return step, step.peak <= (options.memory_budget or math.inf)
 
     def check(self, plan: Plan) -> dict[str, float]:
         """Simulate the ranks of `plan` on real tensors, and return the relative error of each result."""
@@ -125,6 +175,10 @@ class Subject:
                 prefix = "" if self.executor.only_graph else f"{number}:"
                 nodes += segments.renamed_nodes(_graph_after(run.planner, run.split, name, rank), prefix)
         return tuple(nodes)
+
+
+def _on(split: Split, options: Options) -> Options:
+    return dataclasses.replace(options, mesh=split.mesh, shard=split.dims, only_counts_ranks=split.dims is None)
 
 
 def _graph_after(planner: Planner, split: Split, name: str, rank: int) -> tuple[Node, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -20,6 +21,9 @@ from spmd_compiler.sharding.index_ranges import run_length
 from spmd_compiler.sharding.placements import Halo, Overlap, largest_shape, row_count
 from spmd_compiler.sharding.routes import step_bytes
 
+aten = torch.ops.aten
+CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
+CASTS = aten._to_copy.default, torch.ops.prims.convert_element_type.default
 # Inductor stores a value that reads more buffers than this, or on a CPU has one of these ops and several readers.
 MAX_READS = 8
 MAX_SHARED_READS = 7  # our setting: a norm reads five, of which four are tiny
@@ -87,6 +91,15 @@ def _workspace(node: fx.Node) -> int:
     return kernel.workspace_bytes if kernel else 0
 
 
+def _reordered_weight(node: fx.Node) -> fx.Node | None:
+    """Return the weight of a convolution that runs channels-last, if that weight lies otherwise in memory."""
+    if node.target is not aten.convolution.default or not ((kernel := ir.info(node).kernel) and kernel.channels_last):
+        return None
+    weight: fx.Node = node.args[1]  # type: ignore[assignment]
+    value = ir.value_of(weight)
+    return weight if value.ndim == 4 and not value.is_contiguous(memory_format=torch.channels_last) else None
+
+
 def trained_bytes(program: ir.Program, on_one_device: bool = False) -> int:
     """Return the bytes of the weights that get a gradient: on a rank, or on a single device."""
     return sum(map(global_bytes if on_one_device else stored_bytes, program.weights & {*program.gradients.values()}))
@@ -99,28 +112,43 @@ def stored_values(program: ir.Program) -> list[fx.Node]:
     return list(dict.fromkeys(run.node for run in by_node.values() if run.stored and ir.is_tensor(run.node)))
 
 
+def _scratch(program: ir.Program, node: fx.Node) -> int:
+    if node.target is ir.reduce_bucket:  # the gradients are copied into it
+        return sum(map(stored_bytes, node.all_input_nodes))
+    if ir.sends_itself(node):  # one shard at hand and one on its way, and one step's results
+        shards = (each.bytes // (program.mesh[each.axes[0]] - 1) for each in own_messages(node, program.mesh))
+        results = sum(stored_bytes(result) for _, result in ir.results_of(node))
+        return 2 * next(shards) + results
+    step = ir.step_of(node)
+    if not (step and step.communicates):
+        return _workspace(node)
+    sent = step_bytes(ir.type_of(node), step, program.mesh)
+    return sent if step.kind == "all_reduce" else 2 * sent
+
+
 def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:
     """Return the bytes that are live at each node, in the order of execution. Weights, inputs and gradients count."""
-
-    def scratch(node: fx.Node) -> int:
-        if node.target is ir.reduce_bucket:  # the gradients are copied into it
-            return sum(map(stored_bytes, node.all_input_nodes))
-        if ir.sends_itself(node):  # one shard at hand and one on its way, and one step's results
-            shards = (each.bytes // (program.mesh[each.axes[0]] - 1) for each in own_messages(node, program.mesh))
-            results = sum(stored_bytes(result) for _, result in ir.results_of(node))
-            return 2 * next(shards) + results
-        step = ir.step_of(node)
-        if not (step and step.communicates):
-            return _workspace(node)
-        sent = step_bytes(ir.type_of(node), step, program.mesh)
-        return sent if step.kind == "all_reduce" else 2 * sent
-
-    return _timeline(program, _runs_of(program, kind_of), stored_bytes, scratch)
+    return _timeline(program, _runs_of(program, kind_of), stored_bytes, functools.partial(_scratch, program))
 
 
 def peak_bytes(program: ir.Program, on_one_device: bool = False) -> int:
     points = one_device_timeline(program) if on_one_device else timeline(program)
     return max((live for _, live in points), default=0)
+
+
+def unfused_bytes(program: ir.Program) -> int:
+    """Return the most bytes beside its inputs that a program needs if it runs as ATen's kernels, one by one."""
+
+    def kind(node: fx.Node) -> Kind:
+        return Kind.KERNEL if (own := kind_of(node)) in (Kind.FUSED, Kind.REDUCTION) else own
+
+    def scratch(node: fx.Node) -> int:
+        is_packed = node.target in CONVOLUTIONS and not program.machine.has_gpus  # by oneDNN, into blocks of channels
+        return stored_bytes(node.all_input_nodes[0]) if is_packed else _scratch(program, node)
+
+    points = _timeline(program, _runs_of(program, kind), stored_bytes, scratch)
+    inputs = sum(map(stored_bytes, program.graph.find_nodes(op="placeholder")))
+    return max((live - inputs for _, live in points), default=0)
 
 
 def global_bytes(node: fx.Node) -> int:
@@ -194,8 +222,8 @@ def _timeline(
     for run in runs:
         if run.stored:
             dying[run.last_use].append(run)
+    changes = _weight_copies(runs, size, on_cpu)
     # A bucket exists once a loop writes a member into it: a sum, such as the gradient of a bias.
-    changes: Counter[int] = Counter()
     for run in runs:
         if run.node.target is ir.reduce_bucket and len(run.inputs) > 1:
             sums = [x.base for x in run.inputs if x.base.kind is Kind.REDUCTION or len(ir.type_of(x.node).shape) == 1]
@@ -223,6 +251,34 @@ def _timeline(
         if run.is_call:
             live, freed = live - freed, 0
     return points
+
+
+def _weight_copies(runs: list[_Run], size: Callable[[fx.Node], int], on_cpu: bool) -> Counter[int]:
+    """Return by how much the channels-last copies of weights change the live bytes, at each position.
+
+    If there is a backward, Inductor makes them as the forward starts, and saves them in place of the weights.
+    """
+
+    def end(run: _Run) -> int:
+        return max([run.position, *(each.position for each in run.readers if each.node.target is operator.getitem)])
+
+    weights = {weight for run in runs if (weight := _reordered_weight(run.node))}
+    copied = {x.all_input_nodes[0] if x.target in CASTS and ir.info(x).recomputed else x for x in weights}
+    last_readers = {source.node: run for run in runs for source in run.inputs if source.node in copied}
+    spans = [
+        (0 if run.backward else run.position, end(run), size(x))
+        for x, run in last_readers.items()
+        if x.op == "placeholder"
+    ]
+    for run in runs:
+        # Its gradient is copied back into the weight's order. On a CPU, oneDNN makes a packed one before that.
+        if run.node.target is aten.convolution_backward.default and (weight := run.node.args[2]) in weights:
+            spans.append((run.position, end(run), size(weight) * (1 + on_cpu)))  # type: ignore[arg-type]
+    changes: Counter[int] = Counter()
+    for first, last, nbytes in spans:
+        changes[first] += nbytes
+        changes[last + 1] -= nbytes
+    return changes
 
 
 def _mark_needed(runs: list[_Run], results: list[_Run], size: Callable[[fx.Node], int]) -> None:
@@ -269,7 +325,7 @@ def _postpone_weight_gradients(runs: list[_Run]) -> None:
     """Keep a convolution's operands alive until the next message, during which it computes its weight's gradient."""
     calls = [run for run in runs if run.is_call and run.node.target is not operator.getitem]
     for run, following in itertools.pairwise(calls):
-        if run.node.target is torch.ops.aten.convolution_backward.default and ir.step_of(following.node):
+        if run.node.target is aten.convolution_backward.default and ir.step_of(following.node):
             for buffer in set().union(*(source.buffers for source in run.inputs)):
                 buffer.last_use = max(buffer.last_use, following.position - 1)
 

@@ -76,4 +76,4 @@ class _SimulatedMeshExecutor(DryRunMeshExecutor):
                     patches.around_backward(results, args, resuming)
             return results
 
-        return self.recorded(run, call)
+        return self.recorded(run, call, plan, parts)

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ir
-from spmd_compiler.cost.timing import local_bytes
 from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.structures import modules_used_by
 from spmd_compiler.eager.tensor import Sharded
@@ -18,7 +16,7 @@ from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.graphs import Graph
 from spmd_compiler.frontend.inputs import check_shard, obstacle_to_compiling
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
-from spmd_compiler.torch_private import dynamo, modules, patches, subclasses, tracing
+from spmd_compiler.torch_private import dynamo, modules, patches, subclasses
 
 
 def recorded_as_one_graph(
@@ -60,6 +58,8 @@ def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool
         call, main = Call(executor, has_dtensors=dtensors), boundary.main
         if dtensors and main is not None:
             _place_inputs(executor, main, boundary.tensors)
+        weights = [x for root in boundary.roots for x in (*root.parameters(), *root.buffers())]
+        executor.begin_call(weights, boundary.tensors)
         with (
             dynamo.allowing_graph_breaks(),
             patches.with_own_recompile_limits(),
@@ -75,12 +75,7 @@ def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool
 
 
 def _note_weights(executor: DryRunExecutor, boundary: Boundary) -> None:
-    """Tell the executor the weights' sizes, and the boundary which parameters stand for DTensors."""
-    weights = {tracing.storage_id(x): x for root in boundary.roots for x in root.parameters()}
-    executor.weight_storages = set(weights)
-    trained = [x for x in weights.values() if x.requires_grad and torch.is_grad_enabled()]
-    executor.trained_bytes = sum(x.nbytes for x in trained)
-    executor.trained_bytes_per_rank = sum(local_bytes(ir.type_of(x), executor.placed.get(x, ())) for x in trained)
+    """Tell the boundary which parameters stand for DTensors."""
     for module in boundary.modules:
         table = modules.tensor_tables(module)[0]
         boundary.split_parameters += [

@@ -17,7 +17,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost import overlap, timing, topology
-from spmd_compiler.cost.memory import peak_bytes
+from spmd_compiler.cost.memory import global_bytes, peak_bytes
 from spmd_compiler.cost.whole_tensors import has_undivided_activation
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.options.machines import Machine
@@ -54,6 +54,7 @@ class _Probe:
     bytes: Counter[str]
     fallbacks: float
     launches: int
+    results: dict[Hashable, int]  # by the user's op in the forward: the bytes of its largest result on one device
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,21 @@ class Search:
             patterns = {tuple(size > 1 for size in split.mesh): split for split in reversed(ranked)}
             best = min([best, *patterns.values()], key=self._price)
         return best.mesh
+
+    def leanest(self, ranks: int, axes: int | None = None) -> list[Split]:
+        """Return the splits of `ranks`, from the one that is estimated to need least memory."""
+        return sorted(self._splits_of(ranks, axes), key=self._estimate_bytes)
+
+    def _estimate_bytes(self, split: Split) -> float:
+        """Estimate from the probes the bytes of all results and messages on a rank."""
+        cuts = [(self._probes[dim], ranks) for dim, ranks in zip(split.dims or (), split.mesh) if dim != NO_DIM]
+        total = 0.0
+        for key, size in self._probes[self.dims[0]].results.items():
+            extents = ((probe.work.get(key, (0, 1))[1], ranks) for probe, ranks in cuts)
+            total += size * math.prod(math.ceil(extent / ranks) / extent for extent, ranks in extents)
+        for probe, ranks in cuts:
+            total += (probe.bytes.total() + probe.bytes["halo"] * (ranks > 2)) * ranks / math.prod(split.mesh)
+        return total
 
     def _splits_of(self, ranks: int, axes: int | None) -> Iterator[Split]:
         """Yield a split for each way to divide `ranks` among the main input's dimensions."""
@@ -203,10 +219,13 @@ def factorizations(number: int, parts: int) -> Iterator[tuple[int, ...]]:
 
 def _probe(program: ir.Program, machine: Machine) -> _Probe:
     parts: dict[Hashable, list[tuple[float, int]]] = {}
+    results: dict[Hashable, int] = {}
     for node in filter(ir.is_op, program.graph.nodes):
         (bounds,) = ir.choice_of(node).work
         part = timing.one_device_seconds(node, machine), max(bounds[-1], 1) if bounds else 1
-        parts.setdefault((node_meta.sequence_number(node), ir.info(node).origin), []).append(part)
+        parts.setdefault(key := (node_meta.sequence_number(node), ir.info(node).origin), []).append(part)
+        if not ir.is_backward(node):
+            results[key] = max(results.get(key, 0), global_bytes(node))
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for message in timing.messages(program):
@@ -214,7 +233,7 @@ def _probe(program: ir.Program, machine: Machine) -> _Probe:
             counts[message.kind] += 1
             sizes[message.kind] += message.bytes
     work = {key: (sum(seconds for seconds, _ in each), max(each)[1]) for key, each in parts.items()}
-    return _Probe(work, counts, sizes, _flaws(program), timing.op_launches(program))
+    return _Probe(work, counts, sizes, _flaws(program), timing.op_launches(program), results)
 
 
 def _moved(split: Split, program: ir.Program, axis: int) -> Iterator[Split]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,16 +12,19 @@ from torch.distributed.tensor import DTensor
 from typing_extensions import Unpack
 
 from spmd_compiler import ir
+from spmd_compiler.cost.memory import global_bytes
+from spmd_compiler.cost.optimizers import StepMemory, step_memory
 from spmd_compiler.eager.structures import tensors_in
-from spmd_compiler.errors import GraphBreak, NeedsValues, SpmdError
+from spmd_compiler.errors import GraphBreak, NeedsValues, OverBudget, SpmdError
 from spmd_compiler.executors.dry_run import CallRecorded, DryRunExecutor
 from spmd_compiler.frontend.recording import recorded_as_one_graph
 from spmd_compiler.ir.fallbacks import report_fallbacks
+from spmd_compiler.options.byte_sizes import format_size
 from spmd_compiler.options.keywords import PlanOptions
-from spmd_compiler.options.parse import OPTIMIZER_STATES, Options, parse_optimizer, parse_options, wants_sharded
+from spmd_compiler.options.parse import Options, parse_optimizer, parse_options, wants_sharded
 from spmd_compiler.plans import stand_ins, weight_layouts
 from spmd_compiler.plans.report import Plan
-from spmd_compiler.plans.segments import summarize_runs
+from spmd_compiler.plans.segments import step_memory_of_runs, summarize_runs
 from spmd_compiler.plans.summary import summarize, with_optimizer
 from spmd_compiler.torch_private import subclasses
 
@@ -42,7 +46,7 @@ def explain(
         *inputs: Its arguments, which may be on the meta device too.
         dtensors: Plan for inputs and outputs that stay sharded, as DTensors do under `spmd_compiler.compile`.
         weights: "replicated", or "sharded" to plan as after `shard_weights`.
-        optimizer: "adam" or "momentum", to count that optimizer's state in the peaks.
+        optimizer: "adam" or "momentum", to count that optimizer's state and update in the peaks.
         **options: `mesh` (by default `(2,)`), `shard`, `strict`, `machine`, `memory_budget` and `gradient_dtype`, as
             for the backend. `PlanOptions` describes them.
 
@@ -56,12 +60,12 @@ def explain(
         ((8,), (3,))
     """
     parsed = planning_options({"mesh": (2,), **options}, dtensors, weights)
-    states = OPTIMIZER_STATES[parse_optimizer(optimizer)]
+    optimizer = parse_optimizer(optimizer)
     parsed.mesh_shape(2)  # refuses an absurd mesh before any tracing
-    plan = plan_of(record(model, inputs, parsed))
+    plan = plan_of(record(model, inputs, parsed), optimizer)
     if parsed.strict:
         report_fallbacks(plan.fallbacks, strict=True)
-    return with_optimizer(plan, states)
+    return plan
 
 
 def planning_options(given: Mapping[str, Any], dtensors: bool, weights: str = "replicated") -> Options:
@@ -73,9 +77,28 @@ def planning_options(given: Mapping[str, Any], dtensors: bool, weights: str = "r
     return dataclasses.replace(options, kernels=False) if is_for_gpus else options
 
 
-def plan_of(executor: DryRunExecutor) -> Plan:
-    """Summarize a recorded call."""
-    return summarize(run.program) if (run := executor.only_graph) else summarize_runs(executor)
+def plan_of(executor: DryRunExecutor, optimizer: str) -> Plan:
+    """Summarize a recorded call. Its peaks count the optimizer."""
+    if run := executor.only_graph:
+        steps = (step_memory_of_graph(executor, run.program, run.planner.options, each) for each in (False, True))
+        return with_optimizer(summarize(run.program), next(steps), next(steps), optimizer)
+    plan, budget = summarize_runs(executor, optimizer), executor.options.memory_budget
+    if budget and (peak := step_memory_of_runs(executor).peak) > budget:
+        raise OverBudget(
+            f"memory_budget is {format_size(budget)}, but a rank needs {format_size(peak)}, since what crosses a graph "
+            "break or runs op by op is kept. Raise the budget, or use more ranks.",
+            peak,
+        )
+    return plan
+
+
+def step_memory_of_graph(
+    executor: DryRunExecutor, program: ir.Program, options: Options, on_one_device: bool = False
+) -> StepMemory:
+    """Return the memory of a call that is one graph, with the model's weights that the graph does not read."""
+    unread = sum(each.one_device for each in executor.weights.values()) - sum(map(global_bytes, program.weights))
+    ranks = math.prod(program.mesh) if options.sharded_weights and not on_one_device else 1
+    return step_memory(program, on_one_device).beside(max(unread, 0) // ranks)
 
 
 def record(model: Callable[..., Any], inputs: Sequence[Any], options: Options) -> DryRunExecutor:
@@ -123,6 +146,12 @@ def _record_one_graph(
     """Here the planner itself chooses the layouts that `sharded_io` and `sharded_weights` ask for."""
     executor = DryRunExecutor(options)
     with stand_ins.meta_as_fake(model, inputs) as given, contextlib.suppress(CallRecorded):
+        weights = (
+            x
+            for each in stand_ins.Holdings(model, given).modules
+            for x in (*each.parameters(False), *each.buffers(False))
+        )
+        executor.weights = executor.sizes_of(weights)
         recorded_as_one_graph(executor, model, captures_values)(*given)
     if not executor.runs:
         raise SpmdError(NO_OPS)
@@ -136,11 +165,17 @@ def _record_step(
     executor = DryRunExecutor(dataclasses.replace(options, sharded_io=False, sharded_weights=False))
     with stand_ins.disposable(model, inputs, fakes) as (given, stand_in_for):
         weight_layouts.place_dtensors(executor, stand_in_for, dtensors)
-        outputs = [x for x in tensors_in(weight_layouts.wrap(executor, model, options)(*given)) if x.requires_grad]
         leaves = [x for x in stand_in_for.values() if x.requires_grad]
-        executor.end_forward()
-        if outputs and leaves:
-            torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
+        executor.fake = next(iter(stand_in_for.values()), None) if fakes else None
+        with executor.watching():
+            results = weight_layouts.wrap(executor, model, options)(*given)
+            outputs = [x for x in tensors_in(results) if x.requires_grad]
+            gradients: Sequence[torch.Tensor | None] = ()
+            if outputs and leaves:
+                gradients = torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
+        reached = (x for x, gradient in zip(leaves, gradients) if gradient is not None)
+        executor.trained = executor.sizes_of(x for x in reached if isinstance(x, torch.nn.Parameter))
+        executor.at_end = executor.live.total
     if not executor.runs:
         raise SpmdError(NO_OPS)
     return executor

@@ -101,6 +101,7 @@ class PlanData:
     exposed_seconds: float = field(init=False)  # the others
     network_bytes_by_node: tuple[int, ...] = ()  # that each sends to other nodes, if the machine has nodes
     host_seconds: float = 0.0  # to launch a step on a GPU, which works meanwhile
+    peak_bytes_with_adam: int = 0  # on a rank, with Adam's state and update, whatever optimizer the other peaks count
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "exposed_seconds", max(self.communication_seconds - self.hidden_seconds, 0.0))

@@ -127,7 +127,7 @@ def summary_rows(plan: Plan) -> Rows:
 def _optimizer_note(plan: Plan) -> str:
     if plan.optimizer_bytes:
         return f"; {format_size(plan.optimizer_bytes)} of a rank's is the optimizer's state"
-    return f"; Adam adds {format_size(2 * plan.trained_bytes_per_rank)}" * bool(plan.trained_bytes)
+    return f"; with Adam, {format_size(plan.peak_bytes_with_adam)} per rank" * bool(plan.trained_bytes)
 
 
 def _host_rows(plan: Plan) -> list[tuple[str, str]]:

@@ -2,18 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from spmd_compiler import ir
 from spmd_compiler.cost import memory
-from spmd_compiler.cost.footprints import Footprint, floors, footprint, peak_in_turn
-from spmd_compiler.cost.whole_tensors import LISTED_SHARE
+from spmd_compiler.cost.optimizers import StepMemory
+from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.executors.dry_run import DryRunExecutor, GraphRun, OpRun
+from spmd_compiler.executors.live_tensors import Bytes
 from spmd_compiler.plans.plan import Break, CacheFigures, MemorySample, Node, Segment
 from spmd_compiler.plans.report import Plan
-from spmd_compiler.plans.summary import summarize
+from spmd_compiler.plans.summary import summarize, with_optimizer
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_dims
 
 Stretch = Sequence[OpRun]
@@ -29,7 +30,7 @@ def segments_of(executor: DryRunExecutor) -> list[GraphRun | Stretch]:
     return segments
 
 
-def summarize_runs(executor: DryRunExecutor) -> Plan:
+def summarize_runs(executor: DryRunExecutor, optimizer: str = "none") -> Plan:
     segments, summary_of = segments_of(executor), functools.cache(lambda holder: summarize(holder.program))
     parts: list[Plan] = []
     for number, segment in enumerate(segments, 1):
@@ -39,21 +40,22 @@ def summarize_runs(executor: DryRunExecutor) -> Plan:
             parts += [_of_op(summary_of(run.op), run, f"{number}:{at}:") for at, run in enumerate(segment, 1)]
     backward = (run for run in executor.runs if isinstance(run, OpRun) and run.backward)
     parts += [_of_op(summary_of(run.op), run, f"backward:{at}:") for at, run in enumerate(backward, 1)]
-    footprints = [_footprint(segment, on_one_device=False) for segment in segments]
+    samples, on_one_device = _memory(executor)
+    own, one_device = _step_memory(executor, samples, False), _step_memory(executor, on_one_device, True)
     programs = [run.program if isinstance(run, GraphRun) else run.op.program for run in executor.runs]
     caches, seconds = {id(each.cache): each.cache for each in programs}, sum(part.compute_seconds for part in parts)
     dims = chunk_dims(executor.input_layout) if executor.input_layout else [NO_DIM] * len(executor.mesh)
-    return Plan(
+    plan = Plan(
         mesh=executor.mesh,
         input_shape=executor.input_shape,
         shard=tuple(None if dim == NO_DIM else dim for dim in dims),
         moves=tuple(move for part in parts for move in part.moves),
         machine=parts[0].machine,
-        peak_bytes_per_rank=(peak := peak_in_turn(footprints)),
-        peak_bytes_one_device=peak_in_turn([_footprint(segment, on_one_device=True) for segment in segments]),
-        trained_bytes=executor.trained_bytes,
-        trained_bytes_per_rank=executor.trained_bytes_per_rank,
-        whole=tuple(each for part in parts for each in part.whole if each.bytes >= LISTED_SHARE * peak),
+        peak_bytes_per_rank=own.peak,
+        peak_bytes_one_device=one_device.peak,
+        trained_bytes=sum(one_device.trained),
+        trained_bytes_per_rank=sum(own.trained),
+        whole=tuple(each for part in parts for each in part.whole),
         compute_seconds=seconds,
         communication_seconds=sum(part.communication_seconds for part in parts),
         hidden_seconds=sum(part.hidden_seconds for part in parts),
@@ -66,12 +68,13 @@ def summarize_runs(executor: DryRunExecutor) -> Plan:
         sent_bytes_by_rank=tuple(map(sum, zip(*(part.sent_bytes_by_rank for part in parts)))),
         halos=tuple(each for part in parts for each in part.halos),
         nodes=tuple(node for part in parts for node in part.nodes),
-        memory=_memory(segments, footprints, summary_of),
+        memory=tuple(samples),
         segments=tuple(map(_described, segments)),
         breaks=tuple(
             Break(*pair) for pair in {ir.users_line(frames): cause for frames, cause in executor.breaks}.items()
         ),
     )
+    return with_optimizer(plan, own, one_device, optimizer)
 
 
 def _described(segment: GraphRun | Stretch) -> Segment:
@@ -107,30 +110,49 @@ def _of_op(plan: Plan, run: OpRun, prefix: str) -> Plan:
     return _renamed(plan, prefix)
 
 
-def _footprint(segment: GraphRun | Stretch, on_one_device: bool) -> Footprint:
-    """Estimate a segment's memory. An op's backward is taken to need what its forward needs."""
-    if isinstance(segment, GraphRun):
-        return footprint(segment.program, on_one_device)
-    size = memory.global_bytes if on_one_device else memory.stored_bytes
-    weights = sum({key: size for run in segment for key, size in run.weights.items()}.values())
-    kept = peak = 0
-    for run in segment:
-        program = run.op.program
-        made = [size(node) * (each.view_of is None) for node, each in zip(program.outputs, run.op.outputs)]
-        peak = max(peak, kept + memory.peak_bytes(program, on_one_device))
-        kept += sum(itertools.compress(made, run.kept))
-    return Footprint(peak + 2 * weights, weights, kept, weights)
+def _memory(executor: DryRunExecutor) -> tuple[list[MemorySample], list[MemorySample]]:
+    """Return the live bytes in each graph and op and where a plain tensor is made: on a rank, and on one device."""
+    numbers: dict[GraphRun | OpRun, int] = {}
+    for number, segment in enumerate(segments_of(executor), 1):
+        numbers |= dict.fromkeys([segment] if isinstance(segment, GraphRun) else segment, number)
+    timeline, bytes_of_op, prefix = functools.cache(_timeline), functools.cache(_bytes_of_op), "1:"
+    found: tuple[list[MemorySample], list[MemorySample]] = [], []
+    for run, backward, held in executor.moments:
+        phase = "backward" if backward else "forward"
+        prefix = f"{numbers[run]}:" if run in numbers else "backward:" if backward else prefix
+        for on_one_device, samples in zip((False, True), found):
+            if isinstance(run, GraphRun):
+                points = timeline(run, on_one_device)[backward]
+            else:
+                points = [("", bytes_of_op(run.op)[on_one_device] if run else 0)]
+            for name, live in points:
+                if not samples or held[on_one_device] + live != samples[-1].bytes:
+                    samples.append(MemorySample(prefix + name, phase, held[on_one_device] + live))
+    return found
 
 
-def _memory(
-    segments: Sequence[GraphRun | Stretch], footprints: Sequence[Footprint], summary_of: Callable[[GraphRun], Plan]
-) -> tuple[MemorySample, ...]:
-    forward: list[MemorySample] = []
-    backward: list[MemorySample] = []
-    for number, (segment, own, floor) in enumerate(zip(segments, footprints, floors(footprints)), 1):
-        stretch = (MemorySample("", phase, own.peak) for phase in ("forward", "backward"))
-        samples = summary_of(segment).memory if isinstance(segment, GraphRun) else stretch
-        moved = [MemorySample(f"{number}:{each.node}", each.phase, floor + each.bytes) for each in samples]
-        forward += [each for each in moved if each.phase == "forward"]
-        backward[:0] = [each for each in moved if each.phase == "backward"]
-    return (*forward, *backward)
+def _step_memory(executor: DryRunExecutor, samples: Sequence[MemorySample], on_one_device: bool) -> StepMemory:
+    weights = sum(each[on_one_device] for each in executor.weights.values())
+    trained = tuple(each[on_one_device] for each in executor.trained.values())
+    others = max(executor.at_end[on_one_device] - weights - sum(trained), 0)
+    return StepMemory(max((each.bytes for each in samples), default=0), weights, trained, others)
+
+
+def step_memory_of_runs(executor: DryRunExecutor) -> StepMemory:
+    return _step_memory(executor, _memory(executor)[0], False)
+
+
+def _timeline(run: GraphRun, on_one_device: bool) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
+    """Return a graph's nodes with their live bytes, in the forward and in the backward."""
+    points = memory.one_device_timeline(run.program) if on_one_device else memory.timeline(run.program)
+    turn = next((at for at, (node, _) in enumerate(points) if ir.is_backward(node)), len(points))
+    named = [(node.name, live) for node, live in points]
+    return named[:turn], named[turn:]
+
+
+def _bytes_of_op(op: OpProgram) -> Bytes:
+    """Return what an op needs beside its operands. A single device runs it as one kernel, and writes in place."""
+    signature = op.request.signature
+    made = [] if signature.call.op.is_view else op.program.outputs[: len(op.outputs) - len(signature.written)]
+    is_free = signature.call.op.is_view and not op.communicates
+    return Bytes(0 if is_free else memory.unfused_bytes(op.program), sum(map(memory.global_bytes, made)))

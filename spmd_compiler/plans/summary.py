@@ -7,6 +7,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost import memory, overlap, timing
+from spmd_compiler.cost.optimizers import StepMemory
 from spmd_compiler.cost.whole_tensors import LISTED_SHARE, find_whole
 from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.plans.halo_formulas import halo_sizes
@@ -58,16 +59,21 @@ def summarize(program: ir.Program) -> Plan:
     )
 
 
-def with_optimizer(plan: Plan, states: int) -> Plan:
-    """Add an optimizer's state to the plan's memory: `states` tensors for each weight that is trained."""
-    own = states * plan.trained_bytes_per_rank
+def with_optimizer(plan: Plan, own: StepMemory, one_device: StepMemory, optimizer: str) -> Plan:
+    """Give a plan the peaks of these steps, on a rank and on one device, with the optimizer's state and update."""
+    state, peak = own.state(optimizer), own.peak_with(optimizer, plan.machine)
+    added = state + own.peak - plan.peak_bytes_per_rank
+    samples = [replace(sample, bytes=sample.bytes + added) for sample in plan.memory]
+    if state:
+        samples.append(MemorySample("optimizer", "backward", own.at_update(optimizer, plan.machine)))
     return replace(
         plan,
-        optimizer_bytes=own,
-        peak_bytes_per_rank=plan.peak_bytes_per_rank + own,
-        peak_bytes_one_device=plan.peak_bytes_one_device + states * plan.trained_bytes,
-        memory=tuple(replace(sample, bytes=sample.bytes + own) for sample in plan.memory),
-        whole=tuple(each for each in plan.whole if each.bytes >= LISTED_SHARE * (plan.peak_bytes_per_rank + own)),
+        optimizer_bytes=state,
+        peak_bytes_per_rank=peak,
+        peak_bytes_one_device=one_device.peak_with(optimizer, plan.machine),
+        peak_bytes_with_adam=own.peak_with("adam", plan.machine),
+        memory=tuple(samples),
+        whole=tuple(each for each in plan.whole if each.bytes >= LISTED_SHARE * peak),
     )
 
 

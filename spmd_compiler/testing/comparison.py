@@ -112,7 +112,7 @@ def _is_expanded(x: torch.Tensor) -> bool:
 def _run_on_ranks(step: Step, options: Options, wide: bool) -> tuple[Results, Plan]:
     """Run the step on simulated ranks, in float64 if `wide`."""
     executor = SimulatedExecutor(dataclasses.replace(options, sharded_io=False, sharded_weights=False))
-    outcome = step.run(lambda function: weight_layouts.wrap(executor, function, options), executor.end_forward, wide)
+    outcome = step.run(lambda function: weight_layouts.wrap(executor, function, options), wide)
     if not executor.runs:
         raise SpmdError(NO_OPS)
     return outcome.results, summarize_runs(executor)

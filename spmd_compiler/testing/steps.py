@@ -41,12 +41,11 @@ class Step:
     def run(
         self,
         wrap: Wrap = lambda function: function,
-        before_backward: Callable[[], None] = lambda: None,
         wide: bool = False,
         mode: AbstractContextManager[Any] | None = None,
     ) -> Outcome:
         """Run the step with `wrap(model)`. `wide` makes all tensors float64. `mode` is entered for both passes."""
-        run = functools.partial(self._run, wrap, before_backward, wide, mode or contextlib.nullcontext())
+        run = functools.partial(self._run, wrap, wide, mode or contextlib.nullcontext())
         try:
             return run()
         except RuntimeError as error:
@@ -55,9 +54,7 @@ class Step:
         self.writes_to_leaves = True
         return run()
 
-    def _run(
-        self, wrap: Wrap, before_backward: Callable[[], None], wide: bool, mode: AbstractContextManager[Any]
-    ) -> Outcome:
+    def _run(self, wrap: Wrap, wide: bool, mode: AbstractContextManager[Any]) -> Outcome:
         model = self.model
         if isinstance(getattr(model, "__self__", model), torch.nn.Module):
             model = copy.deepcopy(model)
@@ -74,7 +71,6 @@ class Step:
                 for number in range(1, self.calls + 1):
                     outputs |= named("output" if self.calls == 1 else f"output of call {number}", call(*inputs))
             rng_state = torch.get_rng_state()
-            before_backward()
             given = named("input", inputs, only_tensors=True)
             after = {name: plain(name, x) for name, x in (given | _state_of(holdings)).items() if not x.is_meta}
             changed = {name for name, x in after.items() if name not in before or not are_equal(x, before[name])}

@@ -110,13 +110,43 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(dump):
 
 
 def test_fit_finds_the_fewest_ranks(dump):
-    common = "--input", "1x3x4096x4096", "--dtensors"
+    common = "--input", "1x3x4096x4096", "--dtensors", "--machine", "a100"
     peaks = {n: as_json(dump, *common, "--ranks", str(n))["peak_bytes_per_rank"] for n in (5, 6, 7)}
-    assert as_json(dump, *common, "--fit", str(peaks[7]))["fit"]["ranks"] == 7
-    assert as_json(dump, *common, "--fit", str(peaks[7]), "--optimizer", "adam")["fit"]["ranks"] > 7
+    assert as_json(dump, *common, "--fit", str(peaks[7]), "--optimizer", "none")["fit"]["ranks"] == 7
+    assert as_json(dump, *common, "--fit", str(peaks[7]))["fit"]["ranks"] > 7
     assert as_json(dump, *common, "--fit", "40GiB")["mesh"] == [1]
     assert min(peaks[5], peaks[6]) > peaks[7]
     assert as_json(dump, *common, "--fit", "40GiB", "--memory-budget", str(peaks[7] // 4))["fit"]["ranks"] > 16
+
+
+def test_fit_tries_a_slower_mesh_before_more_ranks(dump):
+    extra = "model = torch.nn.Sequential(Net(), torch.nn.Conv2d(4, 4, 3), torch.nn.Conv2d(4, 4, 3))"
+    common = "--input", "3x3x64x256", "--dtensors", "--machine", "cpu,latency=1", "--optimizer", "none"
+    fastest, lean = (as_json(dump, *common, *each, extra=extra) for each in (["--ranks=2"], ["--shard=3"]))
+    assert fastest["shard"] == [0] and lean["peak_bytes_per_rank"] < fastest["peak_bytes_per_rank"]
+    plan = as_json(dump, *common, "--fit", str(lean["peak_bytes_per_rank"]), extra=extra)
+    assert (plan["mesh"], plan["shard"]) == ([2], [3]) and "shard=(3,)" in plan["fit"]["advice"][0]
+
+
+WIDE = "model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024, bias=False) for _ in range(6)])"
+
+
+def test_the_optimizers_update_can_set_the_peak(dump):
+    weights = 6 * 4 << 20
+
+    def peak(*flags):
+        return as_json(dump, "--input=2x1024", "--ranks=1", *flags, extra=WIDE)["peak_bytes_per_rank"] / weights
+
+    assert peak() == pytest.approx(2, abs=0.01) and peak("--no-grad") == pytest.approx(1, abs=0.01)
+    assert peak("--optimizer=momentum", "--machine=h200") == pytest.approx(3, abs=0.01)
+    assert peak("--optimizer=adam", "--machine=h200") == pytest.approx(5, abs=0.01)
+    assert peak("--optimizer=adam") == pytest.approx(4.5, abs=0.01)
+
+
+def test_fit_says_when_sharded_weights_would_fit(dump):
+    status, _, err = dump(WIDE, "--input=64x1024", "--fit=100MiB")
+    assert status == 1 and re.search(r"No mesh fits.* With --weights sharded, 2 ranks fit.*Adam", err)
+    assert as_json(dump, "--input=64x1024", "--fit=100MiB", "--weights=sharded", extra=WIDE)["fit"]["ranks"] == 2
 
 
 PRINTING = """
@@ -132,14 +162,28 @@ model = Printing()
 
 
 def test_fit_names_what_it_has_assumed(dump):
-    machine, optimizer = as_json(dump, "--fit", "40GiB")["fit"]["assumed"]
+    plan = as_json(dump, "--fit", "40GiB")
+    machine, optimizer = plan["fit"]["assumed"]
     assert "--machine" in machine and "--optimizer" in optimizer
+    assert plan["machine"]["name"] == "a100" and plan["optimizer_bytes"] == 2 * plan["trained_bytes"] > 0
     told = "--machine", "h100", "--optimizer", "none", "--weights", "Sharded"
     assert as_json(dump, "--fit", "40GiB", *told)["fit"]["assumed"] == []
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "model = Net().requires_grad_(False)",
+        "model = Net().eval()",
+        PRINTING + "Printing.forward = torch.no_grad()(Printing.forward)",
+    ],
+)
+def test_fit_counts_no_optimizer_without_training(dump, extra):
+    assert as_json(dump, "--fit=1GiB", "--input=1x3x8x8", extra=extra)["fit"]["optimizer"] == "none"
+
+
 def test_fit_keeps_a_budget_across_breaks(dump):
-    common = "--input", "1x3x512x512", "--dtensors"
+    common = "--input", "1x3x512x512", "--dtensors", "--machine", "cpu"
     budget = as_json(dump, *common, "--ranks", "3", extra=PRINTING)["peak_bytes_per_rank"]
     plan = as_json(dump, *common, "--fit", "40GiB", "--memory-budget", str(budget), extra=PRINTING)
     assert plan["breaks"] and plan["fit"]["ranks"] == 3

@@ -34,6 +34,27 @@ def test_the_forward_keeps_one_shard_for_each_convolution():
     assert "aten.convolution" not in recomputed(deep)
 
 
+@pytest.mark.parametrize("machine", ["cpu", "nvlink"])
+def test_the_backward_keeps_a_channels_last_copy_of_each_weight(machine):
+    def at_the_turn(memory_format):
+        with torch.device("meta"):
+            model = nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(4))).to(
+                memory_format=memory_format
+            )
+            plan = explain(model, torch.empty(1, 128, 16, 16), shard=-1, machine=machine)
+        return [each.bytes for each in plan.memory if each.phase == "forward"][-1]
+
+    assert at_the_turn(torch.contiguous_format) - at_the_turn(torch.channels_last) == 4 * 128 * 128 * 9 * 4
+
+
+def test_weights_that_a_call_does_not_read_count():
+    model = stack(1)
+    without = plan_of(model)
+    model[0][0].spare = nn.Linear(512, 512, bias=False, device="meta")
+    assert plan_of(model).peak_bytes_per_rank - without.peak_bytes_per_rank == 512 * 512 * 4
+    assert plan_of(model).trained_bytes == without.trained_bytes
+
+
 def test_inference_keeps_nothing():
     with torch.no_grad():
         shallow, deep = plan_of(stack(4).eval()), plan_of(stack(12).eval())

@@ -64,6 +64,48 @@ def test_a_break_changes_little_of_the_prediction():
         assert getattr(broken, figure) == pytest.approx(getattr(whole, figure), rel=0.25)
 
 
+def strips(make_canvas, middle):
+    def forward(self, x):
+        canvas = make_canvas(1, 64, *x.shape[2:])
+        for left in range(0, x.shape[-1], x.shape[-1] // 4):
+            strip = slice(left, left + x.shape[-1] // 4)
+            canvas[..., strip] = middle(self.net(x[..., strip]))
+        return canvas.amax(1)
+
+    return Program(forward, net=convolutions(2, 64))
+
+
+@pytest.mark.filterwarnings("ignore:.*becomes whole")
+@pytest.mark.parametrize(
+    ("stance", "make_canvas", "share"),
+    [("force_eager", torch.zeros, 1 / 4), ("force_eager", torch.rand, 1), ("default", torch.zeros, 1)],
+)
+def test_a_canvas_counts_and_is_not_allocated(stance, make_canvas, share):
+    x = torch.empty(1, 2, 1 << 16, 1 << 16, dtype=torch.float64, device="meta")
+    canvas = 64 * 4 * x[0, 0].numel()
+    with torch.no_grad(), torch.compiler.set_stance(stance):
+        plan = explain(strips(make_canvas, printing), x, mesh=(4,), shard=2, dtensors=True)
+        assert share * canvas < plan.peak_bytes_per_rank < 3 * share * canvas
+        assert canvas < plan.peak_bytes_one_device < 3 * canvas
+        with pytest.raises(SpmdError, match="memory_budget is"):
+            explain(strips(make_canvas, printing), x, mesh=(4,), shard=2, dtensors=True, memory_budget=share * canvas)
+
+
+@pytest.mark.parametrize("stance", ["default", "force_eager"])
+def test_what_waits_beside_later_graphs_counts(stance):
+    def peak(count):
+        def forward(self, x):
+            return sum(map(torch.amax, [step(self.net, x) for _ in range(count)]))
+
+        with torch.no_grad(), torch.compiler.set_stance(stance):
+            return explain(Program(forward, net=convolutions(2, 32)), image(), shard=-1).peak_bytes_per_rank
+
+    def step(net, x):
+        return net(stop(x))
+
+    assert peak(5) - peak(2) == pytest.approx(3 * 16 * image().nbytes / 2, rel=0.1)
+
+
 def test_control_flow_takes_real_values_and_leaves_no_trace():
     def forward(self, x, log):
         self.past = self.norm(x)
@@ -156,4 +198,9 @@ def test_the_command_takes_a_model_that_reads_values(dump):
 
 def test_the_command_finds_the_ranks_that_fit(dump):
     peak = json.loads(dump("--format=json", "--dtensors", "--mesh=3", "--shard=-1")[1])["peak_bytes_per_rank"]
-    assert json.loads(dump("--format=json", "--dtensors", f"--fit={peak}", "--shard=-1")[1])["fit"]["ranks"] == 3
+    assert (
+        json.loads(
+            dump("--format=json", "--dtensors", f"--fit={peak}", "--shard=-1", "--optimizer=none", "--machine=cpu")[1]
+        )["fit"]["ranks"]
+        == 3
+    )
