@@ -22,6 +22,7 @@ from spmd_compiler.executors.live import LiveExecutor
 from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.graph_calls import as_a_call
 from spmd_compiler.frontend.graphs import Graph, ShardedGraph
+from spmd_compiler.frontend.obstacles import obstacle_to_compiling
 from spmd_compiler.frontend.runner import Settings
 from spmd_compiler.frontend.staged_backward import compile_unsharded, writes_an_alias_in_stages
 from spmd_compiler.options.parse import Options, parse_options
@@ -91,7 +92,7 @@ def _compile(
         parsed = parse_options(options, mode)
     if any(isinstance(example, Sharded) for example in examples):  # state that `spmd_compiler.compile` has left
         return ShardedGraph(module, examples).run
-    if inputs.obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
+    if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
         patches.allow_specializing(examples)
         return as_a_call(module, examples, Settings(parsed, False, (), 0, dict(options or {})))
     is_first_graph = not (dynamo.is_part_of_broken_graph(module) or id(options) in _options_in_use)

@@ -25,7 +25,7 @@ from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signatu
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
-from spmd_compiler.local.memory_order import in_order, permuted
+from spmd_compiler.local.memory_order import copy_into, in_order, may_overlap, permuted
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.rules.registry import REGISTRY, is_random
@@ -38,6 +38,10 @@ aten = torch.ops.aten
 MAX_PLANS = 8192
 MAX_SHAPES = 4096
 IDENTITY, COPY = OpCall(aten.alias.default, (TENSOR,)), OpCall(aten.copy_.default, (TENSOR, TENSOR))
+TWO_NAMES = (
+    "The model writes an input of shape {shape} both as an argument and under a name that the compiler cannot see. The "
+    "two would not stay equal. Pass that tensor as an argument too, or pass a clone."
+)
 Input = Value | torch.Tensor  # a plain tensor counts as replicated
 
 
@@ -201,20 +205,19 @@ class MeshExecutor(abc.ABC):
         """Return the current shard of a value, applying any pending layout and stale views. It may communicate."""
         if isinstance(value, torch.Tensor):
             return LocalShard(value, self.whole)
+        if value.base.memory is not None:
+            self._catch_up(value.base)
         stale = []
         while isinstance(value, View) and not value.is_current:
             stale.append(value)
             value = value.parent
         part = value.part
         assert part is not None
-        if part.version != subclasses.version_of(part.tensor):
-            if subclasses.backward_number() >= 0:
-                raise SpmdError(
-                    f"A tensor of shape {value.geometry.shape} that the backward needs has been modified by an "
-                    "inplace operation. Change a clone of it instead."
-                )
-            if value.base.is_exposed:
-                value.base.note_write()
+        if part.version != subclasses.version_of(part.tensor) and subclasses.backward_number() >= 0:
+            raise SpmdError(
+                f"A tensor of shape {value.geometry.shape} that the backward needs has been modified by an inplace "
+                "operation. Change a clone of it instead."
+            )
         if isinstance(value, Base) and value.cut:
             part = self.convert(value.geometry, part, value.cut)
             if not value.is_exposed:
@@ -224,6 +227,22 @@ class MeshExecutor(abc.ABC):
             (part,) = self._run(self.plan(request), [part])
             view.part, view.writes = part, view.base.writes
         return part
+
+    def _catch_up(self, base: Base) -> None:
+        """Take in any write to the plain tensor that `base` stands for, which was made under another name."""
+        if not base.is_behind or subclasses.backward_number() >= 0:
+            return
+        if base.writes and not base.is_held:
+            raise SpmdError(TWO_NAMES.format(shape=base.geometry.shape))
+        base.memory_version = subclasses.version_of(self.expose(base))
+        base.part = LocalShard(base.part.tensor, base.part.layout, base.part.agreed)
+
+    def before_write(self, base: Base) -> None:
+        """Have writes go straight into the plain tensor that `base` stands for, if that has another name."""
+        if (has_alias := base.has_alias) is not None:
+            base.has_alias = None
+            if has_alias():
+                self.expose(base)
 
     def convert(self, geometry: Geometry, part: LocalShard, layout: Layout, agree: bool = False) -> LocalShard:
         """Redistribute a shard to `layout`. With `agree`, replicas get the first rank's bits, by a broadcast."""
@@ -237,9 +256,15 @@ class MeshExecutor(abc.ABC):
         result.agreed |= agree
         return result
 
+    def read_uncut(self, value: Value) -> LocalShard:
+        """Like `read`, but leave a base's pending layout pending."""
+        if value.base.memory is not None:
+            self._catch_up(value.base)
+        return value.part if isinstance(value, Base) else self.read(value)
+
     def gather(self, value: Value) -> torch.Tensor:
         """Return the global tensor, bitwise equal on every rank."""
-        part = value.part if isinstance(value, Base) else self.read(value)
+        part = self.read_uncut(value)
         return self.convert(value.geometry, part, self.whole, agree=True).tensor
 
     def share(self, value: Value, agree: bool) -> LocalShard:
@@ -269,11 +294,11 @@ class MeshExecutor(abc.ABC):
         layout = base.cut or base.part.layout
         with subclasses.with_default_keys(), torch.no_grad():
             if base.memory is None:
-                shape, strides, _, dtype, device = base.geometry
-                base.memory = torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(self.gather(base))
+                base.memory = _with_geometry(self.gather(base), base.geometry)
             elif base.writes:
-                base.memory.data.copy_(self.gather(base))
+                copy_into(base.memory.data, self.gather(base))
         base.part, base.storage = LocalShard(base.memory, self.whole, agreed=True), None
+        base.memory_version = base.part.version
         base.cut, base.is_exposed = layout if split_dims(layout) else None, True
         return base.memory
 
@@ -294,6 +319,12 @@ class MeshExecutor(abc.ABC):
     def apply(self, call: OpCall, operands: list[Input]) -> Any:
         """Run an op that is no view. In its result, each tensor is a new `Base`, or an `Operand` that it wrote."""
         inputs, uses = _inputs_of_write(call, operands) if op_calls.may_write(call.op) else (operands, ())
+        if uses:
+            written = [x for x, use in zip(operands, uses) if use.is_written and not isinstance(x, torch.Tensor)]
+            for x in written:
+                self.before_write(x.base)
+            if any(map(_is_written_whole, written)):
+                return self._apply_gathered(call, operands)
         geometries = tuple([Geometry.of(x) if isinstance(x, torch.Tensor) else x.geometry for x in inputs])
         signature = Signature(call, geometries, uses, torch.get_default_dtype())
         has_generator = is_random(call.op) and any(isinstance(x, torch.Generator) for x in pytree.tree_leaves(call))
@@ -335,15 +366,28 @@ class MeshExecutor(abc.ABC):
     def _apply_gathered(self, call: OpCall, operands: list[Input]) -> Any:
         """Gather the operands and run torch's own op, for one that cannot be planned.
 
-        Its shapes depend on values, or it has no shape function, takes a generator, or runs only for its effect.
+        Its shapes depend on values, or it has no shape function, takes a generator, runs only for its effect, or writes
+        elements that share memory.
         """
         split = [x.geometry for x in operands if not isinstance(x, torch.Tensor) and split_dims(self.read(x).layout)]
         if split:
             size = sum(math.prod(each.shape) * each.dtype.itemsize for each in split)
             self.report([Fallback("", str(call.op).removesuffix(".default"), ir.current_line(), size, _remedy(call))])
         written = op_calls.written_positions(call)
-        tensors = [x if isinstance(x, torch.Tensor) else self.gather(x) for x in operands]
-        tensors = [x.clone() if at in written else x for at, x in enumerate(tensors)]
+        targets = {at: x for at in written if not isinstance(x := operands[at], torch.Tensor)}
+        bases = {
+            x.base: _with_geometry(self.gather(x.base), x.base.geometry)
+            for x in targets.values()
+            if _is_written_whole(x)
+        }
+
+        def gathered(at: int, x: Input) -> torch.Tensor:
+            if not isinstance(x, torch.Tensor) and x.base in bases:
+                return op_calls.apply_views(bases[x.base], x.chain)
+            x = x if isinstance(x, torch.Tensor) else self.gather(x)
+            return x.clone() if at in written else x
+
+        tensors = [gathered(at, x) for at, x in enumerate(operands)]
         with profiler.profiled(True):
             result = call.run(tensors)
 
@@ -354,7 +398,11 @@ class MeshExecutor(abc.ABC):
             )
 
         for at in written:
-            self.apply(COPY, [operands[at], held(tensors[at])])
+            if at not in targets or targets[at].base not in bases:
+                self.apply(COPY, [operands[at], held(tensors[at])])
+        for base, x in bases.items():
+            part = held(in_order(x, base.geometry.order)).part
+            _write(base, self.convert(base.geometry.dense(), part, base.part.layout))
         returned = {id(tensors[at]): Operand(at) for at in written}
         return pytree.tree_map_only(
             torch.Tensor, lambda x: returned.get(id(x)) or (held(x) if x.layout == torch.strided else x), result
@@ -367,7 +415,24 @@ def _remedy(call: OpCall) -> str:
         return "A generator's numbers cannot be drawn in shards: leave it out."
     if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(call.op.tags):
         return "The shape of its result depends on tensor values: use a mask with torch.where."
+    if op_calls.may_write(call.op):
+        return "If it writes a view whose elements share memory, as an expanded tensor's do, write a clone."
     return "Its results cannot be planned ahead: give it a shape function and a rule, or replace it."
+
+
+def _is_written_whole(value: Value) -> bool:
+    """Return whether a write to this view cannot be made functional, so that its base must be gathered."""
+    while not may_overlap(*value.geometry[:2]):
+        if not isinstance(value, View):
+            return False
+        if value.call.op.namespace != "aten":
+            return True
+        value = value.parent
+    return True
+
+
+def _with_geometry(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    return copy_into(torch.empty_strided(*geometry[:2], dtype=x.dtype, device=x.device), x)
 
 
 def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], tuple[Use, ...]]:
@@ -397,7 +462,7 @@ def _write(target: Input, part: LocalShard) -> None:
         target.data.copy_(part.tensor)  # autograd has counted the write already, if it counts
     elif target.base.is_held:
         with torch.no_grad():
-            target.base.part.tensor.copy_(part.tensor)
+            copy_into(target.base.part.tensor, part.tensor)
         target.base.note_write()
     else:
         target.base.part = part

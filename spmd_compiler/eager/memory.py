@@ -86,7 +86,7 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
     is_alike = (x.shape, x.dtype, x.device) == (data.shape, data.dtype, data.device)
     is_weight, ours = x.value.base.is_weight, as_sharded(data.detach(), x.ranks)
     if type(data) in (Tensor, torch.nn.Parameter):
-        ours.value.base.memory = data.detach()
+        ours.value.base.stand_for(data.detach())
         ours.ranks.expose(ours.value.base)
     ours.value.base.is_weight |= is_weight
     with subclasses.without_subclass_functions():

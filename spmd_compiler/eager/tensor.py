@@ -54,6 +54,7 @@ _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # handlers by function, which special_functions.py installs
 READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"}  # of their tensors
 NUMBERS = (int, range, np.ndarray, np.generic)
+_RESHAPES = {getattr(torch.ops.prims, name).default for name in ("collapse_view", "split_dim", "squeeze", "view_of")}
 WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
@@ -215,7 +216,7 @@ def to_local_shard(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, agree: 
         if not split_dims(layout):
             return x
         x = from_local_shard(x, ranks, ranks.whole)
-    source = x.value.part if isinstance(x.value, Base) else ranks.read(x.value)
+    source = ranks.read_uncut(x.value)
     part, order = ranks.convert(x.value.geometry, source, layout, agree), x.value.geometry.order
     if not permuted(part.tensor, order).is_contiguous():
         part = LocalShard(in_order(part.tensor, order), layout, part.agreed)
@@ -343,7 +344,8 @@ def _wrapped_if_tracked(x: torch.Tensor, ranks: MeshExecutor) -> torch.Tensor:
     if not is_tracked or isinstance(x, Sharded):
         return x
     twin = from_local_shard(x, ranks, ranks.whole)
-    twin.follows, twin.value.base.memory = x, twin.value.base.part.tensor
+    twin.follows = x
+    twin.value.base.stand_for(twin.value.base.part.tensor)
     return twin
 
 
@@ -435,6 +437,8 @@ def _viewed(value: Value, call: OpCall) -> Value:
     geometry = _geometry_of(call, value)
     if call.op is aten.as_strided.default:  # it reads the base's memory, whatever view it is called on
         value, call = value.base, OpCall(call.op, (op_calls.TENSOR, *geometry[:3]))
+    if call.op in _RESHAPES:  # a write through it needs a view whose inverse torch knows
+        call = OpCall(aten.view.default, (op_calls.TENSOR, geometry.shape))
     return View(geometry, value.base, value, call)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -83,6 +84,8 @@ class Base:
     is_weight: bool = False  # whether it is a weight, or computed from weights alone
     watchers: weakref.WeakValueDictionary[int, Any] | None = None  # DTensors whose autograd history a write may change
     memory: torch.Tensor | None = None  # the plain tensor that it stands for, if any
+    memory_version: int = 0  # its version when the two were last equal
+    has_alias: Callable[[], bool] | None = None  # looks for another name of `memory`, before the first write
     is_exposed: bool = False  # whether `memory` is its local tensor for good, since plain tensors read and write that
     storage: Any = None  # what `untyped_storage` returns (memory.py)
     scalars: Scalars | None = None
@@ -91,6 +94,14 @@ class Base:
     def is_held(self) -> bool:
         """Whether the user holds the local tensor, so that a write must keep its layout and go into it."""
         return self.is_shared or self.is_exposed
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `memory` has been written under another name."""
+        return self.memory is not None and subclasses.version_of(self.memory) != self.memory_version
+
+    def stand_for(self, memory: torch.Tensor) -> None:
+        self.memory, self.memory_version = memory, subclasses.version_of(memory)
 
     def note_write(self) -> None:
         """Record that the local tensor was written in place, which makes all views stale."""

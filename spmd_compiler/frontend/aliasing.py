@@ -124,13 +124,14 @@ class Outputs:
 def _memory_of(x: Any) -> object:
     """Return a value that is equal for tensors that share memory."""
     if isinstance(x, Sharded):
-        return tracing.storage_id(x.value.base.part.tensor) if x.value.base.is_exposed else x.value.base
+        return x.value.base if x.value.base.memory is None else tracing.storage_id(x.value.base.memory)
     return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
 
 
 def running_statistics(graph: fx.Graph) -> list[int]:
     """Return the positions of the inputs that norms may update. No version counter says that those are written."""
     norms = [node for node in graph.nodes if NORMS.search(str(node.target)) and node.op == "call_function"]
+    norms = [node for node in norms if any(x is True for x in (*node.args, *node.kwargs.values()))]  # in training
     operands = {source for node in norms for source in node.all_input_nodes[1:] if _is_tensor(source)}
     inputs = enumerate(graph.find_nodes(op="placeholder"))
     return [at for at, node in inputs if node in operands and not traced_value(node).requires_grad]
@@ -189,6 +190,11 @@ def _parent(node: fx.Node) -> fx.Node | None:
     if node.target is operator.getitem and len(sources) > 1:
         return None
     return next((source for source in sources if _storages(source) & _storages(node)), None)
+
+
+def view_chain(node: fx.Node) -> list[fx.Node]:
+    """List `node`, the node that it is a view of, and so on."""
+    return [node, *(view_chain(parent) if (parent := _parent(node)) else ())]
 
 
 def _root(node: fx.Node) -> fx.Node:

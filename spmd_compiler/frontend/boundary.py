@@ -16,12 +16,13 @@ from spmd_compiler.eager import memory, special_functions, tensor, tensor_types
 from spmd_compiler.eager.calls import Call, in_call
 from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.factories import SplitFactories
-from spmd_compiler.eager.structures import Walk
+from spmd_compiler.eager.structures import Walk, tensors_in, variables_used_by
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.exports import Entry, Exports
 from spmd_compiler.frontend.input_writes import write_back
 from spmd_compiler.frontend.inputs import check_shard
+from spmd_compiler.frontend.sharing import share_storage
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import dynamo, modules, sequential, subclasses
@@ -33,8 +34,9 @@ memory.install()
 class Boundary:
     """Finds the tensors and modules of one call, and runs the call with the tensors converted."""
 
-    def __init__(self, arguments: Any, roots: Sequence[torch.nn.Module]) -> None:
-        self.arguments = arguments
+    def __init__(self, arguments: Any, roots: Sequence[torch.nn.Module], function: Any = None) -> None:
+        """`function` is the user's, whose variables may name the same memory as an argument."""
+        self.arguments, self.function = arguments, function
         found: dict[int, torch.Tensor] = {}
         walk = Walk(lambda x: found.setdefault(id(x), x))
         walk(arguments)
@@ -63,6 +65,9 @@ class Boundary:
         except BaseException as error:
             self._leave_after(error, is_common)
             raise
+        finally:
+            for entry in self.entries:
+                entry.value.base.has_alias = None  # it would keep all of this alive
         write_back(self.entries, self.executor, self.tensors)
         self._with_new_modules()
         return self._leave(outputs)
@@ -125,10 +130,22 @@ class Boundary:
             ranks = self.executor.on_mesh(self.executor.mesh)
             self._register(x, ours := tensor.from_local_shard(tensor_types.plain(x), ranks, ranks.whole))
             base = ours.value.base
-            base.part.agreed, base.memory = x.is_leaf, base.part.tensor
+            base.part.agreed, base.has_alias = x.is_leaf, functools.partial(self._has_alias, x)
+            base.stand_for(base.part.tensor)
             if kind := tensor_types.subclass_of(x):
                 kind.apply_to(ours)
         return ours
+
+    def _has_alias(self, x: torch.Tensor) -> bool:
+        """Return whether the call can reach the memory of the plain input `x` other than through its stand-in."""
+        held = [list(table.values()) for module in self.modules for table in modules.tensor_tables(module)]
+        held += [
+            [each for name, each in vars(module).items() if name not in modules.MODULE_INTERNALS]
+            for module in self.modules
+        ]
+        held += [list(variables_used_by(each).values()) for each in (self.function, *(x.forward for x in self.modules))]
+        others = [*(each for each in self.tensors if each is not x), *tensors_in(held, 0)]
+        return any(share_storage(x, each) for each in others)
 
     def _adopted(self, x: torch.Tensor) -> torch.Tensor:
         """Return the `Sharded` tensor for a DTensor or a wrapped tensor, and any other tensor as it is."""

@@ -61,12 +61,23 @@ def find_constant_indices(module: fx.GraphModule, examples: Sequence[Any], weigh
     )
 
 
+def is_trusted(x: Any) -> bool:
+    """Return whether a tensor is taken to keep its contents until torch counts a write (see planned_indices.py)."""
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cuda and not x.is_inference()
+
+
+def read_again(tensors: Sequence[Any]) -> list[int]:
+    """Hash the trusted ones among these tensors anew, and return the positions of those that have changed."""
+    known = [_on_gpus.pop(x, None) if is_trusted(x) else None for x in tensors]
+    return [at for at, (x, old) in enumerate(zip(tensors, known)) if old and _digest_of(x) != old[1]]
+
+
 def _digest_of(x: Any) -> str | None:
-    """Hash a tensor's contents, or return None if it has none. On a GPU, it is read again only after a write."""
+    """Hash a tensor's contents, or return None if it has none."""
     x = ORIGINALS.get(x, x) if isinstance(x, torch.Tensor) else x
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta or x.layout != torch.strided:
         return None
-    state = None if x.is_cpu or x.is_inference() else (x.data_ptr(), subclasses.version_of(x))
+    state = (x.data_ptr(), subclasses.version_of(x)) if is_trusted(x) else None
     if state and (known := _on_gpus.get(x)) and known[0] == state:
         return known[1]
     digest = tensor_digest(x)

@@ -35,15 +35,16 @@ def _may_raise(node: fx.Node) -> bool:
     return bool(is_checked) and all(x.is_cpu for x in operands)
 
 
+def written_inputs(module: fx.GraphModule) -> list[int]:
+    values = enumerate(map(dynamo.traced_value, module.graph.find_nodes(op="placeholder")))
+    written = {at for at, x in values if isinstance(x, torch.Tensor) and dynamo.was_written(x)}
+    return sorted(written.union(running_statistics(module.graph)))
+
+
 def inputs_at_risk(module: fx.GraphModule) -> list[int]:
     """Return the positions of the inputs that a Dynamo graph writes, if any of its ops may raise."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    values = enumerate(map(dynamo.traced_value, module.graph.find_nodes(op="placeholder")))
-    written = {at for at, x in values if isinstance(x, torch.Tensor) and dynamo.was_written(x)}
-    written.update(running_statistics(module.graph))
-    if not (written and any(_may_raise(node) for graph in graphs for node in graph.nodes)):
-        return []
-    return sorted(written)
+    return written_inputs(module) if any(_may_raise(node) for graph in graphs for node in graph.nodes) else []
 
 
 def keeping_writes(

@@ -24,11 +24,13 @@ from spmd_compiler.frontend import inputs, single_backward
 from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.changing_numbers import keeps_changing
-from spmd_compiler.frontend.constant_indices import guard_contents, with_constant_indices
+from spmd_compiler.frontend.constant_indices import guard_contents, read_again, with_constant_indices
 from spmd_compiler.frontend.failing_graphs import inputs_at_risk, keeping_writes
 from spmd_compiler.frontend.flex import spell_out_flex_attention
 from spmd_compiler.frontend.gradient_paths import find_stages, may_have_stages
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
+from spmd_compiler.frontend.obstacles import obstacle_to_compiling
+from spmd_compiler.frontend.planned_indices import PlannedIndices
 from spmd_compiler.frontend.replay import Replay, Replayable
 from spmd_compiler.frontend.staged_backward import PlainStages, StagedGraph, detached
 from spmd_compiler.planner import cache
@@ -62,6 +64,7 @@ class Graph:
         Python floats change between calls. Dynamo's guards then say when to compile again.
         """
         history = cache.graph_digest(self.module, examples) if executor.is_live and self.roles.index_positions else None
+        read_again([examples[at] for at in self.roles.index_positions])
         roles = self._roles_for(executor, examples, history)
         guard_contents(self.module, roles.constant_indices)
         place = Place(not dynamo.is_part_of_broken_graph(self.module), self.line, gathers=True)
@@ -73,13 +76,19 @@ class Graph:
         run = stages.around(compiled.run, executor.options, ranks, roles.main)
         if REGISTRY.user_rules:
             dynamo.recompile_unless(REGISTRY.watch_user_rules(), "the rules from register_rule are unchanged")
-        if not self.at_risk:
+        indices = PlannedIndices(roles, examples, self.module, self.line)
+        if not (self.at_risk or indices.copies):
             return run
 
         def op_by_op(args: Sequence[Any]) -> Any:
             return Boundary((args, {}), []).run(Call(executor), self.module.forward, op_by_op=True)
 
-        return lambda *args: self._guarded(lambda: run(*args), lambda: op_by_op(args), args, executor)
+        def guarded(*args: Any) -> Any:
+            have_changed = indices.watch(args)
+            results = self._guarded(lambda: run(*indices.in_place_of(args)), lambda: op_by_op(args), args, executor)
+            return op_by_op(args) if have_changed() else results
+
+        return guarded
 
     def _guarded(
         self, compiled: Callable[[], Any], op_by_op: Callable[[], Any], args: Sequence[Any], executor: Executor
@@ -102,6 +111,7 @@ class _Variant:
     main_layout: Layout | None  # chosen for the main input, if this graph is the one that shards it
     is_from_weight: bool  # whether sharding starts from a trainable input instead
     replayable: Replayable
+    indices: PlannedIndices
     is_current: Callable[[], bool]  # false once the user's rules have changed
 
     def to_local(self, position: int, grad: torch.Tensor) -> torch.Tensor:
@@ -123,7 +133,7 @@ class ShardedGraph(Graph):
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
         self.module = traced_functions.as_python(module, inputs.has_random_ops)
-        self.is_uncompilable = bool(inputs.obstacle_to_compiling(module))
+        self.is_uncompilable = bool(obstacle_to_compiling(module))
         self.functional = FunctionalGraph(module, examples, is_whole_call)
         has_stages = not self.is_uncompilable and may_have_stages(module)
         self.stages = find_stages(self.functional, examples) if has_stages else []
@@ -150,7 +160,7 @@ class ShardedGraph(Graph):
             args[at] = x = tensor.on_ranks(args[at], ranks or args[at].ranks)
             if isinstance(x, Sharded):
                 # Reading the call's main input would shard it, which is left to the graph.
-                parts[at] = x.value.part if at == main and x.value is call.main else x.ranks.read(x.value)
+                parts[at] = (x.ranks.read_uncut if at == main and x.value is call.main else x.ranks.read)(x.value)
         variant = self._variant(call, args, parts, main, ranks)
         if self._is_first(call, args, main) or variant.is_from_weight:
             self._adopt_split(call, variant)
@@ -158,6 +168,7 @@ class ShardedGraph(Graph):
                 parts[main] = args[main].value.part
         call.spend(variant.compiled.footprint, self.line)
 
+        have_changed, args = variant.indices.watch(args), variant.indices.in_place_of(args)
         replay, leaves = Replay(variant.replayable), detached(args) if self.stages else args
         with torch.enable_grad():
             held = [
@@ -165,6 +176,8 @@ class ShardedGraph(Graph):
             ]
         kept = replay.keep(args)
         results = self._guarded(lambda: variant.compiled.run(*held), lambda: self.module(*given), given, call.executor)
+        if have_changed():
+            return self.module(*given)
         stays_plain = self.place.is_whole_call or not (parts or variant.main_layout)
         outputs = [
             _global(result, geometry, layout, variant.ranks, stays_plain)
@@ -239,6 +252,8 @@ class ShardedGraph(Graph):
         variants = executor.variants.setdefault(self, {})
         if key in variants and variants[key].is_current():
             return variants[key]
+        if read_again([args[at] for at in roles.constant_indices]):  # a plan must be filed under what it has read
+            return self._variant(call, args, parts, main, ranks)
 
         if main is not None and not (self.sharded or call.has_split):
             inputs.check_shard(args[main].shape, executor.options.shard)
@@ -254,7 +269,10 @@ class ShardedGraph(Graph):
         is_current = REGISTRY.watch_user_rules()
         replayable = Replayable(self.functional, self.line, plan.has_random_ops, executor.options.eager_random, ranks)
         replayable.main = (main, main_layout) if main is not None and main_layout else None
-        variants[key] = _Variant(compiled, ranks, plan.outputs, main_layout, split.from_weight, replayable, is_current)
+        indices = PlannedIndices(roles, args, self.module, self.line)
+        variants[key] = _Variant(
+            compiled, ranks, plan.outputs, main_layout, split.from_weight, replayable, indices, is_current
+        )
         return variants[key]
 
     def _adopt_split(self, call: Call, variant: _Variant) -> None:

@@ -6,13 +6,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.eager import memory, tensor_types
-from spmd_compiler.eager.executor import Executor
+from spmd_compiler.eager.executor import TWO_NAMES, Executor
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.frontend.exports import Entry, is_plain_tensor
+from spmd_compiler.frontend.exports import Entry
+from spmd_compiler.frontend.sharing import overlap
+from spmd_compiler.local.memory_order import copy_into
 from spmd_compiler.runtime.stand_ins import pass_on_data
-from spmd_compiler.torch_private import tracing
+from spmd_compiler.torch_private import dtensor
 from spmd_compiler.torch_private.subclasses import version_of
 
 
@@ -23,35 +25,42 @@ def write_back(entries: Collection[Entry], executor: Executor, arguments: Sequen
         is_replaced = ours.value is not value  # by `.data =`, or by an op such as `unsqueeze_`
         if not (is_replaced and ours.origin is not None) and executor.after_use(theirs, ours, writes):
             continue
-        is_written = value.base.writes != writes and not value.base.is_shared
-        is_shared = is_plain_tensor(theirs) and is_written and _has_alias(theirs, arguments)
-        if is_shared or (version_of(theirs) != version and not value.base.is_held):
-            raise SpmdError(
-                f"The model writes an input of shape {tuple(theirs.shape)} that it also gets under another name, "
-                "such as a view of it. The two would not stay equal. Pass a clone for one of them."
-            )
-        if is_written:
-            _write(entry, executor)
+        if value.base.writes != writes and not value.base.is_shared:
+            _write(entry, executor, arguments)
+        elif version_of(theirs) != version and value.base.memory is None and not value.base.is_shared:
+            raise SpmdError(TWO_NAMES.format(shape=tuple(theirs.shape)))
         if is_replaced:
             _replace(entry)
 
 
-def _has_alias(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> bool:
-    others = (each for each in arguments if each is not x and is_plain_tensor(each))
-    return tracing.storage_id(x) in map(tracing.storage_id, others)
-
-
-def _write(entry: Entry, executor: Executor) -> None:
+def _write(entry: Entry, executor: Executor, arguments: Sequence[torch.Tensor]) -> None:
     theirs, ours, value = entry[:3]
     is_replaced, target = ours.value is not value, tensor_types.plain(theirs)
     is_counted = version_of(ours) != entry.own_version or theirs.is_inference()  # else it went through `.data`
+    has_history = (
+        is_counted and ours.requires_grad and torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)
+    )
+    if value.base.is_exposed and not has_history:
+        return
+    if value.base.is_exposed:
+        _refuse_shared_history(theirs, arguments)
+    elif version_of(theirs) != entry.version:
+        raise SpmdError(TWO_NAMES.format(shape=tuple(theirs.shape)))
     written = ours if is_counted and not is_replaced else Sharded(value)
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)):
-        (target if is_counted else target.data).copy_(executor.export_like(written, theirs))
+    with torch.set_grad_enabled(has_history):
+        copy_into(target if is_counted else target.data, executor.export_like(written, theirs))
     stands_for(theirs, written)
     if isinstance(theirs, DTensor) and not is_replaced:
         # An output that is a view of this input must share the DTensor's memory.
         value.base.part = executor.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
+
+
+def _refuse_shared_history(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> None:
+    if any(each is not x and overlap(x, each) and dtensor.root_of(each) is dtensor.root_of(x) for each in arguments):
+        raise SpmdError(
+            f"The model writes values that need a gradient into an input of shape {tuple(x.shape)} that it also gets "
+            "under another name, such as a view of it. That one's gradient would miss the write. Pass a clone."
+        )
 
 
 def _replace(entry: Entry) -> None:

@@ -13,7 +13,7 @@ from spmd_compiler.frontend.constant_indices import find_constant_indices
 from spmd_compiler.frontend.trainable_inputs import find_trainable_input
 from spmd_compiler.planner.inputs import InputRoles, has_dimensions
 from spmd_compiler.rules.registry import is_random
-from spmd_compiler.torch_private import dynamo, patches, pytree, traced_writes, tracing
+from spmd_compiler.torch_private import dynamo, patches, pytree, tracing
 
 
 def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRoles:
@@ -40,16 +40,6 @@ def first_line(module: fx.GraphModule) -> str:
     """Return the user's line for the first op of a Dynamo graph that has one."""
     lines = [ir.source_line(node) for node in module.graph.nodes if node.op.startswith("call")]
     return next((line for line in lines if ":" in line), "".join(lines[:1]))
-
-
-def obstacle_to_compiling(module: fx.GraphModule) -> str:
-    """Say why a Dynamo graph gives eager mode's results only op by op, or return ""."""
-    if traced_writes.writes_data(module):  # a compiled backward would not see the write as eager mode's does
-        return "writes through `.data`"
-    outputs = list(map(dynamo.traced_value, module.graph.output_node().all_input_nodes))
-    # Compiled, that hook would run after the user's own on the same tensor, instead of first.
-    is_hooked = any(x is output for x in dynamo.hooked_values(module) for output in outputs)
-    return "registers a hook on a tensor that leaves the graph" if is_hooked else ""
 
 
 def has_random_ops(module: fx.GraphModule) -> bool:

@@ -14,7 +14,8 @@ from spmd_compiler.executors.dry_run import DryRunExecutor
 from spmd_compiler.frontend.boundary import Boundary, dims_to_shard
 from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.graphs import Graph
-from spmd_compiler.frontend.inputs import check_shard, obstacle_to_compiling
+from spmd_compiler.frontend.inputs import check_shard
+from spmd_compiler.frontend.obstacles import obstacle_to_compiling
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.torch_private import dynamo, modules, patches, subclasses
 

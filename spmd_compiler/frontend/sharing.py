@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import as_strided
 
 from spmd_compiler.eager.values import Base, Geometry, Value, View
+from spmd_compiler.torch_private import subclasses
 
 MAX_WORK = 10_000  # of NumPy's search for a common element
 
@@ -34,6 +36,18 @@ def _path(value: Value) -> list[Value]:
     while isinstance(value, View):
         path.append(value := value.parent)
     return path[::-1]
+
+
+def share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Return whether two tensors are plain, and lie in one storage."""
+    are_plain = all(type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for x in (one, other))
+    with subclasses.without_subclass_functions():
+        return are_plain and subclasses.share_memory(one, other)
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Return whether two tensors are plain, and have an element in common."""
+    return share_storage(one, other) and _overlap(*(Geometry.of(x, int(x.storage_offset())) for x in (one, other)))
 
 
 def _overlap(one: Geometry, other: Geometry) -> bool:

@@ -23,7 +23,8 @@ from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.frontend.boundary import dims_to_shard
 from spmd_compiler.frontend.gradient_paths import Stage, StagedRun, find_stages, may_have_stages
-from spmd_compiler.frontend.inputs import first_line, has_random_ops, obstacle_to_compiling
+from spmd_compiler.frontend.inputs import first_line, has_random_ops
+from spmd_compiler.frontend.obstacles import obstacle_to_compiling
 from spmd_compiler.frontend.replay import CannotReplay, Replay, Replayable
 from spmd_compiler.frontend.single_backward import ToLocal
 from spmd_compiler.options.parse import Options

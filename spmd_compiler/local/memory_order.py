@@ -16,6 +16,23 @@ def order_of_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int,
     return tuple(next(moved) if dim in movable else dim for dim in range(len(shape)))
 
 
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Return whether elements may share memory, as after `expand` or `unfold`."""
+    extent = 1
+    for stride, size in sorted((stride, size) for size, stride in zip(shape, strides) if size > 1 and 0 not in shape):
+        if stride < extent:
+            return True
+        extent += (size - 1) * stride
+    return False
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Run `target.copy_(source)`, also for an expanded target. Return the target."""
+    first = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    (target[first] if 0 in target.stride() else target).copy_(source[first] if 0 in target.stride() else source)
+    return target
+
+
 def channels_last(ndim: int) -> tuple[int, ...]:
     return (0, *range(2, ndim), 1)
 

@@ -54,6 +54,12 @@ def memory_ids(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
         return tuple([x.untyped_storage()._cdata if torch._C._has_storage(x) else id(x) for x in tensors])  # type: ignore[attr-defined]
 
 
+def is_shared_with_numpy(x: torch.Tensor) -> bool:
+    """Tell whether an array may write `x`. `numpy` and `from_numpy` both leave a storage that cannot be resized."""
+    with torch._C.DisableTorchFunction():
+        return x.is_cpu and torch._C._has_storage(x) and not x.untyped_storage().resizable()  # type: ignore[attr-defined]
+
+
 def has_optimizer_hooks(modules: Sequence[torch.nn.Module]) -> bool:
     """Tell whether an optimizer may step as soon as a parameter has its gradient, before the backward ends."""
     with torch._C.DisableTorchFunction():

@@ -10,6 +10,7 @@ from far_reaching import PROGRAMS
 from ranks import Scenarios, launch, step
 from torch import nn
 
+import spmd_compiler
 from spmd_compiler.testing.comparison import compare
 
 GPUS = torch.cuda.device_count()
@@ -27,12 +28,27 @@ def equals_one_process(name, gpu):
     compare(step(compiled, module, *inputs), step(model, module, *inputs))
 
 
+def an_index_is_written_through_data(compile, gpu):
+    index, x = torch.arange(-1, 40, device=gpu).clamp(min=0), torch.randn(2, 41, device=gpu)
+    compiled = compile(lambda x: x[:, index] * 2)
+    for step in range(4):
+        if step == 2:
+            index.data.copy_(index.flip(0))
+        torch.testing.assert_close(compiled(x), x[:, index] * 2)
+
+
+COMPILERS = {
+    "written index": lambda function: spmd_compiler.compile(function, shard=-1),
+    "written index, bare": lambda function: torch.compile(function, backend="spmd", options={"shard": -1}),
+}
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     return launch(__file__, 3, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *COMPILERS])
 def test_on_three_ranks(results, name):
     for rank in results:
         rank.require_success(name)
@@ -41,4 +57,7 @@ def test_on_three_ranks(results, name):
 if __name__ == "__main__":
     torch.cuda.set_device(gpu := torch.device("cuda", int(os.environ["RANK"]) % GPUS))
     scenarios = Scenarios({name: functools.partial(equals_one_process, name, gpu) for name in NAMES})
+    scenarios |= {
+        name: functools.partial(an_index_is_written_through_data, each, gpu) for name, each in COMPILERS.items()
+    }
     scenarios.main("nccl")

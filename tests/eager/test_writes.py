@@ -207,7 +207,14 @@ def compares_addresses(self, x):
     return y * torch.tensor(facts).flip(0).cumsum(0).double().mean()
 
 
-@pytest.fixture(params=["force_eager", "default"])
+@case
+def writes_through_a_primitives_view(self, x):
+    y = self.conv(x).detach()
+    torch.compiler.disable(lambda: torch.ops.prims.collapse_view(y, 0, 1).mul_(2))()
+    return y * self.gain
+
+
+@pytest.fixture(params=["force_eager", pytest.param("default", marks=pytest.mark.slow)])
 def executor(request):
     torch.compiler.reset()
     with torch.compiler.set_stance(request.param):
@@ -227,6 +234,49 @@ def test_the_place_of_an_input_in_its_storage(executor):
     call, data = recorded(executor, window, dtensors=False), torch.randn(5, 6, dtype=torch.float64)
     for x in (data[1:3], data[3:]):
         assert_close(call(x), window(x))
+
+
+def written_arguments(function, executor, make):
+    """Compare the result and the memory behind the arguments, which `make` derives from one tensor."""
+
+    def run(call):
+        data = torch.arange(24.0).view(4, 6)
+        return call(*make(data)), data
+
+    assert_close(run(recorded(executor, function, dtensors=False)), run(function))
+
+
+@pytest.mark.filterwarnings("ignore:aten.*gathers")
+def test_writes_to_expanded_tensors(executor):
+    def write(x):
+        x[0].mul_(2)
+        y = (x[:1] * 2).expand(3, 6)
+        y[:, 2:].fill_(2)
+        return x + y
+
+    written_arguments(write, executor, lambda data: [data[1:2].expand(3, 6)])
+
+
+@pytest.mark.parametrize("other", [slice(3, 4), slice(1, 2)], ids=["apart", "overlapping"])
+@pytest.mark.parametrize("is_main_first", [False, True])
+def test_arguments_that_share_memory(executor, other, is_main_first):
+    def write(x, y):
+        first, second = (x, y) if is_main_first else (y, x)
+        total = x.sum() + first.neg_().sum() * second.sum()
+        return stop(total) + second.mul_(3).sum() * first.sum()
+
+    written_arguments(write, executor, lambda data: [data[:3], data[other]])
+
+
+def test_a_write_to_an_input_reaches_a_closure_at_once(executor):
+    kept = torch.ones(4, 6)
+    assert recorded(executor, lambda x: x.neg_().sum() + stop(kept).sum(), dtensors=False)(kept) == -48
+
+
+def test_a_gradient_through_overlapping_arguments_is_refused(executor):
+    data = torch.ones(4, 6, requires_grad=True) * 2
+    with pytest.raises(SpmdError, match=r"under another name.*clone"):
+        recorded(executor, lambda x, y: x.sin_().sum() + y.sum(), dtensors=False)(data, data[0])
 
 
 def on_every_model(wrap, place=lambda x: x, names=MODELS):
@@ -271,6 +321,27 @@ def one_rank_raises():
         op_by_op(model)(x, dist.get_rank() == 1)
     assert type(model.centre) is torch.Tensor and model.centre.shape == (4,)
     assert op_by_op(model)(x, False) == -2 * x.numel()
+
+
+@scenario
+def ranks_write_a_compared_tensor_differently():
+    def scale(write):
+        def forward(self, x):
+            y = x * self.centre[:, None]
+            write(self.centre, dist.get_rank())
+            return y * self.centre[:, None]
+
+        return op_by_op(model_of(forward))(torch.ones(2, 4, 11))
+
+    writes = (
+        lambda x, n: x.data[1:].add_(n),
+        lambda x, n: setattr(x, "data", x + n),
+        lambda x, n: x.numpy().fill(n),
+    )
+    for write in writes:
+        with pytest.raises(SpmdError, match="on rank 1 differs"):
+            scale(write)
+    assert scale(lambda x, rank: rank or (x.data.sum(), x.numpy().sum())).eq(1).all()  # one rank may log it
 
 
 @scenario.slow

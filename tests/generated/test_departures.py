@@ -72,17 +72,6 @@ def test_results_equal_eager_modes(case):
     assert_same(case)
 
 
-@differs()
-@pytest.mark.parametrize("mode", ["graph", "ops"])
-def test_a_write_to_an_expanded_tensor(mode):
-    assert_same(program("noise(1, 6)", "v0 = (x0 * 2).expand(3, 6)", "v0.fill_(2)", "v1 = v0 + 1", mode=mode))
-
-
-@differs(RuntimeError)
-def test_a_write_to_one_row_of_an_expanded_input():
-    assert_same(program("noise(1, 6).expand(3, 6)", "x0[0].mul_(2)", "v1 = x0 + 1"))
-
-
 @differs(SpmdError)
 def test_a_write_to_an_earlier_graphs_input():
     lines = ["v0 = x0.softmax(-1)", BREAK, "x0.neg_()"]

@@ -64,11 +64,14 @@ class CallChecker:
         states = subclasses.generator_states() if runs_python else []
         first_states = self._start(signature, tensors, states)
         checker.open_calls += 1
+        outer = subclasses.DataWrites.current
+        subclasses.DataWrites.current = outer or (subclasses.DataWrites() if runs_python else None)
         try:
             with subclasses.using_generator_states(first_states) if first_states else contextlib.nullcontext():
                 yield
         finally:
             checker.open_calls -= 1
+            subclasses.DataWrites.current = outer
         if runs_python or (not checker.open_calls and checker.has_pending):
             _finish(checker, "a call", self.options.timeout)
 
@@ -283,7 +286,16 @@ def _enter_backward(checker: RankChecker, forward: int) -> None:
 
 
 def _finish(checker: RankChecker, what: str, timeout: float | None) -> None:
-    checker.check({"call": f"the end of {what}", "has_run": True}, timeout, waits=True)
+    """Make the closing check. If NumPy could have written a tensor between its checksum and its use, compare again."""
+    reused, checker.seen.reused = list(checker.seen.reused.values()), {}
+    signature = {"call": f"the end of {what}", "has_run": True}
+    if checker.check(signature, timeout, flags=[any(map(tensor_data.is_shared_with_numpy, reused))], waits=True).flags[
+        0
+    ]:
+        checker.seen = SeenTensors()
+        names = (f"a plain tensor of shape {tuple(x.shape)} that the call has changed" for x in reused)
+        checker.watch([checked_tensor(x, name, OPERAND, True) for x, name in zip(reused, names)])
+        checker.check(signature, timeout)
 
 
 def _finish_backward(checker: RankChecker, timeout: float | None) -> None:

@@ -24,6 +24,7 @@ from spmd_compiler.runtime.checks import checksums
 from spmd_compiler.runtime.checks.checksums import ExactChecksum, TolerantChecksum
 from spmd_compiler.runtime.checks.signatures import SAME_DATA, SAME_SEEDS, Signature, name_ranks
 from spmd_compiler.torch_private import subclasses, tensor_data
+from spmd_compiler.torch_private.subclasses import DataWrites
 
 WEIGHT, DATA, OPERAND = "weight", "data", "operand"
 PROBLEMS = {
@@ -191,16 +192,25 @@ class SeenTensors:
 
     def __init__(self) -> None:
         self._versions: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self.reused: dict[int, torch.Tensor] = {}  # those on the CPU that were then used without another checksum
 
     def __contains__(self, x: torch.Tensor) -> bool:
         known = self._versions.get(id(x))
-        return known is not None and known[0]() is x and known[1] == subclasses.version_of(x)
+        is_seen = known is not None and known[0]() is x and known[1] == _count_writes(x)
+        if is_seen and DataWrites.current and type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu:
+            self.reused[id(x)] = x
+        return is_seen
 
     def add(self, x: torch.Tensor) -> bool:
         """Return whether the tensor is new."""
         if (is_new := x not in self) and not x.is_inference():  # nothing counts the writes to one of those
-            self._versions[id(x)] = weakref.ref(x), subclasses.version_of(x)
+            self._versions[id(x)] = weakref.ref(x), _count_writes(x)
         return is_new
+
+
+def _count_writes(x: torch.Tensor) -> int:
+    counter = DataWrites.current
+    return subclasses.version_of(x) + (counter.count(x) if counter and (counter.aliases or counter.assignments) else 0)
 
 
 @functools.lru_cache(64)

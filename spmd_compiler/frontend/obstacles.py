@@ -1,0 +1,46 @@
+"""Finds what AOTAutograd would get wrong in a Dynamo graph, so that the graph must run op by op."""
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from spmd_compiler.eager.tensor import writes_first
+from spmd_compiler.frontend.aliasing import view_chain
+from spmd_compiler.frontend.constant_indices import called_name
+from spmd_compiler.local.memory_order import may_overlap
+from spmd_compiler.torch_private import dynamo, traced_writes, tracing
+from spmd_compiler.torch_private.dynamo import traced_value
+
+
+def obstacle_to_compiling(module: fx.GraphModule) -> str:
+    """Say why a Dynamo graph gives eager mode's results only op by op, or return ""."""
+    if traced_writes.writes_data(module):  # a compiled backward would not see the write as eager mode's does
+        return "writes through `.data`"
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    targets = (target for graph in graphs for node in graph.nodes for target in _written_by(node))
+    if any(_overlaps(view) for target in targets for view in view_chain(target)):  # AOTAutograd would add the copies up
+        return "writes a tensor whose elements share memory"
+    outputs = list(map(traced_value, module.graph.output_node().all_input_nodes))
+    # Compiled, that hook would run after the user's own on the same tensor, instead of first.
+    is_hooked = any(x is output for x in dynamo.hooked_values(module) for output in outputs)
+    return "registers a hook on a tensor that leaves the graph" if is_hooked else ""
+
+
+def _written_by(node: fx.Node) -> Iterator[fx.Node]:
+    """Yield the operands that a call writes, going by its name and its `out` and `inplace` arguments."""
+    name = called_name(node).partition(".")[0]
+    name = f"__{name}__" if getattr(operator, name, None) is node.target else name
+    first = node.args[:1] if writes_first(name) or node.kwargs.get("inplace") else ()
+    if name not in ("requires_grad_", "detach_"):
+        yield from (each for each in (*first, node.kwargs.get("out")) if isinstance(each, fx.Node))
+
+
+def _overlaps(node: fx.Node) -> bool:
+    if not isinstance(x := traced_value(node), torch.Tensor) or x.layout != torch.strided:
+        return False
+    try:
+        return may_overlap(list(map(tracing.size_hint, x.shape)), list(map(tracing.size_hint, x.stride())))
+    except TypeError:  # a size depends on data
+        return False
