@@ -131,7 +131,8 @@ def _memory_of(x: Any) -> object:
 def running_statistics(graph: fx.Graph) -> list[int]:
     """Return the positions of the inputs that norms may update. No version counter says that those are written."""
     norms = [node for node in graph.nodes if NORMS.search(str(node.target)) and node.op == "call_function"]
-    norms = [node for node in norms if any(x is True for x in (*node.args, *node.kwargs.values()))]  # in training
+    flags = [{x for x in (*node.args, *node.kwargs.values()) if type(x) is bool} for node in norms]
+    norms = [node for node, given in zip(norms, flags) if given != {False}]  # which says `training=False`
     operands = {source for node in norms for source in node.all_input_nodes[1:] if _is_tensor(source)}
     inputs = enumerate(graph.find_nodes(op="placeholder"))
     return [at for at, node in inputs if node in operands and not traced_value(node).requires_grad]

@@ -54,7 +54,7 @@ def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool
     roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
 
     def run(*args: Any) -> Any:
-        boundary, op_by_op = Boundary((args, {}), roots), subclasses.dynamo_is_off()
+        boundary, op_by_op = Boundary((args, {}), roots, model), subclasses.dynamo_is_off()
         _note_weights(executor, boundary)
         call, main = Call(executor, has_dtensors=dtensors), boundary.main
         if dtensors and main is not None:

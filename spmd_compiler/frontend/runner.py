@@ -81,7 +81,7 @@ class Runner:
 
     def _run_on_mesh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Choose the mesh from the options and the DTensors, and make the call on its ranks."""
-        boundary, options = Boundary((args, kwargs), self.roots), self.settings.options
+        boundary, options = Boundary((args, kwargs), self.roots, self.function), self.settings.options
         inputs = describe_inputs([(x, _split_dims(x)) for x in boundary.tensors])
         kind = f"{inputs} {torch.is_grad_enabled()}"
         op_by_op = self._runs_op_by_op(kind)

@@ -31,8 +31,8 @@ def equals_one_process(name, gpu):
 def an_index_is_written_through_data(compile, gpu):
     index, x = torch.arange(-1, 40, device=gpu).clamp(min=0), torch.randn(2, 41, device=gpu)
     compiled = compile(lambda x: x[:, index] * 2)
-    for step in range(4):
-        if step == 2:
+    for call in range(4):
+        if call == 2:
             index.data.copy_(index.flip(0))
         torch.testing.assert_close(compiled(x), x[:, index] * 2)
 
