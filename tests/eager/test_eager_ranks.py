@@ -178,11 +178,11 @@ def state_keeps_its_aliases_and_gradients():
 
 
 @scenario
-def arguments_that_share_written_memory_are_refused():
-    x = image()
+def arguments_share_written_memory():
     for function in (lambda x, view: x.mul_(2) + view, lambda x, view: x.sin() + view.zero_()):
-        with pytest.raises(SpmdError, match="Pass a clone"):
-            spmd_compiler.compile(function)(x, x[:, :1])
+        ours = (theirs := image()).clone()
+        results = spmd_compiler.compile(function)(ours, ours[:, :1]), function(theirs, theirs[:, :1])
+        torch.testing.assert_close((results[0], ours), (results[1], theirs))
 
 
 @scenario
