@@ -36,7 +36,7 @@ def trace_with_our_options(slab: Slab) -> mock_cuda.Trace:
 
 
 def convolutions(trace: mock_cuda.Trace) -> Counter[tuple[str, ...]]:
-    """How often each weight shape's forward and gradients ran, with their backend and memory format."""
+    """How often each weight shape's forward and gradients ran in ATen, with their backend and memory format."""
     calls = [event.details[1:5] for event in trace.of("aten") if event.name.startswith("convolution")]
     return Counter((part, *rest) for parts, *rest in calls for part in parts.split("+"))
 

@@ -65,7 +65,7 @@ def _follow_inductor(program: ir.Program) -> None:
         _, x, weight, _, *geometry, _ = ir.map_arguments(node, ir.value_of)[0]
         if apart or node in converted or depthwise.is_slow_in_cudnn(x, weight, geometry):
             kernel = functools.partial(memory_formats.convolve_backward, channels_last=node in converted, apart=apart)
-            ir.note(node, ir.KernelChoice(kernel))
+            ir.note(node, ir.KernelChoice(kernel, channels_last=node in converted))
 
 
 def _send_channels_last(halo: fx.Node) -> None:

@@ -15,9 +15,10 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.kernels import memory_formats
+from spmd_compiler.kernels import memory_formats, wide_gradients
 from spmd_compiler.local.fused_attention import KERNELS, TOKENS_FIRST
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, is_channels_last
+from spmd_compiler.sharding.placements import is_half
 from spmd_compiler.torch_private import inductor, tracing
 from spmd_compiler.torch_private.schemas import Op
 
@@ -39,14 +40,28 @@ def fix_strides(graph: fx.Graph) -> None:
     for x, stored in fixed.items():
         if _is_dense(x, dim_order(ir.value_of(x))):  # the backward finds it as the forward has kept it
             graph.output_node().replace_input_with(x, stored)
+            # In half precision, the weight's gradient is a second reader. It would have `x` stored with the stride 0.
+            is_backward = any(user.target is aten.convolution_backward.default for user in stored.users)
+            if is_backward and is_half(ir.value_of(x).dtype):
+                _read_instead(x, stored)
     for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
         x, weight = (ir.value_of(operand) for operand in node.args[1:3])
         if _is_gpu_channels_last(x) and weight.shape[1] == 1:
             inductor.lower_as_call(memory_formats.backward_as_given, node.target)
             node.target = memory_formats.backward_as_given
+    for node in graph.find_nodes(op="call_function", target=wide_gradients.weight_gradient):
+        # It reads any strides. To give it the very ones that were traced, Inductor would copy its operands.
+        inductor.lower_as_call(node.target, node.target)
+        for x in node.all_input_nodes:  # as for a convolution, other readers load them and do not compute them again
+            if len(x.users) > 1 and x.target is torch.ops.prims.convert_element_type.default:
+                _read_instead(x, _stored(x, dim_order(ir.value_of(x))))
     for node in graph.find_nodes(op="call_function", target=KERNELS["efficient"][1]):
         if not _arrives_in_order(result := node.args[5], TOKENS_FIRST):
             node.update_arg(5, _stored(_after(result, aten.clone.default, ir.value_of(result)), TOKENS_FIRST))
+
+
+def _read_instead(x: fx.Node, stored: fx.Node) -> None:
+    x.replace_all_uses_with(stored, delete_user_cb=lambda user: user is not stored)
 
 
 def _is_gpu_channels_last(x: torch.Tensor) -> bool:

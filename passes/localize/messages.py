@@ -10,7 +10,7 @@ from spmd_compiler import ir
 from spmd_compiler.ir.targets import HaloSlices
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.passes.localize.rank import Rank
-from spmd_compiler.sharding.placements import Layout, local_shape
+from spmd_compiler.sharding.placements import Layout, held_dtype, is_half, local_shape
 from spmd_compiler.transport.packing import PackedAllToAll
 from spmd_compiler.transport.transfers import Transfer
 
@@ -20,16 +20,18 @@ Tensor = torch.Tensor
 def transfer_of(rank: Rank, message: fx.Node) -> Transfer:
     communication = ir.info(message).communication
     assert communication
-    step = communication.step
+    step, value, is_compiled = communication.step, ir.value_of(message), not rank.program.is_one_op
     return Transfer(
         step,
         rank.coordinate,
         rank.program.mesh[step.axis],
         ir.type_of(message).shape,
-        communication.memory_order or dim_order(ir.value_of(message)),
+        communication.memory_order or dim_order(value),
         rank.axis_collective(message, step.axis),
         communication.swaps,
-        adds_in_place=not rank.program.is_one_op,
+        adds_in_place=is_compiled,
+        fetches_in_place=is_compiled and value.is_cuda and is_half(value.dtype) and ir.is_backward(message),
+        dtype=held_dtype(value.dtype, step.target),
     )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
+from spmd_compiler.kernels import wide_gradients
 from spmd_compiler.local import complex_scatters, partial_sums, running_totals, storage_types
 from spmd_compiler.local.local_op import LocalOp, ShardInfo, identity_of
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
@@ -23,6 +24,7 @@ from spmd_compiler.transport.rings import on_whole_lines
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
+FUSED_ATTENTION = torch.ops.spmd.attention.default, torch.ops.spmd.attention_backward.default
 _VIEWS_BY_SHAPE = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 
 
@@ -53,8 +55,8 @@ def run_op(
     if share.is_idle:
         identities = [shard and _identity(shard) for shard in results]
         return identities[0] if ir.is_tensor(node) else identities
-    widened = [value for value, shard in zip(values, results) if shard and shard.dtype != value.dtype]
-    kernel = _kernel_of(node, args, kwargs, widened)
+    widened = [bool(shard and shard.dtype != value.dtype) for value, shard in zip(values, results)]
+    kernel = _kernel_of(rank, node, args, kwargs, widened)
     if for_some_rows:
         kernel = for_some_rows(kernel or op)  # type: ignore[arg-type]
     if _is_never_sharded(node) or is_random(op) or not REGISTRY.rule_for(op):
@@ -72,13 +74,13 @@ def run_op(
         result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
     if not for_some_rows:
         rank.check_shapes(node, list(result) if isinstance(result, list | tuple) else [result], results)
-    if widened or op in REGISTRY.local:  # a Python number in a local implementation may have promoted the type
+    if any(widened) or op in REGISTRY.local:  # a Python number in a local implementation may have promoted the type
         return _in_type_of(results[0], result) if ir.is_tensor(node) else list(map(_in_type_of, results, result))
     return result
 
 
-def _kernel_of(node: fx.Node, args: Any, kwargs: Any, widened: list[torch.Tensor]) -> Kernel | None:
-    """Return the function to call instead of the op, if any. `widened` are the results that are held in float32."""
+def _kernel_of(rank: Rank, node: fx.Node, args: Any, kwargs: Any, widened: list[bool]) -> Kernel | None:
+    """Return the function to call instead of the op, if any. `widened` tells which results are held in float32."""
     op, kernel = node.target, None
     if choice := ir.info(node).kernel:
         kernel = functools.partial(choice.function, activated=choice.activated) if choice.activated else choice.function
@@ -86,8 +88,12 @@ def _kernel_of(node: fx.Node, args: Any, kwargs: Any, widened: list[torch.Tensor
         kernel = functools.partial(convolve_safely, op, kernel)
     if not isinstance(op, Op):
         return kernel
-    # A GPU's fused attention and a user's op may have no float32 kernel.
-    if widened and (op.namespace == "aten" or (op.namespace == "spmd" and widened[0].is_cpu)):
+    if any(widened) and op is aten.convolution_backward.default:
+        may_round = rank.program.gradient_dtype == args[0].dtype
+        widened = [widened[0], *(each and not may_round for each in widened[1:])]
+        return wide_gradients.in_float32(kernel or op, widened, bool(choice and choice.channels_last))
+    # A GPU's fused attention has no quick float32 kernel, and itself rounds each weight before it sums.
+    if any(widened) and not (op in FUSED_ATTENTION and args[0].is_cuda):
         return partial_sums.in_float32(op, kernel)
     if storage_types.lacks_kernel(op, args, kwargs):
         return storage_types.in_wider_type(op, ir.result_values(node)[0].dtype)

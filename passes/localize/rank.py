@@ -14,9 +14,8 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.errors import PlanError
-from spmd_compiler.local import partial_sums
 from spmd_compiler.local.local_op import ShardInfo
-from spmd_compiler.sharding.placements import Layout, holds_partial_results
+from spmd_compiler.sharding.placements import Layout, held_dtype
 from spmd_compiler.transport.comm_config import CommConfig
 from spmd_compiler.transport.packing import Collective
 from spmd_compiler.transport.transfers import in_sendable_type
@@ -52,7 +51,7 @@ class Rank:
 
     def shard_info(self, value: Any, layout: Layout, coordinate: tuple[int, ...] = ()) -> ShardInfo:
         """Describe this rank's shard of a global value, or the shard of the rank at `coordinate`."""
-        dtype = partial_sums.widened(value.dtype) if holds_partial_results(layout) else value.dtype
+        dtype = held_dtype(value.dtype, layout)
         return ShardInfo(ir.type_of(value).shape, dtype, value.device, layout, coordinate or self.coordinate)
 
     def check_shapes(self, node: fx.Node, results: list[Any], expected: list[Any]) -> None:

@@ -10,7 +10,7 @@ from spmd_compiler import ir
 from spmd_compiler.cost import timing, topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.passes.merge_rounds import rowwise
-from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, overflows_early
+from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, is_half
 from spmd_compiler.sharding.routes import MAX_PAIRWISE_RANKS, RouteStep
 from spmd_compiler.torch_private import schemas
 
@@ -118,6 +118,8 @@ class _Chooser:
         step, windows = _step(halo), windows_of(halo)
         if not (self._can_coalesce(halo, leader) and all(map(rowwise.is_reduced, step.source))):
             return False
+        if ir.is_backward(halo) and is_half(ir.value_of(halo).dtype):  # Inductor would store the sources in float32
+            return False
         sources, seen, pending = [], set(), halo.all_input_nodes[:1]
         while pending:
             if (node := pending.pop()) in seen or (node, windows) in self.available:
@@ -162,7 +164,7 @@ class _Chooser:
         axis, varying = _step(message).axis, set(summed)
         if not (isinstance(_step(message).before, Overlap) and _step(leader).before == SUM and len(summed) < MAX_CHAIN):
             return False
-        if any(not ir.is_tensor(x) or overflows_early(ir.value_of(x).dtype) for x in summed):
+        if any(not ir.is_tensor(x) or is_half(ir.value_of(x).dtype) for x in summed):
             return False
         for node in ops:
             operands = [x for x in ir.operands_of(node) if x in varying]

@@ -16,7 +16,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
-from spmd_compiler.cost.timing import local_bytes, own_messages
+from spmd_compiler.cost.timing import local_bytes, own_messages, wide_copy_bytes
 from spmd_compiler.sharding.index_ranges import run_length
 from spmd_compiler.sharding.placements import Halo, Overlap, largest_shape, row_count
 from spmd_compiler.sharding.routes import step_bytes
@@ -121,7 +121,7 @@ def _scratch(program: ir.Program, node: fx.Node) -> int:
         return 2 * next(shards) + results
     step = ir.step_of(node)
     if not (step and step.communicates):
-        return _workspace(node)
+        return _workspace(node) + wide_copy_bytes(node, program.machine)
     sent = step_bytes(ir.type_of(node), step, program.mesh)
     return sent if step.kind == "all_reduce" else 2 * sent
 

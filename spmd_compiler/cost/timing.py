@@ -14,7 +14,7 @@ from spmd_compiler.cost import topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations, uses_tf32
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.factors import RingSchedule
-from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, largest_shape
+from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, held_dtype, is_half, largest_shape
 from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, sent_itemsize, step_bytes
 
 GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
@@ -74,7 +74,8 @@ def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[PlannedMessage]
         hops = mesh[axis] - 1
         if isinstance(how, RingSchedule):
             # Results are sent as float32, and in messages of their own.
-            widths = [max(4 // specs[at].dtype.itemsize, 1) if at >= choice.operands else 1 for at in how.sent_tensors]
+            held = [held_dtype(spec.dtype, layout).itemsize for spec, layout in zip(specs, choice.layouts)]
+            widths = [max(4 // held[at], 1) if at >= choice.operands else 1 for at in how.sent_tensors]
             size = sum(sizes[at] * width for at, width in zip(how.sent_tensors, widths))
             buffers = len({(at >= choice.operands, specs[at].dtype) for at in how.sent_tensors})
             yield PlannedMessage(op, op, "ring", (axis,), repeats * hops * size, rounds=repeats * hops * buffers)
@@ -172,6 +173,7 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
         if ir.is_op(node):
             seconds = one_device_seconds(node, machine) * (2 if ir.info(node).recomputed else 1)
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
+            copying += 2 * wide_copy_bytes(node, machine) / machine.memory_bandwidth
         elif node.target is ir.halo_exchange and all(user.target is not ir.halo_exchange for user in node.users):
             # The copy counts once for a window, whatever its axes.
             copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
@@ -231,4 +233,25 @@ def host_seconds(program: ir.Program, machine: Machine) -> float:
 
 def local_bytes(tensor: TensorType, layout: Layout) -> int:
     """Return a tensor's bytes on the rank that holds most of it."""
-    return math.prod(largest_shape(tensor.shape, layout)) * tensor.dtype.itemsize
+    return math.prod(largest_shape(tensor.shape, layout)) * held_dtype(tensor.dtype, layout).itemsize
+
+
+def wide_copy_bytes(node: fx.Node, machine: Machine) -> int:
+    """Return the copies of its operands that a library call needs, to give partial results of half precision."""
+    if not (ir.is_op(node) and kind_of(node) is Kind.KERNEL):
+        return 0
+    choice, specs = ir.choice_of(node), ir.decision_of(node).query.specs
+    is_wide = [held_dtype(spec.dtype, layout) != spec.dtype for spec, layout in zip(specs, choice.layouts)]
+    if not any(is_wide[choice.operands :]):
+        return 0
+    operands = zip(specs[: choice.operands], choice.layouts, is_wide)
+    narrow = [(spec, layout) for spec, layout, wide in operands if is_half(spec.dtype) and not wide]
+    size = sum(local_bytes(TensorType(spec.shape, spec.dtype), layout) for spec, layout in narrow)
+    if not machine.has_gpus or node.target is torch.ops.aten.convolution.default or not operations(node):
+        return 2 * size
+    if node.target is not torch.ops.aten.convolution_backward.default:  # products and attention copy nothing
+        return 0
+    if node.args[10][0] and is_wide[choice.operands]:  # type: ignore[index]
+        return 2 * size
+    # The weight's gradient takes its operands channels-last. Images are so already, and a 1x1 kernel takes any order.
+    return size if specs[2].ndim != 4 and math.prod(specs[2].shape[2:]) > 1 else 0

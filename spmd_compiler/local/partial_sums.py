@@ -1,4 +1,7 @@
-"""Partial sums and products of float16 or float8, held in float32. One may overflow where the total does not."""
+"""Partial sums and products of half precision, computed and held in float32.
+
+One process accumulates in float32 and rounds once. A rank's term, if rounded, may lose the whole total, or overflow.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,22 +9,25 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.sharding.placements import overflows_early
+from spmd_compiler.sharding.placements import is_half
 from spmd_compiler.torch_private import pytree, tracing
 from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
+PRODUCTS = {aten.mm.default: aten.mm, aten.addmm.default: aten.mm}
+PRODUCTS |= {aten.bmm.default: aten.bmm, aten.baddbmm.default: aten.bmm}
+SELECTIONS = (aten.index.Tensor, aten._unsafe_index.Tensor, aten.embedding.default, aten.gather.default)
 
 
 def in_float32(op: Op, kernel: Callable[..., Any] | None) -> Callable[..., Any]:
     """Wrap `op`, or the kernel that replaces it, so that it returns float32 results without rounding them."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
-        is_product = op in (aten.mm.default, aten.bmm.default) and not kernel
-        if is_product and all(x.dtype == torch.float16 for x in tensors) and _has_wide_products(tensors[0].device):
-            return op.overloadpacket.dtype(*args, torch.float32)  # it keeps the tensor cores
+        if op in SELECTIONS:  # they round nothing, so their source needs no copy
+            return widened((kernel or op)(*args, **kwargs))
+        if op in PRODUCTS and not kernel and _has_wide_products(args[-1].device, args[-1].dtype):
+            return _product(op, *args, **kwargs)
         args, kwargs = pytree.tree_map(widened, (args, kwargs))
         return (kernel or op)(*args, **kwargs)
 
@@ -30,17 +36,25 @@ def in_float32(op: Op, kernel: Callable[..., Any] | None) -> Callable[..., Any]:
 
 def widened(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.float() if overflows_early(value.dtype) else value
-    return torch.float32 if isinstance(value, torch.dtype) and overflows_early(value) else value
+        return value.float() if is_half(value.dtype) else value
+    return torch.float32 if isinstance(value, torch.dtype) and is_half(value) else value
+
+
+def _product(op: Op, *operands: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    """Multiply on the tensor cores, with no copy of the factors. With `beta` 0, the addend may hold anything."""
+    *addends, left, right = operands
+    product = PRODUCTS[op].dtype(left, right, torch.float32)
+    product = product if alpha == 1 else product * alpha
+    return product.add(widened(addends[0]), alpha=beta) if addends and beta else product
 
 
 @functools.cache
-def _has_wide_products(device: torch.device) -> bool:
-    """Return whether `mm` can return float32 from float16. Not every CUDA backend can, and a plan may have no GPU."""
-    if device.type != "cuda" or not torch.cuda.is_available():
+def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether `mm` can return float32 from `dtype`. Not every CUDA backend can, and a plan may have no GPU."""
+    if device.type != "cuda" or dtype.itemsize != 2 or not torch.cuda.is_available():
         return False
     with tracing.real_tensors():
-        one = torch.ones(1, 1, dtype=torch.float16, device=device)
+        one = torch.ones(1, 1, dtype=dtype, device=device)
         try:
             aten.mm.dtype(one, one, torch.float32)
         except RuntimeError:

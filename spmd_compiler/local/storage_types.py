@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.sharding.placements import is_half
 from spmd_compiler.torch_private import pytree
 from spmd_compiler.torch_private.schemas import Op
 
@@ -22,10 +23,6 @@ WIDER = {
 ORDERING = (aten.amin, aten.amax, aten.searchsorted)
 LACKING = (*ORDERING, aten.logical_not, aten.sum, aten.index_put, aten._unsafe_index_put)
 TOP_BIT = torch.iinfo(torch.int64).min
-
-
-def is_half(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < 4
 
 
 def widen(x: torch.Tensor) -> torch.Tensor:

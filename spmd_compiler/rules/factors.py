@@ -71,6 +71,28 @@ Roles = dict[TensorSpec | None, Role]
 
 
 @dataclass(frozen=True)
+class Completion:
+    """Lets a rank compute all terms of its shard of `result`, from a halo of `operand`, so that none is added back.
+
+    In half precision that spares a result in float32. `items(a, b)` are the work items that add into rows [a, b).
+    """
+
+    operand: TensorSpec
+    result: TensorSpec
+    items: Callable[[int, int], range]
+
+    def halo(self, work: Shard, terms: Placement, shard: Placement) -> Halo | None:
+        """Return the operand's halo, or None if the `terms` need no sum, or if a rank has only work or only rows."""
+        if not (isinstance(terms, Overlap) and terms.shares_rows and isinstance(shard, Shard)):
+            return None
+        if list(map(bool, work.sizes)) != list(map(bool, shard.sizes)):
+            return None
+        needed = (self.items(*pair) for pair in pairwise(shard.bounds))
+        pairs = zip(pairwise(work.bounds), needed)
+        return Halo(work.dim, tuple((range(min(a, x.start), max(b, x.stop)),) if a < b else () for (a, b), x in pairs))
+
+
+@dataclass(frozen=True)
 class Lines:
     """An option for an op with one operand that works on each 1-D line along `dim` alone, as a sort or a scan does."""
 
@@ -109,6 +131,7 @@ class Factor:
     suggest: Callable[[Shard], Bounds] | None = None  # work bounds to suit a sharded window; by default even
     may_gather: bool = True  # whether a sharded operand that has no role may be gathered, as part of the algorithm
     leader: TensorSpec | None = None  # if given, the factor is used only when this tensor is sharded
+    completion: Completion | None = None
     specs: dict[TensorSpec, Role] = field(init=False)  # `roles` for tensors only, with each dimension a `SubDim` from 0
 
     def __post_init__(self) -> None:
@@ -164,6 +187,12 @@ class Factor:
                 dim, size = role.dim, spec.shape[role.dim]
                 fitting = (shard.bounds for shard in near if (shard.dim, shard.period) == (dim, size))
                 reduced[spec.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
+        if self.completion:
+            operand, result = self.completion.operand.index, self.completion.result.index
+            own = placements[operand]
+            if isinstance(own, Shard) and (halo := self.completion.halo(own, placements[result], reduced[result])):
+                placements[operand] = reduced[operand] = halo
+                placements[result] = reduced[result]
         return Strategy(tuple(placements), tuple(reduced), work.bounds)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, pairwise
 
 import torch
@@ -88,6 +89,12 @@ class Overlap:
     dim: int
     rows: tuple[Rows, ...]
 
+    @cached_property
+    def shares_rows(self) -> bool:
+        """Whether some row may get more than one term."""
+        ends = sorted(sorted((span[0], span[-1])) for spans in self.rows for span in spans if span)
+        return any(last >= first for (_, last), (first, _) in pairwise(ends))
+
     def __str__(self) -> str:
         return f"Overlap({self.dim})"
 
@@ -122,12 +129,17 @@ def reduced_layout(layout: Layout) -> Layout:
 
 def holds_partial_results(layout: Layout) -> bool:
     """Return whether the ranks hold partial results that are still to be added or multiplied."""
-    return any(isinstance(placement, Overlap) or placement in (SUM, Partial("prod")) for placement in layout)
+    return any(each.shares_rows if isinstance(each, Overlap) else each in (SUM, Partial("prod")) for each in layout)
 
 
-def overflows_early(dtype: torch.dtype) -> bool:
-    """Return whether the dtype is a float with less range than float32: float16 or a float8, but not bfloat16."""
-    return dtype == torch.float16 or (dtype.is_floating_point and dtype.itemsize == 1)
+def is_half(dtype: torch.dtype) -> bool:
+    """Return whether the dtype is a float that is narrower than float32."""
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def held_dtype(dtype: torch.dtype, layout: Layout) -> torch.dtype:
+    """Return the dtype of a rank's part. Partial results are float32 at least, so that only their total is rounded."""
+    return torch.float32 if is_half(dtype) and holds_partial_results(layout) else dtype
 
 
 def split_dims(layout: Layout) -> list[int]:

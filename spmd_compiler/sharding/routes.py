@@ -25,10 +25,9 @@ from spmd_compiler.sharding.placements import (
     TensorType,
     describe,
     even_bounds,
-    holds_partial_results,
+    held_dtype,
     is_coherent,
     largest_shape,
-    overflows_early,
     row_count,
     with_placement,
 )
@@ -165,9 +164,7 @@ def sent_bytes_by_rank(tensor: TensorType, step: RouteStep, mesh: tuple[int, ...
 
 def sent_itemsize(tensor: TensorType, source: Layout, axis: int) -> int:
     """Return the bytes per element sent. Narrow floats are reduced as float32, and unsupported integers as int64."""
-    dtype, before = tensor.dtype, source[axis]
-    if overflows_early(dtype) and holds_partial_results(source):
-        return 4
+    dtype, before = held_dtype(tensor.dtype, source), source[axis]
     if not isinstance(before, Partial) or before.op == "first" or dtype.is_complex or dtype == torch.bool:
         return dtype.itemsize
     if dtype.is_floating_point:

@@ -3,13 +3,16 @@
 A rank's window is made of pieces: rows of its own, padding, and halo slices, which are rows that other ranks own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 
 from spmd_compiler.local import rows
+from spmd_compiler.local.memory_order import inverse, permuted
 from spmd_compiler.sharding.exchange import Exchange, Piece
+from spmd_compiler.torch_private import inductor
 from spmd_compiler.transport.packing import ByPeer, PeerBuffers
 
 Tensor = torch.Tensor
@@ -35,6 +38,10 @@ class HaloExchange:
     @property
     def peers(self) -> range:
         return range(len(self.plan.pieces))
+
+    def holds(self, shard: Tensor) -> bool:
+        """Tell whether the window has all rows of the shard, in order."""
+        return self.plan.start_of_shard(self.rank, shard.shape[self.dim]) is not None
 
     def _is_slice(self, piece: Piece) -> bool:
         return piece.owner not in (None, self.rank)
@@ -73,6 +80,23 @@ class HaloExchange:
                 parts.append(rows.take(slices[seen - 1], self.dim, taken))
         return rows.join(parts, shard, self.dim, fill, self.order)
 
+    def fetch_in_place(self, shard: Tensor, send: Callable[[PeerBuffers], ByPeer], fill: float) -> Tensor:
+        """Pad the whole shard, send from that window, and write the halo slices into it.
+
+        Inductor stores a shard that is costly to compute and has several readers, and `join` would then copy it.
+        """
+        dim, own, back = self.order.index(self.dim), self.own_span, inverse(self.order)
+        starts = list(accumulate((len(piece.rows) for piece in self.pieces), initial=0))
+        window = rows.pad(permuted(shard, self.order), dim, own.start, starts[-1] - own.stop, fill).contiguous()
+        window = inductor.materialized(window, window.stride())  # or Inductor would leave gaps between its rows
+        slices = self.slices(send(self.fetching(permuted(rows.take(window, dim, own), back))))
+        if slices:
+            spans = (span for piece, span in zip(self.pieces, pairwise(starts)) if self._is_slice(piece))
+            index = torch.cat([torch.arange(*span, device=shard.device) for span in spans])
+            values = torch.cat([permuted(each, self.order) for each in slices], dim)
+            window = torch.ops.aten.index_put(window, [*[None] * dim, index], values)
+        return permuted(window, back)
+
     # The adjoint: every message goes the other way, and is added.
 
     def _parts(self, partial: Tensor) -> list[tuple[Piece, Tensor]]:
@@ -91,13 +115,20 @@ class HaloExchange:
             self.order,
         )
 
-    def add_up(self, partial: Tensor, arrived: ByPeer, size: int, in_place: bool = False) -> Tensor:
+    def add_up(self, partial: Tensor, arrived: ByPeer, size: int, dtype: torch.dtype, in_place: bool = False) -> Tensor:
         """Compute the shard, of `size` rows, from this rank's partial results and those that `returning` brought."""
         theirs = [pair for peer, got in enumerate(arrived) for pair in zip(self.plan.between(self.rank, peer), got)]
         start = self.plan.start_of_shard(self.rank, size)
         is_simple = partial.dtype in ADDED_IN_PLACE and all(span.step == 1 for span, _ in theirs)
         if in_place and is_simple and start is not None:
-            partial = rows.add_all_at(partial, self.dim, [(start + span.start, part) for span, part in theirs])
-            return rows.take(partial, self.dim, range(start, start + size))
+            terms = [(start + span.start, part) for span, part in theirs]
+            if dtype != partial.dtype and all(a.stop <= b.start for (a, _), (b, _) in pairwise(theirs)):
+                total = partial.to(dtype)  # rounded first, so that its readers load half the bytes
+                for first, term in terms:
+                    mine = partial.narrow(self.dim, first, term.shape[self.dim])
+                    total = rows.put_at(total, self.dim, first, (mine + term).to(dtype))
+            else:
+                total = rows.add_all_at(partial, self.dim, terms)
+            return rows.take(total, self.dim, range(start, start + size))
         own = [(piece.rows, part) for piece, part in self._parts(partial) if piece.owner == self.rank]
         return rows.add_rows(own + theirs, partial, self.dim, size, self.order)

@@ -104,6 +104,8 @@ class Transfer:
     collective: Collective
     swaps: bool = False  # whether two ranks swap their partial results, and each reduces them
     adds_in_place: bool = False  # whether Inductor will compile it, which can add halo slices without a copy
+    fetches_in_place: bool = False  # whether halo slices are written into the padded shard
+    dtype: torch.dtype | None = None  # of the result, which is narrower once float32 terms have all been added
 
     @property
     def rank(self) -> int:
@@ -142,7 +144,7 @@ class Transfer:
         if isinstance(after, Halo):
             return self.exchange.join(x, received, after.fill)
         if isinstance(after, Shard):
-            return self.exchange.add_up(x, received, after.sizes[self.rank], self.adds_in_place)
+            return self.exchange.add_up(x, received, after.sizes[self.rank], self.dtype or x.dtype, self.adds_in_place)
         return (sum(received[1:], received[0]) if self.step.before == SUM else merge_moments(received)).to(x.dtype)
 
     def _in_stages(self, x: torch.Tensor) -> torch.Tensor:
@@ -153,6 +155,8 @@ class Transfer:
     def run(self, x: torch.Tensor) -> torch.Tensor:
         before, after = self._local(self.step.before), self._local(self.step.after)
         match before, after:
+            case Shard(), Halo(fill=fill) if self.fetches_in_place and self.exchange.holds(x):
+                return self.exchange.fetch_in_place(x, self._send, fill)
             case (Shard(), Halo()) | (Overlap(), Shard()):
                 return self._in_stages(x)
             case Halo(dim, reads), Shard(_, bounds):

@@ -132,6 +132,30 @@ def autograds_thread_works_for_its_caller():
 
 
 @nccl_alone
+def rounds_bfloat16_gradients_once():
+    """All numbers are integers, whose sums are exact in float32. The reference rounds each op's float64 result."""
+
+    def layers(x, first, second, third, rounded=lambda x: x):
+        x = rounded(F.conv2d(rounded(x), rounded(first), padding=1))
+        x = rounded(F.conv2d(rounded(F.max_pool2d(x, 3, 2, 1)), rounded(second), padding=1, groups=8))
+        return rounded(F.conv_transpose2d(x, rounded(third), stride=2))
+
+    def results(function, dtype, device):
+        leaves = [x.to(device, dtype, memory_format=torch.channels_last).requires_grad_() for x in numbers]
+        y = function(*leaves)
+        y = y.full_tensor() if hasattr(y, "full_tensor") else y
+        tangent = (torch.arange(y.numel()) % 31 - 15).view(y.shape).to(y)
+        return [x.detach().cpu().double() for x in (y, *torch.autograd.grad(y, leaves, tangent))]
+
+    shapes = {(1, 8, 6, 24): 9, (8, 8, 3, 3): 3, (8, 1, 3, 3): 2, (8, 2, 3, 3): 2}
+    numbers = [torch.randint(-largest, largest + 1, shape) for shape, largest in shapes.items()]
+    expected = results(lambda *leaves: layers(*leaves, lambda x: x.bfloat16().double()), torch.float64, "cpu")
+    compiled = spmd_compiler.compile(layers, shard=-1, strict=True, compile_after=1)
+    for _ in range(2):  # op by op, and compiled
+        torch.testing.assert_close(results(compiled, torch.bfloat16, GPU), expected, rtol=0, atol=0)
+
+
+@nccl_alone
 def attends():
     """Each rank has a run of tokens in both rows of the grid."""
 

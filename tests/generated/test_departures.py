@@ -44,11 +44,6 @@ DEPARTURES = {
     "a norm whose squares overflow": program(
         "noise(1, 2, 99, dtype=torch.float32, scale=1e19)", "v0 = F.group_norm(x0, 1)"
     ),
-    "bfloat16 partial sums that cancel": program(
-        "torch.tensor([[256, 1, -256, 0]]).bfloat16()",
-        "v0 = (x0 + 0) @ self.w1",
-        weights={"w1": "torch.ones(4, 2).bfloat16()"},
-    ),
     "antialiased resizing to one column": program(
         "noise(1, 2, 9, 8)", "v0 = F.interpolate(x0, (5, 1), mode='bilinear', antialias=True)"
     ),

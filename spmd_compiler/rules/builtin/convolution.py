@@ -6,10 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from spmd_compiler.local.local_op import LocalOp
+from spmd_compiler.local import rows
+from spmd_compiler.local.local_op import LocalOp, ShardInfo
+from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.rules.builtin.windows import local_padding, sliding, with_skipped_rows
 from spmd_compiler.rules.factors import (
+    Completion,
     Factor,
     Roles,
     RowWindow,
@@ -20,10 +23,11 @@ from spmd_compiler.rules.factors import (
     untouched,
 )
 from spmd_compiler.rules.registry import Cost, Family, local
-from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.sharding.placements import SUM, is_half
 
 aten = torch.ops.aten
 CONVOLUTION = Family("convolution", Cost.LIBRARY_CALL)
+GEOMETRY = "stride", "padding", "dilation"
 Ints = Sequence[int]
 Tensor = torch.Tensor
 
@@ -38,6 +42,16 @@ def _spatial_roles(
         yield (dim, window) if transposed else (window, dim)
         if not transposed and len(window.rows(0, 1)[0]) < numbers[1]:
             yield with_skipped_rows(window, numbers[1], x.shape[dim]), dim
+
+
+def _completion(
+    operand: TensorSpec, result: TensorSpec | None, role: int | RowWindow, stride: Ints
+) -> Completion | None:
+    """Have a rank read a halo instead of adding one back, which would take the whole convolution in float32."""
+    if not (result and is_half(result.dtype) and isinstance(role, RowWindow)):
+        return None
+    (first,), step = role.rows(0, 1), per_dim(stride, result.ndim - 2)[role.dim - 2]
+    return Completion(operand, result, lambda a, b: range((a - first.stop) // step + 1, -((first.start - b) // step)))
 
 
 def _by_group(groups: int, dims: dict[TensorSpec | None, int]) -> Factor:
@@ -58,7 +72,7 @@ def convolution(
 ) -> Iterator[ShardingOption]:
     yield Factor({x: 0, out: 0})
     for of_input, of_output in _spatial_roles(x, weight, stride, padding, dilation, transposed):
-        yield Factor({x: of_input, out: of_output})
+        yield Factor({x: of_input, out: of_output}, completion=_completion(x, out, of_output, stride))
     # A second derivative convolves two activations. The taps are then the work: tap j reads the rows
     # j*dilation - padding + stride*i, for every position i of the small result.
     if not transposed:
@@ -87,7 +101,8 @@ def convolution_backward(
     grad_input, grad_weight, grad_bias = out
     summed: Roles = {grad_weight: SUM, grad_bias: SUM}
     for of_input, of_output in [(0, 0), *_spatial_roles(input, weight, stride, padding, dilation, transposed)]:
-        yield Factor({grad_output: of_output, input: of_input, grad_input: of_input, **summed})
+        roles = {grad_output: of_output, input: of_input, grad_input: of_input, **summed}
+        yield Factor(roles, completion=_completion(grad_output, grad_input, of_input, stride))
     if groups > 1:
         yield _by_group(groups, {grad_output: 1, input: 1, weight: 0, grad_input: 1, grad_weight: 0, grad_bias: 0})
         return
@@ -102,24 +117,86 @@ def convolve_shard(call: LocalOp) -> Any:
     changes: dict[str, Any] = {
         name: local_padding(call.args[name], x, len(x.global_shape) - 2) for name in ("padding", "output_padding")
     }
-    if x.is_sharded(-1) and _is_one_window_wide(call):
-        # The stride has no effect here, and oneDNN 3.12 can get such a thin shard wrong with it.
-        changes["stride"] = [*per_dim(call.args["stride"], len(x.global_shape) - 2)[:-1], 1]
     if groups > 1:
         changes["groups"] = groups * weight.shape[0] // weight.global_shape[0]
     if call.args.get("bias_sizes"):
         changes["bias_sizes"] = [call.x.shape[1]]
-    results = call.run(**changes)
+    if call.args["transposed"] != (call.op is aten.convolution_backward.default) and _has_spatial_halo(call.x_info):
+        results = _transpose_halo(call, changes) if call.args["transposed"] else _gradients_of_halo(call, changes)
+    else:
+        results = _run(call, changes)
     if call.args.get("output_mask", [False])[-1] and groups == 1 and x.is_sharded(1) and 0 not in x.spans(1)[0]:
         # Ranks that shard the input's channels each compute the full gradient of the bias. Only one may count it.
         return *results[:2], torch.zeros_like(results[2])
     return results
 
 
-def _is_one_window_wide(call: LocalOp) -> bool:
-    x, weight = call.args["input"], call.args["weight"]
-    extent = call.args["dilation"][-1] * (weight.shape[-1] - 1) + 1
-    return x.is_cpu and x.shape[-1] == (1 if call.args["transposed"] else extent)
+def _run(call: LocalOp, changes: dict[str, Any]) -> Any:
+    args, x = call.args | changes, call.infos["input"]
+    _, _, extent = _geometry(call, len(x.global_shape) - 1)
+    width = 1 if args["transposed"] else extent - 2 * args["padding"][-1]
+    if x.device.type == "cpu" and x.is_sharded(-1) and args["input"].shape[-1] == width:
+        # The stride has no effect here, and oneDNN 3.12 can get such a thin shard wrong with it.
+        changes = changes | {"stride": [*per_dim(args["stride"], len(x.global_shape) - 2)[:-1], 1]}
+    return call.run(**changes)
+
+
+def _geometry(call: LocalOp, dim: int) -> tuple[int, int, int]:
+    """Return the stride, the global padding and the kernel's extent along a dimension of the input."""
+    weight = call.args["weight"]
+    stride, padding, dilation = (per_dim(call.args[name], weight.ndim - 2)[dim - 2] for name in GEOMETRY)
+    return stride, padding, dilation * (weight.shape[dim] - 1) + 1
+
+
+# Under a `Completion`, a rank computes all rows that its halo adds into, and keeps its own.
+
+
+def _has_spatial_halo(x: ShardInfo) -> bool:
+    return any(map(x.has_window, range(2, len(x.global_shape))))
+
+
+def _reached(call: LocalOp, dim: int) -> range:
+    """Return the global rows into which the rank's rows of the first operand add."""
+    (own,), (stride, padding, extent) = call.x_info.rows(dim), _geometry(call, dim)
+    return range(own.start * stride - padding, own[-1] * stride - padding + extent)
+
+
+def _own_rows(call: LocalOp, result: Tensor, margins: Ints) -> Tensor:
+    """Take the rank's rows from a result that lacks `margins` of the rows that were `_reached`."""
+    for dim in (dim for dim in call.out.sharded_dims if dim > 1):
+        (own,), start = call.out.rows(dim), _reached(call, dim).start + margins[dim - 2]
+        result = rows.read_rows(result, dim, (range(own.start - start, own.stop - start),))
+    return result
+
+
+def _margins(call: LocalOp, padding: Ints) -> list[int]:
+    """Return the padding that drops rows of other ranks at both ends, but no more than libraries are quick at."""
+    margins = list(padding)
+    for dim in (dim for dim in call.out.sharded_dims if dim > 1):
+        (own,), reached = call.out.rows(dim), _reached(call, dim)
+        margins[dim - 2] = max(min(own.start - reached.start, reached.stop - own.stop, _geometry(call, dim)[2] // 2), 0)
+    return margins
+
+
+def _transpose_halo(call: LocalOp, changes: dict[str, Any]) -> Tensor:
+    margins = _margins(call, changes["padding"])
+    return _own_rows(call, _run(call, changes | {"padding": margins}), margins)
+
+
+def _gradients_of_halo(call: LocalOp, changes: dict[str, Any]) -> Any:
+    """Compute the input's gradient from all of the halo, and the others from the rank's own rows of it."""
+    grad, x, margins = call.x, call.args["input"], _margins(call, changes["padding"])
+    shape, wanted = list(x.shape), [False, *call.args["output_mask"][1:]]
+    for dim in (dim for dim in call.out.sharded_dims if dim > 1):
+        (window,), (stride, padding, extent) = call.infos["input"].rows(dim), _geometry(call, dim)
+        first = (window.start + padding) // stride - call.x_info.start(dim)
+        grad = rows.take(grad, dim, range(first, first + (len(window) - extent) // stride + 1))
+        if shape[dim] - (size := len(_reached(call, dim)) - 2 * margins[dim - 2]) not in range(stride):
+            shape[dim] = size
+    like = x if shape == list(x.shape) else torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
+    grad_input = _run(call, changes | {"input": like, "padding": margins, "output_mask": [True, False, False]})[0]
+    others = _run(call, changes | {"grad_output": grad, "output_mask": wanted})[1:] if any(wanted) else (None, None)
+    return _own_rows(call, grad_input, margins), *others
 
 
 # The outputs of a transposed convolution overlap between ranks, so its bias is an op of its own.
@@ -129,6 +206,8 @@ def _is_one_window_wide(call: LocalOp) -> bool:
 def add_bias_apart(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     if bias is None or not geometry[3]:
         return NotImplemented
+    if x.is_cpu and is_half(x.dtype):  # only a GPU rounds before it adds the bias
+        return add_bias_apart(x.float(), weight.float(), bias.float(), *geometry).to(x.dtype)
     return aten.convolution(x, weight, None, *geometry) + bias.view([-1] + [1] * (x.ndim - 2))
 
 

@@ -7,7 +7,7 @@ import torch
 
 from spmd_compiler.rules.factors import Factor, Roles, ShardingOption, TensorSpec, broadcast_roles
 from spmd_compiler.rules.registry import Cost, Family
-from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.sharding.placements import SUM, is_half
 
 aten = torch.ops.aten
 MATMUL = Family("matmul", Cost.PRODUCT)
@@ -30,16 +30,21 @@ for _op, _equation in EQUATIONS.items():
     MATMUL.rule(_op)(_product(_equation))
 
 
-@MATMUL.rule(aten.addmm)
-def addmm(x: TensorSpec, mat1: TensorSpec, mat2: TensorSpec, out: TensorSpec) -> Iterator[ShardingOption]:
-    yield Factor({mat1: 0, **broadcast_roles(out, 0, [out, x])})
-    yield Factor({mat2: 1, **broadcast_roles(out, 1, [out, x])})
-    yield Factor({mat1: 1, mat2: 0, x: SUM, out: SUM})  # as a partial sum, the bias is added on one rank only
+@MATMUL.rule(aten.addmm, aten.baddbmm.default)
+def addmm(operands: tuple[TensorSpec, ...], out: TensorSpec) -> Iterator[ShardingOption]:
+    x, left, right = operands
+    if out.ndim == 3:
+        yield Factor({left: 0, right: 0, **broadcast_roles(out, 0, [out, x])})
+    yield Factor({left: -2, **broadcast_roles(out, out.ndim - 2, [out, x])})
+    yield Factor({right: -1, **broadcast_roles(out, out.ndim - 1, [out, x])})
+    yield Factor({left: -1, right: -2, x: SUM, out: SUM})  # as a partial sum, the bias is added on one rank only
 
 
 @MATMUL.rewrite(aten.baddbmm.default)
 def baddbmm(
     x: torch.Tensor, first: torch.Tensor, second: torch.Tensor, *, beta: float = 1, alpha: float = 1
 ) -> torch.Tensor:
+    if is_half(first.dtype):  # the product would be rounded before the sum
+        return NotImplemented
     product = torch.bmm(first, second) * alpha
     return product + x * beta if beta else product  # with beta 0, x may hold anything

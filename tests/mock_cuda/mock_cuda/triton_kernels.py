@@ -1,4 +1,4 @@
-"""Interprets the Triton kernels that Inductor writes. With MOCK_CUBIN=1, ptxas also assembles them."""
+"""Interprets the Triton kernels that Inductor writes, and our own. With MOCK_CUBIN=1, ptxas also assembles them."""
 
 import contextlib
 import copy
@@ -79,6 +79,11 @@ def _cast(self, src, dst_type, original=interpreter.InterpreterBuilder.cast_impl
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(dst_type)), dst_type.scalar)
 
 
+def _dot(self, left, right, *rest, original=interpreter.InterpreterBuilder.create_dot):
+    """The interpreter would multiply the bits of bfloat16 numbers as integers."""
+    return original(self, *(_cast(self, x, tl.float32) for x in (left, right)), *rest)
+
+
 _interpreted = {}
 
 
@@ -148,9 +153,29 @@ def run(self, *given, stream, **kwargs):
         run_or_capture(lambda: _interpret(self, hosts, grid, config))
 
 
+def launch(self, *args, grid, warmup, **settings):
+    """Stand in for `kernel[grid](...)`."""
+    assert grid[0] < 2**31 and max(grid[1:], default=1) <= 65535, f"grid {grid} is too large for CUDA"
+    if os.environ.get("MOCK_CUBIN", "0") != "0":
+        with lock:
+            assert _compile(self, *args, grid=grid, warmup=True, **settings).asm["cubin"]
+    result = args[self.arg_names.index("out")]
+    note("triton", self.__name__, result.nbytes, f"{str(result.dtype).removeprefix('torch.')}:{result.numel()}")
+    if not state.dry:
+        with plainly():
+            hosts = list(map(on_host, args))
+        kernel = types.SimpleNamespace(fn=self, triton_meta={"signature": {}})
+        config = types.SimpleNamespace(kwargs=dict(zip(self.arg_names, hosts)) | settings)
+        count = sum(not parameter.is_constexpr for parameter in self.params)
+        config.kwargs = {name: value for name, value in config.kwargs.items() if name not in self.arg_names[:count]}
+        run_or_capture(lambda: _interpret(kernel, hosts[:count], (*grid, 1, 1)[:3], config))
+
+
+_compile, triton.runtime.JITFunction.run = triton.runtime.JITFunction.run, launch
 triton_heuristics.CachingAutotuner.precompile, triton_heuristics.CachingAutotuner.run = precompile, run
 triton.runtime.JITFunction.__call__ = lambda self, *args, **kwargs: _rewritten(self)(*args, **kwargs)
 interpreter.ReduceOps.generic_reduce, interpreter.InterpreterBuilder.cast_impl = _tree_reduce, _cast
+interpreter.InterpreterBuilder.create_dot = _dot
 interpreter.InterpreterBuilder.get_bf16 = lambda self, v: _cast(self, self.get_fp32(v), tl.bfloat16)
 object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
