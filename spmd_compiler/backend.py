@@ -23,8 +23,8 @@ from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.graph_calls import as_a_call
 from spmd_compiler.frontend.graphs import Graph, ShardedGraph
 from spmd_compiler.frontend.obstacles import obstacle_to_compiling
+from spmd_compiler.frontend.plain_stages import compile_unsharded, writes_an_alias_in_stages
 from spmd_compiler.frontend.runner import Settings
-from spmd_compiler.frontend.staged_backward import compile_unsharded, writes_an_alias_in_stages
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.runtime import process_groups

@@ -30,9 +30,10 @@ from spmd_compiler.frontend.flex import spell_out_flex_attention
 from spmd_compiler.frontend.gradient_paths import find_stages, may_have_stages
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
 from spmd_compiler.frontend.obstacles import obstacle_to_compiling
+from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.planned_indices import PlannedIndices
 from spmd_compiler.frontend.replay import Replay, Replayable
-from spmd_compiler.frontend.staged_backward import PlainStages, StagedGraph, detached
+from spmd_compiler.frontend.staged_backward import StagedGraph, detached
 from spmd_compiler.planner import cache
 from spmd_compiler.planner.graph_plan import Place
 from spmd_compiler.planner.inputs import LARGE, InputRoles

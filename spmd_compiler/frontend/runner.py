@@ -21,7 +21,7 @@ from spmd_compiler.executors.live import LiveExecutor, describe_inputs
 from spmd_compiler.frontend import graphs
 from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.capture import through_dynamo
-from spmd_compiler.frontend.staged_backward import compile_unsharded
+from spmd_compiler.frontend.plain_stages import compile_unsharded
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime import dtensors, process_groups
 from spmd_compiler.runtime.checks.calls import CallChecker, watch_gradients

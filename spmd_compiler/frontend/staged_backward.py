@@ -10,27 +10,18 @@ someone looks at a gradient inside the graph, each node computes its own part in
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from spmd_compiler.eager import special_functions, tensor
-from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.observers import Observers
 from spmd_compiler.eager.tensor import Sharded, untraced
-from spmd_compiler.frontend.aliasing import FunctionalGraph
-from spmd_compiler.frontend.boundary import dims_to_shard
-from spmd_compiler.frontend.gradient_paths import Stage, StagedRun, find_stages, may_have_stages
-from spmd_compiler.frontend.inputs import first_line, has_random_ops
-from spmd_compiler.frontend.obstacles import obstacle_to_compiling
-from spmd_compiler.frontend.replay import CannotReplay, Replay, Replayable
+from spmd_compiler.frontend.gradient_paths import Stage, StagedRun
+from spmd_compiler.frontend.replay import CannotReplay, Replay
 from spmd_compiler.frontend.single_backward import ToLocal
-from spmd_compiler.options.parse import Options
-from spmd_compiler.planner.inputs import has_dimensions
-from spmd_compiler.sharding.chunk_layouts import chunk_layout
-from spmd_compiler.torch_private import autograd_engine, inductor, subclasses, traced_functions, tracing
+from spmd_compiler.torch_private import autograd_engine, subclasses, tracing
 
 Gradient = torch.Tensor | None
 OBSERVED = "the gradient of a result from which the same graph computes another"
@@ -40,52 +31,6 @@ IDLE_NAN = "a NaN in its gradients, which a result that the loss does not use ma
 def detached(args: Sequence[Any]) -> list[Any]:
     """Return the inputs for the compiled graph, which autograd must not reach by itself."""
     return [x.detach().requires_grad_() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in args]
-
-
-class PlainStages:
-    """The stages of a graph that takes and returns plain tensors. Compile `module`, and pass the result to `around`."""
-
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
-        self.module, self.examples = module, examples
-        self.stages: list[Stage] = []
-        if may_have_stages(module):
-            self.functional = FunctionalGraph(module, examples, is_whole_call=True)
-            self.stages = find_stages(self.functional, examples)
-        if self.stages:
-            self.module = self.functional.with_inputs_copied()
-
-    def around(
-        self, compiled: Callable[..., Any], options: Options, ranks: MeshExecutor | None = None, main: int | None = None
-    ) -> Callable[..., Any]:
-        """Return the function for Dynamo to call. A replay runs on `ranks`, and shards the input at `main`."""
-        if not self.stages:
-            return compiled
-        stages, module = self.stages, self.functional.module
-        graph = Replayable(self.functional, first_line(module), has_random_ops(module), options.eager_random, ranks)
-        if ranks and main is not None:
-            shape = self.examples[main].shape
-            shard = options.shard if options.shard and has_dimensions(shape, options.shard) else None
-            graph.main = main, chunk_layout(shape, dims_to_shard(shape, shard, ranks.mesh), ranks.mesh)
-
-        def run(*args: Any) -> Sequence[Any]:
-            replay, leaves = Replay(graph), detached(args)
-            kept, results = replay.keep(args), compiled(*leaves)
-            return StagedGraph(stages, replay, leaves, results).connect(args, kept, results, lambda _, grad: grad)
-
-        return run
-
-
-def writes_an_alias_in_stages(module: fx.GraphModule, examples: Sequence[Any]) -> bool:
-    """Return whether the graph writes an input that shares memory with another, which `detached` would hide."""
-    return may_have_stages(module) and FunctionalGraph(module, examples, is_whole_call=True).writes_an_alias(examples)
-
-
-def compile_unsharded(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
-    """Compile a graph with plain Inductor, for a lone process or for a graph that has nothing to shard."""
-    if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
-        return traced_functions.as_python(module, has_random_ops).forward
-    stages = PlainStages(module, examples)
-    return stages.around(inductor.plain_inductor(stages.module, examples, options.inductor), options)
 
 
 class StagedGraph:

@@ -6,6 +6,7 @@ import os
 import time
 from unittest import mock
 
+import gradient_scripts
 import mock_cuda
 import pytest
 import torch
@@ -114,6 +115,14 @@ def an_optimizer_in_the_backward_gets_no_wrong_gradient():
     with pytest.raises(SpmdError, match=r"gradient of output 0 on rank 2"):
         compiled(x).mul(1 + (RANK == 2)).sum().backward()
     assert len(steps) == 3
+
+
+@nccl_alone
+def gradients_of_features_and_idle_heads():
+    """Autograd's own thread runs the compiled backward inside another, or replays the forward."""
+    gradient_scripts.assert_equals_eager("retained_twice", spmd_compiler.compile, GPU)
+    gradient_scripts.assert_equals_eager("idle_head", lambda model: spmd(model, mode="reduce-overhead"), GPU)
+    gradient_scripts.assert_replay_repeats_random_numbers(spmd, GPU)
 
 
 @nccl_alone

@@ -18,8 +18,8 @@ from gradient_scripts import (
 from spmd_compiler import SpmdError
 from spmd_compiler.executors.dry_run import OpRun
 from spmd_compiler.executors.simulated import SimulatedExecutor
+from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
-from spmd_compiler.frontend.staged_backward import PlainStages
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.sharding.placements import split_dims
 

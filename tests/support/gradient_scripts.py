@@ -5,6 +5,7 @@ Each takes a function that compiles a model, and returns what it has seen. `asse
 
 import contextlib
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-SCRIPTS = {}
+SCRIPTS, PLACE = {}, {"device": "cpu"}
 
 
 def script(function):
@@ -24,25 +25,25 @@ def script(function):
     return function
 
 
-def assert_equals_eager(name, compile):
+def assert_equals_eager(name, compile, device="cpu"):
     def plain(x):
-        return x.full_tensor() if hasattr(x, "full_tensor") else torch.tensor(x.tolist(), dtype=x.dtype)
+        return torch.tensor(x.tolist(), dtype=x.dtype)
 
     torch.manual_seed(0)
     want = SCRIPTS[name](lambda model: model)
     torch.manual_seed(0)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), mock.patch.dict(PLACE, device=device):
         warnings.filterwarnings("ignore", "For .* runs again in the backward")
         got = SCRIPTS[name](compile)
     assert_close(tree_map_only(torch.Tensor, plain, got), want, equal_nan=True)
 
 
 def image(seed=0):
-    return tensor(1, 2, 4, 9, seed=seed)
+    return tensor(1, 2, 4, 9, seed=seed).to(**PLACE)
 
 
 def network(forward):
-    return Program(forward, body=convolutions(2, 2), head=convolutions(2, 2), other=convolutions(2, 2))
+    return Program(forward, body=convolutions(2, 2), head=convolutions(2, 2), other=convolutions(2, 2)).to(**PLACE)
 
 
 def features_and_score(self, x):

@@ -1,0 +1,65 @@
+"""Puts a staged backward around a graph that takes and returns plain tensors, as under bare `torch.compile`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from spmd_compiler.eager.executor import MeshExecutor
+from spmd_compiler.frontend.aliasing import FunctionalGraph
+from spmd_compiler.frontend.boundary import dims_to_shard
+from spmd_compiler.frontend.gradient_paths import Stage, find_stages, may_have_stages
+from spmd_compiler.frontend.inputs import first_line, has_random_ops
+from spmd_compiler.frontend.obstacles import obstacle_to_compiling
+from spmd_compiler.frontend.replay import Replay, Replayable
+from spmd_compiler.frontend.staged_backward import StagedGraph, detached
+from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.inputs import has_dimensions
+from spmd_compiler.sharding.chunk_layouts import chunk_layout
+from spmd_compiler.torch_private import inductor, traced_functions
+
+
+class PlainStages:
+    """The stages of a graph that takes and returns plain tensors. Compile `module`, and pass the result to `around`."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.module, self.examples = module, examples
+        self.stages: list[Stage] = []
+        if may_have_stages(module):
+            self.functional = FunctionalGraph(module, examples, is_whole_call=True)
+            self.stages = find_stages(self.functional, examples)
+        if self.stages:
+            self.module = self.functional.with_inputs_copied()
+
+    def around(
+        self, compiled: Callable[..., Any], options: Options, ranks: MeshExecutor | None = None, main: int | None = None
+    ) -> Callable[..., Any]:
+        """Return the function for Dynamo to call. A replay runs on `ranks`, and shards the input at `main`."""
+        if not self.stages:
+            return compiled
+        stages, module = self.stages, self.functional.module
+        graph = Replayable(self.functional, first_line(module), has_random_ops(module), options.eager_random, ranks)
+        if ranks and main is not None:
+            shape = self.examples[main].shape
+            shard = options.shard if options.shard and has_dimensions(shape, options.shard) else None
+            graph.main = main, chunk_layout(shape, dims_to_shard(shape, shard, ranks.mesh), ranks.mesh)
+
+        def run(*args: Any) -> Sequence[Any]:
+            replay, leaves = Replay(graph), detached(args)
+            kept, results = replay.keep(args), compiled(*leaves)
+            return StagedGraph(stages, replay, leaves, results).connect(args, kept, results, lambda _, grad: grad)
+
+        return run
+
+
+def writes_an_alias_in_stages(module: fx.GraphModule, examples: Sequence[Any]) -> bool:
+    """Return whether the graph writes an input that shares memory with another, which `detached` would hide."""
+    return may_have_stages(module) and FunctionalGraph(module, examples, is_whole_call=True).writes_an_alias(examples)
+
+
+def compile_unsharded(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
+    """Compile a graph with plain Inductor, for a lone process or for a graph that has nothing to shard."""
+    if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
+        return traced_functions.as_python(module, has_random_ops).forward
+    stages = PlainStages(module, examples)
+    return stages.around(inductor.plain_inductor(stages.module, examples, options.inductor), options)
