@@ -1,8 +1,8 @@
 """Notices when the user looks at a result's gradient: by a hook, by `retain_grad`, or as an input of a backward.
 
 A result may also have fed other results of its call. The gradient along those paths never passes it, if they lie inside
-a compiled graph, or start from the `Sharded` tensor that it was gathered from. Making it pass costs time, so that is
-done only in a backward where someone looks.
+a compiled graph, or start from the tensor that it was converted from, as by a gather. Making it pass costs time, so
+that is done only in a backward where someone looks.
 """
 
 import contextlib
@@ -15,13 +15,12 @@ from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager import tensor
-from spmd_compiler.eager.tensor import Sharded, untraced
+from spmd_compiler.eager.tensor import as_gradient_on, ranks_of, untraced
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private import autograd_engine, subclasses
 from spmd_compiler.torch_private.autograd_engine import Edge, edge_of
 
-_gathered: "weakref.WeakValueDictionary[int, Gathered]" = weakref.WeakValueDictionary()
+_conversions: "weakref.WeakValueDictionary[int, Conversion]" = weakref.WeakValueDictionary()
 
 
 class Observers:
@@ -31,7 +30,7 @@ class Observers:
         autograd_engine.intercept_backwards(_run_backward)
         self.tensor, self.hooks = weakref.ref(x), autograd_engine.hooks_of(x)
         self.requests = 0  # how many running backwards have it among their inputs
-        _note_at(edge_of(x), "observers", self)
+        _notes_at(edge_of(x), "observers").append(self)
 
     @property
     def retaining(self) -> torch.Tensor | None:
@@ -48,31 +47,45 @@ def _reads(hook: Callable[..., Any]) -> bool:
     return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.")
 
 
-def _note_at(edge: Edge, role: str, observers: Observers) -> None:
-    edge[0].metadata.setdefault((role, edge[1]), []).append(observers)
+class _Notes(list[Any]):
+    """A list that an autograd node keeps for one of its results. Unlike a plain one, it has weak references."""
 
 
-def _noted_at(edge: Edge, role: str) -> list[Any]:
+def _notes_at(edge: Edge, role: str) -> _Notes:
     node, number = edge
-    return node.metadata.get((role, number), []) if node is not None else []
+    return node.metadata.setdefault((role, number), _Notes()) if node is not None else _Notes()
 
 
-class Gathered(Observers):
-    """The observers of a plain result, which must see the gradient of the `Sharded` tensor that it stands for."""
+def stands_for(result: torch.Tensor, source: torch.Tensor, is_direct: bool = True) -> None:
+    """Note that the user gets `result` in place of `source`, which the call may have used.
 
-    def __init__(self, plain: torch.Tensor, source: Sharded, is_copy: bool) -> None:
-        """`is_copy` says that `plain` was gathered from `source` itself, and is no view of another plain tensor."""
-        super().__init__(plain)
-        self.ranks, self.shape, self.is_copy = source.ranks, tuple(plain.shape), is_copy
-        self.is_moved = False
+    `is_direct` says that the gradient of `result` flows to `source`. That of a replayed view goes to another base.
+    """
+    if result is not source and not isinstance(result, DTensor) and edge_of(result)[0] and edge_of(source)[0]:
+        Conversion(result, source, is_direct)
+
+
+class Conversion(Observers):
+    """The observers of a result, which must see the gradient of the tensor that it was converted from."""
+
+    def __init__(self, result: torch.Tensor, source: torch.Tensor, is_direct: bool) -> None:
+        super().__init__(result)
+        self.shape, self.ranks, self.is_direct, self.is_moved = tuple(result.shape), ranks_of(result), is_direct, False
+        self.source_ranks = ranks_of(source)
+        notes = _notes_at(edge_of(source), "conversions")
+        for earlier in _notes_at(edge_of(source), "observers"):
+            if isinstance(earlier, Conversion):
+                self.source_ranks, notes = earlier.source_ranks, earlier.notes()
+                self.is_direct &= earlier.is_direct
+        notes.append(self)  # so the source's node keeps the hooks, if the user drops the result
+        self.notes: Callable[[], Any] = weakref.ref(notes)
         self._source_hooks: autograd_engine.Hooks | None = None
-        _note_at(edge_of(source), "gathered", self)  # which keeps the hooks, if the user drops the tensor
-        _gathered[id(self)] = self
+        _conversions[id(self)] = self
 
     @contextlib.contextmanager
     def moved_to(self, source: Edge) -> Iterator[None]:
-        """Run the tensor's hooks on the source's gradient in this context, and retain that one."""
-        if not self.is_copy:
+        """Run the result's hooks on the source's gradient in this context, and retain that one."""
+        if not self.is_direct:
             raise SpmdError(
                 f"The backward at {ir.current_line()} needs the gradient of a result of shape {self.shape}, which is a "
                 "view of an input or of another result. In the model, clone it before it is used and returned."
@@ -84,13 +97,12 @@ class Gathered(Observers):
 
         @untraced
         def run_hooks(grad: torch.Tensor | None) -> torch.Tensor | None:
-            if grad is None:
+            if (total := as_gradient_on(self.ranks, grad)) is None:
                 return None
-            plain = tensor.whole(grad)
             for hook in hooks.values():
-                plain = plain if (result := hook(plain)) is None else result
-            totals.append(plain)
-            return tensor.as_sharded(plain, self.ranks) if hooks else None
+                total = total if (changed := hook(total)) is None else changed
+            totals.append(total)
+            return as_gradient_on(self.source_ranks, total) if hooks else None
 
         if hooks or retaining is not None:
             self._source_hooks[0] = run_hooks
@@ -107,15 +119,9 @@ class Gathered(Observers):
             retaining.grad = totals[0].clone() if retained is None else retained + totals[0]
 
 
-def stands_for(plain: torch.Tensor, source: torch.Tensor, is_copy: bool = True) -> None:
-    """Note that the user gets `plain` in place of `source`. Nothing is needed for a DTensor, which forwards to it."""
-    if isinstance(source, Sharded) and source.grad_fn and not isinstance(plain, DTensor | Sharded) and plain.grad_fn:
-        Gathered(plain, source, is_copy)
-
-
 @contextlib.contextmanager
 def _requesting(edges: Sequence[Edge]) -> Iterator[None]:
-    found = [each for edge in edges for each in _noted_at(edge, "observers")]
+    found = [each for edge in edges for each in _notes_at(edge, "observers")]
     for each in found:
         each.requests += 1
     try:
@@ -125,17 +131,23 @@ def _requesting(edges: Sequence[Edge]) -> Iterator[None]:
             each.requests -= 1
 
 
-def _source_of(gathered: Gathered, outputs: Sequence[Any]) -> Edge | None:
-    """Return the edge of the source, if a backward from `outputs` reaches it without passing the plain tensor."""
-    pending, seen = list(map(edge_of, outputs)), {None}
+def _edges_from(outputs: Sequence[Any], end: Observers | None = None) -> set[Edge]:
+    """Return the edges that a backward from `outputs` reaches without passing the tensor of `end`."""
+    found, pending, seen = set(), list(map(edge_of, outputs)), {None}
     while pending:
-        node, _ = edge = pending.pop()
-        if gathered in _noted_at(edge, "gathered"):
-            return edge
-        if node not in seen and gathered not in _noted_at(edge, "observers"):
-            seen.add(node)
-            pending += node.next_functions
-    return None
+        found.add(edge := pending.pop())
+        if edge[0] not in seen and end not in _notes_at(edge, "observers"):
+            seen.add(edge[0])
+            pending += edge[0].next_functions
+    return found
+
+
+def _bypassed(outputs: Sequence[Any]) -> dict[Conversion, Edge]:
+    """Find the observed results whose source also gets a gradient that does not pass them, each with that source."""
+    observed = [each for ref in _conversions.valuerefs() if (each := ref()) and each.is_observed and not each.is_moved]
+    reached = _edges_from(outputs) if observed else ()
+    sources = {each: edge for edge in reached for each in _notes_at(edge, "conversions")}
+    return {each: sources[each] for each in observed if each in sources and sources[each] in _edges_from(outputs, each)}
 
 
 @untraced
@@ -144,13 +156,11 @@ def _run_backward(outputs: Sequence[Any], inputs: Sequence[Any], run: autograd_e
     edges = list(map(edge_of, inputs))
     with contextlib.ExitStack() as stack:
         stack.enter_context(_requesting(edges))
-        observed = [each for ref in _gathered.valuerefs() if (each := ref()) and each.is_observed and not each.is_moved]
-        moved = {each: source for each in observed if (source := _source_of(each, outputs))}
-        if not moved:
+        if not (moved := _bypassed(outputs)):
             return run(inputs)
+        stack.enter_context(subclasses.with_subclass_functions())
         for each, source in moved.items():
             stack.enter_context(each.moved_to(source))
-        sources = [next(filter(None, map(moved.get, _noted_at(edge, "observers"))), None) for edge in edges]
-        with subclasses.with_subclass_functions():
-            grads = run(tuple(GradientEdge(*source) if source else x for x, source in zip(inputs, sources)))
-            return grads and tuple(tensor.whole(grad) if source else grad for grad, source in zip(grads, sources))
+        asked = [next((each for each in _notes_at(edge, "observers") if each in moved), None) for edge in edges]
+        grads = run(tuple(GradientEdge(*moved[each]) if each else x for x, each in zip(inputs, asked)))
+        return grads and tuple(as_gradient_on(each.ranks, grad) if each else grad for grad, each in zip(grads, asked))

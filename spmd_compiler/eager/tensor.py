@@ -239,6 +239,17 @@ def as_sharded(x: torch.Tensor, ranks: MeshExecutor) -> Sharded:
     return x if isinstance(x, Sharded) else from_local_shard(x, ranks, ranks.whole)
 
 
+def ranks_of(x: torch.Tensor) -> MeshExecutor | None:
+    return x.ranks if isinstance(x, Sharded) else None
+
+
+def as_gradient_on(ranks: MeshExecutor | None, grad: torch.Tensor | None) -> torch.Tensor | None:
+    """Convert a gradient for a `Sharded` tensor on these ranks, or for a plain one if there are none."""
+    if grad is None:
+        return None
+    return whole(grad) if ranks is None else as_sharded(grad, ranks)
+
+
 def with_inference_mode_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which to make a view of `x`. That of a normal tensor is normal, even in inference mode."""
     is_alike = x.is_inference() == torch.is_inference_mode_enabled()

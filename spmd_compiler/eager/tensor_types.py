@@ -13,6 +13,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.eager import op_calls, tensor
+from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.op_programs import Signature, results_of
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.eager.tensor import Sharded, untraced
@@ -243,7 +244,9 @@ def keeping_types(
                 return theirs.get(id(x), x)
             if kind is None:
                 return x.as_subclass(torch.Tensor) if type(x) is ShardedSubclass else x
-            return kind.apply_to(tensor.as_sharded(x, ranks)) if ranks else checked(kind).apply_to(x)
+            result = kind.apply_to(tensor.as_sharded(x, ranks)) if ranks else checked(kind).apply_to(x)
+            stands_for(result, x)
+            return result
 
         return list(map(typed, results, kinds))
 

@@ -91,9 +91,9 @@ class Exports:
                 )
             with subclasses.without_subclass_functions():
                 public = (export or self.executor.export)(x) if as_dtensor and not kind else self._plain(x)
-            is_copy = any(public is each for each in self.gathered)
+            is_direct = any(public is each for each in self.gathered)
             public = tensor_types.checked(kind).apply_to(public) if kind else public
-            stands_for(public, x, is_copy)
+            stands_for(public, x, is_direct)
             self._left[id(x), as_dtensor] = x, public
         return self._left[id(x), as_dtensor][1]
 

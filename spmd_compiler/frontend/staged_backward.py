@@ -232,14 +232,14 @@ class _Inputs(torch.autograd.Function):
     def forward(ctx: Any, graph: weakref.ref[StagedGraph], positions: list[int], *inputs: Any) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.graph, ctx.positions = graph, positions
-        ctx.ranks = [x.ranks if isinstance(x, Sharded) else None for x in inputs]
+        ctx.ranks = list(map(tensor.ranks_of, inputs))
         return _token(inputs[0])
 
     @staticmethod
     @untraced
     def backward(ctx: Any, _: Any) -> tuple[Gradient, ...]:
         grads = ctx.graph().backward().of_inputs(ctx.positions)
-        return None, None, *map(_for_tensor_on, ctx.ranks, grads)
+        return None, None, *map(tensor.as_gradient_on, ctx.ranks, grads)
 
 
 class _Result(tensor.Entrance):
@@ -272,13 +272,13 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.ranks = x.ranks if isinstance(x, Sharded) else None
+        ctx.ranks = tensor.ranks_of(x)
         return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Gradient) -> Gradient:
-        return _for_tensor_on(ctx.ranks, grad)
+        return tensor.as_gradient_on(ctx.ranks, grad)
 
 
 class _Cut(torch.autograd.Function):
@@ -297,10 +297,3 @@ class _Cut(torch.autograd.Function):
 def _token(like: torch.Tensor) -> torch.Tensor:
     """Make an empty tensor on the device of `like`, whose thread then runs the node's backward."""
     return torch.empty(0, dtype=torch.float32, device=like.device)
-
-
-def _for_tensor_on(ranks: Any, grad: Gradient) -> Gradient:
-    """Convert a gradient for a `Sharded` tensor on these ranks, or for a plain one if there are none."""
-    if grad is None:
-        return None
-    return tensor.whole(grad) if ranks is None else tensor.as_sharded(grad, ranks)

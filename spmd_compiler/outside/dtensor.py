@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Placement
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.executor import MeshExecutor
+from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars, Value
 from spmd_compiler.errors import SpmdError
@@ -322,6 +323,7 @@ def from_plain(x: torch.Tensor, ranks: MeshExecutor, mesh: DeviceMesh) -> Sharde
     if not (x.requires_grad and torch.is_grad_enabled()):
         return from_replicated(x.detach(), ranks, mesh)
     ours = _FromPlain.apply(x, [Sharded(Base(Geometry.of(x), LocalShard(x.detach(), ranks.whole, agreed=True), ranks))])
+    stands_for(ours, x)
     return to_dtensor(ours, mesh)
 
 

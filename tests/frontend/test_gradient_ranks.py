@@ -43,7 +43,7 @@ def one_rank_logs_a_gradient_that_needs_no_other():
 
 @scenario.slow
 def compiled_for_dtensors():
-    for name in "retained_twice", "second_derivative_by_features", "idle_output_without_a_derivative":
+    for name in "pooled_features", "second_derivative_by_features", "idle_output_without_a_derivative":
         assert_equals_eager(name, on_dtensors)
 
 
@@ -53,6 +53,16 @@ def under_the_bare_backend():
         assert_equals_eager(name, bare)
     with pytest.raises(spmd_compiler.SpmdError, match=r"test_gradient_ranks.py:\d+ has create_graph=True"):
         torch.autograd.grad(bare(torch.sin)(x := image().requires_grad_()).sum(), x, create_graph=True)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@scenario.slow
+def with_an_input_of_a_subclass():
+    for compile in bare, spmd_compiler.compile:
+        assert_equals_eager("pooled_features", lambda model: lambda x: compile(model)(x.as_subclass(Tagged)))  # noqa: B023
 
 
 @scenario.slow

@@ -168,6 +168,20 @@ def features_in_an_attribute(compile):
 
 
 @script
+def pooled_features(compile):
+    def forward(self, x):
+        pooled = self.body(x).tanh().mean((2, 3))
+        return pooled, (pooled * self.head[0].bias).sin().sum()
+
+    pooled, score = compile(model := network(forward))(image())
+    pooled.retain_grad()
+    pooled.register_hook(torch.neg)
+    asked = torch.autograd.grad(score, pooled, retain_graph=True)
+    (score + pooled.sum()).backward()
+    return asked, pooled.grad, grads(model)
+
+
+@script
 def view_as_features(compile):
     def forward(self, x):
         tokens = self.body(x).tanh().flatten(2).mT
