@@ -120,6 +120,18 @@ def test_an_index_that_is_made_of_nan(index, use):
     assert set(inner_collectives(plan)) <= {"halo", "ring"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "kinds"), [(6, {"halo", "ring"}), (32, {"halo"})])
+def test_a_splat_by_nan_on_tiles(width, kinds):
+    def splat(flow):
+        y = (torch.arange(SIZE)[:, None] + flow[0].tanh()).long().clamp(0, SIZE - 1)
+        x = (torch.arange(width) + flow[1].tanh()).long().clamp(0, width - 1)
+        return flow[2].nan_to_num().index_put((y, x), flow[3].nan_to_num(), accumulate=True)
+
+    plan = simulate(splat, with_holes(tensor(4, SIZE, width), *[nan] * 30), mesh=(4, 2), shard=(1, 2))
+    assert set(inner_collectives(plan, "forward")) == kinds
+
+
 @pytest.mark.parametrize("size", [(18, 9), (9, 9)])
 def test_bilinear_interpolation_of_inf(size):
     simulate(lambda x: F.interpolate(x, size, mode="bilinear"), with_holes(tensor(1, 1, 9, 9), inf, -inf))

@@ -59,9 +59,10 @@ def adding_nearby(x: TensorSpec, out: TensorSpec, dim: int, near: IndexRange, of
 def in_window_of_result(call: LocalOp) -> Tensor:
     """Return the first operand in the rows of the result, with zeros for those of other ranks."""
     x = call.x
-    for dim in filter(call.out.has_window, range(x.ndim)):
-        start = call.x_info.start(dim) if x.shape[dim] else 0
-        x = rows.read_rows(x, dim, tuple(shift(span, -start) for span in call.out.rows(dim)))
+    for dim, size in enumerate(call.out.shape):
+        if x.shape[dim] != size:  # in a ring on another axis, it has those rows from the second step on
+            start = call.x_info.start(dim) if x.shape[dim] else 0
+            x = rows.read_rows(x, dim, tuple(shift(span, -start) for span in call.out.rows(dim)))
     return x
 
 
