@@ -105,6 +105,17 @@ def attention_settings() -> object:
     return [each.name for each in torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)]
 
 
+@contextlib.contextmanager
+def without_backend(name: str) -> Iterator[None]:
+    """Switch off "mkldnn" or "cudnn". Their public `flags` would reset the user's other settings meanwhile."""
+    was_enabled, enable = getattr(torch.backends, name).enabled, getattr(torch._C, f"_set_{name}_enabled")
+    enable(False)
+    try:
+        yield
+    finally:
+        enable(was_enabled)
+
+
 def torch_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Run the C++ definition of an op that `redefining` has replaced."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

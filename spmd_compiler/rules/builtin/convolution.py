@@ -124,21 +124,11 @@ def convolve_shard(call: LocalOp) -> Any:
     if call.args["transposed"] != (call.op is aten.convolution_backward.default) and _has_spatial_halo(call.x_info):
         results = _transpose_halo(call, changes) if call.args["transposed"] else _gradients_of_halo(call, changes)
     else:
-        results = _run(call, changes)
+        results = call.run(**changes)
     if call.args.get("output_mask", [False])[-1] and groups == 1 and x.is_sharded(1) and 0 not in x.spans(1)[0]:
         # Ranks that shard the input's channels each compute the full gradient of the bias. Only one may count it.
         return *results[:2], torch.zeros_like(results[2])
     return results
-
-
-def _run(call: LocalOp, changes: dict[str, Any]) -> Any:
-    args, x = call.args | changes, call.infos["input"]
-    _, _, extent = _geometry(call, len(x.global_shape) - 1)
-    width = 1 if args["transposed"] else extent - 2 * args["padding"][-1]
-    if x.device.type == "cpu" and x.is_sharded(-1) and args["input"].shape[-1] == width:
-        # The stride has no effect here, and oneDNN 3.12 can get such a thin shard wrong with it.
-        changes = changes | {"stride": [*per_dim(args["stride"], len(x.global_shape) - 2)[:-1], 1]}
-    return call.run(**changes)
 
 
 def _geometry(call: LocalOp, dim: int) -> tuple[int, int, int]:
@@ -180,7 +170,7 @@ def _margins(call: LocalOp, padding: Ints) -> list[int]:
 
 def _transpose_halo(call: LocalOp, changes: dict[str, Any]) -> Tensor:
     margins = _margins(call, changes["padding"])
-    return _own_rows(call, _run(call, changes | {"padding": margins}), margins)
+    return _own_rows(call, call.run(**changes | {"padding": margins}), margins)
 
 
 def _gradients_of_halo(call: LocalOp, changes: dict[str, Any]) -> Any:
@@ -194,8 +184,8 @@ def _gradients_of_halo(call: LocalOp, changes: dict[str, Any]) -> Any:
         if shape[dim] - (size := len(_reached(call, dim)) - 2 * margins[dim - 2]) not in range(stride):
             shape[dim] = size
     like = x if shape == list(x.shape) else torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
-    grad_input = _run(call, changes | {"input": like, "padding": margins, "output_mask": [True, False, False]})[0]
-    others = _run(call, changes | {"grad_output": grad, "output_mask": wanted})[1:] if any(wanted) else (None, None)
+    grad_input = call.run(**changes | {"input": like, "padding": margins, "output_mask": [True, False, False]})[0]
+    others = call.run(**changes | {"grad_output": grad, "output_mask": wanted})[1:] if any(wanted) else (None, None)
     return _own_rows(call, grad_input, margins), *others
 
 

@@ -3,8 +3,6 @@
 The kernels of oneDNN and cuDNN hand their backward a workspace whose size is not known before they run.
 """
 
-import contextlib
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -18,15 +16,6 @@ aten = torch.ops.aten
 RECURRENCE = Family("recurrence", Cost.LIBRARY_CALL)
 
 
-@contextlib.contextmanager
-def _disabled(backend: Any) -> Iterator[None]:
-    was_enabled, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = was_enabled
-
-
 def _step_by_step(op: Op, x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
     """Run ATen's own loop. Torch's decomposition leaves out the dropout between layers."""
     dtype = None
@@ -34,7 +23,7 @@ def _step_by_step(op: Op, x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ..
         dtype = tracing.torch_result(partial(tracing.torch_composite, op), x, *args)[0].dtype
     elif x.is_cuda and torch.is_autocast_enabled("cuda") and torch.backends.cudnn.enabled and x.dtype != torch.float64:
         dtype = torch.float16  # whatever the type of the autocast
-    with _disabled(torch.backends.mkldnn if x.is_cpu else torch.backends.cudnn):
+    with tracing.without_backend("mkldnn" if x.is_cpu else "cudnn"):
         return tuple(result.to(dtype or result.dtype) for result in tracing.torch_composite(op, x, *args))
 
 
