@@ -51,6 +51,7 @@ class CompiledGraph(NamedTuple):
     run: Callable[..., Sequence[Any]]
     footprint: Footprint | None = None  # its memory, where the graphs of a call share a budget
     node_of: Callable[..., Any] = patches.compiled_node  # finds the autograd node of a run
+    can_go_backward: Callable[[Any], bool] = patches.can_go_backward  # takes that node
 
 
 class Executor(abc.ABC):
@@ -237,13 +238,6 @@ class MeshExecutor(abc.ABC):
         base.memory_version = subclasses.version_of(self.expose(base))
         base.part = LocalShard(base.part.tensor, base.part.layout, base.part.agreed)
 
-    def before_write(self, base: Base) -> None:
-        """Have writes go straight into the plain tensor that `base` stands for, if that has another name."""
-        if (has_alias := base.has_alias) is not None:
-            base.has_alias = None
-            if has_alias():
-                self.expose(base)
-
     def convert(self, geometry: Geometry, part: LocalShard, layout: Layout, agree: bool = False) -> LocalShard:
         """Redistribute a shard to `layout`. With `agree`, replicas get the first rank's bits, by a broadcast."""
         source = part.layout
@@ -322,7 +316,8 @@ class MeshExecutor(abc.ABC):
         if uses:
             written = [x for x, use in zip(operands, uses) if use.is_written and not isinstance(x, torch.Tensor)]
             for x in written:
-                self.before_write(x.base)
+                if x.base.on_write is not None:
+                    x.base.on_write()
             if any(map(_is_written_whole, written)):
                 return self._apply_gathered(call, operands)
         geometries = tuple([Geometry.of(x) if isinstance(x, torch.Tensor) else x.geometry for x in inputs])

@@ -85,7 +85,7 @@ class Base:
     watchers: weakref.WeakValueDictionary[int, Any] | None = None  # DTensors whose autograd history a write may change
     memory: torch.Tensor | None = None  # the plain tensor that it stands for, if any
     memory_version: int = 0  # its version when the two were last equal
-    has_alias: Callable[[], bool] | None = None  # looks for another name of `memory`, before the first write
+    on_write: Callable[[], None] | None = None  # runs before each write, while it stands for a tensor of the user's
     is_exposed: bool = False  # whether `memory` is its local tensor for good, since plain tensors read and write that
     storage: Any = None  # what `untyped_storage` returns (memory.py)
     scalars: Scalars | None = None

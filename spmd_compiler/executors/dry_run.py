@@ -190,7 +190,7 @@ class DryRunExecutor(Executor):
                 counted = Bytes.total([run.inputs, run.outputs, *filter(None, map(self.live.size_of, tangents))])
                 self.moments.append(Moment(run, True, self.live.total.minus(counted)))
                 self._graph_nodes = nodes
-                for key in trained - self._gradients.keys():
+                for key in (trained & self.weights.keys()) - self._gradients.keys():  # `.data` may be another by now
                     self.live.count_while(self._gradients.setdefault(key, _Memory()), self.weights[key])
 
         if ends := {x.grad_fn for x in results if isinstance(x, torch.Tensor) and x.grad_fn}:

@@ -76,4 +76,7 @@ class _SimulatedMeshExecutor(DryRunMeshExecutor):
                     patches.around_backward(results, args, resuming)
             return results
 
-        return self.recorded(run, call, plan, parts)
+        def can_go_backward(node: Any) -> bool:
+            return node is None or all(subclasses.version_of(x) == version for x, version in node.simulated[1])
+
+        return self.recorded(run, call, plan, parts)._replace(can_go_backward=can_go_backward)

@@ -38,7 +38,10 @@ class FunctionalGraph:
     written.
     """
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, examples: Sequence[Any], is_whole_call: bool, uncounted: Collection[int] = ()
+    ) -> None:
+        """The inputs at the positions `uncounted` are written through `.data`, which leaves their history as it is."""
         self.module = dynamo.copy_dynamo_graph(module)
         for each in self.module.modules() if any(isinstance(x, Sharded) for x in examples) else ():
             if isinstance(each, fx.GraphModule):
@@ -64,8 +67,12 @@ class FunctionalGraph:
         self._made = [node for node in dict.fromkeys(made) if node.op != "placeholder"]
         results = [*self._made, *(self._inputs[at] for at in self.returned)]
         self.result_positions = {node: at for at, node in enumerate(results)}
-        self.leaving = [*results, *(node for node in roots if node.op != "placeholder")]  # also the replayed views
-        graph.output_node().args = (tuple(results),)
+        self._uncounted = {self._inputs[at] for at in uncounted}
+        self.leaving = [node for node in results if node not in self._uncounted]
+        self.leaving += [node for node in roots if node.op != "placeholder"]  # the replayed views
+        with graph.inserting_before(graph.output_node()):
+            ends = [graph.call_method("detach", (node,)) if node in self._uncounted else node for node in results]
+        graph.output_node().args = (tuple(ends),)
         self.module.recompile()
         self.as_python = traced_functions.as_python(self.module, has_random_ops)
 
@@ -93,7 +100,9 @@ class FunctionalGraph:
         return module
 
     def outputs_for(self, args: Sequence[Any]) -> "Outputs":
-        return Outputs(dict(zip(self._inputs, args)), dict(enumerate(self.result_positions)), self._outputs)
+        return Outputs(
+            dict(zip(self._inputs, args)), dict(enumerate(self.result_positions)), self._outputs, self._uncounted
+        )
 
 
 @dataclass
@@ -103,13 +112,14 @@ class Outputs:
     known: dict[fx.Node, Any]
     missing: dict[int, fx.Node]  # the results that it has yet to get, by position
     nodes: Sequence[Any]
+    uncounted: Collection[fx.Node]
 
     def take(self, position: int, result: Any) -> None:
         if (node := self.missing.pop(position)).op != "placeholder":
             self.known[node] = result
             return
         with torch.set_grad_enabled(not traced_value(node).is_leaf):
-            self.known[node].copy_(result)
+            (self.known[node].data if node in self.uncounted else self.known[node]).copy_(result)
 
     def value_of(self, node: fx.Node) -> Any:
         with torch.enable_grad():

@@ -18,10 +18,12 @@ from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.structures import Walk, tensors_in, variables_used_by
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.exports import Entry, Exports
 from spmd_compiler.frontend.input_writes import write_back
 from spmd_compiler.frontend.inputs import check_shard
+from spmd_compiler.frontend.later_writes import announce
 from spmd_compiler.frontend.sharing import share_storage
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.sharding.placements import split_dims
@@ -67,7 +69,7 @@ class Boundary:
             raise
         finally:
             for entry in self.entries:
-                entry.value.base.has_alias = None  # it would keep all of this alive
+                entry.value.base.on_write = None  # it would keep all of this alive
         write_back(self.entries, self.executor, self.tensors)
         self._with_new_modules()
         return self._leave(outputs)
@@ -130,11 +132,19 @@ class Boundary:
             ranks = self.executor.on_mesh(self.executor.mesh)
             self._register(x, ours := tensor.from_local_shard(tensor_types.plain(x), ranks, ranks.whole))
             base = ours.value.base
-            base.part.agreed, base.has_alias = x.is_leaf, functools.partial(self._has_alias, x)
+            base.part.agreed = x.is_leaf
             base.stand_for(base.part.tensor)
             if kind := tensor_types.subclass_of(x):
                 kind.apply_to(ours)
         return ours
+
+    def _before_write(self, theirs: torch.Tensor, base: Base) -> None:
+        """Warn earlier graphs. If the user's tensor has another name, have writes go straight into its memory."""
+        announce(base)
+        if base.memory is not None and not (base.writes or base.is_held):
+            announce(base.memory)
+            if self._has_alias(theirs):
+                base.ranks.expose(base)
 
     def _has_alias(self, x: torch.Tensor) -> bool:
         """Return whether the call can reach the memory of the plain input `x` other than through its stand-in."""
@@ -161,6 +171,7 @@ class Boundary:
         # A DTensor that holds the shard has the history of `ours` already, unless it is autograd's leaf.
         if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):
             ours.origin, ours.writes_at_origin = theirs, base.writes
+        base.on_write = functools.partial(self._before_write, theirs, base)
         base.is_weight |= isinstance(theirs, Parameter)
         self.executor.check_scalars(base.scalars)
         versions = subclasses.version_of(theirs), subclasses.version_of(ours)

@@ -6,6 +6,7 @@ executor compile that.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +26,12 @@ from spmd_compiler.frontend.aliasing import FunctionalGraph
 from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.changing_numbers import keeps_changing
 from spmd_compiler.frontend.constant_indices import guard_contents, read_again, with_constant_indices
+from spmd_compiler.frontend.data_writes import rewrite_data_writes
 from spmd_compiler.frontend.failing_graphs import inputs_at_risk, keeping_writes
 from spmd_compiler.frontend.flex import spell_out_flex_attention
 from spmd_compiler.frontend.gradient_paths import find_stages, may_have_stages
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
+from spmd_compiler.frontend.later_writes import LaterWrites, announce
 from spmd_compiler.frontend.obstacles import obstacle_to_compiling
 from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.planned_indices import PlannedIndices
@@ -40,7 +43,7 @@ from spmd_compiler.planner.inputs import LARGE, InputRoles
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import dynamo, traced_functions
+from spmd_compiler.torch_private import dynamo, subclasses, traced_functions
 
 HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
@@ -131,12 +134,18 @@ class ShardedGraph(Graph):
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         if any(isinstance(example, DTensor) for example in examples):
             raise SpmdError(HIDDEN_DTENSOR)
-        super().__init__(module, examples)
+        spell_out_flex_attention(module)
+        self.data_writes = rewrite_data_writes(module, examples)
+        super().__init__(self.data_writes.module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
         self.module = traced_functions.as_python(module, inputs.has_random_ops)
-        self.is_uncompilable = bool(obstacle_to_compiling(module))
-        self.functional = FunctionalGraph(module, examples, is_whole_call)
+        self.is_uncompilable = bool(obstacle_to_compiling(self.data_writes.module))
+        self.functional = FunctionalGraph(self.data_writes.module, examples, is_whole_call, self.data_writes.uncounted)
+        # No backward reads a norm's count of batches, and a later write to its statistics must not cause a replay.
+        counters = {at for at in self.functional.written if not (examples[at].ndim or examples[at].is_floating_point())}
+        self.unread = {*counters, *self.functional.statistics, *self.data_writes.unsaved}
+        self.announced = [at for at in self.functional.written if at not in counters]
         has_stages = not self.is_uncompilable and may_have_stages(module)
         self.stages = find_stages(self.functional, examples) if has_stages else []
         self.place, self.key = Place(is_whole_call, self.line), object()
@@ -154,6 +163,10 @@ class ShardedGraph(Graph):
         if not self.place.is_whole_call:
             call.executor.before_fragment()
 
+        for at in self.announced:
+            if not isinstance(given[at], Sharded):  # those announce a write themselves, where it matters
+                announce(given[at])
+        self.data_writes.prepare(given)
         args = list(given)
         main = self._input_to_shard(call, args)
         ranks = self._ranks(call, args, main)
@@ -177,7 +190,10 @@ class ShardedGraph(Graph):
                 tensor.local_tensor(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(leaves)
             ]
         kept = replay.keep(args)
-        results = self._guarded(lambda: variant.compiled.run(*held), lambda: self.module(*given), given, call.executor)
+        with self.data_writes.keeping_versions(args):
+            results = self._guarded(
+                lambda: variant.compiled.run(*held), lambda: self.module(*given), given, call.executor
+            )
         if have_changed():
             return self.module(*given)
         stays_plain = self.place.is_whole_call or not (parts or variant.main_layout)
@@ -185,11 +201,19 @@ class ShardedGraph(Graph):
             _global(result, geometry, layout, variant.ranks, stays_plain)
             for result, geometry, layout in zip(results, self.functional.geometries, variant.outputs)
         ]
-        if self.stages:
-            return StagedGraph(self.stages, replay, leaves, results).connect(given, kept, outputs, variant.to_local)
         node = variant.compiled.node_of(results, held)
-        outputs = single_backward.connect(replay, kept, node, results, outputs, variant.to_local)
-        return self.functional.outputs_for(given).finish(outputs)
+        if self.stages:
+            ends = StagedGraph(self.stages, replay, leaves, results).connect(given, kept, outputs, variant.to_local)
+        else:
+            outputs = single_backward.connect(replay, kept, node, results, outputs, variant.to_local)
+            ends = self.functional.outputs_for(given).finish(outputs)
+        if node and replay.tracks and not subclasses.has_saved_tensor_hooks():  # those would free what it keeps
+            written, can_go = (
+                {at: given[at] for at in self.announced},
+                functools.partial(variant.compiled.can_go_backward, node),
+            )
+            replay.later = LaterWrites(kept, written, outputs, self.unread, can_go)
+        return ends
 
     def _must_run_op_by_op(self, args: Sequence[Any]) -> bool:
         """Return whether compiling the graph for these arguments would be useless or wrong."""

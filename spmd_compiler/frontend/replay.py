@@ -1,6 +1,7 @@
 """Runs a compiled graph's forward again op by op, where its compiled backward will not do.
 
-That backward cannot be differentiated, as `create_graph=True` needs, and shows no gradient inside the graph.
+That backward cannot be differentiated, as `create_graph=True` needs, and shows no gradient inside the graph. Nor does
+it see later writes as eager mode's does (later_writes.py).
 """
 
 import contextlib
@@ -17,10 +18,13 @@ from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.aliasing import FunctionalGraph
+from spmd_compiler.frontend.later_writes import LaterWrites
 from spmd_compiler.frontend.replay_random import Draw, NotRepeatable, SameNumbers, draws_of
 from spmd_compiler.planner import pipeline
 from spmd_compiler.sharding.placements import Layout
 from spmd_compiler.torch_private import subclasses
+
+WRITTEN = "a write since the forward to a tensor that its backward may read"
 
 
 class CannotReplay(SpmdError):
@@ -47,6 +51,7 @@ class Replay:
     def __init__(self, graph: Replayable) -> None:
         self.graph, self.functional = graph, graph.functional
         self.generators = subclasses.generator_states() if graph.has_random_ops else None
+        self.later: LaterWrites | None = None
         self.tracks = torch.is_grad_enabled()
         self.autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
@@ -57,7 +62,7 @@ class Replay:
         self.numbers = {at: x for at, x in enumerate(args) if not isinstance(x, torch.Tensor)}
         kept, buffers = [None if at in self.numbers else x for at, x in enumerate(args)], defaultdict(list)
         for at in self.functional.statistics:
-            kept[at] = args[at].data  # the next call may update them before this one's backward
+            kept[at] = subclasses.data_of(args[at])  # the next call may update them before this one's backward
         for at in self.functional.written if self.tracks else ():
             if isinstance(x := args[at], Sharded):
                 part = x.ranks.read(x.value)
@@ -73,13 +78,20 @@ class Replay:
                 kept[at] = copy
         return kept
 
-    def run(self, saved: Sequence[Any], reason: str, function: Callable[..., Any]) -> tuple[list[Any], Sequence[Any]]:
+    def is_outdated(self) -> bool:
+        """Return whether writes since the forward call for a replay."""
+        return self.later is not None and self.later.have_happened()
+
+    def run(
+        self, unpack: Callable[[], Sequence[Any]], reason: str, function: Callable[..., Any]
+    ) -> tuple[list[Any], Sequence[Any]]:
         """Run `function`, which is the graph as Python, on what `keep` has returned. Return its inputs and results."""
-        graph = self.graph
+        graph, later = self.graph, self.later
+        saved = later.inputs(unpack) if later else unpack()
         # Aliases, so that a path from one input to another is not counted here.
         with torch.enable_grad():
             inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
-            written = {*self.functional.written, *self.functional.statistics}
+            written = {*self.functional.written, *self.functional.statistics, *(later.positions if later else ())}
             args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
             if graph.ranks and graph.main and not isinstance(args[at := graph.main[0]], Sharded):
                 args[at] = tensor.as_sharded(args[at], graph.ranks)
@@ -93,6 +105,8 @@ class Replay:
                 'this call under torch.compiler.set_stance("force_eager"), which runs it op by op. Or pass '
                 "fallback_random=True."
             ) from None
+        if later:
+            later.repeat(args, results)
         if reason not in graph.warned:
             graph.warned.add(reason)
             warnings.warn(

@@ -10,8 +10,8 @@ import torch
 
 from spmd_compiler.eager import special_functions, tensor
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.frontend.replay import Replay
-from spmd_compiler.torch_private import patches
+from spmd_compiler.frontend.replay import WRITTEN, Replay
+from spmd_compiler.torch_private import autograd_engine, patches
 
 ToLocal = Callable[[int, torch.Tensor], torch.Tensor]  # converts the gradient of the result at a position
 
@@ -34,7 +34,7 @@ class _Join(tensor.Entrance):
     """Takes a graph's inputs and then its local results, and returns the global results.
 
     Its backward normally sends gradients to the local results, and so into the compiled backward. Under
-    `create_graph=True` it computes the gradients of the inputs itself.
+    `create_graph=True`, or after a write, it computes the gradients of the inputs itself.
     """
 
     @staticmethod
@@ -50,17 +50,22 @@ class _Join(tensor.Entrance):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         replay, node, tracked, to_local = ctx.run
         given = {at: grad for at, grad in zip(tracked, grads) if grad is not None}
-        patches.skip_backward(node, torch.is_grad_enabled() or not given)
-        if given and torch.is_grad_enabled():
-            return None, None, *_differentiate(replay, ctx.saved_tensors, given), *[None] * len(grads)
+        replays = bool(given) and (torch.is_grad_enabled() or replay.is_outdated())
+        patches.skip_backward(node, replays or not given)
+        found = _differentiate(replay, lambda: ctx.saved_tensors, given) if replays else None
+        if replay.later and not autograd_engine.keeps_graph():
+            replay.later.end()
+        if found is not None:
+            return None, None, *found, *[None] * len(grads)
         return None, None, *[None] * ctx.count, *(to_local(at, given[at]) if at in given else None for at in tracked)
 
 
-def _differentiate(replay: Replay, saved: Sequence[Any], grads: dict[int, torch.Tensor]) -> list[torch.Tensor | None]:
-    """Return differentiable gradients for a graph's inputs, given those of its results by position."""
-    inputs, results = replay.run(saved, "create_graph=True", replay.functional.as_python)
+def _differentiate(replay: Replay, unpack: Callable[[], Any], grads: dict[int, torch.Tensor]) -> list[Any]:
+    """Return the gradients of a graph's inputs from a replay, given those of its results by position."""
+    creates = torch.is_grad_enabled()
+    inputs, results = replay.run(unpack, "create_graph=True" if creates else WRITTEN, replay.functional.as_python)
     sources = {at: x for at, x in enumerate(inputs) if x is not None and x.requires_grad}
     found = special_functions.grad(
-        [results[at] for at in grads], [*sources.values()], [*grads.values()], create_graph=True, allow_unused=True
+        [results[at] for at in grads], [*sources.values()], [*grads.values()], create_graph=creates, allow_unused=True
     )
-    return list(map(dict(zip(sources, found)).get, range(len(saved))))
+    return list(map(dict(zip(sources, found)).get, range(len(inputs))))

@@ -19,7 +19,7 @@ from spmd_compiler.eager import special_functions, tensor
 from spmd_compiler.eager.observers import Observers
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.frontend.gradient_paths import Stage, StagedRun
-from spmd_compiler.frontend.replay import CannotReplay, Replay
+from spmd_compiler.frontend.replay import WRITTEN, CannotReplay, Replay
 from spmd_compiler.frontend.single_backward import ToLocal
 from spmd_compiler.torch_private import autograd_engine, subclasses, tracing
 
@@ -110,6 +110,8 @@ class _Backward:
             self._replay("create_graph=True")
         elif any(graph.observers[each].is_observed for each in stage.ancestors):
             self._replay(OBSERVED)
+        elif self.replayed is None and graph.replay.is_outdated():
+            self._replay(WRITTEN)
         if self.replayed is not None:
             return self.replayed.differentiate(stage, grad, self.found)
         self.collected[stage] = grad
@@ -173,7 +175,7 @@ class _Replayed:
             return self.cuts[stage]
 
         run = StagedRun(graph.replay.functional, graph.stages, cut).run
-        self.inputs, _ = graph.replay.run(graph.saved.grad_fn.saved_tensors, reason, run)
+        self.inputs, _ = graph.replay.run(lambda: graph.saved.grad_fn.saved_tensors, reason, run)
 
     def differentiate(self, stage: Stage, grad: torch.Tensor, found: dict[int, torch.Tensor]) -> Sequence[Gradient]:
         """Add a stage's part to the inputs' gradients in `found`, and return the gradients of its parents."""

@@ -113,6 +113,14 @@ def around_backward(
         node._forward_cls.backward = staticmethod(_inside(context, node._forward_cls))
 
 
+def can_go_backward(node: Any) -> bool:
+    """Return whether no tensor that this node has saved has been written since."""
+    try:
+        return node is None or node.saved_tensors is not None
+    except RuntimeError:
+        return False
+
+
 def skip_backward(node: Any, skips: bool) -> None:
     """Set whether this node's backward returns no gradients, without running. It needs `around_backward` first."""
     if node is not None:

@@ -37,6 +37,8 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 with_subclass_functions = torch._C._EnableTorchFunction
 python_dispatcher = enable_python_dispatcher
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+data_of = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
+data_listeners: list[Callable[[torch.Tensor], None]] = []  # each is told before a `.data` is taken or assigned
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 
 
@@ -105,17 +107,21 @@ def before_setting_data(convert: Callable[[torch.Tensor, torch.Tensor], torch.Te
     """Make `x.data = y` assign `convert(x, y)` if `y` is of a subclass.
 
     Torch asks only `x` for a `__torch_function__`, and would leave a plain `x` without memory if `y` is a wrapper.
-    This patch also serves `DataWrites`.
+    This patch also serves `DataWrites` and `data_listeners`.
     """
     original = torch._C.TensorBase.data
 
     def get_data(x: torch.Tensor) -> torch.Tensor:
-        data = original.__get__(x)  # type: ignore[attr-defined]
+        for listener in data_listeners:
+            listener(x)
+        data = data_of(x)
         if DataWrites.current and type(data) is torch.Tensor and data.layout == torch.strided:
             DataWrites.current.aliases.setdefault(data.untyped_storage()._cdata, []).append(data)
         return data
 
     def set_data(x: torch.Tensor, data: torch.Tensor) -> None:
+        for listener in data_listeners:
+            listener(x)
         if DataWrites.current:
             DataWrites.current.assignments[id(x)] = DataWrites.current.assignments.get(id(x), 0) + 1
         original.__set__(x, data if type(data) is torch.Tensor else convert(x, data))  # type: ignore[attr-defined]
@@ -133,7 +139,7 @@ def when_made_a_parameter(cls: type[torch.Tensor], convert: Callable[[Any], torc
         with with_subclass_functions():
             torch.utils.swap_tensors(x, convert(x))
 
-    cls._is_param = property(fset=flag)  # type: ignore[attr-defined]
+    cls._is_param = property(fset=flag)  # type: ignore[assignment]
 
 
 def is_method_of(cls: type, name: str) -> bool:
@@ -206,12 +212,20 @@ def tracing_context_of(fakes: Sequence[Any]) -> Iterator[None]:
     """Enter the `TracingContext` that Dynamo gives a backend, for a later compile. Inductor's caches need one."""
     modes = [x.fake_mode for x in fakes if isinstance(x, fake_tensor.FakeTensor)]
     mode = modes[0] if modes else fakes_of([torch.empty(0)], [False])[0].fake_mode
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
     with (
         torch._guards.tracing(torch._guards.TracingContext(mode)),
-        without_saved_tensor_hooks() if hooks else contextlib.nullcontext(),
+        without_saved_tensor_hooks() if has_saved_tensor_hooks() else contextlib.nullcontext(),
     ):
         yield
+
+
+def is_below_autograd() -> bool:
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    return is_excluded and not torch.is_inference_mode_enabled()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))  # type: ignore[attr-defined]
 
 
 def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:

@@ -1,6 +1,8 @@
 """Writes through `.data` in Dynamo's graphs, and a patch that breaks the graph where tracing would lose a write."""
 
+import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,16 +13,24 @@ from torch._dynamo.variables import builder
 from spmd_compiler.torch_private.dynamo import traced_value, was_written
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 
-get_data = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+_GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 # What Dynamo records for `x.data = y`. In torch 2.11, it is `set_`, and then a call that undoes its count.
 _ASSIGNMENTS = getattr(torch.ops.aten, "shallow_copy_data_", torch.Tensor.set_), torch.Tensor.set_
 _OP_ERRORS = exc.TorchRuntimeError, getattr(exc, "FakeTensorObservedException", exc.TorchRuntimeError)
 _UNDOES_COUNT = "_lower_version_count_by_1"
 
 
-def set_data(x: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+def get_data(x: torch.Tensor) -> torch.Tensor:
+    return x.data
+
+
+def set_data(x: torch.Tensor, data: torch.Tensor) -> None:
     x.data = data
-    return x
+
+
+def keeping_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Return a context whose writes to these tensors are not counted."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference()))  # type: ignore[attr-defined]
 
 
 def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
@@ -28,11 +38,15 @@ def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
 
 
 def spell_out_assignments(module: fx.GraphModule) -> None:
-    """Turn each `x.data = y` of a Dynamo graph into a call of `set_data`, which any tensor can run."""
+    """Make a Dynamo graph use `.data` as Python does, by `get_data` and `set_data`, so that our patch sees it."""
     for each in _graphs(module):
         for node in list(each.graph.nodes):
             if node.op == "call_function" and node.target in _ASSIGNMENTS:
                 node.target = set_data
+                node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+                each.recompile()
+            elif node.target is _GET_DATA:
+                node.target = get_data
                 each.recompile()
             elif getattr(node.target, "__name__", "") == _UNDOES_COUNT:
                 each.graph.erase_node(node)
@@ -42,7 +56,7 @@ def spell_out_assignments(module: fx.GraphModule) -> None:
 def _writes_data(node: fx.Node) -> bool:
     value = traced_value(node)
     return node.target in (set_data, *_ASSIGNMENTS) or (
-        node.target is get_data and value is not None and was_written(value)
+        node.target in (get_data, _GET_DATA) and value is not None and was_written(value)
     )
 
 

@@ -16,11 +16,13 @@ from torch.testing import assert_close
 import spmd_compiler
 from spmd_compiler import SpmdError
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.executors.dry_run import GraphRun
 from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.frontend.recording import recorded
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.passes import shard_weights
 
+pytestmark = pytest.mark.filterwarnings("ignore:For a write since the forward")
 scenario = Scenarios()
 MODELS = {}
 
@@ -109,6 +111,30 @@ def writes_a_weight_between_graphs(self, x):
     y = stop(x * self.gain)
     stop(self.conv.weight.data).mul_(self.mask)
     return self.conv(stop(y))
+
+
+@case
+def writes_what_earlier_graphs_have_saved(self, x):
+    y = stop((x * self.gain).tanh())
+    z = stop(self.conv(y))
+    y.data.mul_(0.5)
+    self.gain.data = self.gain.data * 2
+    return z + y
+
+
+@case
+def writes_an_earlier_graphs_input(self, x):
+    y = stop((x.softmax(-1) * self.gain / self.centre.sqrt()[:, None]).tanh())
+    x.neg_()
+    self.centre.add_(1)
+    return y
+
+
+@case
+def normalises_a_spectrum(self, x):
+    matrix = self.conv.weight.flatten(1)
+    self.centre.data = F.normalize(matrix.data @ (self.centre.data @ matrix.data), dim=0)
+    return F.conv1d(x, self.conv.weight / (self.centre @ matrix).norm())
 
 
 @case
@@ -224,6 +250,16 @@ def executor(request):
 @pytest.mark.parametrize("name", MODELS)
 def test_on_simulated_ranks(executor, name):
     assert_as_eager(name, lambda model: recorded(executor, model, dtensors=False))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["masks_its_weight", "running_mean"])
+def test_usual_writes_through_data_are_compiled_both_ways(name):
+    torch.compiler.reset()
+    executor = SimulatedExecutor(parse_options({"mesh": 2, "shard": -1}))
+    assert_as_eager(name, lambda model: recorded(executor, model, dtensors=False))
+    assert sum(isinstance(run, GraphRun) for run in executor.runs) == 2
+    assert all(isinstance(run, GraphRun) or run.op.is_conversion for run in executor.runs)
 
 
 @pytest.mark.filterwarnings("ignore:aten.as_strided")
@@ -346,7 +382,8 @@ def ranks_write_a_compared_tensor_differently():
 
 @scenario.slow
 def through_inductor():
-    names = ["masks_its_weight", "running_mean", "raises_for_an_index"]
+    on_every_model(lambda model: spmd_compiler.compile(model, shard=-1), names=["writes_an_earlier_graphs_input"])
+    names = ["masks_its_weight", "normalises_a_spectrum", "raises_for_an_index"]
     on_every_model(lambda model: torch.compile(model, backend="spmd", options={"shard": -1}), names=names)
 
 

@@ -7,10 +7,8 @@ let the generator draw it, and take it out of the docs.
 import pytest
 import torch
 from generator import Case, real_ranks
-from generator.case import BREAK, SHARING, run_step
+from generator.case import SHARING, run_step
 from generator.verification import simulate_case
-
-from spmd_compiler import SpmdError
 
 HAS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -65,12 +63,6 @@ DEPARTURES = {
 @pytest.mark.parametrize("case", DEPARTURES.values(), ids=DEPARTURES)
 def test_results_equal_eager_modes(case):
     assert_same(case)
-
-
-@differs(SpmdError)
-def test_a_write_to_an_earlier_graphs_input():
-    lines = ["v0 = x0.softmax(-1)", BREAK, "x0.neg_()"]
-    assert_same(Case({"x0": "noise(4, 6).requires_grad_()"}, lines, ["v0"], mode="compile", leaves=False))
 
 
 @differs()
