@@ -29,6 +29,8 @@ TESTS = [
     ("example on 4 ranks", "example", "4-", 4),
     ("example on 2 ranks", "example", "not 4-", 2),
     ("one process", "one_gpu", "", 1),
+    ("half-precision sums", "half_sums", "", 1),
+    ("NaN and inf", "non_finite", "", 1),
     ("exits", "exit", "", 1),
     ("four ranks", "gpu_ranks", "on_four_ranks", 4),
 ]

@@ -29,11 +29,12 @@ from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, dynamo, patches, traced_subclasses, traced_writes
+from spmd_compiler.torch_private import cache_folder, dynamo, patches, traced_hooks, traced_subclasses, traced_writes
 
 # `torch.compile` imports this module before it traces. `import spmd_compiler` does not, and leaves Dynamo as it is.
 traced_subclasses.trace_subclasses_as_plain()
 traced_writes.break_where_tracing_differs()
+traced_hooks.break_at_rewritten_hooks()
 
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
@@ -49,7 +50,7 @@ def spmd_backend(
     """Compile one Dynamo graph for this rank. `options` and `mode` are those given to `torch.compile`."""
     cache_folder.replace_unwritable_cache()
     traced_writes.spell_out_assignments(module)
-    dynamo.guard_on_hooks()
+    traced_hooks.guard_on_hooks()
     return keeping_types(module, examples, lambda plain: _compile_under_thread_guard(module, plain, options, mode))
 
 

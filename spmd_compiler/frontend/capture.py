@@ -10,7 +10,7 @@ from torch import fx
 
 from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.frontend.graphs import ShardedGraph
-from spmd_compiler.torch_private import cache_folder, dynamo, patches, sequential, traced_writes
+from spmd_compiler.torch_private import cache_folder, patches, sequential, traced_hooks, traced_writes
 from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -33,12 +33,13 @@ def through_dynamo(
     def spmd(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         patches.allow_specializing(examples)
         traced_writes.spell_out_assignments(module)
-        dynamo.guard_on_hooks()
+        traced_hooks.guard_on_hooks()
         return keeping_types(module, examples, lambda plain: backend(module, plain))
 
     _avoid_needless_breaks()
     trace_subclasses_as_plain()
     traced_writes.break_where_tracing_differs()
+    traced_hooks.break_at_rewritten_hooks()
     cache_folder.replace_unwritable_cache()  # torch.compile raises if it cannot make the folder
     return torch.compile(_with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)
 

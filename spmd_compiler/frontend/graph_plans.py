@@ -25,7 +25,7 @@ from spmd_compiler.planner.pins import pins_in
 from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, replicated, split_dims
-from spmd_compiler.torch_private import dynamo, subclasses
+from spmd_compiler.torch_private import subclasses, traced_hooks
 
 
 def plan_gathering_graph(
@@ -80,7 +80,7 @@ def plan_sharded_graph(
     local = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
     examples = subclasses.fakes_of(local, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
     searches = roles.has_start and options.shard is None  # only the search for a split needs the backward
-    tracks = torch.is_grad_enabled() and bool(searches or dynamo.hooked_values(module))
+    tracks = torch.is_grad_enabled() and bool(searches or traced_hooks.hooked_values(module))
     with subclasses.tracing_context_of(examples), torch.set_grad_enabled(tracks):
         joint = joint_graph_of(module, examples, options)
     planner = pipeline.Planner(joint, roles, options, aliases=False)

@@ -10,7 +10,7 @@ from spmd_compiler.eager.tensor import writes_first
 from spmd_compiler.frontend.aliasing import view_chain
 from spmd_compiler.frontend.constant_indices import called_name
 from spmd_compiler.local.memory_order import may_overlap
-from spmd_compiler.torch_private import dynamo, traced_writes, tracing
+from spmd_compiler.torch_private import traced_hooks, traced_writes, tracing
 from spmd_compiler.torch_private.dynamo import traced_value
 
 
@@ -24,7 +24,7 @@ def obstacle_to_compiling(module: fx.GraphModule) -> str:
         return "writes a tensor whose elements share memory"
     outputs = list(map(traced_value, module.graph.output_node().all_input_nodes))
     # Compiled, that hook would run after the user's own on the same tensor, instead of first.
-    is_hooked = any(x is output for x in dynamo.hooked_values(module) for output in outputs)
+    is_hooked = any(x is output for x in traced_hooks.hooked_values(module) for output in outputs)
     return "registers a hook on a tensor that leaves the graph" if is_hooked else ""
 
 

@@ -215,23 +215,6 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
     install_guard(sources.GlobalStateSource().make_guard(add))
 
 
-def guard_on_hooks() -> None:
-    """Make Dynamo compile again when a module gets its first hook, or all do. By default, that would never run."""
-    torch._dynamo.config.skip_nnmodule_hook_guards = False
-    tables = [
-        table for name, table in vars(torch.nn.modules.module).items() if re.fullmatch(r"_global_\w+_hooks", name)
-    ]
-    known = [list(table) for table in tables]
-    recompile_unless(lambda: list(map(list, tables)) == known, "the global hooks of modules are unchanged")
-
-
-def hooked_values(module: fx.GraphModule) -> list[torch.Tensor]:
-    """List the traced tensors on which the graph itself registers a hook."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    nodes = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
-    return [traced_value(node) for node in nodes if getattr(node.target, "__name__", "") == "register_hook"]
-
-
 def recompile_unless_input(placeholder: fx.Node, holds: Callable[[Any], bool], description: str) -> None:
     """Add a guard on the value of one input to the graph that Dynamo is compiling."""
     from torch._dynamo.guards import install_guard
