@@ -17,7 +17,6 @@ class _ByKeyword(torch.nn.Module):
         super().__init__()
         self.model, self.names = model, tuple(names)
         self.used = torch.nn.ModuleList(() if isinstance(model, torch.nn.Module) else modules_used_by(model))
-        self.training = getattr(model, "training", True)
 
     def forward(self, *args: Any) -> Any:
         count = len(args) - len(self.names)

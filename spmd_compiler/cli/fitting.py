@@ -71,8 +71,8 @@ def _with_more_sharded(subject: Subject, need: Need, limit: int, optimizer: str,
 def _why_none_fits(subject: Subject, need: Need, limit: int, optimizer: str) -> list[str]:
     options = subject.options
     sentences = [
-        f"No mesh fits {format_size(min(limit, options.memory_budget or limit))}. On {need.ranks:,} rank(s), each "
-        f"needs {format_size(need.peak)}, and more ranks do not help enough."
+        f"No mesh fits {format_size(min(limit, options.memory_budget or limit))}. At best, on {need.ranks:,} rank(s), "
+        f"each needs {format_size(need.peak)}."
     ]
     if found := _with_more_sharded(subject, need, limit, optimizer, MAX_RANKS):
         return [*sentences, found]

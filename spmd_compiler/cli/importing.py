@@ -68,9 +68,8 @@ def _run_file(path: Path, folders: Sequence[Path]) -> ModuleType:
     top = _top_package(path)
     sys.path.insert(0, str((top or path).parent))
     sys.path.extend(map(str, folders))  # last, where a `types.py` or `random.py` of the package hides nothing
-    parts = path.relative_to(top.parent).with_suffix("").parts if top else ()
+    parts = (_package_name(top), *path.relative_to(top).with_suffix("").parts) if top else ()
     if top and path.suffix == ".py" and "." not in "".join(parts):
-        _claim_name(top)
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))
     # A script's name may be that of another module.
     name = ".".join([*parts[:-1], f"_spmd_model_file_{next(_runs)}"])
@@ -82,17 +81,26 @@ def _run_file(path: Path, folders: Sequence[Path]) -> ModuleType:
     return module
 
 
-def _claim_name(top: Path) -> None:
-    """Make the folder's name import that folder. Without an `__init__.py`, an installed package would come first."""
-    spec = None if top.name in sys.modules else importlib.util.find_spec(top.name)
-    places = getattr(sys.modules.get(top.name), "__path__", None) or (spec and spec.submodule_search_locations) or ()
-    if any(Path(each).resolve() == top for each in places):
-        return
-    if top.name in sys.modules:
-        raise SpmdError(f"The package {top} has the name of a module that is imported already. Rename the folder.")
-    spec = importlib.machinery.ModuleSpec(top.name, None, is_package=True)
+def _package_name(top: Path) -> str:
+    """Return a name that imports this folder: its own, unless that is taken or has a dot."""
+    name = top.name
+    if "." not in name:
+        spec = None if name in sys.modules else importlib.util.find_spec(name)
+        places = getattr(sys.modules.get(name), "__path__", None) or (spec and spec.submodule_search_locations) or ()
+        if any(Path(each).resolve() == top for each in places):
+            return name
+    # Without an `__init__.py`, the folder also loses to an installed package.
+    if "." in name or name in sys.modules or name in sys.stdlib_module_names:
+        name = f"_spmd_package_{next(_runs)}"
+    spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
     spec.submodule_search_locations = [str(top)]
-    sys.modules[top.name] = importlib.util.module_from_spec(spec)
+    if (initializer := top / "__init__.py").is_file():
+        spec = importlib.util.spec_from_file_location(name, initializer)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if spec.loader:
+        spec.loader.exec_module(module)
+    return name
 
 
 def _top_package(path: Path) -> Path | None:

@@ -91,12 +91,14 @@ def _workspace(node: fx.Node) -> int:
     return kernel.workspace_bytes if kernel else 0
 
 
-def _reordered_weight(node: fx.Node) -> fx.Node | None:
+def _reordered_weight(node: fx.Node, on_cpu: bool) -> fx.Node | None:
     """Return the weight of a convolution that runs channels-last, if that weight lies otherwise in memory."""
     if node.target is not aten.convolution.default or not ((kernel := ir.info(node).kernel) and kernel.channels_last):
         return None
     weight: fx.Node = node.args[1]  # type: ignore[assignment]
     value = ir.value_of(weight)
+    if on_cpu and list(value.shape[2:]) == node.args[3]:  # patches that do not overlap, which run as a product
+        return None
     return weight if value.ndim == 4 and not value.is_contiguous(memory_format=torch.channels_last) else None
 
 
@@ -262,7 +264,7 @@ def _weight_copies(runs: list[_Run], size: Callable[[fx.Node], int], on_cpu: boo
     def end(run: _Run) -> int:
         return max([run.position, *(each.position for each in run.readers if each.node.target is operator.getitem)])
 
-    weights = {weight for run in runs if (weight := _reordered_weight(run.node))}
+    weights = {weight for run in runs if (weight := _reordered_weight(run.node, on_cpu))}
     copied = {x.all_input_nodes[0] if x.target in CASTS and ir.info(x).recomputed else x for x in weights}
     last_readers = {source.node: run for run in runs for source in run.inputs if source.node in copied}
     spans = [
@@ -272,8 +274,8 @@ def _weight_copies(runs: list[_Run], size: Callable[[fx.Node], int], on_cpu: boo
     ]
     for run in runs:
         # Its gradient is copied back into the weight's order. On a CPU, oneDNN makes a packed one before that.
-        if run.node.target is aten.convolution_backward.default and (weight := run.node.args[2]) in weights:
-            spans.append((run.position, end(run), size(weight) * (1 + on_cpu)))  # type: ignore[arg-type]
+        if run.node.target is aten.convolution_backward.default and (read := ir.operands_of(run.node)[2]) in weights:
+            spans.append((run.position, end(run), size(read) * (1 + on_cpu)))
     changes: Counter[int] = Counter()
     for first, last, nbytes in spans:
         changes[first] += nbytes

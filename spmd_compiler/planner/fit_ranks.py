@@ -98,7 +98,7 @@ def splits_by_shape(ranks: int, shape: Sequence[int], shard: Sequence[int] | Non
     for mesh in sorted(factorizations(ranks, len(dims)), key=cost):
         cuts = [(n, dim) for n, dim in zip(mesh, dims) if shard or n > 1]
         if 0 < len(cuts) <= MAX_AXES:
-            splits.append(Split(*zip(*cuts)))
+            splits.append(Split(tuple(n for n, _ in cuts), tuple(dim for _, dim in cuts)))
     return splits[:OTHER_SPLITS]
 
 

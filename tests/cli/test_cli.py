@@ -321,6 +321,14 @@ def test_a_file_in_a_package(project, imports, others, source, folder):
     assert project(files, source, folder=folder)["trained_bytes"] == 4 * (5 * 27 + 5)
 
 
+@pytest.mark.parametrize("name", ["types", "my-nets.v2"])
+def test_a_package_whose_folder_cannot_be_imported_by_its_name(project, name):
+    files = {"__init__.py": "from .blocks import block", "blocks.py": BLOCKS, "net.py": "from . import block"}
+    assert project({f"a/{name}/{file}": text for file, text in files.items()}, f"a/{name}/net.py:block")[
+        "trained_bytes"
+    ]
+
+
 def test_a_script_finds_its_projects_sources_and_check_imports_them_anew(project):
     net = "from lib.blocks import SCALE\ndef scaled(x):\n    return x * SCALE"
     script = "from lib.net import scaled\ndef build(power=2):\n    return lambda x: scaled(x) ** power"
