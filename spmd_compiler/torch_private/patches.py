@@ -155,6 +155,20 @@ def skipping_affine_simplification(on_cpu: bool) -> contextlib.AbstractContextMa
     return mock.patch.object(sizevars, name, simplify)
 
 
+def selecting_unsigned_integers() -> contextlib.AbstractContextManager[Any]:
+    """Let the C++ backend compile a `where` of uint16 and wider. It would promote those with the mask, which raises."""
+    from torch._inductor.codegen.common import DataTypePropagation, OptimizationContext
+
+    original = DataTypePropagation.deduce_node_dtype_by_inputs
+
+    def deduce(self: Any, node: Any) -> Any:
+        dtypes = {getattr(each.meta.get(OptimizationContext.key), "dtype", None) for each in node.all_input_nodes}
+        unsigned = dtypes & {torch.uint16, torch.uint32, torch.uint64}
+        return unsigned.pop() if node.target == "where" and unsigned else original(self, node)
+
+    return mock.patch.object(DataTypePropagation, "deduce_node_dtype_by_inputs", deduce)
+
+
 _shutdown_callback: Callable[[dist.ProcessGroup], None] | None = None
 
 

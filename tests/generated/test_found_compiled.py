@@ -86,6 +86,11 @@ CASES = {
         mode="compile",
         dtensors=True,
     ),
+    "write to a row of unsigned integers": Case(
+        {"x0": "noise(3, 4, 18, dtype=torch.uint32, scale=99)", "x1": "noise(3, 18, dtype=torch.uint64, scale=99)"},
+        ["x0[:, 0].fill_(2)", "x1[..., 1::2].zero_()", "x1[0].mul_(2)", "v0 = F.pad(x0, [1, 2]).double()"],
+        ["v0"],
+    ),
     "booleans that are accumulated": Case(
         {"x0": "noise(3, 8)", "w1": "torch.randint(3, (3,))"},
         [
