@@ -427,7 +427,7 @@ def _is_written_whole(value: Value) -> bool:
 
 
 def _with_geometry(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    return copy_into(torch.empty_strided(*geometry[:2], dtype=x.dtype, device=x.device), x)
+    return copy_into(x.new_empty_strided(*geometry[:2]), x)
 
 
 def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], tuple[Use, ...]]:

@@ -180,3 +180,13 @@ def test_written_input_links_the_backwards_of_two_calls():
     lines = ["x0[x0 > 0] = 1", "v0 = x0.roll(3, 0)", "x0.neg_()"]
     tensors = {"x0": "noise(8, 7, mean=1000).requires_grad_()"}
     verify(Case(tensors, lines, ["v0"], shard=(0,), calls=2, leaves=False))
+
+
+def test_a_view_of_a_trained_input_is_returned_and_the_input_written_under_no_grad():
+    verify(Case({"x0": "noise(3, 6).requires_grad_()"}, ["v0 = x0.t()", "x0.neg_()"], ["v0"], order=0))
+
+
+def test_weights_are_sharded_for_a_model_that_assigns_to_their_data():
+    tensors = {"x0": "noise(4, 3, 9)", "w1": "noise(4, 1, 9).requires_grad_()"}
+    lines = ["self.w1.data = 0.5 * self.w1.data + x0.detach().mean(-2, keepdim=True)", "v1 = x0 + self.w1"]
+    verify(Case(tensors, lines, ["v1"], shard=(-2,), sharded_weights=True))
