@@ -1,6 +1,5 @@
 """A fixed few of the drawn programs, through Triton and NCCL."""
 
-import mock_cuda
 import pytest
 import torch
 from generator import Case, real_ranks
@@ -16,6 +15,5 @@ OVERFLOWING_TERMS = Case(
 
 
 def test_on_two_ranks():
-    seeds = range(3) if mock_cuda.ACTIVE else (0, 2)  # 1 pools integers, which eager mode cannot do on a GPU
-    cases = {seed: real_ranks.compiled_case(seed, max_ranks=2) for seed in seeds} | {"terms": OVERFLOWING_TERMS}
+    cases = {seed: real_ranks.compiled_case(seed, 2, "cuda") for seed in range(3)} | {"terms": OVERFLOWING_TERMS}
     assert real_ranks.failures_on_ranks(cases, "cuda") == dict.fromkeys(cases)

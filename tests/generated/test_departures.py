@@ -7,7 +7,7 @@ let the generator draw it, and take it out of the docs.
 import pytest
 import torch
 from generator import Case, real_ranks
-from generator.case import SHARING, run_step
+from generator.running import SHARING, run_step
 from generator.verification import simulate_case
 
 HAS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")

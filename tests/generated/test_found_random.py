@@ -3,7 +3,7 @@
 import pytest
 import torch
 from generator import Case
-from generator.case import run_step
+from generator.running import run_step
 from generator.verification import simulate_case
 
 from spmd_compiler.ir.fallbacks import find_fallbacks

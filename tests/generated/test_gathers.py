@@ -34,7 +34,7 @@ def test_a_planted_fallback_is_noticed(op, case, monkeypatch):
     verify(case)
     monkeypatch.setitem(REGISTRY.rules, op, as_rule(lambda: []))
     with pytest.raises(AssertionError, match=f"{op} gathers an operand"):
-        verify(case, allow_excuses=True, allow_known_gathers=True)
+        verify(case, allow_known_gathers=True)
 
 
 def test_a_planted_gather_that_is_not_reported_as_a_fallback_is_noticed(monkeypatch):

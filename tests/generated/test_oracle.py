@@ -3,8 +3,8 @@
 import pytest
 import torch
 from generator import Case
-from generator.case import run_step
 from generator.oracle import assert_equal
+from generator.running import run_step
 
 
 def assert_noticed(case, change, name="v0"):
@@ -59,3 +59,51 @@ def test_other_random_numbers_in_eager_mode_excuse_no_error():
     expected["v0"] = expected["v0"].flip(0)  # as if on one rank, with our own random numbers
     with pytest.raises(AssertionError, match="v0 differs"):
         assert_equal(case, expected | {"v0": expected["v0"] + 1e-9}, expected)
+
+
+def test_half_precision_terms_that_cancel_excuse_no_rounding_of_their_partial_sums():
+    tensors = {"x0": "torch.tensor([[256, 1, -256, 0]]).bfloat16()", "w1": "torch.ones(4, 2).bfloat16()"}
+    assert_noticed(Case(tensors, ["v0 = x0 @ self.w1"], ["v0"]), torch.zeros_like)
+
+
+TRAINED = {"x0": "noise(4, 9).requires_grad_()", "w1": "noise(9).requires_grad_()", "w2": "noise(9)"}
+CHAIN = ["v0 = x0.sin()", "v1 = v0 * 2"]
+RECORD = "v0.register_hook(lambda g: self.seen.append(('h0', g)))"
+RAISE = "if self.fails: raise ValueError"
+# The right lines, those of a faulty compiler, the case's options, and the complaint.
+MISCOMPILED = {
+    "zeros for None": (
+        ["v0 = x0 * self.w1", "v1 = x0 * 2"],
+        ["v0 = x0 * self.w1", "v1 = x0 * 2 + 0 * v0"],
+        {"unused": ("v0",)},
+        "w1.grad is None or missing only in one process",
+    ),
+    "a returned sibling": (CHAIN, ["v0 = x0.sin()", "v1 = x0.sin() * 2"], {"wrt": ("v0",)}, "v0.grad differs"),
+    "a kept sibling": (
+        [*CHAIN, "self.kept['k0'] = v0"],
+        [*CHAIN, "self.kept['k0'] = v0.clone()"],
+        {"by": "inputs"},
+        "k0.grad is None",
+    ),
+    "a hook that runs twice": ([*CHAIN, RECORD], [*CHAIN, RECORD, RECORD], {"by": "backward"}, "h0 in turn 1"),
+    "a lost retain_grad": ([*CHAIN, "v0.retain_grad()"], [*CHAIN, "v1.retain_grad()"], {}, "v0.retained is None"),
+    "a write that is lost in an error": (
+        ["self.w2.zero_()", RAISE, *CHAIN],
+        [RAISE, "self.w2.zero_()", *CHAIN],
+        {"calls": 2, "before": ("self.fails = call == 0 and ValueError",)},
+        "w2 after call 0 raised differs",
+    ),
+    "another type in the state": (
+        [*CHAIN, "self.w2 = self.w2 * 2"],
+        [*CHAIN, "self.w2 = (self.w2 * 2).as_subclass(type('Wrapper', (torch.Tensor,), {}))"],
+        {},
+        "w2 is a Wrapper",
+    ),
+}
+
+
+@pytest.mark.parametrize(("right", "wrong", "options", "complaint"), MISCOMPILED.values(), ids=MISCOMPILED)
+def test_a_fault_that_leaves_the_outputs_right_is_noticed(right, wrong, options, complaint):
+    case = Case(TRAINED, right, ["v0", "v1"], **options)
+    with pytest.raises(AssertionError, match=complaint):
+        assert_equal(case, run_step(case.but(lines=wrong)), run_step(case))

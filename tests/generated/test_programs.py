@@ -3,19 +3,18 @@
 import pytest
 import torch
 from generator import Case, draw, real_ranks, soak, verify
-from generator.case import RETURN, run_step
 from generator.drawing import RefusingOverflowInNorms
+from generator.running import run_step
+from generator.shrinking import shrink
 
-from spmd_compiler import SpmdError
 from spmd_compiler.rules import REGISTRY
 
 SEEDS = [*range(15), pytest.param(15, marks=pytest.mark.slow), *range(16, 20)]  # 15 has hundreds of ops to plan
-WITH_KNOWN_GATHERS = {1, 9}  # seeds whose attention has one head and sharded features
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_simulated(seed):
-    verify(draw(seed), allow_known_gathers=seed in WITH_KNOWN_GATHERS)
+    verify(draw(seed))
 
 
 @pytest.mark.slow
@@ -25,17 +24,9 @@ def test_through_inductor_on_real_ranks():
     assert real_ranks.failures_on_ranks(cases) == dict.fromkeys(cases)
 
 
-def test_an_excused_case_raises_unless_excuses_are_allowed():
-    lines = ["v0 = x0.softmax(-1)", RETURN, "x0.neg_()"]
-    case = Case({"x0": "noise(4, 6).requires_grad_()"}, lines, ["v0"], mode="compile", leaves=False)
-    with pytest.raises(SpmdError, match="modified by an inplace operation"):
-        verify(case)
-    assert verify(case, allow_excuses=True) is None
-
-
-@pytest.mark.parametrize(("compared", "excused", "passes"), [(93, 7, True), (92, 8, False), (0, 1, False)])
-def test_a_soak_fails_if_it_excuses_too_many_programs(compared, excused, passes):
-    outcomes = [soak.Outcome(0, findings=object())] * compared + [soak.Outcome(0)] * excused
+@pytest.mark.parametrize(("compared", "refused", "passes"), [(95, 5, True), (94, 6, False), (0, 1, False)])
+def test_a_soak_fails_if_we_refuse_too_many_programs(compared, refused, passes):
+    outcomes = [soak.Outcome(0, findings=object())] * compared + [soak.Outcome(0, refusal="no")] * refused
     assert soak.has_passed(outcomes) == passes
 
 
@@ -48,6 +39,17 @@ def test_no_program_is_drawn_whose_norm_overflows_in_eager_mode():
     assert not run_step(case)["v0"].any()
     with pytest.raises(OverflowError):
         run_step(case, within=RefusingOverflowInNorms())
+
+
+def test_a_script_is_shrunk_with_its_program():
+    hooks = ("self.w1.register_hook(lambda g: -g)", "self.m2.register_forward_hook(lambda m, i, o: o * 3)")
+    tensors = {"x0": "noise(4, 6)", "w1": "noise(6).requires_grad_()", "m2": "nn.Tanh()"}
+    case = Case(tensors, ["v0 = x0 * self.w1", "v1 = self.m2(v0)"], ["v0", "v1"], before=hooks, wrt=("v0",))
+    small = shrink(case, lambda each: "v1" in each.outputs and run_step(each)["v1"].abs().max() > 1)
+    assert small == Case({"x0": "noise(4, 6)", "m2": "nn.Tanh()"}, ["v1 = self.m2(x0)"], ["v1"], before=hooks[1:])
+    printed = []
+    exec(small.as_test("small") + "test_small()", {"Case": Case, "verify": printed.append})
+    assert printed == [small]
 
 
 def test_a_fault_is_shrunk_and_printed_as_a_test(monkeypatch):

@@ -1,5 +1,6 @@
 """Gives a step what it needs to draw a line of a program: the values so far, random choices, and new tensors."""
 
+import itertools
 import math
 import random
 
@@ -12,9 +13,10 @@ STEPS = []
 
 
 def step(weight=1.0):
-    """Register a function that takes a `Builder` and a `Value`, and returns an expression or a `Statement`.
+    """Register a function that takes a `Builder` and a `Value`, and returns a line or a list of lines.
 
-    The line need not be valid: one that eager mode refuses is drawn again. `weight` sets how often the step is chosen.
+    A line is an expression, a `Statement` or a `Before`. It need not be valid: what eager mode refuses is drawn again.
+    `weight` sets how often the step is chosen.
     """
 
     def register(function):
@@ -25,7 +27,11 @@ def step(weight=1.0):
 
 
 class Statement(str):
-    """A line that writes to a tensor, and assigns no new variable."""
+    """A line that assigns no new variable, such as a write."""
+
+
+class Before(str):
+    """A line that the script runs before each call."""
 
 
 class Value(str):
@@ -58,6 +64,12 @@ class Builder(random.Random):
 
     def start(self, shard, mode):
         self.shard, self.mode, self.tensors, self.values = shard, mode, {}, []
+        self.case, self.trained = None, []  # the program so far, and the names in it that get a gradient
+        self.labels = itertools.count()
+
+    def label(self, letter):
+        """Make a new name for an attribute, a hook or a kept tensor."""
+        return f"{letter}{next(self.labels)}"
 
     def chance(self, share):
         return self.random() < share
@@ -108,8 +120,21 @@ class Builder(random.Random):
         self.tensors[name := f"w{len(self.tensors)}"] = expression
         return f"self.{name}"
 
-    def weight(self, shape, dtype, scale=None):
-        return self.constant(self.noise(shape, dtype, scale) + ".requires_grad_()" * self.is_trained(dtype))
+    def module(self, expression):
+        self.tensors[name := f"m{len(self.tensors)}"] = expression
+        return f"self.{name}"
+
+    def weight(self, shape, dtype, scale=None, **more):
+        return self.constant(self.noise(shape, dtype, scale, **more) + ".requires_grad_()" * self.is_trained(dtype))
+
+    def holes(self, share):
+        """Pick, with this probability, a value that is not finite, for `noise` to put in."""
+        return self.word("nan nan inf -inf") if self.chance(share) else None
+
+    def named(self, letters, names=None):
+        """Pick a tensor whose name starts with one of `letters`, by default among those that get a gradient."""
+        name = self.choice([name for name in names or self.trained if name[0] in letters])
+        return f"self.{name}" if name[0] == "w" else name
 
     def is_trained(self, dtype):
         return is_inexact(dtype) and dtype.itemsize > 1 and self.chance(0.75)
@@ -138,12 +163,12 @@ class Builder(random.Random):
             return self.choice(fitting)
         if x.ndim and self.chance(0.3):
             return self.one(f"{x}.flip({self.dim(x)})", f"{x}.roll(1, {self.dim(x)})")
-        shape = x.shape
+        shape, holes = x.shape, self.holes(0.04 * (x.dtype in FLOATS))
         if broadcasts and self.flag():
             shape = [self.one(size, 1) for size in shape[self.randint(0, x.ndim) :]]
         if self.flag() or math.prod(shape) > self.values[0].tensor.numel():  # the first argument stays the main one
-            return self.weight(shape, x.dtype)
-        self.tensors[name := f"x{len(self.tensors)}"] = self.laid_out(shape, x.dtype)
+            return self.weight(shape, x.dtype, holes=holes)
+        self.tensors[name := f"x{len(self.tensors)}"] = self.laid_out(shape, x.dtype, 1 if holes else None, 0, holes)
         return name
 
     def laid_out(self, shape, dtype, *magnitude):
@@ -167,7 +192,7 @@ FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 STORAGE_TYPES = [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2, torch.complex32]
 DTYPES = {
-    **dict(zip(FLOATS, (15, 18, 15, 4))),
+    **dict(zip(FLOATS, (18, 22, 12, 10))),
     torch.complex128: 8,
     torch.complex64: 6,
     **dict(zip(INTEGERS, (15, 2, 2, 1, 3, 2))),

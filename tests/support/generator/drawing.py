@@ -4,13 +4,15 @@ import contextlib
 import math
 import re
 import warnings
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from generator.builder import DTYPES, FLOATS, Builder, Statement, Value
-from generator.case import BREAK, NAME, RETURN, Case, run_step
+from generator.builder import DTYPES, FLOATS, Before, Builder, Statement, Value
+from generator.case import BREAK, NAME, RETURN, Case
 from generator.noisy_ops import magnitudes, with_memory
+from generator.running import run_step
 from generator.steps import STEPS, pointwise
 from spmd_compiler.testing.distances import is_inexact
 
@@ -18,6 +20,7 @@ MESHES = [(2,)] * 10 + [(3,)] * 9 + [(4,)] * 3 + [(5,), (2, 2), (2, 2), (2, 2), 
 MAX_ELEMENTS = 200_000
 KERNEL_ELEMENTS = 1 << 14  # the least size at which our CPU kernels run
 ATTEMPTS = 12  # for each line
+DATA_WRITE = re.compile(r"([\w.]+)\.data(\[.*\])?( \S?= |\.\w+_\()")
 
 
 def draw(seed, max_ranks=8, device="cpu"):
@@ -38,31 +41,43 @@ def draw(seed, max_ranks=8, device="cpu"):
         if len(case.lines) >= length:
             break
         with contextlib.suppress(IndexError, ValueError, ZeroDivisionError, RuntimeError, TypeError):
-            line = builder.choices(functions, weights)[0](builder, builder.value())
-            line = str(line) if isinstance(line, Statement) else f"v{len(case.lines)} = {line}"
-            used = {*case.tensors, *NAME.findall(line)}
-            tensors = {name: text for name, text in builder.tensors.items() if name in used}
-            lines = list(case.lines)
-            lines.insert(len(lines) - ending, line)
-            case = _tried(builder, case.but(tensors=tensors, lines=lines), device) or case
-    if not any(name[0] == "v" for name in case.outputs):
-        return draw(f"{seed}'", max_ranks, device)
-    return _finish(builder, case)
+            drawn = builder.choices(functions, weights)[0](builder, builder.value())
+            case = _tried(builder, _extended(builder, case, drawn, ending), device) or case
+    for _ in range(ATTEMPTS if case.outputs else 0):
+        if _run(finished := _finish(builder, case), device):  # a hook may now get None, for one
+            return finished
+    return draw(f"{seed}'", max_ranks, device)
+
+
+def _extended(builder, case, drawn, ending):
+    """Add what a step has drawn, before the last `ending` lines."""
+    lines, before = list(case.lines), list(case.before)
+    for line in drawn if isinstance(drawn, list) else [drawn]:
+        if isinstance(line, Before):
+            before.append(str(line))
+        else:
+            lines.insert(len(lines) - ending, str(line) if isinstance(line, Statement) else f"v{len(lines)} = {line}")
+    used = {*case.tensors, *NAME.findall(" ".join([*lines, *before]))}
+    tensors = {name: text for name, text in builder.tensors.items() if name in used}
+    return case.but(tensors=tensors, lines=lines, before=tuple(before))
 
 
 def _finish(builder, case):
-    """Add graph breaks and a `RETURN` line, and drop most of the outputs that later lines read."""
-    read = {name for line in case.lines for name in NAME.findall(line.partition("=")[2])}
+    """Add graph breaks and a `RETURN` line, drop most of the outputs that later lines read, and choose the loss."""
+    read = {name for line in case.lines for name in NAME.findall(line.partition(" = ")[2])}
     lines = []
     for line in case.lines:
         lines.append(line)
         if case.mode == "compile" and builder.chance(0.2):
             lines.append(BREAK)
-    outputs = [name for name in case.outputs if name not in read or builder.chance(0.25)]
-    if case.mode != "graph" and builder.chance(0.5):
+    wrt = tuple(name for name in case.outputs if name in read and case.order and builder.chance(0.2))
+    outputs = [name for name in case.outputs if name not in read or name in wrt or builder.chance(0.25)]
+    share = builder.one(0, 0, 0.3, 0.7)
+    unused = tuple(name for name in outputs[:-1] if case.order and builder.chance(0.7 if name in wrt else share))
+    if builder.chance(0.25 if case.mode == "graph" else 0.5):
         first = next(at for at, line in enumerate(lines) if line.startswith("v") and NAME.fullmatch(line.split()[0]))
         lines.insert(builder.randint(first + 1, max(first + 1, len(lines) // 2)), RETURN)
-    return case.but(lines=lines, outputs=outputs)
+    return case.but(lines=lines, outputs=outputs, wrt=wrt, unused=unused)
 
 
 def _empty_case(builder, max_ranks):
@@ -87,8 +102,8 @@ def _empty_case(builder, max_ranks):
         mesh = (1,) * len(mesh)
     builder.start(shard, mode)
     magnitude, order = (1, 0) if is_large else _magnitude(builder, dtype, shard[0]), builder.one(*[1] * 6, 0, 0, 0, 2)
-    if dtype in FLOATS and builder.chance(0.1):  # such as the land in a map of the sea
-        magnitude, order = (1, 0, builder.word("nan nan inf -inf")), 0
+    if dtype in FLOATS and (holes := builder.holes(0.15)):  # such as the land in a map of the sea, or a diverged step
+        magnitude, order = (1, 0, holes), builder.one(0, 1)
     builder.tensors["x0"] = builder.laid_out(shape, dtype, *magnitude)
     return Case(
         dict(builder.tensors),
@@ -101,12 +116,13 @@ def _empty_case(builder, max_ranks):
         kernels=builder.chance(0.8),
         machine=builder.word("cpu nvlink distant throttled"),
         budget=builder.one(1.0, 1.2) if mode == "graph" and builder.chance(0.25) else None,
-        autocast=builder.word("bfloat16 float16") if dtype == torch.float32 and builder.chance(0.1) else None,
+        autocast=builder.word("bfloat16 float16") if dtype == torch.float32 and builder.chance(0.15) else None,
         own_random=mode == "graph" and builder.chance(0.15),
-        calls=2 if builder.chance(0.1) else 1,
+        calls=builder.one(*[1] * 7, 2, 2, 3),
         order=min(order, 1) if mode == "graph" else order,  # one graph has no second derivative
         leaves=builder.chance(0.7),
         sharded_weights=builder.chance(0.3),
+        by=builder.word("grad backward backward inputs"),
     )
 
 
@@ -143,26 +159,54 @@ class RefusingOverflowInNorms(TorchDispatchMode):
         return results
 
 
+def _with_counted_writes(case):
+    """Let autograd notice the writes through `.data`, so that it raises if the backward needs what they overwrite.
+
+    The gradient would else depend on whether an op keeps its operand or its result, which torch leaves open.
+    """
+    lines = []
+    for line in case.lines:
+        lines.append(line)
+        if write := DATA_WRITE.match(line):
+            lines.append(f"torch.autograd.graph.increment_version({write[1]})")
+    return case.but(lines=lines)
+
+
+def _register_hook(x, hook, register=torch.Tensor.register_hook):
+    if x._is_view() and x._version:
+        raise ValueError("eager mode can crash on a hook for a view whose base was written")
+    return register(x, hook)
+
+
+@mock.patch.object(torch.Tensor, "register_hook", _register_hook)
+def _run(case, device, within=None):
+    """Return eager mode's results, or None if it raises."""
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        return run_step(case, device=device, within=within)
+
+
 def _tried(builder, case, device):
     """Run the case in eager mode, and return it with every value as an output. Return None if it fails or overflows."""
     if case.autocast and any("prims." in line for line in case.lines):
         return None  # autocast reaches the ops inside a primitive only in eager mode, which then breaks its own type
     made = [line.partition(" = ")[0] for line in case.lines if NAME.fullmatch(line.partition(" = ")[0])]
-    case = case.but(outputs=[name for name in made if name[0] == "v"])
+    outputs = [name for name in made if name[0] == "v"]
+    case = case.but(outputs=outputs, wrt=tuple(outputs))
     filled = {name: re.sub(r"holes=-?\w+", "holes=1", text) for name, text in case.tensors.items()}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            results = run_step(case, device=device, within=RefusingOverflowInNorms())
-            # Under a dispatch mode, `max_pool1d` accepts more types, and a write to a primitive's view goes unnoticed.
-            is_known = filled == case.tensors and not re.search(r"max_pool1d|prims\.", case.source)
-            without_holes = results if is_known else run_step(case.but(tensors=filled), device=device)
-    except Exception:
+    if not (results := _run(case, device, RefusingOverflowInNorms())):
+        return None
+    # Under a dispatch mode, `max_pool1d` accepts more types, and a write to a primitive's view goes unnoticed.
+    plain = _with_counted_writes(case.but(tensors=filled))
+    is_known = plain == case and not re.search(r"max_pool1d|prims\.", case.source)
+    if not (without_holes := results if is_known else _run(plain, device)):
         return None
     for x in results.values():
         if x.numel() > MAX_ELEMENTS or x.ndim > 6 or not (x.numel() or builder.chance(0.1)):
             return None
     if not all(map(_is_far_from_overflow, without_holes.values())):
         return None
+    builder.case = case
+    builder.trained = [name for name in [*case.tensors, *outputs] if f"{name}.grad" in results]
     builder.values = [Value(name, results[name]) for name in ["x0", *case.outputs]]
     return case

@@ -17,6 +17,9 @@ from spmd_compiler.testing.input_copies import widened
 NOISE_UNITS = 2  # in the last place
 CANCELLED_UNITS = 100  # a result below so many of its operand's units in the last place may have cancelled
 ACCUMULATE = (torch.ops.aten.sum, torch.ops.aten.mean, torch.ops.aten.cumsum)
+# In half precision these add up in float32, so terms that cancel excuse little.
+WIDE_SUMS = re.compile(r"sum|mean|dot|(add)?m[mv]|b(addb)?mm|convolution(_backward)?")
+HALVES = (torch.float16, torch.bfloat16)
 
 # Ops that only move or select values get no noise.
 EXACT = re.compile(
@@ -66,6 +69,9 @@ class NoisyOps(TorchDispatchMode):
             return result.copy_(self._with_noise(result)) if result is args[0] else result
         if op.overloadpacket in ACCUMULATE and kwargs.get("dtype") == torch.float32:
             args = args[0].float(), *args[1:]  # it rounds in that type, whatever its operand's
+        if WIDE_SUMS.fullmatch(op.overloadpacket.__name__) and args[0].dtype in HALVES and not kwargs.get("dtype"):
+            results = op(*tree_map_only(torch.Tensor, lambda x: self._with_noise(x.float()), args), **kwargs)
+            return tree_map_only(torch.Tensor, lambda x: self._with_noise(x.to(args[0].dtype)), results)
         if self.cancels:
             return tree_map_only(torch.Tensor, lambda x: _flush_to_zero(x, args), op(*args, **kwargs))
         if "batch_norm" in op.name() and "backward" not in op.name():  # it writes its statistics, and does not say so

@@ -8,8 +8,8 @@ import functools
 
 import torch
 
-from generator.case import SHARING, run_step
 from generator.noisy_ops import NoisyOps, largest_finite
+from generator.running import SHARING, run_step
 from spmd_compiler.testing.distances import distance, is_inexact, peak
 from spmd_compiler.testing.input_copies import widened
 from spmd_compiler.testing.rounding import measure_error
@@ -38,7 +38,10 @@ def assert_equal(case, got, expected, device="cpu"):
 
 def _assert_same_form(got, expected):
     """Raise unless the results have eager mode's names, dtypes and shapes, and share memory only where it does."""
-    assert got.keys() == expected.keys(), f"the results are {sorted(got)}, not {sorted(expected)}"
+    for name in sorted(got.keys() ^ expected.keys()):
+        raise AssertionError(
+            f"{name} is None or missing only {'on the ranks' if name in expected else 'in one process'}"
+        )
     names = list(got)
     for one, other in (got[SHARING] & ~expected[SHARING]).nonzero().tolist():
         raise AssertionError(f"{names[one]} and {names[other]} share memory, but do not in one process")
@@ -66,7 +69,7 @@ class _Trials:
     def of(self, name):
         """Yield one result of each run."""
         for seed in range(TRIALS):
-            if (results := self.run(seed)) is None:
+            if name not in (results := self.run(seed) or {}):
                 continue
             if self.case.own_random:  # eager mode has other random numbers than `expected`, so only the change counts
                 yield widened(self.expected[name]) + distance(results[name], self.run(None)[name])

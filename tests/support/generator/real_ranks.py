@@ -16,43 +16,41 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import spmd_compiler
 from generator import Case, draw
-from generator.case import example_arguments, run_step
 from generator.oracle import assert_equal
+from generator.running import example_arguments, run_step
 from generator.shrinking import as_comment, kind_of, shrink
-from generator.verification import is_excused, keywords_of, stance_of
-from spmd_compiler.errors import OverBudget
+from generator.verification import keywords_of, refusal_of, stance_of, within_budget
 from spmd_compiler.local import storage_types
 
 SECONDS = 400  # for each program
 UNTRACEABLE = re.compile(r"prims\.(collapse_view|split_dim|squeeze|real|imag|view_of)\(")  # drawn only op by op
-EXCUSED = "It fails as plain torch.compile does, or raises for a write to an earlier graph's input"
+REFUSED = "It is refused"
 
 
-def compiled_case(seed, max_ranks=4):
+def compiled_case(seed, max_ranks=4, device="cpu"):
     """Draw a case that can be compiled. It takes eager mode's random numbers, since ours have no eager oracle."""
     case = draw(seed, max_ranks)
-    lines = "\n".join(case.lines)
-    picks_among_nans = "holes=nan" in case.tensors["x0"] and "max_pool" in lines  # a known departure
-    if math.prod(case.mesh) == 1 or UNTRACEABLE.search(lines) or picks_among_nans:
-        return compiled_case(f"{seed}'", max_ranks)
+    ends_the_gpu = device != "cpu" and "IndexError" in case.source  # with an assertion, in eager mode too
+    if math.prod(case.mesh) == 1 or UNTRACEABLE.search(case.source) or ends_the_gpu:
+        return compiled_case(f"{seed}'", max_ranks, device)
     return case.but(own_random=False, mode="compile" if case.mode == "ops" else case.mode)
 
 
 def verify_here(case, device="cpu"):
-    """Verify a case on this rank, and return None or an excuse. Every rank of the case's mesh must call this."""
+    """Verify a case on this rank, and return None or our refusal. Every rank of the case's mesh must call this."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            assert_equal(case, _within_budget(case, device), run_step(case, device=device), device)
+            got = within_budget(case, functools.partial(_run, case, device))
+            assert_equal(case, got, run_step(case, device=device), device)
         except Exception as error:
-            # A wrong value of Inductor's own is ours to mend.
-            if is_excused(case, error, "aot_eager" if " differs by " in str(error) else "inductor", device):
-                return f"{EXCUSED}: {kind_of(error)}"
+            if refusal := refusal_of(error):
+                return f"{REFUSED}: {refusal}"
             raise
 
 
 def _report(case, device, seconds):
-    """Return None, an excuse, or the failure as a test, which all ranks shrink together for up to `seconds`."""
+    """Return None, a refusal, or the failure as a test, which all ranks shrink together for up to `seconds`."""
     deadline = time.monotonic() + seconds
 
     def attempt(case):
@@ -64,7 +62,7 @@ def _report(case, device, seconds):
         try:
             dist.all_gather_object(outcomes, (*outcome, time.monotonic() > deadline))
         except RuntimeError as error:
-            if str(outcome[1]).startswith(EXCUSED):  # an error in mid-step closes the connections
+            if str(outcome[1]).startswith(REFUSED):  # an error in mid-step closes the connections
                 return None, f"{outcome[1]}. The ranks are out of step.", True
             raise RuntimeError(f"The ranks are out of step after:\n{outcome[1]}{case.as_test('last')}") from error
         return next((each for each in outcomes if each[0]), outcomes[0])
@@ -83,13 +81,6 @@ def _report(case, device, seconds):
         return text
     test = shrink(case, still_fails).as_test("on_real_ranks")
     return text + test
-
-
-def _within_budget(case, device):
-    try:
-        return _run(case, device, case.budget and 1)
-    except OverBudget as error:
-        return _run(case, device, int(error.least * case.budget))
 
 
 def _run(case, device, budget):
@@ -134,7 +125,7 @@ def _worst(ranks, scenario):
 
 
 def failures_on_ranks(cases, device="cpu", shrinking=0):
-    """Run the named cases on real ranks. Return for each None if it passed, or else its failure or excuse as text.
+    """Run the named cases on real ranks. Return for each None if it passed, or else its failure or refusal as text.
 
     Cases with the same number of ranks share a launch.
     """

@@ -5,14 +5,15 @@ import math
 import re
 import traceback
 
-from generator.case import NAME, Case, run_step
+from generator.case import NAME, Case
+from generator.running import run_step
 
 
 def kind_of(error):
     """Describe an error without its names and numbers, which change while a case shrinks."""
     error = getattr(error, "inner_exception", error)
     text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return re.sub(r"\b[xwv]\d+(\.grad)?|[-+\d.e]*\d|\binf\b|\[.*", "", text)[:90]
+    return re.sub(r"\b[xwvmkhp]\d+(\.(weight|bias))?(\.grad)?|[-+\d.e]*\d|\binf\b|\[.*", "", text)[:90]
 
 
 def as_comment(error):
@@ -26,7 +27,7 @@ def shrink(case, still_fails):
     is_smaller = True
     while is_smaller:
         is_smaller = False
-        for simplify in (_one_output, _fewer_lines, _plainer_options, _plainer_tensors):
+        for simplify in (_one_output, _fewer_lines, _plainer_script, _plainer_options, _plainer_tensors):
             while smaller := next(filter(still_fails, _valid(simplify(case), case)), None):
                 case, is_smaller = smaller, simplify is not _one_output
     return case
@@ -35,8 +36,10 @@ def shrink(case, still_fails):
 def _valid(candidates, case):
     """Yield the candidates that differ from `case` and run in eager mode, without their unused tensors."""
     for each in candidates:
-        used = {name for line in (*each.lines, *each.outputs) for name in NAME.findall(line)} | {"x0"}
-        each = each.but(tensors={name: text for name, text in each.tensors.items() if name in used})
+        used = {name for line in (*each.lines, *each.before, *each.outputs) for name in NAME.findall(line)}
+        tensors = {name: text for name, text in each.tensors.items() if name in {"x0", *used}}
+        wrt, unused = (tuple(name for name in names if name in each.outputs) for names in (each.wrt, each.unused))
+        each = each.but(tensors=tensors, wrt=wrt, unused=unused)
         try:
             run_step(each)
         except Exception:
@@ -52,10 +55,12 @@ def _without_dead_lines(case):
         if made in needed or (not NAME.fullmatch(made) and (not names or needed & {"x0", *names})):
             needed |= set(names)
             lines.append(line)
-    return case.but(lines=lines[::-1])
+    before = tuple(line for line in case.before if needed | {"x0"} >= set(NAME.findall(line)))
+    return case.but(lines=lines[::-1], before=before)
 
 
 def _one_output(case):
+    """Yield the case with a single output, and only the lines that it needs."""
     for line in case.lines:
         if NAME.fullmatch(made := line.partition(" = ")[0]) and case.outputs != [made]:
             yield _without_dead_lines(case.but(outputs=[made]))
@@ -71,6 +76,14 @@ def _fewer_lines(case):
             yield case.but(lines=[re.sub(rf"\b{made}\b", source[0], each) for each in rest])
 
 
+def _plainer_script(case):
+    for field in ("before", "unused", "wrt"):
+        items = getattr(case, field)
+        yield from (case.but(**{field: items[:at] + items[at + 1 :]}) for at in range(len(items)))
+    for name in case.outputs:
+        yield case.but(outputs=[each for each in case.outputs if each != name])
+
+
 def _plainer_options(case):
     if math.prod(case.mesh) > 2 and case.shard:
         yield from (case.but(mesh=(min(ranks, 2),), shard=(dim,)) for ranks, dim in zip(case.mesh, case.shard))
@@ -81,5 +94,5 @@ def _plainer_options(case):
 
 def _plainer_tensors(case):
     for name, text in case.tensors.items():
-        for pattern in (r", scale=[^,)]+(, mean=[^,)]+)?", r"\.requires_grad_\(\)", r"\.contiguous\(.*?\)"):
+        for pattern in (r", scale=[^,)]+(, mean=[^,)]+)?", r"\.requires_grad_\(\)|, holes=-?\w+", r"\.contig.*?\)"):
             yield case.but(tensors=case.tensors | {name: re.sub(pattern, "", text)})

@@ -1,6 +1,7 @@
 """Lets simulated ranks take and return our DTensors, so that code outside a compiled call can be tested."""
 
 import math
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -8,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.executors.simulated import SimulatedExecutor
-from spmd_compiler.outside import dtensor
+from spmd_compiler.outside import calls, dtensor, special_functions
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.plans import weight_layouts
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
@@ -53,7 +54,17 @@ class DTensorExecutor(SimulatedExecutor):
                 new = self.export(tensor.from_local_shard(x.detach(), self.on_mesh(self.mesh), layout))
                 new = torch.nn.Parameter(new) if isinstance(x, torch.nn.Parameter) else new
                 self.placed[new] = layout
-                setattr(module, names[0], new)
+                owner, _, name = names[0].rpartition(".")
+                setattr(module.get_submodule(owner), name, new)
+
+
+def viewing_by_alias():
+    """Replace the one view that DTensor itself takes, of a leaf. It would expect the local tensor to be a shard."""
+
+    def view_as(_, x, other):
+        return special_functions.view_as(lambda x, _: torch.ops.aten.alias(x), x, other)
+
+    return mock.patch.dict(calls.SPECIAL_FUNCTIONS, {torch.Tensor.view_as: view_as})
 
 
 def full_tensor(x):

@@ -23,34 +23,31 @@ import torch
 from generator import draw, plans, real_ranks, verify
 from generator.case import BREAK, RETURN
 from generator.shrinking import as_comment, kind_of, shrink
+from generator.verification import refusal_of
 
 HANG = 300  # seconds for one program
 SHRINKING = 60  # seconds for one failure
-# The shares of programs that may be excused. Usually 2% are on simulated ranks, and 12% through Inductor.
-MAX_EXCUSED, MAX_EXCUSED_COMPILED = 0.05, 0.25
-EXCUSED_BY_CHANCE = 2  # allowed on top of the share, so that a short run does not fail by bad luck
+MAX_REFUSED = 0.03  # the share of programs that we may refuse
+REFUSED_BY_CHANCE = 2  # allowed on top of the share, so that a short run does not fail by bad luck
 
 
 @dataclasses.dataclass
 class Outcome:
-    """What became of one program: it passed, failed or was excused."""
+    """What became of one program: it passed, failed or was refused."""
 
     seed: int
     lines: int = 0
     findings: object = None
     failure: str | None = None  # as `kind_of` describes it
+    refusal: str | None = None  # as in `REFUSALS`
     report: str = ""
-
-    @property
-    def is_excused(self):
-        return self.findings is None and self.failure is None
 
 
 def _error_of(case):
     """Verify a case, and return the error or None, and the result of `verify` or None."""
     faulthandler.dump_traceback_later(HANG, exit=True)
     try:
-        return None, verify(case, allow_excuses=True, allow_known_gathers=True)
+        return None, verify(case, allow_known_gathers=True)
     except Exception as error:
         return error, None
     finally:
@@ -63,6 +60,8 @@ def examine(seed, seconds):
     error, findings = _error_of(case)
     if error is None:
         return Outcome(seed, sum(line not in (BREAK, RETURN) for line in case.lines), findings)
+    if refusal := refusal_of(error):
+        return Outcome(seed, refusal=refusal)
     kind, deadline = kind_of(error), time.monotonic() + seconds
 
     def still_fails(smaller):
@@ -108,8 +107,8 @@ def summary(outcomes, seconds):
     failures = collections.Counter(each.failure for each in outcomes if each.failure)
     lines = [f"{len(outcomes)} programs in {seconds:.0f} s, of which {failures.total()} failed."]
     lines += [f"  {count} x {kind}" for kind, count in failures.most_common()]
-    excused = sum(each.is_excused for each in outcomes)
-    lines += [f"{excused} failed as plain torch.compile does, or raised for a write to an earlier graph's input."]
+    refusals = collections.Counter(each.refusal for each in outcomes if each.refusal)
+    lines += [f"{count} x refused: {words}" for words, count in refusals.most_common()]
     if passed:
         needed, weak = plans.required(), sum(each.findings.is_weak for each in passed)
         missed = needed.difference(*(each.findings.covered for each in passed))
@@ -126,32 +125,31 @@ def summary(outcomes, seconds):
     return "\n".join(lines)
 
 
-def _has_few_excuses(excused, total, share):
-    """Say whether few enough programs were excused. An excused program tests nothing, so many would hide faults."""
-    limit = int(share * total) + EXCUSED_BY_CHANCE
-    if excused > limit:
-        print(f"Too many programs were excused: {excused}, where the limit is {limit}.")
-    return excused <= limit
+def _has_few_refusals(refused, total):
+    """Say whether few enough programs were refused. Such a program tests nothing, so many would hide faults."""
+    limit = int(MAX_REFUSED * total) + REFUSED_BY_CHANCE
+    if refused > limit:
+        print(f"Too many programs were refused: {refused}, where the limit is {limit}.")
+    return refused <= limit
 
 
 def has_passed(outcomes):
-    """Say whether a run on simulated ranks compared some program, had no failure, and excused only a few."""
+    """Say whether a run on simulated ranks compared some program, had no failure, and only a few refusals."""
     if any(each.failure for each in outcomes) or not any(each.findings for each in outcomes):
         return False
-    return _has_few_excuses(sum(each.is_excused for each in outcomes), len(outcomes), MAX_EXCUSED)
+    return _has_few_refusals(sum(bool(each.refusal) for each in outcomes), len(outcomes))
 
 
 def _on_ranks(seeds, args):
     """Run the programs through Inductor on real ranks, print what failed, and return whether the run passed."""
-    cases, start = {seed: real_ranks.compiled_case(seed) for seed in seeds}, time.monotonic()
+    cases, start = {seed: real_ranks.compiled_case(seed, device=args.device) for seed in seeds}, time.monotonic()
     found = real_ranks.failures_on_ranks(cases, args.device, args.shrink)
-    excused = [seed for seed, report in found.items() if report and report.startswith(real_ranks.EXCUSED)]
-    failures = {seed: report for seed, report in found.items() if report and seed not in excused}
-    for seed in [*excused, *failures]:
-        print(f"# Seed {seed}. {found[seed]}" if seed in excused else f"# Seed {seed}.\n{found[seed]}")
+    refused = [seed for seed, report in found.items() if report and report.startswith(real_ranks.REFUSED)]
+    failures = {seed: report for seed, report in found.items() if report and seed not in refused}
+    for seed in [*refused, *failures]:
+        print(f"# Seed {seed}. {found[seed]}" if seed in refused else f"# Seed {seed}.\n{found[seed]}")
     print(f"{len(cases)} programs on real ranks in {time.monotonic() - start:.0f} s, of which {len(failures)} failed.")
-    print(f"{len(excused)} failed as plain torch.compile does, or raised for a write to an earlier graph's input.")
-    return _has_few_excuses(len(excused), len(cases), MAX_EXCUSED_COMPILED) and not failures
+    return _has_few_refusals(len(refused), len(cases)) and not failures
 
 
 def main():

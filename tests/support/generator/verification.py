@@ -7,16 +7,25 @@ import warnings
 import torch
 
 from generator import gathers, plans
-from generator.case import MACHINES, RETURN, example_arguments, run_step
+from generator.case import MACHINES
 from generator.oracle import assert_equal
-from generator.shrinking import kind_of
-from generator.simulated_dtensors import DTensorExecutor, full_tensor
+from generator.running import example_arguments, run_step
+from generator.simulated_dtensors import DTensorExecutor, full_tensor, viewing_by_alias
 from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.executors.dry_run import GraphRun
 from spmd_compiler.executors.simulated import SimulatedExecutor
+from spmd_compiler.frontend.capture import through_dynamo
+from spmd_compiler.frontend.graphs import Graph
+from spmd_compiler.frontend.inputs import classify_inputs, has_random_ops
+from spmd_compiler.frontend.obstacles import obstacle_to_compiling
+from spmd_compiler.frontend.plain_stages import writes_an_alias_in_stages
 from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.plans import weight_layouts
+from spmd_compiler.torch_private import dynamo
+
+# Words of the errors with which we refuse what users rarely write. `docs/troubleshooting.md` gives each one's remedy.
+REFUSALS = ("modified by an inplace operation",)
 
 
 @dataclasses.dataclass
@@ -39,21 +48,15 @@ def stance_of(case):
     return torch.compiler.set_stance("force_eager") if case.mode == "ops" else contextlib.nullcontext()
 
 
-def verify(case, allow_excuses=False, allow_known_gathers=False):
+def verify(case, allow_known_gathers=False):
     """Run the case on simulated ranks, and raise unless they match one eager process and gather only what they must.
 
-    With `allow_excuses`, return None instead of raising an error that `is_excused` accepts. Nothing has been compared
-    then, so the caller must limit how often that happens. With `allow_known_gathers`, the faults in
-    `gathers.KNOWN_FAULTS` are listed in the result instead of being raised. The values are compared all the same.
+    With `allow_known_gathers`, the faults in `gathers.KNOWN_FAULTS` are listed in the result instead of being raised.
+    The values are compared all the same.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            got, programs = simulate_case(case)
-        except Exception as error:
-            if allow_excuses and is_excused(case, error):
-                return None
-            raise
+        got, programs = simulate_case(case)
         expected = simulate_case(case.but(mesh=(1,) * len(case.mesh)))[0] if case.own_random else run_step(case)
         is_weak = assert_equal(case, got, expected)
     known_gathers = gathers.find_known_faults(programs)
@@ -62,38 +65,22 @@ def verify(case, allow_excuses=False, allow_known_gathers=False):
     return Findings(plans.coverage(programs), plans.count_ops(programs), is_weak, known_gathers)
 
 
-def is_excused(case, error, backend="aot_eager", device="cpu"):
-    """Say whether plain `torch.compile` fails in the same way, or fails where we refuse.
-
-    The error for a write to an earlier graph's input, a known departure, is excused too.
-    """
-    is_written_later = case.mode == "compile" or (case.mode == "graph" and case.calls > 1)
-    if is_written_later and "modified by an inplace operation" in str(error):
-        return True  # a graph's backward may read any of its inputs, where eager mode has kept a result
-    torch.compiler.reset()
-    case = case.but(order=min(case.order, 1))  # it has no second derivatives at all
-    options = {"fallback_random": True} if backend == "inductor" else None
-    try:
-        got = run_step(case, lambda module: torch.compile(module, backend=backend, options=options), device)
-        assert_equal(case, got, run_step(case, device=device), device)
-    except Exception as theirs:
-        if " differs by " in str(error):
-            return str(theirs).split()[:3] == str(error).split()[:3]  # in the same result
-        if str(error) and str(error) in str(theirs):  # Dynamo wraps the errors of shape functions
-            return True
-        both_refuse = type(error) is SpmdError and not isinstance(theirs, AssertionError)
-        return both_refuse or kind_of(theirs) == kind_of(error)
-    return False
+def refusal_of(error):
+    """Return the entry of `REFUSALS` that the error is, or None."""
+    return next((each for each in REFUSALS if isinstance(error, SpmdError) and each in str(error)), None)
 
 
 def simulate_case(case):
     """Run a step of the case on simulated ranks. Return its results by name, and the programs that were planned."""
     torch.compiler.reset()
     options = dataclasses.replace(parse_options(keywords_of(case)), sharded_weights=case.sharded_weights)
-    if case.mode == "graph":
+    if case.mode == "graph" and "self.fails" not in case.source:
         with contextlib.suppress(GraphBreak):
-            return _as_bare_backend(case, options)
-    executor_type = DTensorExecutor if RETURN in case.lines else SimulatedExecutor
+            return _as_bare_backend(case, options, recorded_as_one_graph)
+    if case.mode == "graph" and not case.sharded_weights:
+        with contextlib.suppress(GraphBreak):
+            return _as_bare_backend(case, options, _recorded_with_breaks)
+    executor_type = DTensorExecutor if case.looks_outside else SimulatedExecutor
     executor = executor_type(dataclasses.replace(options, sharded_weights=False))
     options = dataclasses.replace(options, sharded_io=case.dtensors)
 
@@ -107,18 +94,44 @@ def simulate_case(case):
     def place(x):
         return executor.place(x, case.shard) if isinstance(executor, DTensorExecutor) and case.dtensors else x
 
-    with stance_of(case):
+    with stance_of(case), viewing_by_alias():
         results = run_step(case, wrap, place=place, full_tensor=full_tensor)
-    return results, [run.program if isinstance(run, GraphRun) else run.op.program for run in executor.runs]
+    return results, _programs(executor)
 
 
-def _as_bare_backend(case, options):
+def _recorded_with_breaks(executor, model):
+    """Wrap `model` as the bare backend does. The result raises `GraphBreak` where that hands a graph to `compile`."""
+
+    def backend(module, examples):
+        if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
+            raise GraphBreak
+        if not (classify_inputs(module, examples).has_start or has_random_ops(module)):
+            return module.forward
+        return Graph(module, examples).compile_gathering(executor, examples)
+
+    return dynamo.allowing_graph_breaks()(through_dynamo(model, backend=backend))
+
+
+def _as_bare_backend(case, options, record):
     def run(budget):
         executor = SimulatedExecutor(dataclasses.replace(options, memory_budget=budget))
-        results = run_step(case, lambda module: recorded_as_one_graph(executor, module))
-        return results, [run.program for run in dict.fromkeys(executor.runs)]
+        results = run_step(case, lambda module: record(executor, module))
+        return results, _programs(executor)
 
-    try:
-        return run(case.budget and 1)
-    except OverBudget as error:
-        return run(int(error.least * case.budget))
+    return within_budget(case, run)
+
+
+def _programs(executor):
+    return [run.program if isinstance(run, GraphRun) else run.op.program for run in executor.runs]
+
+
+def within_budget(case, run):
+    """Call `run` with the case's multiple of the least budget that all its graphs need."""
+    budget = case.budget and 1
+    while True:
+        try:
+            return run(budget)
+        except OverBudget as error:
+            if error.least <= budget:
+                raise
+            budget = int(error.least * case.budget)

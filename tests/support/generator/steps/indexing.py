@@ -1,5 +1,7 @@
 """Steps that draw ops whose indices are data."""
 
+import torch
+
 from generator.builder import step
 
 
@@ -44,17 +46,24 @@ def write(b, x):
     )
 
 
+def _sampled(b, x, grid, holes):
+    mode, padding = b.word("bilinear bilinear nearest" + " bicubic" * (x.ndim == 4)), b.word("zeros border reflection")
+    # With those paddings, ATen's backward casts a NaN to an index, which is undefined, and writes out of bounds.
+    return f"F.grid_sample({x}, {grid}, '{mode}', '{padding}', {b.flag()})" + ".detach()" * (
+        bool(holes) and padding != "zeros"
+    )
+
+
 @step(1.5)
 def grid_sample(b, x):
-    x = x.with_dims(b.one(4, 5))
-    grid = b.weight([x.shape[0], *b.several(x.ndim - 2, 1, 7), x.ndim - 2], x.dtype, 0.6)
-    modes = f"'{b.word('bilinear nearest' + ' bicubic' * (x.ndim == 4))}', '{b.word('zeros border reflection')}'"
-    return f"F.grid_sample({x}, {grid}, {modes}, {b.flag()})"
+    x, holes = x.with_dims(b.one(4, 5)), b.holes(0.15)
+    grid = b.weight([x.shape[0], *b.several(x.ndim - 2, 1, 7), x.ndim - 2], x.dtype, 0.6, holes=holes)
+    return _sampled(b, x, grid, holes)
 
 
 @step(2.5)
 def neighbours(b, x):
-    """Draw an op with an index for each row: a constant or clamped one near its own row, or one anywhere."""
+    """Draw an op with an index for each row: one near its own row, which a flow may move, or one anywhere."""
     dim = b.dim(x)
     size, skipped, other = x.shape[dim], "None, " * (dim % x.ndim), b.partner(x, False)
     ending = b.one(f".clamp(0, {size - 1})", f" % {size}")
@@ -62,8 +71,14 @@ def neighbours(b, x):
     offsets = b.constant(f"torch.randint(-9, 9, ({size},))")
     signs = f"({x}.movedim({dim}, 0).reshape({size}, -1)[:, 0] != 0).long()"
     at = f"torch.arange({size}, device={x}.device)"
+    flow = b.constant(b.noise([size], torch.float64, holes=b.holes(0.7))) + b.word(".tanh() .sin() .clamp(-1,1)")
+    moved = f"({at} + {flow}){b.one('.nan_to_num()', '.nan_to_num(2)', '')}"
     rows = b.one(
-        constant, constant, f"({at} + {signs} - 1){ending}", f"({offsets} * 7 + {signs} * {size // 2}) % {size}"
+        constant,
+        constant,
+        f"({at} + {signs} - 1){ending}",
+        f"({offsets} * 7 + {signs} * {size // 2}) % {size}",
+        f"{moved}.long(){ending}",
     )
     everywhere = f"({rows}).view({[-1] + [1] * (-dim - 1)}).expand({x.shape})"
     return b.one(
@@ -78,13 +93,11 @@ def neighbours(b, x):
 
 @step(1.5)
 def warp(b, x):
-    x = x.floating().with_dims(b.one(4, 4, 5))
-    sizes, flow = x.shape[2:], b.weight([x.shape[0], *x.shape[2:], x.ndim - 2], x.dtype)
+    x, holes = x.floating().with_dims(b.one(4, 4, 5)), b.holes(0.3)
+    sizes, flow = x.shape[2:], b.weight([x.shape[0], *x.shape[2:], x.ndim - 2], x.dtype, holes=holes)
     axes = ", ".join(f"torch.linspace(-1, 1, {size}, dtype={x.dtype}, device={x}.device)" for size in sizes)
     grid = f"torch.stack(torch.meshgrid({axes}, indexing='ij')[::-1], -1)"
     # The product shards the grid as the input is.
-    moved = b.one(f"{flow}.tanh() * {1 / max(sizes):.3f}", flow) + f" + 0 * {x}[:, 0, ..., None].gt(0)"
-    modes = (
-        f"'{b.word('bilinear bilinear nearest' + ' bicubic' * (x.ndim == 4))}', '{b.word('zeros border reflection')}'"
-    )
-    return f"F.grid_sample({x}, {grid} + {moved}, {modes}, {b.flag()})"
+    near = f"{flow}.{b.word('tanh() tanh() sin() clamp(-1,1)')} * {1 / max(sizes):.3f}"
+    moved = b.one(near, near, flow) + f" + 0 * {x}[:, 0, ..., None].gt(0)"
+    return _sampled(b, x, f"{grid} + {moved}", holes)

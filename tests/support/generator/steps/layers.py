@@ -1,9 +1,9 @@
 """Steps that draw products, norms and attention."""
 
 import sympy
+import torch
 
 from generator.builder import step
-from generator.noisy_ops import magnitudes
 
 ACTIVATED = ("{}", "{}", "F.gelu({})")  # a product's kernel may take the GELU on the way
 
@@ -21,6 +21,25 @@ def product(b, x):
         f"torch.{b.word('dot vdot')}({x}.flatten(), {b.partner(x, False)}.flatten())",
         f"torch.addmm({b.weight([1, size], dtype)}, {matrix}, {b.weight([width, size], dtype)}, beta=2, alpha=3)",
         f"torch.baddbmm({b.weight([size], dtype)}, {batch}, {b.weight([len(batch.tensor), width, size], dtype)})",
+    )
+
+
+@step(1.5)
+def cancelling(b, x):
+    """Draw a sum in half precision whose first terms cancel its last: in a product, or in a weight's gradient."""
+    dtype, dim = b.one(torch.bfloat16, torch.bfloat16, torch.float16), b.dim(x)
+    fall = b.constant(b.noise(x.shape, dtype, mean=200, slope=dim))
+    y, width = f"torch.where({x} != 1, {fall}, -1)", x.shape[-1]  # sharded as `x` is, and not rounded
+    ones, rows = (
+        b.weight([x.shape[dim], 3], dtype, 1e-3, mean=1),
+        f"{y}.movedim({dim}, -1).reshape(1, -1, {x.shape[dim]})",
+    )
+    return b.one(
+        f"{y}.movedim({dim}, -1) @ {ones}",
+        f"F.conv1d({rows}.mT, {ones}.mT[..., None])",
+        f"{y}.{b.word('sum mean')}({dim})",
+        f"F.linear({y}, {b.weight([3, width], dtype)}, {b.weight([3], dtype)}).sum({dim})",
+        f"F.conv1d({rows}, {b.weight([2, x.tensor.numel() // x.shape[dim], 3], dtype)}, padding=1).sum(-1)",
     )
 
 
@@ -61,15 +80,13 @@ def norm(b, x):
     if kind == "group":
         return f"F.group_norm({x}, {b.choice(sympy.divisors(channels))}, {weight}, {bias})"
     mean, variance = (b.constant(f"torch.{name}({channels}, dtype={x.dtype})") for name in ("zeros", "ones"))
-    # With an infinity, a running mean is inf if it comes from a sum, and NaN if from Welford's method.
+    # With an infinity, a running mean is inf or NaN by the order of its sum, also between ATen's own kernels.
     statistics = f"{mean}, {variance}" if b.flag() and not x.tensor.isinf().any() else "None, None"
     return f"F.{kind}_norm({x}, {statistics}, {weight}, {bias}, {b.chance(0.8)})"
 
 
 @step(2)
 def attention(b, x):
-    if "holes" in b.tensors["x0"]:
-        raise ValueError("ATen's own kernels disagree on NaN")
     x = x.with_dims(b.one(3, 4, 4))
     tokens, key, value = x.shape[-2], b.one(x, b.partner(x, False)), b.one(x, b.partner(x, False))
     mask = b.constant(f"(torch.rand({tokens}, {tokens}) < 0.6) | torch.eye({tokens}).bool()")
@@ -86,6 +103,7 @@ def attention(b, x):
         ", scale=0.3",
         f", {b.weight([tokens, tokens], x.dtype)}",
     )
-    # A fused backward computes the scores again, so their rounding is an error in the exponent. A plain one does not.
-    is_large = any(magnitudes(each.tensor).gt(30).any() for each in b.values)
-    return f"F.scaled_dot_product_attention({x}, {key}, {value}{options}){'.detach()' * is_large}"
+    operands = [x, key, value]
+    if holes := b.holes(0.2):
+        operands[b.randrange(3)] += f" + {b.constant(b.noise(x.shape, x.dtype, holes=holes))}"
+    return f"F.scaled_dot_product_attention({', '.join(operands)}{options})"

@@ -149,7 +149,7 @@ def creation(b, x):
     )
 
 
-@step()
+@step(1.5)
 def random(b, x):
     return b.one(
         f"F.dropout({x}, 0.3)",
@@ -158,5 +158,7 @@ def random(b, x):
         f"{x} * torch.{b.word('rand_like randn_like')}({x})",
         f"{x} + torch.randint(9, {x.shape}, device={x}.device)",
         f"{x} * torch.bernoulli(torch.full_like({x}, 0.5))",
+        f"{x} + torch.empty_like({x}).random_({b.one('0, 2', '5', '-3, 9', '2, to=7')})",
+        f"{x}.clone().{b.one('random_(0, 2)', 'uniform_(-1, 3)', 'normal_(2, 3)', 'bernoulli_(0.3)')}",
         f"{x}[..., torch.randperm({x.shape[-1]}, device={x}.device)]",
     )

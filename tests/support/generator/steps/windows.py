@@ -110,8 +110,6 @@ def interpolation(b, x):
     mode = b.one("nearest", "nearest", "nearest-exact", "nearest-exact", "area", *["linear", "cubic"] * 2)
     options = ""
     if mode in ("linear", "cubic"):
-        if x.tensor.isinf().any():
-            raise ValueError("whether this gives inf or NaN depends on the order of the sums")
         mode, options = ("", "bi", "tri")[count - 1] + mode, f", align_corners={b.flag()}"
         options += ", antialias=True" * (count == 2 and b.chance(0.3))
     if b.flag():

@@ -5,14 +5,8 @@ import torch
 from generator.builder import Statement, step
 
 
-def _refuse_overlap(x):
-    if any(size > 1 and not stride for size, stride in zip(x.shape, x.tensor.stride())):
-        raise ValueError("torch.compile itself gets a write to an expanded tensor wrong")
-
-
 def _target(b, x):
     x = b.values[0] if b.chance(0.4) else b.choice(b.values) if b.flag() else x
-    _refuse_overlap(x)
     if not x.ndim or b.flag():
         return x
     dim = b.dim(x)
@@ -40,7 +34,7 @@ def in_place(b, x):
 
 @step(1.5)
 def assignment(b, x):
-    _refuse_overlap(x := b.one(x, b.values[0]))
+    x = b.one(x, b.values[0])
     dim = b.dim(x)
     index, rows = b.at(dim, b.span(x.shape[dim])), b.at(dim, b.constant(f"torch.randperm({x.shape[dim]})[:2]"))
     return Statement(
