@@ -14,6 +14,7 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.network import KINDS, CollectiveCall, Coordinate, Network
+from spmd_compiler.local import fused_attention
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.rules.registry import is_random
@@ -135,6 +136,8 @@ def _own_generator(op: object, at: Coordinate) -> Iterator[None]:
 def _call(target: Any, args: Any, kwargs: Any) -> Any:
     # Inductor also reads `view` as `reshape`, since a kernel's true strides may differ from the traced ones.
     is_view = target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+    if target in fused_attention.KERNELS["cpu"]:  # it assumes a last stride of 1, which Inductor also sees to
+        args = [x.contiguous() if torch.is_tensor(x) and x.ndim == 4 and x.stride(3) != 1 else x for x in args]
     result = torch.reshape(*args) if is_view else target(*args, **kwargs)
     return result.zero_() if str(target).startswith(UNINITIALIZED) else result
 

@@ -155,3 +155,12 @@ def test_masks_from_tables(name):
 def test_a_bias_of_flex_attention_is_not_rounded_to_half_precision():
     x = torch.randn(1, 1, 300, 16).bfloat16()
     check(lambda x: flex_attention(x, x * 0.5, x.cos(), lambda s, b, h, i, j: s + 0.3 * j), x, shard=2, tolerance=2e-2)
+
+
+def test_attention_of_queries_whose_strides_tracing_mispredicts():
+    def attend_to_pixels(x):
+        pooled = F.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+        query, key = (each.reshape(1, -1, 2, 2).transpose(1, 2) for each in (pooled, x))
+        return F.scaled_dot_product_attention(query, key, key)
+
+    simulate(attend_to_pixels, tensor(1, 10, 14, 4), shard=2, strict=False)
