@@ -132,14 +132,23 @@ def _forward(x: Tensor, grid: Tensor, cuts: list[int], *modes: Any) -> Tensor:
     return torch.grid_sampler(x, _rescaled(x, grid, cuts, *modes)[0], *modes).contiguous()
 
 
+def _takes_cudnn(x: Tensor, modes: list[Any]) -> bool:
+    """Tell whether `torch.grid_sampler` runs cuDNN's kernel."""
+    fits = x.ndim == 4 and x.shape[1] <= 1024 and x.numel() < 1 << 31
+    return fits and modes == [BILINEAR, ZEROS, True] and torch.cudnn_is_acceptable(x)
+
+
 def _backward(grad: Tensor, x: Tensor, grid: Tensor, cuts: list[int], *rest: Any) -> tuple[Tensor, Tensor]:
     *modes, for_x = rest
     grid, slopes = _rescaled(x, grid, cuts, *modes)
     if x.is_cpu and x.ndim == 4 and modes[0] == BILINEAR and modes[1] != ZEROS:
         # This kernel ends the process on a NaN, which its forward takes for -1. Reflection makes a NaN of inf.
         grid.nan_to_num_(-1, 1 if modes[1] == BORDER else -1, -1)
-    kernel = aten.grid_sampler_2d_backward if x.ndim == 4 else aten.grid_sampler_3d_backward
-    grad_x, grad_grid = kernel(grad, x, grid, *modes, [for_x, True])
+    if _takes_cudnn(x, modes):
+        grad_x, grad_grid = aten.cudnn_grid_sampler_backward(x, grid, grad.contiguous())
+    else:
+        kernel = aten.grid_sampler_2d_backward if x.ndim == 4 else aten.grid_sampler_3d_backward
+        grad_x, grad_grid = kernel(grad, x, grid, *modes, [for_x, True])
     for component, sign, size in slopes:
         grad_grid[..., component].mul_(sign).mul_(size)
     return grad_x.contiguous() if for_x else x.new_empty(0), grad_grid.contiguous()

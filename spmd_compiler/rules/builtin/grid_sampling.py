@@ -17,13 +17,15 @@ from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
 
 aten = torch.ops.aten
-FORWARDS = aten.grid_sampler_2d, aten.grid_sampler_3d
+CUDNN = aten.cudnn_grid_sampler.default, aten.cudnn_grid_sampler_backward.default
+FORWARDS = aten.grid_sampler_2d, aten.grid_sampler_3d, CUDNN[0]
 BACKWARDS = aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward
 
 
-@index_range_finder(*FORWARDS, *BACKWARDS)
+@index_range_finder(*FORWARDS, *BACKWARDS, CUDNN[1])
 def indexed_rows(given: dict[str, Any]) -> Iterator[tuple[tuple[int, int], IndexRange | None]]:
     """Yield an index range for each pair of a spatial dimension of the result and one of the input."""
+    given = _named_as_atens(given)
     x, grid = given["input"], given["grid"]
     if 0 in (*x.shape, *grid.shape):
         return
@@ -98,9 +100,9 @@ def grid_sample_backward(
     yield from _spatial(input, of_points, [input, out[0]], index_ranges)
 
 
-@local(*FORWARDS, *BACKWARDS)
+@local(*FORWARDS, *BACKWARDS, CUDNN[1])
 def sample_from_shard(call: LocalOp) -> Any:
-    info, given = call.infos["input"], call.args
+    info, given = _named_as_atens(call.infos)["input"], _named_as_atens(call.args)
     if max(info.sharded_dims, default=0) < 2:
         return call.run()
     modes = given["interpolation_mode"], given["padding_mode"], given["align_corners"]
@@ -108,20 +110,20 @@ def sample_from_shard(call: LocalOp) -> Any:
     return sample(given["input"], info, given["grid"], given.get("grad_output"), modes, for_input)
 
 
-# On a GPU, the commonest form is cuDNN's. Torch has no shape function for it, and so no graph could hold it.
+# On a GPU, the commonest form is cuDNN's, which treats NaN in its own way. Torch has no shape function for it.
 
 
-@INDEXING.rewrite(aten.cudnn_grid_sampler.default)
-def cudnn_sample(x: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
-    return aten.grid_sampler_2d(x, grid, BILINEAR, ZEROS, True)
+def _named_as_atens(given: dict[str, Any]) -> dict[str, Any]:
+    modes = {"interpolation_mode": BILINEAR, "padding_mode": ZEROS, "align_corners": True}
+    return given | modes | {"input": given["self"]} if "self" in given else given
 
 
-@INDEXING.rewrite(aten.cudnn_grid_sampler_backward.default)
-def cudnn_sample_backward(x: torch.Tensor, grid: torch.Tensor, grad: torch.Tensor) -> Any:
-    return aten.grid_sampler_2d_backward(grad, x, grid, BILINEAR, ZEROS, True, [True, True])
+@INDEXING.rule(CUDNN[1])
+def cudnn_sample_backward(
+    x: TensorSpec, grid: TensorSpec, grad_output: TensorSpec, out: tuple[TensorSpec, ...], index_ranges: IndexRanges
+) -> Iterator[ShardingOption]:
+    return grid_sample_backward(grad_output, x, grid, out, index_ranges)
 
 
-own_ops.supply_shapes(aten.cudnn_grid_sampler.default, lambda x, grid: x.new_empty(*x.shape[:2], *grid.shape[1:3]))
-own_ops.supply_shapes(
-    aten.cudnn_grid_sampler_backward.default, lambda x, grid, _: (x.new_empty(x.shape), grid.new_empty(grid.shape))
-)
+own_ops.supply_shapes(CUDNN[0], lambda x, grid: x.new_empty(*x.shape[:2], *grid.shape[1:3]))
+own_ops.supply_shapes(CUDNN[1], lambda x, grid, _: (x.new_empty(x.shape), grid.new_empty(grid.shape)))
