@@ -135,7 +135,7 @@ def _memory_of(x: Any) -> object:
     """Return a value that is equal for tensors that share memory."""
     if isinstance(x, Sharded):
         return x.value.base if x.value.base.memory is None else tracing.storage_id(x.value.base.memory)
-    return tracing.storage_id(x) if isinstance(x, torch.Tensor) else None
+    return tracing.storage_id(x) if isinstance(x, torch.Tensor) and x.layout == torch.strided else None
 
 
 def running_statistics(graph: fx.Graph) -> list[int]:

@@ -96,7 +96,7 @@ def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if writes:
         _note_writes([lead], scalars)
     result = lead if writes else dtensor.like(lead, result)
-    result._link.value.scalars = None if isinstance(result, torch.nn.Parameter) else scalars
+    result._link.value.base.scalars = None if isinstance(result, torch.nn.Parameter) else scalars
     return result
 
 

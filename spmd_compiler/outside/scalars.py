@@ -21,7 +21,8 @@ NUMBERS = (int, float, complex, np.number)
 
 def scalars_in(operands: Iterable[Any]) -> Scalars | None:
     """Collect the numbers and plain tensors of one element among an op's operands, and those that they carry."""
-    digests, tensors = [], {}
+    digests: list[int] = []
+    tensors: dict[int, torch.Tensor] = {}
     for x in operands:
         if isinstance(x, NUMBERS):
             digests.append(hash(x) if x == x else 0)  # that of a NaN is its address

@@ -252,7 +252,7 @@ def new_static_fake_mode() -> Any:
 
 
 def after_backward(callback: Callable[[], object]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
 def is_autograds_thread() -> bool:

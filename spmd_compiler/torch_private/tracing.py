@@ -48,6 +48,8 @@ def any_fake(values: Sequence[Any]) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # as inside `vmap`
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.untyped_storage()._cdata
 
 

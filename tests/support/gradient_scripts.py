@@ -182,6 +182,17 @@ def pooled_features(compile):
 
 
 @script
+def features_from_vmap(compile):
+    def forward(self, x):
+        features = torch.vmap(lambda row: row.sin().flip(0), 2, 2)(self.body(x))
+        return features, self.head(features).mean()
+
+    features, score = compile(model := network(forward))(image())
+    (score + features.sum()).backward()
+    return grads(model)
+
+
+@script
 def view_as_features(compile):
     def forward(self, x):
         tokens = self.body(x).tanh().flatten(2).mT
