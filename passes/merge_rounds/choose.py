@@ -118,7 +118,7 @@ class _Chooser:
         step, windows = _step(halo), windows_of(halo)
         if not (self._can_coalesce(halo, leader) and all(map(rowwise.is_reduced, step.source))):
             return False
-        if ir.is_backward(halo) and is_half(ir.value_of(halo).dtype):  # Inductor would store the sources in float32
+        if ir.is_backward(halo) and is_half(ir.value_of(halo).dtype):  # it is fetched in place, to save copies
             return False
         sources, seen, pending = [], set(), halo.all_input_nodes[:1]
         while pending:

@@ -5,14 +5,13 @@ A rank's window is made of pieces: rows of its own, padding, and halo slices, wh
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import torch
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.memory_order import inverse, permuted
 from spmd_compiler.sharding.exchange import Exchange, Piece
-from spmd_compiler.torch_private import inductor
 from spmd_compiler.transport.packing import ByPeer, PeerBuffers
 
 Tensor = torch.Tensor
@@ -81,19 +80,18 @@ class HaloExchange:
         return rows.join(parts, shard, self.dim, fill, self.order)
 
     def fetch_in_place(self, shard: Tensor, send: Callable[[PeerBuffers], ByPeer], fill: float) -> Tensor:
-        """Pad the whole shard, send from that window, and write the halo slices into it.
+        """Write the whole shard into an empty window, send from there, and write the other rows beside it.
 
-        Inductor stores a shard that is costly to compute and has several readers, and `join` would then copy it.
+        Inductor stores parts of a shard that is costly to compute, in float32, unless its loop has the shard's shape.
         """
         dim, own, back = self.order.index(self.dim), self.own_span, inverse(self.order)
-        starts = list(accumulate((len(piece.rows) for piece in self.pieces), initial=0))
-        window = rows.pad(permuted(shard, self.order), dim, own.start, starts[-1] - own.stop, fill).contiguous()
-        window = inductor.materialized(window, window.stride())  # or Inductor would leave gaps between its rows
+        ordered, size = permuted(shard, self.order), sum(len(piece.rows) for piece in self.pieces)
+        window = torch.empty(rows.resized(ordered.shape, dim, size), dtype=shard.dtype, device=shard.device)
+        window = rows.put_at(window, dim, own.start, ordered)
         slices = self.slices(send(self.fetching(permuted(rows.take(window, dim, own), back))))
-        if slices:
-            spans = (span for piece, span in zip(self.pieces, pairwise(starts)) if self._is_slice(piece))
-            index = torch.cat([torch.arange(*span, device=shard.device) for span in spans])
-            values = torch.cat([permuted(each, self.order) for each in slices], dim)
+        if sides := [span for span in (range(own.start), range(own.stop, size)) if span]:
+            index = torch.cat([torch.arange(span.start, span.stop, device=shard.device) for span in sides])
+            values = torch.cat([permuted(self.join(shard, slices, fill, span), self.order) for span in sides], dim)
             window = torch.ops.aten.index_put(window, [*[None] * dim, index], values)
         return permuted(window, back)
 

@@ -104,7 +104,7 @@ class Transfer:
     collective: Collective
     swaps: bool = False  # whether two ranks swap their partial results, and each reduces them
     adds_in_place: bool = False  # whether Inductor will compile it, which can add halo slices without a copy
-    fetches_in_place: bool = False  # whether halo slices are written into the padded shard
+    fetches_in_place: bool = False  # whether halo slices are written beside the shard, and not joined with it
     dtype: torch.dtype | None = None  # of the result, which is narrower once float32 terms have all been added
 
     @property

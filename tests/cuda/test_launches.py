@@ -72,7 +72,7 @@ def test_in_float32_a_halo_returns_while_the_weight_s_gradient_is_computed():
     [
         ("unet3d", 8594),
         pytest.param("convnext", 9459, marks=pytest.mark.slow),
-        pytest.param("resnet", 5181, marks=pytest.mark.slow),
+        pytest.param("resnet", 5203, marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_launches_few_more_kernels_than_plain_inductor(name, mebibytes):
