@@ -93,9 +93,6 @@ def _compile(
         parsed = parse_options(options, mode)
     if any(isinstance(example, Sharded) for example in examples):  # state that `spmd_compiler.compile` has left
         return ShardedGraph(module, examples).run
-    if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
-        patches.allow_specializing(examples)
-        return as_a_call(module, examples, Settings(parsed, False, (), 0, dict(options or {})))
     is_first_graph = not (dynamo.is_part_of_broken_graph(module) or id(options) in _options_in_use)
     compiled = _compile_graph(module, examples, parsed, is_first_graph)
     _options_in_use[id(options)] = options
@@ -128,6 +125,9 @@ def _compile_graph(
                 'torch.compile(backend="spmd") takes plain tensors, but an input or weight is a DTensor. '
                 "Use spmd_compiler.compile(model) instead: it takes and returns DTensors."
             )
+        if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
+            patches.allow_specializing(examples)
+            return as_a_call(module, examples, Settings(options, False, (), 0, {}))
         if roles.main is not None and is_first_graph:
             inputs.check_shard(examples[roles.main].shape, options.shard)
         executor, graph = LiveExecutor(options, join_world()), Graph(module, examples)

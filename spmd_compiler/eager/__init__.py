@@ -7,6 +7,7 @@ An op outside a graph, such as `y = x.sin()`, takes this path:
 
 1. tensor.py: `__torch_dispatch__` separates the op from its tensors (op_calls.py). A view op ends here, as a lazy view.
 2. executor.py: the mesh executor reads the operands' shards, and looks up a program for this op and these layouts.
+   An in-place op gives its operand's base a new shard (writes.py).
 3. op_programs.py: the first time, the op is traced as a graph of its own, and planned by the usual passes.
 4. The executor runs the program: on real ranks, on simulated ones or as a dry run (the package `executors`).
 

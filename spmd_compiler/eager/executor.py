@@ -21,11 +21,12 @@ from spmd_compiler import ir
 from spmd_compiler.cost.footprints import Footprint
 from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import TENSOR, OpCall
-from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signature, Use, plan_op, results_of
-from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars, Value, View
+from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signature, plan_op, results_of
+from spmd_compiler.eager.values import Base, Geometry, Input, LocalShard, Scalars, Value, View
+from spmd_compiler.eager.writes import TWO_NAMES, inputs_of_write, is_written_whole, store, with_geometry
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
-from spmd_compiler.local.memory_order import copy_into, in_order, may_overlap, permuted
+from spmd_compiler.local.memory_order import copy_into, in_order, permuted
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.rules.registry import REGISTRY, is_random
@@ -38,11 +39,6 @@ aten = torch.ops.aten
 MAX_PLANS = 8192
 MAX_SHAPES = 4096
 IDENTITY, COPY = OpCall(aten.alias.default, (TENSOR,)), OpCall(aten.copy_.default, (TENSOR, TENSOR))
-TWO_NAMES = (
-    "The model writes an input of shape {shape} both as an argument and under a name that the compiler cannot see. The "
-    "two would not stay equal. Pass that tensor as an argument too, or pass a clone."
-)
-Input = Value | torch.Tensor  # a plain tensor counts as replicated
 
 
 class CompiledGraph(NamedTuple):
@@ -288,7 +284,7 @@ class MeshExecutor(abc.ABC):
         layout = base.cut or base.part.layout
         with subclasses.with_default_keys(), torch.no_grad():
             if base.memory is None:
-                base.memory = _with_geometry(self.gather(base), base.geometry)
+                base.memory = with_geometry(self.gather(base), base.geometry)
             elif base.writes:
                 copy_into(base.memory.data, self.gather(base))
         base.part, base.storage = LocalShard(base.memory, self.whole, agreed=True), None
@@ -312,13 +308,13 @@ class MeshExecutor(abc.ABC):
 
     def apply(self, call: OpCall, operands: list[Input]) -> Any:
         """Run an op that is no view. In its result, each tensor is a new `Base`, or an `Operand` that it wrote."""
-        inputs, uses = _inputs_of_write(call, operands) if op_calls.may_write(call.op) else (operands, ())
+        inputs, uses = inputs_of_write(call, operands) if op_calls.may_write(call.op) else (operands, ())
         if uses:
             written = [x for x, use in zip(operands, uses) if use.is_written and not isinstance(x, torch.Tensor)]
             for x in written:
                 if x.base.on_write is not None:
                     x.base.on_write()
-            if any(map(_is_written_whole, written)):
+            if any(map(is_written_whole, written)):
                 return self._apply_gathered(call, operands)
         geometries = tuple([Geometry.of(x) if isinstance(x, torch.Tensor) else x.geometry for x in inputs])
         signature = Signature(call, geometries, uses, torch.get_default_dtype())
@@ -348,7 +344,7 @@ class MeshExecutor(abc.ABC):
                 # The user can read these replicas at any time, so they must not drift apart.
                 is_exact = all(each.agreed for each, x in zip(parts, inputs) if not isinstance(x, torch.Tensor))
                 part = self.convert(target.geometry, part, self.whole, op.communicates or not is_exact)
-            _write(target, part)
+            store(target, part)
         pairs = zip(op.outputs[:new_tensors], made)
         return [Base(output.geometry, part, self, is_weight=output.is_weight) for output, part in pairs]
 
@@ -371,9 +367,7 @@ class MeshExecutor(abc.ABC):
         written = op_calls.written_positions(call)
         targets = {at: x for at in written if not isinstance(x := operands[at], torch.Tensor)}
         bases = {
-            x.base: _with_geometry(self.gather(x.base), x.base.geometry)
-            for x in targets.values()
-            if _is_written_whole(x)
+            x.base: with_geometry(self.gather(x.base), x.base.geometry) for x in targets.values() if is_written_whole(x)
         }
 
         def gathered(at: int, x: Input) -> torch.Tensor:
@@ -397,7 +391,7 @@ class MeshExecutor(abc.ABC):
                 self.apply(COPY, [operands[at], held(tensors[at])])
         for base, x in bases.items():
             part = held(in_order(x, base.geometry.order)).part
-            _write(base, self.convert(base.geometry.dense(), part, base.part.layout))
+            store(base, self.convert(base.geometry.dense(), part, base.part.layout))
         returned = {id(tensors[at]): Operand(at) for at in written}
         return pytree.tree_map_only(
             torch.Tensor, lambda x: returned.get(id(x)) or (held(x) if x.layout == torch.strided else x), result
@@ -413,52 +407,3 @@ def _remedy(call: OpCall) -> str:
     if op_calls.may_write(call.op):
         return "If it writes a view whose elements share memory, as an expanded tensor's do, write a clone."
     return "Its results cannot be planned ahead: give it a shape function and a rule, or replace it."
-
-
-def _is_written_whole(value: Value) -> bool:
-    """Return whether a write to this view cannot be made functional, so that its base must be gathered."""
-    while not may_overlap(*value.geometry[:2]):
-        if not isinstance(value, View):
-            return False
-        if value.call.op.namespace != "aten":
-            return True
-        value = value.parent
-    return True
-
-
-def _with_geometry(x: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    return copy_into(x.new_empty_strided(*geometry[:2]), x)
-
-
-def _inputs_of_write(call: OpCall, operands: list[Input]) -> tuple[list[Input], tuple[Use, ...]]:
-    """Return the inputs of an in-place op's program, and how the op's operands derive from them.
-
-    A view that is written is replaced by its base, since that is what gets a new value.
-    """
-    written, uses = op_calls.written_positions(call), []
-    inputs: list[Input] = []
-    source: Input
-    places: dict[int, int] = {}
-    for at, x in enumerate(operands):
-        if at in written:
-            source, chain = (x, ()) if isinstance(x, torch.Tensor) else (x.base, x.chain)
-            uses.append(Use(places.setdefault(id(source), len(inputs)), chain, True))
-        else:
-            source = x
-            uses.append(Use(len(inputs), (), False))
-        if uses[-1].input == len(inputs):  # else two written operands have one base
-            inputs.append(source)
-    return inputs, tuple(uses) if written else ()
-
-
-def _write(target: Input, part: LocalShard) -> None:
-    """Store the new shard of a tensor that an in-place op has written."""
-    if isinstance(target, torch.Tensor):
-        target.data.copy_(part.tensor)  # autograd has counted the write already, if it counts
-    elif target.base.is_held:
-        with torch.no_grad():
-            copy_into(target.base.part.tensor, part.tensor)
-        target.base.note_write()
-    else:
-        target.base.part = part
-        target.base.writes += 1

@@ -18,7 +18,7 @@ from spmd_compiler.eager.tensor import Sharded, as_sharded, untraced, whole
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import dtensor, subclasses, tracing
+from spmd_compiler.torch_private import data_attribute, dtensor, subclasses, tracing
 
 Tensor: Any = torch.Tensor
 TABLES = [tensor.SPECIAL_FUNCTIONS]  # of handlers by function, which know `data` by its descriptor
@@ -134,7 +134,7 @@ def _for_plain_tensor(x: torch.Tensor, data: Any) -> Any:
 def patch_data() -> None:
     """Let a plain tensor's `.data` be given a `Sharded` tensor or a DTensor, from now on."""
     original = Tensor.data
-    subclasses.before_setting_data(_for_plain_tensor)
+    data_attribute.before_setting_data(_for_plain_tensor)
     for table, name in itertools.product(TABLES, ("__get__", "__set__")):
         if handler := table.get(getattr(original, name)):
             table[getattr(Tensor.data, name)] = handler

@@ -23,10 +23,10 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import op_calls
-from spmd_compiler.eager.executor import Input, MeshExecutor
+from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.op_calls import OpCall, apply_views
 from spmd_compiler.eager.op_programs import Operand, Signature, results_of
-from spmd_compiler.eager.values import Base, Geometry, LocalShard, Value, View
+from spmd_compiler.eager.values import Base, Geometry, Input, LocalShard, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import in_order, permuted
 from spmd_compiler.planner import pipeline

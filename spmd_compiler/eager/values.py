@@ -150,3 +150,4 @@ class View:
 
 
 Value = Base | View
+Input = Value | torch.Tensor  # a plain tensor counts as replicated

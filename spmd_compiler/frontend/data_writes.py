@@ -10,6 +10,7 @@ graph runs op by op. Around the graph, the inputs keep their versions, and those
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,7 @@ def rewrite_data_writes(module: fx.GraphModule, examples: Sequence[Any]) -> Data
     try:
         with dynamo.fresh_fake_inputs(copy, examples) as leaves, run.noting_saved_tensors():
             run.run(*(x.clone() if torch.is_tensor(x) and not y.is_leaf else x for x, y in zip(leaves, examples)))
-        run.require_no_difference()
+        saved = run.saved_storages()
     except (_Differs, RuntimeError):  # autograd refuses some ordinary writes, as to one of several views
         return DataWrites(module)
 
@@ -70,7 +71,7 @@ def rewrite_data_writes(module: fx.GraphModule, examples: Sequence[Any]) -> Data
     copy.recompile()
     written = {at for at, node in enumerate(inputs) if run.storages.get(node) in run.written}
     torch.autograd.graph.increment_version([traced_value(inputs[at]) for at in written])
-    unsaved = frozenset(at for at in written if run.storages[inputs[at]] not in run.saved)
+    unsaved = frozenset(at for at in written if run.storages[inputs[at]] not in saved)
     return DataWrites(copy, frozenset(written - counted), assigned, unsaved)
 
 
@@ -81,6 +82,12 @@ def _as_copy(assignment: fx.Node) -> None:
         for node, like in zip([*ends, graph.call_method("copy_", tuple(ends))], (target, source, target)):
             ir.inherit(node, assignment)
             node.meta["example_value"] = traced_value(like)  # type: ignore[arg-type]
+
+
+@dataclass(eq=False)
+class _Saved:
+    tensor: torch.Tensor
+    version: int
 
 
 class _Differs(Exception):
@@ -101,18 +108,18 @@ class _Run(fx.Interpreter):
         self.extra_traceback, self.aliases = False, aliases
         self.storages: dict[fx.Node, int] = {}  # of the inputs
         self.written: set[int] = set()  # storages
-        self.saved: dict[int, tuple[torch.Tensor, int]] = {}  # by storage: the first tensor saved, and its version
+        self.saved: weakref.WeakSet[_Saved] = weakref.WeakSet()  # as long as autograd keeps them
         self.assignments: dict[fx.Node, tuple[tuple[torch.Tensor, int], ...]] = {}  # both sides, with their versions
         self.outdated: set[fx.Node] = set()  # aliases of the memory that an input had before it was assigned
 
     @contextlib.contextmanager
     def noting_saved_tensors(self) -> Iterator[None]:
-        def pack(x: torch.Tensor) -> None:
-            for storage in _storages(x):
-                self.saved.setdefault(storage, (x, version_of(x)))
+        def pack(x: torch.Tensor) -> _Saved:
+            self.saved.add(saved := _Saved(x.detach(), version_of(x)))
+            return saved
 
         with (
-            torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.tensor),
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
             yield
@@ -125,6 +132,8 @@ class _Run(fx.Interpreter):
         result = super().run_node(node)
         if node.op == "placeholder" and _storages(result):
             self.storages[node] = tracing.storage_id(result)
+        if node.op == "output":
+            self.outputs = result
         if node in self.aliases:
             self.written.update(_storages(result))
         if node.op == "output" and {tracing.storage_id(each[1][0]) for each in self.assignments.values()} & {
@@ -147,10 +156,15 @@ class _Run(fx.Interpreter):
         )
         x.detach().copy_(data.detach())
         self.written.add(storage)
-        self.assignments[node] = (x, version_of(x)), (data, version_of(data))
+        self.assignments[node] = (x, version_of(x)), (data.detach(), version_of(data))
 
-    def require_no_difference(self) -> None:
-        frozen = [self.saved[storage] for storage in self.written & self.saved.keys()]
-        frozen += [side for sides in self.assignments.values() for side in sides]
-        if any(version_of(x) != version for x, version in frozen):
+    def saved_storages(self) -> set[int]:
+        """Return the written storages that a backward from the outputs would read. Raise if one changed too late."""
+        self.env = {
+            node: x for node, x in self.env.items() if node.op == "placeholder"
+        }  # frees what leads to no output
+        read = [(each.tensor, each.version) for each in self.saved if self.written.intersection(_storages(each.tensor))]
+        sides = [side for pair in self.assignments.values() for side in pair]
+        if any(version_of(x) != version for x, version in (*read, *sides)):
             raise _Differs
+        return {tracing.storage_id(x) for x, _ in read}

@@ -6,9 +6,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.eager import memory, tensor_types
-from spmd_compiler.eager.executor import TWO_NAMES, Executor
+from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.writes import TWO_NAMES
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.exports import Entry
 from spmd_compiler.frontend.sharing import overlap

@@ -19,7 +19,7 @@ from torch.utils.weak import TensorWeakRef
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Base, LocalShard, Value, View
-from spmd_compiler.torch_private import subclasses, tracing
+from spmd_compiler.torch_private import data_attribute, subclasses, tracing
 from spmd_compiler.torch_private.subclasses import version_of
 
 Place = tuple[bool, int]  # whether a tensor is a result of the graph or an input, and its position
@@ -180,4 +180,4 @@ def _on(base: Base, value: Value) -> Value:
     )
 
 
-subclasses.data_listeners.append(announce)
+data_attribute.listeners.append(announce)

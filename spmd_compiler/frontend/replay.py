@@ -22,7 +22,7 @@ from spmd_compiler.frontend.later_writes import LaterWrites
 from spmd_compiler.frontend.replay_random import Draw, NotRepeatable, SameNumbers, draws_of
 from spmd_compiler.planner import pipeline
 from spmd_compiler.sharding.placements import Layout
-from spmd_compiler.torch_private import subclasses
+from spmd_compiler.torch_private import data_attribute, subclasses
 
 WRITTEN = "a write since the forward to a tensor that its backward may read"
 
@@ -62,7 +62,7 @@ class Replay:
         self.numbers = {at: x for at, x in enumerate(args) if not isinstance(x, torch.Tensor)}
         kept, buffers = [None if at in self.numbers else x for at, x in enumerate(args)], defaultdict(list)
         for at in self.functional.statistics:
-            kept[at] = subclasses.data_of(args[at])  # the next call may update them before this one's backward
+            kept[at] = data_attribute.data_of(args[at])  # the next call may update them before this one's backward
         for at in self.functional.written if self.tracks else ():
             if isinstance(x := args[at], Sharded):
                 part = x.ranks.read(x.value)

@@ -37,8 +37,6 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 with_subclass_functions = torch._C._EnableTorchFunction
 python_dispatcher = enable_python_dispatcher
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-data_of = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
-data_listeners: list[Callable[[torch.Tensor], None]] = []  # each is told before a `.data` is taken or assigned
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 
 
@@ -85,50 +83,6 @@ def is_plain_subclass(x: object) -> bool:
         return False
     has_function = cls.__torch_function__ is not torch._C._disabled_torch_function_impl
     return has_function and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-
-
-class DataWrites:
-    """Counts the writes through `.data` while it is `current`. Each `.data` has a version counter of its own."""
-
-    current: "DataWrites | None" = None
-
-    def __init__(self) -> None:
-        self.aliases: dict[int, list[torch.Tensor]] = {}  # by storage
-        self.assignments: dict[int, int] = {}  # by the id of a tensor
-
-    def count(self, x: torch.Tensor) -> int:
-        with torch._C.DisableTorchFunction():
-            has_aliases = self.aliases and torch._C._has_storage(x)
-            aliases = self.aliases.get(x.untyped_storage()._cdata, ()) if has_aliases else ()
-        return self.assignments.get(id(x), 0) + sum(map(version_of, aliases))
-
-
-def before_setting_data(convert: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
-    """Make `x.data = y` assign `convert(x, y)` if `y` is of a subclass.
-
-    Torch asks only `x` for a `__torch_function__`, and would leave a plain `x` without memory if `y` is a wrapper.
-    This patch also serves `DataWrites` and `data_listeners`.
-    """
-    original = torch._C.TensorBase.data
-
-    def get_data(x: torch.Tensor) -> torch.Tensor:
-        for listener in data_listeners:
-            listener(x)
-        data = data_of(x)
-        if DataWrites.current and type(data) is torch.Tensor and data.layout == torch.strided:
-            DataWrites.current.aliases.setdefault(data.untyped_storage()._cdata, []).append(data)
-        return data
-
-    def set_data(x: torch.Tensor, data: torch.Tensor) -> None:
-        for listener in data_listeners:
-            listener(x)
-        if DataWrites.current:
-            DataWrites.current.assignments[id(x)] = DataWrites.current.assignments.get(id(x), 0) + 1
-        original.__set__(x, data if type(data) is torch.Tensor else convert(x, data))  # type: ignore[attr-defined]
-
-    for function in (get_data, set_data):
-        torch._dynamo.eval_frame.skip_code(function.__code__)
-    torch.Tensor.data = property(get_data, set_data, doc=original.__doc__)  # type: ignore[attr-defined, assignment]
 
 
 def when_made_a_parameter(cls: type[torch.Tensor], convert: Callable[[Any], torch.nn.Parameter]) -> None:

@@ -91,6 +91,8 @@ def break_where_tracing_differs() -> None:
             raise
 
     builder._wrap_fx_proxy = wrap_fx_proxy
+    if torch.__version__ < "2.14":  # its guards would not see that a weight has `.data` of another shape
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
 
 
 def _has_written(graph: Any) -> bool:

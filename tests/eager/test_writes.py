@@ -3,6 +3,8 @@
 Each script runs on simulated ranks, op by op and compiled, and on real ones.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -138,6 +140,16 @@ def normalises_a_spectrum(self, x):
 
 
 @case
+def updates_a_codebook(self, x):
+    y = self.conv(x)
+    codes = F.embedding((y.mT @ self.centre.diag()).argmax(-1), self.centre.diag()).mT
+    self.centre.data.mul_(0.9).add_(y.mean((0, 2)), alpha=0.1)
+    scores = (y * self.centre[:, None]).argmax()
+    self.centre.data.add_(scores / 100)
+    return y + (codes - y).detach()
+
+
+@case
 def constrains_a_norm(self, x):
     self.conv.weight.data = torch.renorm(self.conv.weight.data, 2, 0, 0.4)
     return self.conv(x * self.gain)
@@ -253,7 +265,7 @@ def test_on_simulated_ranks(executor, name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["masks_its_weight", "running_mean"])
+@pytest.mark.parametrize("name", ["masks_its_weight", "running_mean", "updates_a_codebook"])
 def test_usual_writes_through_data_are_compiled_both_ways(name):
     torch.compiler.reset()
     executor = SimulatedExecutor(parse_options({"mesh": 2, "shard": -1}))
@@ -327,21 +339,24 @@ def op_by_op(model):
     return spmd_compiler.compile(model, shard=-1, compile_after=99)
 
 
-@scenario
-def plain_tensors():
-    on_every_model(op_by_op)
-
-
-@scenario
-def dtensors_and_sharded_weights():
-    def wrap(model):
-        forward, model.function = model.function, lambda self, x: self.conv(x * self.gain)
+def with_sharded_weights(model, compile_after=99):
+    forward, model.function = model.function, lambda self, x: self.conv(x * self.gain)
+    with mock.patch.object(shard_weights, "MIN_ELEMENTS", 8):
         spmd_compiler.shard_weights(model, torch.randn(2, 4, 11, dtype=torch.float64), shard=-1)
-        model.function = forward
-        return op_by_op(model)
+    model.function = forward
+    return spmd_compiler.compile(model, shard=-1, compile_after=compile_after)
 
-    shard_weights.MIN_ELEMENTS = 8
-    on_every_model(wrap, split)
+
+@scenario
+def a_few_models():
+    on_every_model(op_by_op, names=["running_mean", "raises_after_writes", "raises_an_interrupt"])
+    on_every_model(with_sharded_weights, split, ["initialises_from_data", "constrains_a_norm"])
+
+
+@scenario.slow
+def all_models():
+    on_every_model(op_by_op)
+    on_every_model(with_sharded_weights, split)
 
 
 @scenario
@@ -383,6 +398,7 @@ def ranks_write_a_compared_tensor_differently():
 @scenario.slow
 def through_inductor():
     on_every_model(lambda model: spmd_compiler.compile(model, shard=-1), names=["writes_an_earlier_graphs_input"])
+    on_every_model(lambda model: with_sharded_weights(model, 0), split, ["masks_its_weight", "constrains_a_norm"])
     names = ["masks_its_weight", "normalises_a_spectrum", "raises_for_an_index"]
     on_every_model(lambda model: torch.compile(model, backend="spmd", options={"shard": -1}), names=names)
 

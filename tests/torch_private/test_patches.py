@@ -22,7 +22,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _foreach_utils
 
 from spmd_compiler import SpmdError
-from spmd_compiler.torch_private import combo_kernels, cuda_graphs, dtensor, inductor, patches, subclasses, tracing
+from spmd_compiler.torch_private import (
+    combo_kernels,
+    cuda_graphs,
+    data_attribute,
+    dtensor,
+    inductor,
+    patches,
+    subclasses,
+    tracing,
+)
 from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
 
 aten = torch.ops.aten
@@ -336,7 +345,7 @@ def test_a_loss_module_goes_through_our_wrapper(monkeypatch):
 
 def test_assigning_a_subclass_to_data_converts_it(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "data", torch.Tensor.data)
-    subclasses.before_setting_data(lambda x, data: torch.full((2,), 5.0))
+    data_attribute.before_setting_data(lambda x, data: torch.full((2,), 5.0))
     x = torch.zeros(2)
     x.data = torch.ones(2).as_subclass(Tagged)
     assert x.data.tolist() == [5, 5]

@@ -32,7 +32,7 @@ from spmd_compiler.runtime.checks.pending import (
 )
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import MeshPosition
-from spmd_compiler.torch_private import cuda_graphs, patches, subclasses, tensor_data, tracing
+from spmd_compiler.torch_private import cuda_graphs, data_attribute, patches, subclasses, tensor_data, tracing
 
 MAX_INSTANCES = 1024
 
@@ -64,14 +64,14 @@ class CallChecker:
         states = subclasses.generator_states() if runs_python else []
         first_states = self._start(signature, tensors, states)
         checker.open_calls += 1
-        outer = subclasses.DataWrites.current
-        subclasses.DataWrites.current = outer or (subclasses.DataWrites() if runs_python else None)
+        outer = data_attribute.WriteCounter.current
+        data_attribute.WriteCounter.current = outer or (data_attribute.WriteCounter() if runs_python else None)
         try:
             with subclasses.using_generator_states(first_states) if first_states else contextlib.nullcontext():
                 yield
         finally:
             checker.open_calls -= 1
-            subclasses.DataWrites.current = outer
+            data_attribute.WriteCounter.current = outer
         if runs_python or (not checker.open_calls and checker.has_pending):
             _finish(checker, "a call", self.options.timeout)
 

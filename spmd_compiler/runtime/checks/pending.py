@@ -24,7 +24,7 @@ from spmd_compiler.runtime.checks import checksums
 from spmd_compiler.runtime.checks.checksums import ExactChecksum, TolerantChecksum
 from spmd_compiler.runtime.checks.signatures import SAME_DATA, SAME_SEEDS, Signature, name_ranks
 from spmd_compiler.torch_private import subclasses, tensor_data
-from spmd_compiler.torch_private.subclasses import DataWrites
+from spmd_compiler.torch_private.data_attribute import WriteCounter
 
 WEIGHT, DATA, OPERAND = "weight", "data", "operand"
 PROBLEMS = {
@@ -197,7 +197,7 @@ class SeenTensors:
     def __contains__(self, x: torch.Tensor) -> bool:
         known = self._versions.get(id(x))
         is_seen = known is not None and known[0]() is x and known[1] == _count_writes(x)
-        if is_seen and DataWrites.current and type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu:
+        if is_seen and WriteCounter.current and type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu:
             self.reused[id(x)] = x
         return is_seen
 
@@ -209,7 +209,7 @@ class SeenTensors:
 
 
 def _count_writes(x: torch.Tensor) -> int:
-    counter = DataWrites.current
+    counter = WriteCounter.current
     return subclasses.version_of(x) + (counter.count(x) if counter and (counter.aliases or counter.assignments) else 0)
 
 
