@@ -16,7 +16,6 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.utils.weak import TensorWeakRef
 
-from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Base, LocalShard, Value, View
 from spmd_compiler.torch_private import data_attribute, subclasses, tracing
@@ -28,9 +27,14 @@ _pending: weakref.WeakSet["LaterWrites"] = weakref.WeakSet()
 
 @untraced
 def announce(target: torch.Tensor | Base) -> None:
-    """Say that a call may be about to write this memory, or give this tensor other `.data`."""
+    """Say that code may be about to write this memory, or give this tensor other `.data`."""
     # Below autograd, the caller is a dispatch mode that only looks, as AOTAutograd's does in a graph's first run.
-    if _pending and current_call() and not subclasses.is_below_autograd() and (key := _key(target)) is not None:
+    if (
+        _pending
+        and subclasses.backward_number() < 0
+        and not subclasses.is_below_autograd()
+        and (key := _key(target)) is not None
+    ):
         for each in list(_pending):
             each.watch(key)
 
@@ -105,8 +109,11 @@ class LaterWrites:
             if each.has_changed():
                 each.repeat_on((results if is_result else args)[at])
 
-    def end(self) -> None:
+    def stop_watching(self) -> None:
         _pending.discard(self)
+
+    def end(self) -> None:
+        self.stop_watching()
         self.kept, self.watched = [], {}
 
 

@@ -90,6 +90,8 @@ class StagedGraph:
         """Return the state for the running backward pass. Autograd drops it when that ends or raises."""
         if (state := self.backwards.get(number := subclasses.backward_number())) is None:
             state = self.backwards[number] = _Backward(self)
+            if self.replay.later and not autograd_engine.keeps_graph():  # an optimizer may take each weight's `.data`
+                self.replay.later.stop_watching()
             subclasses.after_backward(lambda: state)
         return state
 

@@ -284,6 +284,16 @@ def test_the_place_of_an_input_in_its_storage(executor):
         assert_close(call(x), window(x))
 
 
+def test_a_weight_is_written_between_the_call_and_its_backward(executor):
+    def gradient(wrap):
+        model = model_of(lambda self, x: self.conv(x * self.gain).tanh())
+        y = wrap(model)(torch.ones(2, 4, 11, dtype=torch.float64))
+        model.conv.weight.data.clamp_(-0.1, 0.1)
+        return torch.autograd.grad(y.sum(), model.gain)
+
+    assert_close(gradient(lambda model: recorded(executor, model, dtensors=False)), gradient(lambda model: model))
+
+
 def written_arguments(function, executor, make):
     """Compare the result and the memory behind the arguments, which `make` derives from one tensor."""
 
