@@ -199,6 +199,13 @@ def _as_number(convert: Callable[[torch.Tensor], Any]) -> Callable[[Sharded], An
     return read
 
 
+def _pack_padded_sequence(x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, ...]:
+    """Return plain batch sizes, since recurrent layers and `pad_packed_sequence` read their memory."""
+    with subclasses.without_subclass_functions():
+        data, batch_sizes = subclasses.pack_padded_sequence(x, whole(lengths), batch_first)
+    return data, whole(batch_sizes)
+
+
 def _new_tensor(x: Sharded, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
     return torch.tensor(data, dtype=dtype or x.dtype, device=device or x.device, **options)
 
@@ -223,6 +230,7 @@ def install() -> None:
             Tensor.grad.__get__: _get_grad,
             Tensor.grad.__set__: _set_grad,
             Tensor.new_tensor: _new_tensor,
+            subclasses.pack_padded_sequence: _pack_padded_sequence,
             Tensor.record_stream: lambda *_: None,
             **dict.fromkeys((Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_memory),
             pins.pin: _pin,

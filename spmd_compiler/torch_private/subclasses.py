@@ -36,6 +36,7 @@ new_wrapper = torch.Tensor._make_wrapper_subclass
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 with_subclass_functions = torch._C._EnableTorchFunction
 python_dispatcher = enable_python_dispatcher
+pack_padded_sequence = torch._pack_padded_sequence
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward
 

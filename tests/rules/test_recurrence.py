@@ -27,3 +27,13 @@ def test_the_batch_stays_sharded(layer):
 def test_layers_in_both_directions_along_sharded_time(autocast):
     layer = nn.LSTM(2, 2, 2, dropout=0.0 if autocast else 0.5, bidirectional=True)
     check(recurrent(layer, autocast), torch.randn(3, 1, 2), shard=0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
+def test_a_packed_sequence():
+    def forward(self, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x * 2, [2, 4, 3], enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(self.layer(packed)[0])
+
+    check(Net(forward, layer=nn.LSTM(2, 2)), torch.randn(4, 3, 2, requires_grad=True), shard=0)
