@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager.tensor import as_gradient_on, ranks_of, untraced
+from spmd_compiler.eager.tensor import Sharded, as_gradient_on, ranks_of, untraced
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private import autograd_engine, subclasses
 from spmd_compiler.torch_private.autograd_engine import Edge, edge_of
@@ -61,8 +61,13 @@ def stands_for(result: torch.Tensor, source: torch.Tensor, is_direct: bool = Tru
 
     `is_direct` says that the gradient of `result` flows to `source`. That of a replayed view goes to another base.
     """
-    if result is not source and not isinstance(result, DTensor) and edge_of(result)[0] and edge_of(source)[0]:
+    if result is source or isinstance(result, DTensor) or not (edge_of(result)[0] and source.requires_grad):
+        return
+    if edge_of(source)[0] is not None:
         Conversion(result, source, is_direct)
+    elif isinstance(source, Sharded):  # a leaf that the model has made, whose `grad` a backward fills
+        Conversion(result, source, is_direct)
+        result.retain_grad()
 
 
 class Conversion(Observers):
@@ -72,8 +77,8 @@ class Conversion(Observers):
         super().__init__(result)
         self.shape, self.ranks, self.is_direct, self.is_moved = tuple(result.shape), ranks_of(result), is_direct, False
         self.source_ranks = ranks_of(source)
-        notes = _notes_at(edge_of(source), "conversions")
-        for earlier in _notes_at(edge_of(source), "observers"):
+        notes = _notes_at(edge := autograd_engine.accumulating_edge(source), "conversions")
+        for earlier in _notes_at(edge, "observers"):
             if isinstance(earlier, Conversion):
                 self.source_ranks, notes = earlier.source_ranks, earlier.notes()
                 self.is_direct &= earlier.is_direct

@@ -14,8 +14,10 @@ from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.tensor import Sharded, as_sharded, from_local_shard, listed, whole
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.planner import pins
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
+from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import profiler, subclasses
 
 Tensor: Any = torch.Tensor
@@ -200,10 +202,11 @@ def _as_number(convert: Callable[[torch.Tensor], Any]) -> Callable[[Sharded], An
 
 
 def _pack_padded_sequence(x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, ...]:
-    """Return plain batch sizes, since recurrent layers and `pad_packed_sequence` read their memory."""
-    with subclasses.without_subclass_functions():
-        data, batch_sizes = subclasses.pack_padded_sequence(x, whole(lengths), batch_first)
-    return data, whole(batch_sizes)
+    """Pack a gathered copy. Recurrent layers and this op's backward read the memory of the batch sizes."""
+    if isinstance(x, Sharded) and split_dims(x.ranks.read(x.value).layout):
+        remedy = "Run the layer on the padded batch, and mask its results."
+        x.ranks.report([Fallback("", "pack_padded_sequence", ir.current_line(), x.nbytes, remedy)])
+    return subclasses.pack_padded_sequence(whole(x), whole(lengths), batch_first)
 
 
 def _new_tensor(x: Sharded, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:

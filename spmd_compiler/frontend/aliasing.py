@@ -72,6 +72,7 @@ class FunctionalGraph:
         self.leaving += [node for node in roots if node.op != "placeholder"]  # the replayed views
         with graph.inserting_before(graph.output_node()):
             ends = [graph.call_method("detach", (node,)) if node in self._uncounted else node for node in results]
+            ends = [graph.call_method("clone", (node,)) if _is_custom_view(node) else node for node in ends]
         graph.output_node().args = (tuple(ends),)
         self.module.recompile()
         self.as_python = traced_functions.as_python(self.module, has_random_ops)
@@ -152,6 +153,18 @@ def _is_tensor(node: object) -> bool:
     return isinstance(node, fx.Node) and isinstance(traced_value(node), torch.Tensor)
 
 
+def _is_custom_view(node: fx.Node) -> bool:
+    """Return whether an autograd function returns a view here. AOTAutograd would replay that without its backward."""
+    source = view_chain(node)[-1] if _is_tensor(node) else node
+    source = source.args[0] if source.target is operator.getitem else source  # type: ignore[assignment]
+    is_applied = getattr(source.target, "__name__", "") == "autograd_function_apply"
+    return is_applied and any(_storages(each) & _storages(node) for each in source.all_input_nodes)
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(value := traced_value(node), torch.SymInt) and not subclasses.depends_on_data(value)
+
+
 def _dense_geometry(value: torch.Tensor) -> Geometry | None:
     sizes = [*value.shape, *value.stride()]
     numbers = [size if isinstance(size, int) else tracing.specialize(size) for size in sizes]
@@ -195,7 +208,7 @@ def _keep_copies(module: fx.GraphModule) -> None:
 
 def _parent(node: fx.Node) -> fx.Node | None:
     """Return the node that `node` is a view of, if the view can be replayed from that node alone."""
-    sources = node.all_input_nodes
+    sources = [source for source in node.all_input_nodes if not _is_size(source)]
     if node.target is not operator.getitem and not all(map(_is_tensor, sources)):
         return None
     if node.target is operator.getitem and len(sources) > 1:
@@ -225,7 +238,7 @@ def _replayed(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     assert parent is not None
     value = _replayed(parent, known)
     if example is not traced_value(parent):  # else an op that returns its operand, and has run in the graph
-        args, kwargs = ir.map_arguments(node, lambda source: value if source is parent else _only_shape(source))
+        args, kwargs = ir.map_arguments(node, lambda source: value if source is parent else _stand_in(source, known))
         function: Callable[..., Any] = getattr(args[0], node.target) if node.op == "call_method" else node.target  # type: ignore[arg-type, assignment]
         value = function(*args[node.op == "call_method" :], **kwargs)
     if isinstance(value, torch.Tensor) and value.requires_grad and not example.requires_grad:
@@ -234,7 +247,13 @@ def _replayed(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     return value
 
 
-def _only_shape(node: fx.Node) -> torch.Tensor:
-    """Make a tensor without data for the second operand of `view_as` and its like."""
-    value = traced_value(node)
-    return torch.empty((), dtype=value.dtype, device=value.device).expand(tuple(map(int, value.shape)))
+def _stand_in(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+    """Return a size in this run, or a tensor without data for the second operand of `view_as` and its like."""
+    symbols = {tracing.symbolic_expression(traced_value(each)): known[each] for each in known if _is_size(each)}
+
+    def size(traced: int | torch.SymInt) -> int:
+        return traced if isinstance(traced, int) else int(tracing.symbolic_expression(traced).subs(symbols))
+
+    if not isinstance(value := traced_value(node), torch.Tensor):
+        return size(value)
+    return torch.empty((), dtype=value.dtype, device=value.device).expand(tuple(map(size, value.shape)))

@@ -30,6 +30,7 @@ class Stage:
     parents: tuple["Stage", ...]  # the stages that it derives from directly
     ancestors: frozenset["Stage"]
     all_inputs: frozenset[int]  # also those of its ancestors
+    reads: frozenset[int]  # the inputs that its value depends on, with or without a gradient
 
 
 def may_have_stages(module: fx.GraphModule) -> bool:
@@ -62,11 +63,22 @@ def find_stages(functional: FunctionalGraph, examples: Sequence[Any]) -> list[St
         inputs = frozenset(starts[each] for each in sources if each in starts)
         ancestors = frozenset(parents).union(*(each.ancestors for each in parents))
         all_inputs = inputs.union(*(each.all_inputs for each in parents))
-        by_edge[edge] = Stage(node, run.last[node], result, inputs, parents, ancestors, all_inputs)
+        by_edge[edge] = Stage(
+            node, run.last[node], result, inputs, parents, ancestors, all_inputs, all_inputs | _read_by(node)
+        )
         stages.append(by_edge[edge])
     results = [each for each in stages if each.result is not None]
     is_one_node = len(results) == 1 and not results[0].parents and len(results[0].inputs) == len(starts)
     return [] if is_one_node or not results else stages
+
+
+def _read_by(node: fx.Node) -> set[int]:
+    """Return the positions of the inputs that lead to a node."""
+    needed = {node}
+    for each in reversed(node.graph.nodes):
+        if each in needed:
+            needed.update(each.all_input_nodes)
+    return {at for at, each in enumerate(node.graph.find_nodes(op="placeholder")) if each in needed}
 
 
 def _sources(edge: Edge, ends: set[Edge]) -> list[Edge]:

@@ -36,7 +36,7 @@ from spmd_compiler.frontend.obstacles import obstacle_to_compiling
 from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.planned_indices import PlannedIndices
 from spmd_compiler.frontend.replay import Replay, Replayable
-from spmd_compiler.frontend.staged_backward import StagedGraph, detached
+from spmd_compiler.frontend.staged_backward import StagedGraph
 from spmd_compiler.planner import cache
 from spmd_compiler.planner.graph_plan import Place
 from spmd_compiler.planner.inputs import LARGE, InputRoles
@@ -184,16 +184,22 @@ class ShardedGraph(Graph):
         call.spend(variant.compiled.footprint, self.line)
 
         have_changed, args = variant.indices.watch(args), variant.indices.in_place_of(args)
-        replay, leaves = Replay(variant.replayable), detached(args) if self.stages else args
-        with torch.enable_grad():
-            held = [
-                tensor.local_tensor(x, parts[at], parts[at].layout) if at in parts else x for at, x in enumerate(leaves)
-            ]
+        replay, node = Replay(variant.replayable), None
+        staged = StagedGraph(self.stages, replay) if self.stages else None
+
+        def run_compiled(*args: Any) -> Sequence[Any]:
+            nonlocal node
+            with torch.enable_grad():
+                local = {at: tensor.local_tensor(args[at], part, part.layout) for at, part in parts.items()}
+            held = [local.get(at, x) for at, x in enumerate(args)]
+            results = variant.compiled.run(*held)
+            node = variant.compiled.node_of(results, held)
+            return results
+
         kept = replay.keep(args)
+        run = functools.partial(staged.run, run_compiled, args) if staged else functools.partial(run_compiled, *args)
         with self.data_writes.keeping_versions(args):
-            results = self._guarded(
-                lambda: variant.compiled.run(*held), lambda: self.module(*given), given, call.executor
-            )
+            results = self._guarded(run, lambda: self.module(*given), given, call.executor)
         if have_changed():
             return self.module(*given)
         stays_plain = self.place.is_whole_call or not (parts or variant.main_layout)
@@ -201,9 +207,8 @@ class ShardedGraph(Graph):
             _global(result, geometry, layout, variant.ranks, stays_plain)
             for result, geometry, layout in zip(results, self.functional.geometries, variant.outputs)
         ]
-        node = variant.compiled.node_of(results, held)
-        if self.stages:
-            ends = StagedGraph(self.stages, replay, leaves, results).connect(given, kept, outputs, variant.to_local)
+        if staged:
+            ends = staged.connect(given, kept, outputs, variant.to_local)
         else:
             outputs = single_backward.connect(replay, kept, node, results, outputs, variant.to_local)
             ends = self.functional.outputs_for(given).finish(outputs)

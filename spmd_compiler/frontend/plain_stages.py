@@ -12,7 +12,7 @@ from spmd_compiler.frontend.gradient_paths import Stage, find_stages, may_have_s
 from spmd_compiler.frontend.inputs import first_line, has_random_ops
 from spmd_compiler.frontend.obstacles import obstacle_to_compiling
 from spmd_compiler.frontend.replay import Replay, Replayable
-from spmd_compiler.frontend.staged_backward import StagedGraph, detached
+from spmd_compiler.frontend.staged_backward import StagedGraph
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.inputs import has_dimensions
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
@@ -45,15 +45,15 @@ class PlainStages:
             graph.main = main, chunk_layout(shape, dims_to_shard(shape, shard, ranks.mesh), ranks.mesh)
 
         def run(*args: Any) -> Sequence[Any]:
-            replay, leaves = Replay(graph), detached(args)
-            kept, results = replay.keep(args), compiled(*leaves)
-            return StagedGraph(stages, replay, leaves, results).connect(args, kept, results, lambda _, grad: grad)
+            staged = StagedGraph(stages, Replay(graph))
+            kept = staged.replay.keep(args)
+            return staged.connect(args, kept, staged.run(compiled, args), lambda _, grad: grad)
 
         return run
 
 
 def writes_an_alias_in_stages(module: fx.GraphModule, examples: Sequence[Any]) -> bool:
-    """Return whether the graph writes an input that shares memory with another, which `detached` would hide."""
+    """Return whether the graph writes an input that shares memory with another, which stages would hide."""
     return may_have_stages(module) and FunctionalGraph(module, examples, is_whole_call=True).writes_an_alias(examples)
 
 

@@ -60,6 +60,7 @@ class Replay:
     def keep(self, args: Sequence[Any]) -> list[torch.Tensor | None]:
         """Return the tensors to save, with copies of those that the graph is about to write."""
         self.numbers = {at: x for at, x in enumerate(args) if not isinstance(x, torch.Tensor)}
+        self.tracked = {at for at, x in enumerate(args) if at not in self.numbers and x.requires_grad}
         kept, buffers = [None if at in self.numbers else x for at, x in enumerate(args)], defaultdict(list)
         for at in self.functional.statistics:
             kept[at] = data_attribute.data_of(args[at])  # the next call may update them before this one's backward
@@ -90,7 +91,7 @@ class Replay:
         saved = later.inputs(unpack) if later else unpack()
         # Aliases, so that a path from one input to another is not counted here.
         with torch.enable_grad():
-            inputs = [x.view_as(x) if x is not None and x.requires_grad else x for x in saved]
+            inputs = [_tracked_alias(x) if at in self.tracked else x for at, x in enumerate(saved)]
             written = {*self.functional.written, *self.functional.statistics, *(later.positions if later else ())}
             args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
             if graph.ranks and graph.main and not isinstance(args[at := graph.main[0]], Sharded):
@@ -131,8 +132,12 @@ class Replay:
     @contextlib.contextmanager
     def _with_same_numbers(self, args: Sequence[Any]) -> Iterator[None]:
         graph = self.graph
-        if graph.ranks is None:  # the numbers are Inductor's own
-            raise NotRepeatable
+        if graph.ranks is None:  # the numbers are Inductor's own, so there must be none
+            before = subclasses.generator_states()
+            yield
+            if not all(map(torch.equal, before, subclasses.generator_states())):
+                raise NotRepeatable
+            return
         if graph.draws is None:
             graph.draws = draws_of(self.functional.with_inputs_copied(), args, graph.ranks.executor.options)
         # Composite ops such as dropout must come apart as they did in tracing.
@@ -140,3 +145,8 @@ class Replay:
             yield
         if mode.remaining:
             raise NotRepeatable
+
+
+def _tracked_alias(x: torch.Tensor) -> torch.Tensor:
+    """Return an alias that requires grad, even of a weight that has been frozen since the forward."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()

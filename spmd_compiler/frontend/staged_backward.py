@@ -10,7 +10,7 @@ someone looks at a gradient inside the graph, each node computes its own part in
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from spmd_compiler.eager.observers import Observers
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.frontend.gradient_paths import Stage, StagedRun
 from spmd_compiler.frontend.replay import WRITTEN, CannotReplay, Replay
+from spmd_compiler.frontend.saved_tensors import SavedByGraph, SavedInputs
 from spmd_compiler.frontend.single_backward import ToLocal
 from spmd_compiler.torch_private import autograd_engine, subclasses, tracing
 
@@ -28,43 +29,39 @@ OBSERVED = "the gradient of a result from which the same graph computes another"
 IDLE_NAN = "a NaN in its gradients, which a result that the loss does not use may have caused"
 
 
-def detached(args: Sequence[Any]) -> list[Any]:
-    """Return the inputs for the compiled graph, which autograd must not reach by itself."""
-    return [x.detach().requires_grad_() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in args]
-
-
 class StagedGraph:
     """One run of a compiled graph. Its nodes keep it alive until their backward, so it holds none of them."""
 
-    @torch.enable_grad()
-    def __init__(self, stages: Sequence[Stage], replay: Replay, leaves: Sequence[Any], results: Sequence[Any]) -> None:
-        """`leaves` are the `detached` inputs, from which the compiled graph has made the local `results`."""
+    def __init__(self, stages: Sequence[Stage], replay: Replay) -> None:
         self.stages, self.replay = stages, replay
         self.results = [stage for stage in stages if stage.result is not None]
-        tracked = {at for stage in stages for at in stage.inputs}
-        self.leaves = {at: torch.autograd.graph.get_gradient_edge(leaves[at]) for at in sorted(tracked)}
         self.tangents: list[Gradient] = []
-        ends = [results[stage.result] for stage in stages if stage.result is not None]
-        self.root: Any = _Root.apply(self.tangents, *ends)  # None once the compiled backward has freed its tensors
-        self.has_values = not (tracing.any_fake(results) or any(x.is_meta for x in results if torch.is_tensor(x)))
+        self.saved_by_graph = SavedByGraph()
         self.observers: dict[Stage, Observers] = {}
         self.entries: weakref.WeakValueDictionary[Stage, torch.Tensor] = weakref.WeakValueDictionary()
         self.backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
 
+    def run(self, compiled: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Sequence[Any]:
+        """Run the compiled forward on detached inputs, so that autograd does not reach its backward by itself."""
+        leaves = [x.detach().requires_grad_() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in args]
+        with self.saved_by_graph.collecting():
+            results = compiled(*leaves)
+        tracked = sorted({at for stage in self.stages for at in stage.inputs})
+        self.leaves = {at: torch.autograd.graph.get_gradient_edge(leaves[at]) for at in tracked}
+        ends = [results[stage.result] for stage in self.stages if stage.result is not None]
+        with torch.enable_grad():
+            self.root: Any = _Root.apply(self.tangents, *ends)  # None once the compiled backward has freed its tensors
+        self.has_values = not (tracing.any_fake(ends) or any(x.is_meta for x in ends))
+        return results
+
     @torch.enable_grad()
-    def connect(
-        self,
-        args: Sequence[Any],
-        kept: Sequence[Any],
-        outputs: Sequence[Any],
-        to_local: ToLocal,
-    ) -> list[Any]:
+    def connect(self, args: Sequence[Any], kept: Sequence[Any], outputs: Sequence[Any], to_local: ToLocal) -> list[Any]:
         """Give the global `outputs` their history, and return those of the Dynamo graph.
 
         `kept` is what the replay needs. `to_local` converts the gradient of a result for the compiled backward.
         """
         functional, self.to_local = self.replay.functional, to_local
-        self.saved = _Saved.apply(*kept)
+        self.inputs = SavedInputs(kept)
         groups: dict[tuple[Stage, ...], list[int]] = defaultdict(list)
         for at in self.leaves:
             groups[tuple(stage for stage in self.results if at in stage.all_inputs)].append(at)
@@ -104,15 +101,21 @@ class _Backward:
         self.collected: dict[Stage, torch.Tensor] = {}  # gradients that the compiled backward has yet to get
         self.found: dict[int, torch.Tensor] = {}  # gradients of inputs, by position
         self.replayed: _Replayed | None = None
+        self.stepped = graph.inputs.stepped()
 
     def of_result(self, stage: Stage, grad: torch.Tensor) -> Sequence[Gradient]:
         """Take a result's gradient, and return those of its parents."""
         graph = self.graph
+        if self.stepped & stage.reads:
+            raise RuntimeError(
+                f"A weight of the graph at {graph.replay.graph.line} has been modified by an inplace operation since "
+                "its forward. Run all backwards that need it before the optimizer's step."
+            )
         if torch.is_grad_enabled():
             self._replay("create_graph=True")
         elif any(graph.observers[each].is_observed for each in stage.ancestors):
             self._replay(OBSERVED)
-        elif self.replayed is None and graph.replay.is_outdated():
+        elif self.replayed is None and (self.stepped or graph.replay.is_outdated()):
             self._replay(WRITTEN)
         if self.replayed is not None:
             return self.replayed.differentiate(stage, grad, self.found)
@@ -140,7 +143,9 @@ class _Backward:
         if not (retains := autograd_engine.keeps_graph()):
             graph.root = None
         edges = [graph.leaves[at] for at in sorted(reached)]
-        computed = torch.autograd.grad([root], edges, [root], retain_graph=retains, allow_unused=True)
+        # Anomaly detection would raise at a NaN that an unused result has caused.
+        with graph.saved_by_graph.unpacked(retains), autograd_engine.allowing_nan(bool(doubtful)):
+            computed = torch.autograd.grad([root], edges, [root], retain_graph=retains, allow_unused=True)
         found = {at: grad for at, grad in zip(sorted(reached), computed) if grad is not None}
         if graph.has_values and _have_nan([found[at] for at in sorted(doubtful) if at in found]):
             try:
@@ -177,7 +182,7 @@ class _Replayed:
             return self.cuts[stage]
 
         run = StagedRun(graph.replay.functional, graph.stages, cut).run
-        self.inputs, _ = graph.replay.run(lambda: graph.saved.grad_fn.saved_tensors, reason, run)
+        self.inputs, _ = graph.replay.run(graph.inputs.unpack, reason, run)
 
     def differentiate(self, stage: Stage, grad: torch.Tensor, found: dict[int, torch.Tensor]) -> Sequence[Gradient]:
         """Add a stage's part to the inputs' gradients in `found`, and return the gradients of its parents."""
@@ -218,15 +223,6 @@ class _Root(torch.autograd.Function):
     def backward(ctx: Any, _: torch.Tensor) -> tuple[Gradient, ...]:
         tangents, ctx.tangents[:] = tuple(ctx.tangents), []
         return None, *tangents
-
-
-class _Saved(torch.autograd.Function):
-    """Saves tensors for as long as its result lives, under autograd's version checks and the user's hooks."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(*tensors)
-        return torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class _Inputs(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Autograd's engine: what a backward is asked for, and the hooks that it calls."""
 
+import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -74,3 +75,9 @@ def replay_view(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) 
 def norms(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Return each tensor's 1-norm, in one kernel launch where they are alike."""
     return torch._foreach_norm(tensors, 1) if tensors else []
+
+
+def allowing_nan(allows: bool) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which, if `allows`, anomaly detection does not look for NaN."""
+    is_needed = allows and torch.is_anomaly_enabled()
+    return torch.autograd.set_detect_anomaly(True, check_nan=False) if is_needed else contextlib.nullcontext()

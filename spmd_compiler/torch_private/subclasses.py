@@ -235,6 +235,15 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+@contextlib.contextmanager
+def with_versions(pairs: Sequence[tuple[torch.Tensor, int]]) -> Iterator[None]:
+    """Give each tensor that version in this context."""
+    tensors = tuple(x for x, _ in pairs)
+    with torch.autograd._unsafe_preserve_version_counter(tensors):  # type: ignore[attr-defined]
+        torch._C._autograd._unsafe_set_version_counter(tensors, tuple(version for _, version in pairs))  # type: ignore[attr-defined]
+        yield
+
+
 def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.layout == other.layout == torch.strided and torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
