@@ -30,7 +30,7 @@ class Observers:
         autograd_engine.intercept_backwards(_run_backward)
         self.tensor, self.hooks = weakref.ref(x), autograd_engine.hooks_of(x)
         self.requests = 0  # how many running backwards have it among their inputs
-        _notes_at(edge_of(x), "observers").append(self)
+        _own_notes_at(edge_of(x), "observers").append(self)
 
     @property
     def retaining(self) -> torch.Tensor | None:
@@ -51,9 +51,12 @@ class _Notes(list[Any]):
     """A list that an autograd node keeps for one of its results. Unlike a plain one, it has weak references."""
 
 
-def _notes_at(edge: Edge, role: str) -> _Notes:
-    node, number = edge
-    return node.metadata.setdefault((role, number), _Notes()) if node is not None else _Notes()
+def _notes_at(edge: Edge, role: str) -> Sequence[Any]:
+    return edge[0].metadata.get((role, edge[1]), ()) if edge[0] is not None else ()
+
+
+def _own_notes_at(edge: Edge, role: str) -> _Notes:
+    return edge[0].metadata.setdefault((role, edge[1]), _Notes())
 
 
 def stands_for(result: torch.Tensor, source: torch.Tensor, is_direct: bool = True) -> None:
@@ -77,7 +80,7 @@ class Conversion(Observers):
         super().__init__(result)
         self.shape, self.ranks, self.is_direct, self.is_moved = tuple(result.shape), ranks_of(result), is_direct, False
         self.source_ranks = ranks_of(source)
-        notes = _notes_at(edge := autograd_engine.accumulating_edge(source), "conversions")
+        notes = _own_notes_at(edge := autograd_engine.accumulating_edge(source), "conversions")
         for earlier in _notes_at(edge, "observers"):
             if isinstance(earlier, Conversion):
                 self.source_ranks, notes = earlier.source_ranks, earlier.notes()
@@ -110,7 +113,7 @@ class Conversion(Observers):
             return as_gradient_on(self.source_ranks, total) if hooks else None
 
         if hooks or retaining is not None:
-            self._source_hooks[0] = run_hooks
+            self._source_hooks[id(self)] = run_hooks
         self.hooks.clear()
         self.is_moved = True
         try:
@@ -118,7 +121,7 @@ class Conversion(Observers):
                 yield
         finally:
             self.is_moved = False
-            self._source_hooks.clear()
+            self._source_hooks.pop(id(self), None)
             self.hooks.update(hooks)
         if retaining is not None and totals:  # autograd has added only the part that came from outside the call
             retaining.grad = totals[0].clone() if retained is None else retained + totals[0]

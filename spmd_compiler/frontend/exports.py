@@ -19,7 +19,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.sharing import common_sources
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import dtensor, subclasses
+from spmd_compiler.torch_private import autograd_engine, dtensor, subclasses
 
 
 class Entry(NamedTuple):
@@ -43,6 +43,7 @@ class Exports:
         self.gathered: list[torch.Tensor] = []  # the results that were gathered into plain tensors
         self._sources: dict[Base, Value] = {}  # for results that overlap, the last view that they have in common
         self._gathered_sources: dict[Base, torch.Tensor] = {}
+        self._roots: dict[Base, torch.Tensor] = {}
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
     def find_shared_memory(self, returned: list[Value], kept: list[Value]) -> None:
@@ -101,7 +102,8 @@ class Exports:
         """Gather `x`. If it aliases an input or another result, return a view of that instead."""
         if (view := self._view_of_input(x)) is not None:
             return view
-        if (source := self._sources.get(base := x.value.base)) is None:
+        source, base = self._sources.get(x.value.base), x.value.base
+        if source is None or not self._follows_first_root(x):
             self.gathered.append(tensor.whole(x))
             return self.gathered[-1]
         gathered = self._gathered_sources.get(base)
@@ -109,6 +111,13 @@ class Exports:
             gathered = self._gathered_sources[base] = self._gather_source(x, source)
         start = gathered if x.requires_grad else gathered.detach()
         return apply_views(start, x.value.chain[len(source.chain) :])
+
+    def _follows_first_root(self, x: Sharded) -> bool:
+        """Return whether replaying views gives `x` its history, from the first result that shares its memory."""
+        if not x.requires_grad:
+            return True
+        root = dtensor.root_of(x)
+        return autograd_engine.is_plain_view(x, root) and self._roots.setdefault(x.value.base, root) is root
 
     def _gather_source(self, x: Sharded, source: Value) -> torch.Tensor:
         """Gather `source`, of which `x` is a view, with the autograd history of `x`."""
@@ -132,7 +141,7 @@ class Exports:
             if is_view and not any(view.op is torch.ops.aten.as_strided.default for view in x.value.chain):
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()
-                if start.requires_grad == x.requires_grad:
+                if not x.requires_grad or (start.requires_grad and autograd_engine.is_plain_view(x, ours)):
                     return apply_views(start, x.value.chain)
         return None
 

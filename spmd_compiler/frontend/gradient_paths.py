@@ -33,19 +33,19 @@ class Stage:
     reads: frozenset[int]  # the inputs that its value depends on, with or without a gradient
 
 
-def may_have_stages(module: fx.GraphModule) -> bool:
+def may_have_stages(module: fx.GraphModule, always: bool = False) -> bool:
     """Return False for a Dynamo graph that has no gradient, or one result whose gradient reaches all its inputs."""
     inputs = [x for x in map(dynamo.traced_value, module.graph.find_nodes(op="placeholder")) if torch.is_tensor(x)]
     outputs = map(dynamo.traced_value, module.graph.output_node().all_input_nodes)
     ends = [x for x in (*outputs, *filter(dynamo.was_written, inputs)) if torch.is_tensor(x) and not x.is_leaf]
-    if len(ends) != 1:
+    if len(ends) != 1 or always:
         return bool(ends)
     starts = {accumulating_edge(x) for x in inputs if x.requires_grad}
     return len(_sources(edge_of(ends[0]), starts)) < len(starts)
 
 
-def find_stages(functional: FunctionalGraph, examples: Sequence[Any]) -> list[Stage]:
-    """List a graph's stages, each after its parents. Return none if a single autograd node describes the graph."""
+def find_stages(functional: FunctionalGraph, examples: Sequence[Any], always: bool = False) -> list[Stage]:
+    """List a graph's stages, each after its parents. Unless `always`, list none if one node describes the graph."""
     values = {node: dynamo.traced_value(node) for node in functional.leaving}
     nodes = [node for node, x in values.items() if isinstance(x, torch.Tensor) and not x.is_leaf]
     with dynamo.fresh_fake_inputs(functional.module, examples) as leaves:
@@ -69,7 +69,7 @@ def find_stages(functional: FunctionalGraph, examples: Sequence[Any]) -> list[St
         stages.append(by_edge[edge])
     results = [each for each in stages if each.result is not None]
     is_one_node = len(results) == 1 and not results[0].parents and len(results[0].inputs) == len(starts)
-    return [] if is_one_node or not results else stages
+    return [] if (is_one_node and not always) or not results else stages
 
 
 def _read_by(node: fx.Node) -> set[int]:

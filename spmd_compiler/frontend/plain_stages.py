@@ -22,12 +22,13 @@ from spmd_compiler.torch_private import inductor, traced_functions
 class PlainStages:
     """The stages of a graph that takes and returns plain tensors. Compile `module`, and pass the result to `around`."""
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], always: bool = False) -> None:
+        """With `always`, a single result that has a gradient is a stage too, so that `create_graph=True` works."""
         self.module, self.examples = module, examples
         self.stages: list[Stage] = []
-        if may_have_stages(module):
+        if may_have_stages(module, always):
             self.functional = FunctionalGraph(module, examples, is_whole_call=True)
-            self.stages = find_stages(self.functional, examples)
+            self.stages = find_stages(self.functional, examples, always)
         if self.stages:
             self.module = self.functional.with_inputs_copied()
 
@@ -52,14 +53,18 @@ class PlainStages:
         return run
 
 
-def writes_an_alias_in_stages(module: fx.GraphModule, examples: Sequence[Any]) -> bool:
+def writes_an_alias_in_stages(module: fx.GraphModule, examples: Sequence[Any], always: bool = False) -> bool:
     """Return whether the graph writes an input that shares memory with another, which stages would hide."""
-    return may_have_stages(module) and FunctionalGraph(module, examples, is_whole_call=True).writes_an_alias(examples)
+    return may_have_stages(module, always) and FunctionalGraph(module, examples, is_whole_call=True).writes_an_alias(
+        examples
+    )
 
 
-def compile_unsharded(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
+def compile_unsharded(
+    module: fx.GraphModule, examples: Sequence[Any], options: Options, always: bool = False
+) -> Callable[..., Any]:
     """Compile a graph with plain Inductor, for a lone process or for a graph that has nothing to shard."""
-    if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
+    if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples, always):
         return traced_functions.as_python(module, has_random_ops).forward
-    stages = PlainStages(module, examples)
+    stages = PlainStages(module, examples, always)
     return stages.around(inductor.plain_inductor(stages.module, examples, options.inductor), options)

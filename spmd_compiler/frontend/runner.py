@@ -158,7 +158,7 @@ class Runner:
         """The function under plain Inductor, for a process that has no other ranks."""
 
         def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            return compile_unsharded(module, examples, self.settings.options)
+            return compile_unsharded(module, examples, self.settings.options, always=True)
 
         return through_dynamo(self.function, self.settings.fullgraph, spmd)
 

@@ -58,13 +58,32 @@ def hooks_of(x: torch.Tensor) -> Hooks:
 
 
 def hooks_at(edge: Edge) -> Hooks:
-    """Return a new dict of tensor hooks for an edge, whose tensor may be gone. Only its place among results counts."""
+    """Return a dict of tensor hooks for an edge, whose tensor may be gone. Only its place among results counts."""
     node, number = edge
+    if hasattr(node, "variable"):  # a leaf's node calls the leaf's own hooks
+        return hooks_of(node.variable)
     with torch.inference_mode(False):
         stand_in = torch.empty(number + 1, device="cpu", requires_grad=True).unbind()[number]
     stand_in._backward_hooks = hooks = OrderedDict()  # type: ignore[var-annotated]
     node._register_hook_dict(stand_in)
     return hooks
+
+
+def is_plain_view(x: torch.Tensor, root: torch.Tensor) -> bool:
+    """Return whether `x` is `root`, or a view of it with no hook of its own and no autograd function between them."""
+    if x is root:
+        return True
+    if x._base is not root or x._backward_hooks:
+        return False
+    try:
+        node: Any = x.grad_fn
+    except RuntimeError:  # autograd refuses some views once their base has been written
+        return True
+    while node is not None and node is not root.grad_fn:
+        if hasattr(node, "_forward_cls"):
+            return False
+        node = node.next_functions[0][0] if node.next_functions else None
+    return True
 
 
 def replay_view(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:

@@ -198,7 +198,8 @@ def capturing_whole_graphs(enabled: bool) -> dict[str, Any]:
 def plain_inductor(module: fx.GraphModule, examples: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(module, examples, config_patches=dict(patches))  # type: ignore[return-value]
+    with torch._functorch.config.patch(donated_buffer=False):  # or else `retain_graph=True` may be refused
+        return compile_fx(module, examples, config_patches=dict(patches))  # type: ignore[return-value]
 
 
 def _drop_unused_random_ops(backward: fx.GraphModule) -> None:

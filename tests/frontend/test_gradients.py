@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from gradient_scripts import (
     network,
     two_heads,
 )
+from torch.testing import assert_close
 
+import spmd_compiler
 from spmd_compiler import SpmdError
 from spmd_compiler.executors.dry_run import OpRun
 from spmd_compiler.executors.simulated import SimulatedExecutor
@@ -22,6 +25,7 @@ from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.sharding.placements import split_dims
+from spmd_compiler.torch_private import inductor
 
 WITH_BREAKS = "backward_hook", "inside_the_model", "behind_a_break", "by_the_model", "retained_outside"
 
@@ -98,3 +102,37 @@ def test_a_backward_frees_the_inputs_though_the_loss_is_kept():
         assert scale() is None
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def without_inductor():
+    """Stands for a lone process."""
+    torch.compiler.reset()
+    backend = torch._dynamo.lookup_backend("aot_eager")
+    with mock.patch.object(inductor, "plain_inductor", lambda module, examples, _: backend(module, examples)):
+        yield
+
+
+@pytest.mark.filterwarnings("ignore:For create_graph")
+def test_a_gradient_penalty_in_a_lone_process(without_inductor):
+    model, x = network(lambda self, x: self.body(x).tanh().sum()), image().requires_grad_()
+
+    def penalty(call):
+        return torch.autograd.grad(torch.autograd.grad(call(x), x, create_graph=True)[0].square().sum(), x)
+
+    assert_close(penalty(spmd_compiler.compile(model)), penalty(model))
+
+
+def test_views_of_changing_sizes_in_a_lone_process(without_inductor):
+    def views(x):
+        y, mean = x * 2, x.mean(1, keepdim=True)
+        return y, y.view(x.shape[0] * x.shape[1]), mean, mean.expand_as(y)
+
+    def step(call, x):
+        y, *others = call(x)
+        y.relu_()
+        return others, torch.autograd.grad(sum(each.square().sum() for each in others), x)
+
+    compiled = torch.compile(views, backend="spmd", dynamic=True)
+    for x in (torch.randn(3, width, requires_grad=True) for width in (5, 7)):
+        assert_close(step(compiled, x), step(views, x))

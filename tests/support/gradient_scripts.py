@@ -192,6 +192,56 @@ def features_from_vmap(compile):
     return grads(model)
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@script
+def reversals_beside_their_operands(compile):
+    def forward(self, x):
+        features = self.body(x).tanh()
+        return features, Reversal.apply(features), Reversal.apply(x)
+
+    features, *reversed_ = compile(model := network(forward))(x := image().requires_grad_())
+    sum(each.square().sum() for each in (features.sin(), *reversed_)).backward()
+    return x.grad, grads(model)
+
+
+@script
+def leaf_made_by_the_model(compile):
+    def forward(self, x):
+        features = self.body(x).detach().requires_grad_()
+        return features, self.head(features).sin().mean()
+
+    features, score = compile(network(forward))(image())
+    asked = torch.autograd.grad(score, features, retain_graph=True)
+    score.backward()
+    return asked, features.grad
+
+
+@script
+def frozen_after_the_forward(compile):
+    features, score = compile(model := network(features_and_score))(image())
+    model.head.requires_grad_(False)
+    features.retain_grad()
+    score.backward()
+    return features.grad, grads(model)
+
+
+@script
+def checkpoint_around_the_call(compile):
+    call, runs = compile(model := network(features_and_score)), []
+    features, score = checkpoint(lambda x: runs.append(1) or call(x * 2), image(), use_reentrant=False)
+    (score + features.square().sum()).backward()
+    return runs, grads(model)
+
+
 @script
 def view_as_features(compile):
     def forward(self, x):
@@ -363,6 +413,7 @@ def one_backward_for_each_head(compile):
     model = network(lambda self, x: (self.head(x).square().mean(), self.other(x).sin().mean()))
     for loss in compile(model)(x := image().requires_grad_()):
         loss.backward()
+        torch.optim.SGD(model.head.parameters(), 1).step()
     return x.grad, grads(model)
 
 

@@ -20,7 +20,7 @@ SAME_DATA = (
     f"or pass each rank's part as a DTensor to spmd_compiler.compile. {SAME_SEEDS} With Lightning, pass "
     "use_distributed_sampler=False to the Trainer. With Accelerate, do not prepare the loader. See docs/libraries.md."
 )
-SAME_CALLS = "Every rank must make the same calls in the same order."
+SAME_CALLS = "Every rank must make the same calls in the same order, with the same hooks."
 SAME_OPS = (
     "No code that works on the model's tensors may depend on the rank, or on a value that differs between ranks. "
     "To log a value on one rank, compute it on all."
