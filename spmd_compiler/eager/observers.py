@@ -79,7 +79,7 @@ class Conversion(Observers):
     def __init__(self, result: torch.Tensor, source: torch.Tensor, is_direct: bool) -> None:
         super().__init__(result)
         self.shape, self.ranks, self.is_direct, self.is_moved = tuple(result.shape), ranks_of(result), is_direct, False
-        self.source_ranks = ranks_of(source)
+        self.source_ranks, self.is_leaf = ranks_of(source), source.is_leaf
         notes = _own_notes_at(edge := autograd_engine.accumulating_edge(source), "conversions")
         for earlier in _notes_at(edge, "observers"):
             if isinstance(earlier, Conversion):
@@ -91,7 +91,7 @@ class Conversion(Observers):
         _conversions[id(self)] = self
 
     @contextlib.contextmanager
-    def moved_to(self, source: Edge) -> Iterator[None]:
+    def moved_to(self, source: Edge, fills: bool) -> Iterator[None]:
         """Run the result's hooks on the source's gradient in this context, and retain that one."""
         if not self.is_direct:
             raise SpmdError(
@@ -123,7 +123,9 @@ class Conversion(Observers):
             self.is_moved = False
             self._source_hooks.pop(id(self), None)
             self.hooks.update(hooks)
-        if retaining is not None and totals:  # autograd has added only the part that came from outside the call
+        if retaining is not None and self.is_leaf and not fills:
+            retaining.grad = retained
+        elif retaining is not None and totals:  # autograd has added only the part that came from outside the call
             retaining.grad = totals[0].clone() if retained is None else retained + totals[0]
 
 
@@ -155,11 +157,15 @@ def _bypassed(outputs: Sequence[Any]) -> dict[Conversion, Edge]:
     observed = [each for ref in _conversions.valuerefs() if (each := ref()) and each.is_observed and not each.is_moved]
     reached = _edges_from(outputs) if observed else ()
     sources = {each: edge for edge in reached for each in _notes_at(edge, "conversions")}
-    return {each: sources[each] for each in observed if each in sources and sources[each] in _edges_from(outputs, each)}
+    return {
+        each: sources[each]
+        for each in observed
+        if each in sources and (each.is_leaf or sources[each] in _edges_from(outputs, each))
+    }
 
 
 @untraced
-def _run_backward(outputs: Sequence[Any], inputs: Sequence[Any], run: autograd_engine.Backward) -> Any:
+def _run_backward(outputs: Sequence[Any], inputs: Sequence[Any], fills: bool, run: autograd_engine.Backward) -> Any:
     """Run a backward so that each observer sees the whole gradient."""
     edges = list(map(edge_of, inputs))
     with contextlib.ExitStack() as stack:
@@ -168,7 +174,7 @@ def _run_backward(outputs: Sequence[Any], inputs: Sequence[Any], run: autograd_e
             return run(inputs)
         stack.enter_context(subclasses.with_subclass_functions())
         for each, source in moved.items():
-            stack.enter_context(each.moved_to(source))
+            stack.enter_context(each.moved_to(source, fills))
         asked = [next((each for each in _notes_at(edge, "observers") if each in moved), None) for edge in edges]
         grads = run(tuple(GradientEdge(*moved[each]) if each else x for x, each in zip(inputs, asked)))
         return grads and tuple(as_gradient_on(each.ranks, grad) if each else grad for grad, each in zip(grads, asked))

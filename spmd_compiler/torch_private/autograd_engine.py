@@ -19,18 +19,22 @@ keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ign
 
 
 @functools.cache
-def intercept_backwards(intercept: Callable[[Sequence[Any], Sequence[Any], Backward], Any]) -> None:
-    """Send every `backward` and `autograd.grad` through `intercept`, with its outputs and its `inputs`.
+def intercept_backwards(intercept: Callable[[Sequence[Any], Sequence[Any], bool, Backward], Any]) -> None:
+    """Send every `backward` and `autograd.grad` through `intercept`, with its outputs, its `inputs`, and
+    whether it fills `grad`.
 
     A node can ask the engine whether it will run, but not whether its gradient is among the results.
     """
     original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run(outputs: Any, grads: Any, retains: bool, creates: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        for x in inputs if kwargs.get("accumulate_grad") else ():
+        fills = kwargs["accumulate_grad"]
+        for x in inputs if fills else ():
             if isinstance(x, torch.Tensor) and x.grad_fn:  # as the engine is about to
                 x.retain_grad()
-        return intercept(outputs, inputs, lambda new: original(outputs, grads, retains, creates, new, *args, **kwargs))
+        return intercept(
+            outputs, inputs, fills, lambda new: original(outputs, grads, retains, creates, new, *args, **kwargs)
+        )
 
     torch._dynamo.eval_frame.skip_code(run.__code__)
     torch.autograd._engine_run_backward = run  # type: ignore[assignment]
