@@ -1,7 +1,6 @@
-"""Where the ranks are known to differ from one eager process, as strict expected failures.
+"""Results that torch leaves open, or that eager mode's kernel gets wrong, and in which the ranks differ from it.
 
-The generator avoids these cases, or `docs/troubleshooting.md` lists them as known departures. When one starts to pass,
-let the generator draw it, and take it out of the docs.
+Each is a strict expected failure. When one starts to pass, let the generator draw it.
 """
 
 import pytest
@@ -14,7 +13,7 @@ HAS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def differs(raises=AssertionError, condition=True):
-    return pytest.mark.xfail(condition, strict=True, raises=raises, reason="a known departure from eager mode")
+    return pytest.mark.xfail(condition, strict=True, raises=raises, reason="torch leaves the result open")
 
 
 def program(x0, *lines, weights=None, **options):
@@ -30,6 +29,7 @@ def assert_same(case):
 
 
 DEPARTURES = {
+    # The order of a sum or product, and the precision inside an op: see torch's note "Numerical accuracy".
     "a partial product overflows beside a zero": program("torch.tensor([0, 1e30, 1e30, 1e30])", "v0 = x0.prod()"),
     "a partial product underflows beside inf": program("torch.tensor([inf, 1e-30, 1e-30, 1e-30])", "v0 = x0.prod()"),
     "var_mean of inf": program("torch.tensor([1, inf, 2, 3])", "v0 = torch.var_mean(x0)[1]"),
@@ -42,14 +42,17 @@ DEPARTURES = {
     "a norm whose squares overflow": program(
         "noise(1, 2, 99, dtype=torch.float32, scale=1e19)", "v0 = F.group_norm(x0, 1)"
     ),
-    "antialiased resizing to one column": program(
-        "noise(1, 2, 9, 8)", "v0 = F.interpolate(x0, (5, 1), mode='bilinear', antialias=True)"
-    ),
+    # The random stream.
     "rand_like of a result whose memory order tracing mispredicts": program(
         "noise(3, 4, 5, 6).permute(2, 0, 3, 1)", "v0 = torch.rand_like(F.batch_norm(x0, None, None, training=True))"
     ),
+    # Ties, of which the docs of both ops warn.
     "topk of equal values": program("torch.zeros(40)", "v0 = x0.topk(3)[1]"),
     "two writes to one place": program("noise(60)", "v0 = x0.index_put([x0.gt(0).long() * 59], x0 * 2)", mesh=(3,)),
+    # Eager mode repeats one value down the column, points outside the window, and breaks the primitive's own type.
+    "antialiased resizing to one column": program(
+        "noise(1, 2, 9, 8)", "v0 = F.interpolate(x0, (5, 1), mode='bilinear', antialias=True)"
+    ),
     "the index of a max pool's window that holds only padding": program(
         "noise(1, 1, 2, 6)", "v0 = F.max_pool2d(x0, 2, 1, 1, dilation=(3, 1), return_indices=True)[1]"
     ),
@@ -65,7 +68,7 @@ def test_results_equal_eager_modes(case):
     assert_same(case)
 
 
-@differs()
+@differs()  # eager mode reads memory that it has not written
 def test_a_circular_padding_that_wraps_more_rows_than_it_keeps():
     case = program("noise(2, 2, 4)", "v0 = F.pad(x0, [3, -2], 'circular')")
     got, _ = simulate_case(case)
@@ -83,7 +86,7 @@ def test_a_uint8_image_of_many_channels_is_resized_to_one_column():
     assert_same(program(image, "v0 = F.interpolate(x0, (5, 1), mode='bilinear')"))
 
 
-@differs()
+@differs()  # oneDNN spreads NaN to outputs that do not read it, and to others on a shard
 def test_a_bfloat16_convolution_of_nan():
     image, weights = "noise(1, 3, 9, 20, dtype=torch.bfloat16, holes=nan)", {"w1": "noise(2, 3, 1, 3).bfloat16()"}
     case = program(image, "v0 = F.conv2d(x0, self.w1).isnan()", weights=weights)
@@ -93,7 +96,7 @@ def test_a_bfloat16_convolution_of_nan():
     assert_same(case)
 
 
-@differs()
+@differs()  # a tie
 @pytest.mark.slow
 @pytest.mark.ranks
 def test_a_max_pool_of_several_nans_through_inductor():

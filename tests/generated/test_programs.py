@@ -3,7 +3,7 @@
 import pytest
 import torch
 from generator import Case, draw, real_ranks, soak, verify
-from generator.drawing import RefusingOverflowInNorms
+from generator.drawing import RefusingOpenResults
 from generator.running import run_step
 from generator.shrinking import shrink
 
@@ -38,7 +38,7 @@ def test_no_program_is_drawn_whose_norm_overflows_in_eager_mode():
     case = Case({"x0": "noise(1, 2, 99, dtype=torch.float32, scale=1e19)"}, ["v0 = F.group_norm(x0, 1)"], ["v0"])
     assert not run_step(case)["v0"].any()
     with pytest.raises(OverflowError):
-        run_step(case, within=RefusingOverflowInNorms())
+        run_step(case, within=RefusingOpenResults())
 
 
 def test_a_script_is_shrunk_with_its_program():

@@ -149,13 +149,20 @@ def _is_far_from_overflow(x):
     return bool((magnitudes(x) < torch.finfo(widest).max / 8).all())
 
 
-class RefusingOverflowInNorms(TorchDispatchMode):
-    """Raises if a norm's sum of squares overflows. Eager mode then scales by 0, which is nothing to compare with."""
+class RefusingOpenResults(TorchDispatchMode):
+    """Raises where eager mode gives nothing to compare with.
+
+    If a norm's sum of squares overflows, it scales by 0. In bfloat16, a CPU's convolution spreads a NaN to outputs that
+    do not read it.
+    """
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = with_memory(op)(*args, **kwargs or {})
         if re.fullmatch(r"aten::native_\w+_norm", op.name()) and (results[2] == 0).any():
             raise OverflowError
+        may_spread = op.name().startswith("aten::convolution") and args[0].dtype == torch.bfloat16 and args[0].is_cpu
+        if may_spread and not all(x.isfinite().all() for x in args[:3] if torch.is_tensor(x)):
+            raise FloatingPointError
         return results
 
 
@@ -194,7 +201,7 @@ def _tried(builder, case, device):
     outputs = [name for name in made if name[0] == "v"]
     case = case.but(outputs=outputs, wrt=tuple(outputs))
     filled = {name: re.sub(r"holes=-?\w+", "holes=1", text) for name, text in case.tensors.items()}
-    if not (results := _run(case, device, RefusingOverflowInNorms())):
+    if not (results := _run(case, device, RefusingOpenResults())):
         return None
     # Under a dispatch mode, `max_pool1d` accepts more types, and a write to a primitive's view goes unnoticed.
     plain = _with_counted_writes(case.but(tensors=filled))

@@ -31,7 +31,9 @@ def compiled_case(seed, max_ranks=4, device="cpu"):
     """Draw a case that can be compiled. It takes eager mode's random numbers, since ours have no eager oracle."""
     case = draw(seed, max_ranks)
     ends_the_gpu = device != "cpu" and "IndexError" in case.source  # with an assertion, in eager mode too
-    if math.prod(case.mesh) == 1 or UNTRACEABLE.search(case.source) or ends_the_gpu:
+    # Several NaNs in a window are a tie, which shows in the index and the gradient.
+    has_tie = "holes" in str(case.tensors) and "max_pool" in case.source and (case.order or "indices" in case.source)
+    if math.prod(case.mesh) == 1 or UNTRACEABLE.search(case.source) or ends_the_gpu or has_tie:
         return compiled_case(f"{seed}'", max_ranks, device)
     return case.but(own_random=False, mode="compile" if case.mode == "ops" else case.mode)
 

@@ -25,7 +25,7 @@ from spmd_compiler.plans import weight_layouts
 from spmd_compiler.torch_private import dynamo
 
 # Words of the errors with which we refuse what users rarely write. `docs/troubleshooting.md` gives each one's remedy.
-REFUSALS = ("modified by an inplace operation",)
+REFUSALS = ()
 
 
 @dataclasses.dataclass
