@@ -13,6 +13,7 @@ from spmd_compiler.outside import calls, dtensor, special_functions
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.plans import weight_layouts
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
+from spmd_compiler.torch_private import subclasses
 
 
 class DTensorExecutor(SimulatedExecutor):
@@ -23,7 +24,10 @@ class DTensorExecutor(SimulatedExecutor):
         return DeviceMesh("cpu", torch.arange(math.prod(self.mesh)).view(self.mesh), _init_backend=False, _rank=0)
 
     def adopt(self, x):
-        return dtensor.enter(x, self.on_mesh(self.mesh)) if isinstance(x, ShardedDTensor) else super().adopt(x)
+        if not isinstance(x, ShardedDTensor):
+            return super().adopt(x)
+        with subclasses.without_subclass_functions():
+            return dtensor.enter(x, self.on_mesh(self.mesh))
 
     def export(self, x):
         if isinstance(x, ShardedDTensor):
