@@ -3,10 +3,13 @@
 import pytest
 import torch
 from generator import Case, draw, real_ranks, soak, verify
+from generator.case import BREAK, RETURN
 from generator.drawing import RefusingOpenResults
 from generator.running import run_step
 from generator.shrinking import shrink
+from generator.verification import refusal_of
 
+from spmd_compiler import SpmdError
 from spmd_compiler.rules import REGISTRY
 
 SEEDS = [*range(15), pytest.param(15, marks=pytest.mark.slow), *range(16, 20)]  # 15 has hundreds of ops to plan
@@ -22,6 +25,15 @@ def test_simulated(seed):
 def test_through_inductor_on_real_ranks():
     cases = {seed: real_ranks.compiled_case(seed, max_ranks=2) for seed in range(3)}
     assert real_ranks.failures_on_ranks(cases) == dict.fromkeys(cases)
+
+
+def test_only_a_write_outside_the_call_counts_as_refused():
+    lines = ["v0 = x0.softmax(-1)", RETURN, "x0.neg_()"]
+    case = Case({"x0": "noise(4, 6).requires_grad_()"}, lines, ["v0"], mode="compile", leaves=False)
+    with pytest.raises(SpmdError, match="modified by an inplace operation") as raised:
+        verify(case)
+    assert refusal_of(case, raised.value)
+    assert not refusal_of(case.but(lines=[lines[0], BREAK, lines[2]]), raised.value)
 
 
 @pytest.mark.parametrize(("compared", "refused", "passes"), [(95, 5, True), (94, 6, False), (0, 1, False)])

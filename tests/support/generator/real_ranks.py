@@ -46,7 +46,7 @@ def verify_here(case, device="cpu"):
             got = within_budget(case, functools.partial(_run, case, device))
             assert_equal(case, got, run_step(case, device=device), device)
         except Exception as error:
-            if refusal := refusal_of(error):
+            if refusal := refusal_of(case, error):
                 return f"{REFUSED}: {refusal}"
             raise
 

@@ -39,7 +39,7 @@ class Outcome:
     lines: int = 0
     findings: object = None
     failure: str | None = None  # as `kind_of` describes it
-    refusal: str | None = None  # as in `REFUSALS`
+    refusal: str | None = None  # as `refusal_of` names it
     report: str = ""
 
 
@@ -60,7 +60,7 @@ def examine(seed, seconds):
     error, findings = _error_of(case)
     if error is None:
         return Outcome(seed, sum(line not in (BREAK, RETURN) for line in case.lines), findings)
-    if refusal := refusal_of(error):
+    if refusal := refusal_of(case, error):
         return Outcome(seed, refusal=refusal)
     kind, deadline = kind_of(error), time.monotonic() + seconds
 

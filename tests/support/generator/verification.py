@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import re
 import warnings
 
 import torch
 
 from generator import gathers, plans
-from generator.case import MACHINES
+from generator.case import MACHINES, RETURN
 from generator.oracle import assert_equal
 from generator.running import example_arguments, run_step
 from generator.simulated_dtensors import DTensorExecutor, full_tensor, viewing_by_alias
-from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
+from spmd_compiler.errors import GraphBreak, OverBudget
 from spmd_compiler.executors.dry_run import GraphRun
 from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.frontend.capture import through_dynamo
@@ -24,8 +25,7 @@ from spmd_compiler.options.parse import parse_options
 from spmd_compiler.plans import weight_layouts
 from spmd_compiler.torch_private import dynamo
 
-# Words of the errors with which we refuse what users rarely write. `docs/troubleshooting.md` gives each one's remedy.
-REFUSALS = ()
+BREAKS_THE_GRAPH = re.compile(r"hook|retain_grad|autograd|\.data|Parameter|self\.fails")
 
 
 @dataclasses.dataclass
@@ -65,9 +65,16 @@ def verify(case, allow_known_gathers=False):
     return Findings(plans.coverage(programs), plans.count_ops(programs), is_weak, known_gathers)
 
 
-def refusal_of(error):
-    """Return the entry of `REFUSALS` that the error is, or None."""
-    return next((each for each in REFUSALS if isinstance(error, SpmdError) and each in str(error)), None)
+def refusal_of(case, error):
+    """Name the error if it is one that we raise by design, or return None.
+
+    A graph's backward may read any of its inputs. In a call of `spmd_compiler.compile`, we see a write to one coming
+    and keep a copy. Outside, and between the bare backend's graphs, only autograd notices it, afterwards.
+    """
+    has_several_graphs = case.calls > 1 or BREAKS_THE_GRAPH.search(case.source)
+    is_outside = RETURN in case.lines or (case.mode == "graph" and has_several_graphs)
+    if is_outside and "modified by an inplace operation" in str(error):
+        return "a write outside a call, to an input of a graph whose backward is still to come"
 
 
 def simulate_case(case):
