@@ -95,8 +95,8 @@ class Replay:
             written = {*self.functional.written, *self.functional.statistics, *(later.positions if later else ())}
             args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
             if graph.ranks and graph.main and not isinstance(args[at := graph.main[0]], Sharded):
-                args[at] = tensor.as_sharded(args[at], graph.ranks)
-                args[at].value.base.cut = graph.main[1]
+                args[at] = main = tensor.as_sharded(args[at], graph.ranks)
+                main.value.base.cut = graph.main[1]
         try:
             with self._as_in_forward(args):
                 results = function(*args)
