@@ -2,7 +2,7 @@
 
 Each program sums over its own part of the pixels, and the parts are added afterwards. So no atomics are needed, and
 the result is reproducible. An image's size is no constant of a kernel, so that another size compiles nothing. The block
-sizes were measured on an H100.
+sizes were measured on an H100. The host limits many steps, so all that follows from shapes is worked out only once.
 """
 
 # Triton has no lists, so its loops build tuples.
@@ -19,6 +19,7 @@ import triton.language as tl
 
 Tensor = torch.Tensor
 Ints = Sequence[int]
+Launcher = Callable[..., Tensor]
 MAX_DEPTHWISE_WINDOW = 7  # the sums of a larger one do not fit into a thread's registers
 MIN_STEPS, MIN_ROWS = 4, 16  # of a program, so that its results take less time than its loop
 
@@ -44,26 +45,54 @@ def weight_gradient(
     grad: Tensor, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
     """Return [output channel, *kernel, input channel]."""
-    window = Window(tuple(kernel), tuple(stride), tuple(padding), tuple(dilation))
-    with torch.cuda.device(x.device):
-        (grad, of_grad), (x, of_x) = _as_image(grad), _as_image(x)
-        return _launcher(of_grad, of_x, window, groups, x.device)(grad, x)
-
-
-def _as_image(x: Tensor) -> tuple[Tensor, Image]:
-    """Copy `x` unless it is channels-last, as cuDNN does. ATen's own copy would take longer than the gradient."""
-    if image := _image(x.shape, x.stride()):
-        return x, image
-    (batch, channels, *size), missing = x.shape, 5 - x.ndim
-    copy, block_c = x.new_empty(batch, *size, channels), min(triton.next_power_of_2(channels), 64)
-    rows, block_rows, block_w = batch * math.prod(size[:-1]), 128 // block_c, 32
-    sizes = rows, *[1] * missing, *size, *x.stride()[:2], *[0] * missing, *x.stride()[2:]
-    count = triton.cdiv(rows, block_rows) * triton.cdiv(size[-1], block_w) * triton.cdiv(channels, block_c)
-    to_channels_last[(count,)](x, copy, *sizes, channels, block_rows if rows > 1 else 1, block_w, block_c)
-    return _as_image(copy.movedim(-1, 1))
+    window = tuple(kernel), tuple(stride), tuple(padding), tuple(dilation)
+    with torch.cuda.device(device := x.get_device()):
+        return _launcher(grad.shape, grad.stride(), x.shape, x.stride(), window, groups, device)(grad, x)
 
 
 @functools.lru_cache(maxsize=4096)
+def _launcher(
+    grad_shape: Ints, grad_strides: Ints, shape: Ints, strides: Ints, window: Sequence[Ints], groups: int, device: int
+) -> Launcher:
+    (place_grad, of_grad), (place_x, of_x) = _as_image(grad_shape, grad_strides), _as_image(shape, strides)
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    launch = _image_launcher(of_grad, of_x, Window(*window), groups, processors)
+    return lambda grad, x: launch(place_grad(grad), place_x(x))
+
+
+def _bound(kernel: Any, grid: tuple[int, int, int], *numbers: int, **options: int) -> Callable[..., None]:
+    """Return a function of a kernel's tensors. It skips Triton's search for the compiled kernel, which is slow."""
+    compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+    def launch(*tensors: Tensor) -> None:
+        key = tensors[0].dtype, *[each.data_ptr() % 16 for each in tensors]  # what Triton specializes on
+        if run := compiled.get(key):
+            run(*tensors, *numbers)
+        else:
+            compiled[key] = kernel[grid](*tensors, *numbers, **options)[grid]
+
+    return launch
+
+
+def _as_image(shape: Ints, strides: Ints) -> tuple[Launcher, Image]:
+    """Have a tensor copied unless it is channels-last, as cuDNN does. ATen's copy takes longer than the gradient."""
+    if image := _image(shape, strides):
+        return lambda x: x, image
+    (batch, channels, *size), missing = shape, 5 - len(shape)
+    block_c = min(triton.next_power_of_2(channels), 64)
+    rows, block_rows, block_w = batch * math.prod(size[:-1]), 128 // block_c, 32
+    sizes = rows, *[1] * missing, *size, *strides[:2], *[0] * missing, *strides[2:]
+    count = triton.cdiv(rows, block_rows) * triton.cdiv(size[-1], block_w) * triton.cdiv(channels, block_c)
+    run = _bound(to_channels_last, (count, 1, 1), *sizes, channels, block_rows if rows > 1 else 1, block_w, block_c)
+
+    def copy(x: Tensor) -> Tensor:
+        run(x, out := x.new_empty(x.numel()))
+        return out
+
+    steps = [channels * math.prod(size[dim:]) for dim in range(len(size) + 1)]
+    return copy, _as_image(shape, (steps[0], 1, *steps[1:]))[1]
+
+
 def _image(shape: Ints, strides: Ints) -> Image | None:
     batch, channel, *outer, pixel = (stride * (size > 1) for size, stride in zip(shape, strides))
     pixel, missing = pixel if shape[-1] > 1 else shape[1], 5 - len(shape)
@@ -73,9 +102,8 @@ def _image(shape: Ints, strides: Ints) -> Image | None:
     return Image(shape[0], shape[1], (*[1] * missing, *shape[2:]), in_pixels, pixel)
 
 
-@functools.lru_cache(maxsize=4096)
-def _launcher(grad: Image, x: Image, window: Window, groups: int, device: torch.device) -> Callable[..., Tensor]:
-    processors, kernel = torch.cuda.get_device_properties(device).multi_processor_count, window.kernel
+def _image_launcher(grad: Image, x: Image, window: Window, groups: int, processors: int) -> Launcher:
+    kernel = window.kernel
     window = Window(*((*[fill] * (3 - len(kernel)), *each) for fill, each in zip((1, 1, 0, 1), window)))
     is_plain = {*window.stride, *window.dilation} == {1} and len(kernel) == 2
     if is_plain and groups == x.channels == grad.channels > 1 and max(kernel) <= MAX_DEPTHWISE_WINDOW:
@@ -92,9 +120,7 @@ def _launcher(grad: Image, x: Image, window: Window, groups: int, device: torch.
     return launch if joined == 1 else diagonal
 
 
-def _dense_launcher(
-    grad: Image, x: Image, window: Window, groups: int, processors: int, shape: Ints
-) -> Callable[..., Tensor]:
+def _dense_launcher(grad: Image, x: Image, window: Window, groups: int, processors: int, shape: Ints) -> Launcher:
     taps, result_strides = math.prod(window.kernel), (math.prod(shape[1:]), shape[-1], 1)
     # The operand that the window slides over is read once for each tap. Without a stride, that may be either.
     if swaps := set(window.stride) == {groups} == {1} and grad.channels < x.channels:
@@ -117,28 +143,34 @@ def _dense_launcher(
     constants = grad.pixel, x.pixel, outputs, inputs, *window.kernel, *window.stride, *window.dilation
     arguments = *sizes, *constants, *result_strides, block_m, block_k, block_h, block_w
     warps = 8 if block_m == block_k == 128 else 4
-
-    def launch(grad: Tensor, x: Tensor) -> Tensor:
-        parts = x.new_empty([grid[1], *shape], dtype=torch.float32)
-        operands = (x, grad) if swaps else (grad, x)
-        dense_gradient[grid](*operands, parts, *arguments, num_warps=warps, num_stages=stages)
-        return parts.sum(0) if grid[1] > 1 else parts[0]
-
-    return launch
+    launch = _summed(_bound(dense_gradient, grid, *arguments, num_warps=warps, num_stages=stages), grid[1], shape)
+    return (lambda grad, x: launch(x, grad)) if swaps else launch
 
 
-def _depthwise_launcher(grad: Image, x: Image, window: Window, processors: int) -> Callable[..., Tensor]:
+def _depthwise_launcher(grad: Image, x: Image, window: Window, processors: int) -> Launcher:
     block_w, block_c, kernel = 8, 32, window.kernel[1:]
     columns, blocks = grad.batch * triton.cdiv(grad.size[2], block_w), triton.cdiv(x.channels, block_c)
     rows = max(triton.cdiv(x.size[1], max(3 * processors // (columns * blocks), 1)), MIN_ROWS)
     count = columns * triton.cdiv(x.size[1], rows)
     sizes = rows, *grad.size[1:], *x.size[1:], *window.padding[1:], *grad.strides[::2], *x.strides[::2]
     arguments = *sizes, grad.pixel, x.pixel, x.channels, *kernel, block_w, block_c
+    run = _bound(depthwise_gradient, (count * blocks, 1, 1), *arguments, num_warps=4)
+    return _summed(run, count, [x.channels, *kernel, 1], math.prod(kernel))
+
+
+def _summed(run: Callable[..., None], count: int, shape: Ints, rows: int = 1) -> Launcher:
+    """Have `run` write `count` parts, and add them. Each is a matrix of `rows`, and the result is its transpose."""
+    size, (block_parts, block) = math.prod(shape), (4, 512) if count <= 32 else (64, 32)
+    add = _bound(add_parts, (triton.cdiv(size, block), 1, 1), count, size, rows, block_parts, block)
 
     def launch(grad: Tensor, x: Tensor) -> Tensor:
-        parts = x.new_empty([count, *kernel, x.shape[1]], dtype=torch.float32)
-        depthwise_gradient[(count * blocks,)](grad, x, parts, *arguments, num_warps=4)
-        return torch.sum(parts.permute(0, 3, 1, 2), 0, out=parts.new_empty(x.shape[1], *kernel))[..., None]
+        out = x.new_empty(shape, dtype=torch.float32)
+        if count == rows == 1:
+            run(grad, x, out)
+        else:
+            run(grad, x, parts := out.new_empty(count * size))
+            add(parts, out)
+        return out
 
     return launch
 
@@ -165,6 +197,22 @@ def to_channels_last(
     plane, inside = row // height, (row < rows) & (w < width) & (c < C)
     values = tl.load(x + plane // depth * x_n + plane % depth * x_d + row % height * x_h + c * x_c + w * X_W, inside)
     tl.store(out + (row.to(tl.int64) * width + w) * C + c, values, inside)
+
+
+# fmt: off
+@_jit
+def add_parts(
+    parts: tl.tensor, out: tl.tensor, count: tl.int32, size: tl.tensor,
+    ROWS: tl.constexpr, BLOCK_PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    # fmt: on
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK_PARTS, BLOCK), tl.float32)
+    for first in range(0, count, BLOCK_PARTS):
+        part = (first + tl.arange(0, BLOCK_PARTS)).to(tl.int64)[:, None]
+        total += tl.load(parts + part * size + at[None, :], (part < count) & (at < size)[None, :], 0.0)
+    places = at if ROWS == 1 else at % (size // ROWS) * ROWS + at // (size // ROWS)
+    tl.store(out + places, tl.sum(total, 0), at < size)
 
 
 # fmt: off

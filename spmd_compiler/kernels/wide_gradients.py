@@ -81,10 +81,11 @@ def weight_gradient(grad: Tensor, x: Tensor, kernel: Ints, *rest: Any) -> Tensor
     return x.new_empty([grad.shape[1], *kernel, x.shape[1] // rest[-1]], dtype=torch.float32)
 
 
-def _launch(*arguments: Any) -> Tensor:
+@functools.cache
+def _kernel() -> Callable[..., Tensor]:
     from spmd_compiler.kernels import triton_gradients  # a CPU's build of torch has no Triton
 
-    return triton_gradients.weight_gradient(*arguments)
+    return triton_gradients.weight_gradient
 
 
-own_ops.implement(weight_gradient, _launch)
+own_ops.implement(weight_gradient, lambda *arguments: _kernel()(*arguments))

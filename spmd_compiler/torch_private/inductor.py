@@ -21,7 +21,11 @@ from torch._ops import OpOverload as Op
 from spmd_compiler.torch_private.combo_kernels import combining_small_kernels, small_kernel_settings
 from spmd_compiler.torch_private.cpp_batches import batching_cpp_kernels
 from spmd_compiler.torch_private.node_meta import remember_tags
-from spmd_compiler.torch_private.patches import selecting_unsigned_integers, skipping_affine_simplification
+from spmd_compiler.torch_private.patches import (
+    freeing_large_buffers,
+    selecting_unsigned_integers,
+    skipping_affine_simplification,
+)
 from spmd_compiler.torch_private.schemas import Decompositions
 
 
@@ -253,6 +257,7 @@ def inductor_with_passes(
     with (
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
         skipping_affine_simplification(on_cpu),
+        freeing_large_buffers(on_cpu),
         selecting_unsigned_integers(),
         batching_cpp_kernels(),
         combining_small_kernels(),

@@ -155,6 +155,22 @@ def skipping_affine_simplification(on_cpu: bool) -> contextlib.AbstractContextMa
     return mock.patch.object(sizevars, name, simplify)
 
 
+LARGE_BUFFER_BYTES = 64 << 20  # a kernel takes far longer to fill it than the host to allocate it
+
+
+def freeing_large_buffers(on_cpu: bool) -> contextlib.AbstractContextManager[Any]:
+    """Stop Inductor from keeping a GPU's large buffer for a later result. It overlooks the workspaces in between."""
+    from torch._inductor.codegen.wrapper import AllocateLine
+
+    original = AllocateLine.should_reuse_buffer
+
+    def should_reuse(self: Any, free_line: Any, size: int) -> bool:
+        is_next = free_line.scheduler_node_index + 1 == self.scheduler_node_index
+        return (is_next or size < LARGE_BUFFER_BYTES) and original(self, free_line, size)
+
+    return contextlib.nullcontext() if on_cpu else mock.patch.object(AllocateLine, "should_reuse_buffer", should_reuse)
+
+
 def selecting_unsigned_integers() -> contextlib.AbstractContextManager[Any]:
     """Let the C++ backend compile a `where` of uint16 and wider. It would promote those with the mask, which raises."""
     from torch._inductor.codegen.common import DataTypePropagation, OptimizationContext

@@ -57,6 +57,18 @@ def test_a_weight_s_gradient_is_exact(name, dtype):
             assert got.dtype == torch.float32 and torch.equal(got.cpu().double(), wanted)
 
 
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_kernel_runs_again_at_other_addresses_and_in_another_type(groups):
+    """The image is wide, so that many parts are added."""
+    shape, geometry = (1, 1, 8448 if groups == 1 else 530, 8), ([1, 1], [0, 1], [1, 1], groups)
+    for dtype, offset in [(torch.bfloat16, 0), (torch.bfloat16, 8), (torch.bfloat16, 1), (torch.float16, 0)]:
+        values = integers(torch.Size(shape).numel() + offset, dtype=dtype)
+        x, on_gpu = (each[offset:].view(shape).movedim(-1, 1) for each in (values.double(), values.cuda()))
+        expected = torch.nn.grad.conv2d_weight(x, (8, 8 // groups, 1, 3), x, *geometry)
+        got = wide_gradients.weight_gradient(on_gpu, on_gpu, [1, 3], *geometry)
+        assert torch.equal(got.movedim(-1, 1).cpu().double(), expected)
+
+
 def ones(*shape):
     return torch.ones(shape, dtype=torch.bfloat16, device="cuda")
 

@@ -153,6 +153,24 @@ def run(self, *given, stream, **kwargs):
         run_or_capture(lambda: _interpret(self, hosts, grid, config))
 
 
+class _Compiled:
+    """What a launch returns. It can be launched again, on tensors of the same types and alignment."""
+
+    def __init__(self, kernel, args, settings):
+        self.kernel, self.settings, self.kinds = kernel, settings, self.kinds_of(args)
+
+    @staticmethod
+    def kinds_of(args):
+        return [(x.dtype, x.data_ptr() % 16 == 0) for x in args if isinstance(x, torch.Tensor)]
+
+    def __getitem__(self, grid):
+        def run(*args):
+            assert len(grid) == 3 and self.kinds_of(args) == self.kinds, "the kernel was compiled for other tensors"
+            launch(self.kernel, *args, grid=grid, warmup=False, **self.settings)
+
+        return run
+
+
 def launch(self, *args, grid, warmup, **settings):
     """Stand in for `kernel[grid](...)`."""
     assert grid[0] < 2**31 and max(grid[1:], default=1) <= 65535, f"grid {grid} is too large for CUDA"
@@ -169,6 +187,7 @@ def launch(self, *args, grid, warmup, **settings):
         count = sum(not parameter.is_constexpr for parameter in self.params)
         config.kwargs = {name: value for name, value in config.kwargs.items() if name not in self.arg_names[:count]}
         run_or_capture(lambda: _interpret(kernel, hosts[:count], (*grid, 1, 1)[:3], config))
+    return _Compiled(self, args, settings)
 
 
 _compile, triton.runtime.JITFunction.run = triton.runtime.JITFunction.run, launch
