@@ -31,6 +31,7 @@ from spmd_compiler.torch_private import dynamo, modules, sequential, subclasses
 
 special_functions.install()
 memory.install()
+_OWN_ATTRIBUTES = {*Sharded.__annotations__, *tensor_types.ShardedSubclass.__annotations__, "ranks"}
 
 
 class Boundary:
@@ -177,6 +178,8 @@ class Boundary:
         versions = subclasses.version_of(theirs), subclasses.version_of(ours)
         self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, *versions)
         self._originals[id(ours)] = theirs
+        if not tensor_types.subclass_of(theirs):  # whose attributes `ours` shares anyway
+            vars(ours).update(_users_attributes(theirs))
 
     def _original(self, x: torch.Tensor) -> torch.Tensor:
         return self._originals.get(id(x), x)
@@ -235,6 +238,7 @@ class Boundary:
         self.gathered = exports.gathered
         for theirs, ours, *_ in self._entered.values():
             self.executor.after_export(theirs, ours)
+            vars(theirs).update(_users_attributes(ours))
         return outputs
 
     def _replace_in_state(
@@ -245,6 +249,9 @@ class Boundary:
         for argument in (*self.arguments[0], *self.arguments[1].values()):
             if not isinstance(argument, torch.Tensor):
                 walk(argument)
+        for entry in self._entered.values():
+            if attributes := _users_attributes(entry.ours):
+                vars(entry.ours).update({name: walk(value) for name, value in attributes.items()})
         self._replace_in_modules(walk, change_buffer)
         return walk
 
@@ -255,6 +262,11 @@ class Boundary:
             for name, buffer in buffers.items():
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)
+
+
+def _users_attributes(x: torch.Tensor) -> dict[str, Any]:
+    """Return what the user has stored on a tensor, such as an image's spacing or a weight's unquantized copy."""
+    return {name: value for name, value in vars(x).items() if not (name.startswith("_") or name in _OWN_ATTRIBUTES)}
 
 
 def _modules_under(roots: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:

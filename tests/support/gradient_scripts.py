@@ -437,6 +437,16 @@ def weights_that_only_make_a_target(compile):
 
 
 @script
+def attributes_of_an_input(compile):
+    def forward(self, x):
+        x.features = self.body(x) * getattr(x, "spacing", 1)
+        return self.head(x.features).mean()
+
+    (x := image()).spacing = 3
+    return torch.autograd.grad(compile(network(forward))(x), x.features), x.features
+
+
+@script
 def hooks_come_and_go(compile):
     call, x = compile(model := convolutions(2, 2, 2)), image()
     seen = [call(x)]
