@@ -50,6 +50,8 @@ def _write(entry: Entry, executor: Executor, arguments: Sequence[torch.Tensor]) 
     written = ours if is_counted and not is_replaced else Sharded(value)
     with torch.set_grad_enabled(has_history):
         copy_into(target if is_counted else target.data, executor.export_like(written, theirs))
+    if value.base.memory is not None:  # the two are equal again
+        value.base.stand_for(value.base.memory)
     stands_for(theirs, written)
     if isinstance(theirs, DTensor) and not is_replaced:
         # An output that is a view of this input must share the DTensor's memory.

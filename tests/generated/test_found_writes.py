@@ -190,3 +190,8 @@ def test_weights_are_sharded_for_a_model_that_assigns_to_their_data():
     tensors = {"x0": "noise(4, 3, 9)", "w1": "noise(4, 1, 9).requires_grad_()"}
     lines = ["self.w1.data = 0.5 * self.w1.data + x0.detach().mean(-2, keepdim=True)", "v1 = x0 + self.w1"]
     verify(Case(tensors, lines, ["v1"], shard=(-2,), sharded_weights=True))
+
+
+def test_weights_are_sharded_for_a_model_that_returns_a_view_of_an_input_that_it_writes():
+    lines = ["v0 = x0 * 2", "v1 = x0.t()", "x0.neg_()"]
+    verify(Case({"x0": "noise(4, 6).requires_grad_()"}, lines, ["v0", "v1"], order=0, sharded_weights=True))

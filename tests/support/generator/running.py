@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.distributed.tensor import DTensor
 
-from generator.case import RETURN, noise
+from generator.case import noise
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.passes import shard_weights
 
@@ -20,7 +20,7 @@ def _prepare_arguments(case, tensors, place):
     """Return the model's arguments by name. Eager mode and the ranks both get theirs here, so their strides agree."""
     arguments = {}
     for name, x in tensors.items():
-        if case.dtensors and (RETURN in case.lines or "retain_grad" in case.source):
+        if case.dtensors and (case.looks_outside or 0 in x.stride()):
             x = x.clone()  # a DTensor that `place` makes is dense and no leaf, which the program can observe
         x = place(x)
         if x.requires_grad and not case.leaves:
