@@ -83,6 +83,10 @@ def break_where_tracing_differs() -> None:
             _break("storage_offset")
         if node.target in _ASSIGNMENTS and len({f"{x.shape} {x.stride()}" for x in map(traced_value, node.args)}) > 1:  # type: ignore[arg-type]
             _break("`.data` is given another shape")
+        snapshots = getattr(tx.output, "_shallow_copy_placeholder_snapshots", {})
+        if node.target in _ASSIGNMENTS and (x := node.args[0]) in snapshots:
+            # The backend gets this detached copy as the input's traced value, and would see no path for its gradient.
+            snapshots[x].requires_grad_(traced_value(x).requires_grad)  # type: ignore[arg-type]
         try:
             return wrap(target_cls, tx, proxy, *args, **options)
         except _OP_ERRORS:

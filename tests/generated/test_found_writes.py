@@ -195,3 +195,9 @@ def test_weights_are_sharded_for_a_model_that_assigns_to_their_data():
 def test_weights_are_sharded_for_a_model_that_returns_a_view_of_an_input_that_it_writes():
     lines = ["v0 = x0 * 2", "v1 = x0.t()", "x0.neg_()"]
     verify(Case({"x0": "noise(4, 6).requires_grad_()"}, lines, ["v0", "v1"], order=0, sharded_weights=True))
+
+
+@pytest.mark.parametrize("write", ["self.w1.data *= self.w2", "self.w1.data = self.w1.data * self.w2"])
+def test_a_weight_whose_data_is_assigned_gets_its_gradient_from_one_of_two_results(write):
+    tensors = {"x0": "noise(4, 6).requires_grad_()", "w1": "noise(6).requires_grad_()", "w2": "noise(6)"}
+    verify(Case(tensors, [write, "v1 = x0 * self.w1", "v2 = x0.sin()"], ["v1", "v2"]))
