@@ -60,7 +60,7 @@ def _storage_offset(x: Sharded) -> int:
     return x.value.geometry.offset + _start(x.value.base) // x.element_size()
 
 
-def _data_ptr(x: Sharded) -> int:
+def data_ptr(x: Sharded) -> int:
     return _storage(x).data_ptr() + _storage_offset(x) * x.element_size() if x.numel() else 0
 
 
@@ -151,7 +151,7 @@ def install() -> None:
             Tensor.storage: _typed_storage,
             Tensor.storage_offset: _storage_offset,
             Tensor.is_set_to: _is_set_to,
-            **dict.fromkeys(pointers, _data_ptr),
+            **dict.fromkeys(pointers, data_ptr),
             **{each: functools.partial(_as_strided, each) for each in strided},
         }
     )

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager import special_functions, tensor
+from spmd_compiler.eager import memory, special_functions, tensor
 from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.tensor import Sharded, listed
 from spmd_compiler.eager.values import Base, Geometry, LocalShard
@@ -319,7 +319,8 @@ def install() -> None:
             **each_of("item tolist numpy __array__ __format__ __bool__ __float__ __int__ __index__", read),
             Tensor.__dlpack__: _export,
             Tensor.storage: _refuse_storage,
-            **each_of("untyped_storage data_ptr register_post_accumulate_grad_hook _version.__get__", _natively),
+            Tensor.data_ptr: lambda _, x: memory.data_ptr(Sharded(x._link.value)),
+            **each_of("untyped_storage register_post_accumulate_grad_hook _version.__get__", _natively),
             **each_of("_backward_hooks.__get__ _backward_hooks.__set__ _base.__get__ _is_view", _natively),
             **each_of("_post_accumulate_grad_hooks.__get__ _post_accumulate_grad_hooks.__set__", _natively),
             **each_of("__dir__ _use_count _cdata.__get__", _natively),

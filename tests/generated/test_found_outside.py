@@ -91,3 +91,9 @@ def test_a_weights_collective_that_is_coalesced_with_a_halo_stays_in_place():
         sharded_weights=True,
     )
     verify(case, allow_known_gathers=True)
+
+
+def test_only_results_that_start_in_one_place_have_one_address():
+    lines = ["v0 = x0 * 2", RETURN, "v1 = v0 + (v0.data_ptr() == v0.clone().data_ptr())"]
+    lines += ["v2 = v0 + (v0.data_ptr() == v0[None].data_ptr())"]
+    verify(Case(IMAGE, lines, outputs=["v1", "v2"], mode="ops", dtensors=True))
