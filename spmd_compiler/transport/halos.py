@@ -5,7 +5,6 @@ A rank's window is made of pieces: rows of its own, padding, and halo slices, wh
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 
@@ -119,14 +118,10 @@ class HaloExchange:
         start = self.plan.start_of_shard(self.rank, size)
         is_simple = partial.dtype in ADDED_IN_PLACE and all(span.step == 1 for span, _ in theirs)
         if in_place and is_simple and start is not None:
-            terms = [(start + span.start, part) for span, part in theirs]
-            if dtype != partial.dtype and all(a.stop <= b.start for (a, _), (b, _) in pairwise(theirs)):
-                total = partial.to(dtype)  # rounded first, so that its readers load half the bytes
-                for first, term in terms:
-                    mine = partial.narrow(self.dim, first, term.shape[self.dim])
-                    total = rows.put_at(total, self.dim, first, (mine + term).to(dtype))
-            else:
-                total = rows.add_all_at(partial, self.dim, terms)
-            return rows.take(total, self.dim, range(start, start + size))
+            if partial.is_cuda and dtype != partial.dtype:  # each reader adds and rounds, so that no copy is stored
+                terms = (rows.pad(part, self.dim, span.start, size - span.stop, 0) for span, part in theirs)
+                return sum(terms, rows.take(partial, self.dim, range(start, start + size)))
+            partial = rows.add_all_at(partial, self.dim, [(start + span.start, part) for span, part in theirs])
+            return rows.take(partial, self.dim, range(start, start + size))
         own = [(piece.rows, part) for piece, part in self._parts(partial) if piece.owner == self.rank]
         return rows.add_rows(own + theirs, partial, self.dim, size, self.order)
