@@ -14,7 +14,7 @@ from spmd_compiler.cost.memory import MAX_SHARED_READS
 from spmd_compiler.executors import inductor_forms
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
-from spmd_compiler.kernels import kernels_for
+from spmd_compiler.kernels import kernels_for, wide_gradients
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import cache, pipeline
 from spmd_compiler.planner.graph_plan import GraphPlan
@@ -76,7 +76,9 @@ def _run_inductor(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tupl
         table, patches = pipeline.decompositions(options), _inductor_patches(options, comm_config)
         with pipeline.tracing() as end_tracing, autograd.retracing() if traces_anew else contextlib.nullcontext():
             passes = functools.partial(on_joint_graph, end_tracing), functools.partial(finish, comm_config=comm_config)
-            return inductor.inductor_with_passes(module, examples, patches, table, *passes, cache_key, on_cpu)
+            return inductor.inductor_with_passes(
+                module, examples, patches, table, *passes, cache_key, on_cpu, _defaults_for
+            )
 
     compiled = attempt(traces_anew=REGISTRY.has_halo_functions)
     record = records[0] if records else PlanRecord.load(record_key)
@@ -94,6 +96,12 @@ def _inductor_patches(options: Options, comm_config: CommConfig) -> dict[str, An
     if options.cuda_graphs:
         patches |= inductor.capturing_whole_graphs(comm_config.captured)
     return patches
+
+
+def _defaults_for(graph: fx.Graph) -> dict[str, Any]:
+    """The host limits a backward through convolutions in half precision, and a mix-order reduction ends in ATen ops."""
+    has_convolutions = graph.find_nodes(op="call_function", target=wide_gradients.weight_gradient)
+    return {"triton.mix_order_reduction": False} if has_convolutions else {}
 
 
 def _lines_of(module: fx.GraphModule) -> frozenset[str]:

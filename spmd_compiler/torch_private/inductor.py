@@ -223,8 +223,12 @@ def inductor_with_passes(
     on_final_graph: Callable[[fx.Graph], None],
     cache_key: str,
     on_cpu: bool,
+    defaults_for: Callable[[fx.Graph], Mapping[str, Any]],
 ) -> Callable[..., Any]:
-    """Compile with Inductor. `decompositions` hold up to `on_joint_graph`, which must apply Inductor's own."""
+    """Compile with Inductor. `decompositions` hold up to `on_joint_graph`, which must apply Inductor's own.
+
+    `defaults_for` gives the options for a forward or a backward alone. `patches` override them.
+    """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
 
@@ -233,7 +237,9 @@ def inductor_with_passes(
             _drop_unused_random_ops(part)
         if "get_decomp_fn" in kwargs:
             kwargs["get_decomp_fn"] = select_decomp_table
-        return compile_fx_inner(part, *args, **kwargs)
+        own = {name: patches.get(name, value) for name, value in defaults_for(part.graph).items()}
+        with torch._inductor.config.patch(own):
+            return compile_fx_inner(part, *args, **kwargs)
 
     # When Inductor drops a no-op such as `x * 1`, x inherits its tags, and a collective could then be recomputed.
     restorers: dict[fx.Graph, Callable[[], None]] = {}

@@ -92,3 +92,16 @@ def test_terms_that_cancel_between_ranks(function):
     x = torch.tensor([302.0] + [300.0] * 3 + [-300.0] * 3 + [-298.0]).bfloat16().repeat(3, 1).cuda()
     report = check(function, x, mesh=2, shard=-1, strict=True, tolerance=0)
     assert {"all_reduce", "reduce_scatter"} & {each.kind for each in report.plan.collectives}
+
+
+@pytest.mark.parametrize(("stride", "ranks"), [(1, 4), (2, 3)])
+def test_a_pool_s_terms_are_added_to_their_rows(stride, ranks):
+    """The sums are small, since a mock GPU's own pool rounds after each term."""
+
+    def gradient(x):
+        geometry = [5, 5], [stride] * 2, [2, 2], [1, 1], False
+        values, indices = aten.max_pool2d_with_indices(x, *geometry)
+        return aten.max_pool2d_with_indices_backward(values % 7, x, *geometry, indices)
+
+    report = check(gradient, integers(1, 2, 5, 47).cuda(), mesh=ranks, shard=-1, strict=True, tolerance=0)
+    assert [each.kind for each in report.plan.collectives] == ["halo", "all_gather"]  # the terms, then the output

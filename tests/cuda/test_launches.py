@@ -68,22 +68,26 @@ def test_in_float32_a_halo_returns_while_the_weight_s_gradient_is_computed():
 
 
 @pytest.mark.parametrize(
-    ("name", "mebibytes"),
+    ("name", "mebibytes", "peak_gibibytes"),
     [
-        ("unet3d", 8594),
-        pytest.param("convnext", 9459, marks=pytest.mark.slow),
-        pytest.param("resnet", 5203, marks=pytest.mark.slow),
+        ("unet3d", 8594, 4.0),
+        pytest.param("convnext", 9459, 2.0, marks=pytest.mark.slow),
+        pytest.param("resnet", 5203, 1.6, marks=pytest.mark.slow),
     ],
 )
-def test_a_rank_launches_few_more_kernels_than_plain_inductor(name, mebibytes):
+def test_a_rank_launches_few_more_kernels_than_plain_inductor(name, mebibytes, peak_gibibytes):
     """It writes no more than it does with each kernel on its own."""
     from launches import SLABS, trace_step
 
-    plain, ours = (trace_step(SLABS[name], ranks) for ranks in (None, 8))
+    plain, before = trace_step(SLABS[name], None), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    ours = trace_step(SLABS[name], 8)
+    assert torch.cuda.max_memory_allocated() - before <= peak_gibibytes * 2**30
     # The kernels of a weight's gradient stand for those inside cuDNN, which no trace shows.
     ours = mock_cuda.Trace(event for event in ours if event.kind != "triton" or event.name.startswith("triton_"))
     assert len(ours.of("triton")) <= 1.25 * len(plain.of("triton"))
     assert round(ours.written_bytes / 2**20) <= mebibytes
+    assert not [event for event in ours.of("aten") if event.name.startswith("sum")]
 
 
 @pytest.mark.parametrize(
