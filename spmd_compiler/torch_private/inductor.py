@@ -214,6 +214,19 @@ def _drop_unused_random_ops(backward: fx.GraphModule) -> None:
     backward.recompile()
 
 
+def _separate_outputs(forward: fx.Graph) -> None:
+    """Copy a result that has become another one. If that one has no gradient, autograd would give neither any."""
+    output = forward.output_node()
+    results, seen = list(output.args[0]), set()  # type: ignore[arg-type]
+    for at in output.meta.get("user_visible_output_idxs", ()):
+        if (node := results[at]) in seen and isinstance(value := node.meta.get("val"), torch.Tensor):
+            with forward.inserting_before(output), value.fake_mode:  # type: ignore[attr-defined]
+                results[at] = forward.call_function(torch.ops.aten.clone.default, (node,))
+                results[at].meta["val"] = value.clone()
+        seen.add(node)
+    output.args = (type(output.args[0])(results),)  # type: ignore[call-arg, misc]
+
+
 def inductor_with_passes(
     module: fx.GraphModule,
     examples: Sequence[Any],
@@ -232,7 +245,10 @@ def inductor_with_passes(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
 
+    are_backwards = [False]  # of the parts that Inductor has been given
+
     def inner_compile(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        are_backwards.append(bool(kwargs.get("is_backward")))
         if kwargs.get("is_backward"):
             _drop_unused_random_ops(part)
         if "get_decomp_fn" in kwargs:
@@ -248,10 +264,15 @@ def inductor_with_passes(
         on_joint_graph(graph)
         restorers[graph] = remember_tags(graph)
 
+    def after_inductors_passes(graph: fx.Graph) -> None:
+        if not are_backwards[-1]:
+            _separate_outputs(graph)
+        on_final_graph(graph)
+
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         "joint_custom_pre_pass": before_joint_passes,
         "joint_custom_post_pass": lambda graph: restorers.pop(graph, lambda: None)(),
-        "post_grad_custom_post_pass": on_final_graph,
+        "post_grad_custom_post_pass": after_inductors_passes,
     }
     ours: dict[str, Any] = {
         name: _GraphPass(f, cache_key, inductor_setting(name, patches)) for name, f in hooks.items()

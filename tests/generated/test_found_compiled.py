@@ -9,6 +9,14 @@ CASES = {
         ["v0 = x0[:, self.w1 - 0]"],
         ["v0"],
     ),
+    "a result beside a detached copy that Inductor drops": Case(
+        {"x0": "noise(1, 1, 10).requires_grad_()", "w1": "noise(1, 1, 1)"},
+        ["v0 = F.conv1d(x0, self.w1)", "v1 = prims.convert_element_type(v0.detach(), torch.float64)"],
+        ["v1", "v0"],
+        shard=(0,),
+        mode="compile",
+        dtensors=True,
+    ),
     "deviation of half precision": Case({"x0": "noise(4, 90, dtype=torch.float16)"}, ["v0 = x0.std(-1)"], ["v0"]),
     "variance of values whose squares overflow": Case(
         {
