@@ -216,15 +216,15 @@ def _drop_unused_random_ops(backward: fx.GraphModule) -> None:
 
 def _separate_outputs(forward: fx.Graph) -> None:
     """Copy a result that has become another one. If that one has no gradient, autograd would give neither any."""
-    output = forward.output_node()
-    results, seen = list(output.args[0]), set()  # type: ignore[arg-type]
+    output: Any = forward.output_node()
+    results, seen = list(output.args[0]), set()
     for at in output.meta.get("user_visible_output_idxs", ()):
         if (node := results[at]) in seen and isinstance(value := node.meta.get("val"), torch.Tensor):
             with forward.inserting_before(output), value.fake_mode:  # type: ignore[attr-defined]
                 results[at] = forward.call_function(torch.ops.aten.clone.default, (node,))
                 results[at].meta["val"] = value.clone()
         seen.add(node)
-    output.args = (type(output.args[0])(results),)  # type: ignore[call-arg, misc]
+    output.args = (type(output.args[0])(results),)
 
 
 def inductor_with_passes(
