@@ -117,10 +117,11 @@ def as_last_rank(ranks):
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_global_indices_pass_32_bits(monkeypatch, device):
+def test_global_indices_pass_32_bits(device):
     """The last of 64x64 ranks holds 4x4 pixels of each plane, out of 5e9 elements in all."""
     shape, mesh = (1, 1, 320, 4036, 4036), (64, 64)
-    monkeypatch.setattr(own_ops, "SEED_ARGUMENTS", (5, 6, [2]))
+    with torch.random.fork_rng([0]):
+        seed = own_ops.seed(torch.device(device)).cpu()
 
     def indices(x):
         counted = torch.arange(320, device=x.device).view(-1, 1, 1) * 4036**2 + torch.zeros_like(x, dtype=torch.int64)
@@ -133,7 +134,7 @@ def test_global_indices_pass_32_bits(monkeypatch, device):
         x = DTensor.from_local(local, init_device_mesh(device, mesh), [Shard(3), Shard(4)], shape=shape, stride=strides)
         drawn, pooled, largest, counted = (y.to_local().cpu() for y in spmd_compiler.compile(indices, strict=True)(x))
     tile = ShardInfo(shape, torch.float32, torch.device("cpu"), chunk_layout(shape, (3, 4), mesh), (63, 63))
-    arguments = {"seed": torch.tensor([5, 5]), "start": 0, "size": list(shape), "dtype": torch.float32}
+    arguments = {"seed": seed, "start": 0, "size": list(shape), "dtype": torch.float32}
     assert torch.equal(drawn, randomness.hash_indices(LocalOp(own_ops.uniform, arguments, {}, [tile])))
     planes, corner = torch.arange(320).view(-1, 1, 1) * 4036**2, torch.arange(4032, 4036)
     assert torch.equal(pooled[0, 0], planes[1::2] + corner[:, None] * 4036 + corner)
