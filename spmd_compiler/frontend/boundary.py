@@ -31,7 +31,7 @@ from spmd_compiler.torch_private import dynamo, modules, sequential, subclasses
 
 special_functions.install()
 memory.install()
-_OWN_ATTRIBUTES = {*Sharded.__annotations__, *tensor_types.ShardedSubclass.__annotations__, "ranks"}
+_OWN_ATTRIBUTES = {*Sharded.__annotations__, *vars(Sharded), *tensor_types.ShardedSubclass.__annotations__}
 
 
 class Boundary:
