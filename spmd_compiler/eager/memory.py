@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager import op_calls, special_functions, tensor
+from spmd_compiler.eager import op_calls, special_functions, torch_function
 from spmd_compiler.eager.tensor import Sharded, as_sharded, untraced, whole
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
@@ -21,7 +21,7 @@ from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import data_attribute, dtensor, subclasses, tracing
 
 Tensor: Any = torch.Tensor
-TABLES = [tensor.SPECIAL_FUNCTIONS]  # of handlers by function, which know `data` by its descriptor
+TABLES = [torch_function.SPECIAL_FUNCTIONS]  # of handlers by function, which know `data` by its descriptor
 _addresses = itertools.count(1 << 62, 1 << 44)  # beyond all memory, and further apart than any tensor is long
 
 
@@ -110,7 +110,7 @@ def give_data(theirs: torch.Tensor, ours: Sharded) -> None:
 def plain_alias(x: Sharded) -> torch.Tensor:
     """Gather `x`, without autograd. Unless it is a small part of a sharded tensor, the two share memory from now on."""
     base = x.value.base
-    tensor.warn_of_plain_target(x, x)
+    torch_function.warn_of_plain_target(x, x)
     is_split = split_dims(base.part.layout) and base.memory is None
     if is_split and (base.is_shared or x.numel() < math.prod(base.geometry.shape)):
         return whole(x.detach())
@@ -144,7 +144,7 @@ def install() -> None:
     """Register the handlers with `Sharded.__torch_function__`."""
     pointers = (getattr(Tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(Tensor, name))
     strided = (Tensor.as_strided, Tensor.as_strided_, torch.as_strided, torch.as_strided_)
-    tensor.SPECIAL_FUNCTIONS.update(
+    torch_function.SPECIAL_FUNCTIONS.update(
         {
             Tensor.data.__set__: _set_data,
             Tensor.untyped_storage: _storage,

@@ -11,8 +11,9 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from spmd_compiler import ir
-from spmd_compiler.eager import tensor
-from spmd_compiler.eager.tensor import Sharded, as_sharded, from_local_shard, listed, whole
+from spmd_compiler.eager import tensor, torch_function
+from spmd_compiler.eager.tensor import Sharded, as_sharded, from_local_shard, whole
+from spmd_compiler.eager.torch_function import listed
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.planner import pins
@@ -220,8 +221,8 @@ def _refuse_memory(x: Sharded, *_: Any, **__: Any) -> None:
 def install() -> None:
     """Register the handlers with `Sharded.__torch_function__`."""
     numbers = (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.item)
-    tensor.SPECIAL_FUNCTIONS.update({each: _as_number(each) for each in numbers})
-    tensor.SPECIAL_FUNCTIONS.update(
+    torch_function.SPECIAL_FUNCTIONS.update({each: _as_number(each) for each in numbers})
+    torch_function.SPECIAL_FUNCTIONS.update(
         {
             torch.autograd.grad: grad,
             torch.autograd.backward: backward,

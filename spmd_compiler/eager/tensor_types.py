@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.eager import op_calls, tensor
+from spmd_compiler.eager import op_calls, tensor, torch_function
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.op_programs import Signature, results_of
 from spmd_compiler.eager.structures import tensors_in
@@ -80,7 +80,7 @@ class ShardedSubclass(Sharded):
     @untraced
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = Sharded.__torch_function__(function, types, args, kwargs)
-        if function in tensor.SPECIAL_FUNCTIONS or not (made := _tensors(result)):
+        if function in torch_function.SPECIAL_FUNCTIONS or not (made := _tensors(result)):
             return result
         with without_subclass_functions():
             args, kwargs = pytree.tree_map_only(

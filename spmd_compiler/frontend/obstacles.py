@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from spmd_compiler.eager.tensor import writes_first
+from spmd_compiler.eager.torch_function import writes_first
 from spmd_compiler.frontend.aliasing import view_chain
 from spmd_compiler.frontend.constant_indices import called_name
 from spmd_compiler.local.memory_order import may_overlap

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager import memory, tensor
+from spmd_compiler.eager import memory, tensor, torch_function
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.executor import Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, untraced
@@ -55,7 +55,7 @@ class _Call:
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], executor: Executor | None) -> None:
         self.function, (self.leaves, self.structure) = function, pytree.tree_flatten((args, kwargs))
-        self.written = tensor.written_by(function, args, kwargs)
+        self.written = torch_function.written_by(function, args, kwargs)
         if torch.is_grad_enabled() and any(map(_is_trained, self.written)):
             raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
         self.theirs: dict[int, Any] = {id(x): x for x in self.leaves if isinstance(x, torch.Tensor)}
@@ -80,7 +80,7 @@ class _Call:
         operands, name = self.theirs.values(), getattr(self.function, "__name__", "")
         if self.is_inside or self.written or (torch.is_grad_enabled() and any(map(dtensor.is_tracked, operands))):
             return False
-        is_special = self.function in tensor.SPECIAL_FUNCTIONS or self.function is tensor.whole
+        is_special = self.function in torch_function.SPECIAL_FUNCTIONS or self.function is tensor.whole
         if is_special or name == "__get__" or RANDOM_NAMES.search(name):
             return False
         return not any(is_split(x) or (type(x) is ShardedDTensor and dtensor.layout_id_of(x) is None) for x in operands)

@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.eager import tensor
+from spmd_compiler.eager import tensor, torch_function
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars
@@ -231,7 +231,7 @@ def install() -> None:
     def add(owner: Any, name: str, special: Any) -> None:
         if function := getattr(owner, name, None):
             calls.SPECIAL_FUNCTIONS[function] = special
-            if tensor.writes_first(name):
+            if torch_function.writes_first(name):
                 _WRITING.add(function)
 
     for name in (name + ending for name in NAMES.split() for ending in ("", "_")):

@@ -15,7 +15,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from spmd_compiler import ir
 from spmd_compiler.eager import memory
 from spmd_compiler.eager.executor import Executor, MeshExecutor
-from spmd_compiler.eager.tensor import Sharded, listed, untraced, whole
+from spmd_compiler.eager.tensor import Sharded, untraced, whole
+from spmd_compiler.eager.torch_function import listed
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.outside import calls, dtensor, elementwise, losses, special_functions
 from spmd_compiler.runtime import dtensors

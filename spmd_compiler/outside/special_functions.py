@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir
 from spmd_compiler.eager import memory, special_functions, tensor
 from spmd_compiler.eager.executor import Executor
-from spmd_compiler.eager.tensor import Sharded, listed
+from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.torch_function import listed
 from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import calls, dtensor
