@@ -39,6 +39,13 @@ def current_line(thread: threading.Thread | None = None) -> str:
     return "an unknown line"
 
 
+def is_called_by(package: str) -> bool:
+    """Return whether the innermost frame that is neither ours nor Dynamo's is of a module in `package`."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    callers = (name for name in names if not name.startswith(("spmd_compiler.", "torch._dynamo.")))
+    return next(callers, "").startswith(package)
+
+
 def source_files() -> list[Path]:
     """List every Python file, in the same order in a checkout, where `passes` is a link, and in an installed wheel."""
     walk = os.walk(ROOT, followlinks=True)

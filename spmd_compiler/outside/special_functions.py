@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler import ir
+from spmd_compiler import ir, package
 from spmd_compiler.eager import memory, special_functions, tensor
 from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.tensor import Sharded
@@ -249,6 +249,11 @@ def _refuse_storage(function: Any, x: ShardedDTensor) -> None:
     raise SpmdError(f"{ir.current_line()} asks for the storage of a DTensor, which has none. {HOW_TO_SAVE}")
 
 
+def _data_ptr(function: Any, x: ShardedDTensor) -> int:
+    """Return an address to compare. `async_save` gets 0, by which it knows a tensor without memory of its own."""
+    return 0 if package.is_called_by("torch.distributed.") else memory.data_ptr(Sharded(x._link.value))
+
+
 def read(function: Any, x: ShardedDTensor, *args: Any, **kwargs: Any) -> Any:
     """Run a method that gives Python the values, such as `item` or `numpy`. Gather first if `x` is sharded."""
     if not is_split(x) and isinstance(x._link.value, Base) and not _prints_placements(function, x, *args):
@@ -320,7 +325,7 @@ def install() -> None:
             **each_of("item tolist numpy __array__ __format__ __bool__ __float__ __int__ __index__", read),
             Tensor.__dlpack__: _export,
             Tensor.storage: _refuse_storage,
-            Tensor.data_ptr: lambda _, x: memory.data_ptr(Sharded(x._link.value)),
+            Tensor.data_ptr: _data_ptr,
             **each_of("untyped_storage register_post_accumulate_grad_hook _version.__get__", _natively),
             **each_of("_backward_hooks.__get__ _backward_hooks.__set__ _base.__get__ _is_view", _natively),
             **each_of("_post_accumulate_grad_hooks.__get__ _post_accumulate_grad_hooks.__set__", _natively),
