@@ -16,25 +16,22 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.live import LiveExecutor
 from spmd_compiler.frontend import inputs
+from spmd_compiler.frontend.capture import compile_captured, patch_dynamo
 from spmd_compiler.frontend.graph_calls import as_a_call
 from spmd_compiler.frontend.graphs import Graph, ShardedGraph
-from spmd_compiler.frontend.obstacles import obstacle_to_compiling
-from spmd_compiler.frontend.plain_stages import compile_unsharded, writes_an_alias_in_stages
+from spmd_compiler.frontend.plain_stages import PlainStages, compile_unsharded
 from spmd_compiler.frontend.runner import Settings
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, dynamo, patches, traced_hooks, traced_subclasses, traced_writes
+from spmd_compiler.torch_private import cache_folder, dynamo, patches
 
 # `torch.compile` imports this module before it traces. `import spmd_compiler` does not, and leaves Dynamo as it is.
-traced_subclasses.trace_subclasses_as_plain()
-traced_writes.break_where_tracing_differs()
-traced_hooks.break_at_rewritten_hooks()
+patch_dynamo()
 
 # The `options` dicts that have compiled a graph. Holding them keeps their ids unique.
 _options_in_use: dict[int, Mapping[str, Any] | None] = {}
@@ -49,9 +46,7 @@ def spmd_backend(
 ) -> Callable[..., Any]:
     """Compile one Dynamo graph for this rank. `options` and `mode` are those given to `torch.compile`."""
     cache_folder.replace_unwritable_cache()
-    traced_writes.spell_out_assignments(module)
-    traced_hooks.guard_on_hooks()
-    return keeping_types(module, examples, lambda plain: _compile_under_thread_guard(module, plain, options, mode))
+    return compile_captured(module, examples, lambda plain: _compile_under_thread_guard(module, plain, options, mode))
 
 
 def _compile_under_thread_guard(
@@ -125,7 +120,7 @@ def _compile_graph(
                 'torch.compile(backend="spmd") takes plain tensors, but an input or weight is a DTensor. '
                 "Use spmd_compiler.compile(model) instead: it takes and returns DTensors."
             )
-        if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
+        if PlainStages(module, examples).must_run_op_by_op:
             patches.allow_specializing(examples)
             return as_a_call(module, examples, Settings(options, False, (), 0, {}))
         if roles.main is not None and is_first_graph:

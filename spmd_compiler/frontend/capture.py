@@ -16,6 +16,22 @@ from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_pl
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
+def patch_dynamo() -> None:
+    """Change how Dynamo traces subclasses, writes and hooks, for our backends only."""
+    trace_subclasses_as_plain()
+    traced_writes.break_where_tracing_differs()
+    traced_hooks.break_at_rewritten_hooks()
+
+
+def compile_captured(
+    module: fx.GraphModule, examples: Sequence[Any], compile_plain: Callable[[Sequence[Any]], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Do what each of our backends does with a graph. `compile_plain` gets its inputs without their subclasses."""
+    traced_writes.spell_out_assignments(module)
+    traced_hooks.guard_on_hooks()
+    return keeping_types(module, examples, compile_plain)
+
+
 def _keep_sharded(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     return ShardedGraph(module, examples).run
 
@@ -32,14 +48,10 @@ def through_dynamo(
 
     def spmd(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         patches.allow_specializing(examples)
-        traced_writes.spell_out_assignments(module)
-        traced_hooks.guard_on_hooks()
-        return keeping_types(module, examples, lambda plain: backend(module, plain))
+        return compile_captured(module, examples, lambda plain: backend(module, plain))
 
     _avoid_needless_breaks()
-    trace_subclasses_as_plain()
-    traced_writes.break_where_tracing_differs()
-    traced_hooks.break_at_rewritten_hooks()
+    patch_dynamo()
     cache_folder.replace_unwritable_cache()  # torch.compile raises if it cannot make the folder
     return torch.compile(_with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)
 

@@ -1,5 +1,6 @@
 """Puts a staged backward around a graph that takes and returns plain tensors, as under bare `torch.compile`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,13 +25,30 @@ class PlainStages:
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], always: bool = False) -> None:
         """With `always`, a single result that has a gradient is a stage too, so that `create_graph=True` works."""
-        self.module, self.examples = module, examples
-        self.stages: list[Stage] = []
-        if may_have_stages(module, always):
-            self.functional = FunctionalGraph(module, examples, is_whole_call=True)
-            self.stages = find_stages(self.functional, examples, always)
-        if self.stages:
-            self.module = self.functional.with_inputs_copied()
+        self.given, self.examples, self.always = module, examples, always
+
+    @functools.cached_property
+    def are_possible(self) -> bool:
+        return may_have_stages(self.given, self.always)
+
+    @functools.cached_property
+    def functional(self) -> FunctionalGraph:
+        return FunctionalGraph(self.given, self.examples, is_whole_call=True)
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return find_stages(self.functional, self.examples, self.always) if self.are_possible else []
+
+    @functools.cached_property
+    def module(self) -> fx.GraphModule:
+        return self.functional.with_inputs_copied() if self.stages else self.given
+
+    @property
+    def must_run_op_by_op(self) -> bool:
+        """Whether the graph cannot be compiled, or writes an alias of another input, which stages would hide."""
+        if obstacle_to_compiling(self.given):
+            return True
+        return self.are_possible and self.functional.writes_an_alias(self.examples)
 
     def around(
         self, compiled: Callable[..., Any], options: Options, ranks: MeshExecutor | None = None, main: int | None = None
@@ -53,18 +71,10 @@ class PlainStages:
         return run
 
 
-def writes_an_alias_in_stages(module: fx.GraphModule, examples: Sequence[Any], always: bool = False) -> bool:
-    """Return whether the graph writes an input that shares memory with another, which stages would hide."""
-    return may_have_stages(module, always) and FunctionalGraph(module, examples, is_whole_call=True).writes_an_alias(
-        examples
-    )
-
-
 def compile_unsharded(
     module: fx.GraphModule, examples: Sequence[Any], options: Options, always: bool = False
 ) -> Callable[..., Any]:
     """Compile a graph with plain Inductor, for a lone process or for a graph that has nothing to shard."""
-    if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples, always):
+    if (stages := PlainStages(module, examples, always)).must_run_op_by_op:
         return traced_functions.as_python(module, has_random_ops).forward
-    stages = PlainStages(module, examples, always)
     return stages.around(inductor.plain_inductor(stages.module, examples, options.inductor), options)

@@ -18,8 +18,7 @@ from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.graphs import Graph
 from spmd_compiler.frontend.inputs import classify_inputs, has_random_ops
-from spmd_compiler.frontend.obstacles import obstacle_to_compiling
-from spmd_compiler.frontend.plain_stages import writes_an_alias_in_stages
+from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.plans import weight_layouts
@@ -110,7 +109,7 @@ def _recorded_with_breaks(executor, model):
     """Wrap `model` as the bare backend does. The result raises `GraphBreak` where that hands a graph to `compile`."""
 
     def backend(module, examples):
-        if obstacle_to_compiling(module) or writes_an_alias_in_stages(module, examples):
+        if PlainStages(module, examples).must_run_op_by_op:
             raise GraphBreak
         if not (classify_inputs(module, examples).has_start or has_random_ops(module)):
             return module.forward
