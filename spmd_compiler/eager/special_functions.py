@@ -19,7 +19,7 @@ from spmd_compiler.ir.fallbacks import Fallback
 from spmd_compiler.planner import pins
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import profiler, subclasses
+from spmd_compiler.torch_private import autograd_engine, profiler, subclasses
 
 Tensor: Any = torch.Tensor
 
@@ -53,10 +53,12 @@ def _origin(x: Any) -> torch.Tensor | None:
     return x.origin if isinstance(x, Sharded) and x.value.base.writes == x.writes_at_origin else None
 
 
-def _is_bypassed(x: Any, outputs: Sequence[Any]) -> bool:
-    """Return whether the outputs also depend on the origin of `x` without passing `x`, by ops before the call."""
+def _needs_origin(x: Any, outputs: Sequence[Any]) -> bool:
+    """Return whether a backward must go on from `x` to its origin: a hook waits there, or another path ends there."""
     if (origin := _origin(x)) is None or not (origin.requires_grad and x.requires_grad):
         return False
+    if origin.retains_grad or autograd_engine.has_hooks(origin):
+        return True
     goal, seen = get_gradient_edge(origin), {x.grad_fn, None}
     pending: list[Any] = [get_gradient_edge(y)[:2] for y in outputs if torch.is_tensor(y) and y.requires_grad]
     while pending:
@@ -76,7 +78,7 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads:
         return torch.autograd.grad(edges, sources, grads, **options)
 
     options |= {"allow_unused": True} if materialize_grads else {}
-    sources = [x.origin if _is_bypassed(x, listed(outputs)) else x for x in listed(inputs)]
+    sources = [x.origin if _needs_origin(x, listed(outputs)) else x for x in listed(inputs)]
     found = []
     for x, each in zip(listed(inputs), _differentiate(run, outputs, grad_outputs, sources)):
         if each is None:

@@ -67,11 +67,11 @@ class SameNumbers(subclasses.TorchDispatchMode):
         self.decompositions = pipeline.decompositions(ranks.executor.options)
         self.decomposing: list[Any] = []
         devices = dict.fromkeys(each.device for each in draws.values())
-        self.seeds = {device: self._run(own_ops.seed, device) for device in devices}
+        self.seeds = {device: ranks.gather(self._run(own_ops.seed, device).value) for device in devices}
 
     def _run(self, op: Any, *args: Any) -> Sharded:
         call, operands = op_calls.separate_tensors(op, args, {})
-        return Sharded(self.ranks.apply(call, [x.value for x in operands]))  # type: ignore[attr-defined]
+        return Sharded(self.ranks.apply(call, [*operands]))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_random(op):

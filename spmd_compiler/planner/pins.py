@@ -26,15 +26,16 @@ def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
             `Replicate` may stand for those. On a mesh with one axis, a single value will do.
 
     Returns:
-        A view of `tensor` with that layout. In a model that is not sharded, `tensor` itself.
+        A view of `tensor` with that layout. In a model that is not sharded, `tensor` itself, unless it requires grad.
 
     Example:
         >>> tokens = spmd_compiler.pin(tokens, shard=0)  # from here on, split the batch
     """
     axes = tuple(map(_plain, shard if isinstance(shard, list | tuple) else (shard,)))
     if not torch.compiler.is_compiling():
-        is_sharded = isinstance(tensor, subclasses.TracedAsPlain)
-        return torch.overrides.handle_torch_function(pin, (tensor,), tensor, axes) if is_sharded else tensor
+        if isinstance(tensor, subclasses.TracedAsPlain):
+            return torch.overrides.handle_torch_function(pin, (tensor,), tensor, axes)
+        return tensor.view_as(tensor) if tensor.requires_grad else tensor  # autograd sees a view on any mesh
     with torch.fx.traceback.annotate({_KEY: axes}):
         return tensor.view_as(tensor)
 

@@ -54,6 +54,10 @@ def accumulating_edge(x: torch.Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
+def has_hooks(x: torch.Tensor) -> bool:
+    return bool(x._backward_hooks)
+
+
 def hooks_of(x: torch.Tensor) -> Hooks:
     """Return the dict that holds the hooks of `x`, also those that are registered later. It outlives `x`."""
     with without_subclass_functions():

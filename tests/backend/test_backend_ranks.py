@@ -138,7 +138,7 @@ def graph_breaks_and_aliases():
 @scenario.slow
 def random_numbers_follow_the_first_rank():
     def draw(x):
-        return F.dropout(x, 0.5), F.dropout1d(x[..., None], 0.5), torch.randperm(9)
+        return F.dropout(x, 0.5), F.dropout1d(x[..., None], 0.5), torch.ones(9).multinomial(9)
 
     torch.manual_seed(dist.get_rank())
     mask, per_row, order = spmd(draw)(torch.ones(64, 64))

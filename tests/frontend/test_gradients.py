@@ -79,7 +79,7 @@ def test_a_replay_draws_the_numbers_of_the_compiled_forward(executor):
 def test_numbers_that_cannot_be_drawn_again_are_refused(executor):
     def forward(self, x):
         features = self.body(x)
-        return features, self.head(features[:, torch.randperm(2)]).mean()
+        return features, self.head(features[:, torch.ones(2).multinomial(2)]).mean()
 
     features, score = recorded(executor, network(forward), dtensors=False)(image())
     with pytest.raises(SpmdError, match=r"test_gradients.py:\d+.* cannot repeat its random numbers"):

@@ -127,3 +127,18 @@ def test_result_of_a_checkpoint_that_two_layers_keep():
         "v2 = F.conv2d(v0, self.w2, self.w3, padding=3, dilation=(3, 2))",
     ]
     verify(Case(tensors, lines, ["v1", "v2"], shard=(-2,)))
+
+
+def test_a_pinned_input_has_a_gradient_of_its_own():
+    lines = ["v1 = pin(x0, (-2,))", "v2 = x0.sin()"]
+    verify(Case({"x0": "noise(7, 3).requires_grad_()"}, lines, ["v1", "v2"], wrt=("v1",)))
+
+
+def test_autograd_grad_in_the_model_runs_the_hooks_of_an_input():
+    lines = ["x0.register_hook(lambda g: g * 3)", "v1 = torch.autograd.grad(x0.sin().sum(), x0)[0]"]
+    verify(Case({"x0": "noise(2, 8).requires_grad_()"}, lines, ["v1"], mode="compile"))
+
+
+def test_a_replay_repeats_a_permutation_beside_a_sharded_tensor_of_the_seeds_shape():
+    lines = ["v1 = x0.sum(0).sin()", "v2 = x0[torch.randperm(9)] * v1"]
+    verify(Case({"x0": "noise(9, 2).requires_grad_()"}, lines, ["v1", "v2"], own_random=True, wrt=("v1",)))

@@ -134,3 +134,7 @@ def test_noise_keeps_the_strides_that_a_float8_sum_needs():
 def test_an_input_with_gaps_is_dense_as_a_dtensor():
     tensors = {"x0": "noise(3, 2, 7, 9, dtype=torch.float32)[..., 1::2]"}
     verify(Case(tensors, [RETURN, "v1 = x0.contiguous()"], outputs=["v1"], mesh=(1,), mode="ops", dtensors=True))
+
+
+def test_gelu_of_infinity_depends_on_the_kernel():
+    verify(Case({"x0": "torch.tensor([[inf, 1, 2]] * 3)"}, ["v0 = F.gelu(x0)"], ["v0"]))

@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from generator import Case
+from generator.verification import simulate_case
 from harness import trace_with_aot
 
 from spmd_compiler.executors.simulator import Simulator
+from spmd_compiler.ir.fallbacks import find_fallbacks
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner import pipeline
 from spmd_compiler.plans.summary import summarize
@@ -93,3 +96,19 @@ def test_integers_between_bounds_are_eager_modes_under_fallback_random(bounds):
 def test_bounds_that_eager_mode_refuses():
     with pytest.raises(RuntimeError, match="expects 'from' to be less than 'to'"):
         run(lambda x: torch.empty_like(x).random_(2, 1), torch.ones(4, 6))
+
+
+@pytest.mark.parametrize("size", [0, 7, 70_000])
+def test_a_permutation_is_the_same_on_every_mesh_and_is_no_fallback(size):
+    x = torch.zeros(size, dtype=torch.int64)
+    order, plan = run(lambda x: x + torch.randperm(size), x)
+    assert torch.equal(order, run(lambda x: x + torch.randperm(size), x, (1,))[0])
+    assert torch.equal(order.sort()[0], torch.arange(size)) and not plan.fallbacks
+    assert size < 100 or abs(torch.corrcoef(torch.stack([order, torch.arange(size)]))[0, 1]) < 4 / size**0.5
+
+
+@pytest.mark.parametrize("mode", ["compile", "ops"])
+def test_a_permutation_of_as_many_places_as_a_sharded_tensor_has_is_no_fallback(mode):
+    case = Case({"x0": "noise(70_000)"}, ["v0 = x0 * 2 + torch.randperm(70_000)"], ["v0"], own_random=True)
+    _, programs = simulate_case(case.but(mode=mode))
+    assert programs and not any(map(find_fallbacks, programs))

@@ -145,6 +145,13 @@ def randint_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
     return randint(bounds[0] if len(bounds) == 2 else 0, bounds[-1], list(x.shape), **dtype_and_device(x, options))
 
 
+@RANDOMNESS.rewrite(aten.randperm.default)
+def randperm(n: int, **options: Any) -> Tensor:
+    """Sort random keys. With 53 bits each, ties are too rare to bias the order."""
+    order = _rand([n], torch.float64, options.get("device")).argsort(stable=True)
+    return order.to(options.get("dtype") or torch.int64)
+
+
 def _range_of(x: Tensor, *bounds: int | None) -> tuple[int, int]:
     """Return the range of `x.random_(*bounds)`. Without an end, that is as far as the type holds every integer."""
     with tracing.real_tensors():  # it refuses what eager mode refuses

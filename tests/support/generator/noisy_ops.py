@@ -51,6 +51,7 @@ class NoisyOps(TorchDispatchMode):
 
     Two seeds stand for what independent noise misses. With seed 0, results that nearly cancel become exactly zero. With
     seed 1, all errors have one sign, as when a rank rounds its whole partial sum, and `topk` breaks ties another way.
+    With seed 1 too, `gelu` takes its other value at infinity.
     """
 
     def __init__(self, seed):
@@ -62,6 +63,8 @@ class NoisyOps(TorchDispatchMode):
         op, kwargs = with_memory(op), kwargs or {}
         if op is torch.ops.aten.topk.default and self.is_biased:
             return _stable_topk(*args)
+        if op is torch.ops.aten.gelu.default and self.is_biased:
+            return self._with_noise(_other_gelu(*args, **kwargs))
         if op.is_view or torch.Tag.inplace_view in op.tags or EXACT.fullmatch(op.overloadpacket.__name__):
             return op(*args, **kwargs)
         if op._schema.is_mutable:
@@ -96,6 +99,12 @@ class NoisyOps(TorchDispatchMode):
 def _stable_topk(x, k, dim=-1, largest=True, sorted=True):
     """Compute `topk` with the first of equal values. Torch leaves open which it picks."""
     return tuple(each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True))
+
+
+def _other_gelu(x, **options):
+    """Swap inf and NaN in `gelu(inf)`. Torch's own kernel gives inf, and oneDNN's, for a dense tensor, NaN."""
+    result = torch.nn.functional.gelu(x, **options)
+    return result.masked_fill(x.isposinf(), torch.inf).masked_fill(result.isposinf(), torch.nan)
 
 
 def _flush_to_zero(result, args):
