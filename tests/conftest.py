@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -19,6 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # tracing makes many objects, and each full collection walks all of torch
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from op_samples import OPS, cases
+from op_samples import cases, ops
 from ranks import Scenarios, launch, whole
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -49,7 +49,7 @@ def sweep():
     warnings.simplefilter("ignore")
     mesh, failures, ran = init_device_mesh("cpu", (2,)), {}, 0
     to_dtensor = spmd_compiler.compile(torch.clone, compile_after=10**6, fallback_random=True, timeout=20)
-    for op in (op for op in OPS if re.fullmatch(os.environ.get("SPMD_OPS", ".*"), op.full_name)):
+    for op in (op for op in ops() if re.fullmatch(os.environ.get("SPMD_OPS", ".*"), op.full_name)):
         for function, tensors, _, shard in cases(op):
             try:
                 verify(function, tensors, shard[0], to_dtensor, mesh)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from harness import simulate
-from op_samples import OPS, cases
+from op_samples import cases, ops
 
 from spmd_compiler.rules.registry import REGISTRY, is_random
 
@@ -39,7 +39,7 @@ def is_excused(fallback, op, plan):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+@pytest.mark.parametrize("op", ops(), ids=lambda op: op.full_name)
 def test_sample_inputs(op):
     ran = 0
     for function, tensors, mesh, shard in cases(op):

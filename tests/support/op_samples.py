@@ -3,10 +3,11 @@
 import os
 import random
 import re
+from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
 SAMPLES = int(os.environ.get("SPMD_SAMPLES", 2))
@@ -22,7 +23,11 @@ DEPENDS_ON_DATA = (
 UNDEFINED_VALUES = r"(new_)?empty.*"
 MESHES = [(2,), (3,), (2, 2)]
 
-OPS = [op for op in op_db if not re.fullmatch(f"{UNRELATED}|{DEPENDS_ON_DATA}|{UNDEFINED_VALUES}", op.full_name)]
+
+def ops():
+    """No global holds these: each step searches the globals of its function for tensors, and would walk them all."""
+    left_out = f"{UNRELATED}|{DEPENDS_ON_DATA}|{UNDEFINED_VALUES}"
+    return [op for op in common_methods_invocations.op_db if not re.fullmatch(left_out, op.full_name)]
 
 
 def cases(op):
@@ -32,8 +37,10 @@ def cases(op):
     if dtype is None:
         return
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    with mock.patch("inspect.stack", list):  # torch looks there for a test of its own, which is slow
+        given = op.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype != torch.int64)
     samples = []
-    for sample in op.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype != torch.int64):
+    for sample in given:
         leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if tensors and 1 < tensors[0].numel() < 1e5:
