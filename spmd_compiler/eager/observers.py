@@ -66,10 +66,12 @@ def stands_for(result: torch.Tensor, source: torch.Tensor, is_direct: bool = Tru
     """
     if result is source or isinstance(result, DTensor) or not (edge_of(result)[0] and source.requires_grad):
         return
-    if edge_of(source)[0] is not None:
-        Conversion(result, source, is_direct)
-    elif isinstance(source, Sharded):  # a leaf that the model has made, whose `grad` a backward fills
-        Conversion(result, source, is_direct)
+    is_leaf = edge_of(source)[0] is None
+    if is_leaf and not isinstance(source, Sharded):
+        return
+    Conversion(result, source, is_direct)
+    # A backward fills the `grad` of such a source, and of a leaf that the model has made.
+    if is_leaf or (source.retains_grad and not isinstance(result, Sharded)):
         result.retain_grad()
 
 

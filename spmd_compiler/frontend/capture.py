@@ -10,7 +10,7 @@ from torch import fx
 
 from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.frontend.graphs import ShardedGraph
-from spmd_compiler.torch_private import cache_folder, patches, sequential, traced_hooks, traced_writes
+from spmd_compiler.torch_private import cache_folder, dynamo, patches, sequential, traced_hooks, traced_writes
 from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -19,6 +19,7 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 def patch_dynamo() -> None:
     """Change how Dynamo traces subclasses, writes and hooks, for our backends only."""
     trace_subclasses_as_plain()
+    dynamo.note_first_versions()
     traced_writes.break_where_tracing_differs()
     traced_hooks.break_at_rewritten_hooks()
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from spmd_compiler.eager.executor import MeshExecutor
@@ -17,7 +18,7 @@ from spmd_compiler.frontend.staged_backward import StagedGraph
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.inputs import has_dimensions
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
-from spmd_compiler.torch_private import inductor, traced_functions
+from spmd_compiler.torch_private import autograd_engine, inductor, patches, traced_functions
 
 
 class PlainStages:
@@ -55,7 +56,7 @@ class PlainStages:
     ) -> Callable[..., Any]:
         """Return the function for Dynamo to call. A replay runs on `ranks`, and shards the input at `main`."""
         if not self.stages:
-            return compiled
+            return functools.partial(_run_as_one_node, compiled)
         stages, module = self.stages, self.functional.module
         graph = Replayable(self.functional, first_line(module), has_random_ops(module), options.eager_random, ranks)
         if ranks and main is not None:
@@ -69,6 +70,13 @@ class PlainStages:
             return staged.connect(args, kept, staged.run(compiled, args), lambda _, grad: grad)
 
         return run
+
+
+def _run_as_one_node(compiled: Callable[..., Any], *args: Any) -> Any:
+    results = compiled(*args)
+    if torch.is_grad_enabled() and (node := patches.compiled_node(results, args)):
+        autograd_engine.pass_on_missing_gradients(node)
+    return results
 
 
 def compile_unsharded(

@@ -77,6 +77,20 @@ def hooks_at(edge: Edge) -> Hooks:
     return hooks
 
 
+def pass_on_missing_gradients(node: Any) -> None:
+    """Make a node that gets no gradient give none, as eager ops do. A compiled one would take zeros instead."""
+    node.register_prehook(_drop_results_of_nothing)
+
+
+def _drop_results_of_nothing(grads: Sequence[torch.Tensor | None]) -> None:
+    def drop(results: Sequence[Any], _: Any) -> tuple[None, ...]:
+        handle.remove()
+        return (None,) * len(results)
+
+    if all(grad is None for grad in grads):  # a node with such a hook holds its gradients until it ends
+        handle = torch._C._current_autograd_node().register_hook(drop)
+
+
 def is_plain_view(x: torch.Tensor, root: torch.Tensor) -> bool:
     """Return whether `x` is `root`, or a view of it with no hook of its own and no autograd function between them."""
     if x is root:

@@ -1,6 +1,7 @@
 """Dynamo's graphs, errors and guards."""
 
 import contextlib
+import functools
 import re
 import sys
 import types
@@ -13,6 +14,8 @@ import torch._dynamo
 import torch.utils.checkpoint
 from torch import fx
 from torch._dynamo import source as sources
+from torch._dynamo.variables import builder
+from torch._subclasses.fake_tensor import FakeTensor
 
 from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak, SpmdError
@@ -76,7 +79,25 @@ def forget_modules(names: Iterable[str]) -> None:
 
 
 def was_written(tensor: torch.Tensor) -> bool:
-    return tensor._version > 0 if not tensor.is_inference() else False
+    """Return whether the code that Dynamo has traced writes this fake tensor."""
+    return not tensor.is_inference() and tensor._version > getattr(_base_of(tensor), "spmd_first_version", 0)
+
+
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+@functools.cache
+def note_first_versions() -> None:
+    """Patch Dynamo to note an input's version for `was_written`. It fakes one with gaps or an offset by a write."""
+    wrap = builder.wrap_to_fake_tensor_and_record
+
+    def wrap_and_note(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(fake := wrap(*args, **kwargs), FakeTensor) and not fake.is_inference():
+            vars(_base_of(fake)).setdefault("spmd_first_version", fake._version)
+        return fake
+
+    builder.wrap_to_fake_tensor_and_record = wrap_and_note
 
 
 def is_control_flow(error: BaseException) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 from generator import Case, verify
+from generator.case import BREAK
 
 
 def test_second_derivative_of_a_complex_product():
@@ -142,3 +143,21 @@ def test_autograd_grad_in_the_model_runs_the_hooks_of_an_input():
 def test_a_replay_repeats_a_permutation_beside_a_sharded_tensor_of_the_seeds_shape():
     lines = ["v1 = x0.sum(0).sin()", "v2 = x0[torch.randperm(9)] * v1"]
     verify(Case({"x0": "noise(9, 2).requires_grad_()"}, lines, ["v1", "v2"], own_random=True, wrt=("v1",)))
+
+
+def test_a_returned_tensor_retains_its_gradient():
+    lines = ["v1 = x0.sin()", "v1.retain_grad()"]
+    verify(Case({"x0": "noise(2, 8).requires_grad_()"}, lines, ["v1"], mode="compile"))
+
+
+def test_a_graph_that_gets_none_for_a_gradient_gives_none():
+    tensors = {"x0": "noise(4, 6).requires_grad_()", "w1": "noise(6).requires_grad_()"}
+    hook = "self.register_full_backward_hook(lambda m, i, o: None)"  # it passes None on for an unused output
+    lines = ["v1 = x0 * self.w1", BREAK, "v2 = x0.sin()"]
+    verify(Case(tensors, lines, ["v1", "v2"], before=(hook,), unused=("v1",)))
+
+
+@pytest.mark.parametrize("part", ["1::2", "1:"])
+def test_an_input_with_gaps_or_an_offset_does_not_count_as_written(part):
+    lines = ["v1 = x0[None]", BREAK, "v2 = v1.sin()"]
+    verify(Case({"x0": f"noise(9, 6)[{part}].requires_grad_()"}, lines, ["v2"]))
