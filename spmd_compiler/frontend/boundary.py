@@ -60,7 +60,8 @@ class Boundary:
         """Call `function` on the converted arguments, and return its results as the user's kind of tensor."""
         self.call, self.executor = call, call.executor
         memory.patch_data()
-        arguments, is_common = self._enter(op_by_op), call.executor.watch_failures()
+        with _tracking():
+            arguments, is_common = self._enter(op_by_op), call.executor.watch_failures()
         mode = _op_by_op(call.executor) if op_by_op else sequential.unrolling(self.modules)
         try:
             with self._with_parameters_adopted(), in_call(call), mode:
@@ -79,8 +80,9 @@ class Boundary:
     def _with_parameters_adopted(self) -> Iterator[None]:
         """Put `Sharded` tensors in the place of the modules' sharded DTensor parameters, for this context."""
         try:
-            for table, name in self.split_parameters:
-                table[name] = self._adopted(table[name])
+            with _tracking():
+                for table, name in self.split_parameters:
+                    table[name] = self._adopted(table[name])
             yield
         finally:
             for table, name in self.split_parameters:
@@ -262,6 +264,11 @@ class Boundary:
             for name, buffer in buffers.items():
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)
+
+
+def _tracking() -> torch.set_grad_enabled:
+    """Return a context in which a stand-in requires grad if the user's tensor does. The model may enable gradients."""
+    return torch.set_grad_enabled(torch.is_grad_enabled() or not torch.is_inference_mode_enabled())
 
 
 def _users_attributes(x: torch.Tensor) -> dict[str, Any]:

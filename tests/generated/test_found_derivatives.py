@@ -161,3 +161,17 @@ def test_a_graph_that_gets_none_for_a_gradient_gives_none():
 def test_an_input_with_gaps_or_an_offset_does_not_count_as_written(part):
     lines = ["v1 = x0[None]", BREAK, "v2 = v1.sin()"]
     verify(Case({"x0": f"noise(9, 6)[{part}].requires_grad_()"}, lines, ["v2"]))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "ops"}, {"mode": "compile", "dtensors": True, "sharded_weights": True}]
+)
+def test_a_model_that_is_called_under_no_grad_may_enable_gradients(options):
+    tensors = {"x0": "noise(4, 6).requires_grad_()", "w1": "noise(6, 6).requires_grad_()"}
+    lines = ["with torch.enable_grad(): v1, v2 = torch.autograd.grad((x0 @ self.w1).sin().sum(), (x0, self.w1))"]
+    lines += [
+        "v3 = x0.cos()",
+        "with torch.enable_grad(): v4 = v3 * x0",
+    ]
+    lines += ["v5 = v4 * v4.requires_grad + v3.requires_grad"]
+    verify(Case(tensors, lines, ["v1", "v2", "v5"], order=0, **options))
