@@ -232,9 +232,7 @@ def fallbacks_warn_whatever_the_cache_holds():
     return counters["aot_autograd"]["autograd_cache_hit"]
 
 
-@pytest.fixture(scope="module")
-def results(request, tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
+results = scenario.fixture(2)
 
 
 @pytest.mark.ranks

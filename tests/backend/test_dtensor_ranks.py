@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import Scenarios, launch, step
+from ranks import Scenarios, step
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -50,9 +50,7 @@ def inputs_that_lie_differently():
     compare(step(spmd_compiler.compile(mix, strict=True), nothing, *parts), step(mix, nothing, rows, columns, terms))
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"))
+results = scenario.fixture(2)
 
 
 @pytest.mark.slow

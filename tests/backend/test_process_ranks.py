@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import Scenarios, launch
+from ranks import Scenarios
 
 import spmd_compiler
 
@@ -50,9 +50,7 @@ def recompile_limits_rise_only_for_the_bare_backend():
             assert (graphs["unique_graphs"] - before, config.recompile_limit) == (3, limit)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"))
+results = scenario.fixture(2)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import Scenarios, collectives_of, launch, step, whole
+from ranks import Scenarios, collectives_of, step, whole
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -212,9 +212,7 @@ def a_dtensor_input_is_changed_in_place():
     assert whole(x).eq(2).all() and whole(y).eq(4).all()
 
 
-@pytest.fixture(scope="module")
-def results(request, tmp_path_factory):
-    return launch(__file__, 4, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
+results = scenario.fixture(4)
 
 
 @pytest.mark.ranks

@@ -181,9 +181,7 @@ def fills_a_meta_model():
     torch.testing.assert_close(got, after_three_steps())
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario)
+results = scenario.fixture(2)
 
 
 @pytest.mark.parametrize("name", scenario)

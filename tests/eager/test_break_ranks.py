@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import Scenarios, collectives_of, launch, step, whole
+from ranks import Scenarios, collectives_of, step, whole
 from small_models import Program, around, convolutions, stop
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -104,9 +104,7 @@ def the_bare_backend_names_the_remedy():
         torch.compile(lambda x: stop(x + 1).sum(), backend="spmd")(torch.ones(1024, 1024))
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"))
+results = scenario.fixture(2)
 
 
 @pytest.mark.slow

@@ -309,9 +309,7 @@ def a_rank_raises_later():
         compiled(torch.ones(2, 9), RANK == 1)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario, timeout=400)
+results = scenario.fixture(3, timeout=400)
 
 
 @pytest.mark.ranks

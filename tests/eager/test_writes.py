@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from eager_scripts import gathered, split
-from ranks import Scenarios, launch
+from ranks import Scenarios
 from small_models import Program, stop
 from torch import nn
 from torch.testing import assert_close
@@ -413,9 +413,7 @@ def through_inductor():
     on_every_model(lambda model: torch.compile(model, backend="spmd", options={"shard": -1}), names=names)
 
 
-@pytest.fixture(scope="module")
-def results(request, tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario.selected(request), timeout=600)
+results = scenario.fixture(2, timeout=600)
 
 
 @pytest.mark.ranks

@@ -13,7 +13,7 @@ from gradient_scripts import (
     image,
     network,
 )
-from ranks import Scenarios, launch
+from ranks import Scenarios
 
 import spmd_compiler
 
@@ -70,9 +70,7 @@ def random_numbers_are_repeated():
     assert_replay_repeats_random_numbers(bare)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory, request):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
+results = scenario.fixture(2)
 
 
 @pytest.mark.ranks

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from eager_scripts import OP_BY_OP, alone, equals_eager, image, network, split
 from far_reaching import Net
-from ranks import Scenarios, collectives_of, launch, whole
+from ranks import Scenarios, collectives_of, whole
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
@@ -365,9 +365,7 @@ def ddp_leaves_a_split_buffer_alone():
     equals_eager(script, lambda: Net(forward, net=network(), highest=torch.zeros(2, 3, 6, 23)))
 
 
-@pytest.fixture(scope="module")
-def results(request, tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
+results = scenario.fixture(2)
 
 
 @pytest.mark.parametrize("name", scenario.cases())

@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from eager_scripts import OP_BY_OP, alone, equals_eager, gathered, image, network, split
 from far_reaching import Net
-from ranks import Scenarios, collectives_of, launch
+from ranks import Scenarios, collectives_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.tensor import Shard
@@ -241,9 +241,7 @@ def a_compiled_model_trains_with_the_loss_outside():
     with_sharded_weights(script, compile_after=0)
 
 
-@pytest.fixture(scope="module")
-def results(request, tmp_path_factory):
-    return launch(__file__, 2, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
+results = scenario.fixture(2)
 
 
 @pytest.mark.parametrize("name", scenario.cases())

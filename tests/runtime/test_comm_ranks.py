@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from ranks import Scenarios, launch
+from ranks import Scenarios
 
 from spmd_compiler import SpmdError, comm
 
@@ -74,9 +74,7 @@ def comm_names_the_rank_at_fault():
             mistake()
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario)
+results = scenario.fixture(3)
 
 
 @pytest.mark.ranks

@@ -503,9 +503,7 @@ def the_validator_freezes():
     stop_inside_a_check("compare_set", lambda: time.sleep(12) or os._exit(9), "silent for 6 s")
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario, "a_rank_dies_in_the_backward")
+results = scenario.fixture(3, "a_rank_dies_in_the_backward")
 
 
 @pytest.mark.ranks

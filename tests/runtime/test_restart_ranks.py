@@ -12,7 +12,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Scenarios, launch, step
+from ranks import Scenarios, step
 from small_models import convolutions
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -175,9 +175,7 @@ def graphs_refuse_threads():
     refuses_overlapping_threads(functools.partial(spmd_compiler.compile, shard=-1))
 
 
-@pytest.fixture(scope="module")
-def results(request, tmp_path_factory):
-    return launch(__file__, 3, tmp_path_factory.mktemp("ranks"), *scenario.selected(request))
+results = scenario.fixture(3)
 
 
 @pytest.mark.ranks

@@ -1,6 +1,7 @@
 """Runs a module's scenarios on real gloo ranks, in one launch, and hands back how each went."""
 
 import contextlib
+import gc
 import json
 import os
 import socket
@@ -13,6 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+
+gc.set_threshold(50_000)  # as conftest.py does, which a rank never imports
 
 
 def free_port():
@@ -106,6 +109,16 @@ class Scenarios(dict):
         own = (item for item in request.session.items if item.module is request.module and hasattr(item, "callspec"))
         names = {item.callspec.params.get("name") for item in own}
         return [name for name in self if name in names]
+
+    def fixture(self, count, *last, **options):
+        """A fixture with each rank's results, from one launch of the selected scenarios and then those in `last`."""
+
+        @pytest.fixture(scope="module")
+        def results(request, tmp_path_factory):
+            names = *self.selected(request), *last
+            return launch(request.module.__file__, count, tmp_path_factory.mktemp("ranks"), *names, **options)
+
+        return results
 
     def main(self, backend="gloo", destroys=True):
         if backend:
