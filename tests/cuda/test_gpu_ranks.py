@@ -120,8 +120,10 @@ def an_optimizer_in_the_backward_gets_no_wrong_gradient():
 @nccl_alone
 def gradients_of_features_and_idle_heads():
     """Autograd's own thread runs the compiled backward inside another, or replays the forward."""
-    gradient_scripts.assert_equals_eager("retained_twice", spmd_compiler.compile, GPU)
-    gradient_scripts.assert_equals_eager("idle_head", lambda model: spmd(model, mode="reduce-overhead"), GPU)
+    gradient_scripts.assert_equals_eager(gradient_scripts.retained_twice, spmd_compiler.compile, GPU)
+    gradient_scripts.assert_equals_eager(
+        gradient_scripts.idle_head, lambda model: spmd(model, mode="reduce-overhead"), GPU
+    )
     gradient_scripts.assert_replay_repeats_random_numbers(spmd, GPU)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import tensor
-from small_models import Program, around, convolutions, stop
+from small_models import Program, Reversal, around, convolutions, stop
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -349,17 +349,13 @@ class Swish(torch.autograd.Function):
         return grad * (gate + ctx.gain * y * (1 - gate)), (grad * x * y * (1 - gate)).sum((0, 2, 3), True)
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
+class Reversed(Reversal):
     @staticmethod
     def backward(ctx, grad):
         return Reversed.apply(grad).neg()
 
 
-class Frozen(Reversed):
+class Frozen(Reversal):
     @staticmethod
     def backward(ctx, grad):
         with torch.no_grad():

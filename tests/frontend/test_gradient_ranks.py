@@ -2,6 +2,7 @@
 
 import functools
 
+import module_scripts
 import pytest
 import torch
 from eager_scripts import OP_BY_OP, alone, split
@@ -12,6 +13,7 @@ from gradient_scripts import (
     features_and_score,
     image,
     network,
+    pooled_features,
 )
 from ranks import Scenarios
 
@@ -28,8 +30,8 @@ def on_dtensors(model, **options):
 
 @scenario
 def every_script_op_by_op():
-    for name in SCRIPTS:
-        assert_equals_eager(name, functools.partial(spmd_compiler.compile, shard=-1, **OP_BY_OP))
+    for script in (*SCRIPTS.values(), *module_scripts.SCRIPTS):
+        assert_equals_eager(script, functools.partial(spmd_compiler.compile, shard=-1, **OP_BY_OP))
 
 
 @scenario
@@ -44,13 +46,13 @@ def one_rank_logs_a_gradient_that_needs_no_other():
 @scenario.slow
 def compiled_for_dtensors():
     for name in "pooled_features", "second_derivative_by_features", "idle_output_without_a_derivative":
-        assert_equals_eager(name, on_dtensors)
+        assert_equals_eager(SCRIPTS[name], on_dtensors)
 
 
 @scenario.slow
 def under_the_bare_backend():
     for name in "reversed_by_a_hook_on_a_dropped_output", "hook_inside_and_retained_outside", "idle_head":
-        assert_equals_eager(name, bare)
+        assert_equals_eager(SCRIPTS[name], bare)
     with pytest.raises(spmd_compiler.SpmdError, match=r"test_gradient_ranks.py:\d+ has create_graph=True"):
         torch.autograd.grad(bare(torch.sin)(x := image().requires_grad_()).sum(), x, create_graph=True)
 
@@ -62,7 +64,7 @@ class Tagged(torch.Tensor):
 @scenario.slow
 def with_an_input_of_a_subclass():
     for compile in bare, spmd_compiler.compile:
-        assert_equals_eager("pooled_features", lambda model: lambda x: compile(model)(x.as_subclass(Tagged)))  # noqa: B023
+        assert_equals_eager(pooled_features, lambda model: lambda x: compile(model)(x.as_subclass(Tagged)))  # noqa: B023
 
 
 @scenario.slow

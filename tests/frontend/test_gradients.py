@@ -20,7 +20,6 @@ from torch.testing import assert_close
 import spmd_compiler
 from spmd_compiler import SpmdError
 from spmd_compiler.executors.dry_run import OpRun
-from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
 from spmd_compiler.options.parse import parse_options
@@ -30,23 +29,17 @@ from spmd_compiler.torch_private import inductor
 WITH_BREAKS = "backward_hook", "inside_the_model", "behind_a_break", "by_the_model", "retained_outside"
 
 
-@pytest.fixture
-def executor():
-    torch.compiler.reset()
-    return SimulatedExecutor(parse_options({"mesh": 3, "shard": -1, "strict": True}))
-
-
 @pytest.mark.parametrize("name", SCRIPTS)
 @pytest.mark.parametrize("stance", ["force_eager", pytest.param("default", marks=pytest.mark.slow)])
 def test_a_script_equals_eager_mode(name, stance, executor):
     with torch.compiler.set_stance(stance):
-        assert_equals_eager(name, lambda model: recorded(executor, model, dtensors=False))
+        assert_equals_eager(SCRIPTS[name], lambda model: recorded(executor, model, dtensors=False))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if not name.endswith(WITH_BREAKS)])
 def test_a_script_equals_eager_mode_under_the_bare_backend(name, executor):
-    assert_equals_eager(name, lambda model: recorded_as_one_graph(executor, model))
+    assert_equals_eager(SCRIPTS[name], lambda model: recorded_as_one_graph(executor, model))
 
 
 def convolutions_op_by_op(executor):

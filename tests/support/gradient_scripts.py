@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import tensor
-from small_models import Program, convolutions, stop
+from small_models import Program, Reversal, convolutions, stop
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
@@ -25,16 +25,16 @@ def script(function):
     return function
 
 
-def assert_equals_eager(name, compile, device="cpu"):
+def assert_equals_eager(script, compile, device="cpu"):
     def plain(x):
         return torch.tensor(x.tolist(), dtype=x.dtype)
 
     torch.manual_seed(0)
-    want = SCRIPTS[name](lambda model: model)
+    want = script(lambda model: model)
     torch.manual_seed(0)
     with warnings.catch_warnings(), mock.patch.dict(PLACE, device=device):
         warnings.filterwarnings("ignore", "For .* runs again in the backward")
-        got = SCRIPTS[name](compile)
+        got = script(compile)
     assert_close(tree_map_only(torch.Tensor, plain, got), want, equal_nan=True)
 
 
@@ -190,16 +190,6 @@ def features_from_vmap(compile):
     features, score = compile(model := network(forward))(image())
     (score + features.sum()).backward()
     return grads(model)
-
-
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
 
 
 @script
@@ -434,35 +424,3 @@ def weights_that_only_make_a_target(compile):
         weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
     compile(model)(image()).backward()
     return grads(model)
-
-
-@script
-def attributes_of_an_input(compile):
-    def forward(self, x):
-        x.features = self.body(x) * getattr(x, "spacing", 1)
-        return self.head(x.features).mean()
-
-    (x := image()).spacing = 3
-    return torch.autograd.grad(compile(network(forward))(x), x.features), x.features
-
-
-@script
-def hooks_come_and_go(compile):
-    call, x = compile(model := convolutions(2, 2, 2)), image()
-    seen = [call(x)]
-    handles = [model[0].register_forward_hook(lambda module, inputs, output: output * 0)]
-    seen.append(call(x))
-    handles.append(model[2].register_forward_pre_hook(lambda module, inputs: inputs[0] + 1))
-    seen.append(call(x))
-    for handle in handles:
-        handle.remove()
-    model[0].register_forward_hook(lambda module, inputs, output: output * 2)
-    return [*seen, call(x)]
-
-
-@script
-def global_hook_added_later(compile):
-    call, x = compile(convolutions(2, 2, 2)), image()
-    before = call(x)
-    with nn.modules.module.register_module_forward_hook(lambda m, _, y: -y if isinstance(m, nn.Tanh) else y):
-        return before, call(x)

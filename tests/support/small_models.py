@@ -29,6 +29,18 @@ def around(middle):
     return Program(lambda self, x: self.last(middle(self.first(x))), first=convolutions(2, 4), last=convolutions(4, 2))
 
 
+class Reversal(torch.autograd.Function):
+    """The identity, with its gradient negated."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 def stop(x=None):
     torch._dynamo.graph_break()
     return x
