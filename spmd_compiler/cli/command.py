@@ -111,7 +111,7 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _dump(args: argparse.Namespace) -> None:
-    options, limit = _options(args), args.fit and parse_size("--fit", args.fit)
+    limit, options = None if args.fit is None else parse_size("--fit", args.fit), _options(args)
     source, expression = importing.split_source(args.file, args.model)
     notes: dict[str, str] = {}
     extra: dict[str, Any] = {}

@@ -11,6 +11,9 @@ from spmd_compiler.options.machines import bare
 
 _SIGNS = str.maketrans({"\N{MULTIPLICATION SIGN}": "x", "*": "x", "\N{MINUS SIGN}": "-", "\N{EN DASH}": "-"})
 _LIST_FLAGS = ("--input", "--mesh", "--shard")
+_SHAPE = re.compile(r"\d+(x\d+)+(:[\w.]+)?")
+_SIZE = re.compile(r"[\d._]+ ([kmgtp]i?b?|b|bytes?)")
+_PART_OF_GPU = re.compile(r"\d+g?|\d*gi?b|(gh|gb|[abhlv])\d\d+[gs]?|[lt]4|rtx|pcie|nvl|sxm\d?|hbm\de?|ada")
 _SHORT_TYPES = {"fp": "float", "f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 _TYPE_ALIASES = {"single": "float32", "byte": "uint8", "boolean": "bool"}
 _AMBIGUOUS_TYPES = {
@@ -26,12 +29,24 @@ def _cleaned(text: str) -> str:
     return unicodedata.normalize("NFKC", text).translate(_SIGNS).lower().strip().strip("'\"").strip()
 
 
+def _continues(flag: str, value: str, word: str) -> bool:
+    """Tell whether `word` is a further part of the flag's value, which may be empty so far."""
+    if flag in _LIST_FLAGS:
+        return bool(re.fullmatch(r"[(\[]?[-+]?\d[-\dx, ]*[)\]]?(:[\w.]*)?|x", word))
+    if flag not in ("--fit", "--memory-budget", "--machine") or word.startswith("--"):
+        return False
+    match = _PART_OF_GPU.fullmatch(word) if flag == "--machine" else _SIZE.fullmatch(f"{value} {word}")
+    return bool(match) or not value
+
+
 def tidy_arguments(arguments: Iterable[str]) -> list[str]:
-    """Join a list of numbers to its flag, since the shell splits `2 2` and argparse takes `-2,-1` for a flag."""
+    """Join values to their flags. The shell splits `2 2` and `40 GiB`, and argparse takes `-2,-1` for a flag."""
     tidy: list[str] = []
     for word in arguments:
         flag, equals, value = (tidy[-1] if tidy else "").partition("=")
-        if flag in _LIST_FLAGS and re.fullmatch(r"[(\[]?[-+]?\d[-\dx, ]*[)\]]?(:[\w.]*)?|x", _cleaned(word)):
+        if flag == "--input" and _SHAPE.fullmatch(_cleaned(value)) and _SHAPE.fullmatch(_cleaned(word)):
+            tidy.append(f"{flag}={word}")
+        elif _continues(flag, _cleaned(value), _cleaned(word)):
             tidy[-1] = f"{flag}={f'{value} ' if equals else ''}{word}"
         elif re.match(r"--[\w-]+(=|$)", word):
             flag, equals, value = word.partition("=")

@@ -53,6 +53,10 @@ def test_types():
     [
         (["--mesh", "2X2", "--shard", "(-2, -1)"], ["--mesh=2x2", "--shard=-2,-1"]),
         (["--mesh", "2", "2", "--shard", "-2,", "-1"], ["--mesh=2x2", "--shard=-2,-1"]),
+        (["--fit", "40", "GiB", "--memory-budget=1", "g"], ["--fit=40 GiB", "--memory-budget=1 g"]),
+        (["--machine", "NVIDIA", "A100", "80", "GB", "PCIe"], ["--machine=NVIDIA A100 80 GB PCIe"]),
+        (["--machine", "RTX", "4090", "--fit", "1G"], ["--machine=RTX 4090", "--fit=1G"]),
+        (["--input", "1x3x8", "1x8:long"], ["--input=1x3x8", "--input=1x8:long"]),
         (["--Format", "JSON", "--optimizer", "AdamW"], ["--format=json", "--optimizer=adam"]),
         (["--after", "Insert-Collectives", "--memory_budget=1G"], ["--after=insert_collectives", "--memory-budget=1G"]),
     ],
@@ -60,6 +64,11 @@ def test_types():
 def test_flags(typed, clean):
     parser = command._parser()
     assert parser.parse_args(spelling.tidy_arguments([*typed, "model.py"])) == parser.parse_args([*clean, "model.py"])
+
+
+def test_an_empty_limit_is_refused(capsys):
+    assert command.main(["model.py", "--fit", ""]) == 1
+    assert "--fit='' must be" in capsys.readouterr().err
 
 
 def test_machines_and_sizes():
