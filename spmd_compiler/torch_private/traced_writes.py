@@ -12,6 +12,7 @@ from torch._dynamo.variables import builder
 
 from spmd_compiler.torch_private.dynamo import traced_value, was_written
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
+from spmd_compiler.torch_private.tracing import storage_id
 
 _GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 # What Dynamo records for `x.data = y`. In torch 2.11, it is `set_`, and then a call that undoes its count.
@@ -71,6 +72,7 @@ def break_where_tracing_differs() -> None:
 
     - an op that raises after a write, since the graph with that write would never run;
     - a `.data` that is given another shape, which the traced tensor does not take;
+    - in torch 2.11, a `.data` that is given an input's memory, as the two would seem to have shared it all along;
     - `storage_offset`, which would become a constant that no guard checks.
     """
     wrap = builder._wrap_fx_proxy
@@ -83,6 +85,8 @@ def break_where_tracing_differs() -> None:
             _break("storage_offset")
         if node.target in _ASSIGNMENTS and len({f"{x.shape} {x.stride()}" for x in map(traced_value, node.args)}) > 1:  # type: ignore[arg-type]
             _break("`.data` is given another shape")
+        if node.target is torch.Tensor.set_ and _takes_an_inputs_memory(node):
+            _break("`.data` is given the memory of another input")
         snapshots = getattr(tx.output, "_shallow_copy_placeholder_snapshots", {})
         if node.target in _ASSIGNMENTS and (x := node.args[0]) in snapshots:
             # The backend gets this detached copy as the input's traced value, and would see no path for its gradient.
@@ -97,6 +101,15 @@ def break_where_tracing_differs() -> None:
     builder._wrap_fx_proxy = wrap_fx_proxy
     if torch.__version__ < "2.14":  # its guards would not see that a weight has `.data` of another shape
         torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+
+
+def _takes_an_inputs_memory(assignment: fx.Node) -> bool:
+    def storages(nodes: Sequence[Any]) -> set[int]:
+        values = (traced_value(each) for each in nodes if isinstance(each, fx.Node))
+        return {storage_id(x) for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+
+    others = storages(assignment.graph.find_nodes(op="placeholder")) - storages(assignment.args[:1])
+    return bool(others & storages(assignment.args[1:]))
 
 
 def _has_written(graph: Any) -> bool:
