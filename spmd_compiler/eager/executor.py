@@ -23,7 +23,7 @@ from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import TENSOR, OpCall
 from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signature, plan_op, results_of
 from spmd_compiler.eager.values import Base, Geometry, Input, LocalShard, Scalars, Value, View
-from spmd_compiler.eager.writes import TWO_NAMES, inputs_of_write, is_written_whole, store, with_geometry
+from spmd_compiler.eager.writes import SHARED_DATA, TWO_NAMES, inputs_of_write, is_written_whole, store, with_geometry
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.local.memory_order import copy_into, in_order, permuted
@@ -202,7 +202,7 @@ class MeshExecutor(abc.ABC):
         """Return the current shard of a value, applying any pending layout and stale views. It may communicate."""
         if isinstance(value, torch.Tensor):
             return LocalShard(value, self.whole)
-        if value.base.memory is not None:
+        if value.base.memory is not None or value.base.copies:
             self._catch_up(value.base)
         stale = []
         while isinstance(value, View) and not value.is_current:
@@ -226,7 +226,9 @@ class MeshExecutor(abc.ABC):
         return part
 
     def _catch_up(self, base: Base) -> None:
-        """Take in any write to the plain tensor that `base` stands for, which was made under another name."""
+        """Take in any write to a plain tensor that has the memory of `base` in one process."""
+        if any(each.is_written for each in base.copies) and subclasses.backward_number() < 0:
+            self.join_copies(base)
         if not base.is_behind or subclasses.backward_number() >= 0:
             return
         if base.writes and not base.is_held:
@@ -248,7 +250,7 @@ class MeshExecutor(abc.ABC):
 
     def read_uncut(self, value: Value) -> LocalShard:
         """Like `read`, but leave a base's pending layout pending."""
-        if value.base.memory is not None:
+        if value.base.memory is not None or value.base.copies:
             self._catch_up(value.base)
         return value.part if isinstance(value, Base) else self.read(value)
 
@@ -263,6 +265,7 @@ class MeshExecutor(abc.ABC):
         The shard is cut as `torch.chunk` cuts. Without `agree`, replicas are taken to be bitwise equal already.
         """
         base = value.base
+        self._catch_up(base)
         base.is_exposed = False
         part = self.read(value)
         layout = chunk_layout(value.geometry.shape, chunk_dims(part.layout), self.mesh)
@@ -292,6 +295,20 @@ class MeshExecutor(abc.ABC):
         base.cut, base.is_exposed = layout if split_dims(layout) else None, True
         return base.memory
 
+    def join_copies(self, base: Base, reports: bool = True) -> None:
+        """Expose a base, and give the plain tensors that hold copies of its views those very views."""
+        held = [(each, x, each.is_written) for each in base.copies if (x := each.holder) is not None]
+        base.copies = ()
+        for each, holder, is_written in held:
+            if base.is_shared:
+                raise SpmdError(SHARED_DATA.format(assigned=each.line, line=ir.current_line()))
+            if reports and not base.is_exposed:
+                size = math.prod(base.geometry.shape) * base.geometry.dtype.itemsize
+                self.report([Fallback("", "Tensor.data", each.line, size, "One side is written: assign a clone.")])
+            with subclasses.with_default_keys(), torch.no_grad():
+                view = op_calls.apply_views(self.expose(base).data, each.chain)
+                holder.data = copy_into(view, holder) if is_written else view
+
     def _run(self, op: OpProgram, parts: list[LocalShard]) -> list[LocalShard]:
         """Execute a program, and wrap its outputs with their layouts."""
         if op.fallbacks:
@@ -314,6 +331,8 @@ class MeshExecutor(abc.ABC):
             for x in written:
                 if x.base.on_write is not None:
                     x.base.on_write()
+                if x.base.copies:
+                    self.join_copies(x.base)
             if any(map(is_written_whole, written)):
                 return self._apply_gathered(call, operands)
         geometries = tuple([Geometry.of(x) if isinstance(x, torch.Tensor) else x.geometry for x in inputs])

@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir
 from spmd_compiler.eager import op_calls, special_functions, torch_function
 from spmd_compiler.eager.tensor import Sharded, as_sharded, untraced, whole
-from spmd_compiler.eager.values import Base
+from spmd_compiler.eager.values import Base, PlainCopy
+from spmd_compiler.eager.writes import with_geometry
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import data_attribute, dtensor, subclasses, tracing
@@ -81,7 +82,7 @@ def _as_strided(function: Any, x: Sharded, size: Any, stride: Any, storage_offse
 def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
     """Run `x.data = data`."""
     if not isinstance(x, Sharded):
-        x.data = plain_alias(data) if isinstance(data, Sharded) else data
+        x.data = plain_alias(data, x) if isinstance(data, Sharded) else data
         return
     is_alike = (x.shape, x.dtype, x.device) == (data.shape, data.dtype, data.device)
     is_weight, ours = x.value.base.is_weight, as_sharded(data.detach(), x.ranks)
@@ -100,20 +101,23 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
 def give_data(theirs: torch.Tensor, ours: Sharded) -> None:
     """Run `theirs.data = ours` for any tensor of the user's."""
     if not isinstance(theirs, DTensor):
-        theirs.data = plain_alias(ours)
+        theirs.data = plain_alias(ours, theirs)
     elif type(theirs) is DTensor:
         dtensor.set_dtensor_data(theirs, ours.ranks.executor.export(ours.detach().clone()))  # type: ignore[arg-type]
     else:
         theirs.data = ours.ranks.executor.export(ours.detach())
 
 
-def plain_alias(x: Sharded) -> torch.Tensor:
-    """Gather `x`, without autograd. Unless it is a small part of a sharded tensor, the two share memory from now on."""
+def plain_alias(x: Sharded, holder: torch.Tensor) -> torch.Tensor:
+    """Gather `x` as the `.data` of `holder`. A part of a sharded tensor stays a copy until either side is written."""
     base = x.value.base
     torch_function.warn_of_plain_target(x, x)
     is_split = split_dims(base.part.layout) and base.memory is None
     if is_split and (base.is_shared or x.numel() < math.prod(base.geometry.shape)):
-        return whole(x.detach())
+        values = with_geometry(whole(x.detach()), x.value.geometry.dense())
+        others = (each for each in base.copies if each.holder is not None)
+        base.copies = *others, PlainCopy(holder, values, x.value.chain, ir.current_line())
+        return values
     return op_calls.apply_views(x.ranks.expose(base).data, x.value.chain)
 
 
@@ -127,7 +131,7 @@ def _for_plain_tensor(x: torch.Tensor, data: Any) -> Any:
     if isinstance(x, DTensor | Sharded) or not isinstance(data, DTensor | Sharded):
         return data
     with subclasses.with_subclass_functions():
-        return data.detach().full_tensor() if isinstance(data, DTensor) else plain_alias(data)  # type: ignore[attr-defined]
+        return data.detach().full_tensor() if isinstance(data, DTensor) else plain_alias(data, x)  # type: ignore[attr-defined]
 
 
 @functools.cache

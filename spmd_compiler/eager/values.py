@@ -18,7 +18,7 @@ import torch
 from spmd_compiler.eager.op_calls import OpCall
 from spmd_compiler.local.memory_order import order_of_strides
 from spmd_compiler.sharding.placements import Layout
-from spmd_compiler.torch_private import subclasses
+from spmd_compiler.torch_private import subclasses, tracing
 
 
 class Geometry(NamedTuple):
@@ -71,6 +71,29 @@ class Scalars(NamedTuple):
     is_tracked: bool = False  # whether the op that is about to use them records a backward
 
 
+class PlainCopy:
+    """A gathered view that a plain tensor has as its `.data`. In one process, it would be the base's own memory."""
+
+    def __init__(self, holder: torch.Tensor, values: torch.Tensor, chain: tuple[OpCall, ...], line: str) -> None:
+        self._holder, self._storage = weakref.ref(holder), weakref.ref(values.untyped_storage())
+        self.chain, self.line, self._gathered = chain, line, values.clone(memory_format=torch.contiguous_format)
+
+    @property
+    def holder(self) -> torch.Tensor | None:
+        """The plain tensor, while it has that `.data`."""
+        if (x := self._holder()) is None or (x.shape, x.dtype) != (self._gathered.shape, self._gathered.dtype):
+            return None
+        return x if x.untyped_storage() is self._storage() else None
+
+    @property
+    def is_written(self) -> bool:
+        """Whether its bits have changed. No version counts a write through `.data`."""
+        if (x := self.holder) is None or x.is_meta or tracing.any_fake([self._gathered]):
+            return False
+        with subclasses.with_default_keys():
+            return not torch.equal(*(each.detach().reshape(-1).view(torch.uint8) for each in (x, self._gathered)))
+
+
 @dataclass(eq=False, slots=True)
 class Base:
     """A value that owns its memory, as `Tensor._base` does. All in-place ops on its views update it."""
@@ -89,6 +112,7 @@ class Base:
     is_exposed: bool = False  # whether `memory` is its local tensor for good, since plain tensors read and write that
     storage: Any = None  # what `untyped_storage` returns (memory.py)
     scalars: Scalars | None = None
+    copies: tuple[PlainCopy, ...] = ()  # they spare it a gather, until it or one of them is written
 
     @property
     def is_held(self) -> bool:

@@ -12,6 +12,10 @@ TWO_NAMES = (
     "The model writes an input of shape {shape} both as an argument and under a name that the compiler cannot see. The "
     "two would not stay equal. Pass that tensor as an argument too, or pass a clone."
 )
+SHARED_DATA = (
+    "{assigned} makes a DTensor's values the `.data` of a plain tensor, and by {line} one of the two is written. They "
+    "cannot share memory, so the other would miss that. Assign a clone."
+)
 
 
 def is_written_whole(value: Value) -> bool:

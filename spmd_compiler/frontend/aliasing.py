@@ -86,6 +86,9 @@ class FunctionalGraph:
         if not self.written:
             return False
         memory = [_memory_of(x) for x in args]
+        for x in args:
+            for each in x.value.base.copies if isinstance(x, Sharded) else ():
+                memory += [] if each.holder is None else [_memory_of(x), _memory_of(each.holder)]
         users = Counter(memory)
         return any(users[memory[at]] > 1 and args[at].numel() for at in self.written)
 

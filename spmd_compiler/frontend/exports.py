@@ -103,6 +103,8 @@ class Exports:
         if (view := self._view_of_input(x)) is not None:
             return view
         source, base = self._sources.get(x.value.base), x.value.base
+        if x.numel() >= math.prod(base.geometry.shape) and not base.is_shared:  # it is gathered anyway
+            base.ranks.join_copies(base, reports=False)
         if source is None or not self._follows_first_root(x):
             self.gathered.append(tensor.whole(x))
             return self.gathered[-1]

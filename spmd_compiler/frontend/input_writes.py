@@ -26,7 +26,8 @@ def write_back(entries: Collection[Entry], executor: Executor, arguments: Sequen
         is_replaced = ours.value is not value  # by `.data =`, or by an op such as `unsqueeze_`
         if not (is_replaced and ours.origin is not None) and executor.after_use(theirs, ours, writes):
             continue
-        if value.base.writes != writes and not value.base.is_shared:
+        is_written = value.base.writes != writes or (value.base.is_exposed and isinstance(theirs, DTensor))
+        if is_written and not value.base.is_shared:
             _write(entry, executor, arguments)
         elif version_of(theirs) != version and value.base.memory is None and not value.base.is_shared:
             raise SpmdError(TWO_NAMES.format(shape=tuple(theirs.shape)))
@@ -41,7 +42,7 @@ def _write(entry: Entry, executor: Executor, arguments: Sequence[torch.Tensor]) 
     has_history = (
         is_counted and ours.requires_grad and torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)
     )
-    if value.base.is_exposed and not has_history:
+    if value.base.is_exposed and not (has_history or isinstance(theirs, DTensor)):
         return
     if value.base.is_exposed:
         _refuse_shared_history(theirs, arguments)

@@ -297,13 +297,13 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
                 base.watch(x)
 
 
-def like(x: ShardedDTensor, local: torch.Tensor) -> ShardedDTensor:
+def like(x: ShardedDTensor, local: torch.Tensor, scalars: Scalars | None = None) -> ShardedDTensor:
     """Wrap `local` as a new DTensor with the mesh, layout and global shape of `x`."""
     result, base = dtensor.dtensor_like(x, local), x._link.value.base
     geometry, part = base.geometry, LocalShard(local, base.part.layout, True)
     if local.dtype != geometry.dtype or local.device != geometry.device:
         geometry = Geometry(*geometry[:3], local.dtype, local.device)
-    value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight, scalars=base.scalars)
+    value = Base(geometry, part, base.ranks, None, 0, True, base.is_weight, scalars=scalars or base.scalars)
     result.__dict__["_link"] = Link(value, layout_id=x._link.layout_id)
     return result
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, layout_ids_of, ranks_of
-from spmd_compiler.outside.scalars import scalars_in
+from spmd_compiler.outside.scalars import carriers, scalars_in
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
 from spmd_compiler.torch_private import subclasses
 from spmd_compiler.torch_private.dtensor import have_same_spec, local_of, locals_of
@@ -62,9 +63,14 @@ def _lead(row: Sequence[Any], writes: bool) -> ShardedDTensor | None:
 def _note_writes(tensors: Sequence[Any], scalars: Scalars | None = None) -> None:
     ours = [x for x in tensors if type(x) is ShardedDTensor]
     increment_version(ours if len(ours) == len(tensors) else [x for x in tensors if isinstance(x, DTensor)])
+    is_step = bool(ours) and isinstance(ours[0], torch.nn.Parameter)
     for x in ours:
-        x._link.value.base.writes += 1
-    if ours and isinstance(ours[0], torch.nn.Parameter):
+        base = x._link.value.base
+        base.writes += 1
+        base.scalars = None if is_step else scalars or base.scalars
+        if base.copies:
+            base.ranks.join_copies(base)
+    if is_step:
         ranks_of(ours[0]).executor.note_step(scalars)
 
 
@@ -95,9 +101,7 @@ def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     scalars = scalars_in((*args, *(x for name, x in kwargs.items() if name != "device")))
     if writes:
         _note_writes([lead], scalars)
-    result = lead if writes else dtensor.like(lead, result)
-    result._link.value.base.scalars = None if isinstance(result, torch.nn.Parameter) else scalars
-    return result
+    return lead if writes else dtensor.like(lead, result, scalars)
 
 
 def _new(function: Any, x: ShardedDTensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,9 +134,10 @@ def _foreach(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     results = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
     for state, part in plain_states:
         state.copy_(part.full_tensor())
+    shared = [x for at, x in enumerate((*args, *kwargs.values())) if at not in lists]
+    scalars = scalars_in(shared if name.startswith("_fused_") else chain(shared, *map(carriers, lists.values())))
     if not writes:
-        return type(results)(map(dtensor.like, leads, results))
-    scalars = scalars_in(x for at, x in enumerate((*args, *kwargs.values())) if at not in lists)
+        return type(results)([dtensor.like(lead, x, scalars) for lead, x in zip(leads, results)])
     for written in lists.values() if name.startswith("_fused_") else args[:1]:
         _note_writes(written, scalars)
     return args[0] if results is not None else None
@@ -189,9 +194,11 @@ def _norms(function: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.d
         groups[x.device_mesh, tuple(each.is_shard() for each in x.placements), kind, device] += positions
     for (mesh, axes, *_), positions in groups.items():
         first, own = tensors[positions[0]], [norms[at] for at in positions]
+        scalars = scalars_in(carriers([tensors[at] for at in positions]))
         if any(axes):
-            own = list(_norms_over_ranks(torch.stack(own), first, ord).unbind())
-        lead = dtensor.from_replicated(own[0], ranks_of(first), mesh)
+            with ranks_of(first).executor.on_any_ranks(True, scalars):
+                own = list(_norms_over_ranks(torch.stack(own), first, ord).unbind())
+        lead = dtensor.from_replicated(own[0], ranks_of(first), mesh, None if any(axes) else scalars)
         dtensor.layout_id_of(lead)  # cached once here, and copied by `like`
         for at, norm in zip(positions, own):
             norms[at] = dtensor.like(lead, norm)

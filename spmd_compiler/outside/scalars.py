@@ -5,7 +5,7 @@ instead, up to the next op that sends or the next call.
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,15 @@ from spmd_compiler.outside.dtensor import ShardedDTensor
 
 MAX_TENSORS = 8  # the latest so many, since a running mean would collect one in every step
 NUMBERS = (int, float, complex, np.number)
+
+
+def carriers(tensors: Sequence[Any]) -> Sequence[Any]:
+    """Shorten a foreach op's list for `scalars_in`: in an optimizer's, all tensors carry the same."""
+    try:
+        carried = [x._link.value.scalars for x in tensors]
+    except AttributeError:  # a view, or no DTensor of ours
+        return tensors
+    return tensors[:1] if len(set(map(id, carried))) == 1 else tensors
 
 
 def scalars_in(operands: Iterable[Any]) -> Scalars | None:

@@ -24,7 +24,7 @@ from spmd_compiler.frontend.recording import recorded
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.passes import shard_weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:For a write since the forward")
+pytestmark = pytest.mark.filterwarnings("ignore:For a write since the forward", "ignore:Tensor.data at")
 scenario = Scenarios()
 MODELS = {}
 
@@ -196,6 +196,35 @@ def keeps_an_alias_in_a_buffer(self, x):
 
 
 @case
+def writes_an_activation_whose_slice_is_a_buffer(self, x):
+    y = self.conv(x) + self.centre[:, None]
+    self.centre.data = y.data[0, :, -1]
+    return stop(y).relu_() + self.centre[:, None]
+
+
+@case
+def writes_a_buffer_that_is_a_slice_of_an_activation(self, x):
+    y = self.conv(x)
+    self.centre.data = y.data[0, :, -1]
+    stop(self.centre).data.mul_(2)
+    return y * self.gain
+
+
+@case
+def returns_a_written_alias(self, x):
+    self.centre.data = y = self.conv(x)
+    return y.relu_()
+
+
+@case
+def writes_an_input_and_its_alias(self, x):
+    self.centre.data = x
+    x.add_(1)
+    stop(self.centre).mul_(2)
+    return self.conv(x)
+
+
+@case
 def makes_state(self, x):
     y = self.conv(x)
     if not hasattr(self, "shift"):
@@ -294,6 +323,19 @@ def test_a_weight_is_written_between_the_call_and_its_backward(executor):
     assert_close(gradient(lambda model: recorded(executor, model, dtensors=False)), gradient(lambda model: model))
 
 
+def test_a_slice_as_data_gathers_no_more_unless_it_is_written(executor):
+    def forward(self, x, writes):
+        y = self.conv(x)
+        self.centre.data = y.data[0, :, -1]
+        return (y.relu_() if writes else y.relu()).sum()
+
+    call, x = recorded(executor, model_of(forward), dtensors=False), torch.ones(2, 4, 11, dtype=torch.float64)
+    call(x, False)
+    assert not executor.fallbacks
+    call(x, True)
+    assert [each.op for each in executor.fallbacks] == ["Tensor.data"]
+
+
 def written_arguments(function, executor, make):
     """Compare the result and the memory behind the arguments, which `make` derives from one tensor."""
 
@@ -361,6 +403,21 @@ def with_sharded_weights(model, compile_after=99):
 def a_few_models():
     on_every_model(op_by_op, names=["running_mean", "raises_after_writes", "raises_an_interrupt"])
     on_every_model(with_sharded_weights, split, ["initialises_from_data", "constrains_a_norm"])
+    on_every_model(op_by_op, split, ["returns_a_written_alias", "writes_an_input_and_its_alias"])
+
+
+@scenario
+def a_write_to_a_dtensor_whose_slice_is_a_buffer_is_refused():
+    def forward(self, x):
+        y = self.conv(x)
+        self.centre.data = y.data[0, :, -1]
+        return y
+
+    with torch.no_grad():
+        y = op_by_op(model := model_of(forward))(split(torch.ones(2, 4, 11, dtype=torch.float64)))
+        assert_close(model.centre, y.full_tensor()[0, :, -1])
+        with pytest.raises(SpmdError, match=r"test_writes.py.*cannot share memory.*Assign a clone"):
+            y.clamp_(min=0)
 
 
 @scenario.slow

@@ -365,6 +365,29 @@ def ddp_leaves_a_split_buffer_alone():
     equals_eager(script, lambda: Net(forward, net=network(), highest=torch.zeros(2, 3, 6, 23)))
 
 
+@scenario
+def numbers_of_foreach_ops_are_compared():
+    def scaled_in_place(y, number):
+        torch._foreach_mul_(copies := [y.clone(), y.clone()], number)
+        return copies[1].sum()
+
+    uses = [
+        scaled_in_place,
+        lambda y, number: torch._foreach_mul([y, y], number)[1].sum(),
+        lambda y, number: torch._foreach_mul([y, y], [1, number])[1].full_tensor(),
+        lambda y, number: torch._foreach_add([y, y], [y, y * number])[1].sum(),
+        lambda y, number: torch._foreach_mul([y], [torch.tensor(number)])[0].sum(),
+        lambda y, number: torch._foreach_norm([y, y * number]),
+    ]
+    y = spmd_compiler.compile(torch.neg, compile_after=99)(split(torch.ones(2, 8)))
+    for use in uses:
+        for _ in range(2):
+            use(y, 1)
+            torch._foreach_mul([y], 3) if dist.get_rank() else None  # as for a log
+        with pytest.raises(SpmdError, match=r"with different numbers|plain tensor of one element .* on rank 1"):
+            use(y, 1 + dist.get_rank())
+
+
 results = scenario.fixture(2)
 
 
