@@ -6,12 +6,15 @@ import os
 import sys
 import threading
 import traceback
+import types
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 ROOT = Path(__file__).parent
+_HANDLERS = "_torch_function", "__torch_function__"
 
 
 def is_ours(file: str) -> bool:
@@ -39,11 +42,14 @@ def current_line(thread: threading.Thread | None = None) -> str:
     return "an unknown line"
 
 
-def is_called_by(package: str) -> bool:
-    """Return whether the innermost frame that is neither ours nor Dynamo's is of a module in `package`."""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    callers = (name for name in names if not name.startswith(("spmd_compiler.", "torch._dynamo.")))
-    return next(callers, "").startswith(package)
+def caller() -> types.FrameType:
+    """Return the frame that has called the torch function whose handler is running."""
+    frame: Any = sys._getframe(1)
+    while not frame.f_code.co_name.endswith(_HANDLERS):
+        frame = frame.f_back
+    while frame.f_code.co_name.endswith(_HANDLERS) or frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+        frame = frame.f_back
+    return frame
 
 
 def source_files() -> list[Path]:

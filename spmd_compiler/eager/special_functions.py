@@ -4,13 +4,14 @@ Inside a call, a `Sharded` tensor may stand for a tensor of the user's, its `ori
 then reach that tensor, as they would in one process.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from spmd_compiler import ir
+from spmd_compiler import ir, package
 from spmd_compiler.eager import tensor, torch_function
 from spmd_compiler.eager.tensor import Sharded, as_sharded, from_local_shard, whole
 from spmd_compiler.eager.torch_function import listed
@@ -77,6 +78,10 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads:
     def run(edges: Any, grads: Any, sources: Any) -> Any:
         return torch.autograd.grad(edges, sources, grads, **options)
 
+    if options.pop("is_grads_batched", False):  # vmap cannot see through the ranks
+        options["retain_graph"], rows = True, zip(*listed(grad_outputs))
+        each_row = [grad(outputs, inputs, row, materialize_grads, **options) for row in rows]
+        return tuple(None if each[0] is None else torch.stack(each) for each in zip(*each_row))
     options |= {"allow_unused": True} if materialize_grads else {}
     sources = [x.origin if _needs_origin(x, listed(outputs)) else x for x in listed(inputs)]
     found = []
@@ -162,6 +167,14 @@ def _get_grad(x: Sharded) -> torch.Tensor | None:
     return None if x.origin.grad is None else x.ranks.executor.adopt(x.origin.grad)
 
 
+def _ask_origin(name: str, x: Sharded) -> Any:
+    """Tell the user's code about the history of the user's tensor. Ours and Dynamo's must learn that of `x`."""
+    if (origin := _origin(x)) is not None and ir.is_users_file(package.caller().f_code.co_filename):
+        return getattr(origin, name)
+    with subclasses.without_subclass_functions():
+        return getattr(x, name)
+
+
 def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:
     if isinstance(x, Sharded) and x.origin is not None:
         x.origin.grad = None if grad is None else x.ranks.executor.export_like(grad, x.origin)
@@ -235,6 +248,7 @@ def install() -> None:
             Tensor.retain_grad: _retain_grad,
             Tensor.grad.__get__: _get_grad,
             Tensor.grad.__set__: _set_grad,
+            **{getattr(Tensor, name).__get__: functools.partial(_ask_origin, name) for name in ("is_leaf", "grad_fn")},
             Tensor.new_tensor: _new_tensor,
             subclasses.pack_padded_sequence: _pack_padded_sequence,
             Tensor.record_stream: lambda *_: None,

@@ -55,7 +55,7 @@ def _compute(op: Op, args: Any, kwargs: Any) -> Any:
     call, tensors = op_calls.separate_tensors(op, args, kwargs)
     ranks = next(x for x in tensors if isinstance(x, Sharded)).ranks
     with subclasses.with_default_keys():
-        if _writes_plain_gradient():
+        if _writes_plain_gradient() and not (op is aten.add_.Tensor and isinstance(args[0], Sharded)):
             return call.run([x.ranks.gather(x.value) if isinstance(x, Sharded) else x for x in tensors])
         return _wrapped(ranks.apply(call, [_input(x, ranks) for x in tensors]), tensors)
 

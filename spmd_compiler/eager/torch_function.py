@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,10 +55,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = [x for value in (*args, *kwargs.values()) for x in listed(value) if isinstance(x, torch.Tensor)]
     plain = [x for x in tensors if not isinstance(x, Sharded)]
     if plain and (targets := [x for x in written_by(function, args, kwargs) if not isinstance(x, Sharded)]):
-        args, kwargs = pytree.tree_map_only(
-            Sharded, functools.partial(_gathered_for_a_write, targets[0]), (args, kwargs)
-        )
-        return function(*args, **kwargs)
+        return _write_plain(function, args, kwargs, targets[0])
     sharded = next((x for x in tensors if isinstance(x, Sharded)), None)
     if sharded is None or function.__name__ == "__set__":
         return function(*args, **kwargs)
@@ -102,9 +98,25 @@ def _plain_operands(
     return plain
 
 
-def _gathered_for_a_write(target: torch.Tensor, x: Sharded) -> torch.Tensor:
-    warn_of_plain_target(target, x)
-    return whole(x)
+def _write_plain(function: Any, args: Sequence[Any], kwargs: dict[str, Any], target: torch.Tensor) -> Any:
+    """Run a function that writes the plain tensor `target`, on gathered operands. It may write `Sharded` ones too."""
+    others = [x for x in written_by(function, args, kwargs) if isinstance(x, Sharded)]
+    if others and function.__name__.startswith("_foreach_"):
+        for at in range(len(args[0])):
+            own = [[each[at]] if type(each) in (list, tuple) else each for each in args]
+            _call(function, own, kwargs)
+        return args[0]
+    copies = {id(x): whole(x).clone() for x in others}
+
+    def gathered(x: Sharded) -> torch.Tensor:
+        warn_of_plain_target(target, x)
+        return copies[id(x)] if id(x) in copies else whole(x)
+
+    args, kwargs = pytree.tree_map_only(Sharded, gathered, (args, kwargs))
+    result = function(*args, **kwargs)
+    for x in others:
+        _call(torch.Tensor.copy_, (x, copies[id(x)]), {})
+    return result
 
 
 def warn_of_plain_target(target: torch.Tensor, x: Sharded) -> None:

@@ -10,8 +10,15 @@ from torch import fx
 
 from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.frontend.graphs import ShardedGraph
-from spmd_compiler.torch_private import cache_folder, dynamo, patches, sequential, traced_hooks, traced_writes
-from spmd_compiler.torch_private.traced_grad_mode import starting_with_grad
+from spmd_compiler.torch_private import (
+    cache_folder,
+    dynamo,
+    patches,
+    sequential,
+    traced_autograd,
+    traced_hooks,
+    traced_writes,
+)
 from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -23,6 +30,7 @@ def patch_dynamo() -> None:
     dynamo.note_first_versions()
     traced_writes.break_where_tracing_differs()
     traced_hooks.break_at_rewritten_hooks()
+    traced_autograd.break_where_autograd_differs()
 
 
 def compile_captured(
@@ -31,7 +39,7 @@ def compile_captured(
     """Do what each of our backends does with a graph. `compile_plain` gets its inputs without their subclasses."""
     traced_writes.spell_out_assignments(module)
     traced_hooks.guard_on_hooks()
-    return starting_with_grad(module, lambda: keeping_types(module, examples, compile_plain))
+    return traced_autograd.starting_with_grad(module, lambda: keeping_types(module, examples, compile_plain))
 
 
 def _keep_sharded(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

@@ -4,6 +4,7 @@
 inputs and outputs, and global shapes inside. `canonicalize` erases them. `encode` writes their `layout` argument.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -26,7 +27,12 @@ def to_local(x: torch.Tensor, shape: list[int], order: list[int], layout: list[i
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.set_materialize_grads(False)
     ctx.inverse = list(inputs[0].shape), *inputs[2:]
+
+
+def _backward(inverse: Any, ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    return None if grad is None else inverse(grad, *ctx.inverse), None, None, None
 
 
 def _simulated_kernel(x: torch.Tensor, shape: list[int], order: list[int], layout: list[int]) -> torch.Tensor:
@@ -36,9 +42,7 @@ def _simulated_kernel(x: torch.Tensor, shape: list[int], order: list[int], layou
 
 for _marker, _inverse in ((to_global, to_local), (to_local, to_global)):
     own_ops.implement(_marker, _simulated_kernel)
-    torch.library.register_autograd(
-        _marker, lambda ctx, grad, op=_inverse: (op(grad, *ctx.inverse), None, None, None), setup_context=_remember
-    )
+    torch.library.register_autograd(_marker, functools.partial(_backward, _inverse), setup_context=_remember)
 
 
 def encode(layout: Layout) -> list[int]:

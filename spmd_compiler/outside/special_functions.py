@@ -251,7 +251,8 @@ def _refuse_storage(function: Any, x: ShardedDTensor) -> None:
 
 def _data_ptr(function: Any, x: ShardedDTensor) -> int:
     """Return an address to compare. `async_save` gets 0, by which it knows a tensor without memory of its own."""
-    return 0 if package.is_called_by("torch.distributed.") else memory.data_ptr(Sharded(x._link.value))
+    is_torchs = package.caller().f_globals.get("__name__", "").startswith("torch.distributed.")
+    return 0 if is_torchs else memory.data_ptr(Sharded(x._link.value))
 
 
 def read(function: Any, x: ShardedDTensor, *args: Any, **kwargs: Any) -> Any:

@@ -100,6 +100,11 @@ def note_first_versions() -> None:
     builder.wrap_to_fake_tensor_and_record = wrap_and_note
 
 
+def break_graph(cause: str) -> None:
+    """Make Dynamo end its graph, and leave to eager mode what it is tracing."""
+    torch._dynamo.exc.unimplemented(gb_type=cause, context="", explanation="Eager mode must run this.", hints=[])
+
+
 def is_control_flow(error: BaseException) -> bool:
     """Return whether torch raises this error to itself: for Dynamo to trace again, or for a checkpoint to stop."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch.utils.checkpoint._StopRecomputationError)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import exc
 from torch._dynamo.variables import tensor
 
-from spmd_compiler.torch_private.dynamo import recompile_unless, traced_value
+from spmd_compiler.torch_private.dynamo import break_graph, recompile_unless, traced_value
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 
 
@@ -42,7 +41,7 @@ def break_at_rewritten_hooks() -> None:
 
     def register_or_break(variable: Any, tx: Any, *args: Any) -> Any:
         if is_for_us(tx.output) and not (variable.source or tx.output.root_tx.one_graph):
-            exc.unimplemented(gb_type="register_hook", context="", explanation="Eager mode must run this.", hints=[])
+            break_graph("register_hook")
         return register(variable, tx, *args)
 
     tensor.TensorVariable._method_register_hook = register_or_break  # type: ignore[method-assign, assignment]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.variables import builder
 
-from spmd_compiler.torch_private.dynamo import traced_value, was_written
+from spmd_compiler.torch_private.dynamo import break_graph, traced_value, was_written
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 from spmd_compiler.torch_private.tracing import storage_id
 
@@ -74,6 +75,8 @@ def break_where_tracing_differs() -> None:
     - a `.data` that is given another shape, which the traced tensor does not take;
     - in torch 2.11, a `.data` that is given an input's memory, as the two would seem to have shared it all along;
     - `storage_offset`, which would become a constant that no guard checks.
+
+    It also counts the writes that fakes miss.
     """
     wrap = builder._wrap_fx_proxy
 
@@ -82,21 +85,23 @@ def break_where_tracing_differs() -> None:
             return wrap(target_cls, tx, proxy, *args, **options)
         node = proxy.node
         if node.target == "storage_offset":
-            _break("storage_offset")
+            break_graph("storage_offset")
         if node.target in _ASSIGNMENTS and len({f"{x.shape} {x.stride()}" for x in map(traced_value, node.args)}) > 1:  # type: ignore[arg-type]
-            _break("`.data` is given another shape")
+            break_graph("`.data` is given another shape")
         if node.target is torch.Tensor.set_ and _takes_an_inputs_memory(node):
-            _break("`.data` is given the memory of another input")
+            break_graph("`.data` is given the memory of another input")
         snapshots = getattr(tx.output, "_shallow_copy_placeholder_snapshots", {})
         if node.target in _ASSIGNMENTS and (x := node.args[0]) in snapshots:
             # The backend gets this detached copy as the input's traced value, and would see no path for its gradient.
             snapshots[x].requires_grad_(traced_value(x).requires_grad)  # type: ignore[arg-type]
         try:
-            return wrap(target_cls, tx, proxy, *args, **options)
+            result = wrap(target_cls, tx, proxy, *args, **options)
         except _OP_ERRORS:
             if not tx.output.root_tx.one_graph and _has_written(tx.output):
-                _break("An op raises after a write")
+                break_graph("An op raises after a write")
             raise
+        torch.autograd.graph.increment_version(_uncounted_writes(node))
+        return result
 
     builder._wrap_fx_proxy = wrap_fx_proxy
     if torch.__version__ < "2.14":  # its guards would not see that a weight has `.data` of another shape
@@ -112,12 +117,24 @@ def _takes_an_inputs_memory(assignment: fx.Node) -> bool:
     return bool(others & storages(assignment.args[1:]))
 
 
+def _uncounted_writes(node: fx.Node) -> list[torch.Tensor]:
+    """List the fakes that a foreach op or a library's op writes. Only their kernels count that, or nothing does."""
+    op: Any = node.target
+    if isinstance(op, types.BuiltinFunctionType) and op.__name__.endswith("_"):
+        op = getattr(torch.ops.aten, op.__name__, None)
+    overloads = [getattr(op, name) for name in op.overloads()] if isinstance(op, torch._ops.OpOverloadPacket) else [op]
+    written: list[fx.Node] = []
+    for each in (each for each in overloads if isinstance(each, torch._ops.OpOverload)):
+        for at, argument in enumerate(each._schema.arguments):
+            is_counted = each.namespace == "aten" and not isinstance(argument.type, torch.ListType)
+            if argument.is_write and not is_counted:
+                is_positional = at < len(node.args) and not argument.kwarg_only
+                fx.map_arg(node.args[at] if is_positional else node.kwargs.get(argument.name), written.append)
+    return [x for x in map(traced_value, set(written)) if isinstance(x, torch.Tensor) and not x.is_inference()]
+
+
 def _has_written(graph: Any) -> bool:
     inputs = map(traced_value, graph.graph.find_nodes(op="placeholder"))
     if any(isinstance(x, torch.Tensor) and was_written(x) for x in inputs):
         return True
     return any(map(_writes_data, graph.graph.nodes)) or not graph.side_effects.is_empty()
-
-
-def _break(cause: str) -> None:
-    exc.unimplemented(gb_type=cause, context="", explanation="Eager mode must run this.", hints=[])

@@ -1,0 +1,66 @@
+"""Uses of autograd and of in-place ops that the generator does not draw."""
+
+import pytest
+import torch
+from generator import Case, verify
+from generator.case import BREAK, NAMES
+
+TENSORS = {"x0": "noise(3, 8).requires_grad_()", "w1": "noise(8).requires_grad_()", "w2": "noise(3, 1)"}
+MODES = {"ops": {"mode": "ops"}, "weights": {"mode": "compile", "dtensors": True, "sharded_weights": True}}
+library = torch.library.Library("found", "DEF")
+library.define("double_(Tensor(a!) x) -> ()")  # unlike `custom_op`, this counts no write
+library.impl("double_", lambda x: torch._foreach_mul_([x], 2) and None, "CompositeExplicitAutograd")
+
+
+class Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, mask):
+        return x * mask
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+class Either(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * 2 if second is None else second * 3
+
+
+PROGRAMS = {
+    "a function gives a weight None": ["v1 = Masked.apply(x0, self.w1)"],
+    "a function wants None": ["v1 = Either.apply(x0 * self.w1)[0]"],
+    "batched gradients": [
+        "v0 = torch.stack([x0, x0 * 2]).detach()",
+        "v1 = torch.autograd.grad(x0.sin(), x0, v0, retain_graph=True, is_grads_batched=True)[0]",
+    ],
+    "a weight is a leaf": ["v1 = x0 * (self.w1.is_leaf + 2 * x0.is_leaf + 4 * (x0.grad_fn is None))"],
+    "a gradient is set": ["self.w1.grad = x0.detach().sum(0)", "v1 = x0 * self.w1"],
+    "a gradient is read": ["(x0 * self.w1).sum().backward()", "v1 = x0 * self.w1.grad.clone()"],
+    "foreach on a weight and a buffer": [
+        "with torch.no_grad(): torch._foreach_mul_([self.w2, self.w1], 2)",
+        "v1 = x0 * self.w1 * self.w2",
+    ],
+    "foreach through data": ["torch._foreach_mul_([self.w1.data], 2)", "v1 = x0 * self.w1"],
+    "a library's op writes": ["v1 = x0.detach() * 2", BREAK, "torch.ops.found.double_(v1)"],
+    "a plain and a sharded out": [
+        "v1, v2 = x0.detach().clone(), self.w2.repeat(1, 8)",
+        BREAK,
+        "torch.aminmax(torch.stack([v1, v1 * 2]), dim=0, out=(v1, v2))",
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_ranks_equal_one_process(name, mode, monkeypatch):
+    for function in Masked, Either:
+        monkeypatch.setitem(NAMES, function.__name__, function)
+    verify(Case(TENSORS, PROGRAMS[name], ["v1"], by="backward", **MODES[mode]))
