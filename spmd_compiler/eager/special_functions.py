@@ -153,6 +153,13 @@ def _register_hook(x: Sharded, hook: Callable[..., Any]) -> Any:
     return origin.register_hook(run)
 
 
+def _register_post_accumulate_grad_hook(x: Sharded, hook: Callable[..., Any]) -> Any:
+    if (origin := _origin(x)) is not None:
+        return origin.register_post_accumulate_grad_hook(hook)
+    with subclasses.without_subclass_functions():
+        return Tensor.register_post_accumulate_grad_hook(x, hook)
+
+
 def _retain_grad(x: Sharded) -> None:
     if (origin := _origin(x)) is not None:
         return origin.retain_grad()
@@ -168,7 +175,7 @@ def _get_grad(x: Sharded) -> torch.Tensor | None:
 
 
 def _ask_origin(name: str, x: Sharded) -> Any:
-    """Tell the user's code about the history of the user's tensor. Ours and Dynamo's must learn that of `x`."""
+    """Tell the user's code the history of the user's tensor. Ours and Dynamo's must learn that of `x`."""
     if (origin := _origin(x)) is not None and ir.is_users_file(package.caller().f_code.co_filename):
         return getattr(origin, name)
     with subclasses.without_subclass_functions():
@@ -245,6 +252,7 @@ def install() -> None:
             Tensor.requires_grad_: _require_grad,
             Tensor.requires_grad.__set__: _require_grad,
             Tensor.register_hook: _register_hook,
+            Tensor.register_post_accumulate_grad_hook: _register_post_accumulate_grad_hook,
             Tensor.retain_grad: _retain_grad,
             Tensor.grad.__get__: _get_grad,
             Tensor.grad.__set__: _set_grad,

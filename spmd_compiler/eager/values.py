@@ -120,6 +120,11 @@ class Base:
         return self.is_shared or self.is_exposed
 
     @property
+    def is_users(self) -> bool:
+        """Whether a write may reach the local tensor, now or when the call returns. No other is ever written."""
+        return self.is_held or self.on_write is not None
+
+    @property
     def is_behind(self) -> bool:
         """Whether `memory` has been written under another name."""
         return self.memory is not None and subclasses.version_of(self.memory) != self.memory_version

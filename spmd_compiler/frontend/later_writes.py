@@ -169,8 +169,7 @@ class _Snapshot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded) -> Sharded:
         base, part = x.value.base, x.value.base.part
-        is_users = base.is_held or base.on_write is not None  # any other shard is never written
-        local = LocalShard(part.tensor.clone() if is_users else part.tensor, part.layout, part.agreed)
+        local = LocalShard(part.tensor.clone() if base.is_users else part.tensor, part.layout, part.agreed)
         return Sharded(_on(Base(base.geometry, local, base.ranks, base.cut, is_weight=base.is_weight), x.value))
 
     @staticmethod

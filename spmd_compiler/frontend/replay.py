@@ -68,7 +68,7 @@ class Replay:
             if isinstance(x := args[at], Sharded):
                 part = x.ranks.read(x.value)
                 held = tensor.local_tensor(x, part, part.layout)
-                held = held.clone() if x.value.base.is_held else held
+                held = held.clone() if x.value.base.is_users else held
                 kept[at] = tensor.from_local_shard(held, x.ranks, part.layout, x.value.geometry)
             elif x.requires_grad:
                 kept[at] = x.clone()

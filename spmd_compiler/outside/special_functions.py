@@ -20,6 +20,7 @@ from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_autograd_leaf, is_split, ranks_of
+from spmd_compiler.outside.scalars import scalars_in
 from spmd_compiler.torch_private import pytree
 from spmd_compiler.torch_private.dtensor import dtensor_like, local_of
 from spmd_compiler.torch_private.subclasses import with_subclass_functions
@@ -81,7 +82,9 @@ def _register_hook(function: Any, x: ShardedDTensor, hook: Callable[..., Any]) -
     def run(grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None:
             return hook(grad)
-        result = hook(dtensor.to_dtensor(dtensor.redistributed(grad, ranks, layout), mesh, placements))
+        result = hook(given := dtensor.to_dtensor(dtensor.redistributed(grad, ranks, layout), mesh, placements))
+        if result is not None and result is not given:  # all ranks must replace it, and with the same numbers
+            ranks.executor.check_scalars(scalars_in([result, 0]))
         if result is None or isinstance(grad, Sharded):
             return result if result is None else tensor.as_sharded(result, ranks)
         return dtensor.to_dtensor(dtensor.redistributed(result, ranks, layout), mesh, placements)
@@ -119,6 +122,8 @@ def _ends(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     outputs = list(listed(outputs))
     grads = list(grads) if isinstance(grads, list | tuple) else [grads] * len(outputs)
     for at, (x, grad) in enumerate(zip(outputs, grads)):
+        if isinstance(grad, ShardedDTensor):
+            ranks_of(grad).executor.check_scalars(scalars_in([grad]))
         if isinstance(x, ShardedDTensor):
             with torch.enable_grad():
                 outputs[at] = enter(x, ranks_of(x).executor.outside.on_mesh(ranks_of(x).mesh))

@@ -43,6 +43,11 @@ PROGRAMS = {
     "a weight is a leaf": ["v1 = x0 * (self.w1.is_leaf + 2 * x0.is_leaf + 4 * (x0.grad_fn is None))"],
     "a gradient is set": ["self.w1.grad = x0.detach().sum(0)", "v1 = x0 * self.w1"],
     "a gradient is read": ["(x0 * self.w1).sum().backward()", "v1 = x0 * self.w1.grad.clone()"],
+    "a hook follows the accumulation": [
+        "self.w1.register_post_accumulate_grad_hook(lambda p: self.seen.append(('grad', p.grad.clone())))",
+        "v1 = x0 * self.w1",
+    ],
+    "a written input is replayed": ["x0.mul_(2)", "x0.register_hook(torch.tanh)", "v1 = x0 * self.w1"],
     "foreach on a weight and a buffer": [
         "with torch.no_grad(): torch._foreach_mul_([self.w2, self.w1], 2)",
         "v1 = x0 * self.w1 * self.w2",
@@ -63,4 +68,8 @@ PROGRAMS = {
 def test_the_ranks_equal_one_process(name, mode, monkeypatch):
     for function in Masked, Either:
         monkeypatch.setitem(NAMES, function.__name__, function)
-    verify(Case(TENSORS, PROGRAMS[name], ["v1"], by="backward", **MODES[mode]))
+    verify(
+        Case(
+            TENSORS, PROGRAMS[name], ["v1"], by="backward", leaves=name != "a written input is replayed", **MODES[mode]
+        )
+    )

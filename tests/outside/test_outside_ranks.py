@@ -366,6 +366,24 @@ def ddp_leaves_a_split_buffer_alone():
 
 
 @scenario
+def gradients_that_differ_by_rank_are_noticed():
+    def hooked(hook):
+        def use(y):
+            y.register_hook(hook) if hook else None
+            y.square().sum().backward()
+
+        return use
+
+    rank, model = dist.get_rank(), spmd_compiler.compile(torch.neg, compile_after=99)
+    x = split(torch.ones(2, 8)).requires_grad_()
+    hooked(rank and (lambda grad: grad))(model(x))  # as one that only prints
+    for use in hooked(rank and torch.neg), hooked(lambda grad: grad * rank), lambda y: y.backward(y.detach() * rank):
+        with pytest.raises(SpmdError):
+            use(model(x))
+            x.grad.sum()
+
+
+@scenario
 def numbers_of_foreach_ops_are_compared():
     def scaled_in_place(y, number):
         torch._foreach_mul_(copies := [y.clone(), y.clone()], number)
