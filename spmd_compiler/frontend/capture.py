@@ -29,7 +29,7 @@ def patch_dynamo() -> None:
     trace_subclasses_as_plain()
     dynamo.note_first_versions()
     traced_writes.break_where_tracing_differs()
-    traced_hooks.break_at_rewritten_hooks()
+    traced_hooks.break_at_hooks()
     traced_autograd.break_where_autograd_differs()
 
 

@@ -1,12 +1,13 @@
 """The hooks of modules and tensors in code that Dynamo traces."""
 
 import functools
+import inspect
 import re
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.variables import tensor
+from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable, UserMethodVariable, tensor
 
 from spmd_compiler.torch_private.dynamo import break_graph, recompile_unless, traced_value
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
@@ -29,18 +30,26 @@ def hooked_values(module: fx.GraphModule) -> list[torch.Tensor]:
     return [traced_value(node) for node in nodes if getattr(node.target, "__name__", "") == "register_hook"]
 
 
-@functools.cache
-def break_at_rewritten_hooks() -> None:
-    """Patch torch 2.11's Dynamo, for our backends only, to leave a hook on an activation to eager mode.
+def _is_stateless(hook: Any) -> bool:
+    """Return whether a traced hook is a function that has no closure, and whose globals are all modules."""
+    if not isinstance(hook, UserFunctionVariable | NestedUserFunctionVariable) or isinstance(hook, UserMethodVariable):
+        return False
+    code, names = hook.get_code(), hook.get_globals()
+    return not code.co_freevars and all(inspect.ismodule(names[name]) for name in code.co_names if name in names)
 
-    It would put an autograd function in the hook's place, which the user's own hooks and `retain_grad` run before.
+
+@functools.cache
+def break_at_hooks() -> None:
+    """Patch Dynamo, for our backends only, to leave a hook on an activation to eager mode, unless it has no state.
+
+    A traced hook reads state as it was in the forward, and cannot write any. Torch 2.11 would also put an autograd
+    function in the hook's place, which the user's own hooks and `retain_grad` run before.
     """
-    if not hasattr(tensor, "_ApplyBackwardHook"):
-        return
     register = tensor.TensorVariable._method_register_hook
 
     def register_or_break(variable: Any, tx: Any, *args: Any) -> Any:
-        if is_for_us(tx.output) and not (variable.source or tx.output.root_tx.one_graph):
+        can_trace = not hasattr(tensor, "_ApplyBackwardHook") and _is_stateless(args[-1])
+        if is_for_us(tx.output) and not (can_trace or variable.source or tx.output.root_tx.one_graph):
             break_graph("register_hook")
         return register(variable, tx, *args)
 

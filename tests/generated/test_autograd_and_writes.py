@@ -48,6 +48,16 @@ PROGRAMS = {
         "v1 = x0 * self.w1",
     ],
     "a written input is replayed": ["x0.mul_(2)", "x0.register_hook(torch.tanh)", "v1 = x0 * self.w1"],
+    "a hook keeps a statistic": [
+        "v0 = x0 * self.w1",
+        "v0.register_hook(lambda g: self.w2.add_(g.mean()) * g)",
+        "v1 = v0.sin()",
+    ],
+    "a hook reads a later setting": [
+        "v0, self.scale = x0 * self.w1, 2",
+        "v0.register_hook(lambda g: g * self.scale)",
+        "v1, self.scale = v0.sin(), 5",
+    ],
     "foreach on a weight and a buffer": [
         "with torch.no_grad(): torch._foreach_mul_([self.w2, self.w1], 2)",
         "v1 = x0 * self.w1 * self.w2",
