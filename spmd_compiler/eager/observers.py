@@ -82,6 +82,7 @@ class Conversion(Observers):
         super().__init__(result)
         self.shape, self.ranks, self.is_direct, self.is_moved = tuple(result.shape), ranks_of(result), is_direct, False
         self.source_ranks, self.is_leaf = ranks_of(source), source.is_leaf
+        self.is_hooked = is_direct and autograd_engine.has_hooks(source)  # those hooks must run before the result's
         notes = _own_notes_at(edge := autograd_engine.accumulating_edge(source), "conversions")
         for earlier in _notes_at(edge, "observers"):
             if isinstance(earlier, Conversion):
@@ -155,14 +156,14 @@ def _edges_from(outputs: Sequence[Any], end: Observers | None = None) -> set[Edg
 
 
 def _bypassed(outputs: Sequence[Any]) -> dict[Conversion, Edge]:
-    """Find the observed results whose source also gets a gradient that does not pass them, each with that source."""
+    """Find the observed results whose source has hooks, or gets a gradient that does not pass them, each with it."""
     observed = [each for ref in _conversions.valuerefs() if (each := ref()) and each.is_observed and not each.is_moved]
     reached = _edges_from(outputs) if observed else ()
     sources = {each: edge for edge in reached for each in _notes_at(edge, "conversions")}
     return {
         each: sources[each]
         for each in observed
-        if each in sources and (each.is_leaf or sources[each] in _edges_from(outputs, each))
+        if each in sources and (each.is_leaf or each.is_hooked or sources[each] in _edges_from(outputs, each))
     }
 
 

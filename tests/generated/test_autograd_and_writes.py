@@ -3,7 +3,7 @@
 import pytest
 import torch
 from generator import Case, verify
-from generator.case import BREAK, NAMES
+from generator.case import BREAK, NAMES, RETURN
 
 TENSORS = {"x0": "noise(3, 8).requires_grad_()", "w1": "noise(8).requires_grad_()", "w2": "noise(3, 1)"}
 MODES = {"ops": {"mode": "ops"}, "weights": {"mode": "compile", "dtensors": True, "sharded_weights": True}}
@@ -52,6 +52,12 @@ PROGRAMS = {
         "v0 = x0 * self.w1",
         "v0.register_hook(lambda g: self.w2.add_(g.mean()) * g)",
         "v1 = v0.sin()",
+    ],
+    "hooks run in their order": [
+        "v1 = x0 * self.w1",
+        "v1.register_hook(torch.tanh)",
+        RETURN,
+        "v1.register_hook(lambda g: g * 3)",
     ],
     "a hook reads a later setting": [
         "v0, self.scale = x0 * self.w1, 2",
