@@ -74,6 +74,7 @@ def break_where_tracing_differs() -> None:
     - an op that raises after a write, since the graph with that write would never run;
     - a `.data` that is given another shape, which the traced tensor does not take;
     - in torch 2.11, a `.data` that is given an input's memory, as the two would seem to have shared it all along;
+    - `new_zeros` and its like with `requires_grad=True`, whose leaf would get no gradient from inside the graph;
     - `storage_offset`, which would become a constant that no guard checks.
 
     It also counts the writes that fakes miss.
@@ -86,6 +87,8 @@ def break_where_tracing_differs() -> None:
         node = proxy.node
         if node.target == "storage_offset":
             break_graph("storage_offset")
+        if node.op == "call_method" and node.kwargs.get("requires_grad") and node.target != "requires_grad_":
+            break_graph("A new tensor requires grad")
         if node.target in _ASSIGNMENTS and len({f"{x.shape} {x.stride()}" for x in map(traced_value, node.args)}) > 1:  # type: ignore[arg-type]
             break_graph("`.data` is given another shape")
         if node.target is torch.Tensor.set_ and _takes_an_inputs_memory(node):

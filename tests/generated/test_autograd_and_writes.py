@@ -41,6 +41,8 @@ PROGRAMS = {
         "v1 = torch.autograd.grad(x0.sin(), x0, v0, retain_graph=True, is_grads_batched=True)[0]",
     ],
     "a weight is a leaf": ["v1 = x0 * (self.w1.is_leaf + 2 * x0.is_leaf + 4 * (x0.grad_fn is None))"],
+    "a new leaf": ["v0 = x0.new_zeros(3, 8, requires_grad=True)", "self.kept['k'] = v0", "v1 = (v0 + x0).sin()"],
+    "a replicated result feeds another": ["v0 = x0.mean(-1)", "self.kept['k'] = v0", "v1 = v0.sin()"],
     "a gradient is set": ["self.w1.grad = x0.detach().sum(0)", "v1 = x0 * self.w1"],
     "a gradient is read": ["(x0 * self.w1).sum().backward()", "v1 = x0 * self.w1.grad.clone()"],
     "a hook follows the accumulation": [

@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.tensor import Sharded
@@ -12,8 +13,10 @@ from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.outside import calls, dtensor, special_functions
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.plans import weight_layouts
+from spmd_compiler.runtime.dtensors import split_dims_of
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.torch_private import subclasses
+from spmd_compiler.torch_private.dtensor import local_of
 
 
 class DTensorExecutor(SimulatedExecutor):
@@ -24,6 +27,9 @@ class DTensorExecutor(SimulatedExecutor):
         return DeviceMesh("cpu", torch.arange(math.prod(self.mesh)).view(self.mesh), _init_backend=False, _rank=0)
 
     def adopt(self, x):
+        if type(x) is DTensor:  # autograd's sum of two gradients
+            ranks = self.on_mesh(self.mesh)
+            return tensor.from_local_shard(local_of(x), ranks, chunk_layout(x.shape, split_dims_of(x), self.mesh))
         if not isinstance(x, ShardedDTensor):
             return super().adopt(x)
         with subclasses.without_subclass_functions():
@@ -32,7 +38,9 @@ class DTensorExecutor(SimulatedExecutor):
     def export(self, x):
         if isinstance(x, ShardedDTensor):
             return x
-        return dtensor.to_dtensor(tensor.as_sharded(x, self.on_mesh(self.mesh)), self.device_mesh)
+        if isinstance(x := self.adopt(x), Sharded):
+            return dtensor.to_dtensor(x, self.device_mesh)
+        return dtensor.from_plain(x, self.on_mesh(self.mesh), self.device_mesh)
 
     export_state = export
 
