@@ -15,11 +15,11 @@ from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars
 from spmd_compiler.outside import calls, dtensor
-from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, layout_ids_of, ranks_of
+from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, layout_id_of, layout_ids_of, ranks_of
 from spmd_compiler.outside.scalars import carriers, scalars_in
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
 from spmd_compiler.torch_private import subclasses
-from spmd_compiler.torch_private.dtensor import have_same_spec, local_of, locals_of
+from spmd_compiler.torch_private.dtensor import have_same_spec, is_parameter, local_of, locals_of
 
 NAMES = (
     "add sub mul div neg abs sign sqrt rsqrt reciprocal pow square lerp addcmul addcdiv maximum minimum clamp "
@@ -63,7 +63,12 @@ def _lead(row: Sequence[Any], writes: bool) -> ShardedDTensor | None:
 def _note_writes(tensors: Sequence[Any], scalars: Scalars | None = None) -> None:
     ours = [x for x in tensors if type(x) is ShardedDTensor]
     increment_version(ours if len(ours) == len(tensors) else [x for x in tensors if isinstance(x, DTensor)])
-    is_step = bool(ours) and isinstance(ours[0], torch.nn.Parameter)
+    if ours:
+        _count_writes(ours, scalars)
+
+
+def _count_writes(ours: Sequence[ShardedDTensor], scalars: Scalars | None) -> None:
+    is_step = is_parameter(ours[0])
     for x in ours:
         base = x._link.value.base
         base.writes += 1
@@ -90,18 +95,23 @@ def _single(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if kwargs.get("memory_format") not in _KEEPING_STRIDES or kwargs.get("requires_grad"):
         return NotImplemented
-    parts = []
-    for x in (*args, *kwargs.values()):
-        if isinstance(x, torch.Tensor) and (x := _part(x, lead)) is None:
+    operands, parts = (*args, *kwargs.values()), []
+    layout_id = None if torch.is_grad_enabled() else layout_id_of(lead)  # an optimizer's operands take a shortcut
+    for x in operands:
+        if layout_id and type(x) is ShardedDTensor and (x._link.layout_id or layout_id_of(x)) == layout_id:
+            x = local_of(x)
+        elif isinstance(x, torch.Tensor) and (x := _part(x, lead)) is None:
             return NotImplemented
         parts.append(x)
-    result = function(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :])))
+    result = function(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :]))) if kwargs else function(*parts)
     if result is NotImplemented:
         return result
-    scalars = scalars_in((*args, *(x for name, x in kwargs.items() if name != "device")))
-    if writes:
-        _note_writes([lead], scalars)
-    return lead if writes else dtensor.like(lead, result, scalars)
+    scalars = scalars_in([x for x in operands if x is not kwargs["device"]] if "device" in kwargs else operands)
+    if not writes:
+        return dtensor.like(lead, result, scalars)
+    increment_version([lead])
+    _count_writes([lead], scalars)
+    return lead
 
 
 def _new(function: Any, x: ShardedDTensor, /, *args: Any, **kwargs: Any) -> Any:

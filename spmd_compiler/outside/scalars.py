@@ -33,18 +33,21 @@ def scalars_in(operands: Iterable[Any]) -> Scalars | None:
     digests: list[int] = []
     tensors: dict[int, torch.Tensor] = {}
     for x in operands:
-        if isinstance(x, NUMBERS):
+        if type(x) is ShardedDTensor:
+            if type(value := x._link.value) is not Base:  # a view's indices are numbers too
+                digests.append(zlib.crc32(repr([call.args for call in value.chain]).encode()))
+                value = value.base
+            if carried := value.scalars:
+                digests.append(carried.digest)
+                for each in carried.tensors:
+                    tensors[id(each)] = each
+        elif isinstance(x, NUMBERS):
             digests.append(hash(x) if x == x else 0)  # that of a NaN is its address
         elif type(x) in (list, tuple):
             digests.append(hash(tuple(each for each in x if isinstance(each, NUMBERS) and each == each)))
-        elif type(x) is ShardedDTensor:
-            if type(value := x._link.value) is not Base:  # a view's indices are numbers too
-                digests.append(zlib.crc32(repr([call.args for call in value.chain]).encode()))
-            if carried := value.base.scalars:
-                digests.append(carried.digest)
-                tensors |= {id(each): each for each in carried.tensors}
         elif isinstance(x, torch.Tensor) and not isinstance(x, DTensor) and x.numel() == 1:
             tensors[id(x)] = x.detach() if x.requires_grad else x
     if not (digests or tensors):
         return None
-    return Scalars(digests[0] if len(digests) == 1 else hash((*digests,)), tuple(tensors.values())[-MAX_TENSORS:])
+    digest = digests[0] if len(digests) == 1 else hash((*digests,))
+    return Scalars(digest, tuple(tensors.values())[-MAX_TENSORS:] if tensors else ())

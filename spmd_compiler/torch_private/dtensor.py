@@ -44,6 +44,11 @@ def local_of(x: DTensor) -> torch.Tensor:
     return x._local_tensor
 
 
+def is_parameter(x: DTensor) -> bool:
+    """Answer `isinstance(x, Parameter)`, without the Python of its metaclass."""
+    return "_is_param" in x.__dict__
+
+
 def locals_of(tensors: Sequence[DTensor]) -> list[torch.Tensor]:
     return [x._local_tensor for x in tensors]
 
