@@ -14,7 +14,7 @@ from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.op_calls import apply_views
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Base, Value
+from spmd_compiler.eager.values import Base, LocalShard, Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.sharing import common_sources
 from spmd_compiler.planner.inputs import LARGE
@@ -105,6 +105,10 @@ class Exports:
         source, base = self._sources.get(x.value.base), x.value.base
         if x.numel() >= math.prod(base.geometry.shape) and not base.is_shared:  # it is gathered anyway
             base.ranks.join_copies(base, reports=False)
+        if base.is_exposed and (source is None or not x.requires_grad):  # a plain tensor has this memory as its `.data`
+            part = LocalShard(apply_views(base.part.tensor.data, x.value.chain), x.ranks.whole, agreed=True)
+            self.gathered.append(tensor.local_tensor(x, part, part.layout))
+            return self.gathered[-1]
         if source is None or not self._follows_first_root(x):
             self.gathered.append(tensor.whole(x))
             return self.gathered[-1]

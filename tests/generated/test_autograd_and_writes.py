@@ -71,6 +71,7 @@ PROGRAMS = {
         "v1 = x0 * self.w1 * self.w2",
     ],
     "foreach through data": ["torch._foreach_mul_([self.w1.data], 2)", "v1 = x0 * self.w1"],
+    "a view of new data is written": ["x0.data = x0.data * 2", "v1 = x0[1:]", RETURN, "x0.data.neg_()"],
     "a library's op writes": ["v1 = x0.detach() * 2", BREAK, "torch.ops.found.double_(v1)"],
     "a plain and a sharded out": [
         "v1, v2 = x0.detach().clone(), self.w2.repeat(1, 8)",

@@ -189,7 +189,7 @@ def _attends_with_sharded_features(gather):
     if gather.name not in ATTENTION:
         return False
     queries = gather.shapes[0]
-    placements = [layout[gather.axis] for layout in gather.layouts]
+    placements = [each for layout in gather.layouts for each in layout]  # another axis may give up its dimension
     shards_features = any(is_split(each) and each.dim == len(queries) - 1 for each in placements)
     return shards_features and _has_no_free_dim(gather, [-2, -1])
 
