@@ -107,11 +107,11 @@ def backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = 
     _differentiate(run, tensors, options.pop("gradient", grad_tensors), inputs)
 
 
-class _Follow(torch.autograd.Function):
+class Follow(torch.autograd.Function):
     """Makes the gradient of `x` flow to `source` from now on."""
 
     @staticmethod
-    def forward(ctx: Any, x: Sharded, source: Sharded) -> Sharded:
+    def forward(ctx: Any, x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         ctx.mark_dirty(x)
         return x
 
@@ -135,7 +135,7 @@ def follow_origin(x: Sharded) -> torch.Tensor:
     """Make the gradient of `x` flow to the user's tensor from now on, by a new edge."""
     assert x.origin is not None
     with subclasses.without_subclass_functions(), torch.enable_grad():
-        return _Follow.apply(x.detach_(), as_sharded(x.origin, x.ranks))
+        return Follow.apply(x.detach_(), as_sharded(x.origin, x.ranks))
 
 
 def _register_hook(x: Sharded, hook: Callable[..., Any]) -> Any:

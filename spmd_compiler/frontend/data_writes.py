@@ -64,6 +64,8 @@ def rewrite_data_writes(module: fx.GraphModule, examples: Sequence[Any]) -> Data
         return DataWrites(module)
 
     assigned = frozenset(inputs.index(node.args[0]) for node in run.assignments)
+    if any(not examples[at].is_leaf for at in assigned & counted):  # its traced value has lost the history of the write
+        return DataWrites(module)
     for node in copy.graph.find_nodes(op="call_function", target=traced_writes.set_data):
         if node in run.assignments:
             _as_copy(node)

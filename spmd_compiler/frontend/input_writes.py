@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler.eager import memory, tensor_types
 from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.observers import stands_for
+from spmd_compiler.eager.special_functions import Follow
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.writes import TWO_NAMES
 from spmd_compiler.errors import SpmdError
@@ -32,16 +33,24 @@ def write_back(entries: Collection[Entry], executor: Executor, arguments: Sequen
         elif version_of(theirs) != version and value.base.memory is None and not value.base.is_shared:
             raise SpmdError(TWO_NAMES.format(shape=tuple(theirs.shape)))
         if is_replaced:
-            _replace(entry)
+            _replace(entry, executor)
+
+
+def _is_counted(entry: Entry) -> bool:
+    """Return whether the call has written the input other than through `.data`."""
+    return version_of(entry.ours) != entry.own_version or entry.theirs.is_inference()
+
+
+def _has_new_history(entry: Entry) -> bool:
+    is_trained = entry.theirs.is_leaf and entry.theirs.requires_grad
+    return _is_counted(entry) and entry.ours.requires_grad and torch.is_grad_enabled() and not is_trained
 
 
 def _write(entry: Entry, executor: Executor, arguments: Sequence[torch.Tensor]) -> None:
     theirs, ours, value = entry[:3]
     is_replaced, target = ours.value is not value, tensor_types.plain(theirs)
-    is_counted = version_of(ours) != entry.own_version or theirs.is_inference()  # else it went through `.data`
-    has_history = (
-        is_counted and ours.requires_grad and torch.is_grad_enabled() and not (theirs.is_leaf and theirs.requires_grad)
-    )
+    is_counted = _is_counted(entry)
+    has_history = _has_new_history(entry)
     if value.base.is_exposed and not (has_history or isinstance(theirs, DTensor)):
         return
     if value.base.is_exposed:
@@ -67,7 +76,7 @@ def _refuse_shared_history(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -
         )
 
 
-def _replace(entry: Entry) -> None:
+def _replace(entry: Entry, executor: Executor) -> None:
     theirs, ours = entry[:2]
     if version_of(ours) != entry.own_version and ours.value.base is entry.value.base and not theirs.is_leaf:
         raise SpmdError(
@@ -75,3 +84,6 @@ def _replace(entry: Entry) -> None:
         )
     memory.give_data(theirs, ours)
     pass_on_data(theirs, ours)
+    if _has_new_history(entry):
+        Follow.apply(theirs, executor.export_like(ours, theirs))
+        stands_for(theirs, ours)
