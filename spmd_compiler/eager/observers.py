@@ -96,28 +96,36 @@ class Conversion(Observers):
     @contextlib.contextmanager
     def moved_to(self, source: Edge, fills: bool) -> Iterator[None]:
         """Run the result's hooks on the source's gradient in this context, and retain that one."""
-        if not self.is_direct:
-            raise SpmdError(
-                f"The backward at {ir.current_line()} needs the gradient of a result of shape {self.shape}, which is a "
-                "view of an input or of another result. In the model, clone it before it is used and returned."
-            )
         if self._source_hooks is None:
             self._source_hooks = autograd_engine.hooks_at(source)
         hooks, retaining, totals = dict(self.hooks), self.retaining, []
         retained = None if retaining is None else retaining.grad
+        diverted: list[torch.Tensor | None] = []
+
+        def divert(grad: torch.Tensor | None) -> torch.Tensor | None:
+            """Hold a replayed view's gradient back for the source, whose node is older, and so runs later."""
+            if totals:  # on another device's thread
+                raise SpmdError(
+                    f"The backward at {ir.current_line()} needs the gradient of a result of shape {self.shape}, which "
+                    "is a view of an input or of another result. In the model, clone it before it is used and returned."
+                )
+            diverted.append(grad)
+            return None if grad is None else torch.zeros_like(grad)
 
         @untraced
         def run_hooks(grad: torch.Tensor | None) -> torch.Tensor | None:
-            if (total := as_gradient_on(self.ranks, grad)) is None:
+            if (total := _sum([as_gradient_on(self.ranks, grad), *diverted])) is None:
                 return None
             for hook in hooks.values():
                 total = total if (changed := hook(total)) is None else changed
             totals.append(total)
-            return as_gradient_on(self.source_ranks, total) if hooks else None
+            return as_gradient_on(self.source_ranks, total) if hooks or diverted else None
 
-        if hooks or retaining is not None:
+        if hooks or retaining is not None or not self.is_direct:
             self._source_hooks[id(self)] = run_hooks
         self.hooks.clear()
+        if not self.is_direct:
+            self.hooks[id(self)] = divert
         self.is_moved = True
         try:
             with _requesting([source]):
@@ -125,6 +133,7 @@ class Conversion(Observers):
         finally:
             self.is_moved = False
             self._source_hooks.pop(id(self), None)
+            self.hooks.pop(id(self), None)
             self.hooks.update(hooks)
         if retaining is not None and self.is_leaf and not fills:
             retaining.grad = retained
@@ -179,5 +188,19 @@ def _run_backward(outputs: Sequence[Any], inputs: Sequence[Any], fills: bool, ru
         for each, source in moved.items():
             stack.enter_context(each.moved_to(source, fills))
         asked = [next((each for each in _notes_at(edge, "observers") if each in moved), None) for edge in edges]
-        grads = run(tuple(GradientEdge(*moved[each]) if each else x for x, each in zip(inputs, asked)))
-        return grads and tuple(as_gradient_on(each.ranks, grad) if each else grad for grad, each in zip(grads, asked))
+        sources = [GradientEdge(*moved[each]) if each else x for x, each in zip(inputs, asked)]
+        # Autograd takes a gradient before its hooks if it goes on from there, so a view's may be yet to be diverted.
+        views = [at for at, each in enumerate(asked) if each and not each.is_direct]
+        reached = _edges_from(outputs) if views else ()
+        views = [at for at in views if edges[at] in reached]
+        if not (grads := run((*sources, *(GradientEdge(*edges[at]) for at in views)))):
+            return grads
+        found = [as_gradient_on(each.ranks, grad) if each else grad for grad, each in zip(grads, asked)]
+        for at, own in zip(views, grads[len(asked) :]):
+            found[at] = _sum([found[at], own])
+        return tuple(found)
+
+
+def _sum(grads: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+    terms = [each for each in grads if each is not None]
+    return sum(terms[1:], terms[0]) if terms else None

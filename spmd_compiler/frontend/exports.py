@@ -143,7 +143,8 @@ class Exports:
     def _view_of_input(self, x: Sharded) -> torch.Tensor | None:
         """If `x` is a view of a plain input, return the same view of the user's own tensor."""
         for theirs, ours, value, *_ in self._entries:
-            is_view = x.value.base is value is ours.value and is_plain_tensor(theirs) and type(theirs) is not Parameter
+            is_theirs = x.value.base is ours.value and (ours.value is value or x.value.base.is_exposed)
+            is_view = is_theirs and is_plain_tensor(theirs) and type(theirs) is not Parameter
             if is_view and not any(view.op is torch.ops.aten.as_strided.default for view in x.value.chain):
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()

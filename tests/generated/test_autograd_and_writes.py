@@ -98,3 +98,9 @@ def test_the_ranks_equal_one_process(name, mode, monkeypatch):
 def test_an_input_that_is_written_and_given_other_data_keeps_its_history(order):
     lines = [*["x0.mul_(2)", "x0.data = x0.data.flip(-1)"][::order], "v1 = x0.sin()"]
     verify(Case(TENSORS, lines, ["v1"], mode="compile", leaves=False, calls=2))
+
+
+@pytest.mark.parametrize("by", ["grad", "backward", "inputs"])
+def test_a_returned_view_that_the_call_has_used_gets_its_whole_gradient(by):
+    lines = ["v0 = x0 * self.w1", "v1, v2 = v0[1:], x0[1:]", "v3 = v1.sin() * v2"]
+    verify(Case(TENSORS, lines, ["v0", "v1", "v2", "v3"], mode="ops", wrt=("v0", "v1", "v2"), by=by))

@@ -102,7 +102,7 @@ def _gathers_of(node):
 
 def _may_gather(gather):
     """Say whether the docs allow this gather."""
-    if _has_merged_dims(gather):
+    if _has_merged_dims(gather) or _changes_axis(gather):
         return True
     if gather.name in FFTS | SCANS:
         return _has_one_line(gather)
@@ -127,6 +127,12 @@ def _has_merged_dims(gather):
         if len(set(dims)) < len(dims) or (len(layout) > 1 and is_interleaved):
             return True
     return False
+
+
+def _changes_axis(gather):
+    """Say whether the operand stays sharded along its dimension, but on the mesh axis on which another operand is."""
+    dim, taken = gather.placement.dim, ir.choice_of(gather.node).layouts[gather.operand]
+    return dim in split_dims(taken) and any(dim in split_dims(each) and each != taken for each in gather.layouts)
 
 
 def _has_one_line(gather):
