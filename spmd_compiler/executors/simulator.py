@@ -19,7 +19,7 @@ from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.planner.rank_pipeline import rank_program
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.placements import Layout, Shard, split_dims
-from spmd_compiler.torch_private import autograd, subclasses, tracing
+from spmd_compiler.torch_private import autograd, dtensor, subclasses, tracing
 from spmd_compiler.torch_private.distributed import FUNCTIONAL
 
 UNINITIALIZED = ("aten.empty", "aten.new_empty")  # the ranks' copies of these would differ
@@ -51,7 +51,8 @@ class Simulator:
         outputs = self._run(inputs, backward=False)
         _assert_ranks_agree("input or buffer", inputs)
         self.versions = [(primals[at], subclasses.version_of(primals[at])) for at in self.kept]
-        return outputs
+        # Autograd would refuse writes to a view. Inductor's results are none.
+        return [x.detach() if torch.is_tensor(x) and dtensor.root_of(x) is not x else x for x in outputs]
 
     def backward(self, *tangents: Any) -> list[Any]:
         if any(subclasses.version_of(x) != version for x, version in self.versions):

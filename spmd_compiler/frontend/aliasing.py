@@ -50,7 +50,8 @@ class FunctionalGraph:
         self._inputs, self._outputs = graph.find_nodes(op="placeholder"), ir.outputs_of(graph)
         values = {at: traced_value(node) for at, node in enumerate(self._inputs) if torch.is_tensor(examples[at])}
         self.written = [at for at, value in values.items() if dynamo.was_written(value)]
-        self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or not values[at].is_leaf]
+        has_history = {at for at in self.written if hides_its_history(values[at]) or not values[at].is_leaf}
+        self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or at in has_history]
         names = {getattr(node.target, "__name__", node.target) for node in graph.nodes if node.op.startswith("call")}
         self.statistics = running_statistics(graph)
         self.has_open_shapes = any(_is_tensor(x) and subclasses.depends_on_data(traced_value(x)) for x in graph.nodes)
@@ -140,6 +141,15 @@ def _memory_of(x: Any) -> object:
     if isinstance(x, Sharded):
         return x.value.base if x.value.base.memory is None else tracing.storage_id(x.value.base.memory)
     return tracing.storage_id(x) if isinstance(x, torch.Tensor) and x.layout == torch.strided else None
+
+
+def hides_its_history(x: object) -> bool:
+    """Return whether autograd refuses to name the `grad_fn` of `x`."""
+    try:
+        getattr(x, "grad_fn", None)
+    except RuntimeError:
+        return True
+    return False
 
 
 def running_statistics(graph: fx.Graph) -> list[int]:

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from spmd_compiler.eager.torch_function import writes_first
-from spmd_compiler.frontend.aliasing import view_chain
+from spmd_compiler.frontend.aliasing import hides_its_history, view_chain
 from spmd_compiler.frontend.constant_indices import called_name
 from spmd_compiler.local.memory_order import may_overlap
 from spmd_compiler.torch_private import traced_hooks, traced_writes, tracing
@@ -23,20 +23,12 @@ def obstacle_to_compiling(module: fx.GraphModule) -> str:
     if any(_overlaps(view) for target in targets for view in view_chain(target)):  # AOTAutograd would add the copies up
         return "writes a tensor whose elements share memory"
     outputs = list(map(traced_value, module.graph.output_node().all_input_nodes))
-    if any(map(_hides_its_history, outputs)):  # AOTAutograd would ask for it
-        return "returns a view, taken under no_grad, of a tensor that requires grad and that it then writes"
+    inputs = map(traced_value, module.graph.find_nodes(op="placeholder"))
+    if any(map(hides_its_history, (*inputs, *outputs))):  # AOTAutograd would ask for it
+        return "takes or returns a view, taken under no_grad, of a tensor that requires grad and that it then writes"
     # Compiled, that hook would run after the user's own on the same tensor, instead of first.
     is_hooked = any(x is output for x in traced_hooks.hooked_values(module) for output in outputs)
     return "registers a hook on a tensor that leaves the graph" if is_hooked else ""
-
-
-def _hides_its_history(x: object) -> bool:
-    """Return whether autograd refuses to name the `grad_fn` of `x`."""
-    try:
-        getattr(x, "grad_fn", None)
-    except RuntimeError:
-        return True
-    return False
 
 
 def _written_by(node: fx.Node) -> Iterator[fx.Node]:

@@ -25,6 +25,7 @@ from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars, Value
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.memory_order import in_order
 from spmd_compiler.runtime import dtensors
 from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
@@ -154,7 +155,8 @@ class _Enter(tensor.Entrance):
     @staticmethod
     def forward(ctx: Any, x: ShardedDTensor, ours: list[Sharded]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.target, ctx.is_leaf = (x.device_mesh, x.placements, ours[0].ranks, layout_of(x)), x.is_leaf
+        ctx.target = x.device_mesh, x.placements, ours[0].ranks, layout_of(x)
+        ctx.leaf = ours[0].value.geometry if x.is_leaf else None
         return ours[0].detach()
 
     @staticmethod
@@ -163,7 +165,7 @@ class _Enter(tensor.Entrance):
         if grad is None:
             return None, None
         mesh, placements, ranks, layout = ctx.target
-        return to_dtensor(redistributed(grad, ranks, layout, is_kept=ctx.is_leaf), mesh, placements), None
+        return to_dtensor(redistributed(grad, ranks, layout, ctx.leaf), mesh, placements), None
 
 
 class _Leave(torch.autograd.Function):
@@ -200,11 +202,15 @@ class _FromPlain(tensor.Entrance):
         return None if grad is None else tensor.to_local_shard(grad, ctx.ranks, ctx.ranks.whole), None
 
 
-def redistributed(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, is_kept: bool = False) -> Sharded:
-    """Redistribute `x` to `layout`. A gradient that `is_kept` is copied, since autograd may give it to two leaves."""
+def redistributed(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, leaf: Geometry | None = None) -> Sharded:
+    """Redistribute `x` to `layout`.
+
+    The gradient of a `leaf` is copied, since autograd may give it to two. It gets the leaf's memory order.
+    """
     x = tensor.as_sharded(x, ranks)
-    part = tensor.to_local_shard(x, ranks, layout, agree=is_kept or (not split_dims(layout) and is_split(x)))
-    result = tensor.from_local_shard(part.clone() if is_kept else part, ranks, layout, x.value.geometry)
+    part = tensor.to_local_shard(x, ranks, layout, agree=leaf is not None or (not split_dims(layout) and is_split(x)))
+    part = in_order(part, leaf.order) if leaf else part
+    result = tensor.from_local_shard(part, ranks, layout, leaf or x.value.geometry)
     result.value.base.part.agreed = True
     return result
 

@@ -26,7 +26,7 @@ def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
             `Replicate` may stand for those. On a mesh with one axis, a single value will do.
 
     Returns:
-        A view of `tensor` with that layout. In a model that is not sharded, `tensor` itself, unless it requires grad.
+        A view of `tensor` with that layout. A model that is not sharded gets a view too, and so behaves alike.
 
     Example:
         >>> tokens = spmd_compiler.pin(tokens, shard=0)  # from here on, split the batch
@@ -35,7 +35,7 @@ def pin(tensor: torch.Tensor, shard: Axis | Sequence[Axis]) -> torch.Tensor:
     if not torch.compiler.is_compiling():
         if isinstance(tensor, subclasses.TracedAsPlain):
             return torch.overrides.handle_torch_function(pin, (tensor,), tensor, axes)
-        return tensor.view_as(tensor) if tensor.requires_grad else tensor  # autograd sees a view on any mesh
+        return tensor.view_as(tensor)
     with torch.fx.traceback.annotate({_KEY: axes}):
         return tensor.view_as(tensor)
 

@@ -104,3 +104,12 @@ def test_an_input_that_is_written_and_given_other_data_keeps_its_history(order):
 def test_a_returned_view_that_the_call_has_used_gets_its_whole_gradient(by):
     lines = ["v0 = x0 * self.w1", "v1, v2 = v0[1:], x0[1:]", "v3 = v1.sin() * v2"]
     verify(Case(TENSORS, lines, ["v0", "v1", "v2", "v3"], mode="ops", wrt=("v0", "v1", "v2"), by=by))
+
+
+def test_a_graph_takes_a_view_from_no_grad_and_writes_its_base():
+    verify(Case(TENSORS, ["v0 = x0[1:]", BREAK, "v1 = v0 * 2", "x0.neg_()"], ["v1"], order=0, leaves=False))
+
+
+def test_a_sharded_weight_gets_its_gradient_in_its_own_memory_order():
+    tensors = {"x0": "noise(8, 6).t()", "w1": "noise(6, 8).requires_grad_()"}
+    verify(Case(tensors, [RETURN, "v1 = x0 - self.w1"], ["v1"], mode="ops", sharded_weights=True, by="inputs"))

@@ -138,3 +138,8 @@ def test_an_input_with_gaps_is_dense_as_a_dtensor():
 
 def test_gelu_of_infinity_depends_on_the_kernel():
     verify(Case({"x0": "torch.tensor([[inf, 1, 2]] * 3)"}, ["v0 = F.gelu(x0)"], ["v0"]))
+
+
+def test_resizing_infinity_at_an_edge_may_give_nan():
+    line = "v0 = F.interpolate(x0, 2, mode='linear', align_corners=True)"
+    verify(Case({"x0": "torch.tensor([[[0, 1, 2, inf]]])"}, [line], ["v0"]))

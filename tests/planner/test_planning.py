@@ -192,7 +192,7 @@ def test_a_pin_does_nothing_elsewhere():
         return y
 
     x = torch.ones(3, 4)
-    assert pin(x, 0) is x
+    assert pin(x, 0).is_set_to(x)
     assert torch.equal(torch.compile(overwrite, backend="aot_eager", fullgraph=True)(x), overwrite(x))
     check(overwrite, x, shard=-1)
 

@@ -19,6 +19,7 @@ CANCELLED_UNITS = 100  # a result below so many of its operand's units in the la
 ACCUMULATE = (torch.ops.aten.sum, torch.ops.aten.mean, torch.ops.aten.cumsum)
 # In half precision these add up in float32, so terms that cancel excuse little.
 WIDE_SUMS = re.compile(r"sum|mean|dot|(add)?m[mv]|b(addb)?mm|convolution(_backward)?")
+WEIGHS_TAPS = re.compile(r"upsample_\w*(linear|cubic)\dd")
 HALVES = (torch.float16, torch.bfloat16)
 
 # Ops that only move or select values get no noise.
@@ -51,7 +52,7 @@ class NoisyOps(TorchDispatchMode):
 
     Two seeds stand for what independent noise misses. With seed 0, results that nearly cancel become exactly zero. With
     seed 1, all errors have one sign, as when a rank rounds its whole partial sum, and `topk` breaks ties another way.
-    With seed 1 too, `gelu` takes its other value at infinity.
+    With seed 1 too, `gelu` and resizing take their other value at infinity.
     """
 
     def __init__(self, seed):
@@ -65,6 +66,8 @@ class NoisyOps(TorchDispatchMode):
             return _stable_topk(*args)
         if op is torch.ops.aten.gelu.default and self.is_biased:
             return self._with_noise(_other_gelu(*args, **kwargs))
+        if self.is_biased and WEIGHS_TAPS.fullmatch(op.overloadpacket.__name__) and args[0].isinf().any():
+            return self._with_noise(_without_zero_times_inf(op, *args, **kwargs))
         if op.is_view or torch.Tag.inplace_view in op.tags or EXACT.fullmatch(op.overloadpacket.__name__):
             return op(*args, **kwargs)
         if op._schema.is_mutable:
@@ -105,6 +108,12 @@ def _other_gelu(x, **options):
     """Swap inf and NaN in `gelu(inf)`. Torch's own kernel gives inf, and oneDNN's, for a dense tensor, NaN."""
     result = torch.nn.functional.gelu(x, **options)
     return result.masked_fill(x.isposinf(), torch.inf).masked_fill(result.isposinf(), torch.nan)
+
+
+def _without_zero_times_inf(op, x, *args, **kwargs):
+    """Resize, with inf where only an infinite tap makes NaN. At an edge, ATen reads a tap again with the weight 0."""
+    result = op(x, *args, **kwargs)
+    return result.masked_fill(result.isnan() & ~op(x.masked_fill(x.isinf(), 0), *args, **kwargs).isnan(), torch.inf)
 
 
 def _flush_to_zero(result, args):
