@@ -22,7 +22,7 @@ from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import node_meta, pytree, subclasses
+from spmd_compiler.torch_private import node_meta, pytree, schemas, subclasses
 
 aten = torch.ops.aten
 
@@ -91,6 +91,8 @@ class SameNumbers(subclasses.TorchDispatchMode):
         return result
 
     def _decomposed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is aten.bernoulli_.float:  # dispatch drops a default of 0.5, and the functional form has another
+            args = args[0], schemas.bind(op, args, kwargs)["p"]
         if (name := op.overloadpacket.__name__).endswith("_"):  # tracing has seen its functional form
             function = getattr(aten, f"{name}functional", None) or getattr(aten, name[:-1])
             return args[0].copy_(function(*args, **kwargs))

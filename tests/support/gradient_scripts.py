@@ -58,6 +58,7 @@ def grads(model):
 def with_random_layers(self, x):
     torch.rand(3, device=x.device)  # which tracing drops
     features = F.dropout(self.body(x.repeat(1, 1, 8, 4)), 0.3) * x.new_empty(1, 2, 1, 1).bernoulli_(0.9)
+    features = features * torch.empty_like(features).bernoulli_(0.5)  # the default, which dispatch leaves out
     noisy = checkpoint(lambda y: F.dropout(self.head(y)), features, use_reentrant=False)
     return features, (noisy + torch.randn_like(noisy) * torch.rand(2, 1, 1).to(x)).sin().mean()
 
