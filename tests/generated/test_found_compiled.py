@@ -13,7 +13,7 @@ CASES = {
         {"x0": "noise(1, 1, 10).requires_grad_()", "w1": "noise(1, 1, 1)"},
         ["v0 = F.conv1d(x0, self.w1)", "v1 = prims.convert_element_type(v0.detach(), torch.float64)"],
         ["v1", "v0"],
-        shard=(0,),
+        shard=(-3,),
         mode="compile",
         dtensors=True,
     ),
