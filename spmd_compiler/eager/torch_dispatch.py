@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import op_calls
@@ -62,6 +63,9 @@ def _compute(op: Op, args: Any, kwargs: Any) -> Any:
 
 def _input(x: torch.Tensor, ranks: MeshExecutor) -> Input:
     """Return an operand as `ranks` can use it. One from another mesh is gathered."""
+    if isinstance(x, DTensor):  # autograd may add such a gradient to one of ours
+        with torch.no_grad():
+            x = ranks.executor.adopt(x)
     if not isinstance(x, Sharded):
         return x
     own = x.value.base.ranks

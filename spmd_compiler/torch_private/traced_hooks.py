@@ -48,8 +48,11 @@ def break_at_hooks() -> None:
     register = tensor.TensorVariable._method_register_hook
 
     def register_or_break(variable: Any, tx: Any, *args: Any) -> Any:
-        can_trace = not hasattr(tensor, "_ApplyBackwardHook") and _is_stateless(args[-1])
-        if is_for_us(tx.output) and not (can_trace or variable.source or tx.output.root_tx.one_graph):
+        if variable.source:  # an input gets its hook after the graph, and so after the graph's writes
+            can_trace = not variable.has_grad_fn
+        else:
+            can_trace = not hasattr(tensor, "_ApplyBackwardHook") and _is_stateless(args[-1])
+        if is_for_us(tx.output) and not (can_trace or tx.output.root_tx.one_graph):
             break_graph("register_hook")
         return register(variable, tx, *args)
 

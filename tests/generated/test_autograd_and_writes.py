@@ -61,6 +61,7 @@ PROGRAMS = {
         RETURN,
         "v1.register_hook(lambda g: g * 3)",
     ],
+    "a hook precedes a write": ["v1 = x0 * self.w1", BREAK, "v1.register_hook(torch.tanh)", "v1.mul_(3)"],
     "a hook reads a later setting": [
         "v0, self.scale = x0 * self.w1, 2",
         "v0.register_hook(lambda g: g * self.scale)",

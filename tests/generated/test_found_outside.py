@@ -97,3 +97,11 @@ def test_only_results_that_start_in_one_place_have_one_address():
     lines = ["v0 = x0 * 2", RETURN, "v1 = v0 + (v0.data_ptr() == v0.clone().data_ptr())"]
     lines += ["v2 = v0 + (v0.data_ptr() == v0[None].data_ptr())"]
     verify(Case(IMAGE, lines, outputs=["v1", "v2"], mode="ops", dtensors=True))
+
+
+def test_autograd_adds_a_dtensors_gradient_to_a_sharded_one():
+    tensors = {"x0": "noise(3, 6)", "m1": "nn.Linear(6, 1, dtype=torch.float64)"}
+    lines = ["v0 = x0 * 2", RETURN, "v1 = self.m1(x0)[..., -1]", "v1.retain_grad()", "self.kept['k'] = v1"]
+    lines += ["v2 = F.max_pool1d((v1 + 1)[None, None], 1, 2, ceil_mode=True, dilation=2)"]
+    hook = "self.m1.register_full_backward_hook(lambda m, i, o: None)"
+    verify(Case(tensors, lines, ["v2"], (2, 2), (-2, -1), "compile", order=2, sharded_weights=True, before=(hook,)))
