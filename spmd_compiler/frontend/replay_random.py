@@ -76,7 +76,7 @@ class SameNumbers(subclasses.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_random(op):
             return op(*args, **kwargs or {})
-        if op is aten.rand.default:
+        if op is aten.rand.default and not getattr((kwargs or {}).get("dtype"), "is_complex", False):
             return self._rand(*args, **kwargs or {})
         if op in self.decomposing:  # a decomposition asks for the op's own strides
             args = pytree.tree_map_only(torch.Tensor, _without_data, args)

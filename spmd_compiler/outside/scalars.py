@@ -4,6 +4,7 @@ One rank alone may scale its shard, as for a log, so ranks cannot compare the fa
 instead, up to the next op that sends or the next call.
 """
 
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -44,7 +45,9 @@ def scalars_in(operands: Iterable[Any]) -> Scalars | None:
         elif isinstance(x, NUMBERS):
             digests.append(hash(x) if x == x else 0)  # that of a NaN is its address
         elif type(x) in (list, tuple):
-            digests.append(hash(tuple(each for each in x if isinstance(each, NUMBERS) and each == each)))
+            is_simple = set(map(type, x)) == {float} and not math.isnan(sum(x))  # as an optimizer's step sizes are
+            numbers = x if is_simple else (each for each in x if isinstance(each, NUMBERS) and each == each)
+            digests.append(hash(tuple(numbers)))
         elif isinstance(x, torch.Tensor) and not isinstance(x, DTensor) and x.numel() == 1:
             tensors[id(x)] = x.detach() if x.requires_grad else x
     if not (digests or tensors):

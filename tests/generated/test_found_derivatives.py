@@ -175,3 +175,9 @@ def test_a_model_that_is_called_under_no_grad_may_enable_gradients(options):
     ]
     lines += ["v5 = v4 * v4.requires_grad + v3.requires_grad"]
     verify(Case(tensors, lines, ["v1", "v2", "v5"], order=0, **options))
+
+
+def test_a_replay_repeats_complex_random_numbers():
+    lines = ["v1 = x0 * torch.rand(x0.shape, dtype=x0.dtype)", "v2 = v1.sin()"]
+    tensors = {"x0": "noise(4, 6, dtype=torch.complex128).requires_grad_()"}
+    verify(Case(tensors, lines, ["v1", "v2"], own_random=True, wrt=("v1",)))
