@@ -98,7 +98,8 @@ class Conversion(Observers):
         """Run the result's hooks on the source's gradient in this context, and retain that one."""
         if self._source_hooks is None:
             self._source_hooks = autograd_engine.hooks_at(source)
-        hooks, retaining, totals = dict(self.hooks), self.retaining, []
+        hooks, retaining = dict(self.hooks), self.retaining
+        totals: list[torch.Tensor] = []
         retained = None if retaining is None else retaining.grad
         diverted: list[torch.Tensor | None] = []
 

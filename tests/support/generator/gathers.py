@@ -132,7 +132,9 @@ def _has_merged_dims(gather):
 def _changes_axis(gather):
     """Say whether the operand stays sharded along its dimension, but on the mesh axis on which another operand is."""
     dim, taken = gather.placement.dim, ir.choice_of(gather.node).layouts[gather.operand]
-    return dim in split_dims(taken) and any(dim in split_dims(each) and each != taken for each in gather.layouts)
+    others = [layout for at, layout in enumerate(gather.layouts) if at != gather.operand]
+    axes = [axis for axis, each in enumerate(taken) if is_split(each) and each.dim == dim]
+    return any(layout[axis] == taken[axis] for layout in others for axis in axes)
 
 
 def _has_one_line(gather):
