@@ -42,6 +42,8 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
     result. The step runs inside the context manager `within`. A gradient that is None has no entry.
     """
     module, tensors = case.build(device)
+    # A DTensor is another tensor than the one that it was made of, which gets no history by a write.
+    leaves = {name: x for name, x in tensors.items() if x.requires_grad or not case.dtensors}
     with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
         with torch.set_grad_enabled(case.order > 0):  # `shard_weights` makes a call
             model = wrap(module)
@@ -56,7 +58,7 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
         later = {}
         if ends and case.order:
             inner = {name: x for name, x in made.items() if name in case.wrt or name not in outputs}
-            later |= _gradients(case, ends, tensors | dict(module.named_parameters()), inner)
+            later |= _gradients(case, ends, leaves | dict(module.named_parameters()), inner)
         if "retain_grad" in case.source:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about those that retain none
