@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak, SpmdError
 from spmd_compiler.torch_private import subclasses
+from spmd_compiler.torch_private.dtensor import root_of
 
 _PATH_NOISE = ("L", "G", "_modules", "_parameters", "_buffers", "__self__", "getattr")
 
@@ -80,11 +81,7 @@ def forget_modules(names: Iterable[str]) -> None:
 
 def was_written(tensor: torch.Tensor) -> bool:
     """Return whether the code that Dynamo has traced writes this fake tensor."""
-    return not tensor.is_inference() and tensor._version > getattr(_base_of(tensor), "spmd_first_version", 0)
-
-
-def _base_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
+    return not tensor.is_inference() and tensor._version > getattr(root_of(tensor), "spmd_first_version", 0)
 
 
 @functools.cache
@@ -94,7 +91,7 @@ def note_first_versions() -> None:
 
     def wrap_and_note(*args: Any, **kwargs: Any) -> Any:
         if isinstance(fake := wrap(*args, **kwargs), FakeTensor) and not fake.is_inference():
-            vars(_base_of(fake)).setdefault("spmd_first_version", fake._version)
+            vars(root_of(fake)).setdefault("spmd_first_version", fake._version)
         return fake
 
     builder.wrap_to_fake_tensor_and_record = wrap_and_note
