@@ -15,11 +15,11 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.kernels import memory_formats, wide_gradients
+from spmd_compiler.kernels import gradient_launches, memory_formats, wide_gradients
 from spmd_compiler.local.fused_attention import KERNELS, TOKENS_FIRST
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, is_channels_last
 from spmd_compiler.sharding.placements import is_half
-from spmd_compiler.torch_private import inductor, tracing
+from spmd_compiler.torch_private import inductor, tracing, triton_launches
 from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
@@ -51,7 +51,7 @@ def fix_strides(graph: fx.Graph) -> None:
             node.target = memory_formats.backward_as_given
     for node in graph.find_nodes(op="call_function", target=wide_gradients.weight_gradient):
         # It reads any strides. To give it the very ones that were traced, Inductor would copy its operands.
-        inductor.lower_as_call(node.target, node.target)
+        triton_launches.lower(node.target, gradient_launches.of_weight)
         for x in node.all_input_nodes:  # as for a convolution, other readers load them and do not compute them again
             if len(x.users) > 1 and x.target is torch.ops.prims.convert_element_type.default:
                 _read_instead(x, _stored(x, dim_order(ir.value_of(x))))

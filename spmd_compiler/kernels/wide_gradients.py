@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.kernels import gradient_launches
 from spmd_compiler.local import own_ops, partial_sums
 from spmd_compiler.local.memory_order import as_channels_last, is_channels_last, with_order_of
 from spmd_compiler.local.storage_types import widen
+from spmd_compiler.torch_private import triton_launches
 
 Tensor = torch.Tensor
 Ints = Sequence[int]
@@ -64,7 +66,20 @@ def _of_weight(grad: Tensor, x: Tensor, weight: Tensor, *geometry: Any) -> Tenso
         product = partial_sums.in_float32(torch.ops.aten.mm.default, None)(_by_pixel(grad).t(), _by_pixel(x))
         return product.view(weight.shape)
     numbers = (own_ops.per_dim(values, x.ndim - 2) for values in (stride, padding, dilation))
-    return with_order_of(weight_gradient(grad, x, weight.shape[2:], *numbers, groups).movedim(-1, 1), weight)
+    window = gradient_launches.Window(weight.shape[2:], *numbers)
+    return with_order_of(_in_groups(grad, x, window, groups).movedim(-1, 1), weight)
+
+
+def _in_groups(grad: Tensor, x: Tensor, window: gradient_launches.Window, groups: int) -> Tensor:
+    """Small groups run together, for wide loads. Only the blocks on the diagonal of their result are used."""
+    outputs, inputs = grad.shape[1] // groups, x.shape[1] // groups
+    joined = next(count for count in range(max(32 // max(inputs, outputs), 1), 0, -1) if groups % count == 0)
+    if joined == 1 or gradient_launches.is_depthwise(grad.shape[1], x.shape[1], window, groups):
+        return weight_gradient(grad, x, *window, groups)
+    blocks = weight_gradient(grad, x, *window, groups // joined).view(
+        -1, joined, outputs, *window.kernel, joined, inputs
+    )
+    return blocks.diagonal(0, 1, -2).movedim(-1, 1).contiguous().flatten(0, 2)
 
 
 def _by_pixel(x: Tensor) -> Tensor:
@@ -81,11 +96,4 @@ def weight_gradient(grad: Tensor, x: Tensor, kernel: Ints, *rest: Any) -> Tensor
     return x.new_empty([grad.shape[1], *kernel, x.shape[1] // rest[-1]], dtype=torch.float32)
 
 
-@functools.cache
-def _kernel() -> Callable[..., Tensor]:
-    from spmd_compiler.kernels import triton_gradients  # a CPU's build of torch has no Triton
-
-    return triton_gradients.weight_gradient
-
-
-own_ops.implement(weight_gradient, lambda *arguments: _kernel()(*arguments))
+own_ops.implement(weight_gradient, functools.partial(triton_launches.run, gradient_launches.of_weight))

@@ -1,11 +1,14 @@
 """A rank's terms of sums in half precision are float32. These run on a GPU and on mock GPUs."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from spmd_compiler.kernels import wide_gradients
+from spmd_compiler.kernels import gradient_launches, wide_gradients
 from spmd_compiler.testing import check
+from spmd_compiler.torch_private import triton_launches
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 aten = torch.ops.aten
@@ -55,6 +58,31 @@ def test_a_weight_s_gradient_is_exact(name, dtype):
     for place in (torch.Tensor.cuda, inside_a_halo):
         for got, wanted in zip(backward(place(grad), place(x), weight.cuda(), *rest)[1:], expected):
             assert got.dtype == torch.float32 and torch.equal(got.cpu().double(), wanted)
+
+
+@pytest.mark.short
+def test_inductor_launches_the_kernels_itself(monkeypatch):
+    """The windows differ where the sizes do not. The operands are a view with gaps, and one that needs a copy."""
+    windows = [([3, 3], [1, 1], 1), ([1, 3], [0, 1], 1), ([3, 3], [1, 1], 8), ([3, 3], [1, 1], 2)]
+
+    def gradients(grad, x):
+        return [
+            wide_gradients.weight_gradient(grad * 2, x[..., 1:-2], kernel, [1, 1], padding, [1, 1], groups)
+            for kernel, padding, groups in windows
+        ]
+
+    grad, x = integers(2, 8, 20, 11), integers(2, 20, 14, 8).movedim(-1, 1)
+    monkeypatch.setenv("MOCK_CUBIN", "1")
+    monkeypatch.setattr(triton_launches, "_result", mock.Mock(wraps=triton_launches._result))
+    triton_launches.lower(wide_gradients.weight_gradient, gradient_launches.of_weight)
+    compiled = torch.compile(gradients, fullgraph=True)
+    compiled(grad.cuda(), x.cuda())
+    triton_launches._result.reset_mock()
+    for got, (kernel, padding, groups) in zip(compiled(grad.cuda(), x.cuda()), windows, strict=True):
+        shape = 8, 8 // groups, *kernel
+        expected = torch.nn.grad.conv2d_weight(x[..., 1:-2].double(), shape, 2 * grad.double(), 1, padding, 1, groups)
+        assert torch.equal(got.movedim(-1, 1).cpu().double(), expected)
+    triton_launches._result.assert_not_called()
 
 
 @pytest.mark.parametrize("groups", [1, 8])

@@ -126,7 +126,7 @@ def _with_wide_blocks(kernel, args):
 
 def _written_bytes(kernel, args):
     """A kernel that updates a few rows in place stores no more elements than it loops over."""
-    total = 0
+    total = args["out"].nbytes if "out" in args else 0  # our own kernels write all of it
     for part in re.split(r"if pid ", kernel.fn.src):  # a combo kernel has a branch for each of its members
         sizes = {name: size for name, size in args.items() if name.endswith("numel")}
         sizes |= {name: int(size) for name, size in re.findall(r"^ +([xyz]numel|r\d_numel) = (\d+)$", part, re.M)}
@@ -142,7 +142,7 @@ def run(self, *given, stream, **kwargs):
     for (at,) in self.triton_meta["configs"][0]:
         value = args[at].data_ptr() if isinstance(args[at], torch.Tensor) else args[at]
         assert isinstance(value, float) or value % 16 == 0, f"misaligned address: argument {at} of {self.fn.__name__}"
-    results = [x for name, x in zip(self.fn.arg_names, args) if "out_ptr" in name]
+    results = [x for name, x in zip(self.fn.arg_names, args) if name == "out" or "out_ptr" in name]
     sizes = [f"{str(x.dtype).removeprefix('torch.')}:{x.numel()}" for x in results]
     note("triton", self.fn.__name__, _written_bytes(self, dict(zip(self.fn.arg_names, args))), *sizes)
     if not state.dry:
@@ -151,24 +151,6 @@ def run(self, *given, stream, **kwargs):
         config = _with_wide_blocks(self, args)
         _, grid = self._interpret_args_grid(given, config)
         run_or_capture(lambda: _interpret(self, hosts, grid, config))
-
-
-class _Compiled:
-    """What a launch returns. It can be launched again, on tensors of the same types and alignment."""
-
-    def __init__(self, kernel, args, settings):
-        self.kernel, self.settings, self.kinds = kernel, settings, self.kinds_of(args)
-
-    @staticmethod
-    def kinds_of(args):
-        return [(x.dtype, x.data_ptr() % 16 == 0) for x in args if isinstance(x, torch.Tensor)]
-
-    def __getitem__(self, grid):
-        def run(*args):
-            assert len(grid) == 3 and self.kinds_of(args) == self.kinds, "the kernel was compiled for other tensors"
-            launch(self.kernel, *args, grid=grid, warmup=False, **self.settings)
-
-        return run
 
 
 def launch(self, *args, grid, warmup, **settings):
@@ -187,7 +169,6 @@ def launch(self, *args, grid, warmup, **settings):
         count = sum(not parameter.is_constexpr for parameter in self.params)
         config.kwargs = {name: value for name, value in config.kwargs.items() if name not in self.arg_names[:count]}
         run_or_capture(lambda: _interpret(kernel, hosts[:count], (*grid, 1, 1)[:3], config))
-    return _Compiled(self, args, settings)
 
 
 _compile, triton.runtime.JITFunction.run = triton.runtime.JITFunction.run, launch
