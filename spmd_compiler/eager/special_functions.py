@@ -5,6 +5,7 @@ then reach that tensor, as they would in one process.
 """
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -176,10 +177,14 @@ def _get_grad(x: Sharded) -> torch.Tensor | None:
 
 def _ask_origin(name: str, x: Sharded) -> Any:
     """Tell the user's code the history of the user's tensor. Ours and Dynamo's must learn that of `x`."""
-    if (origin := _origin(x)) is not None and ir.is_users_file(package.caller().f_code.co_filename):
+    if (origin := _origin(x)) is not None and _asks_for_the_user(package.caller().f_code):
         return getattr(origin, name)
     with subclasses.without_subclass_functions():
         return getattr(x, name)
+
+
+def _asks_for_the_user(code: types.CodeType) -> bool:
+    return ir.is_users_file(code.co_filename) or code is torch.nn.Module.register_parameter.__code__
 
 
 def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:

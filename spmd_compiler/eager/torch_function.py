@@ -25,6 +25,7 @@ COMPOSITES = (
     F.multi_head_attention_forward,
     F.adaptive_avg_pool2d,
     F.adaptive_avg_pool3d,
+    F.one_hot,
     torch.lstm,
     torch.gru,
     torch.rnn_tanh,

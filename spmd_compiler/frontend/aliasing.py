@@ -24,7 +24,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry
 from spmd_compiler.frontend.inputs import has_random_ops
 from spmd_compiler.torch_private import dynamo, pytree, subclasses, traced_functions, tracing
-from spmd_compiler.torch_private.dynamo import traced_value
+from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
 
 NORMS = re.compile("batch_norm|instance_norm")
 CHANGE_GEOMETRY = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "detach_"}
@@ -141,15 +141,6 @@ def _memory_of(x: Any) -> object:
     if isinstance(x, Sharded):
         return x.value.base if x.value.base.memory is None else tracing.storage_id(x.value.base.memory)
     return tracing.storage_id(x) if isinstance(x, torch.Tensor) and x.layout == torch.strided else None
-
-
-def hides_its_history(x: object) -> bool:
-    """Return whether autograd refuses to name the `grad_fn` of `x`."""
-    try:
-        getattr(x, "grad_fn", None)
-    except RuntimeError:
-        return True
-    return False
 
 
 def running_statistics(graph: fx.Graph) -> list[int]:

@@ -260,7 +260,8 @@ class Boundary:
     def _replace_in_modules(self, walk: Walk, change_buffer: Callable[[torch.Tensor], Any]) -> None:
         for module in self.modules:
             walk.attributes_of(module)
-            buffers = modules.tensor_tables(module)[1]
+            parameters, buffers = modules.tensor_tables(module)
+            parameters.update({name: self._original(x) for name, x in parameters.items() if type(x) is Sharded})
             for name, buffer in buffers.items():
                 if buffer is not None:
                     buffers[name] = change_buffer(buffer)

@@ -12,7 +12,6 @@ from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.frontend.graphs import ShardedGraph
 from spmd_compiler.torch_private import (
     cache_folder,
-    dynamo,
     patches,
     sequential,
     traced_autograd,
@@ -27,7 +26,8 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 def patch_dynamo() -> None:
     """Change how Dynamo traces subclasses, writes and hooks, for our backends only."""
     trace_subclasses_as_plain()
-    dynamo.note_first_versions()
+    traced_writes.watch_inputs()
+    traced_writes.copy_in_fake_shuffles()
     traced_writes.break_where_tracing_differs()
     traced_hooks.break_at_hooks()
     traced_autograd.break_where_autograd_differs()

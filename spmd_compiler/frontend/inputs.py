@@ -25,7 +25,7 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
     main = max(data, key=lambda at: math.prod(examples[at].shape), default=None)
     names: dict[int | None, str] = {at: dynamo.input_name(placeholders[at]) for at in tensors}
     # Inside a call, a `Sharded` tensor stands in for a DTensor parameter, which is its `origin`.
-    parameters = (at for at in weights if isinstance(getattr(tensors[at], "origin", tensors[at]), torch.nn.Parameter))
+    parameters = (at for at in weights if isinstance(tensors[at], torch.nn.Parameter))
     return InputRoles(
         main,
         frozenset(weights),

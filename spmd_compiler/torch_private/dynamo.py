@@ -1,7 +1,6 @@
 """Dynamo's graphs, errors and guards."""
 
 import contextlib
-import functools
 import re
 import sys
 import types
@@ -14,8 +13,6 @@ import torch._dynamo
 import torch.utils.checkpoint
 from torch import fx
 from torch._dynamo import source as sources
-from torch._dynamo.variables import builder
-from torch._subclasses.fake_tensor import FakeTensor
 
 from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak, SpmdError
@@ -84,17 +81,13 @@ def was_written(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > getattr(root_of(tensor), "spmd_first_version", 0)
 
 
-@functools.cache
-def note_first_versions() -> None:
-    """Patch Dynamo to note an input's version for `was_written`. It fakes one with gaps or an offset by a write."""
-    wrap = builder.wrap_to_fake_tensor_and_record
-
-    def wrap_and_note(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(fake := wrap(*args, **kwargs), FakeTensor) and not fake.is_inference():
-            vars(root_of(fake)).setdefault("spmd_first_version", fake._version)
-        return fake
-
-    builder.wrap_to_fake_tensor_and_record = wrap_and_note
+def hides_its_history(x: object) -> bool:
+    """Return whether autograd refuses to name the `grad_fn` of `x`, a view from `no_grad` whose base was written."""
+    try:
+        getattr(x, "grad_fn", None)
+    except RuntimeError:
+        return True
+    return False
 
 
 def break_graph(cause: str) -> None:

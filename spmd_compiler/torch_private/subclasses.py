@@ -87,14 +87,21 @@ def is_plain_subclass(x: object) -> bool:
 
 
 def when_made_a_parameter(cls: type[torch.Tensor], convert: Callable[[Any], torch.nn.Parameter]) -> None:
-    """Make `Parameter(x)` return `convert(x)` for an `x` of the class `cls`. Torch would only flag a detached `x`."""
+    """Make `Parameter(x)` return `convert(x)` for an `x` of the class `cls`. Torch would only flag a detached `x`.
+
+    `x` itself counts as a parameter if its `origin` does.
+    """
+
+    @torch.compiler.disable
+    def is_flagged(x: Any) -> bool:
+        return isinstance(x.origin, torch.nn.Parameter)
 
     @torch.compiler.disable
     def flag(x: torch.Tensor, _: bool) -> None:
         with with_subclass_functions():
             torch.utils.swap_tensors(x, convert(x))
 
-    cls._is_param = property(fset=flag)  # type: ignore[assignment]
+    cls._is_param = property(is_flagged, flag)  # type: ignore[assignment]
 
 
 def is_method_of(cls: type, name: str) -> bool:

@@ -53,7 +53,7 @@ def break_where_autograd_differs() -> None:
 
     def call_or_break(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         is_setting = name == "__setattr__" and args[0].as_python_constant() == "materialize_grads"
-        if is_setting and is_for_us(tx.output) and not tx.output.root_tx.one_graph:
+        if is_setting and is_for_us(tx.output):
             break_graph("set_materialize_grads")
         return call_method(variable, tx, name, args, kwargs)
 

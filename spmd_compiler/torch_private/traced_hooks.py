@@ -52,7 +52,7 @@ def break_at_hooks() -> None:
             can_trace = not variable.has_grad_fn
         else:
             can_trace = not hasattr(tensor, "_ApplyBackwardHook") and _is_stateless(args[-1])
-        if is_for_us(tx.output) and not (can_trace or tx.output.root_tx.one_graph):
+        if is_for_us(tx.output) and not can_trace:
             break_graph("register_hook")
         return register(variable, tx, *args)
 

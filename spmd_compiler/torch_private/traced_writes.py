@@ -10,8 +10,10 @@ import torch
 from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.variables import builder
+from torch._subclasses.fake_tensor import FakeTensor
 
-from spmd_compiler.torch_private.dynamo import break_graph, traced_value, was_written
+from spmd_compiler.torch_private.dtensor import root_of
+from spmd_compiler.torch_private.dynamo import break_graph, hides_its_history, traced_value, was_written
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 from spmd_compiler.torch_private.tracing import storage_id
 
@@ -65,6 +67,38 @@ def _writes_data(node: fx.Node) -> bool:
 def writes_data(module: fx.GraphModule) -> bool:
     """Return whether a Dynamo graph, or one nested in it, assigns to a `.data` or writes into one."""
     return any(_writes_data(node) for each in _graphs(module) for node in each.graph.nodes)
+
+
+@functools.cache
+def watch_inputs() -> None:
+    """Patch Dynamo to note an input's version for `was_written`. It fakes one with gaps or an offset by a write.
+
+    An input that hides its history would crash it, so our backends leave that to eager mode.
+    """
+    wrap = builder.wrap_to_fake_tensor_and_record
+
+    def wrap_and_note(x: Any, tx: Any, **kwargs: Any) -> Any:
+        if isinstance(x, torch.Tensor) and hides_its_history(x) and is_for_us(tx.output):
+            break_graph("A view was taken under no_grad, and its base has been written since")
+        if isinstance(fake := wrap(x, tx, **kwargs), FakeTensor) and not fake.is_inference():
+            vars(root_of(fake)).setdefault("spmd_first_version", fake._version)
+        return fake
+
+    builder.wrap_to_fake_tensor_and_record = wrap_and_note  # type: ignore[assignment]
+
+
+@functools.cache
+def copy_in_fake_shuffles() -> None:
+    """Make a traced `channel_shuffle` return new memory on a CPU even if it moves nothing, as the kernel does."""
+    op = torch.ops.aten.channel_shuffle.default
+    shuffle = op.py_kernels[torch.DispatchKey.Meta]
+
+    def copied(x: torch.Tensor, groups: int) -> torch.Tensor:
+        result = shuffle(x, groups)
+        return result.clone() if getattr(x, "fake_device", x.device).type == "cpu" else result
+
+    op.py_kernels[torch.DispatchKey.Meta] = copied
+    op._dispatch_cache.clear()
 
 
 @functools.cache

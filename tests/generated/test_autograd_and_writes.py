@@ -4,6 +4,10 @@ import pytest
 import torch
 from generator import Case, verify
 from generator.case import BREAK, NAMES, RETURN
+from generator.verification import simulate_case
+
+import spmd_compiler
+from spmd_compiler import SpmdError
 
 TENSORS = {"x0": "noise(3, 8).requires_grad_()", "w1": "noise(8).requires_grad_()", "w2": "noise(3, 1)"}
 MODES = {"ops": {"mode": "ops"}, "weights": {"mode": "compile", "dtensors": True, "sharded_weights": True}}
@@ -41,6 +45,8 @@ PROGRAMS = {
         "v1 = torch.autograd.grad(x0.sin(), x0, v0, retain_graph=True, is_grads_batched=True)[0]",
     ],
     "a weight is a leaf": ["v1 = x0 * (self.w1.is_leaf + 2 * x0.is_leaf + 4 * (x0.grad_fn is None))"],
+    "a weight is a parameter": ["v1 = x0 * (isinstance(self.w1, nn.Parameter) + 2 * isinstance(x0, nn.Parameter))"],
+    "a weight gets a second name": ["self.tied = self.w1", "v1 = x0 * self.tied * len(self._parameters)"],
     "a new leaf": ["v0 = x0.new_zeros(3, 8, requires_grad=True)", "self.kept['k'] = v0", "v1 = (v0 + x0).sin()"],
     "a replicated result feeds another": ["v0 = x0.mean(-1)", "self.kept['k'] = v0", "v1 = v0.sin()"],
     "a gradient is set": ["self.w1.grad = x0.detach().sum(0)", "v1 = x0 * self.w1"],
@@ -109,6 +115,28 @@ def test_a_returned_view_that_the_call_has_used_gets_its_whole_gradient(by):
 
 def test_a_graph_takes_a_view_from_no_grad_and_writes_its_base():
     verify(Case(TENSORS, ["v0 = x0[1:]", BREAK, "v1 = v0 * 2", "x0.neg_()"], ["v1"], order=0, leaves=False))
+
+
+@pytest.mark.parametrize("mode", ["graph", "compile"])
+def test_a_view_from_no_grad_whose_base_was_written_passes_a_break(mode):
+    lines = ["v0 = x0[1:]", "x0.neg_()", BREAK, "v1 = v0 * 2"]
+    verify(Case(TENSORS, lines, ["v1"], order=0, leaves=False, mode=mode))
+
+
+@pytest.mark.parametrize("name", ["a function wants None", "a hook reads a later setting"])
+def test_what_a_graph_would_get_wrong_is_refused_under_fullgraph(name, monkeypatch):
+    monkeypatch.setitem(NAMES, "Either", Either)
+    module, arguments = Case(TENSORS, PROGRAMS[name], ["v1"]).build()
+    with pytest.raises(SpmdError, match=r"graph break at .*:\d+ .*Leave out fullgraph"):
+        spmd_compiler.compile(module, fullgraph=True)(*arguments.values())
+
+
+@pytest.mark.parametrize("mode", ["graph", "ops"])
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_class_out_of_range_raises(label, mode):
+    tensors = {"x0": f"torch.tensor([[0, 1, 2, 0, 1, 2, {label}, 0]])"}
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        simulate_case(Case(tensors, ["v1 = F.one_hot(x0, 3)"], ["v1"], mode=mode))
 
 
 def test_a_sharded_weight_gets_its_gradient_in_its_own_memory_order():

@@ -143,3 +143,26 @@ def test_gelu_of_infinity_depends_on_the_kernel():
 def test_resizing_infinity_at_an_edge_may_give_nan():
     line = "v0 = F.interpolate(x0, 2, mode='linear', align_corners=True)"
     verify(Case({"x0": "torch.tensor([[[0, 1, 2, inf]]])"}, [line], ["v0"]))
+
+
+def test_attention_gives_an_infinite_value_no_weight():
+    tensors = {
+        "x0": "noise(1, 1, 6, 13, dtype=torch.float32, mean=100, slope=-2)",
+        "w8": "noise(1, 1, 6, 13, dtype=torch.float32)",
+        "w10": "(torch.rand(6, 6) < 0.6) | torch.eye(6).bool()",
+        "w13": "noise(1, 1, 6, 13, dtype=torch.float32, holes=inf)",
+    }
+    line = "v5 = F.scaled_dot_product_attention(x0, self.w8, x0 + self.w13, self.w10)"
+    verify(Case(tensors, [line], ["v5"], mesh=(3,), shard=(-2,)))
+
+
+def test_a_nan_gradient_meets_a_convolution_s_padding():
+    tensors = {
+        "x0": "noise(4, 2, 4, 1, 9, dtype=torch.float32, holes=nan)",
+        "w1": "noise(2, 2, 3, 3, 3, dtype=torch.float32).requires_grad_()",
+    }
+    verify(Case(tensors, ["v1 = F.conv3d(x0, self.w1, padding=1).square()"], ["v1"], shard=(-2,)))
+
+
+def test_a_nan_takes_either_branch_of_a_derivative():
+    verify(Case({"x0": "noise(40, 9, holes=nan).requires_grad_()"}, ["v1 = F.hardswish(x0)"], ["v1"]))

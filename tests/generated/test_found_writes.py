@@ -85,6 +85,7 @@ def test_written_input_is_read_again_in_the_backward():
 
 def test_shuffle_that_moves_nothing_still_copies():
     verify(Case({"x0": "noise(2, 3, 10, 13)"}, ["v2 = F.channel_shuffle(x0, 3)", BREAK], ["v2"], mode="compile"))
+    verify(Case({"x0": "noise(1, 8, 13)"}, ["v2 = F.channel_shuffle(x0, 1)", "x0.neg_()"], ["v2"], mode="compile"))
 
 
 def test_float8_buffer_is_written():

@@ -19,6 +19,7 @@ from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import index_range_finder, local
 from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.torch_private import tracing
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -123,3 +124,11 @@ def reduce_in_parts(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str
         return start.scatter_reduce(dim, index, src, reduce)
     counts = torch.full_like(x, include_self, dtype=torch.int64).scatter_add(dim, index, torch.ones_like(index).long())
     return start.scatter_add(dim, index, src) / counts.clamp_min(1)
+
+
+@INDEXING.composite(aten.one_hot)
+def one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
+    """Look each class up, so that one out of range raises. When traced, torch's own gives it a row of zeros."""
+    if num_classes > 0 and x.dtype == torch.int64:
+        x = torch.arange(num_classes, device=x.device)[torch.where(x < 0, num_classes, x).unsqueeze(-1)].squeeze(-1)
+    return tracing.torch_composite(aten.one_hot.default, x, num_classes)

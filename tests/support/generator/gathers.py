@@ -106,6 +106,8 @@ def _may_gather(gather):
         return True
     if gather.name in FFTS | SCANS:
         return _has_one_line(gather)
+    if gather.name in GRID_SAMPLING and _has_nowhere_to_move_coordinates(gather):
+        return True
     if gather.name in STAY_SHARDED:
         return _is_small(gather) or _is_indexed_by_mask(gather) or _samples_by_channel(gather)
     if gather.node.target is torch.ops.aten.view.dtype:
@@ -166,6 +168,13 @@ def _samples_by_channel(gather):
     if isinstance(taken, Shard) and taken.dim == 1:
         return gather.operand == gather.query.operands - 1
     return gather.dtype.itemsize == 2 and _has_no_free_dim(gather, range(2, len(gather.shapes[0])))
+
+
+def _has_nowhere_to_move_coordinates(gather):
+    """Say whether one mesh axis shards the coordinates of a grid's points, and the others take its other dimensions."""
+    *points, _ = gather.shapes[gather.query.operands - 1]
+    dims = split_dims(gather.layouts[-1])
+    return len(points) in dims and sum(size > 1 for size in points) < len(dims)
 
 
 def _has_too_few_factors(gather):

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from generator.other_kernels import other_result
 from spmd_compiler.testing.distances import is_inexact, peak
 from spmd_compiler.testing.input_copies import widened
 
@@ -19,7 +20,6 @@ CANCELLED_UNITS = 100  # a result below so many of its operand's units in the la
 ACCUMULATE = (torch.ops.aten.sum, torch.ops.aten.mean, torch.ops.aten.cumsum)
 # In half precision these add up in float32, so terms that cancel excuse little.
 WIDE_SUMS = re.compile(r"sum|mean|dot|(add)?m[mv]|b(addb)?mm|convolution(_backward)?")
-WEIGHS_TAPS = re.compile(r"upsample_\w*(linear|cubic)\dd")
 HALVES = (torch.float16, torch.bfloat16)
 
 # Ops that only move or select values get no noise.
@@ -50,24 +50,20 @@ def largest_finite(x):
 class NoisyOps(TorchDispatchMode):
     """Adds noise to the operands and results of every op that rounds.
 
-    Two seeds stand for what independent noise misses. With seed 0, results that nearly cancel become exactly zero. With
-    seed 1, all errors have one sign, as when a rank rounds its whole partial sum, and `topk` breaks ties another way.
-    With seed 1 too, `gelu` and resizing take their other value at infinity.
+    Some seeds stand for what independent noise misses. With seed 0, results that nearly cancel become exactly zero.
+    With seed 1, all errors have one sign, as when a rank rounds its partial sum, and ops take their `other_result`.
+    With every fourth seed, equal values get equal errors, which add up over a constant region.
     """
 
     def __init__(self, seed):
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
-        self.cancels, self.is_biased = seed == 0, seed == 1
+        self.cancels, self.is_biased, self.follows_values = seed == 0, seed == 1, seed % 4 == 3
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         op, kwargs = with_memory(op), kwargs or {}
-        if op is torch.ops.aten.topk.default and self.is_biased:
-            return _stable_topk(*args)
-        if op is torch.ops.aten.gelu.default and self.is_biased:
-            return self._with_noise(_other_gelu(*args, **kwargs))
-        if self.is_biased and WEIGHS_TAPS.fullmatch(op.overloadpacket.__name__) and args[0].isinf().any():
-            return self._with_noise(_without_zero_times_inf(op, *args, **kwargs))
+        if self.is_biased and (result := other_result(op, args, kwargs)) is not None:
+            return result
         if op.is_view or torch.Tag.inplace_view in op.tags or EXACT.fullmatch(op.overloadpacket.__name__):
             return op(*args, **kwargs)
         if op._schema.is_mutable:
@@ -93,27 +89,14 @@ class NoisyOps(TorchDispatchMode):
         units = NOISE_UNITS * (2 * torch.rand(x.shape, dtype=torch.float64, generator=self.generator) - 1)
         if self.is_biased and x.itemsize > 2:
             units = torch.full_like(units, NOISE_UNITS)
+        elif self.follows_values:
+            units = (
+                NOISE_UNITS * (magnitudes(x).nan_to_num(0, 0).frexp()[0].cpu() * units.flatten()[:1].sum() * 1e9).sin()
+            )
         error = (widened(x).abs() + info.tiny).nan_to_num(0, 0) * units.to(x.device) * info.eps
         # Which kernel runs depends on the strides, and some types have only one.
         result = torch.empty_like(x) if 0 in x.stride() else x.new_empty_strided(x.shape, x.stride())
         return result.copy_(widened(x) + error * (1 + 1j if x.is_complex() else 1))
-
-
-def _stable_topk(x, k, dim=-1, largest=True, sorted=True):
-    """Compute `topk` with the first of equal values. Torch leaves open which it picks."""
-    return tuple(each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True))
-
-
-def _other_gelu(x, **options):
-    """Swap inf and NaN in `gelu(inf)`. Torch's own kernel gives inf, and oneDNN's, for a dense tensor, NaN."""
-    result = torch.nn.functional.gelu(x, **options)
-    return result.masked_fill(x.isposinf(), torch.inf).masked_fill(result.isposinf(), torch.nan)
-
-
-def _without_zero_times_inf(op, x, *args, **kwargs):
-    """Resize, with inf where only an infinite tap makes NaN. At an edge, ATen reads a tap again with the weight 0."""
-    result = op(x, *args, **kwargs)
-    return result.masked_fill(result.isnan() & ~op(x.masked_fill(x.isinf(), 0), *args, **kwargs).isnan(), torch.inf)
 
 
 def _flush_to_zero(result, args):

@@ -90,7 +90,10 @@ def _call(case, module, model, arguments, device, full_tensor):
 
 def _state(case, module):
     """Return the `state_dict`, and raise if it holds a type that the script has not asked for."""
-    state, parameters = dict(sorted(module.state_dict(keep_vars=True).items())), dict(module.named_parameters())
+    state, parameters = (
+        dict(sorted(module.state_dict(keep_vars=True).items())),
+        dict(module.named_parameters(remove_duplicate=False)),
+    )
     for name, x in state.items() if case.looks_outside else ():
         is_sharded = isinstance(x, DTensor) and (case.dtensors or case.sharded_weights)
         assert is_sharded or type(x) in (torch.Tensor, torch.nn.Parameter), f"{name} is a {type(x).__name__}"

@@ -104,10 +104,6 @@ def attention(b, x):
         f", {b.weight([tokens, tokens], x.dtype)}",
     )
     operands = [x, key, value]
-    # Whether a masked key or value that is not finite reaches a query is the kernel's choice. Ours skips far ones.
-    is_band = options == f", {band}"
-    if is_band and any("holes=" in text for text in b.tensors.values()):
-        raise ValueError("a key or value may not be finite")
     if holes := b.holes(0.2):
-        operands[0 if is_band else b.randrange(3)] += f" + {b.constant(b.noise(x.shape, x.dtype, holes=holes))}"
+        operands[b.randrange(3)] += f" + {b.constant(b.noise(x.shape, x.dtype, holes=holes))}"
     return f"F.scaled_dot_product_attention({', '.join(operands)}{options})"
