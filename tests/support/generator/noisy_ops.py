@@ -20,6 +20,7 @@ CANCELLED_UNITS = 100  # a result below so many of its operand's units in the la
 ACCUMULATE = (torch.ops.aten.sum, torch.ops.aten.mean, torch.ops.aten.cumsum)
 # In half precision these add up in float32, so terms that cancel excuse little.
 WIDE_SUMS = re.compile(r"sum|mean|dot|(add)?m[mv]|b(addb)?mm|convolution(_backward)?")
+OTHER_KERNELS = 2  # the seed
 HALVES = (torch.float16, torch.bfloat16)
 
 # Ops that only move or select values get no noise.
@@ -51,18 +52,19 @@ class NoisyOps(TorchDispatchMode):
     """Adds noise to the operands and results of every op that rounds.
 
     Some seeds stand for what independent noise misses. With seed 0, results that nearly cancel become exactly zero.
-    With seed 1, all errors have one sign, as when a rank rounds its partial sum, and ops take their `other_result`.
-    With every fourth seed, equal values get equal errors, which add up over a constant region.
+    With seed 1, all errors have one sign, as when a rank rounds its whole partial sum. With seed 2, ops take their
+    `other_result`. With every fourth, equal values get equal errors, which add up over a constant region.
     """
 
     def __init__(self, seed):
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
-        self.cancels, self.is_biased, self.follows_values = seed == 0, seed == 1, seed % 4 == 3
+        self.cancels, self.is_biased, self.takes_others = seed == 0, seed == 1, seed == OTHER_KERNELS
+        self.follows_values = seed % 4 == 3
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         op, kwargs = with_memory(op), kwargs or {}
-        if self.is_biased and (result := other_result(op, args, kwargs)) is not None:
+        if self.takes_others and (result := other_result(op, args, kwargs)) is not None:
             return result
         if op.is_view or torch.Tag.inplace_view in op.tags or EXACT.fullmatch(op.overloadpacket.__name__):
             return op(*args, **kwargs)

@@ -9,7 +9,7 @@ import functools
 
 import torch
 
-from generator.noisy_ops import NoisyOps, largest_finite
+from generator.noisy_ops import OTHER_KERNELS, NoisyOps, largest_finite
 from generator.other_kernels import SkippingMaskedKeys
 from generator.running import SHARING, run_step
 from spmd_compiler.testing.distances import distance, is_inexact, peak
@@ -82,7 +82,7 @@ class _Trials:
 def _run_with_noise(case, seed, device):
     """Run the case, without noise if `seed` is None. Return None if the noise makes it raise."""
     try:
-        with SkippingMaskedKeys() if seed == 2 else contextlib.nullcontext():
+        with SkippingMaskedKeys() if seed == OTHER_KERNELS else contextlib.nullcontext():
             return run_step(case, device=device, within=None if seed is None else NoisyOps(seed))
     except (RuntimeError, IndexError):  # such as a probability that has left [0, 1]
         return None
