@@ -142,6 +142,7 @@ def follow_origin(x: Sharded) -> torch.Tensor:
 def _register_hook(x: Sharded, hook: Callable[..., Any]) -> Any:
     """Register a hook, on the user's tensor if `x` stands for one. That one's gradient may also come from outside."""
     if (origin := _origin(x)) is None:
+        autograd_engine.note_hook(x)
         with subclasses.without_subclass_functions():
             return Tensor.register_hook(x, hook)
     executor = x.ranks.executor

@@ -24,6 +24,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry
 from spmd_compiler.frontend.inputs import has_random_ops
 from spmd_compiler.torch_private import dynamo, pytree, subclasses, traced_functions, tracing
+from spmd_compiler.torch_private.autograd_engine import is_plain_view
 from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
 
 NORMS = re.compile("batch_norm|instance_norm")
@@ -64,6 +65,9 @@ class FunctionalGraph:
             for node, root in roots.items()
             if root.op == "placeholder" or sharers[root] > 1 or not (is_whole_call or _is_dense(traced_value(node)))
         }
+        # AOTAutograd would take each from the root, so the gradient of one would not pass the other.
+        views = [node for node in shared if traced_value(node).requires_grad and node is not shared[node]]
+        self.has_view_of_view = any(each in views for node in views for each in view_chain(node)[1:])
         made = (shared.get(node, node) for node in self._outputs if isinstance(node, fx.Node))
         self._made = [node for node in dict.fromkeys(made) if node.op != "placeholder"]
         results = [*self._made, *(self._inputs[at] for at in self.returned)]
@@ -240,7 +244,7 @@ def _replayed(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
         return known[node]
     parent, example = _parent(node), traced_value(node)
     assert parent is not None
-    value = _replayed(parent, known)
+    value = _replayed(parent, _without_views(known, node) if _was_rebased(node) else known)
     if example is not traced_value(parent):  # else an op that returns its operand, and has run in the graph
         args, kwargs = ir.map_arguments(node, lambda source: value if source is parent else _stand_in(source, known))
         function: Callable[..., Any] = getattr(args[0], node.target) if node.op == "call_method" else node.target  # type: ignore[arg-type, assignment]
@@ -249,6 +253,18 @@ def _replayed(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
         value = value.detach()
     known[node] = value
     return value
+
+
+def _was_rebased(node: fx.Node) -> bool:
+    """Return whether the gradient of a view of a view goes straight to the base, as it does after a write."""
+    views = [traced_value(each) for each in view_chain(node) if _is_tensor(each)]
+    return _is_tensor(node) and len(views) > 2 and views[0].requires_grad and not is_plain_view(*views[:2])
+
+
+def _without_views(known: dict[fx.Node, Any], node: fx.Node) -> dict[fx.Node, Any]:
+    chain = view_chain(node)
+    views = chain[: chain.index(_root(node))]
+    return {each: value for each, value in known.items() if each not in views}
 
 
 def _stand_in(node: fx.Node, known: dict[fx.Node, Any]) -> Any:

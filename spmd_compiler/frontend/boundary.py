@@ -231,8 +231,7 @@ class Boundary:
 
         outputs = walk_outputs(functools.partial(_note, returned), outputs)
         exports = Exports(self.call, self._entered.values(), self._original)
-        kept = [x.value for key, x in state.items() if key not in returned]
-        exports.find_shared_memory([x.value for x in returned.values()], kept)
+        exports.find_shared_memory([*returned.values()], [x for key, x in state.items() if key not in returned])
         outputs = walk_outputs(exports.output, outputs)
         if state:
             sharers = Counter(x.value.base for x in (state | returned).values())

@@ -14,7 +14,7 @@ from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.op_calls import apply_views
 from spmd_compiler.eager.tensor import Sharded
-from spmd_compiler.eager.values import Base, LocalShard, Value
+from spmd_compiler.eager.values import Base, LocalShard, Value, View
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.sharing import common_sources
 from spmd_compiler.planner.inputs import LARGE
@@ -44,12 +44,14 @@ class Exports:
         self._sources: dict[Base, Value] = {}  # for results that overlap, the last view that they have in common
         self._gathered_sources: dict[Base, torch.Tensor] = {}
         self._roots: dict[Base, torch.Tensor] = {}
+        self._views: dict[Value, Sharded] = {}  # the results that are views, and have a gradient
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
-    def find_shared_memory(self, returned: list[Value], kept: list[Value]) -> None:
+    def find_shared_memory(self, returned: list[Sharded], kept: list[Sharded]) -> None:
         """Find the results that overlap, and so must be gathered together. Call it before any is exported."""
         if not self.call.has_dtensors:
-            self._sources = common_sources(returned, kept)
+            self._sources = common_sources([x.value for x in returned], [x.value for x in kept])
+            self._views = {x.value: x for x in (*kept, *returned) if isinstance(x.value, View) and x.requires_grad}
 
     def state(self, sharers: Counter[Base], x: torch.Tensor) -> torch.Tensor:
         """Export a tensor that the call has left in a module or an argument. `sharers` counts the results by base.
@@ -63,7 +65,9 @@ class Exports:
         if not as_dtensor and self._view_of_input(x) is not None:
             return self._public(x, False)
         has_gradient = x.retains_grad or (x.is_leaf and x.requires_grad)
-        if not has_gradient and (base in self._sources or (id(x), as_dtensor) in self._left):
+        if (base in self._sources and not (has_gradient and x.is_leaf)) or (
+            not has_gradient and (id(x), as_dtensor) in self._left
+        ):
             return self._public(x, as_dtensor)
         if has_gradient or sharers[base] > 1 or split_dims(base.part.layout) or base.cut:
             return self._public(x, True, self.executor.export_state) if as_dtensor else x
@@ -100,9 +104,12 @@ class Exports:
 
     def _plain(self, x: Sharded) -> torch.Tensor:
         """Gather `x`. If it aliases an input or another result, return a view of that instead."""
-        if (view := self._view_of_input(x)) is not None:
+        view, source, base = self._view_of_input(x), self._sources.get(x.value.base), x.value.base
+        if (view is not None or source is not None) and (parent := self._parent_among_results(x)) is not None:
+            start = tensor_types.plain(self._public(parent, False))
+            return apply_views(start, x.value.chain[len(parent.value.chain) :])
+        if view is not None:
             return view
-        source, base = self._sources.get(x.value.base), x.value.base
         if x.numel() >= math.prod(base.geometry.shape) and not base.is_shared:  # it is gathered anyway
             base.ranks.join_copies(base, reports=False)
         if base.is_exposed and (source is None or not x.requires_grad):  # a plain tensor has this memory as its `.data`
@@ -116,7 +123,18 @@ class Exports:
         if gathered is None or (x.requires_grad and not gathered.requires_grad):
             gathered = self._gathered_sources[base] = self._gather_source(x, source)
         start = gathered if x.requires_grad else gathered.detach()
+        if x.value is source and isinstance(source, View) and base.writes:  # its own views' gradients now bypass it
+            return start.view_as(start)
         return apply_views(start, x.value.chain[len(source.chain) :])
+
+    def _parent_among_results(self, x: Sharded) -> Sharded | None:
+        """Return the nearest result that is a view, and that `x` is a view of. The gradient of `x` must pass it."""
+        value = x.value
+        while x.requires_grad and isinstance(value, View):
+            parent = self._views.get(value := value.parent)
+            if parent is not None and autograd_engine.is_plain_view(x, parent):
+                return parent
+        return None
 
     def _follows_first_root(self, x: Sharded) -> bool:
         """Return whether replaying views gives `x` its history, from the first result that shares its memory."""
@@ -134,8 +152,11 @@ class Exports:
                 stacklevel=2,
             )
         root: Any = dtensor.root_of(x)
-        if not (x.requires_grad and root.value in (source, source.base)):
-            root = x if x.value is source else Sharded(source)
+        is_rooted = x.requires_grad and root.value in (source, source.base)
+        if x.value is source and not (is_rooted and source.base.writes):
+            root = x
+        elif not is_rooted:
+            root = Sharded(source)
         replayed = () if root.value is source else source.chain
         self.gathered.append(tensor.whole(apply_views(root, replayed)))
         return self.gathered[-1]

@@ -74,7 +74,9 @@ class Graph:
         place = Place(not dynamo.is_part_of_broken_graph(self.module), self.line, gathers=True)
         with executor.compiling():
             stages = PlainStages(self.module, examples)
-            roles = dataclasses.replace(roles, written=frozenset(stages.functional.returned if stages.stages else ()))
+            roles = dataclasses.replace(
+                roles, written=frozenset(stages.functional.returned if stages.is_functional else ())
+            )
             plan = plan_gathering_graph(stages.module, examples, roles, place, executor)
             ranks = executor.on_mesh(plan.mesh)
             compiled = ranks.compile(plan, examples, {})

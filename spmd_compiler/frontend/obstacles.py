@@ -26,8 +26,11 @@ def obstacle_to_compiling(module: fx.GraphModule) -> str:
     inputs = map(traced_value, module.graph.find_nodes(op="placeholder"))
     if any(map(hides_its_history, (*inputs, *outputs))):  # AOTAutograd would ask for it
         return "takes or returns a view, taken under no_grad, of a tensor that requires grad and that it then writes"
-    # Compiled, that hook would run after the user's own on the same tensor, instead of first.
-    is_hooked = any(x is output for x in traced_hooks.hooked_values(module) for output in outputs)
+    # Compiled, that hook would run after the user's own on the same tensor, instead of first. A view would bypass it.
+    leaving = [
+        traced_value(node) for output in module.graph.output_node().all_input_nodes for node in view_chain(output)
+    ]
+    is_hooked = any(x is each for x in traced_hooks.hooked_values(module) for each in leaving)
     return "registers a hook on a tensor that leaves the graph" if is_hooked else ""
 
 

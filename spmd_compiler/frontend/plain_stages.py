@@ -40,9 +40,14 @@ class PlainStages:
     def stages(self) -> list[Stage]:
         return find_stages(self.functional, self.examples, self.always) if self.are_possible else []
 
+    @property
+    def is_functional(self) -> bool:
+        """Whether `module` leaves it to us to replay views and to write inputs."""
+        return bool(self.stages) or (self.are_possible and self.functional.has_view_of_view)
+
     @functools.cached_property
     def module(self) -> fx.GraphModule:
-        return self.functional.with_inputs_copied() if self.stages else self.given
+        return self.functional.with_inputs_copied() if self.is_functional else self.given
 
     @property
     def must_run_op_by_op(self) -> bool:
@@ -55,8 +60,11 @@ class PlainStages:
         self, compiled: Callable[..., Any], options: Options, ranks: MeshExecutor | None = None, main: int | None = None
     ) -> Callable[..., Any]:
         """Return the function for Dynamo to call. A replay runs on `ranks`, and shards the input at `main`."""
-        if not self.stages:
+        if not self.is_functional:
             return functools.partial(_run_as_one_node, compiled)
+        if not self.stages:
+            functional = self.functional
+            return lambda *args: functional.outputs_for(args).finish(_run_as_one_node(compiled, *args))
         stages, module = self.stages, self.functional.module
         graph = Replayable(self.functional, first_line(module), has_random_ops(module), options.eager_random, ranks)
         if ranks and main is not None:

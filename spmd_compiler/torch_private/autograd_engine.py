@@ -91,21 +91,28 @@ def _drop_results_of_nothing(grads: Sequence[torch.Tensor | None]) -> None:
         handle = torch._C._current_autograd_node().register_hook(drop)
 
 
-def is_plain_view(x: torch.Tensor, root: torch.Tensor) -> bool:
-    """Return whether `x` is `root`, or a view of it with no hook of its own and no autograd function between them."""
-    if x is root:
+def note_hook(x: torch.Tensor) -> None:
+    """Tell `is_plain_view` that `x` has a hook. That outlives `x`, in a node that does not show it."""
+    if (node := edge_of(x)[0]) is not None:
+        node.metadata["has hook"] = True
+
+
+def is_plain_view(x: torch.Tensor, other: torch.Tensor) -> bool:
+    """Return whether `x` is `other`, or was made of it by views alone, with no hook and no autograd function."""
+    if x is other:
         return True
-    if x._base is not root or x._backward_hooks:
+    is_base = x._base is other
+    if not (is_base or (x._base is not None and x._base is other._base)) or x._backward_hooks:
         return False
     try:
-        node: Any = x.grad_fn
+        edge, end = edge_of(x), edge_of(other)
     except RuntimeError:  # autograd refuses some views once their base has been written
-        return True
-    while node is not None and node is not root.grad_fn:
-        if hasattr(node, "_forward_cls"):
+        return is_base
+    while (node := edge[0]) is not None and edge != end:
+        if hasattr(node, "_forward_cls") or "has hook" in node.metadata:
             return False
-        node = node.next_functions[0][0] if node.next_functions else None
-    return True
+        edge = node.next_functions[0] if node.next_functions else (None, 0)
+    return is_base or edge[0] is not None
 
 
 def replay_view(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:

@@ -133,10 +133,18 @@ def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], fun
     def backward(ctx: Any, *grads: Any) -> Any:
         if getattr(ctx, "is_skipped", False):
             return (None,) * len(ctx.needs_input_grad)
-        with context(ctx, grads[0] if getattr(function, "boxed_grads_call", False) else grads, offset):
-            return original(ctx, *grads)
+        is_boxed = getattr(function, "boxed_grads_call", False)  # then the list is emptied, to free each gradient early
+        given = grads[0] if is_boxed else list(grads)
+        given[:] = map(_resolved, given)
+        with context(ctx, given, offset):
+            return original(ctx, given) if is_boxed else original(ctx, *given)
 
     return backward
+
+
+def _resolved(grad: Any) -> Any:
+    """Carry out a lazy conjugation or negation. The backward was compiled for gradients without one."""
+    return grad.resolve_conj().resolve_neg() if torch.is_tensor(grad) and (grad.is_conj() or grad.is_neg()) else grad
 
 
 def skipping_affine_simplification(on_cpu: bool) -> contextlib.AbstractContextManager[Any]:

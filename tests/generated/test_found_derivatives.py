@@ -2,7 +2,7 @@
 
 import pytest
 from generator import Case, verify
-from generator.case import BREAK
+from generator.case import BREAK, RETURN
 
 
 def test_second_derivative_of_a_complex_product():
@@ -181,3 +181,8 @@ def test_a_replay_repeats_complex_random_numbers():
     lines = ["v1 = x0 * torch.rand(x0.shape, dtype=x0.dtype)", "v2 = v1.sin()"]
     tensors = {"x0": "noise(4, 6, dtype=torch.complex128).requires_grad_()"}
     verify(Case(tensors, lines, ["v1", "v2"], own_random=True, wrt=("v1",)))
+
+
+def test_a_graph_gets_a_lazy_conjugate_as_its_gradient():
+    lines = ["v0 = x0.to(torch.complex128)", RETURN, "v1 = v0.conj()"]
+    verify(Case({"x0": "noise(7).requires_grad_()"}, lines, ["v1"]))

@@ -1,0 +1,33 @@
+"""A result that is a view of another result lies on the path of that one's gradient, until their base is written."""
+
+import pytest
+from generator import Case, verify
+from generator.case import RETURN
+
+MODES = {
+    "bare": {},
+    "compile": {"mode": "compile"},
+    "ops": {"mode": "ops"},
+    "DTensors": {"mode": "compile", "dtensors": True},
+}
+# The lines that follow v1, its view v2 and that one's view v3, and then the outputs.
+PROGRAMS = {
+    "both views": ([], "v2 v3"),
+    "with their base": ([], "v3 v1 v2"),
+    "one is kept": (["self.kept['k'] = v2"], "v3"),
+    "one is kept and retains its gradient": (["v2.retain_grad()", "self.kept['k'] = v2"], "v3 v1"),
+    "the last is kept and used": (["self.kept['k'] = v3", "v4 = v3.sin()"], "v4 v2"),
+    "one has a hook and stays inside": (["v2.register_hook(lambda g: g * 3)"], "v3 v1"),
+    "one gets a hook outside": ([RETURN, "v2.register_hook(lambda g: g * 3)"], "v3 v1"),
+    "the last is written": (["v3.mul_(2)"], "v3 v2"),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("base", ["x0 * 2", "x0"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_ranks_equal_one_process(name, base, mode):
+    lines, outputs = PROGRAMS[name]
+    lines = [f"v1 = {base}", "v2 = v1[1:]", "v3 = v2[0]", *lines]
+    options = {"wrt": ("v2",) * ("v2" in outputs), "leaves": "written" not in name, **MODES[mode]}
+    verify(Case({"x0": "noise(3, 2, 8).requires_grad_()"}, lines, outputs.split(), **options))
