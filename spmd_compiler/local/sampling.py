@@ -100,7 +100,8 @@ def _rescaled(x: Tensor, grid: Tensor, cuts: list[int], *modes: Any) -> tuple[Te
         if padding == ZEROS or mode == BICUBIC:  # its taps are padded one by one, by the margin
             is_inside, otherwise = place.isfinite(), place
         else:
-            is_inside, otherwise = (place > 0) & (place < size - 1), (place - 0.5).mul_(2).clamp_(-1, 1)
+            is_inside = (place > 0) & (place < size - 1)
+            otherwise = place.clamp(max=size - 1).sub_(0.5).mul_(2).clamp_(-1, 1)  # a lone row counts as the first
         # A point that is far from the rank's rows reads only the margin, and not the borders beyond it.
         below, above = (0, 0) if padding == ZEROS else (FIRST_ROWS + 1.5, 2.5) if mode == BICUBIC else (FIRST_ROWS, 2)
         place = place.clamp(first + below, first + count - 1 - above)

@@ -45,7 +45,7 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
     # A DTensor is another tensor than the one that it was made of, which gets no history by a write.
     leaves = {name: x for name, x in tensors.items() if x.requires_grad or not case.dtensors}
     with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
-        with torch.set_grad_enabled(case.order > 0):  # `shard_weights` makes a call
+        with torch.set_grad_enabled(case.order > 0), _autocast(case, device):  # `shard_weights` makes a call
             model = wrap(module)
         arguments = _prepare_arguments(case, tensors, place)
         with torch.set_grad_enabled(case.order > 0):
@@ -67,11 +67,15 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
         return {name: x.detach().resolve_conj().resolve_neg().cpu() for name, x in results.items()}
 
 
+def _autocast(case, device):
+    return torch.autocast(torch.device(device).type, getattr(torch, case.autocast or "bfloat16"), bool(case.autocast))
+
+
 def _call(case, module, model, arguments, device, full_tensor):
     """Make the calls. Return the last one's outputs, and the arguments and state as each error has left them."""
     inputs, errors = arguments.values(), {}
     torch.manual_seed(0)
-    with torch.autocast(torch.device(device).type, getattr(torch, case.autocast or "bfloat16"), bool(case.autocast)):
+    with _autocast(case, device):
         for call in range(case.calls):
             module.prepare(call, *inputs)
             try:
