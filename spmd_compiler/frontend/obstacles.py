@@ -10,7 +10,7 @@ from spmd_compiler.eager.torch_function import writes_first
 from spmd_compiler.frontend.aliasing import view_chain
 from spmd_compiler.frontend.constant_indices import called_name
 from spmd_compiler.local.memory_order import may_overlap
-from spmd_compiler.torch_private import traced_hooks, traced_writes, tracing
+from spmd_compiler.torch_private import autograd_engine, traced_hooks, traced_writes, tracing
 from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
 
 
@@ -23,9 +23,11 @@ def obstacle_to_compiling(module: fx.GraphModule) -> str:
     if any(_overlaps(view) for target in targets for view in view_chain(target)):  # AOTAutograd would add the copies up
         return "writes a tensor whose elements share memory"
     outputs = list(map(traced_value, module.graph.output_node().all_input_nodes))
-    inputs = map(traced_value, module.graph.find_nodes(op="placeholder"))
+    inputs = list(map(traced_value, module.graph.find_nodes(op="placeholder")))
     if any(map(hides_its_history, (*inputs, *outputs))):  # AOTAutograd would ask for it
         return "takes or returns a view, taken under no_grad, of a tensor that requires grad and that it then writes"
+    if autograd_engine.backward_would_raise([x for x in (*inputs, *outputs) if isinstance(x, torch.Tensor)]):
+        return "has a backward that raises"  # compiling would too, though the script may never run that backward
     # Compiled, that hook would run after the user's own on the same tensor, instead of first. A view would bypass it.
     leaving = [
         traced_value(node) for output in module.graph.output_node().all_input_nodes for node in view_chain(output)

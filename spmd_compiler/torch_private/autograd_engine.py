@@ -115,6 +115,27 @@ def is_plain_view(x: torch.Tensor, other: torch.Tensor) -> bool:
     return is_base or edge[0] is not None
 
 
+def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
+    """Return whether a backward from `outputs` needs a tensor that has been written since, or a missing derivative."""
+    pending, seen = [edge_of(x)[0] for x in outputs], {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += (each for each, _ in node.next_functions)
+            try:
+                for name in _saved_by(type(node)):
+                    getattr(node, name)
+            except RuntimeError as error:
+                if "modified by an inplace operation" in str(error):
+                    return True
+    return any(type(node).__name__ == "NotImplemented" for node in seen)
+
+
+@functools.cache
+def _saved_by(node_type: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
 def replay_view(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:
     """Return the same view of `new_base`, if autograd tracks `view` as one of `base`. Otherwise return `view`."""
     return view._view_func_unsafe(new_base) if view._base is base and view.requires_grad else view  # type: ignore[attr-defined]

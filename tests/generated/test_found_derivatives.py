@@ -186,3 +186,10 @@ def test_a_replay_repeats_complex_random_numbers():
 def test_a_graph_gets_a_lazy_conjugate_as_its_gradient():
     lines = ["v0 = x0.to(torch.complex128)", RETURN, "v1 = v0.conj()"]
     verify(Case({"x0": "noise(7).requires_grad_()"}, lines, ["v1"]))
+
+
+@pytest.mark.parametrize("mode", ["graph", "compile"])
+@pytest.mark.parametrize("line", ["v0 = x0.sigmoid().mul_(2)", "v0 = x0 // 2"])
+def test_a_backward_that_would_raise_is_never_run(line, mode):
+    lines = [line, "v1 = x0.sin()"]
+    verify(Case({"x0": "noise(3, 7).requires_grad_()"}, lines, ["v0", "v1"], unused=("v0",), mode=mode))
