@@ -133,7 +133,9 @@ def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
 
 @functools.cache
 def _saved_by(node_type: type) -> list[str]:
-    return [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]
+    """Name the saved tensors of a built-in node. Unlike its saved numbers, each has a raw form too."""
+    names = dir(node_type)
+    return [name for name in names if name.startswith("_saved_") and f"_raw{name}" in names]
 
 
 def replay_view(view: torch.Tensor, base: torch.Tensor, new_base: torch.Tensor) -> torch.Tensor:
