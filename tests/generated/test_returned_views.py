@@ -31,3 +31,9 @@ def test_the_ranks_equal_one_process(name, base, mode):
     lines = [f"v1 = {base}", "v2 = v1[1:]", "v3 = v2[0]", *lines]
     options = {"wrt": ("v2",) * ("v2" in outputs), "leaves": "written" not in name, **MODES[mode]}
     verify(Case({"x0": "noise(3, 2, 8).requires_grad_()"}, lines, outputs.split(), **options))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_imaginary_part_of_a_returned_conjugate(mode):
+    lines = ["v1 = torch.complex(x0, x0.sin())", "v2 = v1.conj()", "v3 = v2.imag"]
+    verify(Case({"x0": "noise(3, 8).requires_grad_()"}, lines, ["v1", "v2", "v3"], wrt=("v2",), **MODES[mode]))
