@@ -43,8 +43,7 @@ class OpCall(NamedTuple):
 def apply_views(x: Any, views: Sequence[OpCall]) -> Any:
     """Apply a chain of view ops to a tensor."""
     for view in views:
-        # A sharded tensor is never a lazy conjugate, so its `imag` takes a way that a plain one's may not.
-        x = view.run([x.resolve_conj() if view.op is torch.ops.aten.view_as_real.default else x])
+        x = view.run([x])
     return x
 
 

@@ -21,6 +21,8 @@ from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import autograd_engine, dtensor, subclasses
 
+aten = torch.ops.aten
+
 
 class Entry(NamedTuple):
     """A tensor of the user's, and the `Sharded` tensor that stands for it in the call."""
@@ -105,6 +107,7 @@ class Exports:
     def _plain(self, x: Sharded) -> torch.Tensor:
         """Gather `x`. If it aliases an input or another result, return a view of that instead."""
         view, source, base = self._view_of_input(x), self._sources.get(x.value.base), x.value.base
+        source = source if _can_replay(x.value) else None
         if (view is not None or source is not None) and (parent := self._parent_among_results(x)) is not None:
             start = tensor_types.plain(self._public(parent, False))
             return apply_views(start, x.value.chain[len(parent.value.chain) :])
@@ -166,12 +169,21 @@ class Exports:
         for theirs, ours, value, *_ in self._entries:
             is_theirs = x.value.base is ours.value and (ours.value is value or x.value.base.is_exposed)
             is_view = is_theirs and is_plain_tensor(theirs) and type(theirs) is not Parameter
-            if is_view and not any(view.op is torch.ops.aten.as_strided.default for view in x.value.chain):
+            if (
+                is_view
+                and _can_replay(x.value)
+                and not any(view.op is aten.as_strided.default for view in x.value.chain)
+            ):
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()
                 if not x.requires_grad or (start.requires_grad and autograd_engine.is_plain_view(x, ours)):
                     return apply_views(start, x.value.chain)
         return None
+
+
+def _can_replay(value: Value) -> bool:
+    """Return False for a part of a conjugate. A plain tensor's is lazy, and refuses the view that ours has recorded."""
+    return not {aten._conj.default, aten.view_as_real.default} <= {view.op for view in value.chain}
 
 
 def is_plain_tensor(x: torch.Tensor) -> bool:
