@@ -102,8 +102,9 @@ def test_the_ranks_equal_one_process(name, mode, monkeypatch):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_input_that_is_written_and_given_other_data_keeps_its_history(order):
-    lines = [*["x0.mul_(2)", "x0.data = x0.data.flip(-1)"][::order], "v1 = x0.sin()"]
+@pytest.mark.parametrize("write", ["x0.data = x0.data.flip(-1)", "x0.data *= 3"])
+def test_an_input_that_is_written_and_given_other_data_keeps_its_history(order, write):
+    lines = [*["x0.mul_(2)", write][::order], "v1 = x0.sin()"]
     verify(Case(TENSORS, lines, ["v1"], mode="compile", leaves=False, calls=2))
 
 

@@ -160,14 +160,15 @@ def _is_indexed_by_mask(gather):
 def _samples_by_channel(gather):
     """Say whether `grid_sample` shards the channels, each of which needs the whole grid, or has too few to do so.
 
-    Only in half precision does it depend on the channels.
+    Only in half precision does it depend on the channels. It then gathers the input instead, if the grid is larger.
     """
     if gather.name not in GRID_SAMPLING:
         return False
     taken = ir.choice_of(gather.node).layouts[0][gather.axis]
     if isinstance(taken, Shard) and taken.dim == 1:
         return gather.operand == gather.query.operands - 1
-    return gather.dtype.itemsize == 2 and _has_no_free_dim(gather, range(2, len(gather.shapes[0])))
+    x, grid = map(math.prod, gather.shapes[gather.query.operands - 2 : gather.query.operands])
+    return gather.dtype.itemsize == 2 and (x < grid or _has_no_free_dim(gather, range(2, len(gather.shapes[0]))))
 
 
 def _has_nowhere_to_move_coordinates(gather):
