@@ -22,7 +22,9 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry
+from spmd_compiler.eager.writes import with_geometry
 from spmd_compiler.frontend.inputs import has_random_ops
+from spmd_compiler.local.memory_order import may_overlap
 from spmd_compiler.torch_private import dynamo, pytree, subclasses, traced_functions, tracing
 from spmd_compiler.torch_private.autograd_engine import is_plain_view
 from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
@@ -107,6 +109,14 @@ class FunctionalGraph:
                 node.replace_all_uses_with(clone, lambda user, clone=clone: user is not clone)  # type: ignore[misc]
         module.recompile()
         return module
+
+    def copy_as_traced(self, position: int, x: torch.Tensor) -> torch.Tensor:
+        """Copy an input with the gaps that it had. Without them, an op might save it instead of a copy."""
+        traced = traced_value(self._inputs[position])
+        is_fixed = all(isinstance(size, int) for size in (*traced.shape, *traced.stride()))
+        if not is_fixed or _is_dense(traced) or may_overlap(traced.shape, traced.stride()):
+            return x.clone()
+        return with_geometry(x, Geometry.of(traced))
 
     def outputs_for(self, args: Sequence[Any]) -> "Outputs":
         return Outputs(

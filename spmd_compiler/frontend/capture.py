@@ -12,6 +12,7 @@ from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.frontend.graphs import ShardedGraph
 from spmd_compiler.torch_private import (
     cache_folder,
+    fake_kernels,
     patches,
     sequential,
     traced_autograd,
@@ -27,7 +28,7 @@ def patch_dynamo() -> None:
     """Change how Dynamo traces subclasses, writes and hooks, for our backends only."""
     trace_subclasses_as_plain()
     traced_writes.watch_inputs()
-    traced_writes.copy_in_fake_shuffles()
+    fake_kernels.correct_fake_kernels()
     traced_writes.break_where_tracing_differs()
     traced_hooks.break_at_hooks()
     traced_autograd.break_where_autograd_differs()

@@ -93,7 +93,8 @@ class Replay:
         with torch.enable_grad():
             inputs = [_tracked_alias(x) if at in self.tracked else x for at, x in enumerate(saved)]
             written = {*self.functional.written, *self.functional.statistics, *(later.positions if later else ())}
-            args = [x.clone() if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
+            copy = self.functional.copy_as_traced
+            args = [copy(at, x) if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
             if graph.ranks and graph.main and not isinstance(args[at := graph.main[0]], Sharded):
                 args[at] = main = tensor.as_sharded(args[at], graph.ranks)
                 main.value.base.cut = graph.main[1]

@@ -88,20 +88,6 @@ def watch_inputs() -> None:
 
 
 @functools.cache
-def copy_in_fake_shuffles() -> None:
-    """Make a traced `channel_shuffle` return new memory on a CPU even if it moves nothing, as the kernel does."""
-    op = torch.ops.aten.channel_shuffle.default
-    shuffle = op.py_kernels[torch.DispatchKey.Meta]
-
-    def copied(x: torch.Tensor, groups: int) -> torch.Tensor:
-        result = shuffle(x, groups)
-        return result.clone() if getattr(x, "fake_device", x.device).type == "cpu" else result
-
-    op.py_kernels[torch.DispatchKey.Meta] = copied
-    op._dispatch_cache.clear()
-
-
-@functools.cache
 def break_where_tracing_differs() -> None:
     """Patch Dynamo, for our backends only, to leave these to eager mode:
 

@@ -201,3 +201,9 @@ def test_a_complex_convolution_one_column_wide_is_flattened():
         kernels=False,
     )
     verify(case)
+
+
+@pytest.mark.parametrize("mode", ["graph", "ops"])
+def test_booleans_are_shifted(mode):
+    lines = ["v1 = x0 << 1", "v2 = x0 >> x0.int()"]
+    verify(Case({"x0": "noise(3, 14, dtype=torch.bool)"}, lines, ["v1", "v2"], mode=mode))

@@ -202,3 +202,10 @@ def test_weights_are_sharded_for_a_model_that_returns_a_view_of_an_input_that_it
 def test_a_weight_whose_data_is_assigned_gets_its_gradient_from_one_of_two_results(write):
     tensors = {"x0": "noise(4, 6).requires_grad_()", "w1": "noise(6).requires_grad_()", "w2": "noise(6)"}
     verify(Case(tensors, [write, "v1 = x0 * self.w1", "v2 = x0.sin()"], ["v1", "v2"]))
+
+
+@pytest.mark.parametrize("lines", [["x0.neg_()"], [BREAK, "x0.neg_()"]])
+def test_a_replay_copies_an_input_with_gaps_where_the_forward_did(lines):
+    tensors = {"x0": "noise(3, 17)[:, 1::2]", "w1": "noise(8).requires_grad_()"}
+    lines = ["v1 = x0.contiguous() * self.w1", "v2 = v1.sin()", *lines]
+    verify(Case(tensors, lines, ["v1", "v2"], wrt=("v1",), mode="compile"))

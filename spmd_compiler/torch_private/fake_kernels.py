@@ -1,0 +1,34 @@
+"""Corrections to torch's kernels for fake tensors, where tracing would depart from the real ones."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+META = torch.DispatchKey.Meta
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+def _shuffle(original: Callable[..., Any], x: torch.Tensor, groups: int) -> torch.Tensor:
+    """A CPU's kernel returns new memory even if it moves nothing."""
+    result = original(x, groups)
+    return result.clone() if getattr(x, "fake_device", x.device).type == "cpu" else result
+
+
+def _shift(original: Callable[..., Any], x: torch.Tensor, count: Any) -> torch.Tensor:
+    """Booleans take the type of the count."""
+    return original(x.to(torch.result_type(x, count)) if x.dtype == torch.bool else x, count)
+
+
+@functools.cache
+def correct_fake_kernels() -> None:
+    shifts = (op for packet in (aten.__lshift__, aten.__rshift__) for op in (packet.Scalar, packet.Tensor))
+    for op, kernel in {aten.channel_shuffle.default: _shuffle, **dict.fromkeys(shifts, _shift)}.items():
+        op.py_kernels[META] = functools.partial(kernel, op.py_kernels[META])
+        op._dispatch_cache.clear()
+        with warnings.catch_warnings():  # torch registers each twice: for Python's dispatcher, and for that in C++
+            warnings.simplefilter("ignore")
+            _LIBRARY.impl(op, op.py_kernels[META], "Meta", allow_override=True)
