@@ -18,6 +18,11 @@ def obstacle_to_compiling(module: fx.GraphModule) -> str:
     """Say why a Dynamo graph gives eager mode's results only op by op, or return ""."""
     if traced_writes.writes_data(module):  # a compiled backward would not see the write as eager mode's does
         return "writes through `.data`"
+    return obstacle_besides_data(module)
+
+
+def obstacle_besides_data(module: fx.GraphModule) -> str:
+    """The same, but for writes through `.data`. Ask before those are rewritten, since autograd then counts them."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     targets = (target for graph in graphs for node in graph.nodes for target in _written_by(node))
     if any(_overlaps(view) for target in targets for view in view_chain(target)):  # AOTAutograd would add the copies up

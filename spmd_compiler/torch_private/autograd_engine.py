@@ -123,7 +123,7 @@ def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
             seen.add(node)
             pending += (each for each, _ in node.next_functions)
             try:
-                for name in _saved_by(type(node)):
+                for name in _saved_by(type(node)):  # type: ignore[arg-type]
                     getattr(node, name)
             except RuntimeError as error:
                 if "modified by an inplace operation" in str(error):

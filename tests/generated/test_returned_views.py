@@ -24,7 +24,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("base", ["x0 * 2", "x0"])
+@pytest.mark.parametrize("base", ["x0 * 2", pytest.param("x0", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_ranks_equal_one_process(name, base, mode):
     lines, outputs = PROGRAMS[name]
