@@ -29,3 +29,9 @@ def test_type_mean_and_spread_of_each_part(dtype):
         assert got[name].dtype == expected[name].dtype, op
         ours, eager = (torch.std_mean(torch.view_as_real(x[name].cdouble()), (0, 1)) for x in (got, expected))
         torch.testing.assert_close(ours, eager, rtol=0, atol=0.03, msg=op)  # 4 standard errors
+
+
+def test_a_graph_with_a_mask_is_replayed_while_its_weights_are_being_sharded():
+    tensors = {"x0": "noise(3, 8)", "w1": "noise(8).requires_grad_()"}
+    lines = ["v1 = x0 * self.w1", "v2 = F.dropout(v1)", "v3 = torch.autograd.grad(v2.sum(), v1, retain_graph=True)[0]"]
+    verify(Case(tensors, lines, ["v3"], own_random=True, sharded_weights=True))

@@ -13,7 +13,7 @@ import torch
 
 from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.memory_order import dim_order, inverse, permuted
-from spmd_compiler.local.own_ops import uniform
+from spmd_compiler.local.own_ops import implement, uniform
 from spmd_compiler.local.storage_types import is_half
 from spmd_compiler.rules.builtin.creation import dtype_and_device
 from spmd_compiler.rules.factors import Diverges, ShardingOption, TensorSpec, untouched
@@ -53,6 +53,19 @@ def hash_indices(call: LocalOp) -> Tensor:
     index = keys[0] + start
     for dim in range(len(size)):
         index = index + call.out.along(dim, call.out.positions(dim) * math.prod(size[dim + 1 :]))
+    return _hashed(keys, index, dtype)
+
+
+def _whole_uniform(seed: Tensor, start: int, size: list[int], dtype: torch.dtype) -> Tensor:
+    """Serve a replay in a dry run, which computes each op in one process."""
+    keys = seed.unbind()
+    return _hashed(keys, keys[0] + start + torch.arange(math.prod(size), device=seed.device).view(size), dtype)
+
+
+implement(uniform, _whole_uniform)
+
+
+def _hashed(keys: Sequence[Tensor], index: Tensor, dtype: torch.dtype) -> Tensor:
     bits = _mix(_mix(index & LOW_BITS ^ keys[1]) + (index >> 32) + keys[0] & LOW_BITS)
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
     if digits > 32:
