@@ -214,12 +214,26 @@ def _drop_unused_random_ops(backward: fx.GraphModule) -> None:
     backward.recompile()
 
 
+def _is_view_of_complex(node: fx.Node) -> bool:
+    """Return whether views lead to `node` from a tensor that the graph makes, through a complex one."""
+    is_complex = False
+    while getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default:
+        values = (each.meta.get("val") for each in (node, node.all_input_nodes[0]))
+        is_complex |= any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
+        node = node.all_input_nodes[0]
+    return is_complex and node.op != "placeholder"
+
+
 def _separate_outputs(forward: fx.Graph) -> None:
-    """Copy a result that has become another one. If that one has no gradient, autograd would give neither any."""
+    """Copy a result that has become another one. If that one has no gradient, autograd would give neither any.
+
+    Also copy one that ATen will make as a view, as it does for complex numbers. Autograd would refuse writes to it.
+    """
     output: Any = forward.output_node()
     results, seen = list(output.args[0]), set()
     for at in output.meta.get("user_visible_output_idxs", ()):
-        if (node := results[at]) in seen and isinstance(value := node.meta.get("val"), torch.Tensor):
+        value = node.meta.get("val") if isinstance(node := results[at], fx.Node) else None
+        if isinstance(value, torch.Tensor) and (node in seen or _is_view_of_complex(node)):
             with forward.inserting_before(output), value.fake_mode:  # type: ignore[attr-defined]
                 results[at] = forward.call_function(torch.ops.aten.clone.default, (node,))
                 results[at].meta["val"] = value.clone()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from generator import Case
+from generator import Case, verify
 from generator.running import run_step
 from generator.verification import simulate_case
 
