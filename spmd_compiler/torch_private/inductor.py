@@ -279,9 +279,9 @@ def inductor_with_passes(
         restorers[graph] = remember_tags(graph)
 
     def after_inductors_passes(graph: fx.Graph) -> None:
+        on_final_graph(graph)
         if not are_backwards[-1]:
             _separate_outputs(graph)
-        on_final_graph(graph)
 
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         "joint_custom_pre_pass": before_joint_passes,

@@ -2,6 +2,7 @@
 
 import pytest
 from generator import Case, real_ranks
+from generator.case import RETURN
 
 CASES = {
     "no-op on an input that the backward repeats": Case(
@@ -16,6 +17,9 @@ CASES = {
         shard=(-3,),
         mode="compile",
         dtensors=True,
+    ),
+    "a complex result is written": Case(
+        {"x0": "noise(3, 6, dtype=torch.complex128).requires_grad_()"}, ["v0 = x0 * 2", RETURN, "v0.neg_()"], ["v0"]
     ),
     "deviation of half precision": Case({"x0": "noise(4, 90, dtype=torch.float16)"}, ["v0 = x0.std(-1)"], ["v0"]),
     "variance of values whose squares overflow": Case(
