@@ -32,7 +32,7 @@ from spmd_compiler.frontend.flex import spell_out_flex_attention
 from spmd_compiler.frontend.gradient_paths import find_stages, may_have_stages
 from spmd_compiler.frontend.graph_plans import plan_gathering_graph, plan_sharded_graph
 from spmd_compiler.frontend.later_writes import LaterWrites, announce
-from spmd_compiler.frontend.obstacles import obstacle_besides_data
+from spmd_compiler.frontend.obstacles import has_failing_backward, obstacle_in_forward
 from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.planned_indices import PlannedIndices
 from spmd_compiler.frontend.replay import Replay, Replayable
@@ -43,7 +43,7 @@ from spmd_compiler.planner.inputs import LARGE, InputRoles
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, split_dims
-from spmd_compiler.torch_private import dynamo, subclasses, traced_functions, traced_writes
+from spmd_compiler.torch_private import dynamo, subclasses, traced_functions
 
 HIDDEN_DTENSOR = (
     "The compiled code uses a DTensor that spmd_compiler.compile cannot see, such as a global variable. Pass it as "
@@ -137,13 +137,13 @@ class ShardedGraph(Graph):
         if any(isinstance(example, DTensor) for example in examples):
             raise SpmdError(HIDDEN_DTENSOR)
         spell_out_flex_attention(module)
-        has_obstacle = bool(obstacle_besides_data(module))
+        fails = has_failing_backward(module)  # before the rewrite, which makes autograd count writes through `.data`
         self.data_writes = rewrite_data_writes(module, examples)
         super().__init__(self.data_writes.module, examples)
         self.sharded = [at for at, example in enumerate(examples) if isinstance(example, Sharded)]
         is_whole_call = not dynamo.graph_break_of(module)[1] and dynamo.traced_function_name() == "spmd_call"
         self.module = traced_functions.as_python(module, inputs.has_random_ops)
-        self.is_uncompilable = has_obstacle or traced_writes.writes_data(self.data_writes.module)
+        self.is_uncompilable = fails or bool(obstacle_in_forward(self.data_writes.module))
         self.functional = FunctionalGraph(self.data_writes.module, examples, is_whole_call, self.data_writes.uncounted)
         # No backward reads a norm's count of batches, and a later write to its statistics must not cause a replay.
         counters = {at for at in self.functional.written if not (examples[at].ndim or examples[at].is_floating_point())}

@@ -16,23 +16,26 @@ from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
 
 def obstacle_to_compiling(module: fx.GraphModule) -> str:
     """Say why a Dynamo graph gives eager mode's results only op by op, or return ""."""
+    return "has a backward that raises" if has_failing_backward(module) else obstacle_in_forward(module)
+
+
+def has_failing_backward(module: fx.GraphModule) -> bool:
+    """Compiling such a graph would raise, though the script may never run that backward."""
+    ends = (*module.graph.find_nodes(op="placeholder"), *module.graph.output_node().all_input_nodes)
+    return autograd_engine.backward_would_raise([x for x in map(traced_value, ends) if isinstance(x, torch.Tensor)])
+
+
+def obstacle_in_forward(module: fx.GraphModule) -> str:
     if traced_writes.writes_data(module):  # a compiled backward would not see the write as eager mode's does
         return "writes through `.data`"
-    return obstacle_besides_data(module)
-
-
-def obstacle_besides_data(module: fx.GraphModule) -> str:
-    """The same, but for writes through `.data`. Ask before those are rewritten, since autograd then counts them."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     targets = (target for graph in graphs for node in graph.nodes for target in _written_by(node))
     if any(_overlaps(view) for target in targets for view in view_chain(target)):  # AOTAutograd would add the copies up
         return "writes a tensor whose elements share memory"
     outputs = list(map(traced_value, module.graph.output_node().all_input_nodes))
-    inputs = list(map(traced_value, module.graph.find_nodes(op="placeholder")))
+    inputs = map(traced_value, module.graph.find_nodes(op="placeholder"))
     if any(map(hides_its_history, (*inputs, *outputs))):  # AOTAutograd would ask for it
         return "takes or returns a view, taken under no_grad, of a tensor that requires grad and that it then writes"
-    if autograd_engine.backward_would_raise([x for x in (*inputs, *outputs) if isinstance(x, torch.Tensor)]):
-        return "has a backward that raises"  # compiling would too, though the script may never run that backward
     # Compiled, that hook would run after the user's own on the same tensor, instead of first. A view would bypass it.
     leaving = [
         traced_value(node) for output in module.graph.output_node().all_input_nodes for node in view_chain(output)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from spmd_compiler.torch_private.dynamo import hides_its_history
 from spmd_compiler.torch_private.subclasses import without_subclass_functions
 
 Edge = tuple[Any, int]  # an autograd node, and which of its forward's results
@@ -117,7 +118,7 @@ def is_plain_view(x: torch.Tensor, other: torch.Tensor) -> bool:
 
 def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
     """Return whether a backward from `outputs` needs a tensor that has been written since, or a missing derivative."""
-    pending, seen = [edge_of(x)[0] for x in outputs], {None}
+    pending, seen = [edge_of(x)[0] for x in outputs if not hides_its_history(x)], {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

@@ -209,3 +209,8 @@ def test_a_replay_copies_an_input_with_gaps_where_the_forward_did(lines):
     tensors = {"x0": "noise(3, 17)[:, 1::2]", "w1": "noise(8).requires_grad_()"}
     lines = ["v1 = x0.contiguous() * self.w1", "v2 = v1.sin()", *lines]
     verify(Case(tensors, lines, ["v1", "v2"], wrt=("v1",), mode="compile"))
+
+
+def test_one_of_several_views_of_an_input_with_new_data():
+    lines = ["x0.data = x0.data.flip(-1)", "v1 = x0.split([1, 1])[1]"]
+    verify(Case({"x0": "noise(2, 7).requires_grad_()"}, lines, ["v1"], mode="compile"))
