@@ -126,7 +126,8 @@ class Exports:
         if gathered is None or (x.requires_grad and not gathered.requires_grad):
             gathered = self._gathered_sources[base] = self._gather_source(x, source)
         start = gathered if x.requires_grad else gathered.detach()
-        if x.value is source and isinstance(source, View) and base.writes:  # its own views' gradients now bypass it
+        # The others' gradients must not pass an alias of the base, such as `y[...]`, nor a view after a write.
+        if x.value is source and dtensor.root_of(x) is not x and (source is base or base.writes):
             return start.view_as(start)
         return apply_views(start, x.value.chain[len(source.chain) :])
 
@@ -156,7 +157,7 @@ class Exports:
             )
         root: Any = dtensor.root_of(x)
         is_rooted = x.requires_grad and root.value in (source, source.base)
-        if x.value is source and not (is_rooted and source.base.writes):
+        if x.value is source and not (is_rooted and (source.base.writes or root.value is source)):
             root = x
         elif not is_rooted:
             root = Sharded(source)
@@ -177,7 +178,7 @@ class Exports:
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()
                 if not x.requires_grad or (start.requires_grad and autograd_engine.is_plain_view(x, ours)):
-                    return apply_views(start, x.value.chain)
+                    return apply_views(start, x.value.chain) if x.value.chain else start.view_as(start)
         return None
 
 

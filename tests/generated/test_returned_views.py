@@ -34,6 +34,13 @@ def test_the_ranks_equal_one_process(name, base, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("base", ["x0 * 2", "x0"])
+def test_an_alias_has_a_gradient_of_its_own(base, mode):
+    lines = [f"v1 = {base}", "v2 = v1[...]", "v3 = v1.sin()"]
+    verify(Case({"x0": "noise(3, 8).requires_grad_()"}, lines, ["v2", "v1", "v3"], wrt=("v2",), **MODES[mode]))
+
+
+@pytest.mark.parametrize("mode", MODES)
 def test_the_imaginary_part_of_a_returned_conjugate(mode):
     lines = ["v1 = torch.complex(x0, x0.sin())", "v2 = v1.conj()", "v3 = v2.imag"]
     verify(Case({"x0": "noise(3, 8).requires_grad_()"}, lines, ["v1", "v2", "v3"], wrt=("v2",), **MODES[mode]))
