@@ -193,3 +193,13 @@ def test_a_graph_gets_a_lazy_conjugate_as_its_gradient():
 def test_a_backward_that_would_raise_is_never_run(line, mode):
     lines = [line, "v1 = x0.sin()"]
     verify(Case({"x0": "noise(3, 7).requires_grad_()"}, lines, ["v0", "v1"], unused=("v0",), mode=mode))
+
+
+@pytest.mark.parametrize("line", ["F.scaled_dot_product_attention(v0, v0, v0)", "F.pad(v0, (1, 1), 'circular')"])
+def test_an_unused_result_of_a_module_with_a_backward_hook_gives_no_gradient(line):
+    tensors = {"x0": "noise(2, 3, 8).requires_grad_()", "w1": "noise(8).requires_grad_()"}
+    lines, hook = (
+        ["v0 = x0 * self.w1", f"v1 = {line}", "v2 = x0.sin()"],
+        "self.register_full_backward_hook(lambda *_: None)",
+    )
+    verify(Case(tensors, lines, ["v1", "v2"], unused=("v1",), before=(hook,), mode="ops"))

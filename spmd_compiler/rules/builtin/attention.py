@@ -52,10 +52,13 @@ def attention_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:4], *output)
+    ctx.set_materialize_grads(False)
     ctx.options = inputs[4:]
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:  # as for an unused result of a module with a backward hook
+        return (None,) * 7
     saved = ctx.saved_tensors
     if not torch.is_grad_enabled():
         return *attention_backward(grad, *saved[:4], *ctx.options, *saved[4:]), None, None, None, None

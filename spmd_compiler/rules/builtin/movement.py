@@ -54,14 +54,19 @@ own_ops.implement(write_rows, partial(_on_plain_tensors, rows.write_rows))
 def _remember_rows(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, dim, spans, _ = inputs
     ctx.adjoint = dim, spans, int(x.shape[dim])
+    ctx.set_materialize_grads(False)
 
 
-torch.library.register_autograd(
-    read_rows, lambda ctx, grad: (write_rows(grad, *ctx.adjoint), None, None, None), setup_context=_remember_rows
-)
-torch.library.register_autograd(
-    write_rows, lambda ctx, grad: (read_rows(grad, *ctx.adjoint[:2], 0), None, None, None), setup_context=_remember_rows
-)
+def _after_read(ctx: Any, grad: torch.Tensor | None) -> tuple[Any, ...]:
+    return None if grad is None else write_rows(grad, *ctx.adjoint), None, None, None
+
+
+def _after_write(ctx: Any, grad: torch.Tensor | None) -> tuple[Any, ...]:
+    return None if grad is None else read_rows(grad, *ctx.adjoint[:2], 0), None, None, None
+
+
+torch.library.register_autograd(read_rows, _after_read, setup_context=_remember_rows)
+torch.library.register_autograd(write_rows, _after_write, setup_context=_remember_rows)
 
 
 def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
