@@ -143,7 +143,13 @@ class Attention:
             arguments["attn_mask"] = self.query.new_zeros(1, 1, 1, len(keys))
         arguments |= {"compute_log_sumexp": True, "return_debug_mask": False}
         result, sums, *_ = schemas.call(KERNELS[kernel][0], arguments)
-        return result[..., : self.value.shape[3]], sums.flatten(2)[..., : len(queries), None]
+        result, sums = result[..., : self.value.shape[3]], sums.flatten(2)[..., : len(queries), None]
+        if kernel == "cpu" and len(keys) < self.all_keys:
+            # Where infinite keys make all scores -inf, it gives zeros. Such a block must get no weight beside others.
+            has_inf = arguments["key"].isinf().any((2, 3), keepdim=True)
+            is_empty = has_inf & (sums == 0) & (result == 0).all(3, keepdim=True)
+            sums = sums.masked_fill(is_empty, torch.finfo(sums.dtype).min)
+        return result, sums
 
     def _backward(
         self, queries: range, keys: range, is_causal: bool, grad: Tensor, result: Tensor, sums: Tensor

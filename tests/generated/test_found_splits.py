@@ -104,3 +104,9 @@ def test_replicated_tensor_is_resized_op_by_op(mode, scale):
     tensors = {"x0": "noise(2, 9, 10, 24, dtype=torch.float32).requires_grad_()"}
     lines = ["v0 = x0.sum(1, keepdim=True)", f"v1 = F.interpolate(v0, scale_factor={scale}, mode={mode!r})"]
     verify(Case(tensors, lines, ["v1"], shard=(1,), mode="ops"))
+
+
+def test_a_block_of_keys_whose_scores_are_all_minus_infinity_gets_no_weight():
+    tensors = {"x0": "noise(1, 1, 8, 3).abs()", "w1": "torch.zeros(8, 1).index_fill(0, torch.tensor(4), -inf)"}
+    line = "v1 = F.scaled_dot_product_attention(x0, x0 + self.w1, x0, is_causal=True)"
+    verify(Case(tensors, [line], ["v1"], shard=(-2,)))
