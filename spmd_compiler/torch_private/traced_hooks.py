@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable, UserMethodVariable, tensor
+from torch._dynamo.variables import (
+    NestedUserFunctionVariable,
+    TorchInGraphFunctionVariable,
+    UserFunctionVariable,
+    UserMethodVariable,
+    tensor,
+)
 
 from spmd_compiler.torch_private.dynamo import break_graph, recompile_unless, traced_value
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
@@ -31,7 +37,9 @@ def hooked_values(module: fx.GraphModule) -> list[torch.Tensor]:
 
 
 def _is_stateless(hook: Any) -> bool:
-    """Return whether a traced hook is a function that has no closure, and whose globals are all modules."""
+    """Return whether a traced hook is torch's, or has no closure and only modules as globals."""
+    if isinstance(hook, TorchInGraphFunctionVariable):
+        return True
     if not isinstance(hook, UserFunctionVariable | NestedUserFunctionVariable) or isinstance(hook, UserMethodVariable):
         return False
     code, names = hook.get_code(), hook.get_globals()
@@ -48,10 +56,11 @@ def break_at_hooks() -> None:
     register = tensor.TensorVariable._method_register_hook
 
     def register_or_break(variable: Any, tx: Any, *args: Any) -> Any:
+        is_forced = tx.output.root_tx.one_graph
         if variable.source:  # an input gets its hook after the graph, and so after the graph's writes
-            can_trace = not variable.has_grad_fn
+            can_trace = is_forced or not variable.has_grad_fn
         else:
-            can_trace = not hasattr(tensor, "_ApplyBackwardHook") and _is_stateless(args[-1])
+            can_trace = (is_forced or not hasattr(tensor, "_ApplyBackwardHook")) and _is_stateless(args[-1])
         if is_for_us(tx.output) and not can_trace:
             break_graph("register_hook")
         return register(variable, tx, *args)
