@@ -24,7 +24,6 @@ def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRol
     data = [at for at, x in tensors.items() if at not in weights and x.ndim]
     main = max(data, key=lambda at: math.prod(examples[at].shape), default=None)
     names: dict[int | None, str] = {at: dynamo.input_name(placeholders[at]) for at in tensors}
-    # Inside a call, a `Sharded` tensor stands in for a DTensor parameter, which is its `origin`.
     parameters = (at for at in weights if isinstance(tensors[at], torch.nn.Parameter))
     return InputRoles(
         main,

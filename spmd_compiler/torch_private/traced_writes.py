@@ -78,7 +78,7 @@ def watch_inputs() -> None:
     wrap = builder.wrap_to_fake_tensor_and_record
 
     def wrap_and_note(x: Any, tx: Any, **kwargs: Any) -> Any:
-        if isinstance(x, torch.Tensor) and hides_its_history(x) and is_for_us(tx.output):
+        if is_for_us(tx.output) and isinstance(x, torch.Tensor) and hides_its_history(x):
             break_graph("A view was taken under no_grad, and its base has been written since")
         if isinstance(fake := wrap(x, tx, **kwargs), FakeTensor) and not fake.is_inference():
             vars(root_of(fake)).setdefault("spmd_first_version", fake._version)
