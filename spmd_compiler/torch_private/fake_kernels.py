@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,20 @@ def _shift(original: Callable[..., Any], x: torch.Tensor, count: Any) -> torch.T
     return original(x.to(torch.result_type(x, count)) if x.dtype == torch.bool else x, count)
 
 
+def _pad(original: Callable[..., Any], x: torch.Tensor, padding: Sequence[int]) -> torch.Tensor:
+    """A reflection may crop one padded dimension to nothing, as long as it leaves another."""
+    count = len(padding) // 2
+    sizes = [x.shape[dim] + padding[-2 * dim - 2] + padding[-2 * dim - 1] for dim in range(-count, 0)]
+    is_cropped = all(type(size) is int for size in sizes) and min(sizes) == 0 < max(sizes)
+    return x.new_empty(*x.shape[:-count], *sizes) if is_cropped else original(x, padding)
+
+
 @functools.cache
 def correct_fake_kernels() -> None:
     shifts = (op for packet in (aten.__lshift__, aten.__rshift__) for op in (packet.Scalar, packet.Tensor))
-    for op, kernel in {aten.channel_shuffle.default: _shuffle, **dict.fromkeys(shifts, _shift)}.items():
+    pads = aten.reflection_pad2d.default, aten.reflection_pad3d.default
+    kernels = {aten.channel_shuffle.default: _shuffle, **dict.fromkeys(shifts, _shift), **dict.fromkeys(pads, _pad)}
+    for op, kernel in kernels.items():
         op.py_kernels[META] = functools.partial(kernel, op.py_kernels[META])
         op._dispatch_cache.clear()
         with warnings.catch_warnings():  # torch registers each twice: for Python's dispatcher, and for that in C++

@@ -110,3 +110,9 @@ def test_a_block_of_keys_whose_scores_are_all_minus_infinity_gets_no_weight():
     tensors = {"x0": "noise(1, 1, 8, 3).abs()", "w1": "torch.zeros(8, 1).index_fill(0, torch.tensor(4), -inf)"}
     line = "v1 = F.scaled_dot_product_attention(x0, x0 + self.w1, x0, is_causal=True)"
     verify(Case(tensors, [line], ["v1"], shard=(-2,)))
+
+
+@pytest.mark.parametrize("mode", ["graph", "ops"])
+def test_a_reflection_crops_one_dimension_to_nothing(mode):
+    lines = ["v0 = F.pad(x0, [1, -1, -1, 0], 'reflect')"]
+    verify(Case({"x0": "noise(6, 1, 11).requires_grad_()"}, lines, ["v0"], mode=mode))

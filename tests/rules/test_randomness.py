@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from generator import Case
 from generator.verification import simulate_case
-from harness import trace_with_aot
+from harness import inner_collectives, trace_with_aot
 
 from spmd_compiler.executors.simulator import Simulator
 from spmd_compiler.ir.fallbacks import find_fallbacks
@@ -104,6 +104,7 @@ def test_a_permutation_is_the_same_on_every_mesh_and_is_no_fallback(size):
     order, plan = run(lambda x: x + torch.randperm(size), x)
     assert torch.equal(order, run(lambda x: x + torch.randperm(size), x, (1,))[0])
     assert torch.equal(order.sort()[0], torch.arange(size)) and not plan.fallbacks
+    assert inner_collectives(plan) == {"broadcast": 1}  # of the seed
     assert size < 100 or abs(torch.corrcoef(torch.stack([order, torch.arange(size)]))[0, 1]) < 4 / size**0.5
 
 
