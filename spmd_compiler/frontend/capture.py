@@ -39,6 +39,7 @@ def compile_captured(
 ) -> Callable[..., Any]:
     """Do what each of our backends does with a graph. `compile_plain` gets its inputs without their subclasses."""
     traced_writes.spell_out_assignments(module)
+    traced_hooks.refuse_late_hooks(module)
     traced_hooks.guard_on_hooks()
     return traced_autograd.starting_with_grad(module, lambda: keeping_types(module, examples, compile_plain))
 

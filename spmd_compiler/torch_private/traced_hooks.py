@@ -15,6 +15,8 @@ from torch._dynamo.variables import (
     tensor,
 )
 
+from spmd_compiler import package
+from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private.dynamo import break_graph, recompile_unless, traced_value
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 
@@ -34,6 +36,17 @@ def hooked_values(module: fx.GraphModule) -> list[torch.Tensor]:
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     nodes = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
     return [traced_value(node) for node in nodes if getattr(node.target, "__name__", "") == "register_hook"]
+
+
+def refuse_late_hooks(module: fx.GraphModule) -> None:
+    """Raise if the graph hooks an input and then writes it. The hook would get the gradient of the written tensor."""
+    for x in map(traced_value, module.graph.find_nodes(op="placeholder")):
+        for version, line in getattr(x, "spmd_hooks", ()):
+            if version != x._version:
+                raise SpmdError(
+                    f"{line} registers a hook on an input that is then written in place, which one graph cannot do. "
+                    "Leave out fullgraph=True, or write to a clone."
+                )
 
 
 def _is_stateless(hook: Any) -> bool:
@@ -59,6 +72,9 @@ def break_at_hooks() -> None:
         is_forced = tx.output.root_tx.one_graph
         if variable.source:  # an input gets its hook after the graph, and so after the graph's writes
             can_trace = is_forced or not variable.has_grad_fn
+            x: Any = traced_value(variable.as_proxy().node)
+            line = package.users_line([(tx.f_code.co_filename, tx.lineno)]) or "The model"
+            x.spmd_hooks = [*getattr(x, "spmd_hooks", ()), *([(x._version, line)] if variable.has_grad_fn else [])]
         else:
             can_trace = (is_forced or not hasattr(tensor, "_ApplyBackwardHook")) and _is_stateless(args[-1])
         if is_for_us(tx.output) and not can_trace:

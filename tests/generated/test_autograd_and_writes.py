@@ -132,6 +132,15 @@ def test_what_a_graph_would_get_wrong_is_refused_under_fullgraph(name, monkeypat
         spmd_compiler.compile(module, fullgraph=True)(*arguments.values())
 
 
+def test_a_hook_on_an_input_that_is_then_written_is_refused_under_fullgraph():
+    def forward(x):
+        x.register_hook(torch.neg)
+        return x.mul_(2).sin()
+
+    with pytest.raises(SpmdError, match=r"test_autograd_and_writes.py:\d+ registers a hook .*Leave out fullgraph"):
+        spmd_compiler.compile(forward, fullgraph=True)(torch.ones(3, requires_grad=True) * 2)
+
+
 @pytest.mark.parametrize("mode", ["graph", "ops"])
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_class_out_of_range_raises(label, mode):
