@@ -13,8 +13,9 @@ An op outside a graph, such as `y = x.sin()`, takes this path:
 5. The executor runs the program: on real ranks, on simulated ones or as a dry run (the package `executors`).
 
 The other files serve special cases: functions that are no ATen ops (special_functions.py), `.data` and addresses
-(memory.py), `torch.zeros` and its like (factories.py), and inputs of the user's own tensor subclass (tensor_types.py).
-calls.py holds the state of the current call, and structures.py finds tensors in the user's objects.
+(memory.py), `torch.zeros` and its like (factories.py), inputs of the user's own tensor subclass (tensor_types.py),
+and `type(x)` (builtin_type.py). calls.py holds the state of the current call. structures.py finds tensors in the user's
+objects, and reachable_code.py the user's functions.
 
 It may import planner and all that it may.
 """

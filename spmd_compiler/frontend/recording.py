@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd_compiler.eager.builtin_type import redirect_type
 from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.structures import modules_used_by
 from spmd_compiler.eager.tensor import Sharded
@@ -52,6 +53,7 @@ def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool
     """Wrap `model` as `spmd_compiler.compile` does. With `dtensors`, its inputs arrive sharded, as DTensors would."""
     traced = through_dynamo(model)
     roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
+    redirect_type([model])
 
     def run(*args: Any) -> Any:
         boundary, op_by_op = Boundary((args, {}), roots, model), subclasses.dynamo_is_off()

@@ -13,6 +13,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from spmd_compiler.eager.builtin_type import redirect_type
 from spmd_compiler.eager.calls import Call, current_call
 from spmd_compiler.eager.structures import modules_used_by, tensors_in
 from spmd_compiler.eager.tensor import Sharded
@@ -59,6 +60,7 @@ class Runner:
         self.function, self.settings = function, settings
         self.roots = [module] if module is not None else modules_used_by(function)
         self.traced = through_dynamo(function, settings.fullgraph)
+        self.searched: set[type] = set()  # the classes of the modules whose code has had `type` redirected
         self.checkers: dict[LiveExecutor, CallChecker] = {}
         self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
         self.one_graph: set[str] = set()  # the kinds whose last call was one graph
@@ -89,6 +91,9 @@ class Runner:
             process_groups.warn_of_lone_process(options)
             with self._tracing():
                 return (self.function if op_by_op else self._on_one_device)(*args, **kwargs)
+        if not self.searched.issuperset(classes := {type(self.function), *map(type, boundary.modules)}):
+            redirect_type([self.function, *boundary.modules])
+            self.searched |= classes
         state = dtensors.distributed_state(boundary.modules)
         boundary.split_parameters = [(slot.table, slot.name) for slot in state if slot.is_split]
         given = [x.device_mesh for x in boundary.tensors if isinstance(x, DTensor)]

@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
 from spmd_compiler.eager import structures
+from spmd_compiler.eager.reachable_code import globals_named_by
 from spmd_compiler.eager.structures import Walk, modules_in, tensors_in
 from spmd_compiler.frontend import constant_indices
-from spmd_compiler.plans.reachable_code import globals_named_by
 from spmd_compiler.torch_private import pytree, subclasses, tracing
 from spmd_compiler.torch_private.modules import MODULE_INTERNALS, tensor_tables
 

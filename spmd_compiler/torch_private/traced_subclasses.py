@@ -13,7 +13,9 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import BuiltinVariable, TensorVariable, builder
 
+from spmd_compiler import package
 from spmd_compiler.torch_private.subclasses import is_plain_subclass
+from spmd_compiler.torch_private.type_calls import names_tensor_class
 
 BACKEND_NAMES = ("spmd", "spmd_backend")
 _PLAIN = torch.empty(0, device="cpu")
@@ -22,8 +24,9 @@ _PLAIN = torch.empty(0, device="cpu")
 @functools.cache
 def trace_subclasses_as_plain() -> None:
     """Patch Dynamo, for our backends only. Call it before Dynamo traces for one of them."""
-    infer, is_instance, has_attribute = (
+    infer, type_of, is_instance, has_attribute = (
         builder.infer_subclass_type,
+        BuiltinVariable.call_type,
         BuiltinVariable.call_isinstance,
         TensorVariable.call_obj_hasattr,
     )
@@ -35,6 +38,13 @@ def trace_subclasses_as_plain() -> None:
                 graph.spmd_examples = [*_examples(graph), value]
                 return None
         return infer(value)
+
+    def call_type(self: Any, tx: Any, obj: Any) -> Any:
+        file = tx.f_code.co_filename
+        may_compare = names_tensor_class(tx.f_code) and (package.is_users_file(file) or package.is_ours(file))
+        if isinstance(obj, TensorVariable) and _examples(tx.output) and may_compare:
+            _ask_the_real_tensor("type")
+        return type_of(self, tx, obj)
 
     def call_isinstance(self: Any, tx: Any, arg: Any, classes: Any) -> Any:
         if isinstance(arg, TensorVariable) and _examples(tx.output):
@@ -49,6 +59,7 @@ def trace_subclasses_as_plain() -> None:
         return has_attribute(self, tx, name)
 
     builder.infer_subclass_type = infer_subclass_type
+    BuiltinVariable.call_type = call_type  # type: ignore[method-assign, assignment]
     BuiltinVariable.call_isinstance = call_isinstance  # type: ignore[method-assign, assignment]
     TensorVariable.call_obj_hasattr = call_obj_hasattr  # type: ignore[method-assign]
     BuiltinVariable.call_function_handler_cache.clear()

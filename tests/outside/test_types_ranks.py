@@ -126,7 +126,10 @@ def asks_for_types(compile):
         y.affine = x.affine * 3
         return y + 1
 
-    for function in (scaled, checked, moved):
+    def branches(x):
+        return x * 2 if type(x) is MetaTensor else x
+
+    for function in (scaled, checked, moved, branches):
         compiled = compile(function)
         for x in (scan(1), scan(2)):
             got, want = compiled(x), function(x)

@@ -1,4 +1,4 @@
-"""Finds the globals that a model's code can name, by following the functions and objects that it names in turn."""
+"""Finds the functions and globals that a model's code can name, by following what it names in turn."""
 
 import contextlib
 import dis
@@ -20,14 +20,20 @@ WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, prop
 
 def globals_named_by(roots: Iterable[Any]) -> list[tuple[Scope, str]]:
     """List the dict and the name of each global that calls of these modules and functions can name."""
+    return [each for function in functions_reached_by(roots) for each in _named_by(function)]
+
+
+def functions_reached_by(roots: Iterable[Any]) -> list[types.FunctionType]:
+    """List the functions that calls of these modules and functions can run, other than those of `LIBRARIES`."""
     pending, found = list(roots), []
     seen: dict[int, Any] = {}
     while pending:
         if id(value := pending.pop()) not in seen:
             seen[id(value)] = value
-            named = list(_named_by(value)) if type(value) is types.FunctionType else []
-            pending += [*_parts_of(value), *(scope[name] for scope, name in named)]
-            found += named
+            pending += _parts_of(value)
+            if type(value) is types.FunctionType and not _is_library(value.__globals__.get("__name__")):
+                pending += [scope[name] for scope, name in _named_by(value)]
+                found.append(value)
     return found
 
 
@@ -38,7 +44,7 @@ def _is_library(name: object) -> bool:
 def _named_by(function: types.FunctionType) -> Iterator[tuple[Scope, str]]:
     """Yield the globals of a function, and those that it may take from an imported module."""
     scope, codes = function.__globals__, [function.__code__]
-    for code in () if _is_library(scope.get("__name__")) else codes:
+    for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
         for name in _global_names(code):
             if name in scope:

@@ -1,0 +1,39 @@
+"""Makes `type(x) is torch.Tensor` hold for a `Sharded` tensor, so that the model takes eager mode's branch.
+
+`isinstance` can be answered by the tensor, but `type` cannot. So the few functions that ask get another `type`.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from spmd_compiler.eager.reachable_code import functions_reached_by
+from spmd_compiler.eager.tensor import Sharded, untraced
+from spmd_compiler.eager.tensor_types import subclass_of
+from spmd_compiler.torch_private.type_calls import with_type_renamed
+
+NAME = "__spmd_type"
+
+
+def eager_type(*args: Any) -> type:
+    """Like `type`, but give the class that a `Sharded` tensor stands for."""
+    cls = type(*args)
+    if not issubclass(cls, Sharded):
+        return cls
+    if isinstance(args[0], torch.nn.Parameter):
+        return torch.nn.Parameter
+    return torch.Tensor if cls is Sharded else _subclass(args[0])
+
+
+@untraced
+def _subclass(x: Sharded) -> type:
+    return kind.cls if (kind := subclass_of(x)) else torch.Tensor
+
+
+def redirect_type(roots: Iterable[Any]) -> None:
+    """Redirect `type` for good, since a hook or a checkpoint also runs the model's code after the call."""
+    for function in functions_reached_by(roots):
+        code, scope = function.__code__, function.__globals__
+        if "type" not in scope and (new := with_type_renamed(code, NAME)) is not code:
+            scope[NAME], function.__code__ = eager_type, new
