@@ -80,10 +80,7 @@ def _is_dense(x: fx.Node, order: tuple[int, ...]) -> bool:
 
 def _arrives_in_order(x: fx.Node, order: tuple[int, ...]) -> bool:
     """Tell whether `x` is certain to have this order. Only the strides of a graph's inputs are certain."""
-    base = x
-    while getattr(base.target, "is_view", False):
-        base = base.all_input_nodes[0]
-    return base.op == "placeholder" and _is_dense(x, order)
+    return ir.base_of(x).op == "placeholder" and _is_dense(x, order)
 
 
 def _stored(x: fx.Node, order: tuple[int, ...]) -> fx.Node:

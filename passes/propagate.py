@@ -198,8 +198,7 @@ class _Propagation:
         return self.requests != before
 
     def _is_replicated_anyway(self, value: fx.Node) -> bool:
-        while getattr(value.target, "is_view", False):
-            value = value.all_input_nodes[0]
+        value = ir.base_of(value)
         can_arrive_sharded = value in self.free_weights if value in self.program.weights else self.sharded_io
         return value.op != "call_function" and not can_arrive_sharded
 

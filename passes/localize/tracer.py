@@ -85,7 +85,8 @@ class RankTracer:
                 value = self._in_output_order(position, node)
                 if isinstance(value, torch.Tensor) and not (backward or self.program.is_one_op):
                     # A rank's shard of a copy can be a view. Whoever wrote the one later would change the other.
-                    shared = ir.storage_of(node)
+                    # The base decides, since the views of an op that a pass has replaced still name its old storage.
+                    shared = ir.storage_of(ir.base_of(node))
                     if owners.setdefault(tracing.storage_id(value), shared) != shared:
                         value = in_order(value, dim_order(value))
                 if isinstance(value, torch.Tensor) and backward in chain_ends:

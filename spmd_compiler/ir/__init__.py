@@ -18,6 +18,7 @@ from spmd_compiler.ir.messages import (
 )
 from spmd_compiler.ir.nodes import (
     ancestors,
+    base_of,
     choice_of,
     decision_of,
     device_of,

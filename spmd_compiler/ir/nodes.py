@@ -42,6 +42,13 @@ def storage_of(node: fx.Node) -> int:
     return tracing.storage_id(value_of(node))
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    """Return the node at the start of the chain of view ops that ends in `node`."""
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def device_of(values: Iterable[Any]) -> torch.device:
     """Return the first accelerator that any of the values is on, or else the CPU."""
     devices = (value.device for value in values if isinstance(value, torch.Tensor))

@@ -44,3 +44,9 @@ def test_an_alias_has_a_gradient_of_its_own(base, mode):
 def test_the_imaginary_part_of_a_returned_conjugate(mode):
     lines = ["v1 = torch.complex(x0, x0.sin())", "v2 = v1.conj()", "v3 = v2.imag"]
     verify(Case({"x0": "noise(3, 8).requires_grad_()"}, lines, ["v1", "v2", "v3"], wrt=("v2",), **MODES[mode]))
+
+
+@pytest.mark.parametrize("reduction", ["x0.max(-1)[0]", "torch.var_mean(x0, -1)[0]", "x0.cumsum(-1)", "x0.argmin(-1)"])
+def test_a_view_shares_memory_with_the_result_of_an_op_that_is_rewritten(reduction):
+    lines = [f"v1 = {reduction}", "v2 = v1 * 2 if v1.data_ptr() == v1[None].data_ptr() else v1 + 1"]
+    verify(Case({"x0": "noise(2, 3, 199)"}, lines, ["v2"]))
