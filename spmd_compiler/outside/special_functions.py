@@ -23,6 +23,7 @@ from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_autogr
 from spmd_compiler.outside.scalars import scalars_in
 from spmd_compiler.torch_private import pytree
 from spmd_compiler.torch_private.dtensor import dtensor_like, local_of
+from spmd_compiler.torch_private.dynamo import hides_its_history
 from spmd_compiler.torch_private.subclasses import with_subclass_functions
 
 Tensor: Any = torch.Tensor
@@ -93,7 +94,8 @@ def _register_hook(function: Any, x: ShardedDTensor, hook: Callable[..., Any]) -
 
 
 def _retain_grad(function: Any, x: ShardedDTensor) -> None:
-    if (holder := _holder(x)).grad_fn is not None and not holder.retains_grad:
+    holder = _holder(x)
+    if not (hides_its_history(holder) or holder.grad_fn is None or holder.retains_grad):
         _register_hook(Tensor.register_hook, x, lambda grad: grad)
     function(holder)
 

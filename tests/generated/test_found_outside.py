@@ -105,3 +105,8 @@ def test_autograd_adds_a_dtensors_gradient_to_a_sharded_one():
     lines += ["v2 = F.max_pool1d((v1 + 1)[None, None], 1, 2, ceil_mode=True, dilation=2)"]
     hook = "self.m1.register_full_backward_hook(lambda m, i, o: None)"
     verify(Case(tensors, lines, ["v2"], (2, 2), (-2, -1), "compile", order=2, sharded_weights=True, before=(hook,)))
+
+
+def test_a_view_from_no_grad_retains_its_gradient_after_a_write_to_its_base():
+    lines = ["v0 = x0.movedim(-1, 0)", RETURN, "x0.view(-1)[1:].sub_(2)", "v0.retain_grad()", "v1 = x0.sin()"]
+    verify(Case(IMAGE, lines, ["v1"], mode="compile", dtensors=True, order=0))
