@@ -1,5 +1,6 @@
 """Drawn programs that were right, and that the comparison with eager mode once failed."""
 
+import pytest
 from generator import Case, verify
 from generator.case import RETURN
 
@@ -166,3 +167,14 @@ def test_a_nan_gradient_meets_a_convolution_s_padding():
 
 def test_a_nan_takes_either_branch_of_a_derivative():
     verify(Case({"x0": "noise(40, 9, holes=nan).requires_grad_()"}, ["v1 = F.hardswish(x0)"], ["v1"]))
+
+
+@pytest.mark.filterwarnings("ignore:aten.grid_sampler_2d")
+def test_a_half_precision_linspace_rounds_by_the_size_of_its_ends():
+    tensors = {"x0": "noise(7, 210, dtype=torch.float16, holes=-inf)", "w4": "noise(1, 7, 209, 2, dtype=torch.float16)"}
+    lines = [
+        "v1 = torch.meshgrid(*(torch.linspace(-1, 1, n, dtype=torch.float16) for n in (7, 209)), indexing='ij')",
+        "v2 = torch.stack(v1[::-1], -1) + self.w4.sin() * 0.005",
+        "v3 = F.grid_sample(x0[None, None, :, :-1], v2, 'nearest', 'reflection', True)",
+    ]
+    verify(Case(tensors, lines, ["v3"]))

@@ -78,6 +78,9 @@ class NoisyOps(TorchDispatchMode):
             return tree_map_only(torch.Tensor, lambda x: self._with_noise(x.to(args[0].dtype)), results)
         if self.cancels:
             return tree_map_only(torch.Tensor, lambda x: _flush_to_zero(x, args), op(*args, **kwargs))
+        if op is torch.ops.aten.linspace.default:  # its operands are numbers, and cancel where it crosses zero
+            ends = torch.tensor(args[:2], dtype=kwargs.get("dtype"), device="cpu")
+            args = *self._with_noise(ends).tolist(), *args[2:]
         if "batch_norm" in op.name() and "backward" not in op.name():  # it writes its statistics, and does not say so
             args = self._with_noise(args[0]), *args[1:]
         else:

@@ -71,7 +71,8 @@ def refusal_of(case, error):
     and keep a copy. Outside, and between the bare backend's graphs, only autograd notices it, afterwards.
     """
     has_several_graphs = case.calls > 1 or BREAKS_THE_GRAPH.search(case.source)
-    is_outside = RETURN in case.lines or (case.mode == "graph" and has_several_graphs)
+    is_between_calls = case.calls > 1 and any(re.search(r"\w_\(", line) for line in case.before)
+    is_outside = RETURN in case.lines or is_between_calls or (case.mode == "graph" and has_several_graphs)
     if is_outside and "modified by an inplace operation" in str(error):
         return "a write outside a call, to an input of a graph whose backward is still to come"
 
