@@ -1,7 +1,7 @@
 """`Sharded`, the tensor subclass that the user's code sees inside a call, and how single ops run on it.
 
 A `Sharded` tensor (tensor.py) has the global shape and strides, and no memory. Autograd runs above it, so each rank
-records the backward of a single process. Its `value` (values.py) holds this rank's shard and that shard's layout.
+records the backward of a single process. Its `spmd_value` (values.py) holds this rank's shard and its layout.
 
 An op outside a graph, such as `y = x.sin()`, takes this path:
 
@@ -14,8 +14,8 @@ An op outside a graph, such as `y = x.sin()`, takes this path:
 
 The other files serve special cases: functions that are no ATen ops (special_functions.py), `.data` and addresses
 (memory.py), `torch.zeros` and its like (factories.py), inputs of the user's own tensor subclass (tensor_types.py),
-and `type(x)` (builtin_type.py). calls.py holds the state of the current call. structures.py finds tensors in the user's
-objects, and reachable_code.py the user's functions.
+and `type(x)` (builtin_type.py, type_calls.py). calls.py holds the state of the current call. structures.py finds
+tensors in the user's objects, and reachable_code.py the user's functions.
 
 It may import planner and all that it may.
 """

@@ -1,6 +1,6 @@
 """Makes `type(x) is torch.Tensor` hold for a `Sharded` tensor, so that the model takes eager mode's branch.
 
-`isinstance` can be answered by the tensor, but `type` cannot. So the few functions that ask get another `type`.
+`isinstance` can be answered by the tensor, but `type` cannot. So the functions that ask get another `type`.
 """
 
 from collections.abc import Iterable
@@ -11,19 +11,19 @@ import torch
 from spmd_compiler.eager.reachable_code import functions_reached_by
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.tensor_types import subclass_of
-from spmd_compiler.torch_private.type_calls import with_type_renamed
+from spmd_compiler.eager.type_calls import with_type_renamed
 
 NAME = "__spmd_type"
 
 
-def eager_type(*args: Any) -> type:
+def eager_type(x: Any) -> type:
     """Like `type`, but give the class that a `Sharded` tensor stands for."""
-    cls = type(*args)
+    cls = type(x)
     if not issubclass(cls, Sharded):
         return cls
-    if isinstance(args[0], torch.nn.Parameter):
+    if isinstance(x, torch.nn.Parameter):
         return torch.nn.Parameter
-    return torch.Tensor if cls is Sharded else _subclass(args[0])
+    return torch.Tensor if cls is Sharded else _subclass(x)
 
 
 @untraced

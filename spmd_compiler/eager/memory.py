@@ -36,7 +36,7 @@ class _Storage(torch.UntypedStorage):
 
 
 def _storage(x: Sharded) -> torch.UntypedStorage:
-    base = x.value.base
+    base = x.spmd_value.base
     if base.storage is None:
         shape, strides, offset, dtype, _ = base.geometry
         extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
@@ -58,7 +58,7 @@ def _start(base: Base) -> int:
 
 
 def _storage_offset(x: Sharded) -> int:
-    return x.value.geometry.offset + _start(x.value.base) // x.element_size()
+    return x.spmd_value.geometry.offset + _start(x.spmd_value.base) // x.element_size()
 
 
 def data_ptr(x: Sharded) -> int:
@@ -73,7 +73,10 @@ def _is_set_to(x: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _as_strided(function: Any, x: Sharded, size: Any, stride: Any, storage_offset: int | None = None) -> Any:
-    if storage_offset is not None and (storage_offset := storage_offset - _start(x.value.base) // x.element_size()) < 0:
+    if (
+        storage_offset is not None
+        and (storage_offset := storage_offset - _start(x.spmd_value.base) // x.element_size()) < 0
+    ):
         raise SpmdError(f"as_strided at {ir.current_line()} reads memory before an input. Pass the larger tensor.")
     with subclasses.without_subclass_functions():
         return function(x, size, stride, storage_offset)
@@ -85,16 +88,16 @@ def _set_data(x: torch.Tensor, data: torch.Tensor) -> None:
         x.data = plain_alias(data, x) if isinstance(data, Sharded) else data
         return
     is_alike = (x.shape, x.dtype, x.device) == (data.shape, data.dtype, data.device)
-    is_weight, ours = x.value.base.is_weight, as_sharded(data.detach(), x.ranks)
+    is_weight, ours = x.spmd_value.base.is_weight, as_sharded(data.detach(), x.ranks)
     if type(data) in (Tensor, torch.nn.Parameter):
-        ours.value.base.stand_for(data.detach())
-        ours.ranks.expose(ours.value.base)
-    ours.value.base.is_weight |= is_weight
+        ours.spmd_value.base.stand_for(data.detach())
+        ours.ranks.expose(ours.spmd_value.base)
+    ours.spmd_value.base.is_weight |= is_weight
     with subclasses.without_subclass_functions():
-        x.data, x.value = ours, ours.value
-    if not is_alike and x.origin is not None and x.origin.is_leaf and x.requires_grad:
+        x.data, x.spmd_value = ours, ours.spmd_value
+    if not is_alike and x.spmd_origin is not None and x.spmd_origin.is_leaf and x.requires_grad:
         # Autograd's edge to the user's tensor expects the old shape and type.
-        give_data(x.origin, ours)
+        give_data(x.spmd_origin, ours)
         special_functions.follow_origin(x)
 
 
@@ -110,15 +113,15 @@ def give_data(theirs: torch.Tensor, ours: Sharded) -> None:
 
 def plain_alias(x: Sharded, holder: torch.Tensor) -> torch.Tensor:
     """Gather `x` as the `.data` of `holder`. A part of a sharded tensor stays a copy until either side is written."""
-    base = x.value.base
+    base = x.spmd_value.base
     torch_function.warn_of_plain_target(x, x)
     is_split = split_dims(base.part.layout) and base.memory is None
     if is_split and (base.is_shared or x.numel() < math.prod(base.geometry.shape)):
-        values = with_geometry(whole(x.detach()), x.value.geometry.dense())
+        values = with_geometry(whole(x.detach()), x.spmd_value.geometry.dense())
         others = (each for each in base.copies if each.holder is not None)
-        base.copies = *others, PlainCopy(holder, values, x.value.chain, ir.current_line())
+        base.copies = *others, PlainCopy(holder, values, x.spmd_value.chain, ir.current_line())
         return values
-    return op_calls.apply_views(x.ranks.expose(base).data, x.value.chain)
+    return op_calls.apply_views(x.ranks.expose(base).data, x.spmd_value.chain)
 
 
 def _make_parameter(x: Sharded) -> torch.nn.Parameter:

@@ -1,6 +1,6 @@
 """Handlers for torch functions on `Sharded` tensors that are no ATen ops: autograd's, and those that leave torch.
 
-Inside a call, a `Sharded` tensor may stand for a tensor of the user's, its `origin`. Gradients and `requires_grad` must
+Inside a call, a `Sharded` tensor may stand for a tensor of the user's, its origin. Gradients and `requires_grad` must
 then reach that tensor, as they would in one process.
 """
 
@@ -52,7 +52,7 @@ def _edge(x: Any) -> Any:
 
 def _origin(x: Any) -> torch.Tensor | None:
     """Return the user's tensor, if `x` stands for it and has not been written since."""
-    return x.origin if isinstance(x, Sharded) and x.value.base.writes == x.writes_at_origin else None
+    return x.spmd_origin if isinstance(x, Sharded) and x.spmd_value.base.writes == x.writes_at_origin else None
 
 
 def _needs_origin(x: Any, outputs: Sequence[Any]) -> bool:
@@ -84,7 +84,7 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads:
         each_row = [grad(outputs, inputs, row, materialize_grads, **options) for row in rows]
         return tuple(None if each[0] is None else torch.stack(each) for each in zip(*each_row))
     options |= {"allow_unused": True} if materialize_grads else {}
-    sources = [x.origin if _needs_origin(x, listed(outputs)) else x for x in listed(inputs)]
+    sources = [x.spmd_origin if _needs_origin(x, listed(outputs)) else x for x in listed(inputs)]
     found = []
     for x, each in zip(listed(inputs), _differentiate(run, outputs, grad_outputs, sources)):
         if each is None:
@@ -101,7 +101,7 @@ def backward(tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = 
         torch.autograd.backward(edges, grads, *flags, **options | {"inputs": sources})
 
     if inputs is not None:
-        inputs = [x if _origin(x) is None else x.origin for x in listed(inputs)]
+        inputs = [x if _origin(x) is None else x.spmd_origin for x in listed(inputs)]
         for x in inputs:
             if isinstance(x, Sharded) and not x.is_leaf:
                 x.retain_grad()
@@ -134,9 +134,9 @@ def _require_grad(x: Sharded, requires_grad: bool = True) -> torch.Tensor:
 
 def follow_origin(x: Sharded) -> torch.Tensor:
     """Make the gradient of `x` flow to the user's tensor from now on, by a new edge."""
-    assert x.origin is not None
+    assert x.spmd_origin is not None
     with subclasses.without_subclass_functions(), torch.enable_grad():
-        return Follow.apply(x.detach_(), as_sharded(x.origin, x.ranks))
+        return Follow.apply(x.detach_(), as_sharded(x.spmd_origin, x.ranks))
 
 
 def _register_hook(x: Sharded, hook: Callable[..., Any]) -> Any:
@@ -171,9 +171,9 @@ def _retain_grad(x: Sharded) -> None:
 
 def _get_grad(x: Sharded) -> torch.Tensor | None:
     with subclasses.without_subclass_functions():
-        if x.origin is None or not (x.origin.is_leaf or x.origin.retains_grad):
+        if x.spmd_origin is None or not (x.spmd_origin.is_leaf or x.spmd_origin.retains_grad):
             return x.grad
-    return None if x.origin.grad is None else x.ranks.executor.adopt(x.origin.grad)
+    return None if x.spmd_origin.grad is None else x.ranks.executor.adopt(x.spmd_origin.grad)
 
 
 def _ask_origin(name: str, x: Sharded) -> Any:
@@ -189,8 +189,8 @@ def _asks_for_the_user(code: types.CodeType) -> bool:
 
 
 def _set_grad(x: torch.Tensor, grad: torch.Tensor | None) -> None:
-    if isinstance(x, Sharded) and x.origin is not None:
-        x.origin.grad = None if grad is None else x.ranks.executor.export_like(grad, x.origin)
+    if isinstance(x, Sharded) and x.spmd_origin is not None:
+        x.spmd_origin.grad = None if grad is None else x.ranks.executor.export_like(grad, x.spmd_origin)
         return
     if grad is not None:
         grad = as_sharded(grad, x.ranks) if isinstance(x, Sharded) else whole(grad)
@@ -203,14 +203,14 @@ def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
     dims = pins.checked_dims(axes, tuple(x.shape), x.ranks.mesh, ir.current_line())
     layout, ranks = chunk_layout(x.shape, dims, x.ranks.mesh), x.ranks
     view: Any = x.view_as(x)  # a write to either must reach the other
-    source = ranks.read(view.value)
-    view.value.part, home = ranks.convert(view.value.geometry, source, layout), source.layout
+    source = ranks.read(view.spmd_value)
+    view.spmd_value.part, home = ranks.convert(view.spmd_value.geometry, source, layout), source.layout
     ranks.remember(tuple(x.shape), layout)
 
     def moved_back(grad: torch.Tensor | None) -> torch.Tensor | None:
         if not isinstance(grad, Sharded):
             return grad
-        return from_local_shard(tensor.to_local_shard(grad, ranks, home), ranks, home, grad.value.geometry)
+        return from_local_shard(tensor.to_local_shard(grad, ranks, home), ranks, home, grad.spmd_value.geometry)
 
     if view.grad_fn is not None:
         view.register_hook(moved_back)
@@ -225,14 +225,14 @@ def _as_number(convert: Callable[[torch.Tensor], Any]) -> Callable[[Sharded], An
 
     def read(x: Sharded) -> Any:
         with subclasses.with_default_keys():
-            return convert(x.ranks.gather(x.value) if x.numel() == 1 else torch.empty(x.shape, device="meta"))
+            return convert(x.ranks.gather(x.spmd_value) if x.numel() == 1 else torch.empty(x.shape, device="meta"))
 
     return read
 
 
 def _pack_padded_sequence(x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, ...]:
     """Pack a gathered copy. Recurrent layers and this op's backward read the memory of the batch sizes."""
-    if isinstance(x, Sharded) and split_dims(x.ranks.read(x.value).layout):
+    if isinstance(x, Sharded) and split_dims(x.ranks.read(x.spmd_value).layout):
         remedy = "Run the layer on the padded batch, and mask its results."
         x.ranks.report([Fallback("", "pack_padded_sequence", ir.current_line(), x.nbytes, remedy)])
     return subclasses.pack_padded_sequence(whole(x), whole(lengths), batch_first)

@@ -32,28 +32,29 @@ untraced = torch.compiler.disable
 class Sharded(subclasses.TracedAsPlain):
     """A tensor whose data is spread over ranks. To the user's code and to Dynamo, it looks like a plain tensor."""
 
-    value: Value
-    origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
-    writes_at_origin = 0  # the base's count of writes when it was equal to `origin`
+    # The prefix keeps these apart from attributes that the user's code sets or asks for.
+    spmd_value: Value
+    spmd_origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
+    writes_at_origin = 0  # the base's count of writes when it was equal to that tensor
     follows: torch.Tensor | None = None  # the plain tensor, if this one stands for it in a single op
 
     @staticmethod
     def __new__(cls, value: Value) -> Sharded:
         shape, strides, offset, dtype, device = value.geometry
         tensor = subclasses.new_wrapper(cls, shape, strides, offset, dtype=dtype, device=device)
-        tensor.value = value
+        tensor.spmd_value = value
         return tensor
 
     @property
     def ranks(self) -> MeshExecutor:
-        return self.value.base.ranks
+        return self.spmd_value.base.ranks
 
     @untraced
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         """Describe the tensor without communicating, so that one rank alone may print it."""
         if (tensor := if_replicated(self)) is not None:
             return repr(tensor)
-        part, (shape, _, _, dtype, _) = self.value.part, self.value.geometry
+        part, (shape, _, _, dtype, _) = self.spmd_value.part, self.spmd_value.geometry
         placed = f", placements=[{describe(part.layout)}]" if part else ""
         return f"tensor(<on {self.ranks.executor.count} ranks>, size={shape}, dtype={dtype}{placed})"
 
@@ -65,7 +66,7 @@ class Sharded(subclasses.TracedAsPlain):
 
     @untraced
     def tolist(self) -> Any:
-        return self.ranks.gather(self.value).tolist()
+        return self.ranks.gather(self.spmd_value).tolist()
 
     @untraced
     def numpy(self, *, force: bool = False) -> Any:
@@ -92,7 +93,7 @@ class Sharded(subclasses.TracedAsPlain):
         return self._exported().__reduce_ex__(protocol)
 
     def _exported(self) -> torch.Tensor:
-        return self.ranks.gather(self.value).detach().requires_grad_(self.requires_grad)
+        return self.ranks.gather(self.spmd_value).detach().requires_grad_(self.requires_grad)
 
 
 # Conversions between local tensors and `Sharded` ones
@@ -125,7 +126,7 @@ class _ToPart(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded, part: LocalShard, home: Layout) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.place = x.value.geometry, x.ranks, part.layout, home, x.value.base.is_weight
+        ctx.place = x.spmd_value.geometry, x.ranks, part.layout, home, x.spmd_value.base.is_weight
         return part.tensor.detach()
 
     @staticmethod
@@ -138,8 +139,8 @@ class _ToPart(torch.autograd.Function):
         if split_dims(home) and not split_dims(layout):  # each rank is about to use one shard of its own copy
             ranks.executor.check_gradient(grad)
         result = from_local_shard(distributed.waited(grad), ranks, layout, like)
-        result.value.base.cut = home if home != layout else None
-        result.value.base.is_weight = is_weight
+        result.spmd_value.base.cut = home if home != layout else None
+        result.spmd_value.base.is_weight = is_weight
         return result, None, None
 
 
@@ -160,8 +161,8 @@ def to_local_shard(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, agree: 
         if not split_dims(layout):
             return x
         x = from_local_shard(x, ranks, ranks.whole)
-    source = ranks.read_uncut(x.value)
-    part, order = ranks.convert(x.value.geometry, source, layout, agree), x.value.geometry.order
+    source = ranks.read_uncut(x.spmd_value)
+    part, order = ranks.convert(x.spmd_value.geometry, source, layout, agree), x.spmd_value.geometry.order
     if not permuted(part.tensor, order).is_contiguous():
         part = LocalShard(in_order(part.tensor, order), layout, part.agreed)
     return local_tensor(x, part, source.layout)
@@ -185,11 +186,11 @@ def as_sharded(x: torch.Tensor, ranks: MeshExecutor) -> Sharded:
 
 def if_replicated(x: Sharded) -> torch.Tensor | None:
     """Return the plain tensor if this rank holds all of it."""
-    base = x.value.base
+    base = x.spmd_value.base
     if split_dims(base.part.layout):
         return None
     with subclasses.with_default_keys():
-        return apply_views(base.part.tensor, x.value.chain)
+        return apply_views(base.part.tensor, x.spmd_value.chain)
 
 
 def ranks_of(x: torch.Tensor) -> MeshExecutor | None:
@@ -217,5 +218,5 @@ def on_ranks(x: torch.Tensor, ranks: MeshExecutor) -> torch.Tensor:
 
 def become(x: Sharded, value: Value) -> None:
     """Make `x` stand for another value, with that value's shape and strides."""
-    x.value = value
+    x.spmd_value = value
     subclasses.set_geometry(x, *value.geometry[:3])

@@ -38,7 +38,7 @@ class SubclassInfo(NamedTuple):
     def apply_to(self, x: torch.Tensor) -> torch.Tensor:
         """Return `x` with this class and these attributes. A `Sharded` tensor is changed in place."""
         if isinstance(x, Sharded):
-            x.kind, x.__class__ = self, ShardedSubclass  # type: ignore[attr-defined]
+            x.spmd_kind, x.__class__ = self, ShardedSubclass  # type: ignore[attr-defined]
             return x
         with without_subclass_functions():
             result = x.as_subclass(self.cls)
@@ -50,26 +50,26 @@ class SubclassInfo(NamedTuple):
 class ShardedSubclass(Sharded):
     """A `Sharded` tensor that passes for an instance of the user's subclass, with its attributes and methods."""
 
-    kind: SubclassInfo
+    spmd_kind: SubclassInfo
 
     @property
     def __class__(self) -> type:
-        return self.kind.cls
+        return self.spmd_kind.cls
 
     @__class__.setter
     def __class__(self, cls: type) -> None:
         vars(object)["__class__"].__set__(self, cls)
 
     def __getattr__(self, name: str) -> Any:
-        cls, attributes = vars(self)["kind"]
+        cls, attributes = vars(self)["spmd_kind"]
         if name in attributes:
             return attributes[name]
         found = getattr(cls, name)
         return found.__get__(self) if isinstance(found, property) or subclasses.is_method_of(cls, name) else found
 
     def __setattr__(self, name: str, value: Any) -> None:
-        cls, attributes = self.kind
-        if name in ("kind", "value") or hasattr(Sharded, name):
+        cls, attributes = self.spmd_kind
+        if name in ("spmd_kind", "spmd_value") or hasattr(Sharded, name):
             super().__setattr__(name, value)
         elif isinstance(found := getattr(cls, name, None), property):
             found.__set__(self, value)
@@ -96,7 +96,7 @@ class ShardedSubclass(Sharded):
 def subclass_of(x: Any) -> SubclassInfo | None:
     """Return the user's subclass that `x` has or stands for, if any."""
     if type(x) is ShardedSubclass:
-        return x.kind
+        return x.spmd_kind
     return SubclassInfo(type(x), vars(x)) if is_plain_subclass(x) else None
 
 

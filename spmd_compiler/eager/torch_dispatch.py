@@ -57,7 +57,7 @@ def _compute(op: Op, args: Any, kwargs: Any) -> Any:
     ranks = next(x for x in tensors if isinstance(x, Sharded)).ranks
     with subclasses.with_default_keys():
         if _writes_plain_gradient() and not (op is aten.add_.Tensor and isinstance(args[0], Sharded)):
-            return call.run([x.ranks.gather(x.value) if isinstance(x, Sharded) else x for x in tensors])
+            return call.run([x.ranks.gather(x.spmd_value) if isinstance(x, Sharded) else x for x in tensors])
         return _wrapped(ranks.apply(call, [_input(x, ranks) for x in tensors]), tensors)
 
 
@@ -68,17 +68,17 @@ def _input(x: torch.Tensor, ranks: MeshExecutor) -> Input:
             x = ranks.executor.adopt(x)
     if not isinstance(x, Sharded):
         return x
-    own = x.value.base.ranks
-    return _current_value(x) if own is ranks or own.identity == ranks.identity else own.gather(x.value)
+    own = x.spmd_value.base.ranks
+    return _current_value(x) if own is ranks or own.identity == ranks.identity else own.gather(x.spmd_value)
 
 
 def _current_value(x: Sharded) -> Value:
     """Return the value of `x`. If autograd saved it for a plain tensor, that may have other `.data` by now."""
-    if x.follows is not None and x.value.base.memory is not None:
+    if x.follows is not None and x.spmd_value.base.memory is not None:
         with subclasses.with_default_keys():
-            if not subclasses.share_memory(x.follows, x.value.base.memory):
+            if not subclasses.share_memory(x.follows, x.spmd_value.base.memory):
                 return Base(Geometry.of(x.follows), LocalShard(x.follows.detach(), x.ranks.whole), x.ranks)
-    return x.value
+    return x.spmd_value
 
 
 def _wrapped(result: Any, operands: list[torch.Tensor]) -> Any:
@@ -130,11 +130,11 @@ def _change_geometry(op: Op, args: Any, kwargs: Any) -> Any:
     x, name = args[0], op.overloadpacket.__name__.removesuffix("_")
     overload = "int" if name == "transpose" else op.__name__.partition(".")[2]
     view: Any = getattr(getattr(aten, name, None), overload, None)  # the op's out-of-place form
-    if op is aten.resize_.default and tuple(args[1]) == x.value.geometry.shape:
+    if op is aten.resize_.default and tuple(args[1]) == x.spmd_value.geometry.shape:
         return x
     if not isinstance(x, Sharded) or not getattr(view, "is_view", False):
         raise SpmdError(f"{op} at {ir.current_line()} replaces the memory of a tensor. Assign a new tensor instead.")
-    become(x, _view(view, args, kwargs).value)
+    become(x, _view(view, args, kwargs).spmd_value)
     return x
 
 
@@ -142,15 +142,18 @@ def _users_collective(op: Op, args: Any, kwargs: Any) -> Any:
     """Run the user's own collective on a replicated tensor, and refuse it on a sharded one."""
 
     def held(x: Sharded) -> torch.Tensor:
-        if x.value.base.is_held and (memory := if_replicated(x)) is not None:
+        if x.spmd_value.base.is_held and (memory := if_replicated(x)) is not None:
             return memory
-        if not isinstance(x.value, Base) or split_dims(x.value.part.layout):
+        if not isinstance(x.spmd_value, Base) or split_dims(x.spmd_value.part.layout):
             raise SpmdError(
                 f"{op} at {ir.current_line()} sends a tensor that is split over ranks. Reduce it first, or send "
                 "its to_local() outside the compiled model."
             )
-        x.value.part, x.value.writes = LocalShard(x.value.part.tensor.clone(), x.value.part.layout), x.value.writes + 1
-        return x.value.part.tensor
+        x.spmd_value.part, x.spmd_value.writes = (
+            LocalShard(x.spmd_value.part.tensor.clone(), x.spmd_value.part.layout),
+            x.spmd_value.writes + 1,
+        )
+        return x.spmd_value.part.tensor
 
     args, kwargs = pytree.tree_map_only(Sharded, held, (args, kwargs))
     return op(*args, **kwargs)
@@ -158,7 +161,7 @@ def _users_collective(op: Op, args: Any, kwargs: Any) -> Any:
 
 def _item(op: Op, args: Any, kwargs: Any) -> Any:
     with subclasses.with_default_keys():
-        return args[0].ranks.gather(args[0].value).item()
+        return args[0].ranks.gather(args[0].spmd_value).item()
 
 
 def _equal(op: Op, args: Any, kwargs: Any) -> bool:

@@ -61,7 +61,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if sharded is None or function.__name__ == "__set__":
         return function(*args, **kwargs)
     if operands := _plain_operands(function, args, kwargs, plain):
-        bases = (x.value.base for x in tensors if isinstance(x, Sharded))
+        bases = (x.spmd_value.base for x in tensors if isinstance(x, Sharded))
         sharded.ranks.executor.check_operands(operands, any(split_dims(each.cut or each.part.layout) for each in bases))
     entered = {id(x): new for x in plain if (new := _wrapped_if_tracked(x, sharded.ranks)) is not x}
 
@@ -76,7 +76,9 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = function(*args, **kwargs)
     for x in plain if entered else ():
         twin = entered.get(id(x))
-        if isinstance(twin, Sharded) and twin.value.base.writes:  # the op wrote it, as `embedding` with `max_norm` does
+        if (
+            isinstance(twin, Sharded) and twin.spmd_value.base.writes
+        ):  # the op wrote it, as `embedding` with `max_norm` does
             x.data.copy_(sharded.ranks.executor.export_like(twin.detach(), x))
         if result is twin and type(x) in (torch.Tensor, torch.nn.Parameter):  # returned unchanged, as by `type_as`
             return x
@@ -122,7 +124,7 @@ def _write_plain(function: Any, args: Sequence[Any], kwargs: dict[str, Any], tar
 
 def warn_of_plain_target(target: torch.Tensor, x: Sharded) -> None:
     """Warn that `x` is gathered to be written into the plain tensor `target`, if either is large."""
-    if max(x.numel(), target.numel()) >= LARGE and split_dims(x.value.base.part.layout):
+    if max(x.numel(), target.numel()) >= LARGE and split_dims(x.spmd_value.base.part.layout):
         warnings.warn(
             f"At {ir.current_line()}, a split tensor of shape {tuple(x.shape)} is written into a plain one, and so "
             f"becomes whole, as that one of shape {tuple(target.shape)} is. Make it with new_zeros of a split tensor.",
@@ -155,7 +157,7 @@ def _wrapped_if_tracked(x: torch.Tensor, ranks: MeshExecutor) -> torch.Tensor:
         return x
     twin = from_local_shard(x, ranks, ranks.whole)
     twin.follows = x
-    twin.value.base.stand_for(twin.value.base.part.tensor)
+    twin.spmd_value.base.stand_for(twin.spmd_value.base.part.tensor)
     return twin
 
 

@@ -125,13 +125,13 @@ class DryRunExecutor(Executor):
     def export(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, Sharded):
             return x
-        dims = chunk_dims(x.ranks.read(x.value).layout)
+        dims = chunk_dims(x.ranks.read(x.spmd_value).layout)
         local = tensor.to_local_shard(x, x.ranks, chunk_layout(x.shape, dims, x.ranks.mesh), agree=True)
         self.placed[local] = chunk_layout(x.shape, dims, self.mesh)
         return local
 
     def export_state(self, x: Any) -> torch.Tensor:
-        x.ranks.share(x.value, agree=True)
+        x.ranks.share(x.spmd_value, agree=True)
         return x
 
     def export_like(self, x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

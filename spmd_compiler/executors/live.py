@@ -85,7 +85,7 @@ class LiveExecutor(Executor):
         local, dims = dtensors.take_apart(x)
         like = Geometry(tuple(x.shape), x.stride(), 0, x.dtype, local.device)
         sharded = tensor.from_local_shard(local, ranks, chunk_layout(x.shape, dims, ranks.mesh), like)
-        sharded.value.base.part.agreed = x.is_leaf
+        sharded.spmd_value.base.part.agreed = x.is_leaf
         return sharded
 
     def after_use(self, theirs: torch.Tensor, ours: Sharded, writes: int) -> bool:

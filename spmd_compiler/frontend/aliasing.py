@@ -94,7 +94,7 @@ class FunctionalGraph:
             return False
         memory = [_memory_of(x) for x in args]
         for x in args:
-            for each in x.value.base.copies if isinstance(x, Sharded) else ():
+            for each in x.spmd_value.base.copies if isinstance(x, Sharded) else ():
                 memory += [] if each.holder is None else [_memory_of(x), _memory_of(each.holder)]
         users = Counter(memory)
         return any(users[memory[at]] > 1 and args[at].numel() for at in self.written)
@@ -153,7 +153,7 @@ class Outputs:
 def _memory_of(x: Any) -> object:
     """Return a value that is equal for tensors that share memory."""
     if isinstance(x, Sharded):
-        return x.value.base if x.value.base.memory is None else tracing.storage_id(x.value.base.memory)
+        return x.spmd_value.base if x.spmd_value.base.memory is None else tracing.storage_id(x.spmd_value.base.memory)
     return tracing.storage_id(x) if isinstance(x, torch.Tensor) and x.layout == torch.strided else None
 
 

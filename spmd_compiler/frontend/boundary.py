@@ -107,7 +107,7 @@ class Boundary:
     def _shard_main(self, main: torch.Tensor) -> None:
         """Give the main input a pending layout, which takes effect at its first op. A graph may choose another."""
         dims = dims_to_shard(main.shape, self.executor.options.shard, self.executor.mesh)
-        layout, base = chunk_layout(main.shape, dims, self.executor.mesh), self._wrapped(main).value.base
+        layout, base = chunk_layout(main.shape, dims, self.executor.mesh), self._wrapped(main).spmd_value.base
         if main.numel() and layout != base.part.layout:
             base.cut, self.call.main = layout, base
         self.call.has_split = True
@@ -120,21 +120,21 @@ class Boundary:
         """
         if not isinstance(main, Sharded) or main.ndim < 3:
             return
-        layout = main.value.base.cut or main.ranks.read(main.value).layout
+        layout = main.spmd_value.base.cut or main.ranks.read(main.spmd_value).layout
         main.ranks.remember(tuple(main.shape), layout)  # for a `zeros` that is made before the first op
         dims = split_dims(layout)
         for x in self.tensors:
             is_alike = x.ndim == main.ndim and all(x.shape[dim] == main.shape[dim] for dim in dims)
             is_replicated = type(self._adopted(x)) is torch.Tensor or subclasses.is_plain_subclass(x)
             if dims and is_alike and is_replicated and x.numel():
-                self._wrapped(x).value.base.cut = layout
+                self._wrapped(x).spmd_value.base.cut = layout
 
     def _wrapped(self, x: torch.Tensor) -> Sharded:
         """Return the `Sharded` tensor for any tensor of the user's. A plain one starts out replicated."""
         if not isinstance(ours := self._adopted(x), Sharded):
             ranks = self.executor.on_mesh(self.executor.mesh)
             self._register(x, ours := tensor.from_local_shard(tensor_types.plain(x), ranks, ranks.whole))
-            base = ours.value.base
+            base = ours.spmd_value.base
             base.part.agreed = x.is_leaf
             base.stand_for(base.part.tensor)
             if kind := tensor_types.subclass_of(x):
@@ -170,15 +170,15 @@ class Boundary:
         """Record that `ours` stands for `theirs`."""
         if torch.autograd.forward_ad.unpack_dual(theirs).tangent is not None:
             raise SpmdError("An input is a dual tensor, whose tangent would be lost. Use torch.func.jvp in the model.")
-        base = ours.value.base
+        base = ours.spmd_value.base
         # A DTensor that holds the shard has the history of `ours` already, unless it is autograd's leaf.
         if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):
-            ours.origin, ours.writes_at_origin = theirs, base.writes
+            ours.spmd_origin, ours.writes_at_origin = theirs, base.writes
         base.on_write = functools.partial(self._before_write, theirs, base)
         base.is_weight |= isinstance(theirs, Parameter)
         self.executor.check_scalars(base.scalars)
         versions = subclasses.version_of(theirs), subclasses.version_of(ours)
-        self._entered[id(theirs)] = Entry(theirs, ours, ours.value, base.writes, *versions)
+        self._entered[id(theirs)] = Entry(theirs, ours, ours.spmd_value, base.writes, *versions)
         self._originals[id(ours)] = theirs
         if not tensor_types.subclass_of(theirs):  # whose attributes `ours` shares anyway
             vars(ours).update(_users_attributes(theirs))
@@ -191,7 +191,7 @@ class Boundary:
         tables = [modules.tensor_tables(module)[1] for module in self._with_new_modules()]
         try:
             writes = [
-                each.value.base.writes - each.writes + (each.ours.value is not each.value) for each in self.entries
+                each.value.base.writes - each.writes + (each.ours.spmd_value is not each.value) for each in self.entries
             ]
             state = self._sharded_state()[0]
             if not (any(writes) or any(self._original(x) is x for x in state.values())):
@@ -234,7 +234,7 @@ class Boundary:
         exports.find_shared_memory([*returned.values()], [x for key, x in state.items() if key not in returned])
         outputs = walk_outputs(exports.output, outputs)
         if state:
-            sharers = Counter(x.value.base for x in (state | returned).values())
+            sharers = Counter(x.spmd_value.base for x in (state | returned).values())
             self._replace_in_state(functools.partial(exports.state, sharers), exports.buffer)
         self.gathered = exports.gathered
         for theirs, ours, *_ in self._entered.values():

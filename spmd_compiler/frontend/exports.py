@@ -52,8 +52,10 @@ class Exports:
     def find_shared_memory(self, returned: list[Sharded], kept: list[Sharded]) -> None:
         """Find the results that overlap, and so must be gathered together. Call it before any is exported."""
         if not self.call.has_dtensors:
-            self._sources = common_sources([x.value for x in returned], [x.value for x in kept])
-            self._views = {x.value: x for x in (*kept, *returned) if isinstance(x.value, View) and x.requires_grad}
+            self._sources = common_sources([x.spmd_value for x in returned], [x.spmd_value for x in kept])
+            self._views = {
+                x.spmd_value: x for x in (*kept, *returned) if isinstance(x.spmd_value, View) and x.requires_grad
+            }
 
     def state(self, sharers: Counter[Base], x: torch.Tensor) -> torch.Tensor:
         """Export a tensor that the call has left in a module or an argument. `sharers` counts the results by base.
@@ -63,7 +65,7 @@ class Exports:
         """
         if not isinstance(x, Sharded) or self._original(x) is not x:
             return self._original(x)
-        base, as_dtensor = x.value.base, self.call.has_dtensors
+        base, as_dtensor = x.spmd_value.base, self.call.has_dtensors
         if not as_dtensor and self._view_of_input(x) is not None:
             return self._public(x, False)
         has_gradient = x.retains_grad or (x.is_leaf and x.requires_grad)
@@ -77,7 +79,7 @@ class Exports:
 
     def buffer(self, x: torch.Tensor) -> torch.Tensor:
         """Export a module's buffer: as a DTensor if the inputs were and it is sharded, and otherwise gathered."""
-        is_split = isinstance(x, Sharded) and bool(split_dims(x.value.base.part.layout))
+        is_split = isinstance(x, Sharded) and bool(split_dims(x.spmd_value.base.part.layout))
         return self._public(x, self.call.has_dtensors and (is_split or (id(x), True) in self._left))
 
     def output(self, x: torch.Tensor) -> torch.Tensor:
@@ -91,7 +93,7 @@ class Exports:
             return x
         if (id(x), as_dtensor) not in self._left:
             kind = tensor_types.subclass_of(x)
-            if kind and as_dtensor and split_dims(x.value.base.part.layout):
+            if kind and as_dtensor and split_dims(x.spmd_value.base.part.layout):
                 raise SpmdError(
                     f"A result of shape {tuple(x.shape)} would be a {kind.cls.__name__} in one process, but with a "
                     f"DTensor among the inputs it is a DTensor, which cannot be both. {tensor_types.REMEDY}"
@@ -106,17 +108,17 @@ class Exports:
 
     def _plain(self, x: Sharded) -> torch.Tensor:
         """Gather `x`. If it aliases an input or another result, return a view of that instead."""
-        view, source, base = self._view_of_input(x), self._sources.get(x.value.base), x.value.base
-        source = source if _can_replay(x.value) else None
+        view, source, base = self._view_of_input(x), self._sources.get(x.spmd_value.base), x.spmd_value.base
+        source = source if _can_replay(x.spmd_value) else None
         if (view is not None or source is not None) and (parent := self._parent_among_results(x)) is not None:
             start = tensor_types.plain(self._public(parent, False))
-            return apply_views(start, x.value.chain[len(parent.value.chain) :])
+            return apply_views(start, x.spmd_value.chain[len(parent.spmd_value.chain) :])
         if view is not None:
             return view
         if x.numel() >= math.prod(base.geometry.shape) and not base.is_shared:  # it is gathered anyway
             base.ranks.join_copies(base, reports=False)
         if base.is_exposed and (source is None or not x.requires_grad):  # a plain tensor has this memory as its `.data`
-            part = LocalShard(apply_views(base.part.tensor.data, x.value.chain), x.ranks.whole, agreed=True)
+            part = LocalShard(apply_views(base.part.tensor.data, x.spmd_value.chain), x.ranks.whole, agreed=True)
             self.gathered.append(tensor.local_tensor(x, part, part.layout))
             return self.gathered[-1]
         if source is None or not self._follows_first_root(x):
@@ -127,13 +129,13 @@ class Exports:
             gathered = self._gathered_sources[base] = self._gather_source(x, source)
         start = gathered if x.requires_grad else gathered.detach()
         # The others' gradients must not pass an alias of the base, such as `y[...]`, nor a view after a write.
-        if x.value is source and dtensor.root_of(x) is not x and (source is base or base.writes):
+        if x.spmd_value is source and dtensor.root_of(x) is not x and (source is base or base.writes):
             return start.view_as(start)
-        return apply_views(start, x.value.chain[len(source.chain) :])
+        return apply_views(start, x.spmd_value.chain[len(source.chain) :])
 
     def _parent_among_results(self, x: Sharded) -> Sharded | None:
         """Return the nearest result that is a view, and that `x` is a view of. The gradient of `x` must pass it."""
-        value = x.value
+        value = x.spmd_value
         while x.requires_grad and isinstance(value, View):
             parent = self._views.get(value := value.parent)
             if parent is not None and autograd_engine.is_plain_view(x, parent):
@@ -145,7 +147,7 @@ class Exports:
         if not x.requires_grad:
             return True
         root = dtensor.root_of(x)
-        return autograd_engine.is_plain_view(x, root) and self._roots.setdefault(x.value.base, root) is root
+        return autograd_engine.is_plain_view(x, root) and self._roots.setdefault(x.spmd_value.base, root) is root
 
     def _gather_source(self, x: Sharded, source: Value) -> torch.Tensor:
         """Gather `source`, of which `x` is a view, with the autograd history of `x`."""
@@ -156,29 +158,31 @@ class Exports:
                 stacklevel=2,
             )
         root: Any = dtensor.root_of(x)
-        is_rooted = x.requires_grad and root.value in (source, source.base)
-        if x.value is source and not (is_rooted and (source.base.writes or root.value is source)):
+        is_rooted = x.requires_grad and root.spmd_value in (source, source.base)
+        if x.spmd_value is source and not (is_rooted and (source.base.writes or root.spmd_value is source)):
             root = x
         elif not is_rooted:
             root = Sharded(source)
-        replayed = () if root.value is source else source.chain
+        replayed = () if root.spmd_value is source else source.chain
         self.gathered.append(tensor.whole(apply_views(root, replayed)))
         return self.gathered[-1]
 
     def _view_of_input(self, x: Sharded) -> torch.Tensor | None:
         """If `x` is a view of a plain input, return the same view of the user's own tensor."""
         for theirs, ours, value, *_ in self._entries:
-            is_theirs = x.value.base is ours.value and (ours.value is value or x.value.base.is_exposed)
+            is_theirs = x.spmd_value.base is ours.spmd_value and (
+                ours.spmd_value is value or x.spmd_value.base.is_exposed
+            )
             is_view = is_theirs and is_plain_tensor(theirs) and type(theirs) is not Parameter
             if (
                 is_view
-                and _can_replay(x.value)
-                and not any(view.op is aten.as_strided.default for view in x.value.chain)
+                and _can_replay(x.spmd_value)
+                and not any(view.op is aten.as_strided.default for view in x.spmd_value.chain)
             ):
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()
                 if not x.requires_grad or (start.requires_grad and autograd_engine.is_plain_view(x, ours)):
-                    return apply_views(start, x.value.chain) if x.value.chain else start.view_as(start)
+                    return apply_views(start, x.spmd_value.chain) if x.spmd_value.chain else start.view_as(start)
         return None
 
 

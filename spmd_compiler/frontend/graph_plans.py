@@ -123,7 +123,7 @@ def _mark_inputs(module: fx.GraphModule, args: Sequence[Any], parts: dict[int, L
             continue
         with graph.inserting_before(ir.first_slot_after(node)):
             new = _marker(
-                graph, edge_markers.to_global, node, args[at].shape, args[at].value.geometry, parts[at].layout
+                graph, edge_markers.to_global, node, args[at].shape, args[at].spmd_value.geometry, parts[at].layout
             )
         node.replace_all_uses_with(new, lambda user, new=new: user is not new)  # type: ignore[misc]
     module.recompile()

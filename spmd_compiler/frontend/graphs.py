@@ -178,12 +178,14 @@ class ShardedGraph(Graph):
             args[at] = x = tensor.on_ranks(args[at], ranks or args[at].ranks)
             if isinstance(x, Sharded):
                 # Reading the call's main input would shard it, which is left to the graph.
-                parts[at] = (x.ranks.read_uncut if at == main and x.value is call.main else x.ranks.read)(x.value)
+                parts[at] = (x.ranks.read_uncut if at == main and x.spmd_value is call.main else x.ranks.read)(
+                    x.spmd_value
+                )
         variant = self._variant(call, args, parts, main, ranks)
         if self._is_first(call, args, main) or variant.is_from_weight:
             self._adopt_split(call, variant)
-            if main in parts and args[main].value is call.main:  # its layout now has the axes of the chosen mesh
-                parts[main] = args[main].value.part
+            if main in parts and args[main].spmd_value is call.main:  # its layout now has the axes of the chosen mesh
+                parts[main] = args[main].spmd_value.part
         call.spend(variant.compiled.footprint, self.line)
 
         have_changed, args = variant.indices.watch(args), variant.indices.in_place_of(args)
@@ -229,17 +231,17 @@ class ShardedGraph(Graph):
         computes_nothing = not (functional.geometries or functional.written)
         if self.is_unstable or self.is_uncompilable or functional.has_open_shapes or computes_nothing:
             return True
-        if functional.reads_memory and any(not isinstance(args[at].value, Base) for at in self.sharded):
+        if functional.reads_memory and any(not isinstance(args[at].spmd_value, Base) for at in self.sharded):
             return True  # `as_strided` on a view reads the memory of its base, which the graph would not get
         return functional.writes_an_alias(args)
 
     def _input_to_shard(self, call: Call, args: Sequence[Any]) -> int | None:
         """Return the position of the input that this graph must shard, or None if it follows its inputs' layouts."""
         for at in self.sharded:
-            if args[at].value is call.main and args[at].value.cut:
+            if args[at].spmd_value is call.main and args[at].spmd_value.cut:
                 return at
         data, main = [at for at in self.sharded if at not in self.roles.parameters], self.roles.main
-        bases = (args[at].value.base for at in data)
+        bases = (args[at].spmd_value.base for at in data)
         if main is None or any(base.cut or split_dims(base.part.layout) for base in bases):
             return None
         if not (call.has_split or data):
@@ -252,7 +254,7 @@ class ShardedGraph(Graph):
         """Return whether `main` is the first tensor of the call to be sharded."""
         if main is None or not call.has_split:
             return main is not None
-        return main in self.sharded and args[main].value is call.main
+        return main in self.sharded and args[main].spmd_value is call.main
 
     def _may_start_from_weight(self, call: Call, args: Sequence[Any], main: int | None) -> bool:
         is_plain = self.roles.trainable_input is not None and self.roles.trainable_input not in self.sharded

@@ -24,8 +24,8 @@ def write_back(entries: Collection[Entry], executor: Executor, arguments: Sequen
     """Apply writes, and changes of shape or `.data`."""
     for entry in entries:
         theirs, ours, value, writes, version, _ = entry
-        is_replaced = ours.value is not value  # by `.data =`, or by an op such as `unsqueeze_`
-        if not (is_replaced and ours.origin is not None) and executor.after_use(theirs, ours, writes):
+        is_replaced = ours.spmd_value is not value  # by `.data =`, or by an op such as `unsqueeze_`
+        if not (is_replaced and ours.spmd_origin is not None) and executor.after_use(theirs, ours, writes):
             continue
         is_written = value.base.writes != writes or (value.base.is_exposed and isinstance(theirs, DTensor))
         if is_written and not value.base.is_shared:
@@ -48,7 +48,7 @@ def _has_new_history(entry: Entry) -> bool:
 
 def _write(entry: Entry, executor: Executor, arguments: Sequence[torch.Tensor]) -> None:
     theirs, ours, value = entry[:3]
-    is_replaced, target = ours.value is not value, tensor_types.plain(theirs)
+    is_replaced, target = ours.spmd_value is not value, tensor_types.plain(theirs)
     is_counted = _is_counted(entry)
     has_history = _has_new_history(entry)
     if value.base.is_exposed and not (has_history or isinstance(theirs, DTensor)):
@@ -65,7 +65,7 @@ def _write(entry: Entry, executor: Executor, arguments: Sequence[torch.Tensor]) 
     stands_for(theirs, written)
     if isinstance(theirs, DTensor) and not is_replaced:
         # An output that is a view of this input must share the DTensor's memory.
-        value.base.part = executor.adopt(theirs.detach()).value.base.part  # type: ignore[attr-defined]
+        value.base.part = executor.adopt(theirs.detach()).spmd_value.base.part  # type: ignore[attr-defined]
 
 
 def _refuse_shared_history(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> None:
@@ -78,7 +78,7 @@ def _refuse_shared_history(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -
 
 def _replace(entry: Entry, executor: Executor) -> None:
     theirs, ours = entry[:2]
-    if version_of(ours) != entry.own_version and ours.value.base is entry.value.base and not theirs.is_leaf:
+    if version_of(ours) != entry.own_version and ours.spmd_value.base is entry.value.base and not theirs.is_leaf:
         raise SpmdError(
             f"The model changes the shape of an input of shape {tuple(theirs.shape)} in place. Assign a view instead."
         )

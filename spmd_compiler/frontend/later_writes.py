@@ -41,7 +41,7 @@ def announce(target: torch.Tensor | Base) -> None:
 
 def _key(x: Any) -> Hashable:
     if isinstance(x, Base | Sharded):
-        return x if isinstance(x, Base) else x.value.base
+        return x if isinstance(x, Base) else x.spmd_value.base
     is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
     return tracing.storage_id(x) if is_plain else None
 
@@ -129,7 +129,7 @@ class _Watched:
         self.x = x if is_read_again else None  # any other would close a cycle with the graph
         self.current = TensorWeakRef(x)
         self.start = x.detach()  # it shares the version counter and the memory that `x` has now
-        self.writes = x.value.base.writes if isinstance(x, Sharded) else 0
+        self.writes = x.spmd_value.base.writes if isinstance(x, Sharded) else 0
         with torch.inference_mode(False):  # this also turns the grad mode on
             if isinstance(x, Sharded):
                 self.old: Any = _Snapshot.apply(x) if is_read_again else None
@@ -149,7 +149,7 @@ class _Watched:
         if self.is_counted() or (self._is_assigned() and isinstance(self.start, Sharded)):
             return True
         if isinstance(self.start, Sharded):
-            return self.start.value.base.writes != self.writes
+            return self.start.spmd_value.base.writes != self.writes
         if self.start.is_meta or self.old.dtype != self.latest.dtype:
             return not self.start.is_meta
         return not (torch.equal(self.old, self.start) and torch.equal(self.old, self.latest))
@@ -168,9 +168,9 @@ class _Snapshot(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Sharded) -> Sharded:
-        base, part = x.value.base, x.value.base.part
+        base, part = x.spmd_value.base, x.spmd_value.base.part
         local = LocalShard(part.tensor.clone() if base.is_users else part.tensor, part.layout, part.agreed)
-        return Sharded(_on(Base(base.geometry, local, base.ranks, base.cut, is_weight=base.is_weight), x.value))
+        return Sharded(_on(Base(base.geometry, local, base.ranks, base.cut, is_weight=base.is_weight), x.spmd_value))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:

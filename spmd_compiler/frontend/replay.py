@@ -66,10 +66,10 @@ class Replay:
             kept[at] = data_attribute.data_of(args[at])  # the next call may update them before this one's backward
         for at in self.functional.written if self.tracks else ():
             if isinstance(x := args[at], Sharded):
-                part = x.ranks.read(x.value)
+                part = x.ranks.read(x.spmd_value)
                 held = tensor.local_tensor(x, part, part.layout)
-                held = held.clone() if x.value.base.is_users else held
-                kept[at] = tensor.from_local_shard(held, x.ranks, part.layout, x.value.geometry)
+                held = held.clone() if x.spmd_value.base.is_users else held
+                kept[at] = tensor.from_local_shard(held, x.ranks, part.layout, x.spmd_value.geometry)
             elif x.requires_grad:
                 kept[at] = x.clone()
             else:
@@ -97,7 +97,7 @@ class Replay:
             args = [copy(at, x) if at in written else self.numbers.get(at, x) for at, x in enumerate(inputs)]
             if graph.ranks and graph.main and not isinstance(args[at := graph.main[0]], Sharded):
                 args[at] = main = tensor.as_sharded(args[at], graph.ranks)
-                main.value.base.cut = graph.main[1]
+                main.spmd_value.base.cut = graph.main[1]
         try:
             with self._as_in_forward(args):
                 results = function(*args)

@@ -67,7 +67,7 @@ class SameNumbers(subclasses.TorchDispatchMode):
         self.decompositions = pipeline.decompositions(ranks.executor.options)
         self.decomposing: list[Any] = []
         devices = dict.fromkeys(each.device for each in draws.values())
-        self.seeds = {device: ranks.gather(self._run(own_ops.seed, device).value) for device in devices}
+        self.seeds = {device: ranks.gather(self._run(own_ops.seed, device).spmd_value) for device in devices}
 
     def _run(self, op: Any, *args: Any) -> Sharded:
         call, operands = op_calls.separate_tensors(op, args, {})
@@ -108,7 +108,7 @@ class SameNumbers(subclasses.TorchDispatchMode):
             raise NotRepeatable
         with subclasses.with_default_keys():
             numbers = self._run(own_ops.uniform, self.seeds[draw.device], draw.start, list(size), draw.dtype)
-        part = numbers.value.base.part
+        part = numbers.spmd_value.base.part
         return (numbers if split_dims(part.layout) else part.tensor).to(device or "cpu")
 
 

@@ -106,18 +106,18 @@ class _Call:
         return pytree.tree_map_only(torch.Tensor, leave, result)
 
     def run_planned(self) -> Any:
-        before = {key: (x.value, x.value.base.writes) for key, x in self.ours.items()}
+        before = {key: (x.spmd_value, x.spmd_value.base.writes) for key, x in self.ours.items()}
         self.sends = self.ranks.sends
         needs_all = self.is_inside or any(isinstance(x, torch.nn.Parameter) for x in self.written)
         is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in self.ours.values())
-        self.bases = {x.value.base for x in self.ours.values()}
+        self.bases = {x.spmd_value.base for x in self.ours.values()}
         with self.executor.on_any_ranks(not needs_all, self.scalars and self.scalars._replace(is_tracked=is_tracked)):
             result = Sharded.__torch_function__(self.function, (), *self._arguments(self.ours))
             if needs_all or self.ranks.sends != self.sends:
                 self.scalars = None  # they have been compared
             for key, x in self.ours.items():
-                if x.value.base.writes != before[key][1]:
-                    x.value.base.scalars = self.scalars
+                if x.spmd_value.base.writes != before[key][1]:
+                    x.spmd_value.base.scalars = self.scalars
                 _write_back(self.theirs[key], x, *before[key])
             result = pytree.tree_map_only(torch.Tensor, self._leave, result)
         for key, x in self.ours.items():
@@ -132,7 +132,11 @@ class _Call:
             return self.theirs[key]
         if self.is_inside or not isinstance(x, Sharded):
             return x
-        layout, base, source = x.ranks.read(x.value).layout, x.value.base, self.ours[id(self.first)].value.base
+        layout, base, source = (
+            x.ranks.read(x.spmd_value).layout,
+            x.spmd_value.base,
+            self.ours[id(self.first)].spmd_value.base,
+        )
         if base not in self.bases:
             base.scalars = self.scalars
         base.is_weight |= source.is_weight and self.function.__name__.startswith("new_")
@@ -152,7 +156,7 @@ def _is_trained(x: torch.Tensor) -> bool:
 def _write_back(theirs: DTensor, ours: Sharded, value: Value, writes: int) -> None:
     if isinstance(theirs, ShardedDTensor):
         dtensor.after_use(theirs, ours, writes)
-    elif ours.value is not value:
+    elif ours.spmd_value is not value:
         raise SpmdError(f"{ir.current_line()} changes the shape of a DTensor in place. Assign a new tensor instead.")
     elif value.base.writes != writes:
         theirs.copy_(ours.ranks.executor.export_like(ours, theirs))

@@ -156,7 +156,7 @@ class _Enter(tensor.Entrance):
     def forward(ctx: Any, x: ShardedDTensor, ours: list[Sharded]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.target = x.device_mesh, x.placements, ours[0].ranks, layout_of(x)
-        ctx.leaf = ours[0].value.geometry if x.is_leaf else None
+        ctx.leaf = ours[0].spmd_value.geometry if x.is_leaf else None
         return ours[0].detach()
 
     @staticmethod
@@ -210,14 +210,14 @@ def redistributed(x: torch.Tensor, ranks: MeshExecutor, layout: Layout, leaf: Ge
     x = tensor.as_sharded(x, ranks)
     part = tensor.to_local_shard(x, ranks, layout, agree=leaf is not None or (not split_dims(layout) and is_split(x)))
     part = in_order(part, leaf.order) if leaf else part
-    result = tensor.from_local_shard(part, ranks, layout, leaf or x.value.geometry)
-    result.value.base.part.agreed = True
+    result = tensor.from_local_shard(part, ranks, layout, leaf or x.spmd_value.geometry)
+    result.spmd_value.base.part.agreed = True
     return result
 
 
 def is_split(x: Any) -> bool:
     if isinstance(x, Sharded):
-        return bool(split_dims(x.value.base.part.layout) or x.value.base.cut)
+        return bool(split_dims(x.spmd_value.base.part.layout) or x.spmd_value.base.cut)
     return isinstance(x, DTensor) and not all(each.is_replicate() for each in x.placements)
 
 
@@ -265,14 +265,14 @@ def to_dtensor(
 
     With `agree`, ranks that hold replicas get the same bits.
     """
-    part, (shape, strides, *_) = ours.ranks.share(ours.value, agree), ours.value.geometry
+    part, (shape, strides, *_) = ours.ranks.share(ours.spmd_value, agree), ours.spmd_value.geometry
     placements = placements or dtensors.placements_of(chunk_dims(part.layout))
     with without_subclass_functions(), tensor.with_inference_mode_of(ours):
         x = dtensor.new_dtensor(ShardedDTensor, part.tensor.detach(), mesh, placements, shape, strides)
-        x._link = Link(ours.value, ours, writes=ours.value.base.writes, version=version_of(ours))
+        x._link = Link(ours.spmd_value, ours, writes=ours.spmd_value.base.writes, version=version_of(ours))
         update(x)
         if dtensor.root_of(ours) is not ours or ours.grad_fn is not None:  # these never become parameters
-            ours.value.base.watch(x)
+            ours.spmd_value.base.watch(x)
     return x
 
 
@@ -291,12 +291,12 @@ def take_over(x: DTensor, ranks: MeshExecutor, is_weight: bool = False) -> Shard
 
 def join_history(x: torch.Tensor, ours: Sharded) -> None:
     """Convert a plain DTensor of which a result is a view, so that a write to either changes the other's gradient."""
-    base = ours.value
+    base = ours.spmd_value
     if type(x) is DTensor and x.grad_fn is not None and isinstance(base, Base) and base.is_shared:
         with without_subclass_functions():
             if not any(each.is_partial() for each in x.placements):
                 dtensor.set_local(x, base.part.tensor.detach())
-                x.__class__, ours.origin = ShardedDTensor, None
+                x.__class__, ours.spmd_origin = ShardedDTensor, None
                 link = Link(base, ours, writes=base.writes, counts_writes=True, version=version_of(ours))
                 x._link = link  # type: ignore[attr-defined]
                 update(x)  # type: ignore[arg-type]
@@ -387,8 +387,8 @@ def after_use(x: ShardedDTensor, ours: Sharded, writes: int) -> None:
     """Update `x` and its views after all ranks have used `ours`. `writes` is the base's count before that."""
     link, base = x._link, x._link.value.base
     with without_subclass_functions():
-        if ours.value is not link.value:  # as by `unsqueeze_`
-            set_data(x, to_dtensor(Sharded(ours.value), x.device_mesh))
+        if ours.spmd_value is not link.value:  # as by `unsqueeze_`
+            set_data(x, to_dtensor(Sharded(ours.spmd_value), x.device_mesh))
         elif base.writes != writes and not isinstance(link.value, Base):
             dtensor.set_local(x, ours.ranks.share(link.value, agree=False).tensor.detach())
             link.writes = base.writes
@@ -402,7 +402,7 @@ def set_data(x: ShardedDTensor, data: ShardedDTensor) -> None:
     link = x._link
     dtensor.set_dtensor_data(x, data)
     link.value, link.writes, link.layout_id, link.counts_writes = data._link.value, data._link.writes, None, False
-    if link.tensor is not None and not link.tensor.requires_grad and link.tensor.value is not link.value:
+    if link.tensor is not None and not link.tensor.requires_grad and link.tensor.spmd_value is not link.value:
         link.tensor, link.version = None, 0
     elif link.tensor is not None:
         tensor.become(link.tensor, link.value)

@@ -89,12 +89,12 @@ def is_plain_subclass(x: object) -> bool:
 def when_made_a_parameter(cls: type[torch.Tensor], convert: Callable[[Any], torch.nn.Parameter]) -> None:
     """Make `Parameter(x)` return `convert(x)` for an `x` of the class `cls`. Torch would only flag a detached `x`.
 
-    `x` itself counts as a parameter if its `origin` does.
+    `x` itself counts as a parameter if its `spmd_origin` does.
     """
 
     @torch.compiler.disable
     def is_flagged(x: Any) -> bool:
-        return isinstance(x.origin, torch.nn.Parameter)
+        return isinstance(x.spmd_origin, torch.nn.Parameter)
 
     @torch.compiler.disable
     def flag(x: torch.Tensor, _: bool) -> None:

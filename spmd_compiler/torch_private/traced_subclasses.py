@@ -15,7 +15,6 @@ from torch._dynamo.variables import BuiltinVariable, TensorVariable, builder
 
 from spmd_compiler import package
 from spmd_compiler.torch_private.subclasses import is_plain_subclass
-from spmd_compiler.torch_private.type_calls import names_tensor_class
 
 BACKEND_NAMES = ("spmd", "spmd_backend")
 _PLAIN = torch.empty(0, device="cpu")
@@ -41,8 +40,8 @@ def trace_subclasses_as_plain() -> None:
 
     def call_type(self: Any, tx: Any, obj: Any) -> Any:
         file = tx.f_code.co_filename
-        may_compare = names_tensor_class(tx.f_code) and (package.is_users_file(file) or package.is_ours(file))
-        if isinstance(obj, TensorVariable) and _examples(tx.output) and may_compare:
+        is_for_the_user = package.is_users_file(file) or package.is_ours(file)
+        if isinstance(obj, TensorVariable) and _examples(tx.output) and is_for_the_user:
             _ask_the_real_tensor("type")
         return type_of(self, tx, obj)
 

@@ -1,4 +1,4 @@
-"""Code that compares `type(x)` with a class takes the branch that it takes in one process."""
+"""Code that asks for a tensor's `type` or attributes takes the branch that it takes in one process."""
 
 import copy
 
@@ -16,6 +16,9 @@ from spmd_compiler.options.parse import parse_options
 
 class TaggedTensor(torch.Tensor):
     pass
+
+
+SCALES = {torch.Tensor: 2, TaggedTensor: 3}
 
 
 def doubled(x):
@@ -37,6 +40,17 @@ def asks_in_nested_code(self, x):
 
 def asks_in_a_generator(self, x):
     return sum(each for each in (stop(self.conv(x)), x) if type(each) is torch.Tensor) + self.conv(x)
+
+
+def asks_of_expressions(self, x):
+    y = self.conv(x)
+    return y * SCALES[type(torch.sin(y[..., 1:]))] + isinstance(torch.ones(1), type(y))
+
+
+def has_attributes_of_its_own(self, x):
+    y = self.conv(x) * getattr(x, "value", 2)
+    y.value, y.origin, y.kind = 3, 4, 5
+    return stop(y) * y.value + y.origin * y.kind
 
 
 def asks_in_a_checkpoint(self, x):
@@ -66,6 +80,8 @@ def uses_the_name_in_other_ways(self, x):
         asks_in_a_helper_after_a_break,
         asks_in_nested_code,
         asks_in_a_generator,
+        asks_of_expressions,
+        has_attributes_of_its_own,
         asks_in_a_checkpoint,
         asks_for_a_subclass,
         uses_the_name_in_other_ways,
@@ -83,9 +99,9 @@ def test_the_branch_is_eager_modes(forward, cls, stance):
     assert_close(reference(x), want, rtol=0, atol=0)
 
 
-def test_a_function_that_names_no_tensor_class_keeps_its_code():
+def test_a_function_that_asks_for_no_class_keeps_its_code():
     def forward(x):
-        return x[0] if type(x) is tuple else x * 2
+        return x.type(torch.float64) * isinstance(x, (type, int)) * hasattr(type("Made", (), {}), "scale")
 
     code = forward.__code__
     recorded(SimulatedExecutor(parse_options({"mesh": 2})), forward, dtensors=False)
