@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from spmd_compiler.executors.dry_run import GraphRun
 from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.frontend.recording import recorded
 from spmd_compiler.options.parse import parse_options
@@ -106,3 +107,13 @@ def test_a_function_that_asks_for_no_class_keeps_its_code():
     code = forward.__code__
     recorded(SimulatedExecutor(parse_options({"mesh": 2})), forward, dtensors=False)
     assert forward.__code__ is code
+
+
+def test_asking_for_a_class_breaks_no_graph():
+    def forward(self, x):
+        return doubled(self.conv(x)) * (type(self.conv) is nn.Conv1d) * (type(x.shape[0]) is int)
+
+    executor = SimulatedExecutor(parse_options({"mesh": 2, "shard": -1}))
+    torch.compiler.reset()
+    recorded(executor, Program(forward, conv=nn.Conv1d(2, 2, 3)), dtensors=False)(torch.ones(1, 2, 9).double())
+    assert not executor.breaks and sum(isinstance(run, GraphRun) for run in executor.runs) == 1
