@@ -176,7 +176,7 @@ def _is_custom_view(node: fx.Node) -> bool:
     source = view_chain(node)[-1] if _is_tensor(node) else node
     source = source.args[0] if source.target is operator.getitem else source  # type: ignore[assignment]
     is_applied = getattr(source.target, "__name__", "") == "autograd_function_apply"
-    return is_applied and any(_storages(each) & _storages(node) for each in source.all_input_nodes)
+    return is_applied and any(storages_of(each) & storages_of(node) for each in source.all_input_nodes)
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -198,7 +198,7 @@ def _is_dense(value: torch.Tensor) -> bool:
     return geometry is None or geometry.strides == value.stride()
 
 
-def _storages(node: fx.Node) -> set[int]:
+def storages_of(node: fx.Node) -> set[int]:
     leaves = pytree.tree_leaves(traced_value(node))
     return {tracing.storage_id(x) for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided}
 
@@ -210,12 +210,12 @@ def _keep_copies(module: fx.GraphModule) -> None:
     """
     graph = module.graph
     inputs = filter(_is_tensor, graph.find_nodes(op="placeholder"))
-    gapped = {storage for node in inputs if not _is_dense(traced_value(node)) for storage in _storages(node)}
+    gapped = {storage for node in inputs if not _is_dense(traced_value(node)) for storage in storages_of(node)}
     for node in list(filter(_is_tensor, graph.nodes)) if gapped else ():
         source = next(iter(node.all_input_nodes), None)
-        if not (source and _is_tensor(source) and _storages(source) & gapped and not _storages(node) & gapped):
+        if not (source and _is_tensor(source) and storages_of(source) & gapped and not storages_of(node) & gapped):
             continue
-        is_new = not any(_storages(node) & _storages(each) for each in node.all_input_nodes)
+        is_new = not any(storages_of(node) & storages_of(each) for each in node.all_input_nodes)
         if is_new and any(dynamo.was_written(traced_value(each)) for each in (node, source)):
             with graph.inserting_before(node):
                 copy = graph.call_method("clone", (source,))
@@ -231,7 +231,7 @@ def _parent(node: fx.Node) -> fx.Node | None:
         return None
     if node.target is operator.getitem and len(sources) > 1:
         return None
-    return next((source for source in sources if _storages(source) & _storages(node)), None)
+    return next((source for source in sources if storages_of(source) & storages_of(node)), None)
 
 
 def view_chain(node: fx.Node) -> list[fx.Node]:

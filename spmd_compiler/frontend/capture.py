@@ -10,6 +10,7 @@ from torch import fx
 
 from spmd_compiler.eager.tensor_types import keeping_types
 from spmd_compiler.frontend.graphs import ShardedGraph
+from spmd_compiler.frontend.strided_writes import keep_strides
 from spmd_compiler.torch_private import (
     cache_folder,
     fake_kernels,
@@ -39,6 +40,7 @@ def compile_captured(
 ) -> Callable[..., Any]:
     """Do what each of our backends does with a graph. `compile_plain` gets its inputs without their subclasses."""
     traced_writes.spell_out_assignments(module)
+    keep_strides(module)
     traced_hooks.refuse_late_hooks(module)
     traced_hooks.guard_on_hooks()
     return traced_autograd.starting_with_grad(module, lambda: keeping_types(module, examples, compile_plain))

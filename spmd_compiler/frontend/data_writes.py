@@ -85,7 +85,7 @@ def _as_copy(assignment: fx.Node) -> None:
         ends = [graph.call_method("detach", (each,)) for each in (target, source)]
         for node, like in zip([*ends, graph.call_method("copy_", tuple(ends))], (target, source, target)):
             ir.inherit(node, assignment)
-            node.meta["example_value"] = traced_value(like)  # type: ignore[arg-type]
+            dynamo.set_traced_value(node, traced_value(like))  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)

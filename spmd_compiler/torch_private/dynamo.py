@@ -193,6 +193,15 @@ def traced_value(placeholder: fx.Node) -> Any:
     return placeholder.meta.get("example_value")
 
 
+def set_traced_value(node: fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def is_known_contiguous(node: fx.Node) -> bool:
+    """Return whether the node's tensor is contiguous, without a guard on sizes that depend on data."""
+    return torch._prims_common.is_contiguous_or_false(traced_value(node))
+
+
 @contextlib.contextmanager
 def fresh_fake_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> Iterator[list[Any]]:
     """Yield inputs on which to run a Dynamo graph again, with no autograd history. Symbolic sizes stay so."""

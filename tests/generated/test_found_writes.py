@@ -214,3 +214,19 @@ def test_a_replay_copies_an_input_with_gaps_where_the_forward_did(lines):
 def test_one_of_several_views_of_an_input_with_new_data():
     lines = ["x0.data = x0.data.flip(-1)", "v1 = x0.split([1, 1])[1]"]
     verify(Case({"x0": "noise(2, 7).requires_grad_()"}, lines, ["v1"], mode="compile"))
+
+
+@pytest.mark.parametrize("mode", ["graph", "compile"])
+@pytest.mark.parametrize("base", ["x0", "x0 * 2"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "v1.masked_fill_(v1 > 0, 1)",
+        "aten.tril_(v1)",
+        "v1.scatter_(0, torch.tensor([[1, 0]]), 1)",
+        "v1[1:].fill_diagonal_(1)",
+    ],
+)
+def test_a_view_follows_a_write_to_a_transposed_tensor(write, base, mode):
+    lines = [f"v0 = {base}", "v1 = v0.t()", write, "v2 = v0.view(-1) * 2"]
+    verify(Case({"x0": "noise(8, 4).requires_grad_()"}, lines, ["v2"], mode=mode, leaves=False))
