@@ -178,3 +178,9 @@ def test_a_half_precision_linspace_rounds_by_the_size_of_its_ends():
         "v3 = F.grid_sample(x0[None, None, :, :-1], v2, 'nearest', 'reflection', True)",
     ]
     verify(Case(tensors, lines, ["v3"]))
+
+
+def test_all_keys_of_a_head_hold_a_nan():
+    tensors = {"x0": "noise(230, 4, 8, dtype=torch.bfloat16, holes=nan)"}
+    lines = ["v1 = F.channel_shuffle(x0[None], 10)", "v2 = F.scaled_dot_product_attention(x0[None], v1, v1, scale=0.3)"]
+    verify(Case(tensors, lines, ["v2"], mesh=(3, 2), shard=(-2, -3)))

@@ -5,6 +5,7 @@ import re
 import torch
 import torch.nn.functional as F
 from torch._decomp import decomposition_table
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -77,7 +78,8 @@ class SkippingMaskedKeys(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is F.scaled_dot_product_attention and not _are_finite(args[:3]):
-            return _attend(*args, **kwargs or {})
+            with sdpa_kernel(SDPBackend.MATH):  # the fused kernel takes a row of NaN scores for a masked one
+                return _attend(*args, **kwargs or {})
         return function(*args, **kwargs or {})
 
 
