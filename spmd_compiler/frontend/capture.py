@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from spmd_compiler.eager.tensor_types import keeping_types
+from spmd_compiler.frontend.failing_graphs import may_raise
 from spmd_compiler.frontend.graphs import ShardedGraph
 from spmd_compiler.frontend.strided_writes import keep_strides
 from spmd_compiler.torch_private import (
@@ -30,7 +31,7 @@ def patch_dynamo() -> None:
     trace_subclasses_as_plain()
     traced_writes.watch_inputs()
     fake_kernels.correct_fake_kernels()
-    traced_writes.break_where_tracing_differs()
+    traced_writes.break_where_tracing_differs(may_raise)
     traced_hooks.break_at_hooks()
     traced_autograd.break_where_autograd_differs()
 

@@ -24,7 +24,7 @@ _CHECKED_BY_KERNEL = re.compile("assert|binary_cross_entropy$|multinomial")
 _CHECK_INTEGERS = re.compile("[gs]etitem|index|gather|scatter|embedding|take|one_hot|nll|entropy|div|mod|rem")
 
 
-def _may_raise(node: fx.Node) -> bool:
+def may_raise(node: fx.Node) -> bool:
     name, namespace = called_name(node), getattr(node.target, "__module__", None) or ""
     is_custom = namespace.startswith("torch._ops.") and not namespace.endswith(("aten", "prims", "higher_order"))
     if is_custom or _CHECKED_ON_HOST.search(name):
@@ -44,7 +44,7 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
 def inputs_at_risk(module: fx.GraphModule) -> list[int]:
     """Return the positions of the inputs that a Dynamo graph writes, if any of its ops may raise."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return written_inputs(module) if any(_may_raise(node) for graph in graphs for node in graph.nodes) else []
+    return written_inputs(module) if any(may_raise(node) for graph in graphs for node in graph.nodes) else []
 
 
 def keeping_writes(

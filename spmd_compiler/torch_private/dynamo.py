@@ -49,11 +49,15 @@ def is_captured(placeholder: fx.Node) -> bool:
     )
 
 
+def path_of(source: Any) -> str:
+    """Return the expression by which Dynamo reached a value."""
+    return source.name() if callable(source.name) else source.name  # a method in older releases
+
+
 def input_name(placeholder: fx.Node) -> str:
     """Name an input as the user would write it, such as `stem.0.weight`."""
     source = getattr(placeholder, "_dynamo_source", None)
-    name = placeholder.name if source is None else source.name
-    path = name() if callable(name) else name  # a method in older releases
+    path = placeholder.name if source is None else path_of(source)
     words = [word for word in re.findall(r"\w+", path) if word not in _PATH_NOISE]
     if words and words[0] in ("self", "fn", "function", "model"):
         del words[0]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch._dynamo.variables import builder
 from torch._subclasses.fake_tensor import FakeTensor
 
 from spmd_compiler.torch_private.dtensor import root_of
-from spmd_compiler.torch_private.dynamo import break_graph, hides_its_history, traced_value, was_written
+from spmd_compiler.torch_private.dynamo import break_graph, hides_its_history, path_of, traced_value, was_written
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 from spmd_compiler.torch_private.tracing import storage_id
 
@@ -88,10 +88,11 @@ def watch_inputs() -> None:
 
 
 @functools.cache
-def break_where_tracing_differs() -> None:
+def break_where_tracing_differs(may_raise: Callable[[fx.Node], bool]) -> None:
     """Patch Dynamo, for our backends only, to leave these to eager mode:
 
     - an op that raises after a write, since the graph with that write would never run;
+    - an op that `may_raise` after a parameter or buffer is assigned, which Dynamo does once the graph has returned;
     - a `.data` that is given another shape, which the traced tensor does not take;
     - in torch 2.11, a `.data` that is given an input's memory, as the two would seem to have shared it all along;
     - `new_zeros` and its like with `requires_grad=True`, whose leaf would get no gradient from inside the graph;
@@ -107,6 +108,8 @@ def break_where_tracing_differs() -> None:
         node = proxy.node
         if node.target == "storage_offset":
             break_graph("storage_offset")
+        if not tx.output.root_tx.one_graph and may_raise(node) and _has_assigned_state(tx.output):
+            break_graph("An op may raise after a parameter or buffer is assigned")
         if node.op == "call_method" and node.kwargs.get("requires_grad") and node.target != "requires_grad_":
             break_graph("A new tensor requires grad")
         if node.target in _ASSIGNMENTS and len({f"{x.shape} {x.stride()}" for x in map(traced_value, node.args)}) > 1:  # type: ignore[arg-type]
@@ -154,6 +157,12 @@ def _uncounted_writes(node: fx.Node) -> list[torch.Tensor]:
                 is_positional = at < len(node.args) and not argument.kwarg_only
                 fx.map_arg(node.args[at] if is_positional else node.kwargs.get(argument.name), written.append)
     return [x for x in map(traced_value, set(written)) if isinstance(x, torch.Tensor) and not x.is_inference()]
+
+
+def _has_assigned_state(graph: Any) -> bool:
+    effects = graph.side_effects
+    changed = (each.source for each in effects.id_to_variable.values() if each.source and effects.is_modified(each))
+    return any(path_of(each).rstrip("']").endswith(("_parameters", "_buffers")) for each in changed)
 
 
 def _has_written(graph: Any) -> bool:

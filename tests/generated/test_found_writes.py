@@ -230,3 +230,13 @@ def test_one_of_several_views_of_an_input_with_new_data():
 def test_a_view_follows_a_write_to_a_transposed_tensor(write, base, mode):
     lines = [f"v0 = {base}", "v1 = v0.t()", write, "v2 = v0.view(-1) * 2"]
     verify(Case({"x0": "noise(8, 4).requires_grad_()"}, lines, ["v2"], mode=mode, leaves=False))
+
+
+@pytest.mark.parametrize("mode", ["graph", "compile"])
+@pytest.mark.parametrize(
+    "line", ["self.w2 = self.w2 + x0.sum(-1)", "if not hasattr(self, 'p0'): self.p0 = nn.Parameter(x0.amax(-1))"]
+)
+def test_state_is_assigned_before_an_index_is_out_of_range(line, mode):
+    tensors = {"x0": "noise(7, 14)", "w1": "torch.zeros(3).long()", "w2": "noise(7)"}
+    before = "self.fails = call == 0 and (IndexError, RuntimeError)", "self.w1.fill_(7 if call == 0 else 0)"
+    verify(Case(tensors, [line, "v1 = x0[self.w1]"], ["v1"], calls=2, before=before, mode=mode))
