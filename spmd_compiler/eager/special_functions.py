@@ -242,6 +242,16 @@ def _new_tensor(x: Sharded, data: Any, dtype: Any = None, device: Any = None, **
     return torch.tensor(data, dtype=dtype or x.dtype, device=device or x.device, **options)
 
 
+def _cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return (if_true if condition else if_false)(*operands)
+
+
+def _while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: Any, others: Sequence[Any]) -> Any:
+    while condition(*carried, *others):
+        carried = body(*carried, *others)
+    return carried
+
+
 def _refuse_memory(x: Sharded, *_: Any, **__: Any) -> None:
     raise SpmdError(f"{ir.current_line()} asks for the memory of a tensor that lies on several ranks. Use numpy().")
 
@@ -268,5 +278,7 @@ def install() -> None:
             Tensor.record_stream: lambda *_: None,
             **dict.fromkeys((Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_memory),
             pins.pin: _pin,
+            torch.ops.higher_order.cond: _cond,
+            torch.ops.higher_order.while_loop: _while_loop,
         }
     )

@@ -232,6 +232,22 @@ def test_across_breaks(middle):
     assert sum(each.kind == "graph" for each in plan.segments) >= 2
 
 
+def branches_by_cond(x):
+    return torch.cond(x.sum() > 0, lambda y: (y.roll(1, -1),), lambda y: (y.tanh(),), (x,))[0]
+
+
+def loops_by_while_loop(x):
+    return torch.while_loop(lambda y: y.abs().max() > 0.1, lambda y: (y.tanh() / 2,), (x,))[0]
+
+
+@pytest.mark.parametrize("middle", [branches_by_cond, loops_by_while_loop])
+def test_torchs_control_flow_stays_split_op_by_op(middle):
+    with torch.compiler.set_stance("force_eager"):
+        plan = checked(around(middle), dtensors=True)
+    assert_convolutions_are_split(plan)
+    assert all(each.kind != "all_gather" or each.bytes < 200 for each in plan.collectives)
+
+
 def test_a_layout_crosses_a_break_as_it_is():
     """Chunks of 13 columns are 5, 5 and 3 wide. After a crop, the ranks hold 2, 5 and 3."""
     plan = checked(lambda x: stop(x[..., 3:] * 2).sin().sum(), dtensors=True)
