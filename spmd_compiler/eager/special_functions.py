@@ -22,6 +22,7 @@ from spmd_compiler.planner import pins
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import autograd_engine, profiler, subclasses
+from spmd_compiler.torch_private.dynamo import hides_its_history
 
 Tensor: Any = torch.Tensor
 
@@ -51,8 +52,13 @@ def _edge(x: Any) -> Any:
 
 
 def _origin(x: Any) -> torch.Tensor | None:
-    """Return the user's tensor, if `x` stands for it and has not been written since."""
-    return x.spmd_origin if isinstance(x, Sharded) and x.spmd_value.base.writes == x.writes_at_origin else None
+    """Return the user's tensor, if `x` stands for it and no write has given `x` another history."""
+    if not isinstance(x, Sharded) or (origin := x.spmd_origin) is None:
+        return None
+    if x.spmd_value.base.writes == x.writes_at_origin:
+        return origin
+    # Autograd lets no write change the history of such a leaf.
+    return origin if origin.requires_grad and not hides_its_history(origin) and origin.is_leaf else None
 
 
 def _needs_origin(x: Any, outputs: Sequence[Any]) -> bool:
@@ -207,13 +213,13 @@ def _pin(x: Sharded, axes: tuple[Any, ...]) -> torch.Tensor:
     view.spmd_value.part, home = ranks.convert(view.spmd_value.geometry, source, layout), source.layout
     ranks.remember(tuple(x.shape), layout)
 
-    def moved_back(grad: torch.Tensor | None) -> torch.Tensor | None:
-        if not isinstance(grad, Sharded):
-            return grad
-        return from_local_shard(tensor.to_local_shard(grad, ranks, home), ranks, home, grad.spmd_value.geometry)
+    def moved_back(grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor] | None:
+        if not isinstance(grad := grads[0], Sharded):
+            return None
+        return (from_local_shard(tensor.to_local_shard(grad, ranks, home), ranks, home, grad.spmd_value.geometry),)
 
-    if view.grad_fn is not None:
-        view.register_hook(moved_back)
+    if view.grad_fn is not None:  # with a tensor's hook, the view could not be returned in its base's memory
+        view.grad_fn.register_prehook(moved_back)
     return view
 
 

@@ -20,6 +20,7 @@ from spmd_compiler.frontend.sharing import common_sources
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import autograd_engine, dtensor, subclasses
+from spmd_compiler.torch_private.dynamo import hides_its_history
 
 aten = torch.ops.aten
 
@@ -68,8 +69,9 @@ class Exports:
         base, as_dtensor = x.spmd_value.base, self.call.has_dtensors
         if not as_dtensor and self._view_of_input(x) is not None:
             return self._public(x, False)
-        has_gradient = x.retains_grad or (x.is_leaf and x.requires_grad)
-        if (base in self._sources and not (has_gradient and x.is_leaf)) or (
+        is_leaf = not hides_its_history(x) and x.is_leaf
+        has_gradient = x.retains_grad or (is_leaf and x.requires_grad)
+        if (base in self._sources and not (has_gradient and is_leaf)) or (
             not has_gradient and (id(x), as_dtensor) in self._left
         ):
             return self._public(x, as_dtensor)
@@ -146,7 +148,9 @@ class Exports:
         """Return whether replaying views gives `x` its history, from the first result that shares its memory."""
         if not x.requires_grad:
             return True
-        root = dtensor.root_of(x)
+        root: Any = dtensor.root_of(x)
+        if root.spmd_value.base is not x.spmd_value.base:  # it has been given other `.data`
+            return False
         return autograd_engine.is_plain_view(x, root) and self._roots.setdefault(x.spmd_value.base, root) is root
 
     def _gather_source(self, x: Sharded, source: Value) -> torch.Tensor:

@@ -16,7 +16,7 @@ from torch._dynamo.variables import (
 )
 
 from spmd_compiler import package
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.errors import GraphBreak
 from spmd_compiler.torch_private.dynamo import break_graph, recompile_unless, traced_value
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 
@@ -43,7 +43,7 @@ def refuse_late_hooks(module: fx.GraphModule) -> None:
     for x in map(traced_value, module.graph.find_nodes(op="placeholder")):
         for version, line in getattr(x, "spmd_hooks", ()):
             if version != x._version:
-                raise SpmdError(
+                raise GraphBreak(
                     f"{line} registers a hook on an input that is then written in place, which one graph cannot do. "
                     "Leave out fullgraph=True, or write to a clone."
                 )

@@ -110,3 +110,8 @@ def test_autograd_adds_a_dtensors_gradient_to_a_sharded_one():
 def test_a_view_from_no_grad_retains_its_gradient_after_a_write_to_its_base():
     lines = ["v0 = x0.movedim(-1, 0)", RETURN, "x0.view(-1)[1:].sub_(2)", "v0.retain_grad()", "v1 = x0.sin()"]
     verify(Case(IMAGE, lines, ["v1"], mode="compile", dtensors=True, order=0))
+
+
+@pytest.mark.parametrize("dim", [None, -2])
+def test_a_pinned_input_shows_a_later_write(dim):
+    verify(Case(IMAGE, [f"v1 = pin(x0, ({dim},))", RETURN, "x0.neg_()"], ["v1"], mode="ops", leaves=False))

@@ -240,3 +240,21 @@ def test_state_is_assigned_before_an_index_is_out_of_range(line, mode):
     tensors = {"x0": "noise(7, 14)", "w1": "torch.zeros(3).long()", "w2": "noise(7)"}
     before = "self.fails = call == 0 and (IndexError, RuntimeError)", "self.w1.fill_(7 if call == 0 else 0)"
     verify(Case(tensors, [line, "v1 = x0[self.w1]"], ["v1"], calls=2, before=before, mode=mode))
+
+
+@pytest.mark.parametrize("mode", ["graph", "ops"])
+def test_two_views_of_an_input_keep_their_gradients_when_it_gets_other_data(mode):
+    lines = ["v1, v2, v3 = x0[None], x0.view_as(x0), x0 + 1", "x0.data = x0.data.flip(-2)"]
+    verify(Case({"x0": "noise(2, 9, 2).requires_grad_()"}, lines, ["v1", "v2", "v3"], mode=mode))
+
+
+@pytest.mark.parametrize("mode", ["compile", "ops"])
+def test_a_hook_stays_on_a_sharded_weight_whose_data_was_written(mode):
+    tensors = {"x0": "noise(4, 9)", "w1": "noise(4, 9).requires_grad_()", "w2": "noise(4, 9)"}
+    lines = ["self.w1.data *= self.w2", "v1 = x0 + self.w1", "self.w1.register_hook(lambda g: g * 2)"]
+    verify(Case(tensors, lines, ["v1"], calls=2, sharded_weights=True, mode=mode))
+
+
+def test_a_view_from_no_grad_is_kept_while_its_base_is_written():
+    lines = ["self.kept['k'] = x0[None]", "x0[...] = 2", "v1 = x0.sin()"]
+    verify(Case({"x0": "noise(2, 10).requires_grad_()"}, lines, ["v1"], order=0, sharded_weights=True))
