@@ -186,8 +186,29 @@ class Exports:
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()
                 if not x.requires_grad or (start.requires_grad and autograd_engine.is_plain_view(x, ours)):
-                    return apply_views(start, x.spmd_value.chain) if x.spmd_value.chain else start.view_as(start)
+                    return _replayed(start, x.spmd_value)
+                if start.requires_grad and dtensor.root_of(x) is ours:  # its gradient must pass a hook or a function
+                    view = _WithHistory.apply(tensor.whole(x), start, x.spmd_value)
+                    self.gathered.append(autograd_engine.as_plain_view(view))
+                    return view
         return None
+
+
+class _WithHistory(torch.autograd.Function):
+    """Makes the view `value` of `start`. Its gradient flows to `equal`, which has the same values, instead."""
+
+    @staticmethod
+    def forward(ctx: Any, equal: torch.Tensor, start: torch.Tensor, value: Value) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return _replayed(start, value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
+        return grad, None, None
+
+
+def _replayed(start: torch.Tensor, value: Value) -> torch.Tensor:
+    return apply_views(start, value.chain) if value.chain else start.view_as(start)
 
 
 def _can_replay(value: Value) -> bool:

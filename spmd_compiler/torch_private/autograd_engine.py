@@ -116,6 +116,12 @@ def is_plain_view(x: torch.Tensor, other: torch.Tensor) -> bool:
     return is_base or edge[0] is not None
 
 
+def as_plain_view(x: torch.Tensor) -> torch.Tensor:
+    """Let a view that an autograd function has returned follow writes to its base, as any other view does."""
+    torch._C._autograd._set_creation_meta(x, torch._C._autograd.CreationMeta.DEFAULT)  # type: ignore[attr-defined]
+    return x
+
+
 def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
     """Return whether a backward from `outputs` needs a tensor that has been written since, or a missing derivative."""
     pending, seen = [edge_of(x)[0] for x in outputs if not hides_its_history(x)], {None}

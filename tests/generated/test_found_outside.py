@@ -115,3 +115,10 @@ def test_a_view_from_no_grad_retains_its_gradient_after_a_write_to_its_base():
 @pytest.mark.parametrize("dim", [None, -2])
 def test_a_pinned_input_shows_a_later_write(dim):
     verify(Case(IMAGE, [f"v1 = pin(x0, ({dim},))", RETURN, "x0.neg_()"], ["v1"], mode="ops", leaves=False))
+
+
+@pytest.mark.parametrize("mode", ["compile", "ops"])
+@pytest.mark.parametrize("write", ["x0.mul_(3)", "v1.mul_(3)", "pass"])
+def test_a_returned_view_with_a_hook_shares_the_inputs_memory(write, mode):
+    lines = ["v1 = x0[1:]", "v1.register_hook(lambda g: g.tanh())", "v2 = v1 + 1", RETURN, write]
+    verify(Case(IMAGE, lines, ["v1", "v2"], mode=mode, leaves=False))

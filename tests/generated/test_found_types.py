@@ -207,3 +207,8 @@ def test_a_complex_convolution_one_column_wide_is_flattened():
 def test_booleans_are_shifted(mode):
     lines = ["v1 = x0 << 1", "v2 = x0 >> x0.int()"]
     verify(Case({"x0": "noise(3, 14, dtype=torch.bool)"}, lines, ["v1", "v2"], mode=mode))
+
+
+def test_a_float8_product_that_only_eager_mode_folds_into_one_matrix():
+    x, w = "noise(1, 11, 4, 3, dtype=torch.float8_e4m3fn)", "noise(11, 8, dtype=torch.float8_e4m3fn)"
+    verify(Case({"x0": f"{x}.permute(2, 3, 0, 1)", "w1": w}, ["v1 = x0 @ self.w1"], ["v1"], shard=(-3,)))
