@@ -20,7 +20,7 @@ from spmd_compiler.torch_private import dynamo
 
 # Ops that raise for some values. On a GPU, those of the second kind make it unusable, which loses all writes.
 _CHECKED_ON_HOST = re.compile("linalg|cholesky|inverse|solve")
-_CHECKED_BY_KERNEL = re.compile("assert|binary_cross_entropy$|multinomial")
+_CHECKED_BY_KERNEL = re.compile("assert|binary_cross_entropy$|multinomial|bernoulli|^normal$")
 _CHECK_INTEGERS = re.compile("[gs]etitem|index|gather|scatter|embedding|take|one_hot|nll|entropy|div|mod|rem")
 
 

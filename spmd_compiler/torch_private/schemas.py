@@ -11,6 +11,7 @@ from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket
 
 Decompositions = Mapping[Op, Callable[..., Any]]
+assert_in_graph = torch.ops.aten._assert_async.msg
 
 
 def functional_overloads(ops: Iterable[Any]) -> list[Op]:

@@ -14,6 +14,7 @@ from spmd_compiler.rules.builtin.indexing import (
     is_summable,
     unless_gathering,
 )
+from spmd_compiler.rules.builtin.preconditions import without_wrapping
 from spmd_compiler.rules.factors import Factor, Ring, RowWindow, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.known import range_of_index
 from spmd_compiler.rules.registry import index_range_finder, local
@@ -130,5 +131,5 @@ def reduce_in_parts(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str
 def one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     """Look each class up, so that one out of range raises. When traced, torch's own gives it a row of zeros."""
     if num_classes > 0 and x.dtype == torch.int64:
-        x = torch.arange(num_classes, device=x.device)[torch.where(x < 0, num_classes, x).unsqueeze(-1)].squeeze(-1)
+        x = torch.arange(num_classes, device=x.device)[without_wrapping(x, num_classes).unsqueeze(-1)].squeeze(-1)
     return tracing.torch_composite(aten.one_hot.default, x, num_classes)

@@ -14,6 +14,7 @@ import torch
 from spmd_compiler.local import rows, storage_types
 from spmd_compiler.local.local_op import LocalOp, ShardInfo, localized
 from spmd_compiler.local.storage_types import widen
+from spmd_compiler.rules.builtin.preconditions import without_wrapping
 from spmd_compiler.rules.factors import (
     Factor,
     Ring,
@@ -29,6 +30,7 @@ from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local
 from spmd_compiler.sharding.exchange import shift
 from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
+from spmd_compiler.torch_private import schemas
 
 aten = torch.ops.aten
 INDEXING = Family("indexing", Cost.REDUCTION)
@@ -213,7 +215,18 @@ def put_by_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, acc
 
 @INDEXING.rewrite(aten.index_select)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return aten.index(x, [None] * (dim % x.ndim) + [index.reshape(-1)]) if x.ndim else NotImplemented
+    if not x.ndim:
+        return NotImplemented
+    return aten.index(x, [None] * (dim % x.ndim) + [without_wrapping(index.reshape(-1), x.shape[dim])])
+
+
+def _write_rows(op: schemas.Op, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    index = without_wrapping(index, x.shape[dim] if x.ndim else 1)
+    return schemas.torch_decomposition(op)(x, dim, index, *args, **kwargs)
+
+
+for _op in (aten.index_add.default, aten.index_copy.default):
+    INDEXING.rewrite(_op)(functools.partial(_write_rows, _op))
 
 
 @INDEXING.rule(aten.embedding)

@@ -16,9 +16,10 @@ from spmd_compiler.local.memory_order import dim_order, inverse, permuted
 from spmd_compiler.local.own_ops import implement, uniform
 from spmd_compiler.local.storage_types import is_half
 from spmd_compiler.rules.builtin.creation import dtype_and_device
+from spmd_compiler.rules.builtin.preconditions import is_probability, require
 from spmd_compiler.rules.factors import Diverges, ShardingOption, TensorSpec, untouched
 from spmd_compiler.rules.registry import REGISTRY, Cost, Family, as_rule, local
-from spmd_compiler.torch_private import tracing
+from spmd_compiler.torch_private import schemas, tracing
 
 aten, prims = torch.ops.aten, torch.ops.prims
 RANDOMNESS = Family("randomness", Cost.FUSED)
@@ -130,6 +131,12 @@ def normal_of_size(mean: float, std: float, size: list[int], **options: Any) -> 
     return _shifted(torch.randn(size, dtype=options.get("dtype"), device=options.get("device")) * std, mean)
 
 
+@RANDOMNESS.rewrite(aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
+def normal_of_tensor(mean: Tensor | float, std: Tensor, **options: Any) -> Tensor:
+    require(std >= 0, "normal expects all elements of std >= 0.0")
+    return schemas.torch_decomposition(aten.normal.Tensor_Tensor)(mean, std, **options)
+
+
 @RANDOMNESS.rewrite(aten.normal_functional)
 def normal_like(x: Tensor, mean: float = 0, std: float = 1, **options: Any) -> Tensor:
     return normal_of_size(mean, std, list(x.shape), **dtype_and_device(x, {}), **options)
@@ -137,6 +144,8 @@ def normal_like(x: Tensor, mean: float = 0, std: float = 1, **options: Any) -> T
 
 @RANDOMNESS.rewrite(aten.uniform)
 def uniform_between(x: Tensor, low: float = 0, high: float = 1, generator: torch.Generator | None = None) -> Tensor:
+    if low > high:
+        raise RuntimeError(f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
     return NotImplemented if generator else _shifted(rand_like(x) * (high - low), low)
 
 
@@ -187,7 +196,12 @@ def random_like(x: Tensor, *bounds: int | None, generator: torch.Generator | Non
 def bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: torch.Generator | None = None) -> Tensor:
     if generator:
         return NotImplemented
-    return (_rand(x.shape, torch.float32, x.device) < (x if p is None else p)).to(x.dtype)
+    p = x if p is None else p
+    if isinstance(p, Tensor):
+        require(is_probability(p), "bernoulli: all elements of p should be between 0 and 1")
+    elif not 0 <= p <= 1:
+        raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={p}")
+    return (_rand(x.shape, torch.float32, x.device) < p).to(x.dtype)
 
 
 @RANDOMNESS.rewrite(aten.native_dropout)

@@ -12,6 +12,7 @@ from spmd_compiler.local.local_op import LocalOp
 from spmd_compiler.local.own_ops import moments
 from spmd_compiler.local.storage_types import is_half, widen
 from spmd_compiler.local.variance import by_channel, without_overflow
+from spmd_compiler.rules.builtin.preconditions import is_probability, require
 from spmd_compiler.rules.factors import Factor, Linear, Lines, ShardingOption, TensorSpec
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.placements import Partial
@@ -210,6 +211,13 @@ def top_of_candidates(x: torch.Tensor, k: int, dim: int = -1, largest: bool = Tr
         return NotImplemented
     places = candidates.places(top_candidates(x.movedim(dim, -1), k, largest)).movedim(-1, dim)
     return x.gather(dim, places), places
+
+
+@REDUCTIONS.rewrite(aten.binary_cross_entropy.default)
+def binary_cross_entropy(x: torch.Tensor, target: torch.Tensor, *args: Any) -> torch.Tensor:
+    is_valid = is_probability(x) & is_probability(target)  # one check, since each is an all-reduce
+    require(is_valid, "binary_cross_entropy: all elements of input and target should be between 0 and 1")
+    return schemas.torch_decomposition(aten.binary_cross_entropy.default)(x, target, *args)
 
 
 for _op in (aten.linalg_vector_norm.default, aten.logsumexp.default, aten._softmax.default, aten._log_softmax.default):
