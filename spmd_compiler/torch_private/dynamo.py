@@ -96,7 +96,8 @@ def hides_its_history(x: object) -> bool:
 
 def break_graph(cause: str) -> None:
     """Make Dynamo end its graph, and leave to eager mode what it is tracing."""
-    torch._dynamo.exc.unimplemented(gb_type=cause, context="", explanation="Eager mode must run this.", hints=[])
+    hints = ["Leave out fullgraph=True. Under spmd_compiler.compile, tensors stay sharded across the graph break."]
+    torch._dynamo.exc.unimplemented(gb_type=cause, context="", explanation="Eager mode must run this.", hints=hints)
 
 
 def is_control_flow(error: BaseException) -> bool:
