@@ -72,7 +72,8 @@ def _parts_of(value: Any) -> list[Any]:
     if issubclass(kind, dict | list | tuple):
         return [] if len(value) > LONG else list(dict.values(value) if issubclass(kind, dict) else value)
     if issubclass(kind, type):
-        methods = (each for name, each in vars(value).items() if name != "__init__")  # the model is built already
+        is_built = issubclass(value, torch.nn.Module)
+        methods = (each for name, each in vars(value).items() if not (is_built and name == "__init__"))
         return [] if _is_library(value.__module__) else [*value.__bases__, *methods]
     if inspect.ismodule(value) or (_is_library(kind.__module__) and not issubclass(kind, torch.nn.Module)):
         return []

@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from spmd_compiler import ir, package
 from spmd_compiler.eager import tensor, torch_function
+from spmd_compiler.eager.builtin_type import redirect_type
 from spmd_compiler.eager.tensor import Sharded, as_sharded, from_local_shard, whole
 from spmd_compiler.eager.torch_function import listed
 from spmd_compiler.errors import SpmdError
@@ -25,6 +26,7 @@ from spmd_compiler.torch_private import autograd_engine, profiler, subclasses
 from spmd_compiler.torch_private.dynamo import hides_its_history
 
 Tensor: Any = torch.Tensor
+_searched_hooks: set[Any] = set()
 
 
 def _differentiate(function: Callable[..., Any], outputs: Any, grads: Any, inputs: Any) -> Any:
@@ -55,7 +57,7 @@ def _origin(x: Any) -> torch.Tensor | None:
     """Return the user's tensor, if `x` stands for it and no write has given `x` another history."""
     if not isinstance(x, Sharded) or (origin := x.spmd_origin) is None:
         return None
-    if x.spmd_value.base.writes == x.writes_at_origin:
+    if x.spmd_value.base.writes == x.spmd_writes_at_origin:
         return origin
     # Autograd lets no write change the history of such a leaf.
     return origin if origin.requires_grad and not hides_its_history(origin) and origin.is_leaf else None
@@ -147,6 +149,7 @@ def follow_origin(x: Sharded) -> torch.Tensor:
 
 def _register_hook(x: Sharded, hook: Callable[..., Any]) -> Any:
     """Register a hook, on the user's tensor if `x` stands for one. That one's gradient may also come from outside."""
+    redirect_type([hook], _searched_hooks)
     if (origin := _origin(x)) is None:
         autograd_engine.note_hook(x)
         with subclasses.without_subclass_functions():

@@ -35,8 +35,8 @@ class Sharded(subclasses.TracedAsPlain):
     # The prefix keeps these apart from attributes that the user's code sets or asks for.
     spmd_value: Value
     spmd_origin: torch.Tensor | None = None  # the user's tensor, if this one stands for it in a call
-    writes_at_origin = 0  # the base's count of writes when it was equal to that tensor
-    follows: torch.Tensor | None = None  # the plain tensor, if this one stands for it in a single op
+    spmd_writes_at_origin = 0  # the base's count of writes when it was equal to that tensor
+    spmd_follows: torch.Tensor | None = None  # the plain tensor, if this one stands for it in a single op
 
     @staticmethod
     def __new__(cls, value: Value) -> Sharded:

@@ -251,3 +251,8 @@ def keeping_types(
         return list(map(typed, results, kinds))
 
     return run
+
+
+def users_attributes(x: torch.Tensor) -> dict[str, Any]:
+    """Return what the user has stored on a tensor, such as an image's spacing or a weight's unquantized copy."""
+    return {name: value for name, value in vars(x).items() if not name.startswith(("_", "spmd_"))}

@@ -74,10 +74,10 @@ def _input(x: torch.Tensor, ranks: MeshExecutor) -> Input:
 
 def _current_value(x: Sharded) -> Value:
     """Return the value of `x`. If autograd saved it for a plain tensor, that may have other `.data` by now."""
-    if x.follows is not None and x.spmd_value.base.memory is not None:
+    if x.spmd_follows is not None and x.spmd_value.base.memory is not None:
         with subclasses.with_default_keys():
-            if not subclasses.share_memory(x.follows, x.spmd_value.base.memory):
-                return Base(Geometry.of(x.follows), LocalShard(x.follows.detach(), x.ranks.whole), x.ranks)
+            if not subclasses.share_memory(x.spmd_follows, x.spmd_value.base.memory):
+                return Base(Geometry.of(x.spmd_follows), LocalShard(x.spmd_follows.detach(), x.ranks.whole), x.ranks)
     return x.spmd_value
 
 

@@ -156,7 +156,7 @@ def _wrapped_if_tracked(x: torch.Tensor, ranks: MeshExecutor) -> torch.Tensor:
     if not is_tracked or isinstance(x, Sharded):
         return x
     twin = from_local_shard(x, ranks, ranks.whole)
-    twin.follows = x
+    twin.spmd_follows = x
     twin.spmd_value.base.stand_for(twin.spmd_value.base.part.tensor)
     return twin
 

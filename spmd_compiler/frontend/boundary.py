@@ -18,6 +18,7 @@ from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.factories import SplitFactories
 from spmd_compiler.eager.structures import Walk, tensors_in, variables_used_by
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.tensor_types import users_attributes
 from spmd_compiler.eager.values import Base
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.exports import Entry, Exports
@@ -31,7 +32,6 @@ from spmd_compiler.torch_private import dynamo, modules, sequential, subclasses
 
 special_functions.install()
 memory.install()
-_OWN_ATTRIBUTES = {*Sharded.__annotations__, *vars(Sharded), *tensor_types.ShardedSubclass.__annotations__}
 
 
 class Boundary:
@@ -173,7 +173,7 @@ class Boundary:
         base = ours.spmd_value.base
         # A DTensor that holds the shard has the history of `ours` already, unless it is autograd's leaf.
         if not base.is_shared or (theirs.is_leaf and theirs.requires_grad):
-            ours.spmd_origin, ours.writes_at_origin = theirs, base.writes
+            ours.spmd_origin, ours.spmd_writes_at_origin = theirs, base.writes
         base.on_write = functools.partial(self._before_write, theirs, base)
         base.is_weight |= isinstance(theirs, Parameter)
         self.executor.check_scalars(base.scalars)
@@ -181,7 +181,7 @@ class Boundary:
         self._entered[id(theirs)] = Entry(theirs, ours, ours.spmd_value, base.writes, *versions)
         self._originals[id(ours)] = theirs
         if not tensor_types.subclass_of(theirs):  # whose attributes `ours` shares anyway
-            vars(ours).update(_users_attributes(theirs))
+            vars(ours).update(users_attributes(theirs))
 
     def _original(self, x: torch.Tensor) -> torch.Tensor:
         return self._originals.get(id(x), x)
@@ -239,7 +239,7 @@ class Boundary:
         self.gathered = exports.gathered
         for theirs, ours, *_ in self._entered.values():
             self.executor.after_export(theirs, ours)
-            vars(theirs).update(_users_attributes(ours))
+            vars(theirs).update(users_attributes(ours))
         return outputs
 
     def _replace_in_state(
@@ -251,7 +251,7 @@ class Boundary:
             if not isinstance(argument, torch.Tensor):
                 walk(argument)
         for entry in self._entered.values():
-            if attributes := _users_attributes(entry.ours):
+            if attributes := users_attributes(entry.ours):
                 vars(entry.ours).update({name: walk(value) for name, value in attributes.items()})
         self._replace_in_modules(walk, change_buffer)
         return walk
@@ -269,11 +269,6 @@ class Boundary:
 def _tracking() -> torch.set_grad_enabled:
     """Return a context in which a stand-in requires grad if the user's tensor does. The model may enable gradients."""
     return torch.set_grad_enabled(torch.is_grad_enabled() or not torch.is_inference_mode_enabled())
-
-
-def _users_attributes(x: torch.Tensor) -> dict[str, Any]:
-    """Return what the user has stored on a tensor, such as an image's spacing or a weight's unquantized copy."""
-    return {name: value for name, value in vars(x).items() if not (name.startswith("_") or name in _OWN_ATTRIBUTES)}
 
 
 def _modules_under(roots: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:

@@ -13,6 +13,7 @@ from spmd_compiler.eager import tensor, tensor_types
 from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.op_calls import apply_views
+from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, LocalShard, Value, View
 from spmd_compiler.errors import SpmdError
@@ -106,6 +107,8 @@ class Exports:
             public = tensor_types.checked(kind).apply_to(public) if kind else public
             stands_for(public, x, is_direct)
             self._left[id(x), as_dtensor] = x, public
+            if not kind and (attributes := tensor_types.users_attributes(x)):  # a subclass shares them anyway
+                vars(public).update(Walk(lambda each: self._public(each, as_dtensor))(attributes))
         return self._left[id(x), as_dtensor][1]
 
     def _plain(self, x: Sharded) -> torch.Tensor:

@@ -53,7 +53,7 @@ def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool
     """Wrap `model` as `spmd_compiler.compile` does. With `dtensors`, its inputs arrive sharded, as DTensors would."""
     traced = through_dynamo(model)
     roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
-    redirect_type([model])
+    redirect_type([model], set())
 
     def run(*args: Any) -> Any:
         boundary, op_by_op = Boundary((args, {}), roots, model), subclasses.dynamo_is_off()

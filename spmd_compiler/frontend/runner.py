@@ -29,7 +29,7 @@ from spmd_compiler.runtime.checks.calls import CallChecker, watch_gradients
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, checked_tensor, is_buffer
 from spmd_compiler.runtime.world import World, is_distributed, join_world
 from spmd_compiler.torch_private import dynamo, patches, subclasses
-from spmd_compiler.torch_private.modules import tensor_tables
+from spmd_compiler.torch_private.modules import hook_tables, tensor_tables
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Runner:
         self.function, self.settings = function, settings
         self.roots = [module] if module is not None else modules_used_by(function)
         self.traced = through_dynamo(function, settings.fullgraph)
-        self.searched: set[type] = set()  # the classes of the modules whose code has had `type` redirected
+        self.searched: set[Any] = set()  # the classes and the code in which `type` is redirected
         self.checkers: dict[LiveExecutor, CallChecker] = {}
         self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
         self.one_graph: set[str] = set()  # the kinds whose last call was one graph
@@ -91,9 +91,9 @@ class Runner:
             process_groups.warn_of_lone_process(options)
             with self._tracing():
                 return (self.function if op_by_op else self._on_one_device)(*args, **kwargs)
-        if not self.searched.issuperset(classes := {type(self.function), *map(type, boundary.modules)}):
-            redirect_type([self.function, *boundary.modules])
-            self.searched |= classes
+        hooks = [hook for table in hook_tables(boundary.modules) for hook in table.values()]
+        callbacks = filter(callable, (*args, *kwargs.values()))
+        redirect_type([self.function, *boundary.modules, *hooks, *callbacks], self.searched)
         state = dtensors.distributed_state(boundary.modules)
         boundary.split_parameters = [(slot.table, slot.name) for slot in state if slot.is_split]
         given = [x.device_mesh for x in boundary.tensors if isinstance(x, DTensor)]

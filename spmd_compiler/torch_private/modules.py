@@ -9,6 +9,7 @@ import torch._dynamo
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 ORIGINAL = "_orig_mod"
+_HOOKS = [f"_{way}_{when}hooks" for way in ("forward", "backward") for when in ("", "pre_")]
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -53,13 +54,16 @@ def bases_of_compiled(cls: type[torch.nn.Module]) -> tuple[type, ...]:
     return (_NominalOptimizedModule,) if cls is torch.nn.Module else (cls, _NominalOptimizedModule)
 
 
+def hook_tables(modules: Sequence[torch.nn.Module]) -> list[dict[int, Any]]:
+    """List the dicts that hold the modules' forward and backward hooks, and the global ones. None is empty."""
+    tables = [own[name] for own in map(vars, modules) for name in _HOOKS if own[name]]
+    return tables + [table for name in _HOOKS if (table := getattr(torch.nn.modules.module, f"_global{name}"))]
+
+
 @contextlib.contextmanager
 def without_hooks(modules: Sequence[torch.nn.Module]) -> Iterator[bool]:
     """Remove the modules' forward and backward hooks, and the global ones, in this context. Yield whether any exist."""
-    global_tables = vars(torch.nn.modules.module)
-    names = [f"_{way}_{when}hooks" for way in ("forward", "backward") for when in ("", "pre_")]
-    tables = [vars(module)[name] for module in modules for name in names]
-    saved = [(table, dict(table)) for table in (*tables, *(global_tables[f"_global{name}"] for name in names)) if table]
+    saved = [(table, dict(table)) for table in hook_tables(modules)]
     for table, _ in saved:
         table.clear()
     try:

@@ -54,6 +54,15 @@ def has_attributes_of_its_own(self, x):
     return stop(y) * y.value + y.origin * y.kind
 
 
+class Doubled:
+    def __init__(self, x):
+        self.x = x * 2 if type(x) is torch.Tensor else x
+
+
+def asks_in_a_constructor(self, x):
+    return Doubled(stop(self.conv(x))).x
+
+
 def asks_in_a_checkpoint(self, x):
     return checkpoint(lambda y: doubled(stop(self.conv(y))).sin(), x, use_reentrant=False)
 
@@ -83,6 +92,7 @@ def uses_the_name_in_other_ways(self, x):
         asks_in_a_generator,
         asks_of_expressions,
         has_attributes_of_its_own,
+        asks_in_a_constructor,
         asks_in_a_checkpoint,
         asks_for_a_subclass,
         uses_the_name_in_other_ways,

@@ -80,6 +80,38 @@ def one_rank_raises():
 
 
 @scenario
+def late_hooks_and_callbacks_ask_for_a_type():
+    def run(wrap):
+        def forward(self, x, then=torch.sin):
+            self.feature = x * 2
+            return then(self.feature)
+
+        model, x = model_of(forward), torch.ones(2, 4, 11, requires_grad=True)
+        call = wrap(model)
+        call(x)
+        model.register_forward_hook(lambda _, __, y: y / 2 if type(y) is torch.Tensor else y)
+        for _ in range(2):  # each time a new function
+            y = call(x, lambda y: y.cos() if type(y) is torch.Tensor else y)
+            model.feature.register_hook(lambda grad: -grad if type(grad) is torch.Tensor else grad)
+            y.sum().backward()
+        return y, x.grad
+
+    assert_close(run(op_by_op), run(lambda model: model))
+
+
+@scenario
+def a_result_keeps_its_attributes():
+    def forward(self, x):
+        y = x * 2
+        y.scale, y.parts = 2, [x.sin()]
+        return y
+
+    y = op_by_op(model_of(forward))(x := torch.ones(2, 4, 11))
+    assert y.scale == 2 and y.parts[0].__class__ is torch.Tensor
+    assert_close(y.parts, [x.sin()])
+
+
+@scenario
 def ranks_write_a_compared_tensor_differently():
     def scale(write):
         def forward(self, x):
