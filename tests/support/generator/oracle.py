@@ -17,6 +17,7 @@ from spmd_compiler.testing.input_copies import widened
 from spmd_compiler.testing.rounding import measure_error
 
 UNITS = {8: 1e4, 4: 100, 2: 2, 1: 0}  # the error that always passes, in units in the last place, by a float's bytes
+FUSED = 4  # the seed of the trial that skips masked keys in a fused kernel
 TRIALS = 24  # an index that rounding decides must differ in at least one
 
 
@@ -82,7 +83,7 @@ class _Trials:
 def _run_with_noise(case, seed, device):
     """Run the case, without noise if `seed` is None. Return None if the noise makes it raise."""
     try:
-        with SkippingMaskedKeys() if seed == OTHER_KERNELS else contextlib.nullcontext():
+        with SkippingMaskedKeys(seed == FUSED) if seed in (OTHER_KERNELS, FUSED) else contextlib.nullcontext():
             return run_step(case, device=device, within=None if seed is None else NoisyOps(seed))
     except (RuntimeError, IndexError):  # such as a probability that has left [0, 1]
         return None

@@ -20,6 +20,8 @@ def other_result(op, args, kwargs):
         return _stable_topk(*args)
     if op is aten.native_batch_norm.default and args[0].numel():  # its kernel adds in turn, which drifts on a constant
         return decomposition_table[op](*args, **kwargs)
+    if op is aten.renorm.default and args[0].dtype == torch.float32:  # its norm is a long sum, which gets no noise
+        return op(args[0].double(), *args[1:]).float()
     kernel = next(
         (each for pattern, each in KERNELS.items() if re.fullmatch(pattern, op.overloadpacket.__name__)), None
     )
@@ -74,12 +76,21 @@ KERNELS = {
 
 
 class SkippingMaskedKeys(TorchFunctionMode):
-    """Attends without reading masked keys and values, as a kernel does that skips whole blocks."""
+    """Attends without reading masked keys and values, as a kernel does that skips whole blocks.
+
+    A CPU's fused kernel takes a row of NaN scores for a masked one. With `fused`, so does this, if eager mode has.
+    """
+
+    def __init__(self, fused):
+        super().__init__()
+        self.fused = fused
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is F.scaled_dot_product_attention and not _are_finite(args[:3]):
-            with sdpa_kernel(SDPBackend.MATH):  # the fused kernel takes a row of NaN scores for a masked one
-                return _attend(*args, **kwargs or {})
+            with sdpa_kernel(SDPBackend.MATH):
+                result = _attend(*args, **kwargs or {})
+            is_fused = self.fused and (result.isnan() & (function(*args, **kwargs or {}) == 0)).any()
+            return _attend(*args, **kwargs or {}) if is_fused else result
         return function(*args, **kwargs or {})
 
 

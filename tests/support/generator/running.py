@@ -77,6 +77,7 @@ def _call(case, module, model, arguments, device, full_tensor):
     torch.manual_seed(0)
     with _autocast(case, device):
         for call in range(case.calls):
+            torch.clear_autocast_cache()  # as each step of a script does; eager mode would miss a write to a leaf
             module.prepare(call, *inputs)
             try:
                 outputs = module.go_on(*inputs, *model(*inputs)) if module.go_on else model(*inputs)
