@@ -59,8 +59,10 @@ def _origin(x: Any) -> torch.Tensor | None:
         return None
     if x.spmd_value.base.writes == x.spmd_writes_at_origin:
         return origin
-    # Autograd lets no write change the history of such a leaf.
-    return origin if origin.requires_grad and not hides_its_history(origin) and origin.is_leaf else None
+    if not origin.requires_grad or hides_its_history(origin) or hides_its_history(x):
+        return None
+    # A write through `.data` or under no_grad leaves the history as it is, and a leaf allows no other.
+    return origin if origin.is_leaf or autograd_engine.is_made_by(x, tensor.Entrance) else None
 
 
 def _needs_origin(x: Any, outputs: Sequence[Any]) -> bool:

@@ -49,6 +49,10 @@ def edge_of(x: Any) -> Edge:
         return x.grad_fn, x.output_nr
 
 
+def is_made_by(x: torch.Tensor, function: type[torch.autograd.Function]) -> bool:
+    return issubclass(getattr(edge_of(x)[0], "_forward_cls", object), function)
+
+
 def accumulating_edge(x: torch.Tensor) -> Edge:
     """Return `edge_of`, but for a leaf the node that fills its `grad`."""
     edge = get_gradient_edge(x)
@@ -132,6 +136,10 @@ def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
             try:
                 for name in _saved_by(type(node)):  # type: ignore[arg-type]
                     getattr(node, name)
+                if type(node).__name__ == "CopySlices":  # it hides the node of a write to a view, but runs it
+                    like = node._input_metadata[0]
+                    with torch._guards.detect_fake_mode(outputs) or contextlib.nullcontext(), torch.no_grad():
+                        node(outputs[0].new_empty(like.shape, dtype=like.dtype))
             except RuntimeError as error:
                 if "modified by an inplace operation" in str(error):
                     return True

@@ -258,3 +258,16 @@ def test_a_hook_stays_on_a_sharded_weight_whose_data_was_written(mode):
 def test_a_view_from_no_grad_is_kept_while_its_base_is_written():
     lines = ["self.kept['k'] = x0[None]", "x0[...] = 2", "v1 = x0.sin()"]
     verify(Case({"x0": "noise(2, 10).requires_grad_()"}, lines, ["v1"], order=0, sharded_weights=True))
+
+
+@pytest.mark.parametrize("mode", ["graph", "ops"])
+def test_a_hook_of_an_input_runs_after_a_write_to_its_data(mode):
+    lines = ["x0.data *= 2", "v1 = torch.autograd.grad(x0.sin().sum(), x0)[0]"]
+    before = ("x0.register_hook(lambda g: g.flip(-1))",)
+    verify(Case({"x0": "noise(3, 8).requires_grad_()"}, lines, ["v1"], leaves=False, before=before, mode=mode))
+
+
+@pytest.mark.parametrize("mode", ["graph", "compile"])
+def test_a_backward_that_never_runs_would_raise_for_a_write_to_a_view(mode):
+    lines = ["x0[1:].tanh_()", "x0[..., 0].neg_()", "v1 = x0.argmax(0)"]
+    verify(Case({"x0": "noise(3, 8).requires_grad_()"}, lines, ["v1"], leaves=False, mode=mode))
