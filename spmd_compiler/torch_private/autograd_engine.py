@@ -127,7 +127,7 @@ def as_plain_view(x: torch.Tensor) -> torch.Tensor:
 
 
 def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
-    """Return whether a backward from `outputs` needs a tensor that has been written since, or a missing derivative."""
+    """Return whether a backward from these fakes needs a tensor written since, or a missing derivative."""
     pending, seen = [edge_of(x)[0] for x in outputs if not hides_its_history(x)], {None}
     while pending:
         if (node := pending.pop()) not in seen:
@@ -138,7 +138,7 @@ def backward_would_raise(outputs: Sequence[torch.Tensor]) -> bool:
                     getattr(node, name)
                 if type(node).__name__ == "CopySlices":  # it hides the node of a write to a view, but runs it
                     like = node._input_metadata[0]
-                    with torch._guards.detect_fake_mode(outputs) or contextlib.nullcontext(), torch.no_grad():
+                    with outputs[0].fake_mode, torch.no_grad():  # type: ignore[attr-defined]
                         node(outputs[0].new_empty(like.shape, dtype=like.dtype))
             except RuntimeError as error:
                 if "modified by an inplace operation" in str(error):
