@@ -158,6 +158,8 @@ class RefusingOpenResults(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = with_memory(op)(*args, **kwargs or {})
+        if torch.is_tensor(results) and results.numel() > 100 * MAX_ELEMENTS:  # before a backward takes minutes for it
+            raise MemoryError
         if re.fullmatch(r"aten::native_\w+_norm", op.name()) and (results[2] == 0).any():
             raise OverflowError
         may_spread = op.name().startswith("aten::convolution") and args[0].dtype == torch.bfloat16 and args[0].is_cpu

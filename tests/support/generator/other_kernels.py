@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from spmd_compiler.torch_private.tracing import without_backend
 
 aten = torch.ops.aten
+# These add one term after another, so that their own error grows with the length.
+SUMS_IN_TURN = aten.renorm.default, aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default
 
 
 def other_result(op, args, kwargs):
@@ -19,8 +21,9 @@ def other_result(op, args, kwargs):
     if op is aten.topk.default:
         return _stable_topk(*args)
     if op is aten.native_batch_norm.default and args[0].numel():  # its kernel adds in turn, which drifts on a constant
-        return decomposition_table[op](*args, **kwargs)
-    if op is aten.renorm.default and args[0].dtype == torch.float32:  # its norm is a long sum, which gets no noise
+        own = op(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
+        return tuple(x.to(like.dtype) for x, like in zip(decomposition_table[op](*args, **kwargs), own))
+    if op in SUMS_IN_TURN and args[0].dtype == torch.float32:
         return op(args[0].double(), *args[1:]).float()
     kernel = next(
         (each for pattern, each in KERNELS.items() if re.fullmatch(pattern, op.overloadpacket.__name__)), None
