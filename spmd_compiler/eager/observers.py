@@ -19,6 +19,7 @@ from spmd_compiler.eager.tensor import Sharded, as_gradient_on, ranks_of, untrac
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.torch_private import autograd_engine, subclasses
 from spmd_compiler.torch_private.autograd_engine import Edge, edge_of
+from spmd_compiler.torch_private.dynamo import hides_its_history
 
 _conversions: "weakref.WeakValueDictionary[int, Conversion]" = weakref.WeakValueDictionary()
 
@@ -34,8 +35,10 @@ class Observers:
 
     @property
     def retaining(self) -> torch.Tensor | None:
-        """The tensor, if it retains its gradient."""
-        return x if (x := self.tensor()) is not None and x.retains_grad else None
+        """The tensor, if it retains its gradient, and no later write has given it another history."""
+        if (x := self.tensor()) is None or not x.retains_grad or hides_its_history(x):
+            return None
+        return x if self in _notes_at(edge_of(x), "observers") else None
 
     @property
     def is_observed(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from spmd_compiler.eager import tensor, tensor_types
 from spmd_compiler.eager.calls import Call
 from spmd_compiler.eager.observers import stands_for
-from spmd_compiler.eager.op_calls import apply_views
+from spmd_compiler.eager.op_calls import OpCall, apply_views
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, LocalShard, Value, View
@@ -48,16 +48,16 @@ class Exports:
         self._sources: dict[Base, Value] = {}  # for results that overlap, the last view that they have in common
         self._gathered_sources: dict[Base, torch.Tensor] = {}
         self._roots: dict[Base, torch.Tensor] = {}
-        self._views: dict[Value, Sharded] = {}  # the results that are views, and have a gradient
+        self._views: dict[Value, list[Sharded]] = {}  # the results that are views, and have a gradient
         self._left: dict[tuple[int, bool], tuple[Sharded, torch.Tensor]] = {}
 
     def find_shared_memory(self, returned: list[Sharded], kept: list[Sharded]) -> None:
         """Find the results that overlap, and so must be gathered together. Call it before any is exported."""
         if not self.call.has_dtensors:
             self._sources = common_sources([x.spmd_value for x in returned], [x.spmd_value for x in kept])
-            self._views = {
-                x.spmd_value: x for x in (*kept, *returned) if isinstance(x.spmd_value, View) and x.requires_grad
-            }
+            for x in (*returned, *kept):
+                if isinstance(x.spmd_value, View) and x.requires_grad:
+                    self._views.setdefault(x.spmd_value, []).append(x)
 
     def state(self, sharers: Counter[Base], x: torch.Tensor) -> torch.Tensor:
         """Export a tensor that the call has left in a module or an argument. `sharers` counts the results by base.
@@ -117,7 +117,7 @@ class Exports:
         source = source if _can_replay(x.spmd_value) else None
         if (view is not None or source is not None) and (parent := self._parent_among_results(x)) is not None:
             start = tensor_types.plain(self._public(parent, False))
-            return apply_views(start, x.spmd_value.chain[len(parent.spmd_value.chain) :])
+            return _replayed(start, x.spmd_value.chain[len(parent.spmd_value.chain) :])
         if view is not None:
             return view
         if x.numel() >= math.prod(base.geometry.shape) and not base.is_shared:  # it is gathered anyway
@@ -142,9 +142,11 @@ class Exports:
         """Return the nearest result that is a view, and that `x` is a view of. The gradient of `x` must pass it."""
         value = x.spmd_value
         while x.requires_grad and isinstance(value, View):
-            parent = self._views.get(value := value.parent)
-            if parent is not None and autograd_engine.is_plain_view(x, parent):
-                return parent
+            # An alias, such as `y[...]`, has the value of `y`.
+            parents = [y for y in self._views.get(value, ()) if _is_strict_view(x, y)]
+            if parents:
+                return next(y for y in parents if not any(_is_strict_view(other, y) for other in parents))
+            value = value.parent
         return None
 
     def _follows_first_root(self, x: Sharded) -> bool:
@@ -189,7 +191,7 @@ class Exports:
                 start = tensor_types.plain(theirs)
                 start = start if x.requires_grad or not start.requires_grad else start.detach()
                 if not x.requires_grad or (start.requires_grad and autograd_engine.is_plain_view(x, ours)):
-                    return _replayed(start, x.spmd_value)
+                    return _replayed(start, x.spmd_value.chain)
                 if start.requires_grad and dtensor.root_of(x) is ours:  # its gradient must pass a hook or a function
                     view = _WithHistory.apply(tensor.whole(x), start, x.spmd_value)
                     self.gathered.append(autograd_engine.as_plain_view(view))
@@ -203,15 +205,19 @@ class _WithHistory(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, equal: torch.Tensor, start: torch.Tensor, value: Value) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return _replayed(start, value)
+        return _replayed(start, value.chain)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
         return grad, None, None
 
 
-def _replayed(start: torch.Tensor, value: Value) -> torch.Tensor:
-    return apply_views(start, value.chain) if value.chain else start.view_as(start)
+def _replayed(start: torch.Tensor, views: Sequence[OpCall]) -> torch.Tensor:
+    return apply_views(start, views) if views else start.view_as(start)
+
+
+def _is_strict_view(x: torch.Tensor, other: torch.Tensor) -> bool:
+    return x is not other and autograd_engine.is_plain_view(x, other) and not autograd_engine.is_plain_view(other, x)
 
 
 def _can_replay(value: Value) -> bool:

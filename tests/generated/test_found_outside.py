@@ -122,3 +122,15 @@ def test_a_pinned_input_shows_a_later_write(dim):
 def test_a_returned_view_with_a_hook_shares_the_inputs_memory(write, mode):
     lines = ["v1 = x0[1:]", "v1.register_hook(lambda g: g.tanh())", "v2 = v1 + 1", RETURN, write]
     verify(Case(IMAGE, lines, ["v1", "v2"], mode=mode, leaves=False))
+
+
+@pytest.mark.parametrize("mode", ["compile", "ops"])
+def test_the_gradient_of_a_returned_alias_passes_the_view_that_it_is_of(mode):
+    lines = ["v1 = x0.sin()", "v2 = v1[..., 1:, :]", "v3 = v2[...]", "v4 = v3[:]"]
+    verify(Case(IMAGE, lines, ["v4", "v1", "v2", "v3"], unused=("v2", "v3"), wrt=("v2", "v3"), mode=mode))
+
+
+def test_an_input_retains_no_gradient_from_before_a_later_write():
+    tensors = {"x0": "noise(4, 8)", "w1": "noise(4, 8).requires_grad_()"}
+    lines = ["x0.copy_(self.w1)", "v1 = x0 + 1", RETURN, "v2 = x0 + 2", "x0.neg_()"]
+    verify(Case(tensors, lines, ["v1", "v2"], mode="ops", by="inputs"))
