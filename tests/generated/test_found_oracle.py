@@ -184,3 +184,22 @@ def test_all_keys_of_a_head_hold_a_nan():
     tensors = {"x0": "noise(230, 4, 8, dtype=torch.bfloat16, holes=nan)"}
     lines = ["v1 = F.channel_shuffle(x0[None], 10)", "v2 = F.scaled_dot_product_attention(x0[None], v1, v1, scale=0.3)"]
     verify(Case(tensors, lines, ["v2"], mesh=(3, 2), shard=(-2, -3)))
+
+
+def test_a_small_shard_sums_a_weights_gradient_in_turn():
+    weight = "noise(1, 1, 3, dtype=torch.float32, scale=0.3).requires_grad_()"
+    tensors = {"x0": "noise(223, 141, dtype=torch.float32)", "w7": weight, "w17": weight, "w18": weight}
+    lines = [
+        "v1 = x0.flatten(-2, -1)[None, None]",
+        "v1.masked_fill_(v1 > 0, 1)",
+        "v2 = F.leaky_relu(v1 - F.conv1d(v1, self.w7, padding=1).mean())",
+        "v3 = F.conv1d(v2, self.w17, padding=1) * F.conv1d(v2, self.w18, padding=1)",
+        "v4 = torch.autograd.grad(v3.sin().sum(), self.w17, retain_graph=True)[0]",
+    ]
+    verify(Case(tensors, lines, ["v4"], mesh=(4,), shard=(-2,)))
+
+
+def test_a_second_derivative_may_not_pass_the_result_of_prod():
+    tensors = {"x0": "noise(1, 2, 3, 24).requires_grad_()"}
+    lines = ["v1 = x0.prod(1)", "v2 = v1 * 2"]
+    verify(Case(tensors, lines, outputs=["v1", "v2"], mode="ops", dtensors=True, order=2, unused=("v1",), wrt=("v1",)))

@@ -26,8 +26,11 @@ def assert_equal(case, got, expected, device="cpu"):
 
     Return whether the comparison is weak, since rounding would have explained any value of some element.
     """
-    _assert_same_form(got, expected)
     trials, is_weak = _Trials(case, expected, device), False
+    if case.order > 1 and got.keys() < expected.keys() and (other := trials.run(OTHER_KERNELS)) is not None:
+        # Under a mode or a subclass, some derivatives have another formula. That of `prod` then reads no result.
+        expected = other if other.keys() == got.keys() else expected
+    _assert_same_form(got, expected)
     for name in [name for name in expected if name != SHARING]:
         have, want = got[name], expected[name]
         error, limit = measure_error(have, want, want, trials.of(name), _tolerance(want), excuses_nan=True)

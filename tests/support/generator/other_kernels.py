@@ -25,6 +25,8 @@ def other_result(op, args, kwargs):
         return tuple(x.to(like.dtype) for x, like in zip(decomposition_table[op](*args, **kwargs), own))
     if op in SUMS_IN_TURN and args[0].dtype == torch.float32:
         return op(args[0].double(), *args[1:]).float()
+    if op is aten.convolution_backward.default and args[0].dtype == torch.float32:  # a small shard gets this kernel
+        return _without_onednn(op, *args, **kwargs)
     kernel = next(
         (each for pattern, each in KERNELS.items() if re.fullmatch(pattern, op.overloadpacket.__name__)), None
     )
@@ -57,8 +59,8 @@ def _element_by_element(op, *args, **kwargs):
     return op(*tree_map_only(torch.Tensor, lambda x: torch.stack([x, x], -1)[..., 0], args), **kwargs)
 
 
-def _with_padding_as_zeros(op, *args, **kwargs):
-    """Convolve without oneDNN, which skips the padding instead of multiplying by it."""
+def _without_onednn(op, *args, **kwargs):
+    """Convolve with ATen's own kernel, which adds terms in turn, and multiplies by the padding that oneDNN skips."""
     with without_backend("mkldnn"):
         return op(*args, **kwargs)
 
@@ -73,7 +75,7 @@ KERNELS = {
     "gelu": _other_gelu,
     r"upsample_\w*(linear|cubic)\dd": _without_zero_times_inf,
     r"(hard\w+|elu|leaky_relu|soft(plus|shrink)|threshold)_backward": _element_by_element,
-    "convolution(_backward)?": _with_padding_as_zeros,
+    "convolution(_backward)?": _without_onednn,
     r"grid_sampler_\dd(_backward)?": _in_float32,
 }
 

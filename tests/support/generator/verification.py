@@ -24,7 +24,7 @@ from spmd_compiler.options.parse import parse_options
 from spmd_compiler.plans import weight_layouts
 from spmd_compiler.torch_private import dynamo
 
-BREAKS_THE_GRAPH = re.compile(r"hook|retain_grad|autograd|\.data|Parameter|self\.fails")
+BREAKS_THE_GRAPH = re.compile(r"hook|retain_grad|autograd|\.data|Parameter|self\.fails|random_\(")
 
 
 @dataclasses.dataclass
