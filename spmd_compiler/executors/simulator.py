@@ -180,7 +180,7 @@ def _joined(parts: dict[Coordinate, torch.Tensor], layout: Layout, like: torch.T
 def _copy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    if value.is_conj() or value.is_neg():  # these flags are not in the storage
+    if subclasses.is_lazy(value):
         return value.clone()
     return value.new_empty(0).set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
 

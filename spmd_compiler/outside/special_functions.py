@@ -78,6 +78,7 @@ def _set_grad(function: Any, x: Any, grad: torch.Tensor | None) -> None:
 
 def _register_hook(function: Any, x: ShardedDTensor, hook: Callable[..., Any]) -> Any:
     ranks, mesh, placements, layout = ranks_of(x), x.device_mesh, x.placements, dtensor.layout_of(x)
+    is_inner = isinstance(_holder(x), Sharded)  # its gradient is too, unless autograd knows it to be zero
 
     @torch.compiler.disable
     def run(grad: torch.Tensor | None) -> torch.Tensor | None:
@@ -86,7 +87,7 @@ def _register_hook(function: Any, x: ShardedDTensor, hook: Callable[..., Any]) -
         result = hook(given := dtensor.to_dtensor(dtensor.redistributed(grad, ranks, layout), mesh, placements))
         if result is not None and result is not given:  # all ranks must replace it, and with the same numbers
             ranks.executor.check_scalars(scalars_in([result, 0]))
-        if result is None or isinstance(grad, Sharded):
+        if result is None or isinstance(grad, Sharded) or is_inner:
             return result if result is None else tensor.as_sharded(result, ranks)
         return dtensor.to_dtensor(dtensor.redistributed(result, ranks, layout), mesh, placements)
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch._ops import OpOverload as Op
 
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.torch_private.subclasses import is_lazy
 
 _redefining = threading.RLock()
 
@@ -143,8 +144,8 @@ def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], fun
 
 
 def _resolved(grad: Any) -> Any:
-    """Carry out a lazy conjugation or negation. The backward was compiled for gradients without one."""
-    return grad.resolve_conj().resolve_neg() if torch.is_tensor(grad) and (grad.is_conj() or grad.is_neg()) else grad
+    """Put a lazy gradient's values in memory, where the compiled backward reads them."""
+    return grad.clone() if torch.is_tensor(grad) and is_lazy(grad) else grad
 
 
 def skipping_affine_simplification(on_cpu: bool) -> contextlib.AbstractContextManager[Any]:

@@ -238,6 +238,11 @@ def is_only_composite(op: Op) -> bool:
     return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
 
 
+def is_lazy(x: torch.Tensor) -> bool:
+    """Return whether `x`'s values are not those in its memory. A derivative that is known to be zero has no memory."""
+    return x.is_conj() or x.is_neg() or x._is_zerotensor()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

@@ -203,3 +203,25 @@ def test_an_unused_result_of_a_module_with_a_backward_hook_gives_no_gradient(lin
         "self.register_full_backward_hook(lambda *_: None)",
     )
     verify(Case(tensors, lines, ["v1", "v2"], unused=("v1",), before=(hook,), mode="ops"))
+
+
+def test_second_derivative_of_abs_passes_a_zero_tensor_without_memory():
+    case = Case(
+        {
+            "x0": "noise(1, 3, 12, 1, dtype=torch.uint16, scale=99)",
+            "m35": "nn.Linear(1, 1, dtype=torch.float64)",
+            "w47": "noise(1, 3, 12, 1, dtype=torch.float64)",
+        },
+        ["v10 = self.m35(x0.double())", "v12 = torch.abs(v10)", "v14 = v12 + self.w47"],
+        outputs=["v10", "v14"],
+        mode="ops",
+        dtensors=True,
+        machine="nvlink",
+        order=2,
+        leaves=False,
+        sharded_weights=True,
+        unused=("v10",),
+        wrt=("v10",),
+        by="inputs",
+    )
+    verify(case)
