@@ -25,6 +25,8 @@ def test_the_batch_stays_sharded(layer):
 @pytest.mark.filterwarnings("ignore::spmd_compiler.FallbackWarning")
 @pytest.mark.parametrize("autocast", [False, True])
 def test_layers_in_both_directions_along_sharded_time(autocast):
+    if autocast and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("on this CPU, eager mode has no LSTM in bfloat16")
     layer = nn.LSTM(2, 2, 2, dropout=0.0 if autocast else 0.5, bidirectional=True)
     check(recurrent(layer, autocast), torch.randn(3, 1, 2), shard=0)
 
