@@ -146,3 +146,7 @@ def _tag(new: fx.Node, source: fx.Node) -> None:
     maker = source.all_input_nodes[0] if source.target is operator.getitem else source
     if is_sum or new.target in collectives.COLLECTIVES or ir.sends_itself(maker):
         node_meta.tag_saved(new)
+    # Where a shard is empty, a collective reads no input. The partitioner would copy it into that rank's backward
+    # along with any reader that it never drops, such as attention.
+    if new.target in collectives.COLLECTIVES and not info.origin.backward:
+        node_meta.tag_forward_only(new)

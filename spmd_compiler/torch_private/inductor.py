@@ -21,6 +21,7 @@ from torch._ops import OpOverload as Op
 from spmd_compiler.torch_private.combo_kernels import combining_small_kernels, small_kernel_settings
 from spmd_compiler.torch_private.cpp_batches import batching_cpp_kernels
 from spmd_compiler.torch_private.node_meta import remember_tags
+from spmd_compiler.torch_private.output_aliases import owners_of_outputs, separate_outputs
 from spmd_compiler.torch_private.patches import (
     freeing_large_buffers,
     selecting_unsigned_integers,
@@ -214,33 +215,6 @@ def _drop_unused_random_ops(backward: fx.GraphModule) -> None:
     backward.recompile()
 
 
-def _is_view_of_complex(node: fx.Node) -> bool:
-    """Return whether views lead to `node` from a tensor that the graph makes, through a complex one."""
-    is_complex = False
-    while getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default:
-        values = (each.meta.get("val") for each in (node, node.all_input_nodes[0]))
-        is_complex |= any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
-        node = node.all_input_nodes[0]
-    return is_complex and node.op != "placeholder"
-
-
-def _separate_outputs(forward: fx.Graph) -> None:
-    """Copy a result that has become another one. If that one has no gradient, autograd would give neither any.
-
-    Also copy one that ATen will make as a view, as it does for complex numbers. Autograd would refuse writes to it.
-    """
-    output: Any = forward.output_node()
-    results, seen = list(output.args[0]), set()
-    for at in output.meta.get("user_visible_output_idxs", ()):
-        value = node.meta.get("val") if isinstance(node := results[at], fx.Node) else None
-        if isinstance(value, torch.Tensor) and (node in seen or _is_view_of_complex(node)):
-            with forward.inserting_before(output), value.fake_mode:  # type: ignore[attr-defined]
-                results[at] = forward.call_function(torch.ops.aten.clone.default, (node,))
-                results[at].meta["val"] = value.clone()
-        seen.add(node)
-    output.args = (type(output.args[0])(results),)
-
-
 def inductor_with_passes(
     module: fx.GraphModule,
     examples: Sequence[Any],
@@ -273,15 +247,17 @@ def inductor_with_passes(
 
     # When Inductor drops a no-op such as `x * 1`, x inherits its tags, and a collective could then be recomputed.
     restorers: dict[fx.Graph, Callable[[], None]] = {}
+    owners: list[int] = []
 
     def before_joint_passes(graph: fx.Graph) -> None:
         on_joint_graph(graph)
         restorers[graph] = remember_tags(graph)
+        owners[:] = owners_of_outputs(graph)  # the root graph comes last
 
     def after_inductors_passes(graph: fx.Graph) -> None:
         on_final_graph(graph)
         if not are_backwards[-1]:
-            _separate_outputs(graph)
+            separate_outputs(graph, owners)
 
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         "joint_custom_pre_pass": before_joint_passes,

@@ -70,6 +70,10 @@ def tag_phase(node: fx.Node, backward: bool) -> None:
     node.meta["partitioner_tag"] = "is_backward" if backward else "is_forward"
 
 
+def tag_forward_only(node: fx.Node) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_forward"
+
+
 def tag_recomputed(node: fx.Node) -> None:
     node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 

@@ -135,6 +135,34 @@ CASES = {
         ["v0 = F.scaled_dot_product_attention(x0.mT, x1.mT, x1.mT.sin(), is_causal=True)"],
         ["v0"],
     ),
+    "results of no-ops, whose operands are then written": Case(
+        {"x0": "noise(4, 12)", "x1": "noise(5)", "x2": "noise(5)"},
+        [
+            "v0 = x1 + x1.new_zeros(5)",
+            "v1 = x0.cumsum(-1)",
+            "v2 = x2[1:] * 1",
+            "v3 = x2.sin()",
+            "v4 = (v3 / 1)[None]",
+            "x1.neg_()",
+        ],
+        ["v0", "v1", "v2", "v3", "v4"],
+        order=0,
+        leaves=False,
+    ),
+    "a view of an input and a no-op beside an op with an effect": Case(
+        {"x0": "noise(4, 12)", "x1": "noise(3, 3)"},
+        ["v0 = x0.cumsum(-1)", "v1 = x1[1:]", "v2 = x1 * 1", "v3 = torch.linalg.inv(x1)"],
+        ["v0", "v1", "v2", "v3"],
+        order=0,
+    ),
+    "attention on a rank whose shards of the inputs are empty": Case(
+        {"x0": "noise(4, 1, 4, dtype=torch.float32).requires_grad_()", "w1": "noise(4, 1, 4, dtype=torch.float32)"},
+        ["v0 = F.scaled_dot_product_attention(x0, x0 + self.w1, x0)"],
+        ["v0"],
+        mesh=(3,),
+        shard=(-1,),
+        machine="distant",
+    ),
 }
 
 
