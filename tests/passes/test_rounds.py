@@ -197,7 +197,9 @@ def test_the_forward_keeps_a_residual_sum_and_not_its_terms():
         x = (convolve(x, weight) + convolve(x, weight.sin())) / 1
         return convolve(F.silu(F.group_norm(x, 2)), weight)
 
-    joint = rank_program(program_of(function, *operands(48)), (1,))
+    joint = rank_program(program_of(function, *operands(48)), (1,), until="localize")
+    tangent = joint.graph.find_nodes(op="placeholder")[-1]
+    tangent.name = tangent.target = "tangents_1"  # by which the partitioner tells it from the forward's inputs
     forward, _ = min_cut_rematerialization_partition(joint, [], num_fwd_outputs=1)
     kept = [ir.op_name(node) for node in forward.graph.output_node().args[0][1:]]
     assert "aten.convolution" not in kept
