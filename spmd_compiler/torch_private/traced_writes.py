@@ -162,7 +162,14 @@ def _uncounted_writes(node: fx.Node) -> list[torch.Tensor]:
 def _has_assigned_state(graph: Any) -> bool:
     effects = graph.side_effects
     changed = (each.source for each in effects.id_to_variable.values() if each.source and effects.is_modified(each))
-    return any(path_of(each).rstrip("']").endswith(("_parameters", "_buffers")) for each in changed)
+    return any(map(_is_table_of_state, changed))
+
+
+def _is_table_of_state(source: Any) -> bool:
+    try:
+        return path_of(source).rstrip("']").endswith(("_parameters", "_buffers"))
+    except NotImplementedError:  # as for the cell of a variable that a closure reads
+        return False
 
 
 def _has_written(graph: Any) -> bool:

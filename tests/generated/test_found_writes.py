@@ -271,3 +271,8 @@ def test_a_hook_of_an_input_runs_after_a_write_to_its_data(mode):
 def test_a_backward_that_never_runs_would_raise_for_a_write_to_a_view(mode):
     lines = ["x0[1:].tanh_()", "x0[..., 0].neg_()", "v1 = x0.argmax(0)"]
     verify(Case({"x0": "noise(3, 8).requires_grad_()"}, lines, ["v1"], leaves=False, mode=mode))
+
+
+def test_a_closures_variable_is_assigned_before_an_op_that_may_raise():
+    lines = ["v0 = x0 * 2", BREAK, "v1 = v0.sin()", "v2 = torch.linalg.vector_norm((lambda y: y + v1)(v0))"]
+    verify(Case({"x0": "noise(2, 6).requires_grad_()"}, lines, ["v2"], mode="compile"))
