@@ -76,6 +76,8 @@ def stands_for(result: torch.Tensor, source: torch.Tensor, is_direct: bool = Tru
     # A backward fills the `grad` of such a source, and of a leaf that the model has made.
     if is_leaf or (source.retains_grad and not isinstance(result, Sharded)):
         result.retain_grad()
+        if not is_leaf and source.grad is not None:  # from a backward inside the call
+            result.grad = as_gradient_on(ranks_of(result), source.grad)
 
 
 class Conversion(Observers):

@@ -225,3 +225,11 @@ def test_second_derivative_of_abs_passes_a_zero_tensor_without_memory():
         by="inputs",
     )
     verify(case)
+
+
+@pytest.mark.parametrize("mode", ["compile", "ops"])
+@pytest.mark.parametrize("dtensors", [False, True])
+@pytest.mark.parametrize("keyword", ["create_graph", "retain_graph"])
+def test_a_result_retains_the_gradient_of_a_backward_inside_the_call(mode, dtensors, keyword):
+    lines = ["v0 = x0 * 2", "v0.retain_grad()", f"v1 = torch.autograd.grad(v0.sin().sum(), x0, {keyword}=True)[0]"]
+    verify(Case({"x0": "noise(2, 6).requires_grad_()"}, lines, ["v0", "v1"], mode=mode, dtensors=dtensors))
