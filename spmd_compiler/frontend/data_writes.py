@@ -66,7 +66,7 @@ def rewrite_data_writes(module: fx.GraphModule, examples: Sequence[Any]) -> Data
     assigned = frozenset(inputs.index(node.args[0]) for node in run.assignments)
     setters = copy.graph.find_nodes(op="call_function", target=traced_writes.set_data)  # `x.data *= 2` ends in one too
     for at in counted:  # a setter makes the traced value lose the history of a write
-        if any(node.args[0] is inputs[at] for node in setters) and not examples[at].is_leaf:
+        if any(node.args[0] is inputs[at] for node in setters) and not run.env[inputs[at]].is_leaf:
             return DataWrites(module)
     for node in setters:
         if node in run.assignments:

@@ -72,9 +72,7 @@ class Exports:
             return self._public(x, False)
         is_leaf = not hides_its_history(x) and x.is_leaf
         has_gradient = x.retains_grad or (is_leaf and x.requires_grad)
-        if (base in self._sources and not (has_gradient and is_leaf)) or (
-            not has_gradient and (id(x), as_dtensor) in self._left
-        ):
+        if (base in self._sources or (id(x), as_dtensor) in self._left) and not (has_gradient and is_leaf):
             return self._public(x, as_dtensor)
         if has_gradient or sharers[base] > 1 or split_dims(base.part.layout) or base.cut:
             return self._public(x, True, self.executor.export_state) if as_dtensor else x

@@ -276,3 +276,42 @@ def test_a_backward_that_never_runs_would_raise_for_a_write_to_a_view(mode):
 def test_a_closures_variable_is_assigned_before_an_op_that_may_raise():
     lines = ["v0 = x0 * 2", BREAK, "v1 = v0.sin()", "v2 = torch.linalg.vector_norm((lambda y: y + v1)(v0))"]
     verify(Case({"x0": "noise(2, 6).requires_grad_()"}, lines, ["v2"], mode="compile"))
+
+
+def test_an_input_that_a_write_gives_a_history_keeps_it_through_a_write_to_its_data():
+    case = Case(
+        {
+            "x0": "noise(1, 1, 10, 1, dtype=torch.float32)",
+            "x8": "noise(1, 1, dtype=torch.float32).requires_grad_()",
+            "w24": "noise(10, 10, dtype=torch.float32)",
+        },
+        [
+            "x0[..., 2::, :] = x8.clone()",
+            "x0.data += 2",
+            "v7 = F.scaled_dot_product_attention(x0, x0.flip(-1), x0, self.w24)",
+        ],
+        outputs=["v7"],
+    )
+    verify(case)
+
+
+def test_a_result_that_retains_its_gradient_is_the_tensor_that_the_model_kept():
+    case = Case(
+        {
+            "x0": "noise(2, 2, 14, 11, dtype=torch.float64, mean=100, slope=-2)",
+            "w5": "noise(2, 2, 14, 11, dtype=torch.float64).requires_grad_()",
+            "w6": "(torch.arange(2) + torch.randint(-1, 2, (2,))).clamp(0, 1)",
+            "x9": "noise(2, 11, 14, 2, dtype=torch.float64).permute([3, 0, 2, 1])",
+        },
+        [
+            "v2 = self.w5.scatter_add(-3, (self.w6).view([-1, 1, 1]).expand((2, 2, 14, 11)), x0)",
+            "v2.retain_grad()",
+            "self.kept['k0'] = v2",
+            "# the call returns, and the script goes on",
+            "v2.data.add_(x9.data.clone())",
+        ],
+        outputs=["v2"],
+        shard=(-2,),
+        mode="ops",
+    )
+    verify(case)
