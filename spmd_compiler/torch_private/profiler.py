@@ -1,4 +1,4 @@
-"""Switches that keep a profile to the ops that a rank runs, without a second op around each at the global shape."""
+"""Events of our own in a profile, and switches that keep out the second op around each, at the global shape."""
 
 import contextlib
 import threading
@@ -40,3 +40,22 @@ def unprofile_nodes(nodes: Iterable[Any], end: type) -> None:
         if is_builtin:
             node.register_prehook(lambda _: _set_recording(False))  # the engine undoes it after the node
         pending += [source for source, _ in node.next_functions]
+
+
+def is_on() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+@contextlib.contextmanager
+def event(name: str) -> Iterator[None]:
+    """Record this context under `name`, even among hidden ops.
+
+    It counts as an op. `record_function` would add a range on the GPU, which sums over kernels would count twice.
+    """
+    record = torch._C._profiler._RecordFunctionFast(name)
+    with _switched(True):
+        record.__enter__()
+    try:
+        yield
+    finally:
+        record.__exit__(None, None, None)
