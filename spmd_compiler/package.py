@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).parent
+UNKNOWN_LINE = "an unknown line"
 _HANDLERS = "_torch_function", "__torch_function__"
 
 
@@ -39,7 +40,7 @@ def current_line(thread: threading.Thread | None = None) -> str:
     for frame, line in traceback.walk_stack(start):
         if is_users_file(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{line}"
-    return "an unknown line"
+    return UNKNOWN_LINE
 
 
 def caller() -> types.FrameType:

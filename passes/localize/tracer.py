@@ -12,7 +12,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.local.memory_order import dim_order, in_order
-from spmd_compiler.passes.localize import buckets, interior, messages
+from spmd_compiler.passes.localize import buckets, interior, labels, messages
 from spmd_compiler.passes.localize.ops import as_in_one_process, run_op, run_sending_op
 from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.torch_private import node_meta, tracing
@@ -139,6 +139,8 @@ def _tag(new: fx.Node, source: fx.Node) -> None:
         node_meta.tag_recomputed(new)
     node_meta.tag_phase(new, info.origin.backward)
     ir.inherit(new, source)
+    if new.target in collectives.COLLECTIVES:
+        ir.note(new, labels.label_of(source))
     if info.weight_message:
         ir.note(new, info.weight_message)
     # The partitioner rates a residual sum as high as its two operands, and might save those instead.

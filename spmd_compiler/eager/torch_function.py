@@ -17,7 +17,7 @@ from spmd_compiler.eager.tensor import Sharded, from_local_shard, untraced, whol
 from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import profiler, pytree, subclasses
+from spmd_compiler.torch_private import call_sites, profiler, pytree, subclasses
 
 # The functions that lead to an op of `REGISTRY.composites`, which must be caught above autograd.
 COMPOSITES = (
@@ -42,6 +42,12 @@ WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split(
 def _torch_function(cls: type[Sharded], function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if any(kind is not DTensor and issubclass(kind, DTensor) for kind in types):
         return NotImplemented  # our DTensor subclass unwraps itself, and then calls this again
+    if profiler.is_on() and getattr(function, "__name__", "") != "__get__":
+        return call_sites.noting_sites(_handle, function, args, kwargs)
+    return _handle(function, args, kwargs)
+
+
+def _handle(function: Any, args: Any, kwargs: Any) -> Any:
     if special := SPECIAL_FUNCTIONS.get(function):
         return special(*args, **kwargs or {})
     with subclasses.without_subclass_functions():

@@ -1,6 +1,7 @@
 """Compiles one rank's program with Inductor. Nothing here may communicate, since a cache hit skips most of it."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections import Counter
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd_compiler import ir
 from spmd_compiler.cost.memory import MAX_SHARED_READS
 from spmd_compiler.executors import inductor_forms
 from spmd_compiler.ir.fallbacks import report_fallbacks
 from spmd_compiler.ir.splice import replace_body
 from spmd_compiler.kernels import kernels_for, wide_gradients
 from spmd_compiler.options.parse import Options
+from spmd_compiler.passes.localize.labels import number_labels
 from spmd_compiler.planner import cache, pipeline
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import describe_data
@@ -55,7 +58,7 @@ def _run_inductor(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tupl
     module, examples, options, comm_config = plan.module, plan.examples, plan.options, position.comm_config
     settings = cache.settings_digest(module, plan.roles, options), position.shape, plan.split
     cache_key = cache.digest(settings, position.coordinate, comm_config)
-    record_key = cache.digest(settings, cache.graph_digest(module, examples))
+    record_key = cache.digest(cache_key, cache.graph_digest(module, examples), _module_paths(module))
     records: list[PlanRecord] = []
 
     def on_joint_graph(end_tracing: Callable[[], None], graph: fx.Graph) -> None:
@@ -65,12 +68,13 @@ def _run_inductor(plan: GraphPlan, position: MeshPosition, on_cpu: bool) -> tupl
         assert graph.owning_module is not None
         planner = pipeline.Planner(graph.owning_module, plan.roles, options)
         program = planner.run(plan.split) if plan.split else planner.partition(position.shape)
-        records.append(PlanRecord.of(program, options))
+        record = PlanRecord.of(program, options)
         if options.strict:
-            report_fallbacks(records[0].fallbacks, strict=True)
+            report_fallbacks(record.fallbacks, strict=True)
+        local = localize_rank(program, position.coordinate, comm_config, inductor_forms.decompositions())
+        records.append(dataclasses.replace(record, collectives=number_labels(local.graph, bool(program.tangents))))
         records[0].store(record_key)
-        table = inductor_forms.decompositions()
-        replace_body(graph, localize_rank(program, position.coordinate, comm_config, table))
+        replace_body(graph, local)
 
     def attempt(traces_anew: bool) -> Callable[..., Any]:
         table, patches = pipeline.decompositions(options), _inductor_patches(options, comm_config)
@@ -91,11 +95,23 @@ def _inductor_patches(options: Options, comm_config: CommConfig) -> dict[str, An
     patches = {"realize_reads_threshold": MAX_SHARED_READS, **options.inductor}
     patches |= inductor.protecting_parts_of_concatenations(patches)
     patches |= inductor.keeping_order_of_calls(patches)
+    patches |= inductor.profiling_collectives(patches, _number_of)
     if comm_config.point_to_point:
         inductor.lower_as_collectives(neighbours.RUNTIME_OPS)
     if options.cuda_graphs:
         patches |= inductor.capturing_whole_graphs(comm_config.captured)
     return patches
+
+
+def _number_of(node: fx.Node) -> int | None:
+    label = ir.info(node).label
+    return label.number if label else None
+
+
+def _module_paths(module: fx.GraphModule) -> list[str]:
+    """List each node's module. One without parameters can be renamed with no change to the graph's code."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [node_meta.innermost_module(node) for graph in graphs for node in graph.nodes]
 
 
 def _defaults_for(graph: fx.Graph) -> dict[str, Any]:

@@ -232,7 +232,9 @@ class LiveMeshExecutor(MeshExecutor):
         described = describe_inputs([(x, split_dims(part.layout) if part else ()) for x, part in data])
         identity = {"options": executor.identity["options"], "inputs": described, "program": record.digest}
         outputs = [self._sharding(layout) for layout in plan.outputs if is_whole_call or plan.place.gathers]
-        graph = CheckedGraph(compiled, identity, inputs, outputs, executor.options, position, executor.checker)
+        graph = CheckedGraph(
+            compiled, identity, inputs, outputs, executor.options, position, executor.checker, record.collectives
+        )
         return CompiledGraph(graph, record.footprint)
 
     def _checked_input(

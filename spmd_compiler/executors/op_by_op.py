@@ -11,8 +11,10 @@ from spmd_compiler.eager.op_programs import OpProgram
 from spmd_compiler.passes.localize import localize
 from spmd_compiler.passes.lower_collectives import lower_collectives
 from spmd_compiler.passes.schedule import schedule
+from spmd_compiler.runtime import profiling
 from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.torch_private import subclasses, tracing
+from spmd_compiler.torch_private.distributed import FUNCTIONAL
 
 aten = torch.ops.aten
 
@@ -36,11 +38,19 @@ def op_function(
     for view in (aten.view.default, aten._unsafe_view.default):
         for node in module.graph.find_nodes(op="call_function", target=view):
             node.target = aten.reshape.default  # a kernel's true strides may differ from the traced ones
+    _name_messages(module.graph)
     module.recompile()
     function = module.forward
     if any(ir.info(node).limits.opaque for node in program.graph.nodes):  # it counts from the start of the storage
         return lambda *parts: function(*(x.clone() if x.storage_offset() else x for x in parts))
     return function
+
+
+def _name_messages(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if label := ir.info(node).label:
+            kinds = [kind for kind, *_ in label.members]
+            node.target = profiling.named_message(node.target, kinds, node.target is FUNCTIONAL.wait_tensor.default)
 
 
 def _copy_aliases(graph: fx.Graph) -> None:

@@ -25,7 +25,7 @@ from spmd_compiler.options.keywords import BackendOptions
 from spmd_compiler.options.parse import parse_options
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, modules
+from spmd_compiler.torch_private import cache_folder, call_sites, modules
 
 MAX_METHODS = 64  # of one module. A tool may replace `forward` again and again.
 
@@ -99,6 +99,7 @@ class CompiledModule(modules.PassesAsCompiled):
     def __init_subclass__(cls, **_: Any) -> None:
         """Skip the hook of the model's class, which may keep a register of its subclasses."""
 
+    @call_sites.calls_module
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # which runs the model's hooks
 

@@ -163,9 +163,13 @@ def op_name(node: fx.Node) -> str:
 
 
 def source_line(node: fx.Node) -> str:
-    """Return the innermost line of the user's code that made the node."""
-    line = _users_line(node_meta.stack_trace(node))
-    return line or (f"module {module_path(node)}" if module_path(node) else "an unknown line")
+    """Say where the node comes from: its line, or else its module."""
+    return line_of(node) or (f"module {module_path(node)}" if module_path(node) else package.UNKNOWN_LINE)
+
+
+def line_of(node: fx.Node) -> str:
+    """Return the innermost line of the user's code that made the node, or ""."""
+    return _users_line(node_meta.stack_trace(node))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -174,5 +178,5 @@ def _users_line(stack_trace: str) -> str:
 
 
 def module_path(node: fx.Node) -> str:
-    path = re.sub(r"getattr\(|\._modules|\)", "", node_meta.innermost_module(node))
+    path = re.sub(r"getattr\(|\._modules|\.__self__|\)", "", node_meta.innermost_module(node))
     return ".".join(re.findall(r"\w+", path)[2:])

@@ -98,6 +98,17 @@ class KernelChoice:
     channels_last: bool = False  # whether its result is always channels-last
 
 
+Members = tuple[tuple[str, str, str], ...]
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a profile calls a collective in a rank's graph, and its wait. Written by `localize`."""
+
+    members: Members  # the kind, module and line of each message that it sends, the leader's first
+    number: int | None = None  # among the collectives of a compiled forward or backward
+
+
 @dataclass(frozen=True)
 class NodeInfo:
     origin: Origin = Origin()
@@ -109,10 +120,11 @@ class NodeInfo:
     serves: Serves | None = None
     weight_message: WeightMessage | None = None
     kernel: KernelChoice | None = None
+    label: Label | None = None
     recomputed: bool = False  # whether the backward computes it again; written by `rematerialize`
 
 
-Record = Origin | Limits | Knowledge | Placed | Decision | Communication | Serves | WeightMessage | KernelChoice
+Record = Origin | Limits | Knowledge | Placed | Decision | Communication | Serves | WeightMessage | KernelChoice | Label
 _FIELDS = {
     Origin: "origin",
     Limits: "limits",
@@ -123,6 +135,7 @@ _FIELDS = {
     Serves: "serves",
     WeightMessage: "weight_message",
     KernelChoice: "kernel",
+    Label: "label",
 }
 _NOTHING = NodeInfo()
 

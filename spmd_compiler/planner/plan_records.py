@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -83,6 +84,7 @@ class PlanRecord:
     fallbacks: list[Fallback]
     footprint: Footprint | None  # only where graphs share a budget
     warning: str  # of a peak far beyond the rank's fair share
+    collectives: Sequence[Sequence[ir.Members]] = ((), ())  # the labels of the rank's forward, and of its backward
 
     @classmethod
     def of(cls, program: ir.Program, options: Options) -> PlanRecord:
@@ -98,4 +100,5 @@ class PlanRecord:
         if not (fields := cache.load(key)):
             return None
         memory = fields["footprint"] and Footprint(*fields["footprint"])
-        return cls(fields["digest"], [Fallback(**each) for each in fields["fallbacks"]], memory, fields["warning"])
+        fallbacks = [Fallback(**each) for each in fields["fallbacks"]]
+        return cls(fields["digest"], fallbacks, memory, fields["warning"], fields["collectives"])

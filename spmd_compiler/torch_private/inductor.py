@@ -28,6 +28,7 @@ from spmd_compiler.torch_private.patches import (
     skipping_affine_simplification,
 )
 from spmd_compiler.torch_private.schemas import Decompositions
+from spmd_compiler.torch_private.wrapper_events import add_events
 
 
 def inductor_options(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,6 +194,12 @@ def keeping_order_of_calls(patches: Mapping[str, Any]) -> dict[str, Any]:
     """
     name = "_pre_fusion_custom_pass"
     return {name: _SchedulerPass(_chain_calls, "keeping the order of calls", inductor_setting(name, patches))}
+
+
+def profiling_collectives(patches: Mapping[str, Any], number_of: Callable[[fx.Node], int | None]) -> dict[str, Any]:
+    """Return config patches that put the events of `wrapper_events.py` around the collectives that have a number."""
+    name, schedule_pass = "_pre_fusion_custom_pass", functools.partial(add_events, number_of)
+    return {name: _SchedulerPass(schedule_pass, "profiling collectives", inductor_setting(name, patches))}
 
 
 def capturing_whole_graphs(enabled: bool) -> dict[str, Any]:

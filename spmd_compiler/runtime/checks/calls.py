@@ -18,6 +18,7 @@ import torch.distributed as dist
 from spmd_compiler import package
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import Options
+from spmd_compiler.runtime import profiling
 from spmd_compiler.runtime.checks import thread_guard
 from spmd_compiler.runtime.checks.checker import RankChecker
 from spmd_compiler.runtime.checks.pending import (
@@ -32,7 +33,16 @@ from spmd_compiler.runtime.checks.pending import (
 )
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import MeshPosition
-from spmd_compiler.torch_private import cuda_graphs, data_attribute, patches, subclasses, tensor_data, tracing
+from spmd_compiler.torch_private import (
+    call_sites,
+    cuda_graphs,
+    data_attribute,
+    patches,
+    profiler,
+    subclasses,
+    tensor_data,
+    tracing,
+)
 
 MAX_INSTANCES = 1024
 
@@ -215,7 +225,9 @@ class CheckedGraph:
         options: Options,
         position: MeshPosition,
         checker: RankChecker,
+        collectives: Sequence[Sequence[profiling.Members]],
     ) -> None:
+        self._sent_forward, self._sent_backward = collectives
         self.compiled, self.signature, self.inputs, self.outputs = compiled, signature, inputs, outputs
         self.options, self.position, self.checker = options, position, checker
         self._forwards = CallChecker(checker, options, lambda _: position, has_fixed_inputs=True)
@@ -233,10 +245,13 @@ class CheckedGraph:
         ]
         with threads.holding(), self._forwards.checking(self.signature | {"call": "the model's forward"}, tensors):
             forward = self.checker.checks
-            with self._running():
+            site = call_sites.current_site() if profiler.is_on() else None
+            with self._running(), profiling.naming_graph(self._sent_forward, site):
                 outputs = self.compiled(*args)
         if node := patches.compiled_node(outputs, args):
             node.forward_check = forward
+            if site:
+                call_sites.note_site(node, site)
             if not self._has_wrapped_backward:
                 self._has_wrapped_backward = True
                 patches.around_backward(outputs, args, self._backward)
@@ -259,7 +274,8 @@ class CheckedGraph:
         with self.checker.peers.threads.holding(), self._backwards.checking(signature, tensors):
             tensors.clear()  # the backward frees the gradients as it goes
             gradients, gradient = (), None
-            with self._running():
+            site = call_sites.site_of(node) if profiler.is_on() else None
+            with self._running(), profiling.naming_graph(self._sent_backward, site):
                 yield
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from spmd_compiler import package
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.runtime import profiling
 from spmd_compiler.runtime.checks.all_reduce import AllReduce
 from spmd_compiler.runtime.checks.checksums import hash64
 from spmd_compiler.runtime.checks.op_sequence import OpSequence
@@ -176,7 +177,8 @@ class RankChecker:
     def _checking(self, signature: Signature, timeout: float | None) -> Iterator[StoreCheck]:
         peers = self.peers
         peers.require_own_group()
-        with peers.threads.holding(is_op="op" in signature):
+        event = profiling.named_check(signature.get("call", "a failure"), self._users_line)
+        with event, peers.threads.holding(is_op="op" in signature):
             if peers.threads.is_refused and not peers.broken:
                 peers.broken = OVERLAP
                 peers.record_failure(OVERLAP)
