@@ -45,11 +45,14 @@ class SubclassInfo(NamedTuple):
         result.__dict__ = self.attributes
         return result
 
+    def copied(self) -> "SubclassInfo":
+        return SubclassInfo(self.cls, dict(self.attributes))
 
-@named_as_tensor
-class ShardedSubclass(Sharded):
-    """A `Sharded` tensor that passes for an instance of the user's subclass, with its attributes and methods."""
 
+class PassesForSubclass:
+    """Makes a tensor of ours pass for an instance of the user's subclass, with its attributes and methods."""
+
+    __slots__ = ()
     spmd_kind: SubclassInfo
 
     @property
@@ -61,7 +64,7 @@ class ShardedSubclass(Sharded):
         vars(object)["__class__"].__set__(self, cls)
 
     def __getattr__(self, name: str) -> Any:
-        cls, attributes = vars(self)["spmd_kind"]
+        cls, attributes = object.__getattribute__(self, "spmd_kind")
         if name in attributes:
             return attributes[name]
         found = getattr(cls, name)
@@ -69,12 +72,19 @@ class ShardedSubclass(Sharded):
 
     def __setattr__(self, name: str, value: Any) -> None:
         cls, attributes = self.spmd_kind
-        if name in ("spmd_kind", "spmd_value") or hasattr(Sharded, name):
+        if name == "__dict__":
+            super().__setattr__("spmd_kind", SubclassInfo(cls, value))
+        elif name in ("spmd_kind", "spmd_value") or hasattr(type(self), name):
             super().__setattr__(name, value)
         elif isinstance(found := getattr(cls, name, None), property):
             found.__set__(self, value)
         else:
             attributes[name] = value
+
+
+@named_as_tensor
+class ShardedSubclass(PassesForSubclass, Sharded):  # type: ignore[misc]
+    """A `Sharded` tensor that stands for one of the user's subclass."""
 
     @classmethod
     @untraced
@@ -95,7 +105,7 @@ class ShardedSubclass(Sharded):
 
 def subclass_of(x: Any) -> SubclassInfo | None:
     """Return the user's subclass that `x` has or stands for, if any."""
-    if type(x) is ShardedSubclass:
+    if issubclass(type(x), PassesForSubclass):
         return x.spmd_kind
     return SubclassInfo(type(x), vars(x)) if is_plain_subclass(x) else None
 

@@ -16,7 +16,6 @@ from spmd_compiler.eager.op_calls import OpCall, apply_views
 from spmd_compiler.eager.structures import Walk
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Base, LocalShard, Value, View
-from spmd_compiler.errors import SpmdError
 from spmd_compiler.frontend.sharing import common_sources
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
@@ -94,15 +93,12 @@ class Exports:
             return x
         if (id(x), as_dtensor) not in self._left:
             kind = tensor_types.subclass_of(x)
-            if kind and as_dtensor and split_dims(x.spmd_value.base.part.layout):
-                raise SpmdError(
-                    f"A result of shape {tuple(x.shape)} would be a {kind.cls.__name__} in one process, but with a "
-                    f"DTensor among the inputs it is a DTensor, which cannot be both. {tensor_types.REMEDY}"
-                )
+            kind = kind and tensor_types.checked(kind)
+            is_dtensor = as_dtensor and (not kind or bool(split_dims(x.spmd_value.base.part.layout)))
             with subclasses.without_subclass_functions():
-                public = (export or self.executor.export)(x) if as_dtensor and not kind else self._plain(x)
+                public = (export or self.executor.export)(x) if is_dtensor else self._plain(x)
             is_direct = any(public is each for each in self.gathered)
-            public = tensor_types.checked(kind).apply_to(public) if kind else public
+            public = kind.apply_to(public) if kind and not is_dtensor else public
             stands_for(public, x, is_direct)
             self._left[id(x), as_dtensor] = x, public
             if not kind and (attributes := tensor_types.users_attributes(x)):  # a subclass shares them anyway

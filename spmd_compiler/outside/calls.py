@@ -1,5 +1,6 @@
 """Torch functions on our DTensors: each runs on the `Sharded` tensors that they wrap, and returns DTensors."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -9,11 +10,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import ir
-from spmd_compiler.eager import memory, tensor, torch_function
+from spmd_compiler.eager import memory, tensor, tensor_types, torch_function
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.executor import Executor, MeshExecutor
 from spmd_compiler.eager.tensor import Sharded, untraced
-from spmd_compiler.eager.values import Value
+from spmd_compiler.eager.values import Base, Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split
@@ -63,6 +64,7 @@ class _Call:
         self.first, outer = first, current_call()
         names_device = "device" in kwargs or function in (torch.Tensor.to, torch.Tensor.cuda)  # each rank has its own
         self.scalars = scalars_in(self.theirs.values() if names_device else self.leaves)
+        self.has_subclass = function is not tensor.whole and any(map(tensor_types.subclass_of, self.theirs.values()))
         self.is_inside = outer is not None or any(isinstance(x, Sharded) for x in self.theirs.values())
         self.executor = outer.executor if outer else (executor or dtensor.ranks_of(first).executor).outside
 
@@ -83,16 +85,18 @@ class _Call:
         is_special = self.function in torch_function.SPECIAL_FUNCTIONS or self.function is tensor.whole
         if is_special or name == "__get__" or RANDOM_NAMES.search(name):
             return False
-        return not any(is_split(x) or (type(x) is ShardedDTensor and dtensor.layout_id_of(x) is None) for x in operands)
+        ours = (x for x in operands if isinstance(x, ShardedDTensor))
+        return not any(map(is_split, operands)) and all(type(x._link.value) is Base for x in ours)
 
     def run_locally(self) -> Any:
         """Call the function with no plan. Return NotImplemented for a view, which must keep track of its base.
 
         A planned op would need a new plan for each new Python number among its arguments.
         """
-        held = self.theirs | {key: local_of(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
+        held = self.theirs | {key: _typed_local(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
         args, kwargs = self._arguments(held)
-        result = self.function(*args, **kwargs)
+        with subclasses.with_subclass_functions() if self.has_subclass else contextlib.nullcontext():
+            result = self.function(*args, **kwargs)
         if result is held.get(id(self.leaves[0]), held):  # as from `contiguous`
             return self.leaves[0]
         made = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
@@ -100,8 +104,10 @@ class _Call:
             return NotImplemented
 
         def leave(x: torch.Tensor) -> torch.Tensor:
-            is_dense = x.layout == torch.strided and not x.requires_grad
-            return dtensor.from_replicated(x, self.ranks, self.first.device_mesh, self.scalars) if is_dense else x
+            if x.layout != torch.strided or x.requires_grad:
+                return x
+            made = dtensor.from_replicated(tensor_types.plain(x), self.ranks, self.first.device_mesh, self.scalars)
+            return dtensor.with_subclass(made, tensor_types.subclass_of(x))
 
         return pytree.tree_map_only(torch.Tensor, leave, result)
 
@@ -112,7 +118,8 @@ class _Call:
         is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in self.ours.values())
         self.bases = {x.spmd_value.base for x in self.ours.values()}
         with self.executor.on_any_ranks(not needs_all, self.scalars and self.scalars._replace(is_tracked=is_tracked)):
-            result = Sharded.__torch_function__(self.function, (), *self._arguments(self.ours))
+            cls = tensor_types.ShardedSubclass if self.has_subclass else Sharded
+            result = cls.__torch_function__(self.function, (), *self._arguments(self.ours))
             if needs_all or self.ranks.sends != self.sends:
                 self.scalars = None  # they have been compared
             for key, x in self.ours.items():
@@ -147,6 +154,10 @@ class _Call:
             if base is source and isinstance(self.first, ShardedDTensor) and root_of(x) is not x:
                 result._link.root = self.first if self.first._link.root is None else self.first._link.root
         return result
+
+
+def _typed_local(x: DTensor) -> torch.Tensor:
+    return kind.apply_to(local_of(x)) if (kind := tensor_types.subclass_of(x)) else local_of(x)
 
 
 def _is_trained(x: torch.Tensor) -> bool:

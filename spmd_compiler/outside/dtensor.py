@@ -19,10 +19,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from spmd_compiler import ir
-from spmd_compiler.eager import tensor
+from spmd_compiler.eager import tensor, tensor_types
 from spmd_compiler.eager.executor import MeshExecutor
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.tensor import Sharded, untraced
+from spmd_compiler.eager.tensor_types import SubclassInfo
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars, Value
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import in_order
@@ -68,7 +69,7 @@ class _LinkAttribute:
     """The descriptor of `_link`. A tensor whose link is set to None becomes a plain DTensor."""
 
     def __set__(self, x: DTensor, link: Link | None) -> None:
-        vars(x)["_link"] = link
+        vars(x)["_link"] = link  # before `x` is given a subclass
         if link is None:
             x.__class__ = DTensor
 
@@ -129,7 +130,7 @@ class ShardedDTensor(DTensor):
         is_usual = placements is not None and dtensors.are_supported(self.ndim, self.device_mesh, placements)
         if any(options.values()) or not is_usual or device_mesh not in (None, self.device_mesh):
             return DTensor.redistribute(self.clone(), device_mesh, placements, **options)  # type: ignore[arg-type]
-        dims = dtensors.split_dims(self.ndim, self.device_mesh, placements or ())
+        dims = dtensors.split_dims(self.ndim, self.device_mesh.ndim, placements or ())
         with without_subclass_functions():
             x = enter(self)
         return to_dtensor(
@@ -145,8 +146,30 @@ class ShardedDTensor(DTensor):
         return f"DTensor(local_tensor={local}, device_mesh={self.device_mesh}, placements={self.placements})"
 
 
+class SubclassDTensor(tensor_types.PassesForSubclass, ShardedDTensor):  # type: ignore[misc]
+    """One that stands for a tensor of the user's subclass, such as a MetaTensor that a loader has yielded."""
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """The subclass's attributes without ours. MONAI copies this from one tensor to another."""
+        return self.spmd_kind.attributes
+
+    def full_tensor(self, **options: Any) -> torch.Tensor:
+        return self.spmd_kind.copied().apply_to(super().full_tensor(**options))
+
+    def redistribute(self, *args: Any, **options: Any) -> DTensor:
+        return with_subclass(super().redistribute(*args, **options), self.spmd_kind.copied())
+
+
 # As for `Sharded`: libraries choose a backend by the type's module.
-ShardedDTensor.__module__ = DTensor.__module__
+ShardedDTensor.__module__ = SubclassDTensor.__module__ = DTensor.__module__
+
+
+def with_subclass(x: Any, kind: SubclassInfo | None) -> Any:
+    """Make a new `ShardedDTensor` pass for an instance of the user's subclass, in place."""
+    if kind and isinstance(x, ShardedDTensor):
+        x.spmd_kind, x.__class__ = kind, SubclassDTensor  # type: ignore[attr-defined]
+    return x
 
 
 class _Enter(tensor.Entrance):
@@ -223,7 +246,7 @@ def is_split(x: Any) -> bool:
 
 def is_tracked(x: torch.Tensor) -> bool:
     """Return whether `x`, or the `Sharded` that it wraps, requires grad."""
-    ours = x._link.tensor if type(x) is ShardedDTensor else None
+    ours = x._link.tensor if isinstance(x, ShardedDTensor) else None
     return x.requires_grad or (ours is not None and ours.requires_grad)
 
 
@@ -273,7 +296,7 @@ def to_dtensor(
         update(x)
         if dtensor.root_of(ours) is not ours or ours.grad_fn is not None:  # these never become parameters
             ours.spmd_value.base.watch(x)
-    return x
+    return with_subclass(x, tensor_types.subclass_of(ours))
 
 
 def take_over(x: DTensor, ranks: MeshExecutor, is_weight: bool = False) -> ShardedDTensor:
@@ -351,7 +374,8 @@ def enter(x: ShardedDTensor, ranks: MeshExecutor | None = None) -> Sharded:
             link.tensor = _Enter.apply(x, [link.tensor])
     update(x)
     assert link.tensor is not None
-    return _Enter.apply(x, [link.tensor]) if is_autograd_leaf(x) and torch.is_grad_enabled() else link.tensor
+    ours = _Enter.apply(x, [link.tensor]) if is_autograd_leaf(x) and torch.is_grad_enabled() else link.tensor
+    return x.spmd_kind.apply_to(ours) if type(x) is SubclassDTensor else ours  # type: ignore[return-value]
 
 
 def update(x: ShardedDTensor) -> None:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler.eager import tensor, torch_function
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.tensor_types import subclass_of
 from spmd_compiler.eager.values import Base, Geometry, LocalShard, Scalars
 from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import ShardedDTensor, is_split, is_tracked, layout_id_of, layout_ids_of, ranks_of
@@ -34,6 +35,8 @@ _WRITING: set[Any] = set()
 
 def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
     """Return this rank's part of `x` for a result that is laid out like `lead`, or None if that needs a plan."""
+    if subclass_of(x):
+        return None
     if isinstance(x, ShardedDTensor):
         if type(x._link.value) is not Base or (torch.is_grad_enabled() and is_tracked(x)):
             return None
@@ -57,7 +60,7 @@ def _part(x: torch.Tensor, lead: ShardedDTensor) -> torch.Tensor | None:
 def _lead(row: Sequence[Any], writes: bool) -> ShardedDTensor | None:
     """Return the operand whose layout the result takes, or None if there is none that suits the fast path."""
     lead = row[0] if writes or isinstance(row[0], ShardedDTensor) else next(filter(is_split, row), None)
-    return lead if isinstance(lead, ShardedDTensor) and type(lead._link.value) is Base else None
+    return lead if type(lead) is ShardedDTensor and type(lead._link.value) is Base else None
 
 
 def _note_writes(tensors: Sequence[Any], scalars: Scalars | None = None) -> None:

@@ -46,6 +46,11 @@ def take_over_mesh(mesh: DeviceMesh, executor: Executor) -> None:
     _install()
 
 
+def executor_of(mesh: DeviceMesh) -> Executor | None:
+    executor = _executors.get(mesh)
+    return executor if executor is not None and executor.is_current else None
+
+
 @functools.cache
 def _install() -> None:
     set_dtensor_torch_function(_torch_function)
@@ -60,13 +65,19 @@ def _install() -> None:
 
 @untraced
 def _as_subclass(x: DTensor, cls: type[torch.Tensor]) -> torch.Tensor:
-    """Gather `x` and convert it. MONAI's transforms make a MetaTensor of their input, which cannot be sharded."""
-    if (executor := _executors.get(x.device_mesh)) is None or not executor.is_current:
+    """Gather `x` and convert it. MONAI's transforms make a new MetaTensor, and may then hand it to NumPy."""
+    if (executor := executor_of(x.device_mesh)) is None:
         return Tensor.as_subclass(x, cls)
+    if cls is torch.Tensor:
+        return calls.run(_without_subclass, (x,), {}, executor)
     if dtensor.is_split(x):
-        remedy = f"A {cls.__name__} cannot be split: use torch's functions instead."
+        remedy = f"A new {cls.__name__} is whole: use torch's functions, or comm.gather to have it on one rank."
         report_fallbacks([Fallback("", "as_subclass", ir.current_line(), x.nbytes, remedy)], strict=False)
     return calls.run(whole, (x,), {}, executor).as_subclass(cls)
+
+
+def _without_subclass(x: torch.Tensor) -> torch.Tensor:
+    return x.as_subclass(torch.Tensor)
 
 
 @untraced
@@ -123,8 +134,8 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _executor_for(special: Any, tensors: list[torch.Tensor]) -> Executor | None:
     """Return the executor for a function on these tensors, or None if DTensor's own rules are to run it."""
     theirs = [x for x in tensors if isinstance(x, DTensor)]
-    executor = _executors.get(theirs[0].device_mesh) if theirs else None
-    if executor is None or not executor.is_current or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):
+    executor = executor_of(theirs[0].device_mesh) if theirs else None
+    if executor is None or not all(_is_data(x, theirs[0].device_mesh) for x in theirs):
         return None
     is_mixed = any(not isinstance(x, DTensor) and x.numel() > 1 for x in tensors)
     if special in elementwise.HANDLERS:

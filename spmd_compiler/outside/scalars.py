@@ -34,7 +34,7 @@ def scalars_in(operands: Iterable[Any]) -> Scalars | None:
     digests: list[int] = []
     tensors: dict[int, torch.Tensor] = {}
     for x in operands:
-        if type(x) is ShardedDTensor:
+        if isinstance(x, ShardedDTensor):
             if type(value := x._link.value) is not Base:  # a view's indices are numbers too
                 digests.append(zlib.crc32(repr([call.args for call in value.chain]).encode()))
                 value = value.base

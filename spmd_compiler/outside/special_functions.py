@@ -15,6 +15,7 @@ from spmd_compiler import ir, package
 from spmd_compiler.eager import memory, special_functions, tensor
 from spmd_compiler.eager.executor import Executor
 from spmd_compiler.eager.tensor import Sharded
+from spmd_compiler.eager.tensor_types import subclass_of
 from spmd_compiler.eager.torch_function import listed
 from spmd_compiler.eager.values import Base, Geometry, LocalShard
 from spmd_compiler.errors import SpmdError
@@ -22,7 +23,7 @@ from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_autograd_leaf, is_split, ranks_of
 from spmd_compiler.outside.scalars import scalars_in
 from spmd_compiler.torch_private import pytree
-from spmd_compiler.torch_private.dtensor import dtensor_like, local_of
+from spmd_compiler.torch_private.dtensor import local_of, new_dtensor
 from spmd_compiler.torch_private.dynamo import hides_its_history
 from spmd_compiler.torch_private.subclasses import with_subclass_functions
 
@@ -189,9 +190,9 @@ DIFFERENTIATING = _backward, _grad
 def _get_data(function: Any, x: ShardedDTensor) -> Any:
     if not isinstance(x._link.value, Base):
         return NotImplemented
-    result = dtensor_like(x, local_of(x).data)
+    result = new_dtensor(ShardedDTensor, local_of(x).data, x.device_mesh, x.placements, x.shape, x.stride())
     result._link = Link(x._link.value)
-    return result
+    return dtensor.with_subclass(result, (kind := subclass_of(x)) and kind.copied())
 
 
 def _set_data(function: Any, x: Any, data: torch.Tensor) -> None:
@@ -296,7 +297,7 @@ def broadcast_buffers(original: Any, group: dist.ProcessGroup, tensors: Sequence
     """Broadcast buffers over `group` for DDP, without overwriting one shard of a buffer with another."""
     members, sent, gathered = set(dist.get_process_group_ranks(group)), [], []
     for x in tensors:
-        if type(x) is not ShardedDTensor:
+        if not isinstance(x, ShardedDTensor):
             sent.append(x)
         elif not is_split(x) or len(members & (holders := set(x.device_mesh.mesh.flatten().tolist()))) == 1:
             sent.append(local_of(x))

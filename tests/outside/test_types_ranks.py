@@ -11,7 +11,7 @@ from far_reaching import Net
 from ranks import Scenarios, collectives_of, launch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torchvision import tv_tensors
@@ -161,9 +161,35 @@ def what_cannot_be_kept_is_refused():
         spmd_compiler.compile(lambda x: torch.sin(x), **OP_BY_OP)(x.as_subclass(Doubling))
     with pytest.raises(SpmdError, match="makes a Measured"):
         spmd_compiler.compile(lambda x: x.sin().as_subclass(Measured), **OP_BY_OP)(x)
-    parts = distribute_tensor(x, init_device_mesh("cpu", (2,)), [Shard(1)])
-    with pytest.raises(SpmdError, match="cannot be both"):
-        spmd_compiler.compile(torch.mul, **OP_BY_OP)(parts, measured("K", (2, 13)))
+
+
+@scenario
+def a_dtensor_passes_for_the_subclass():
+    def compute(call, x, other):
+        y = call(x)[0]
+        y[..., :3].mul_(2)
+        total = torch.square(y).sum()
+        return [
+            y,
+            y.data,
+            y.to(torch.float32),
+            other * y[:, :2],
+            total,
+            total.detach() * 2,
+            y.as_subclass(torch.Tensor),
+        ]
+
+    net, other = model(), torch.randn(2, 2, 5, 13)
+    for x in (measured("K"), picture(0), scan(2)):
+        got = compute(spmd_compiler.compile(net, **OP_BY_OP), spmd_compiler.distribute(x, -1), other)
+        want = compute(net, x, other)
+        for ours, eager in zip(got, want, strict=True):
+            assert isinstance(ours, DTensor) and isinstance(ours, type(x)) == isinstance(eager, type(x))
+            assert described(ours.full_tensor()) == described(eager)
+            assert_close(ours.full_tensor().as_subclass(torch.Tensor), eager.as_subclass(torch.Tensor))
+        assert_close(*(torch.autograd.grad(each[4], net.first.weight) for each in (got, want)))
+    product = spmd_compiler.compile(torch.mul, **OP_BY_OP)(spmd_compiler.distribute(other, -1), measured("K"))
+    assert product.unit == "K" and product.placements == (Shard(3),)
 
 
 @scenario
@@ -172,6 +198,7 @@ def a_subclass_meets_an_output():
     y = spmd_compiler.compile(torch.sin, **OP_BY_OP)(distribute_tensor(x, init_device_mesh("cpu", (2,)), [Shard(3)]))
     for other in (scan(1), picture(0)):
         for op in (operator.eq, operator.lt, operator.mul):
+            assert described(op(other, y).full_tensor()) == described(op(other, x.sin()))
             assert_close(op(other, y).sum().item(), op(other, x.sin()).sum().item())
 
 
