@@ -1,6 +1,6 @@
-"""The peak and time of the MONAI and Wan recipes, at sizes where activations dominate, beside one process.
+"""The peak and time of the Wan recipe, at a size where activations dominate, beside one process.
 
-    torchrun --standalone --nproc-per-node 4 benchmarks/libraries.py monai [--op-by-op]
+    torchrun --standalone --nproc-per-node 4 benchmarks/libraries.py [--op-by-op]
 
 The first rank runs the one-process contenders while the others wait. It needs the `recipes` extra.
 """
@@ -17,7 +17,6 @@ import torch
 import torch.distributed as dist
 from observe import observe
 from tabulate import tabulate
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import spmd_compiler
 
@@ -28,24 +27,7 @@ REPEATS = 3
 Contender = tuple[str, bool, Callable[[], torch.Tensor], list[torch.Tensor]]
 
 
-def monai(mesh: DeviceMesh) -> Iterator[Contender]:
-    from monai_segmentation import Segmenter, read_slab, synthetic_scan
-
-    torch.manual_seed(0)
-    model, volumes = Segmenter((16, 32, 64)), synthetic_scan(256, 96, 96)
-    for name, call, where in (("eager", model, None), ("spmd", spmd_compiler.compile(model, strict=True), mesh)):
-        inputs = [read_slab(volume, where) for volume in volumes]
-
-        def step(call: Callable[..., torch.Tensor] = call, inputs: list[torch.Tensor] = inputs) -> torch.Tensor:
-            call(*inputs).backward()
-            gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-            model.zero_grad()
-            return gradients
-
-        yield name, where is not None, step, [*inputs, *model.parameters()]
-
-
-def wan(mesh: DeviceMesh) -> Iterator[Contender]:
+def wan() -> Iterator[Contender]:
     from wan_decode import small_vae
 
     whole = small_vae(width=32, stages=3).requires_grad_(False)
@@ -68,23 +50,22 @@ def measure(step: Callable[[], torch.Tensor], held: list[torch.Tensor]) -> tuple
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("recipe", choices=("monai", "wan"))
     parser.add_argument("--op-by-op", action="store_true", help="with Dynamo switched off")
     args = parser.parse_args()
     torch.compiler.set_stance("force_eager" if args.op_by_op else "default")
     dist.init_process_group("gloo")
-    mesh, measured = init_device_mesh("cpu", (dist.get_world_size(),)), {}
-    for name, is_split, step, held in {"monai": monai, "wan": wan}[args.recipe](mesh):
+    measured = {}
+    for name, is_split, step, held in wan():
         result, peak, seconds = measure(step, held) if is_split or dist.get_rank() == 0 else (None, 0, 0)
         dist.all_reduce(largest := torch.tensor(peak), dist.ReduceOp.MAX)
-        measured[f"{name}, {mesh.size()} ranks" if is_split else name] = result, largest.item(), seconds
+        measured[f"{name}, {dist.get_world_size()} ranks" if is_split else name] = result, largest.item(), seconds
     if dist.get_rank() == 0:
         expected, alone, _ = measured["eager"]
         rows = [
             (name, peak / 2**20, peak / alone, seconds, (result - expected).abs().max() / expected.abs().max())
             for name, (result, peak, seconds) in measured.items()
         ]
-        columns = args.recipe, "peak MiB", "of one process", "seconds", "largest error"
+        columns = "wan", "peak MiB", "of one process", "seconds", "largest error"
         print(tabulate(rows, columns, "github", floatfmt=("", ".0f", ".3f", ".1f", ".0e")))
     dist.destroy_process_group()
 

@@ -23,7 +23,7 @@ def observe(step: Callable[[], object], held: Iterable[torch.Tensor]) -> dict[st
         profile.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
     events.sort(key=lambda event: float(event.get("ts", 0)))
-    on_gpu = tensors[0].is_cuda
+    on_gpu = any(tensor.is_cuda for tensor in tensors)
     changes = [e["args"]["Bytes"] for e in events if e["name"] == "[memory]" and e["args"]["Device Type"] == on_gpu]
     sent = [_sent(event) for event in events if event["name"].startswith(("gloo:", "nccl:")) and _has_tensor(event)]
     return {

@@ -17,8 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.device_mesh import init_device_mesh
 
 import spmd_compiler
 
@@ -55,14 +54,6 @@ def write_synthetic_volume(folder: Path, shape: tuple[int, ...]) -> None:
         draft.replace(folder / f"{name}.npy")
 
 
-def read_slab(array: np.ndarray, mesh: DeviceMesh, dtype: torch.dtype) -> DTensor:
-    """`array` as a DTensor that is split along its depth. Only this rank's part is read from disk."""
-    placements = [Shard(array.ndim - 3)]
-    slab = torch.tensor(array[spmd_compiler.local_slices(array.shape, mesh, placements)], dtype=dtype)
-    whole = torch.empty(array.shape, device="meta")
-    return DTensor.from_local(slab, mesh, placements, shape=whole.shape, stride=whole.stride())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path("build/volume"))
@@ -79,8 +70,8 @@ def main() -> None:
     if os.environ["LOCAL_RANK"] == "0" and not any(file.exists() for file in files):
         write_synthetic_volume(args.data, tuple(args.size))
     dist.barrier()
-    volume = read_slab(np.load(files[0], mmap_mode="r")[None, None], mesh, torch.float32)
-    labels = read_slab(np.load(files[1], mmap_mode="r")[None], mesh, torch.int64)
+    volume = spmd_compiler.distribute(np.load(files[0], mmap_mode="r")[None, None], -3, mesh)
+    labels = spmd_compiler.distribute(np.load(files[1], mmap_mode="r")[None], -3, mesh).long()
 
     torch.manual_seed(0)
     model = UNet3d(args.width).to(device)

@@ -98,6 +98,7 @@ class Runner:
         boundary.split_parameters = [(slot.table, slot.name) for slot in state if slot.is_split]
         given = [x.device_mesh for x in boundary.tensors if isinstance(x, DTensor)]
         meshes = [options.mesh, *given, *(slot.tensor.device_mesh for slot in state)]
+        meshes += [join_world().default_mesh] if options.mesh is None else []
         mesh = next((each for each in meshes if isinstance(each, DeviceMesh)), None)
         with (
             join_world().checker_of(mesh).sharing_failure("run the model", options.timeout),

@@ -106,14 +106,14 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
     given = given or {}
     mesh, shard, machine, budget = (given.get(name) for name in ("mesh", "shard", "machine", "memory_budget"))
     if shard is not None:
-        shard = _integers("shard", shard, "a dimension for each mesh axis, such as -1 or (0, -1)")
+        shard = parse_dims("shard", shard)
     check = given.get("check", "late")
     if not isinstance(check, str) or check.lower() not in CHECKS:
         raise SpmdError(f"check={check!r} must be 'late', 'first' or 'always'.")
     kernels = _flag(given, "kernels", True)
     for_inductor = {name: value for name, value in given.items() if name not in OPTION_NAMES}
     return Options(
-        mesh=_mesh(mesh),
+        mesh=mesh if mesh is None or isinstance(mesh, DeviceMesh) else parse_mesh("mesh", mesh),
         shard=shard,
         strict=_flag(given, "strict", False),
         inductor=_inductor_patches(given.get("mode", mode), for_inductor),
@@ -127,6 +127,10 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         only_counts_ranks=isinstance(mesh, int),
         gradient_dtype=_gradient_dtype(given.get("gradient_dtype")),
     )
+
+
+def parse_dims(name: str, value: Any) -> tuple[int, ...]:
+    return _integers(name, value, "a dimension for each mesh axis, such as -1 or (0, -1)")
 
 
 def parse_choice(name: str, value: Any, choices: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
@@ -147,12 +151,11 @@ def parse_optimizer(value: Any) -> str:
     return parse_choice("optimizer", "none" if value is None else value, OPTIMIZER_STATES, aliases)
 
 
-def _mesh(value: Any) -> DeviceMesh | tuple[int, ...] | None:
-    if value is None or isinstance(value, DeviceMesh):
-        return value
-    shape = _integers("mesh", value, "a DeviceMesh or its shape, such as (2, 4)")
+def parse_mesh(name: str, value: Any) -> tuple[int, ...]:
+    expected = "a DeviceMesh or its shape" if name == "mesh" else "a number of ranks or the shape of their mesh"
+    shape = _integers(name, value, f"{expected}, such as (2, 4)")
     if min(shape) < 1:
-        raise SpmdError(f"mesh={shape} has an axis without ranks. Every size must be 1 or more.")
+        raise SpmdError(f"{name}={shape} has an axis without ranks. Every size must be 1 or more.")
     return shape
 
 

@@ -11,19 +11,19 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.options.parse import parse_options
+from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.stand_ins import pass_on_data
-from spmd_compiler.sharding.chunk_layouts import NO_DIM
-from spmd_compiler.sharding.placements import chunk_bounds
+from spmd_compiler.runtime.world import is_distributed, join_world
+from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_slices
 from spmd_compiler.torch_private import distributed, subclasses
 from spmd_compiler.torch_private.dtensor import set_dtensor_data
 from spmd_compiler.torch_private.modules import tensor_tables
 
 
-def split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
-    if len(placements) != mesh.ndim:
-        raise SpmdError(
-            f"The mesh has {mesh.ndim} axes, but there are {len(placements)} placements. Give one for each."
-        )
+def split_dims(ndim: int, axes: int, placements: Sequence[Placement]) -> tuple[int, ...]:
+    if len(placements) != axes:
+        raise SpmdError(f"The mesh has {axes} axes, but there are {len(placements)} placements. Give one for each.")
     dims = []
     for placement in placements:
         if type(placement) is Shard and -ndim <= placement.dim < ndim and placement.dim % ndim not in dims:
@@ -40,29 +40,34 @@ def split_dims(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> 
 
 def are_supported(ndim: int, mesh: DeviceMesh, placements: Sequence[Placement]) -> bool:
     try:
-        split_dims(ndim, mesh, placements)
+        split_dims(ndim, mesh.ndim, placements)
     except SpmdError:
         return False
     return True
 
 
-def local_slices(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[slice, ...]:
+def local_slices(
+    shape: Sequence[int], mesh: DeviceMesh | Sequence[int] | int | None, placements: Sequence[Placement]
+) -> tuple[slice, ...]:
     """Return the index of this rank's shard of a tensor, with one slice for each dimension of its global `shape`.
 
-    Shards are those of `torch.chunk` and DTensor. An empty one starts at the dimension's size. To read only one's own:
-
-        local = torch.from_numpy(array[local_slices(array.shape, mesh, [Shard(2)])])
+    Shards are those of `torch.chunk` and DTensor. An empty one starts at the dimension's size. `mesh` may also be a
+    shape, or None for all ranks. A lone process gets the whole tensor.
     """
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        raise SpmdError(
-            "This rank is not in the mesh, so it holds no part. Call local_slices only on the mesh's ranks."
-        )
-    slices = [slice(0, size) for size in shape]
-    for dim, ranks, rank in zip(split_dims(len(shape), mesh, placements), mesh.shape, coordinate):
-        if dim != NO_DIM:
-            slices[dim] = slice(*chunk_bounds(shape[dim], ranks)[rank : rank + 2])
-    return tuple(slices)
+    if isinstance(mesh, DeviceMesh):
+        if (coordinate := mesh.get_coordinate()) is None:
+            raise SpmdError(
+                "This rank is not in the mesh, so it holds no part. Call local_slices only on the mesh's ranks."
+            )
+        return chunk_slices(shape, split_dims(len(shape), mesh.ndim, placements), mesh.shape, coordinate)
+    options = parse_options({"mesh": mesh})
+    if not is_distributed():
+        split_dims(len(shape), len(placements) if mesh is None else len(options.mesh_shape(1)), placements)
+        return chunk_slices(shape, (), (), ())
+    sizes = options.mesh_shape(join_world().group.size())
+    process_groups.check_rank_count(options)
+    dims = split_dims(len(shape), len(sizes), placements)
+    return chunk_slices(shape, dims, sizes, process_groups.coordinate_in(options, sizes))
 
 
 class _ToLocal(torch.autograd.Function):
@@ -102,7 +107,7 @@ def take_apart(tensor: DTensor) -> tuple[torch.Tensor, tuple[int, ...]]:
 
 
 def split_dims_of(tensor: DTensor) -> tuple[int, ...]:
-    return split_dims(tensor.ndim, tensor.device_mesh, tensor.placements)
+    return split_dims(tensor.ndim, tensor.device_mesh.ndim, tensor.placements)
 
 
 def placements_of(dims: Sequence[int]) -> list[Placement]:

@@ -17,6 +17,7 @@ from spmd_compiler.runtime.checks.checker import RankChecker
 from spmd_compiler.runtime.checks.checksums import hash64
 from spmd_compiler.runtime.checks.peers import Peers
 from spmd_compiler.runtime.checks.thread_guard import ThreadGuard
+from spmd_compiler.runtime.host_channel import HostChannel
 from spmd_compiler.runtime.mesh_position import Groups
 from spmd_compiler.runtime.nccl import Communicators
 from spmd_compiler.torch_private import distributed, gloo, tracing
@@ -29,7 +30,7 @@ _members: weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]] = weakref.WeakK
 _joining = threading.RLock()  # two threads must not both make a group or a checker
 
 
-@dataclass
+@dataclass(eq=False)
 class World:
     group: dist.ProcessGroup
     is_ours: bool  # whether this package made the group
@@ -38,6 +39,8 @@ class World:
     # Making a group is itself a collective, so each is made once.
     groups_by_shape: dict[tuple[int, ...], Groups] = field(default_factory=dict)
     checkers: dict[tuple[int, ...], RankChecker] = field(default_factory=dict)
+    channels: dict[RankChecker, HostChannel] = field(default_factory=dict)
+    default_mesh: DeviceMesh | None = None  # this rank's data-parallel group, while a trainer runs
     communicators: Communicators = field(default_factory=Communicators)
     meshes: weakref.WeakValueDictionary[int, DeviceMesh] = field(default_factory=weakref.WeakValueDictionary)  # by id
 
@@ -63,6 +66,9 @@ class World:
                 )
             return self.checkers[members]
 
+    def channel_of(self, checker: RankChecker) -> HostChannel:
+        return self.channels.setdefault(checker, HostChannel(checker.peers))
+
     def require_current(self, mesh: DeviceMesh) -> None:
         """Refuse a mesh from an earlier process group. It equals a new one, though this rank's place may differ."""
         if self._is_outdated(mesh):
@@ -79,6 +85,8 @@ class World:
             torch.cuda.set_device(gpu)
 
     def close_checkers(self) -> None:
+        for channel in self.channels.values():
+            channel.finish()
         for checker in list(self.checkers.values()):
             checker.close()
 

@@ -112,8 +112,9 @@ class PrivateGroup:
         self._peers: dict[int, None] = {}
 
     def greet(self, peer: int) -> None:
-        """Connect to a peer, which must do the same."""
-        _greet(self._gloo, peer)
+        """Connect to a peer, which must do the same, unless they have."""
+        if peer not in self._peers:
+            _greet(self._gloo, peer)
         self._peers[peer] = None
 
     def post(self, peer: int, sent: torch.Tensor | None, received: torch.Tensor | None) -> list[dist.Work]:

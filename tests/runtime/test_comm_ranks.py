@@ -6,7 +6,7 @@ import pytest
 import torch
 from ranks import Scenarios
 
-from spmd_compiler import SpmdError, comm
+from spmd_compiler import SpmdError, comm, distribute
 
 scenario = Scenarios()
 RANK = int(os.environ.get("RANK", 0))
@@ -51,6 +51,41 @@ def comm_on_a_subgroup():
             comm.broadcast(None, mesh=mesh)
 
 
+class Scan(torch.Tensor):
+    pass
+
+
+def batch():
+    image = torch.arange(2 * 3 * 4 * 7.0).view(2, 3, 4, 7).as_subclass(Scan)
+    image.spacing = 1.5
+    return {"image": image, "more": [image[:, 0].as_subclass(torch.Tensor) > 9, torch.tensor(2), "a name"]}
+
+
+def assert_same(got, want):
+    assert type(got["image"]) is Scan and got["image"].spacing == 1.5 and got["more"][2] == "a name"
+    torch.testing.assert_close([got["image"], *got["more"][:2]], [want["image"], *want["more"][:2]])
+
+
+@scenario
+def comm_takes_batches_and_subclasses():
+    own = batch() if RANK == 1 else None
+    assert_same(got := comm.broadcast(own, src=1), batch())
+    assert (got is own) == (RANK == 1) and comm.broadcast(None if RANK else {"epoch": 3}) == {"epoch": 3}
+    part = comm.scatter(own, dim=-1, sizes=[5, 0, 2], src=1)
+    assert part["image"].shape[-1] == part["more"][0].shape[-1] == [5, 0, 2][RANK] and part["more"][1] == 2
+    joined = comm.gather(part, dim=-1, dst=2)
+    assert_same(joined, batch()) if RANK == 2 else None
+    assert (joined is None) == (RANK != 2)
+
+
+@scenario
+def comm_gathers_a_dtensor_on_one_rank():
+    whole, out = torch.randn(3, 2), torch.empty(3, 2) if RANK == 1 else None
+    for dim, mesh in ((1, None), ((0, 1), (1, 3))):
+        got = comm.gather(distribute(whole, dim, mesh), dst=1, out=out)
+        assert got is out and (RANK != 1 or torch.equal(got, whole))
+
+
 @scenario
 def comm_names_the_rank_at_fault():
     own, is_culprit = torch.ones(6) if RANK == 0 else None, RANK == 1
@@ -66,6 +101,9 @@ def comm_names_the_rank_at_fault():
         "Rank 0 is the source, but passed None": lambda: comm.broadcast(None),
         "Rank 0 passed a part with shape": lambda: comm.gather(torch.ones(2, 3 if RANK else 4), dim=0),
         "Rank 1 passed dim=3": lambda: comm.gather(torch.ones(2), dim=3 * is_culprit),
+        "different structures": lambda: comm.gather({"ab"[is_culprit]: torch.ones(2)}, dim=0),
+        "cannot be sent": lambda: comm.broadcast([lambda: 0] if RANK == 0 else None),
+        "only gather takes a DTensor": lambda: comm.broadcast(distribute(torch.ones(3), 0)),
         "must be an integer": lambda: comm.gather(torch.ones(2), dim=0.5 if is_culprit else 0),
         "comm.gather on rank 1": lambda: comm.gather(torch.ones(2), dim=0) if is_culprit else comm.broadcast(own),
     }

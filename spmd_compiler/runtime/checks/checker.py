@@ -136,9 +136,12 @@ class RankChecker:
         self.sequence.add_send(op, needs_check)
 
     @contextlib.contextmanager
-    def sharing_failure(self, action: str, timeout: float | None) -> Iterator[None]:
-        """Join the other ranks' next check even if this context raises, so that they learn why."""
-        share = self.watch_failures(action, timeout)
+    def sharing_failure(self, action: str, timeout: float | None, runs_ops: bool = True) -> Iterator[None]:
+        """Join the other ranks' next check even if this context raises, so that they learn why.
+
+        Without `runs_ops`, they go from here to that check, and send nothing on the way.
+        """
+        share = self.watch_failures(action, timeout, runs_ops)
         try:
             yield
         except Exception as error:
@@ -149,7 +152,9 @@ class RankChecker:
                 raise SpmdError(f"Failed to {action}: {type(error).__name__}: {error}") from error
             raise
 
-    def watch_failures(self, action: str, timeout: float | None) -> Callable[[BaseException], bool]:
+    def watch_failures(
+        self, action: str, timeout: float | None, runs_ops: bool = True
+    ) -> Callable[[BaseException], bool]:
         """Return a function that tells the other ranks of an error from now on, and whether they all have it too."""
         peers, failures, common = self.peers, self.peers.failures, self.peers.common_failures
 
@@ -158,7 +163,7 @@ class RankChecker:
                 return peers.common_failures != common and not peers.broken
             if not isinstance(error, Exception):  # nobody who presses Ctrl-C wants to wait for the time-out
                 return peers.is_alone or peers.all_fail_alike(error)
-            if self.sequence.may_send_unchecked:  # the others may be waiting for a message, and never come
+            if runs_ops and self.sequence.may_send_unchecked:  # the others may wait for a message, and never come
                 self._forget_checksums()
                 peers.fail(error, self.sequence.groups, timeout)
                 return True

@@ -16,9 +16,10 @@ SAME_SEEDS = (
     "torch.manual_seed does not seed NumPy, Python's random, or a torch.Generator of your own."
 )
 SAME_DATA = (
-    "Unlike with DDP, every rank passes the same whole batch, and the compiler splits it. Drop the DistributedSampler, "
-    f"or pass each rank's part as a DTensor to spmd_compiler.compile. {SAME_SEEDS} With Lightning, pass "
-    "use_distributed_sampler=False to the Trainer. With Accelerate, do not prepare the loader. See docs/libraries.md."
+    "Unlike with DDP, the ranks of a mesh work on one batch. Wrap the loader in spmd_compiler.distribute_loader, which "
+    "loads on one rank, without a DistributedSampler. To give groups of ranks their own samples, use "
+    "spmd_compiler.lightning.SpmdStrategy, or a mesh with an axis for the batch. With Accelerate, do not prepare the "
+    f"loader. {SAME_SEEDS} See docs/libraries.md."
 )
 SAME_CALLS = "Every rank must make the same calls in the same order, with the same hooks."
 SAME_OPS = (

@@ -1,0 +1,104 @@
+"""Takes a nested batch apart into its tensors and the rest, and chooses which of the tensors to split."""
+
+import io
+import math
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler import package
+from spmd_compiler.eager.tensor_types import SubclassInfo, plain, subclass_of, users_attributes
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.outside import dtensor
+from spmd_compiler.planner.inputs import LARGE, has_dimensions
+from spmd_compiler.sharding.chunk_layouts import NO_DIM
+
+SMALLER = 64  # by up to this factor, a tensor still counts as a form of the sample, as one of half the resolution does
+
+Shape = Sequence[int]
+
+
+class Packed(NamedTuple):
+    rest: bytes  # a pickle of all but the tensors' data
+    tensors: list[torch.Tensor]  # each once, and without its subclass
+    arrays: list[np.ndarray]  # the large ones of NumPy, which stay in the pickle
+
+
+def pack(batch: Any) -> Packed:
+    """Use pickle to find the tensors, since it reaches into objects of any class."""
+    found: dict[int, tuple[int, torch.Tensor]] = {}
+    arrays: list[np.ndarray] = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, x: Any) -> int | None:
+            if isinstance(x, np.ndarray) and x.size >= LARGE:
+                arrays.append(x)
+            if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested or x.is_quantized:
+                return None
+            return found.setdefault(id(x), (len(found), x))[0]
+
+    try:
+        Pickler(structure := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(batch)
+        tensors = [x for _, x in found.values()]
+        kinds = [subclass_of(x) or SubclassInfo(torch.Tensor, users_attributes(x)) for x in tensors]
+        rest = pickle.dumps((structure.getvalue(), kinds), pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise SpmdError(
+            f"The batch at {package.current_line()} cannot be sent to other ranks: {error}. Leave out what pickle "
+            "cannot store."
+        ) from error
+    finally:
+        found.clear()  # the class above is garbage that only a collection frees
+    packed, arrays = Packed(rest, list(map(plain, tensors)), arrays), []
+    return packed
+
+
+def unpack(rest: bytes, tensors: Sequence[torch.Tensor]) -> Any:
+    """Rebuild a batch around other tensors. Those become part of it, and get the types and attributes of the first."""
+    structure, kinds = pickle.loads(rest)
+    unpickler = pickle.Unpickler(io.BytesIO(structure))
+    unpickler.persistent_load = list(map(_typed, tensors, kinds)).__getitem__  # type: ignore[method-assign, assignment]
+    return unpickler.load()
+
+
+def _typed(x: torch.Tensor, kind: SubclassInfo) -> torch.Tensor:
+    if kind.cls is torch.Tensor:
+        vars(x).update(kind.attributes)
+        return x
+    typed = dtensor.with_subclass(x, kind) if isinstance(x, DTensor) else kind.apply_to(x)
+    if (monai := sys.modules.get("monai")) and issubclass(kind.cls, monai.data.MetaTensor):
+        monai.transforms.reset_ops_id(typed)  # it inverts only a transform whose `id` is known, as none here is
+    return typed
+
+
+def main_shape(shapes: Sequence[Shape]) -> Shape:
+    """Return the shape of the sample: among the largest tensors, that with the most dimensions."""
+    largest = max(map(math.prod, shapes), default=0)
+    large = [shape for shape in shapes if math.prod(shape) * SMALLER >= largest]
+    return max(large, key=lambda shape: (len(shape), math.prod(shape)), default=())
+
+
+def dims_to_split(shape: Shape, main: Shape, dims: Sequence[int]) -> tuple[int, ...]:
+    """Return the dimension of a tensor that each mesh axis splits. `dims` are the sample's, counted from the front.
+
+    Dimensions are matched from the back, as a label has no channels, and the batch from the front. A tensor is split
+    if it has the sample's extent, or is the sample at another resolution, or is too large to send to all.
+    """
+
+    def matching(dim: int) -> int:
+        return dim and (own if (own := dim + len(shape) - len(main)) >= (0 in dims) else len(shape))
+
+    own, whole = [matching(dim) for dim in dims], (NO_DIM,) * len(dims)
+    if not has_dimensions(shape, own):
+        return whole
+    grid = [] if dims == (0,) else range(max(len(main) - 2, 1 + (len(main) > 2)), len(main))
+    has_extent = all(matching(dim) < len(shape) and shape[matching(dim)] == main[dim] for dim in (*dims, *grid))
+    has_extent &= len(shape) > 1 or len(main) == 1 or dims == (0,)  # a label for each sample may match by chance
+    is_alike = len(shape) == len(main) > 2 and math.prod(shape) * SMALLER >= math.prod(main)
+    is_large = (is_alike or math.prod(shape) >= LARGE) and any(shape[dim] > 1 for dim in own if dim)
+    return tuple(own) if has_extent or is_large else whole
