@@ -37,7 +37,7 @@ class Target(NamedTuple):
         index = self.region.part(slices).index
         try:
             self.array[index] = part if isinstance(self.array, torch.Tensor) else part.numpy(force=True)
-            if _is_from("h5py", "Dataset", self.array):
+            if self.storage.access is Access.EXCLUSIVE and _is_from("h5py", "Dataset", self.array):
                 self.array.file.flush()
         except Exception as error:
             raise SpmdError(
@@ -102,7 +102,7 @@ def _storage_of(array: Any) -> Storage:
     if isinstance(array, np.ndarray | torch.Tensor):
         return Storage(Access.PRIVATE)
     if _is_from("h5py", "Dataset", array):
-        by_driver = {"mpio": Access.PARALLEL, "core": Access.PRIVATE, "fileobj": Access.PRIVATE}
+        by_driver = {"mpio": Access.UNKNOWN, "core": Access.PRIVATE, "fileobj": Access.PRIVATE}
         return Storage(by_driver.get(array.file.driver, Access.EXCLUSIVE), str(Path(array.file.filename).resolve()))
     if _is_from("zarr", "Array", array) and hasattr(array, "store_path"):
         return _zarr_storage(array)

@@ -265,6 +265,26 @@ def a_cpu_input_to_a_gpu_model():
     assert "cuda:nccl" in dist.get_backend_config()
 
 
+@nccl_alone.short
+def from_a_loader_to_an_array():
+    batches = [{"image": image(), "grade": torch.tensor(grade), "name": "scan"} for grade in range(3)]
+    reference = network()
+    model = spmd_compiler.compile(copy.deepcopy(reference).to(GPU), compile_after=9)
+    for got, want in zip(spmd_compiler.distribute_loader(batches, -1), batches, strict=True):
+        assert got["image"].to_local().device == got["grade"].device == GPU and got["grade"].item() == want["grade"]
+        torch.testing.assert_close(model(got["image"]).sum().item(), reference(want["image"]).sum().item())
+        if whole := comm.gather(got):
+            assert torch.equal(whole["image"].cpu(), want["image"])
+    source, expected = batches[0]["image"].numpy(), reference(batches[0]["image"]).detach()
+    spmd_compiler.write_shards(target := 0 * expected.numpy(), model(spmd_compiler.distribute(source, -1)))
+    torch.testing.assert_close(torch.from_numpy(target), expected)
+
+
+@others
+def data_goes_to_the_ranks_own_gpu():
+    assert spmd_compiler.distribute(torch.ones(3), 0).to_local().device == GPU
+
+
 @others
 def comm_uses_the_ranks_own_gpu():
     assert comm.broadcast(None if RANK else torch.ones(3, device=GPU)).device == GPU
@@ -351,7 +371,7 @@ def test_over_gloo(tmp_path):
     require_success(run(tmp_path, 3, "gloo", *names), *names)
 
 
-@pytest.mark.parametrize("scenario", ["a_cpu_input_to_a_gpu_model", "comm_uses_the_ranks_own_gpu"])
+@pytest.mark.parametrize("scenario", ["a_cpu_input_to_a_gpu_model", "comm_uses_the_ranks_own_gpu", "data_goes_to_the_ranks_own_gpu"])
 def test_a_group_of_our_making(tmp_path, scenario):
     require_success(run(tmp_path, 2, "", scenario), scenario)
 
