@@ -1,6 +1,5 @@
 """A strategy for Lightning's Trainer. It needs the `lightning` extra, so `import spmd_compiler` leaves it out."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,27 +7,24 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torchmetrics.metric
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
-from torchmetrics.utilities.distributed import gather_all_tensors
 
 from spmd_compiler import comm
 from spmd_compiler.data import generators
-from spmd_compiler.data.loaders import DistributedLoader, length_of
-from spmd_compiler.data.splits import failing_together, find_split
+from spmd_compiler.data.loaders import DistributedLoader, share_of
+from spmd_compiler.data.loading import length_of
+from spmd_compiler.data.splits import Split, failing_together, find_split
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.options.parse import parse_dims, parse_mesh
-from spmd_compiler.runtime import nccl
+from spmd_compiler.runtime import metrics, nccl
 from spmd_compiler.runtime.world import join_world
 
 __all__ = ["SpmdStrategy"]
-
-_latest: "SpmdStrategy | None" = None  # a metric must stay picklable, so it cannot hold a process group
 
 
 class SpmdStrategy(DDPStrategy):
@@ -41,6 +37,7 @@ class SpmdStrategy(DDPStrategy):
         spatial: The ranks in a group, or the shape of a group's mesh. By default, all ranks form one group.
         shard: For each axis of that mesh, the dimension of the batch's largest tensor that it splits. By default, the
             last ones.
+        prefetch: As for `distribute_loader`.
         **options: Those of `DDPStrategy`.
 
     Example:
@@ -49,7 +46,12 @@ class SpmdStrategy(DDPStrategy):
     """
 
     def __init__(
-        self, spatial: int | Sequence[int] | None = None, shard: int | Sequence[int] | None = None, **options: Any
+        self,
+        spatial: int | Sequence[int] | None = None,
+        shard: int | Sequence[int] | None = None,
+        *,
+        prefetch: bool = True,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self._spatial = None if spatial is None else parse_mesh("spatial", spatial)
@@ -58,7 +60,7 @@ class SpmdStrategy(DDPStrategy):
         if len(self._shard) != axes:
             raise SpmdError(f"shard={shard} does not suit spatial={spatial}. Give one dimension for each of its axes.")
         self._meshes: tuple[Any, DeviceMesh, DeviceMesh] | None = None  # the world, and this rank's two meshes in it
-        self._is_in_extra_step = False  # of an evaluation, on a batch that not every group has
+        self._prefetch, self._has_extra_batch = prefetch, False  # whether its latest is one that not every group has
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -108,7 +110,6 @@ class SpmdStrategy(DDPStrategy):
         return shape
 
     def setup(self, trainer: Trainer) -> None:
-        global _latest
         assert self.model is not None
         if self._layer_sync:
             raise SpmdError("SpmdStrategy cannot run sync_batchnorm=True. A group's statistics cover its whole batch.")
@@ -120,10 +121,7 @@ class SpmdStrategy(DDPStrategy):
             if not isinstance(x, DTensor):
                 comm.broadcast(x if self._is_first else None, mesh=self.mesh, out=x)
         generators.restore(comm.broadcast(generators.states() if self._is_first else None, mesh=self.mesh))
-        _latest, torchmetrics.metric.gather_all_tensors = self, _gather_over_groups
-        for module in self.model.modules():  # these may be asked after the run too
-            if isinstance(module, torchmetrics.Metric):
-                module.dist_sync_fn = module.dist_sync_fn or _gather_over_groups
+        metrics.note_mesh(join_world().checker_of(self.mesh))
         super().setup(trainer)
 
     @property
@@ -135,7 +133,6 @@ class SpmdStrategy(DDPStrategy):
         return super()._setup_model(model)
 
     def teardown(self) -> None:
-        torchmetrics.metric.gather_all_tensors = gather_all_tensors
         if self._meshes:
             self._meshes[0].default_mesh = None
         super().teardown()
@@ -143,45 +140,40 @@ class SpmdStrategy(DDPStrategy):
     # Data
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        assert self.lightning_module is not None
         if isinstance(dataloader, DistributedLoader):
             raise SpmdError("SpmdStrategy distributes the loaders itself. Leave out distribute_loader.")
-        trainer = self.lightning_module.trainer
-        if trainer.evaluating or trainer.sanity_checking:
-            _stop_padding(getattr(dataloader, "sampler", None))
-        loader = _GroupLoader(
-            dataloader, find_split("SpmdStrategy", self._shard, self.mesh, self.root_device, None), True
-        )
-        lengths = comm.broadcast(comm.gather(torch.tensor([length_of(loader) or 0]), dim=0)).tolist()
-        if trainer.training and len(set(lengths)) > 1:
-            raise SpmdError(f"The groups' loaders have {min(lengths)} to {max(lengths)} batches. {_SAME_STEPS}")
-        loader._strategy, loader._fewest, loader._is_training = self, min(lengths), trainer.training
-        return loader
+        deals_out = self._trainer._accelerator_connector.use_distributed_sampler
+        if deals_out and self.mesh.size() < self.world_size and not share_of(dataloader):
+            raise SpmdError(
+                "This loader has no sampler, so Lightning cannot give each group its own samples. Choose them by the "
+                "`rank` and `num_replicas` in trainer.distributed_sampler_kwargs, which count groups, and pass "
+                "use_distributed_sampler=False to the Trainer."
+            )
+        split = find_split("SpmdStrategy", self._shard, self.mesh, self.root_device, None)
+        return _GroupLoader(dataloader, split, self._prefetch, self)
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._evaluating():
-            return super().validation_step(*args, **kwargs)
-
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._evaluating():
-            return super().test_step(*args, **kwargs)
-
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._is_in_extra_step = False
+    @property
+    def _trainer(self) -> Trainer:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
 
     # Reductions
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if str(reduce_op).lower() in ("mean", "avg") and torch.is_tensor(tensor) and not tensor.is_floating_point():
             tensor = tensor * 1.0  # Lightning would round the groups' mean number of samples down
-        return super().reduce(_whole(tensor), self._across(group), reduce_op)
+        return super().reduce(metrics.whole(tensor), self._across(group), reduce_op)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        return super().all_gather(_whole(tensor), self._across(group), sync_grads)
+        tensor, across = metrics.whole(tensor), self._across(group)
+        if across is not group:
+            checker = join_world().checker_of(self._own_meshes()[1])
+            if not checker.check({"call": "all_gather"}, choice=str(tensor.shape)).is_unanimous:
+                raise SpmdError(
+                    f"all_gather gets the shape {tuple(tensor.shape)} here, but another in another group, as when the "
+                    "samples do not divide among the groups. Collect them with torchmetrics.CatMetric."
+                )
+        return super().all_gather(tensor, across, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
@@ -191,32 +183,53 @@ class SpmdStrategy(DDPStrategy):
         """Return the process group with one rank of each group, in place of that of all ranks."""
         if group not in (None, dist.group.WORLD) or self._meshes is None:
             return group
-        if self._is_in_extra_step:
+        if self._has_extra_batch and self._is_evaluating_a_batch():
             raise SpmdError(
                 "This step reduces over the groups, but the samples do not divide among them, and some groups have no "
-                "batch left. Log with on_step=False, and reduce at the end of the epoch."
+                "batch left. Log with on_step=False."
             )
         return self._own_meshes()[1].get_group()
+
+    def _is_evaluating_a_batch(self) -> bool:
+        loops = self._trainer.fit_loop.epoch_loop.val_loop, self._trainer.validate_loop, self._trainer.test_loop
+        return any(loop.batch_progress.current.ready > loop.batch_progress.current.completed for loop in loops)
 
 
 _SAME_STEPS = "Each step averages gradients over all groups, so give every group the same number of batches."
 
 
 class _GroupLoader(DistributedLoader):
-    """Keeps a group from waiting in a collective for another that has no more batches."""
+    """A group's loader. It keeps the group from waiting in a collective for another that has no more batches."""
 
-    __slots__ = ("_fewest", "_is_training", "_strategy")
-    _fewest: int
-    _is_training: bool
-    _strategy: SpmdStrategy
+    __slots__ = ("_fewest", "_is_predicting", "_is_training", "_strategy")
+
+    def __init__(self, loader: Any, split: Split, prefetch: bool, strategy: SpmdStrategy) -> None:
+        self._strategy, trainer = strategy, strategy._trainer
+        self._is_training, self._is_predicting = trainer.training, trainer.predicting
+        super().__init__(loader, split, prefetch)
+        lengths = comm.broadcast(comm.gather(torch.tensor([length_of(self) or 0]), dim=0)).tolist()
+        self._fewest = min(lengths)
+        if self._is_training and max(lengths) > self._fewest:
+            raise SpmdError(f"The groups' loaders have {self._fewest} to {max(lengths)} batches. {_SAME_STEPS}")
+
+    def __len__(self) -> int:
+        _set_padding(getattr(self._loader, "sampler", None), self._is_training)
+        return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
+        _set_padding(getattr(self._loader, "sampler", None), self._is_training)
         batches, has_others = super().__iter__(), self._strategy.mesh.size() < self._strategy.world_size
-        return _in_step(batches) if self._is_training and has_others else map(self._noted, enumerate(batches))
+        return map(self._noted, enumerate(_in_step(batches) if self._is_training and has_others else batches))
 
     def _noted(self, numbered: tuple[int, Any]) -> Any:
-        trainer = self._strategy.lightning_module.trainer  # type: ignore[union-attr]
-        self._strategy._is_in_extra_step = 0 < self._fewest <= numbered[0] and not trainer.predicting
+        strategy, sampler = self._strategy, getattr(self._loader, "batch_sampler", None)
+        strategy._has_extra_batch = 0 < self._fewest <= numbered[0]
+        if self._is_predicting and hasattr(sampler, "__dict__"):  # a prediction writer asks it for the batch's indices
+            own = getattr(sampler, "seen_batch_indices", [])
+            found = comm.broadcast(own[numbered[0] : numbered[0] + 1], mesh=strategy.mesh)
+            if not strategy._is_first:
+                vars(sampler)["seen_batch_indices"] = own
+                own[numbered[0] :] = found
         return numbered[1]
 
 
@@ -232,23 +245,15 @@ def _in_step(batches: Iterator[Any]) -> Iterator[Any]:
         yield batch.pop()
 
 
-def _stop_padding(sampler: Any) -> None:
-    """Keep a DistributedSampler from repeating samples to fill its last round, which metrics would count twice."""
+def _set_padding(sampler: Any, pads: bool) -> None:
+    """Say whether a DistributedSampler repeats samples to fill its last round. Metrics would count those twice."""
     if not isinstance(sampler, DistributedSampler) or sampler.drop_last:
         return
-    count = len(sampler.dataset)  # type: ignore[arg-type]
-    if 0 < count < sampler.num_replicas:
+    count, groups = len(sampler.dataset), sampler.num_replicas  # type: ignore[arg-type]
+    if not pads and 0 < count < groups:
         raise SpmdError(
-            f"An evaluation has {count} sample(s) for {sampler.num_replicas} groups, so some would count twice. Give "
-            "it one for each group at least, or raise `spatial`."
+            f"An evaluation has {count} sample(s) for {groups} groups, so some would count twice. Give it one for "
+            "each group at least, or raise `spatial`."
         )
-    sampler.total_size, sampler.num_samples = count, len(range(sampler.rank, count, sampler.num_replicas))
-
-
-def _whole(x: Any) -> Any:
-    """Return a DTensor as a plain copy, which a collective may overwrite."""
-    return x.full_tensor().as_subclass(torch.Tensor).clone() if isinstance(x, DTensor) else x
-
-
-def _gather_over_groups(result: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
-    return gather_all_tensors(_whole(result), _latest._across(group) if _latest else group)
+    sampler.total_size = math.ceil(count / groups) * groups if pads else count
+    sampler.num_samples = len(range(sampler.rank, sampler.total_size, groups))

@@ -32,8 +32,8 @@ Mesh = DeviceMesh | Sequence[int] | int | None
 
 
 def broadcast(tensor: Any, *, src: int = 0, mesh: Mesh = None, out: Tensor | None = None) -> Any:
-    """Return the source's tensor or batch on every rank. The other ranks pass None. The source gets its own back."""
-    packed = _packed("broadcast", tensor, mesh)
+    """Return the source's tensor or batch on every rank. The source gets its own back, and the others pass None."""
+    packed = _packed("broadcast", tensor := _if_source(tensor, src, mesh), mesh)
     own = _header(packed.rest, [NO_DIM] * len(packed.tensors)) if packed else tensor
     call = Call("broadcast", mesh, own, out, src=src)
     spec = call.agree(validators.validate_broadcast, is_batch=bool(packed))
@@ -59,7 +59,8 @@ def scatter(
     The other ranks pass None. The source's own part is a view of its tensor. Of a batch, the tensors that
     `distribute_loader` would split are cut, and all else is broadcast.
     """
-    own, packed = tensor, _packed("scatter", tensor, mesh)
+    own = tensor = _if_source(tensor, src, mesh)
+    packed = _packed("scatter", tensor, mesh)
     if packed:
         with failing_together(checker_for(mesh), "call comm.scatter", None):
             own = _header(packed.rest, _dims_to_cut(packed.tensors, dim))
@@ -111,6 +112,13 @@ def gather(local: Any, *, dim: int | None = None, dst: int = 0, mesh: Mesh = Non
 
     tensors = list(map(whole, packed.tensors))
     return batches.unpack(packed.rest, tensors)[0] if call.rank == destination else None
+
+
+def _if_source(value: Any, src: int, mesh: Mesh) -> Any:
+    """Drop the batch of a rank that is not the source. A tensor stays, to be refused: it may be meant as `out`."""
+    checker = checker_for(mesh)
+    is_other = checker is not None and checker.peers.members.index(checker.peers.rank) != src
+    return None if is_other and not isinstance(value, Tensor) else value
 
 
 def _packed(name: str, value: Any, mesh: Mesh) -> batches.Packed | None:

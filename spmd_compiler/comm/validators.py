@@ -24,8 +24,9 @@ def _source(signatures: dict[int, Signature]) -> Spec:
     source = _root(signatures, "src")
     for rank, signature in signatures.items():
         if (signature["tensor"] is None) == (rank == source):
-            got = "is the source, but passed None" if rank == source else "passed a tensor, but is not the source"
-            raise SpmdError(f"Rank {rank} {got}. Only the source passes a tensor; to receive into a buffer, use out=.")
+            if rank == source:
+                raise SpmdError(f"Rank {rank} is the source, but passed None. Put a value that may be None in a list.")
+            raise SpmdError(f"Rank {rank} passed a tensor, but is not the source. To receive into it, use out=.")
     if (is_batch := signatures[source]["is_batch"]) and any(each["out"] for each in signatures.values()):
         raise SpmdError("out= takes the data of one plain tensor, but the source passed something else. Leave it out.")
     return _with_order(signatures[source]["tensor"], [signatures[source]["tensor"]]) | {"is_batch": is_batch}

@@ -12,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler import package
+from spmd_compiler.data.splits import Split
 from spmd_compiler.eager.tensor_types import SubclassInfo, plain, subclass_of, users_attributes
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.outside import dtensor
@@ -89,16 +90,28 @@ def dims_to_split(shape: Shape, main: Shape, dims: Sequence[int]) -> tuple[int, 
     Dimensions are matched from the back, as a label has no channels, and the batch from the front. A tensor is split
     if it has the sample's extent, or is the sample at another resolution, or is too large to send to all.
     """
-
-    def matching(dim: int) -> int:
-        return dim and (own if (own := dim + len(shape) - len(main)) >= (0 in dims) else len(shape))
-
-    own, whole = [matching(dim) for dim in dims], (NO_DIM,) * len(dims)
-    if not has_dimensions(shape, own):
+    own, whole = [_matching(dim, shape, main) for dim in dims], (NO_DIM,) * len(dims)
+    if min(own) < 0 or not has_dimensions(shape, own):
         return whole
-    grid = [] if dims == (0,) else range(max(len(main) - 2, 1 + (len(main) > 2)), len(main))
-    has_extent = all(matching(dim) < len(shape) and shape[matching(dim)] == main[dim] for dim in (*dims, *grid))
-    has_extent &= len(shape) > 1 or len(main) == 1 or dims == (0,)  # a label for each sample may match by chance
+    if dims == (0,):
+        has_extent = shape[0] == main[0]
+    else:  # one with a single dimension, such as a label for each sample, could match only by chance
+        grid = {*dims, *range(len(main))[2:][-2:], len(main) - 1}
+        pairs = [(_matching(dim, shape, main), main[dim]) for dim in grid]
+        has_extent = len(shape) >= min(len(main), 2) and all(at >= 0 and shape[at] == size for at, size in pairs)
     is_alike = len(shape) == len(main) > 2 and math.prod(shape) * SMALLER >= math.prod(main)
     is_large = (is_alike or math.prod(shape) >= LARGE) and any(shape[dim] > 1 for dim in own if dim)
     return tuple(own) if has_extent or is_large else whole
+
+
+def _matching(dim: int, shape: Shape, main: Shape) -> int:
+    """Return the dimension of `shape` for this one of the sample's. It is negative if there is none."""
+    return 0 if dim == 0 else dim + len(shape) - len(main)
+
+
+def dims_in(shapes: Sequence[Shape], split: Split) -> list[tuple[int, ...]]:
+    """Return `dims_to_split` for each tensor of a batch. One without a sample, as for a skipped scan, stays whole."""
+    if not any(shapes):
+        return [(NO_DIM,) * len(split.dims)] * len(shapes)
+    dims = split.dims_of(main := main_shape(shapes), "the batch's largest tensor")
+    return [dims_to_split(shape, main, dims) for shape in shapes]

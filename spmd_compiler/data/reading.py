@@ -1,5 +1,6 @@
 """`distribute`: each rank reads its own part of an array."""
 
+import math
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,12 +13,15 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import package
 from spmd_compiler.data.regions import Region, region_of
 from spmd_compiler.data.splits import Split, failing_together, find_split
+from spmd_compiler.data.targets import is_from, is_loaded
 from spmd_compiler.eager.tensor_types import plain, subclass_of
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local.memory_order import dim_order, in_order
 from spmd_compiler.outside import dtensor
-from spmd_compiler.runtime import dtensors, profiling
+from spmd_compiler.runtime import dtensors, metrics, profiling
 from spmd_compiler.runtime.checks.calls import check_operands
+
+COMPARED = 1024  # elements of a source that may be a mapped file
 
 
 @torch.compiler.disable
@@ -42,7 +46,7 @@ def distribute(
         timeout: The seconds to wait for a rank that is still reading.
 
     Returns:
-        A DTensor. In a lone process, a plain tensor.
+        A DTensor. In a lone process, a plain tensor. Either has memory of its own.
 
     Example:
         >>> state = spmd_compiler.distribute(zarr.open_array("weather.zarr"), (-2, -1), (2, 2), at=slice(0, 1))
@@ -59,14 +63,17 @@ def distribute(
             source = source[region.index]
         part = source if is_tensor else _read(source, region.part(split.own_slices(region.shape, dims)))
     if (checker := split.checker) is None:
-        return part.to(split.device)
+        return part.to(split.device, copy=is_tensor)
     order = dim_order(part) if is_tensor else tuple(range(part.ndim))
-    described = f"{part.dtype} {region.shape} split along {dims} in the order {order} from {region.index}"
+    described = (
+        f"{part.dtype} {region.shape} split along {dims} in the order {order} from {region.index}{_labels_of(source)}"
+    )
     checker.check(signature := {"call": f"distribute of {described}"}, split.timeout)
     checker.sequence.restart(signature)
+    metrics.note_mesh(checker)
     if isinstance(source, DTensor) or (is_tensor and source.requires_grad):
         return _redistributed(source, split, dims)
-    if (whole := _in_own_memory(source, region)) is not None:  # ranks that differ would each add a part of their own
+    if (whole := _to_compare(source, region)) is not None:  # ranks that differ would each add a part of their own
         check_operands(checker, [whole], with_shards=True, may_be_alone=False, timeout=split.timeout)
     if is_tensor:
         part = in_order(plain(source)[split.own_slices(region.shape, dims)].to(split.device), order)
@@ -82,18 +89,31 @@ def _read(source: Any, region: Region) -> torch.Tensor:
             f"{region.index}. Pass an array of numbers that slices as NumPy's do."
         )
     is_fresh = array.flags.owndata and array.flags.writeable and not isinstance(source, np.ndarray)
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=not is_fresh))
+    return _as_tensor(array, copy=not is_fresh)
 
 
-def _in_own_memory(source: Any, region: Region) -> torch.Tensor | None:
-    """Return the whole region if this process holds it anyway. One that maps a file is not to be read."""
-    if isinstance(source, torch.Tensor):
-        return plain(source) if source.untyped_storage().resizable() else None
-    if type(source) is not np.ndarray or not (source.flags.writeable and source.dtype.isnative):
+def _as_tensor(array: np.ndarray, copy: bool) -> torch.Tensor:
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=copy))
+
+
+def _to_compare(source: Any, region: Region) -> torch.Tensor | None:
+    """Return what ranks compare of a source in memory. That may map a file, unless it is a tensor's own."""
+    if is_from("xarray", "DataArray", source) and is_loaded(source):
+        source = source.data
+    if isinstance(source, torch.Tensor) and source.untyped_storage().resizable():
+        return plain(source)
+    if not isinstance(source, torch.Tensor | np.ndarray):
         return None
-    owner = source.base if isinstance(source.base, np.ndarray) else source
-    is_own = owner.flags.owndata or isinstance(owner.base, torch.Tensor)
-    return torch.from_numpy(source[region.index]) if is_own and min(source.strides) >= 0 else None
+    whole = plain(source) if isinstance(source, torch.Tensor) else np.asarray(source[region.index])
+    along_each = math.ceil(COMPARED ** (1 / max(sum(size > 1 for size in whole.shape), 1)))
+    some = whole[tuple(slice(size // along_each // 2, None, max(size // along_each, 1)) for size in whole.shape)]
+    return some.clone() if isinstance(some, torch.Tensor) else _as_tensor(some, copy=True)
+
+
+def _labels_of(source: Any) -> str:
+    """Say where an xarray variable starts, which shows if ranks have selected different times or places."""
+    coordinates = source.coords.items() if is_from("xarray", "DataArray", source) else ()
+    return "".join(f", {name} {each.values.flat[0]}" for name, each in coordinates if each.ndim <= 1 and each.size)
 
 
 def _redistributed(x: torch.Tensor, split: Split, dims: Sequence[int]) -> torch.Tensor:

@@ -26,6 +26,7 @@ class Storage(NamedTuple):
     access: Access
     name: str = ""  # equal on the ranks that see each other's writes
     chunks: tuple[int, ...] = ()  # the blocks that a write reads, changes and stores whole
+    place: str = ""  # unlike `name`, it stays the same when the array's attributes are written
 
 
 class Target(NamedTuple):
@@ -37,7 +38,7 @@ class Target(NamedTuple):
         index = self.region.part(slices).index
         try:
             self.array[index] = part if isinstance(self.array, torch.Tensor) else part.numpy(force=True)
-            if self.storage.access is Access.EXCLUSIVE and _is_from("h5py", "Dataset", self.array):
+            if self.storage.access is Access.EXCLUSIVE and is_from("h5py", "Dataset", self.array):
                 self.array.file.flush()
         except Exception as error:
             raise SpmdError(
@@ -48,8 +49,8 @@ class Target(NamedTuple):
 
 def open_target(array: Any, at: Any, tensor: torch.Tensor) -> Target:
     """Describe the target, or raise if `tensor` cannot be written to it."""
-    if _is_from("xarray", "DataArray", array) or _is_from("xarray", "Variable", array):
-        if not getattr(array, "variable", array)._in_memory:  # xarray has no public way to ask
+    if is_from("xarray", "DataArray", array) or is_from("xarray", "Variable", array):
+        if not is_loaded(array):
             raise _refusal(
                 "is an xarray variable that is read from a file on demand. A write would only change a copy in memory",
                 "Pass the file's own array, from zarr.open_array or h5py, or call load() first.",
@@ -73,8 +74,12 @@ def _refusal(problem: str, remedy: str) -> SpmdError:
     return SpmdError(f"The target of write_shards at {package.current_line()} {problem}. {remedy} Nothing was written.")
 
 
-def _is_from(library: str, name: str, array: Any) -> bool:
+def is_from(library: str, name: str, array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get(library), name, ()))
+
+
+def is_loaded(variable: Any) -> bool:
+    return getattr(variable, "variable", variable)._in_memory  # xarray has no public way to ask
 
 
 def _require_dtype(array: Any, tensor: torch.Tensor) -> None:
@@ -88,7 +93,7 @@ def _require_dtype(array: Any, tensor: torch.Tensor) -> None:
 def _is_read_only(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return not array.flags.writeable
-    if _is_from("h5py", "Dataset", array):
+    if is_from("h5py", "Dataset", array):
         return array.file.mode == "r"
     return getattr(array, "read_only", False) is True or not hasattr(array, "__setitem__")
 
@@ -101,10 +106,10 @@ def _storage_of(array: Any) -> Storage:
         return Storage(Access.PARALLEL, f"{socket.gethostname()} {Path(array.filename).resolve()} {view}")
     if isinstance(array, np.ndarray | torch.Tensor):
         return Storage(Access.PRIVATE)
-    if _is_from("h5py", "Dataset", array):
+    if is_from("h5py", "Dataset", array):
         by_driver = {"mpio": Access.UNKNOWN, "core": Access.PRIVATE, "fileobj": Access.PRIVATE}
         return Storage(by_driver.get(array.file.driver, Access.EXCLUSIVE), str(Path(array.file.filename).resolve()))
-    if _is_from("zarr", "Array", array) and hasattr(array, "store_path"):
+    if is_from("zarr", "Array", array) and hasattr(array, "store_path"):
         return _zarr_storage(array)
     return Storage(Access.UNKNOWN)
 
@@ -115,9 +120,9 @@ def _zarr_storage(array: Any) -> Storage:
     if name.startswith("file:"):  # one path may name a file on each host's own disk
         folder = Path(name.removeprefix("file://"))
         metadata = (folder / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")).stat()
-        return Storage(Access.PARALLEL, f"{metadata.st_ino} {metadata.st_mtime_ns}", chunks)
-    if _is_from("zarr.storage", "FsspecStore", array.store) and not {"memory", "file"} & set(_protocols(array)):
-        return Storage(Access.PARALLEL, name, chunks)
+        return Storage(Access.PARALLEL, f"{metadata.st_ino} {metadata.st_mtime_ns}", chunks, str(folder.resolve()))
+    if is_from("zarr.storage", "FsspecStore", array.store) and not {"memory", "file"} & set(_protocols(array)):
+        return Storage(Access.PARALLEL, name, chunks, name)
     by_scheme = {"memory": Access.PRIVATE, "zip": Access.EXCLUSIVE}
     return Storage(by_scheme.get(name.partition(":")[0], Access.UNKNOWN), name)
 

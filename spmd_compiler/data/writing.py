@@ -156,7 +156,7 @@ class _Write:
             return
         store, own = world.checker_of(None).peers.store, str(self.checker.peers.rank)
         locks = target and self.index == (writers or [0])[0] and _may_share_chunks(target)
-        key = f"writing/{target.storage.name}" if target and locks else None
+        key = f"writing/{target.storage.place}" if target and locks else None
         try:
             with self._step():
                 deadline = time.monotonic() + (self.timeout or default_timeout())

@@ -92,6 +92,7 @@ class ShardedSubclass(PassesForSubclass, Sharded):  # type: ignore[misc]
         result = Sharded.__torch_function__(function, types, args, kwargs)
         if function in torch_function.SPECIAL_FUNCTIONS or not (made := _tensors(result)):
             return result
+        function = own_method(function, args)
         with without_subclass_functions():
             args, kwargs = pytree.tree_map_only(
                 torch.Tensor, lambda x: _on_meta_device(x, subclass_of(x)), (args, kwargs or {})
@@ -108,6 +109,12 @@ def subclass_of(x: Any) -> SubclassInfo | None:
     if issubclass(type(x), PassesForSubclass):
         return x.spmd_kind
     return SubclassInfo(type(x), vars(x)) if is_plain_subclass(x) else None
+
+
+def own_method(function: Any, args: Sequence[Any]) -> Any:
+    """Return the subclass's version of a method of Tensor, if it has one. MetaTensor's `clone` copies the metadata."""
+    name, kind = getattr(function, "__name__", ""), subclass_of(args[0]) if args else None
+    return getattr(kind.cls, name) if kind and getattr(torch.Tensor, name, None) is function else function
 
 
 def plain(x: Any) -> Any:

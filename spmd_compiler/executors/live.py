@@ -32,7 +32,7 @@ from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.outside.dtensor import ShardedDTensor
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import InputRoles, describe_tensor
-from spmd_compiler.runtime import dtensors, process_groups
+from spmd_compiler.runtime import dtensors, metrics, process_groups
 from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, check_gradient, check_operands, check_scalars
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, Sharding, is_buffer
 from spmd_compiler.runtime.checks.signatures import Signature
@@ -55,6 +55,7 @@ class LiveExecutor(Executor):
     def __init__(self, options: Options, world: World) -> None:
         self.world, self.checker = world, world.checker_of(options.mesh)
         process_groups.check_rank_count(options)
+        metrics.note_mesh(self.checker)
         super().__init__(process_groups.with_one_machine(options, self.checker.peers), len(self.checker.peers.members))
         self.identity: Signature = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
         self.opening: Callable[[], None] | None = None  # what is due before the call's first op or fragment

@@ -24,7 +24,7 @@ from spmd_compiler.frontend.boundary import Boundary
 from spmd_compiler.frontend.capture import through_dynamo
 from spmd_compiler.frontend.plain_stages import compile_unsharded
 from spmd_compiler.options.parse import Options
-from spmd_compiler.runtime import dtensors, process_groups
+from spmd_compiler.runtime import dtensors, metrics, process_groups
 from spmd_compiler.runtime.checks.calls import CallChecker, watch_gradients
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, checked_tensor, is_buffer
 from spmd_compiler.runtime.world import World, is_distributed, join_world
@@ -109,6 +109,7 @@ class Runner:
                     join_world().require_current(each)
             dtensors.check_meshes(mesh, options.mesh, given)
             executor = self.settings.executor_on(mesh)
+            metrics.note_mesh(executor.checker)
             executor.identity = executor.identity | {"inputs": inputs}
             with self._tracing():
                 return self._call(boundary, Call(executor, has_dtensors=bool(given)), executor, kind, op_by_op)

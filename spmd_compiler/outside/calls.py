@@ -1,6 +1,5 @@
 """Torch functions on our DTensors: each runs on the `Sharded` tensors that they wrap, and returns DTensors."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -95,7 +94,10 @@ class _Call:
         """
         held = self.theirs | {key: _typed_local(x) for key, x in self.theirs.items() if isinstance(x, DTensor)}
         args, kwargs = self._arguments(held)
-        with subclasses.with_subclass_functions() if self.has_subclass else contextlib.nullcontext():
+        if self.has_subclass:
+            with subclasses.with_subclass_functions():
+                result = tensor_types.own_method(self.function, args)(*args, **kwargs)
+        else:
             result = self.function(*args, **kwargs)
         if result is held.get(id(self.leaves[0]), held):  # as from `contiguous`
             return self.leaves[0]

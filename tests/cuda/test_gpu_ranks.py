@@ -371,7 +371,9 @@ def test_over_gloo(tmp_path):
     require_success(run(tmp_path, 3, "gloo", *names), *names)
 
 
-@pytest.mark.parametrize("scenario", ["a_cpu_input_to_a_gpu_model", "comm_uses_the_ranks_own_gpu", "data_goes_to_the_ranks_own_gpu"])
+@pytest.mark.parametrize(
+    "scenario", ["a_cpu_input_to_a_gpu_model", "comm_uses_the_ranks_own_gpu", "data_goes_to_the_ranks_own_gpu"]
+)
 def test_a_group_of_our_making(tmp_path, scenario):
     require_success(run(tmp_path, 2, "", scenario), scenario)
 

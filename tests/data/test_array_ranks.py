@@ -154,6 +154,9 @@ def ranks_that_share_a_chunk_lose_nothing():
 def groups_that_share_a_chunk_lose_nothing():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "space"))
     target, sample = slow_zarr(chunks=WHOLE.shape), mesh["data"].get_local_rank()
+    if RANK == 2:  # this replaces the file of metadata
+        time.sleep(0.02)
+        zarr.open_array(target.store.root, mode="r+").attrs["step"] = 1
     write_shards(target, distribute(WHOLE, -1, mesh["space"], at=sample), at=sample)
     dist.barrier()
     assert (target[...] == WHOLE).all()
@@ -188,7 +191,7 @@ def mistakes_raise_on_every_rank_before_a_write():
         "is read-only": new_memmap(mode="r"),
         "is read-only. Open": new_zarr(mode="r"),
         "is read-only. Open it": h5py.File(new_hdf5())["x"],
-        "would only change a copy": lazy_xarray(),
+        "would only change a copy": (lazy := lazy_xarray()),
         "is a str, which has no shape": "forecast.npy",
     }
     for (message, target), on_all in itertools.product(wrong.items(), (False, True)):
@@ -204,6 +207,9 @@ def mistakes_raise_on_every_rank_before_a_write():
         r"along \(2,\).* on rank 2": lambda: distribute(WHOLE, 3 - is_culprit),
         "different data": lambda: distribute(WHOLE + is_culprit, -1),
         "pass different data": lambda: write_shards(good, torch.tensor(WHOLE) + is_culprit),
+        "Ranks pass different data": lambda: distribute(torch.from_numpy(WHOLE + is_culprit), -1),
+        "data: the plain tensor": lambda: distribute(xarray.DataArray(WHOLE + is_culprit), -1),
+        "t 1 on rank 2": lambda: distribute(lazy.assign_coords(t=[0, 1])[int(is_culprit)], -1),
         "at=2 is no index": lambda: distribute(WHOLE, -1, at=2),
         "different regions": lambda: write_shards(good, x[0], at=int(is_culprit)),
         "Check the order": lambda: write_shards(x, good),

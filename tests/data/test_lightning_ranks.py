@@ -100,7 +100,14 @@ def each_sample_counts_once():
         module.matrix.compute(), torchmetrics.functional.confusion_matrix(logits, labels, "multiclass", 0.5, 3)
     )
     assert_close(module.means.compute().sort().values, logits.mean((1, 2, 3)).sort().values)
-    predictions = trainer().predict(module, DataLoader(samples(5)))
+
+    class Writer(lightning.pytorch.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, trainer, module, prediction, indices, *_):
+            spmd_compiler.write_shards(written, prediction, at=slice(indices[0], indices[0] + 1))
+
+    written = torch.zeros_like(logits)
+    predictions = trainer(callbacks=Writer()).predict(module, DataLoader(samples(5)))
+    assert_close(written[RANK // 2 :: 2], logits[RANK // 2 :: 2])
     assert_close(torch.cat(predictions).full_tensor(), logits[RANK // 2 :: 2])
 
 
@@ -126,19 +133,39 @@ def mistakes_raise_on_every_rank():
             if self.error and RANK == 2:
                 raise self.error
 
+    class Gathering(Segmenter):
+        def on_validation_epoch_end(self):
+            self.all_gather(torch.stack([x.full_tensor() for x in self.means.value]))
+
     def fit(dataset, *spatial, **options):
         trainer(*spatial, **options).fit(Segmenter(), DataLoader(dataset))
 
     mistakes = {
-        "loader has ended before": lambda: fit(Stream()),
-        "no such scan": lambda: fit(Stream(SpmdError("no such scan"))),
+        "loader has ended before": lambda: fit(Stream(), use_distributed_sampler=False),
+        "no such scan": lambda: fit(Stream(SpmdError("no such scan")), use_distributed_sampler=False),
         "have 1 to 2 batches": lambda: fit(samples(2 - RANK // 2), use_distributed_sampler=False),
+        "This loader has no sampler": lambda: fit(Stream()),
+        "all_gather gets the shape": lambda: trainer().validate(Gathering(), DataLoader(samples(3))),
         "do not divide into groups of 3": lambda: fit(samples(2), 3),
         "1 sample.s. for 2 groups": lambda: trainer().validate(Segmenter(), DataLoader(samples(1))),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(SpmdError, match=message):
             mistake()
+
+
+@scenario
+def a_reduction_in_the_last_round_of_uneven_groups_is_refused():
+    """The group with no batch left would wait in a collective, until the launcher ends the job."""
+
+    class Logging(Segmenter):
+        def on_validation_batch_end(self, *_):
+            self.log("step", 1.0, on_step=True, sync_dist=True)
+            if RANK // 2:
+                raise SpmdError("stopped")
+
+    with pytest.raises(SpmdError, match="stopped" if RANK // 2 else "on_step=False"):
+        trainer().validate(Logging(), DataLoader(samples(3)))
 
 
 def environment(_):

@@ -11,9 +11,10 @@ import pytest
 import torch
 from ranks import Scenarios, collectives_of
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import spmd_compiler
 from spmd_compiler import SpmdError, comm, distribute_loader
@@ -101,11 +102,56 @@ def a_generator_goes_on_after_a_break_and_may_refill_its_buffer():
         for number in range(5):
             yield buffer.fill_(number), count.fill_(number)
 
-    loader = distribute_loader(None if RANK else refilling(), -1)
-    got = [(x.mean().item(), count.item()) for limit in (2, 9) for x, count in itertools.islice(loader, limit)]
+    stream = None if RANK else refilling()
+    loader, again = (distribute_loader(stream, -1) for _ in range(2))
+    passes = (itertools.islice(each, limit) for each, limit in ((loader, 1), (loader, 2), (again, 9)))
+    got = [(x.mean().item(), count.item()) for each in passes for x, count in each]
     assert got == [(number, number) for number in range(5)]
     with pytest.raises(TypeError):
         len(loader)
+
+
+@scenario
+def a_break_loses_nothing():
+    class Stream(IterableDataset):
+        def __init__(self):
+            self.numbers = itertools.count()
+
+        def __iter__(self):
+            return (torch.full((2, 7), number) for number in self.numbers)
+
+    def run(wrap):
+        shuffled = DataLoader(torch.arange(28).view(4, 1, 7), shuffle=True, generator=torch.Generator().manual_seed(0))
+        loaders = map(wrap, [DataLoader(Stream()), shuffled, iter(list(torch.arange(84).view(12, 1, 7)))])
+        return [x.tolist() for each in loaders for _ in range(3) for x in itertools.islice(each, 4)]
+
+    assert run(lambda loader: distribute_loader(loader, -1)) == run(lambda loader: loader)
+
+
+@scenario
+def a_batch_may_have_no_sample():
+    batches = [None, {"skipped": torch.tensor(3)}, [np.arange(3).tolist(), "a"]]
+    assert list(loader := distribute_loader(batches, -1)) == batches and len(iter(loader)) == 3
+
+
+@scenario
+def metrics_count_each_sample_once():
+    from monai.metrics import MSEMetric
+    from torchmetrics import CatMetric, MeanSquaredError, SumMetric
+
+    batches, mesh = list(torch.randn(2, 2, 1, 6)), DeviceMesh("cpu", [1, 2])
+    alone = DeviceMesh("cpu", [0])
+    for own, where in ((batches, None), (batches[RANK > 0 :][:1], mesh if RANK else alone)):
+        total, count, values, rows = SumMetric(), SumMetric(), CatMetric(), MSEMetric(reduction="none")
+        for x in distribute_loader(own, -1, where):
+            total.update(x), count.update(len(x)), values.update(x), rows(x, 0 * x)
+        x = torch.cat(batches)
+        assert_close([total.compute().item(), count.compute().item()], [x.sum().item(), 4.0], rtol=1e-5, atol=1e-6)
+        assert values.compute().tolist() == x.tolist()
+        assert_close(rows.aggregate(), x.square().mean(-1))
+    (x,) = distribute_loader(batches[:1], -1)
+    (of_shards := MeanSquaredError()).update(x.to_local(), 0 * x.to_local())
+    assert_close(of_shards.compute(), batches[0].square().mean())
 
 
 @scenario
@@ -179,7 +225,6 @@ def mistakes_raise_on_every_rank():
         "Ranks pass different dim": lambda: run(batches, int(RANK == 1)),
         "has ended after 1 batches, but its len.. is 3": lambda: run(Short(batches)),
         "takes an iterable": lambda: run(batches if RANK else None),
-        "no tensor to split": lambda: run([np.ones((2, 7))]),
         "cannot be sent": lambda: run([(batches[0], lambda: 0)]),
         "share 0 of 3 on rank 0": lambda: run(DataLoader(Scans(), sampler=DistributedSampler(Scans()))),
         "the next batch of distribute_loader on ranks 0, 2": leaves_alone,
@@ -212,6 +257,7 @@ def meta_tensors_keep_their_metadata(**options):
     assert results[0][2] == results[1][2] == ["1", "2"]
     assert_close(*([each[:2], each[3]] for each in results))
     assert all(isinstance(x, DTensor) and isinstance(x, data.MetaTensor) for x in got.values())
+    got["image"].clone().applied_operations.pop()  # which must leave the original's
     with torch.no_grad(), pytest.warns(spmd_compiler.FallbackWarning):  # MONAI's transforms gather a DTensor
         for batch in filter(None, [got, {key: x.full_tensor() for key, x in got.items()}, comm.gather(got)]):
             for pair in zip(data.decollate_batch(batch), data.decollate_batch(want), strict=True):
@@ -235,8 +281,9 @@ results = scenario.fixture(3, timeout=400, environment=lambda _: {"CUDA_VISIBLE_
 @pytest.mark.ranks
 @pytest.mark.parametrize("name", scenario.cases())
 def test_on_three_ranks(results, name):
-    if "meta_tensors" in name:
+    if name.startswith(("meta_tensors", "metrics")):
         pytest.importorskip("monai")
+        pytest.importorskip("torchmetrics")
     for rank in results:
         rank.require_success(name)
 

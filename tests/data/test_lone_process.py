@@ -17,7 +17,7 @@ def test_from_an_array_to_an_array():
     x, target = distribute(WHOLE, (0, 1), (2, 2), at=1, device=" CPU"), np.zeros_like(WHOLE)
     write_shards(target, x.add_(1), at=0)
     assert type(x) is torch.Tensor and (target[0] == WHOLE[1] + 1).all() and not target[1].any()
-    assert distribute(x, -1, device="cpu") is x
+    assert distribute(x, -1, device="cpu").data_ptr() != x.data_ptr()
     assert (
         local_slices((2, 3), (4,), [Shard(1)]) == local_slices((2, 3), None, [Shard(0)]) == (slice(0, 2), slice(0, 3))
     )

@@ -70,7 +70,7 @@ def assert_same(got, want):
 def comm_takes_batches_and_subclasses():
     own = batch() if RANK == 1 else None
     assert_same(got := comm.broadcast(own, src=1), batch())
-    assert (got is own) == (RANK == 1) and comm.broadcast(None if RANK else {"epoch": 3}) == {"epoch": 3}
+    assert (got is own) == (RANK == 1) and comm.broadcast({"epoch": 3 + RANK}) == {"epoch": 3}
     part = comm.scatter(own, dim=-1, sizes=[5, 0, 2], src=1)
     assert part["image"].shape[-1] == part["more"][0].shape[-1] == [5, 0, 2][RANK] and part["more"][1] == 2
     joined = comm.gather(part, dim=-1, dst=2)
