@@ -6,6 +6,7 @@ process gets back what it has passed.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -117,7 +118,7 @@ def gather(local: Any, *, dim: int | None = None, dst: int = 0, mesh: Mesh = Non
 def _if_source(value: Any, src: int, mesh: Mesh) -> Any:
     """Drop the batch of a rank that is not the source. A tensor stays, to be refused: it may be meant as `out`."""
     checker = checker_for(mesh)
-    is_other = checker is not None and checker.peers.members.index(checker.peers.rank) != src
+    is_other = checker is not None and checker.peers.index != src
     return None if is_other and not isinstance(value, Tensor) else value
 
 
@@ -167,8 +168,7 @@ def _join(local: Tensor | None, dim: int | None, dst: int, mesh: Mesh, out: Tens
     assert local is not None
     if out is None and not call.others:
         return local
-    ends = [sum(spec["sizes"][: at + 1]) for at in range(len(call.members))]
-    spans = (slice(end - size, end) for end, size in zip(ends, spec["sizes"]))
+    spans = (slice(end - size, end) for end, size in zip(accumulate(spec["sizes"]), spec["sizes"]))
     parts = {at: (*[slice(None)] * spec["dim"], span) for at, span in enumerate(spans)}
     return _collect(call, spec, local, parts, dst, out)
 

@@ -30,22 +30,28 @@ class Packed(NamedTuple):
     arrays: list[np.ndarray]  # the large ones of NumPy, which stay in the pickle
 
 
+class _Pickler(pickle.Pickler):
+    """Stores a number in place of each dense tensor, and notes the tensors and large arrays that it meets."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.found: dict[int, tuple[int, torch.Tensor]] = {}
+        self.arrays: list[np.ndarray] = []
+
+    def persistent_id(self, x: Any) -> int | None:
+        if isinstance(x, np.ndarray) and x.size >= LARGE:
+            self.arrays.append(x)
+        if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested or x.is_quantized:
+            return None
+        return self.found.setdefault(id(x), (len(self.found), x))[0]
+
+
 def pack(batch: Any) -> Packed:
     """Use pickle to find the tensors, since it reaches into objects of any class."""
-    found: dict[int, tuple[int, torch.Tensor]] = {}
-    arrays: list[np.ndarray] = []
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, x: Any) -> int | None:
-            if isinstance(x, np.ndarray) and x.size >= LARGE:
-                arrays.append(x)
-            if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested or x.is_quantized:
-                return None
-            return found.setdefault(id(x), (len(found), x))[0]
-
+    pickler = _Pickler(structure := io.BytesIO())
     try:
-        Pickler(structure := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(batch)
-        tensors = [x for _, x in found.values()]
+        pickler.dump(batch)
+        tensors = [x for _, x in pickler.found.values()]
         kinds = [subclass_of(x) or SubclassInfo(torch.Tensor, users_attributes(x)) for x in tensors]
         rest = pickle.dumps((structure.getvalue(), kinds), pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -53,10 +59,7 @@ def pack(batch: Any) -> Packed:
             f"The batch at {package.current_line()} cannot be sent to other ranks: {error}. Leave out what pickle "
             "cannot store."
         ) from error
-    finally:
-        found.clear()  # the class above is garbage that only a collection frees
-    packed, arrays = Packed(rest, list(map(plain, tensors)), arrays), []
-    return packed
+    return Packed(rest, list(map(plain, tensors)), pickler.arrays)
 
 
 def unpack(rest: bytes, tensors: Sequence[torch.Tensor]) -> Any:

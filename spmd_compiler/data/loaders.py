@@ -58,7 +58,7 @@ class DistributedLoader:
 
     def __init__(self, loader: Any, split: Split, prefetch: bool) -> None:
         with failing_together(checker := split.checker, "call distribute_loader", split.timeout):
-            is_first = checker is None or checker.peers.rank == checker.peers.members[0]
+            is_first = checker is None or checker.peers.index == 0
             if is_first and not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
                 raise SpmdError(
                     f"distribute_loader at {package.current_line()} takes an iterable of batches on the mesh's first "

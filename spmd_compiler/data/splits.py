@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +19,9 @@ from spmd_compiler.planner.inputs import has_dimensions
 from spmd_compiler.runtime import dtensors, nccl, process_groups
 from spmd_compiler.runtime.checks.checker import RankChecker
 from spmd_compiler.runtime.checks.signatures import Signature, require_same
-from spmd_compiler.runtime.world import World, is_distributed, join_world
+from spmd_compiler.runtime.world import is_distributed, join_world
 from spmd_compiler.sharding.chunk_layouts import chunk_slices
 from spmd_compiler.torch_private import distributed
-
-_known: weakref.WeakKeyDictionary[World, dict[Any, tuple[DeviceMesh, torch.device]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -98,7 +95,7 @@ def find_split(name: str, dim: Any, mesh: Any, device: Any, timeout: Any) -> Spl
         if checker is None:
             return Split(dims, device, options.timeout)
         process_groups.check_rank_count(options)
-    known = _known.setdefault(join_world(), {})
+    known = join_world().data_meshes
     if (key := (options.mesh if isinstance(options.mesh, DeviceMesh) else shape, device)) not in known:
         known[key] = _set_up(checker, options, shape, device)
     return Split(dims, known[key][1], options.timeout, known[key][0])

@@ -72,7 +72,7 @@ def write_shards(
 class _Write:
     def __init__(self, checker: RankChecker, target: Target | None, x: torch.Tensor, timeout: float | None) -> None:
         self.checker, self.target, self.timeout = checker, target, timeout
-        self.index, self.described = checker.peers.members.index(checker.peers.rank), f"{x.dtype} {tuple(x.shape)}"
+        self.index, self.described = checker.peers.index, f"{x.dtype} {tuple(x.shape)}"
         if isinstance(x, DTensor):
             self.local, dims = dtensors.take_apart(x.detach())  # type: ignore[arg-type]
             self.parts = distinct_chunks(x.shape, dims, x.device_mesh.shape)
@@ -189,9 +189,8 @@ def _choose_writers(signatures: dict[int, Signature]) -> list[int] | None:
     require_same(holders, "at", "Ranks write to different regions", "Give every rank the same `at`.")
     sharers: dict[Any, list[int]] = {}
     for rank, each in holders.items():
-        sharers.setdefault(rank if each["access"] == Access.PRIVATE else (each["access"], each["name"]), []).append(
-            rank
-        )
+        storage = rank if each["access"] == Access.PRIVATE else (each["access"], each["name"])
+        sharers.setdefault(storage, []).append(rank)
     for ranks in sharers.values():
         if len(ranks) > 1 and holders[ranks[0]]["access"] == Access.EXCLUSIVE:
             raise SpmdError(

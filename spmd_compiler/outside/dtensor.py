@@ -328,7 +328,7 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
 
 def like(x: ShardedDTensor, local: torch.Tensor, scalars: Scalars | None = None) -> ShardedDTensor:
     """Wrap `local` as a new DTensor with the mesh, layout and global shape of `x`."""
-    result, base = dtensor.dtensor_like(x, local), x._link.value.base
+    result, base = dtensor.dtensor_like(ShardedDTensor, x, local), x._link.value.base
     geometry, part = base.geometry, LocalShard(local, base.part.layout, True)
     if local.dtype != geometry.dtype or local.device != geometry.device:
         geometry = Geometry(*geometry[:3], local.dtype, local.device)

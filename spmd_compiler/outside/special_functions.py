@@ -23,7 +23,7 @@ from spmd_compiler.outside import calls, dtensor
 from spmd_compiler.outside.dtensor import Link, ShardedDTensor, enter, is_autograd_leaf, is_split, ranks_of
 from spmd_compiler.outside.scalars import scalars_in
 from spmd_compiler.torch_private import pytree
-from spmd_compiler.torch_private.dtensor import local_of, new_dtensor
+from spmd_compiler.torch_private.dtensor import dtensor_like, local_of
 from spmd_compiler.torch_private.dynamo import hides_its_history
 from spmd_compiler.torch_private.subclasses import with_subclass_functions
 
@@ -190,7 +190,7 @@ DIFFERENTIATING = _backward, _grad
 def _get_data(function: Any, x: ShardedDTensor) -> Any:
     if not isinstance(x._link.value, Base):
         return NotImplemented
-    result = new_dtensor(ShardedDTensor, local_of(x).data, x.device_mesh, x.placements, x.shape, x.stride())
+    result = dtensor_like(ShardedDTensor, x, local_of(x).data)
     result._link = Link(x._link.value)
     return dtensor.with_subclass(result, (kind := subclass_of(x)) and kind.copied())
 

@@ -22,7 +22,7 @@ class HostChannel:
     """Ranks post right after a check that they have all passed, so no message waits for a rank that went elsewhere."""
 
     def __init__(self, peers: Peers) -> None:
-        self.peers, self.index = peers, peers.members.index(peers.rank)
+        self.peers, self.index = peers, peers.index
         self._group: gloo.PrivateGroup | None = None
         self._posted = 0
         self._pending: dict[int, list[dist.Work]] = {}  # by ticket. A work holds its tensor.

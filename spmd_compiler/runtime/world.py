@@ -30,7 +30,7 @@ _members: weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]] = weakref.WeakK
 _joining = threading.RLock()  # two threads must not both make a group or a checker
 
 
-@dataclass(eq=False)
+@dataclass
 class World:
     group: dist.ProcessGroup
     is_ours: bool  # whether this package made the group
@@ -38,6 +38,7 @@ class World:
     is_remade: bool  # whether this package has used another before
     # Making a group is itself a collective, so each is made once.
     groups_by_shape: dict[tuple[int, ...], Groups] = field(default_factory=dict)
+    data_meshes: dict[object, tuple[DeviceMesh, torch.device]] = field(default_factory=dict)  # with the rank's device
     checkers: dict[tuple[int, ...], RankChecker] = field(default_factory=dict)
     channels: dict[RankChecker, HostChannel] = field(default_factory=dict)
     default_mesh: DeviceMesh | None = None  # this rank's data-parallel group, while a trainer runs

@@ -33,11 +33,11 @@ def new_dtensor(
     return DTensor.__new__(cls, local, spec, requires_grad=False)  # type: ignore[return-value]
 
 
-def dtensor_like(like: T, local: torch.Tensor) -> T:
+def dtensor_like(cls: type[T], like: DTensor, local: torch.Tensor) -> T:
     spec = like._spec
     if local.dtype != like._local_tensor.dtype:
-        return new_dtensor(type(like), local, spec.mesh, spec.placements, spec.shape, spec.stride)
-    return DTensor.__new__(type(like), local, spec, requires_grad=False)  # type: ignore[return-value]
+        return new_dtensor(cls, local, spec.mesh, spec.placements, spec.shape, spec.stride)
+    return DTensor.__new__(cls, local, spec, requires_grad=False)  # type: ignore[return-value]
 
 
 def local_of(x: DTensor) -> torch.Tensor:

@@ -40,7 +40,7 @@ class Result(NamedTuple):
 class RankChecker:
     def __init__(self, peers: Peers) -> None:
         self.peers, self.sequence = peers, OpSequence()
-        index, self._size = peers.members.index(peers.rank), 1 if peers.is_alone else len(peers.members)
+        index, self._size = peers.index, 1 if peers.is_alone else len(peers.members)
         self.checks = 0  # all ranks count alike, so this also names the latest
         self.caller: threading.Thread | None = None  # of the latest forward
         self.open_calls = 0

@@ -39,6 +39,7 @@ class Peers:
     def __init__(self, store: dist.Store, members: tuple[int, ...], rank: int, threads: ThreadGuard, is_alone: bool):
         self.store: Any = store
         self.members, self.rank, self.threads, self.group = members, rank, threads, dist.group.WORLD
+        self.index = members.index(rank)  # this rank's position among them
         self.is_alone = is_alone  # also on a fake process group
         self.failures = 0  # how many errors all ranks have learnt of
         self.common_failures = 0  # those of them that every rank had itself
