@@ -52,6 +52,7 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
         "breaks": Contender(
             f"spmd, {several}, a break after each stage", "spmd", ranks, options=ours | {"breaks": True}
         ),
+        "slab-eager": Contender(f"eager on {ranks} slabs, no messages", "slab-eager", ranks),
         "op-by-op": Contender(f"spmd, {several}, op by op", "spmd", ranks, options={"compile_after": sys.maxsize}),
         "weak": Contender(f"spmd, {several}, {ranks}x the width", "spmd", ranks, widen=ranks, options=ours),
     }
@@ -131,6 +132,7 @@ def print_gains(medians: dict[str, float], ranks: int) -> None:
         ("gain from kernels", "stock", "spmd", 1),
         ("share of the limit, kernels=False", "limit", "stock", 1),
         ("share of the limit, with messages stubbed too", "limit", "stubbed", 1),
+        ("time of op by op, over eager on slabs", "op-by-op", "slab-eager", 1),
         (f"what {ranks} cores give without any communication", "single", "copies", ranks),
     ):
         if slower in medians and faster in medians:

@@ -28,7 +28,7 @@ class TorchTrainer:
         self.device = torch.device("cuda", int(os.environ["RANK"])) if device == "cuda" else torch.device("cpu")
         model, x = (WORKLOADS | CHOICES | OVERLAP)[workload].build(widen)
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        x = x.chunk(ranks, -1)[rank].contiguous() if tool == "slab" else x
+        x = x.chunk(ranks, -1)[rank].contiguous() if tool.startswith("slab") else x
         self.model, self.x = model.to(self.device), x.to(self.device)
         for stage in self.model.stages if options.pop("breaks", False) else ():
             stage.register_forward_hook(lambda *_: print(end=""))

@@ -58,7 +58,7 @@ class Contender:
     @property
     def is_comparable(self) -> bool:
         """Whether it computes what one eager process does."""
-        return self.widen == 1 and self.tool != "slab" and not self.stubbed
+        return self.widen == 1 and not self.tool.startswith("slab") and not self.stubbed
 
     def launch(self, workload: str, device: str, cache: Path) -> None:
         cache.mkdir(parents=True, exist_ok=True)
