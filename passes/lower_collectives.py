@@ -7,6 +7,9 @@ On NCCL an all-to-all becomes `send_receive`, which names only the peers that th
 runs last, after `schedule`.
 """
 
+from typing import Any
+
+import torch
 from torch import fx
 
 from spmd_compiler import ir
@@ -28,14 +31,17 @@ def lower_collectives(graph: fx.Graph, comm_config: CommConfig) -> None:
     calls = [node for node in graph.nodes if node.target in LOWERED]
     point_to_point = [node for node in calls if ir.value_of(node).device.type in comm_config.point_to_point]
     for node in calls:
-        if node.target is collectives.all_to_all and node in point_to_point:
-            x, received, sent, group, _ = node.args
-            node.target = neighbours.send_receive
-            node.args = (x, *neighbours.with_peers(sent), *neighbours.with_peers(received), group)  # type: ignore[arg-type]
-        else:
-            node.target, node.args = LOWERED[node.target], node.args[:-1]
+        node.target, node.args = lowered(node.target, node.args, ir.value_of(node).device, comm_config)
     if comm_config.captured and point_to_point:
         _announce_before(point_to_point[0])
+
+
+def lowered(op: Any, args: tuple[Any, ...], device: torch.device, comm_config: CommConfig) -> tuple[Any, Any]:
+    """Return the op that really sends, and its arguments."""
+    if op is collectives.all_to_all and device.type in comm_config.point_to_point:
+        x, received, sent, group, _ = args
+        return neighbours.send_receive, (x, *neighbours.with_peers(sent), *neighbours.with_peers(received), group)
+    return LOWERED[op], args[:-1]
 
 
 def _announce_before(collective: fx.Node) -> None:
