@@ -9,11 +9,21 @@ A converted value is reused: the backward of a convolution reads the halo that i
 """
 
 from collections import defaultdict
+from itertools import pairwise
 
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Layout, Overlap, replicated, with_placement
+from spmd_compiler.sharding.placements import (
+    REPLICATE,
+    SUM,
+    Halo,
+    Layout,
+    Overlap,
+    TensorType,
+    replicated,
+    with_placement,
+)
 from spmd_compiler.sharding.routes import RouteStep, find_route, route_cost
 from spmd_compiler.torch_private import schemas
 
@@ -40,11 +50,18 @@ def insert_collectives(program: ir.Program) -> None:
             sources = [
                 layout for layout in sources if known[layout].users or layout not in output_layouts[value]
             ] or sources
-        source = min(sources, key=lambda layout: route_cost(tensor, layout, target, program.mesh))
-        for step in find_route(tensor, source, target, program.mesh):
-            if step.target not in known:
-                known[step.target] = add(step, known[step.source], reason, before)
+        stops = [min(sources, key=lambda layout: route_cost(tensor, layout, target, program.mesh)), target]
+        shared = placed.shared_halo if (placed := ir.info(value).placed) else ()
+        if shared and sends(tensor, *stops) and not sends(tensor, shared[-1], target):
+            stops[1:] = shared if target == shared[0] else [*shared, target]
+        for source, stop in pairwise(stops):
+            for step in find_route(tensor, source, stop, program.mesh):
+                if step.target not in known:
+                    known[step.target] = add(step, known[step.source], reason, before)
         return known[target]
+
+    def sends(tensor: TensorType, source: Layout, target: Layout) -> bool:
+        return any(step.communicates for step in find_route(tensor, source, target, program.mesh))
 
     def operand(value: fx.Node, target: Layout, op: fx.Node) -> fx.Node:
         """Convert an operand. An idle rank would drop its part of a partial bias, so then the first gets all of it."""

@@ -1,5 +1,6 @@
 """Trace a rank's share of one of the user's ops."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.kernels import wide_gradients
-from spmd_compiler.local import complex_scatters, partial_sums, running_totals, storage_types
+from spmd_compiler.local import complex_scatters, partial_sums, rows, running_totals, storage_types
 from spmd_compiler.local.local_op import LocalOp, ShardInfo, identity_of
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.single_windows import CONVOLUTIONS, convolve_safely
@@ -17,7 +18,17 @@ from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.passes.localize.rings import RingRunner, Share
 from spmd_compiler.rules.factors import Lines
 from spmd_compiler.rules.registry import REGISTRY, is_random
-from spmd_compiler.sharding.placements import Layout, Partial
+from spmd_compiler.sharding.placements import (
+    REPLICATE,
+    SUM,
+    Layout,
+    Partial,
+    WideShard,
+    local_view,
+    own_shard,
+    with_placement,
+)
+from spmd_compiler.sharding.routes import find_route
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Op
 from spmd_compiler.transport.rings import on_whole_lines
@@ -45,6 +56,8 @@ def run_op(
     `share` replaces the rank's own during a ring step. `for_some_rows` says that the arguments hold only some of the
     rank's rows, and adapts the op's kernel to them.
     """
+    if share is None and _sums_wide_shards(node):
+        return _run_with_own_sums(rank, node, args, kwargs)
     op, values, share = node.target, ir.result_values(node), share or share_of(rank, node)
 
     def shard_of(value: Any, layouts: Iterator[Layout]) -> ShardInfo | None:
@@ -77,6 +90,36 @@ def run_op(
     if any(widened) or op in REGISTRY.local:  # a Python number in a local implementation may have promoted the type
         return _in_type_of(results[0], result) if ir.is_tensor(node) else list(map(_in_type_of, results, result))
     return result
+
+
+def _sums_wide_shards(node: fx.Node) -> bool:
+    choice = ir.choice_of(node)
+    return any(
+        SUM in placements[choice.operands :] and any(isinstance(x, WideShard) for x in placements[: choice.operands])
+        for placements in zip(*choice.layouts)
+    )
+
+
+def _run_with_own_sums(rank: Rank, node: fx.Node, args: Any, kwargs: Any) -> list[Any]:
+    """Trace an op that has wide results beside sums, as a layer norm's backward has. A sum must count each row once."""
+    wide = share_of(rank, node)
+    layouts = [tuple(own_shard(x) if isinstance(x, WideShard) else x for x in layout) for layout in wide.layouts]
+    pairs = zip(wide.layouts, layouts)
+
+    def own_rows(operand: fx.Node) -> Any:
+        x = rank.values[operand]
+        if ir.is_tensor(operand):
+            held, own = next(pairs)
+            for step in find_route(ir.type_of(operand), held, own, rank.program.mesh):
+                others = with_placement(step.source, step.axis, REPLICATE)
+                before, after = (local_view(each, others, rank.coordinate) for each in (step.before, step.after))  # type: ignore[arg-type]
+                x = rows.cut(x, before, after, rank.coordinate[step.axis])
+        return x
+
+    sums = run_op(rank, node, *ir.map_arguments(node, own_rows), dataclasses.replace(wide, layouts=layouts))
+    is_wide = (held != own for held, own in pairs)
+    results = run_op(rank, node, args, kwargs, wide)
+    return [x if value is None or next(is_wide) else y for value, x, y in zip(ir.result_values(node), results, sums)]
 
 
 def _kernel_of(rank: Rank, node: fx.Node, args: Any, kwargs: Any, widened: list[bool]) -> Kernel | None:

@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--memory-budget", metavar="SIZE", help="recompute in the backward until a rank needs no more")
     add("--gradient-dtype", metavar="TYPE", help="bfloat16, to sum the weights' gradients in half the bytes")
+    add("--halo-depth", type=int, metavar="N", help="let one exchange serve up to N layers (default: as many as pay)")
     add("--dtensors", action="store_true", help="keep inputs and outputs sharded, as spmd_compiler.compile does")
     add("--weights", default="replicated", metavar="|".join(WEIGHTS), help="sharded: as after shard_weights")
     add("--fit", metavar="SIZE", help="find the fewest ranks that need at most this each, such as 40GiB")
@@ -103,7 +104,7 @@ def _options(args: argparse.Namespace) -> Options:
     given = {"mesh": args.ranks if args.mesh is None else args.mesh, "shard": args.shard, "machine": args.machine}
     if args.fit and args.machine is None:
         given["machine"] = fitting.MACHINE
-    given["gradient_dtype"] = args.gradient_dtype
+    given |= {"gradient_dtype": args.gradient_dtype, "halo_depth": args.halo_depth}
     options = planning_options(given | {"memory_budget": args.memory_budget}, args.dtensors, args.weights)
     if not args.fit:
         options.mesh_shape(2)  # refuses an absurd mesh before any tracing

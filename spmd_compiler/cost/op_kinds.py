@@ -10,7 +10,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.rules.registry import REGISTRY, Cost, is_random
-from spmd_compiler.sharding.placements import Halo
+from spmd_compiler.sharding.placements import Halo, Overlap, WideShard
 
 aten = torch.ops.aten
 
@@ -45,7 +45,8 @@ def kind_of(node: fx.Node) -> Kind:
     if step := ir.step_of(node):
         if step.communicates and step.kind != "halo":
             return Kind.MESSAGE
-        return Kind.VIEW if step.kind == "slice" and not isinstance(step.after, Halo) else Kind.FUSED
+        is_strided = isinstance(step.before, WideShard | Overlap) or isinstance(step.after, Halo)
+        return Kind.VIEW if step.kind == "slice" and not is_strided else Kind.FUSED
     if node.target in (ir.reduce_bucket, ir.start):
         return Kind.MESSAGE
     if node.target in (ir.kept_rows, ir.add_slices) or ir.is_auxiliary(node):

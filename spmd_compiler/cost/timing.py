@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,19 @@ from spmd_compiler.cost import topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations, uses_tf32
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.factors import RingSchedule
-from spmd_compiler.sharding.placements import SUM, Bounds, Layout, TensorType, held_dtype, is_half, largest_shape
+from spmd_compiler.rules.strategies import Choice
+from spmd_compiler.sharding.placements import (
+    SUM,
+    Bounds,
+    Layout,
+    Overlap,
+    TensorType,
+    WideShard,
+    held_dtype,
+    is_half,
+    largest_shape,
+    own_shard,
+)
 from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, sent_itemsize, step_bytes
 
 GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
@@ -172,10 +184,10 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
     for node in program.graph.nodes:
         if ir.is_op(node):
             seconds = one_device_seconds(node, machine) * (2 if ir.info(node).recomputed else 1)
+            seconds *= redundancy(ir.choice_of(node))
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
             copying += 2 * wide_copy_bytes(node, machine) / machine.memory_bandwidth
-        elif node.target is ir.halo_exchange and all(user.target is not ir.halo_exchange for user in node.users):
-            # The copy counts once for a window, whatever its axes.
+        elif _is_copied(node):
             copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
         elif node.target is ir.convolve_interior:
             copying += boundary_seconds(min(node.users), machine)
@@ -187,10 +199,36 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
     return slowest, mean
 
 
+def _is_copied(node: fx.Node) -> bool:
+    """Tell whether the node joins a window, or cuts rows from a wide shard for a library call.
+
+    The copy counts once for a window, whatever its axes.
+    """
+    if node.target is ir.halo_exchange:
+        return all(user.target is not ir.halo_exchange for user in node.users)
+    step = ir.step_of(node)
+    if not (step and isinstance(step.before, WideShard) and any(kind_of(user) is Kind.KERNEL for user in node.users)):
+        return False
+    source = node.all_input_nodes[0]
+    # The backward computes only the rows that it needs of a value that it repeats.
+    return ir.is_backward(source) == ir.is_backward(node) or kind_of(source) is Kind.KERNEL
+
+
+def redundancy(choice: Choice) -> float:
+    """Return the factor by which wide halos multiply an op's work on the rank that has most."""
+    return math.prod(map(axis_redundancy, zip(*choice.layouts[choice.operands :])))
+
+
+def axis_redundancy(results: Iterable[object]) -> float:
+    """Return the `redundancy` on one axis, from the placements of the op's results."""
+    held = (x.complete if isinstance(x, Overlap) else x for x in results)
+    return next((max(x.sizes) / max(own_shard(x).sizes) for x in held if isinstance(x, WideShard)), 1.0)
+
+
 def local_seconds(node: fx.Node, machine: Machine) -> float:
     """Return an op's time on the rank that has most of it."""
     shares = (int(np.diff(bounds).max()) / max(bounds[-1], 1) for bounds in ir.choice_of(node).work if bounds)
-    return one_device_seconds(node, machine) * math.prod(shares)
+    return one_device_seconds(node, machine) * math.prod(shares) * redundancy(ir.choice_of(node))
 
 
 def interior_seconds(convolution: fx.Node, machine: Machine) -> float:

@@ -49,6 +49,9 @@ class Placed:
 
     produced: Layout  # of the node's own result
     reduced: Layout  # what that is converted to at once; `insert_collectives` adds the nodes that do so
+    shared_halo: tuple[
+        Layout, ...
+    ] = ()  # a halo, and it without padding, if readers cut theirs from it; by `widen_halos`
 
 
 @dataclass(frozen=True)

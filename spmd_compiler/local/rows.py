@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from spmd_compiler.local.memory_order import channels_last, dim_order, inverse, permuted
 from spmd_compiler.sharding.exchange import shift, split_by_owner
-from spmd_compiler.sharding.placements import Rows, Shard
+from spmd_compiler.sharding.placements import Halo, Rows, Shard
 
 
 def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
@@ -138,6 +138,17 @@ def take_shard(x: torch.Tensor, shard: Shard, rank: int) -> torch.Tensor:
         return take(x, shard.dim, shard.span(rank))
     unfolded = unfold_periods(x, shard, shard.period)
     return take(unfolded, shard.dim + 1, shard.span(rank)).flatten(shard.dim, shard.dim + 1)
+
+
+def cut(x: torch.Tensor, held: Shard | Halo, wanted: Shard | Halo, rank: int) -> torch.Tensor:
+    """Take the rank's `wanted` rows from one run of `held` rows that has them all, apart from padding."""
+    (span,) = held.rows[rank] if isinstance(held, Halo) else (held.span(rank),)
+    if isinstance(wanted, Halo):
+        return read_rows(x, held.dim, tuple(shift(each, -span.start) for each in wanted.rows[rank]), wanted.fill)
+    taken = shift(wanted.span(rank), -span.start)
+    if wanted.repeats == 1:
+        return take(x, held.dim, taken)
+    return take(unfold_periods(x, wanted, len(span)), held.dim + 1, taken).flatten(held.dim, held.dim + 1)
 
 
 def join_shards(parts: Sequence[torch.Tensor], shard: Shard) -> torch.Tensor:

@@ -18,6 +18,7 @@ class PlanOptions(TypedDict, total=False):
         machine: The hardware to plan for: a preset or GPU by name, or a mapping of figures. By default, the device.
         memory_budget: The bytes that a rank may use, as a number or as text such as "12GiB".
         gradient_dtype: "bfloat16" all-reduces the weights' gradients in half the bytes of "float32", the default.
+        halo_depth: The most layers that one halo exchange serves, whatever that costs. By default, as many as pay.
     """
 
     mesh: DeviceMesh | Sequence[int] | int | None
@@ -26,6 +27,7 @@ class PlanOptions(TypedDict, total=False):
     machine: str | Mapping[str, Any] | None
     memory_budget: int | str | None
     gradient_dtype: torch.dtype | str | None
+    halo_depth: int | None
 
 
 class BackendOptions(PlanOptions, total=False):

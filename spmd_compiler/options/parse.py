@@ -50,6 +50,7 @@ class Options:
     sharded_io: bool = False  # plan as if inputs and outputs were DTensors; for `explain`, which has none
     sharded_weights: bool = False  # plan as if `shard_weights` had been called
     shares_budget: bool = False  # whether the graph shares `memory_budget` with others
+    halo_depth: int | None = None  # how many halos one exchange serves, if the cost model is not to choose
     gradient_dtype: torch.dtype | None = None  # in which the weights' gradients are summed, if narrower than float32
     agree_on_machine: Callable[[Machine], Machine] | None = None  # picks one machine for ranks whose GPUs differ
 
@@ -68,6 +69,8 @@ class Options:
             text += " with CUDA graphs"
         if self.gradient_dtype:
             text += f" gradient_dtype={self.gradient_dtype}"
+        if self.halo_depth:
+            text += f" halo_depth={self.halo_depth}"
         if self.machine:
             text += f" machine={self.machine}"
         return text if self.kernels else f"{text} kernels=False"
@@ -126,6 +129,7 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         keep_freed_memory=_flag(given, "keep_freed_memory", kernels),
         only_counts_ranks=isinstance(mesh, int),
         gradient_dtype=_gradient_dtype(given.get("gradient_dtype")),
+        halo_depth=_halo_depth(given.get("halo_depth")),
     )
 
 
@@ -178,6 +182,12 @@ def _gradient_dtype(value: Any) -> torch.dtype | None:
     if value is not None and name not in ("bfloat16", "bf16", "float32", "fp32"):
         raise SpmdError(f"gradient_dtype={value!r} must be 'float32' or 'bfloat16', which has the same range.")
     return torch.bfloat16 if name.startswith("b") else None
+
+
+def _halo_depth(value: Any) -> int | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+        raise SpmdError(f"halo_depth={value!r} must be a whole number from 1 on, or None to let the cost model choose.")
+    return value
 
 
 def _integers(name: str, value: Any, expected: str) -> tuple[int, ...]:

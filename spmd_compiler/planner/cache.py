@@ -73,6 +73,7 @@ def settings_digest(module: fx.GraphModule, roles: InputRoles, options: Options)
         options.shares_budget,
         options.kernels,
         options.gradient_dtype,
+        options.halo_depth,
         options.eager_random,
         tracing.attention_settings(),
     )

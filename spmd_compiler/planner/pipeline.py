@@ -27,6 +27,7 @@ from spmd_compiler.passes.store_broadcasts import store_broadcasts
 from spmd_compiler.passes.store_in_halos import store_in_halos
 from spmd_compiler.passes.stream_weights import mark_weight_messages, stream_weights
 from spmd_compiler.passes.verify import verify
+from spmd_compiler.passes.widen_halos import widen_halos
 from spmd_compiler.planner.inputs import InputRoles, has_dimensions
 from spmd_compiler.planner.pass_runner import run_passes, timed
 from spmd_compiler.planner.pins import find_pins, pinned_dims
@@ -44,6 +45,7 @@ PASSES = (
     "find_reaches",
     "shard_weights",
     "propagate",
+    "widen_halos",
     "insert_collectives",
     "mark_weight_messages",
     "bucket_gradients",
@@ -83,6 +85,11 @@ class Planner:
         self.joint, self.roles, self.options, self.memoize = joint, roles, options, memoize
         self.machine = options.machine_on(ir.device_of(map(ir.value_of, joint.graph.nodes)))
         self._search_from = functools.cache(self._new_search)
+
+    @property
+    def _halo_depth(self) -> int | None:
+        """Wider halos take memory, so under a budget they are made only on request."""
+        return self.options.halo_depth or (1 if self.options.memory_budget else None)
 
     def _main_input(self, joint: fx.GraphModule, from_weight: bool) -> fx.Node | None:
         position = self.roles.trainable_input if from_weight else self.roles.main
@@ -167,6 +174,7 @@ class Planner:
             "find_reaches": functools.partial(find_reaches, found=self._index_ranges),
             "shard_weights": shard_weights if options.sharded_weights and not split.is_probe else lambda _: None,
             "propagate": functools.partial(propagate, sharded_io=options.sharded_io),
+            "widen_halos": functools.partial(widen_halos, depth=1 if split.is_probe else self._halo_depth),
             "insert_collectives": insert_collectives,
             "mark_weight_messages": mark_weight_messages,
             "bucket_gradients": bucket_gradients,

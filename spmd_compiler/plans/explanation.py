@@ -47,8 +47,8 @@ def explain(
         dtensors: Plan for inputs and outputs that stay sharded, as DTensors do under `spmd_compiler.compile`.
         weights: "replicated", or "sharded" to plan as after `shard_weights`.
         optimizer: "adam" or "momentum", to count that optimizer's state and update in the peaks.
-        **options: `mesh` (by default `(2,)`), `shard`, `strict`, `machine`, `memory_budget` and `gradient_dtype`, as
-            for the backend. `PlanOptions` describes them.
+        **options: `mesh` (by default `(2,)`), `shard`, `strict`, `machine`, `memory_budget`, `gradient_dtype` and
+            `halo_depth`, as for the backend. `PlanOptions` describes them.
 
     Returns:
         A `Plan`, with the layouts, the collectives, and the predicted memory and time. Printing it gives a table.

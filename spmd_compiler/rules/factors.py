@@ -25,6 +25,7 @@ from spmd_compiler.sharding.placements import (
     Rows,
     Shard,
     even_bounds,
+    is_half,
 )
 
 
@@ -74,7 +75,8 @@ Roles = dict[TensorSpec | None, Role]
 class Completion:
     """Lets a rank compute all terms of its shard of `result`, from a halo of `operand`, so that none is added back.
 
-    In half precision that spares a result in float32. `items(a, b)` are the work items that add into rows [a, b).
+    That is done in half precision, where it spares a result in float32, and for a wide halo.
+    `items(a, b)` are the work items that add into rows [a, b).
     """
 
     operand: TensorSpec
@@ -187,7 +189,7 @@ class Factor:
                 dim, size = role.dim, spec.shape[role.dim]
                 fitting = (shard.bounds for shard in near if (shard.dim, shard.period) == (dim, size))
                 reduced[spec.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
-        if self.completion:
+        if self.completion and is_half(self.completion.result.dtype):
             operand, result = self.completion.operand.index, self.completion.result.index
             own = placements[operand]
             if isinstance(own, Shard) and (halo := self.completion.halo(own, placements[result], reduced[result])):

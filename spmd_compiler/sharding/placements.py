@@ -1,7 +1,7 @@
 """How a tensor is distributed along one mesh axis (a placement), and over all axes (a layout)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations, pairwise
 
@@ -71,6 +71,26 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class WideShard(Shard):
+    """Rank r holds `spans[r]` of each period: its shard, and beside it copies of rows that other ranks own.
+
+    A rank computes those rows itself, so that a later op needs no halo exchange. Local code treats it as any shard.
+    """
+
+    spans: tuple[range, ...] = field(kw_only=True)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(len, self.spans))
+
+    def span(self, rank: int) -> range:
+        return self.spans[rank]
+
+    def __str__(self) -> str:
+        return f"Wide{super().__str__()}"
+
+
+@dataclass(frozen=True)
 class Halo:
     """Rank r holds copies of `rows[r]` of `dim`: the rows that its part of an op such as a convolution reads."""
 
@@ -84,14 +104,20 @@ class Halo:
 
 @dataclass(frozen=True)
 class Overlap:
-    """Rank r holds partial results that are to be added into `rows[r]` of `dim`. This is the adjoint of `Halo`."""
+    """Rank r holds partial results that are to be added into `rows[r]` of `dim`. This is the adjoint of `Halo`.
+
+    If ranks have repeated each other's work, nothing is to be added: each has all terms of its rows in `complete`.
+    """
 
     dim: int
     rows: tuple[Rows, ...]
+    complete: Shard | None = None
 
     @cached_property
     def shares_rows(self) -> bool:
         """Whether some row may get more than one term."""
+        if self.complete:
+            return any(Overlap(self.dim, (spans,)).shares_rows for spans in self.rows)
         ends = sorted(sorted((span[0], span[-1])) for spans in self.rows for span in spans if span)
         return any(last >= first for (_, last), (first, _) in pairwise(ends))
 
@@ -116,6 +142,26 @@ def chunk_bounds(size: int, ranks: int) -> Bounds:
 def even_bounds(size: int, ranks: int) -> Bounds:
     """Return bounds of shards that differ by one row at most. Unlike chunks, those of two resolutions line up."""
     return tuple(-(-rank * size // ranks) for rank in range(ranks + 1))
+
+
+def own_shard(shard: Shard) -> Shard:
+    """Return the shard without the rows that other ranks own."""
+    return Shard(shard.dim, shard.bounds, shard.repeats)
+
+
+def widened(shard: Shard, spans: tuple[range, ...]) -> Shard:
+    """Return the placement in which ranks own what they own in `shard`, and hold `spans`."""
+    own = own_shard(shard)
+    is_own = all(span == own.span(rank) for rank, span in enumerate(spans))
+    return own if is_own else WideShard(shard.dim, shard.bounds, shard.repeats, spans=spans)
+
+
+def extents(placement: Shard | Halo, period: int) -> tuple[range, ...]:
+    """Return, for each rank, the range from the first row that it holds to the last, without padding."""
+    if isinstance(placement, Shard):
+        return tuple(map(placement.span, range(len(placement.bounds) - 1)))
+    ends = ([row for span in rows if span for row in (span[0], span[-1])] for rows in placement.rows)
+    return tuple(range(max(min(each), 0), min(max(each) + 1, period)) if each else range(0) for each in ends)
 
 
 def replicated(axes: int) -> Layout:
@@ -189,22 +235,32 @@ def is_coherent(layout: Layout) -> bool:
             if not (isinstance(one, Shard) and isinstance(other, Shard)):
                 return False
             coarse, fine = (one, other) if one.period > other.period else (other, one)
-            if coarse.period == fine.period or any(bound % fine.period for bound in coarse.bounds):
+            edges = (edge for span in extents(coarse, coarse.period) for edge in (span.start, span.stop))
+            if coarse.period == fine.period or any(edge % fine.period for edge in edges):
                 return False
     return True
 
 
 def local_view(shard: Shard, others: Layout, coordinate: tuple[int, ...]) -> Shard:
     """Express `shard` in the local indices of a tensor that the placements in `others` have already sharded."""
-    bounds, repeats = shard.bounds, shard.repeats
+    local = shard
     for other, rank in zip(others, coordinate):
         if isinstance(other, Shard) and other.dim == shard.dim:
             held = len(other.span(rank))
             if other.period < shard.period:
-                bounds = tuple(bound * held // other.period for bound in bounds)
+                local = scaled(local, held, other.period)
             else:
-                repeats = repeats * held // other.period
-    return Shard(shard.dim, bounds, repeats)
+                local = replace(local, repeats=local.repeats * held // other.period)
+    return local
+
+
+def scaled(shard: Shard, numerator: int, denominator: int = 1) -> Shard:
+    """Multiply the indices within a period by a fraction."""
+    shard = replace(shard, bounds=tuple(bound * numerator // denominator for bound in shard.bounds))
+    if not isinstance(shard, WideShard):
+        return shard
+    spans = (range(x.start * numerator // denominator, x.stop * numerator // denominator) for x in shard.spans)
+    return replace(shard, spans=tuple(spans))
 
 
 def describe(layout: Layout) -> str:

@@ -23,11 +23,14 @@ from spmd_compiler.sharding.placements import (
     RowPlacement,
     Shard,
     TensorType,
+    WideShard,
     describe,
     even_bounds,
+    extents,
     held_dtype,
     is_coherent,
     largest_shape,
+    own_shard,
     row_count,
     with_placement,
 )
@@ -71,6 +74,10 @@ def step_kind(before: Placement, after: Placement) -> str | None:
     match before, after:
         case Replicate(), Shard() | Halo():
             return "slice"
+        case Overlap(complete=Shard() as complete), _:
+            return "slice" if after == complete else None
+        case (WideShard(), _) | (_, WideShard()):
+            return "slice" if _contains(before, after) else None
         case (Replicate(), Partial()) | (Shard() | Overlap(), Partial("sum")):
             return "mask"
         case Partial(op), Replicate():
@@ -90,9 +97,26 @@ def step_kind(before: Placement, after: Placement) -> str | None:
     return None
 
 
+@lru_cache(maxsize=4096)
+def _contains(before: Placement, after: Placement) -> bool:
+    """Tell whether every rank holds one run of rows under `before`, with all that it holds under `after`."""
+    if not (isinstance(before, Shard | Halo) and isinstance(after, Shard | Halo)) or before.dim != after.dim:
+        return False
+    if isinstance(before, Halo) and any(len(rows) != 1 or rows[0].step != 1 for rows in before.rows):
+        return False
+    shards = [each for each in (before, after) if isinstance(each, Shard)]
+    period = shards[0].period
+    if any(each.period != period or (len(shards) == 1 and each.repeats > 1) for each in shards):
+        return False
+    pairs = zip(extents(before, period), extents(after, period))
+    return all(not wanted or held.start <= wanted.start <= wanted.stop <= held.stop for held, wanted in pairs)
+
+
 def exchange_of(before: Placement, after: Placement) -> Exchange | None:
     """Return the exchange of rows that turns `before` into `after`, if both divide the same dimension."""
     match before, after:
+        case (WideShard(), _) | (_, WideShard()) | (Overlap(complete=Shard()), _):
+            return None
         case Shard(dim, bounds, 1), Halo(other, rows) if dim == other:
             return plan_exchange(bounds, rows)
         case Overlap(dim, rows), Shard(other, bounds, 1) if dim == other:
@@ -183,7 +207,11 @@ def _waypoints(tensor: TensorType, source: Placement, target: Placement, ranks: 
     shards = [
         Shard(end.dim, even_bounds(tensor.shape[end.dim], ranks)) for end in ends if isinstance(end, RowPlacement)
     ]
-    detours = [SUM] if isinstance(source, Overlap) else []
+    detours: list[Placement] = [SUM] if isinstance(source, Overlap) else []
+    if held := source.complete if isinstance(source, Overlap) else source if isinstance(source, WideShard) else None:
+        detours += [held, own_shard(held)]
+    if isinstance(target, WideShard) and target.repeats == 1:
+        detours.append(Halo(target.dim, tuple((span,) for span in target.spans)))
     return list(dict.fromkeys([*ends, REPLICATE, *([] if step_kind(source, target) else shards + detours)]))
 
 

@@ -10,7 +10,7 @@ import torch
 
 from spmd_compiler.local import candidates, rows
 from spmd_compiler.local.memory_order import with_dim_cut
-from spmd_compiler.sharding.exchange import plan_exchange
+from spmd_compiler.sharding.exchange import plan_exchange, shift
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
@@ -21,6 +21,7 @@ from spmd_compiler.sharding.placements import (
     Replicate,
     RowPlacement,
     Shard,
+    WideShard,
     local_view,
     with_placement,
 )
@@ -155,6 +156,11 @@ class Transfer:
     def run(self, x: torch.Tensor) -> torch.Tensor:
         before, after = self._local(self.step.before), self._local(self.step.after)
         match before, after:
+            case Overlap(dim, writes, Shard()), Shard():
+                own = after.span(self.rank)
+                return rows.write_rows(x, dim, tuple(shift(span, -own.start) for span in writes[self.rank]), len(own))
+            case (WideShard(), _) | (Shard() | Halo(), WideShard()):
+                return rows.cut(x, before, after, self.rank)  # type: ignore[arg-type]
             case Shard(), Halo(fill=fill) if self.fetches_in_place and self.exchange.holds(x):
                 return self.exchange.fetch_in_place(x, self._send, fill)
             case (Shard(), Halo()) | (Overlap(), Shard()):

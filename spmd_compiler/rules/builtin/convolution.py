@@ -47,8 +47,8 @@ def _spatial_roles(
 def _completion(
     operand: TensorSpec, result: TensorSpec | None, role: int | RowWindow, stride: Ints
 ) -> Completion | None:
-    """Have a rank read a halo instead of adding one back, which would take the whole convolution in float32."""
-    if not (result and is_half(result.dtype) and isinstance(role, RowWindow)):
+    """Let a rank read a halo instead of adding one back."""
+    if not (result and isinstance(role, RowWindow)):
         return None
     (first,), step = role.rows(0, 1), per_dim(stride, result.ndim - 2)[role.dim - 2]
     return Completion(operand, result, lambda a, b: range((a - first.stop) // step + 1, -((first.start - b) // step)))

@@ -75,6 +75,7 @@ class Case:
     dtensors: bool = False  # whether the arguments and outputs are DTensors
     kernels: bool = True
     machine: str = "cpu"
+    halo_depth: int | None = None
     budget: float | None = None  # the memory budget, as a multiple of the least that the program needs
     autocast: str | None = None
     own_random: bool = False  # random numbers are ours, so the oracle is our program on one rank

@@ -123,6 +123,7 @@ def _empty_case(builder, max_ranks):
         leaves=builder.chance(0.7),
         sharded_weights=builder.chance(0.3),
         by=builder.word("grad backward backward inputs"),
+        halo_depth=builder.one(None, None, None, 2, 3, 99),
     )
 
 

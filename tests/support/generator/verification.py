@@ -40,7 +40,7 @@ class Findings:
 def keywords_of(case):
     """Translate a case into the options of `spmd_compiler.compile`."""
     keywords = {"mesh": case.mesh, "shard": case.shard, "kernels": case.kernels, "fallback_random": not case.own_random}
-    return keywords | {"machine": MACHINES.get(case.machine, case.machine)}
+    return keywords | {"machine": MACHINES.get(case.machine, case.machine), "halo_depth": case.halo_depth}
 
 
 def stance_of(case):

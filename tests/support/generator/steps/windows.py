@@ -63,6 +63,38 @@ def block(b, x):
     )
 
 
+@step(2)
+def stacked_windows(b, x):
+    """Draw layers with windows and no statistics between them, which one wide halo can serve."""
+    x, count = _spatial(b, x.floating())
+    channels, width = x.shape[1], x.shape[-1]
+
+    def weight(groups=1):
+        return b.weight((channels, channels // groups, *b.one((3,) * count, b.several(count, 1, 3))), x.dtype, 0.3)
+
+    def convolved(groups):
+        return f"F.conv{count}d(y, {weight(groups)}, padding='same', groups={groups})"
+
+    def by_pixel():
+        normed = f"F.layer_norm({convolved(channels)}.movedim(1, -1), [{channels}], {b.weight([channels], x.dtype)})"
+        return f"y + F.gelu(F.linear({normed}, {b.weight((channels, channels), x.dtype, 0.3)})).movedim(-1, 1)"
+
+    layers = [
+        lambda: f"{convolved(1)}.tanh()",
+        lambda: f"y + F.dropout({convolved(b.one(1, channels))}, {b.one(0, 0.3)})",
+        by_pixel,
+        lambda: f"F.conv{count}d(y, {weight()}, stride={b.one(1, 2)}, padding=1)",
+        lambda: f"F.conv_transpose{count}d(y, {weight()}, stride={b.one(1, 2)})",
+        lambda: f"F.conv{count}d(F.pad(y, {(1, 1) * count}, '{b.word('constant reflect replicate')}'), {weight()})",
+        lambda: f"F.{b.word('max avg')}_pool{count}d(y, {b.one('3, 1, 1', '3, 2, 1', '2')})",
+        lambda: f"F.interpolate(y, scale_factor=2, mode='{b.one('nearest', ('', 'bi', 'tri')[count - 1] + 'linear')}')",
+    ]
+    line = x if width > 11 else f"{x}.repeat_interleave(4, -1)"
+    for _ in range(b.randint(2, 4)):
+        line = f"(lambda y: {b.choice(layers)()})({line})"
+    return line
+
+
 @step(0.4)
 def convolution_of_interleaved_channels(b, x):
     """Draw a grouped convolution whose sharded channels fit no group, so that it has to reshard and come back."""
