@@ -14,6 +14,7 @@ from spmd_compiler.local import complex_scatters, partial_sums, rows, running_to
 from spmd_compiler.local.local_op import LocalOp, ShardInfo, identity_of
 from spmd_compiler.local.memory_order import dim_order, has_strides_of, in_order
 from spmd_compiler.local.single_windows import CONVOLUTIONS, convolve_safely
+from spmd_compiler.passes.localize.blocks import BlockRunner
 from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.passes.localize.rings import RingRunner, Share
 from spmd_compiler.rules.factors import Lines
@@ -167,8 +168,11 @@ def run_sending_op(rank: Rank, node: fx.Node) -> Any:
         results = on_whole_lines(lambda x: compute(None, [x]), operands[0], placements, dtypes, collective(axis), index)
     else:
         merge = REGISTRY.merges.get(node.target, running_totals.add)
-        runner = RingRunner(ir.decision_of(node).query.specs, compute, merge, collective)
-        results = runner.run(share_of(rank, node), operands, choice.sends)  # type: ignore[arg-type]
+        specs, share = ir.decision_of(node).query.specs, share_of(rank, node)
+        if how.blocks:
+            results = BlockRunner(specs, compute, merge, collective(axis), share, axis, how).run(operands)
+        else:
+            results = RingRunner(specs, compute, merge, collective).run(share, operands, choice.sends)  # type: ignore[arg-type]
     rank.check_shapes(node, results, shards)
     typed = map(_in_type_of, shards, results)
     return next(typed) if ir.is_tensor(node) else [None if value is None else next(typed) for value in values]

@@ -118,14 +118,15 @@ def _scratch(program: ir.Program, node: fx.Node) -> int:
     if node.target is ir.reduce_bucket:  # the gradients are copied into it
         return sum(map(stored_bytes, node.all_input_nodes))
     if ir.sends_itself(node):  # one shard at hand and one on its way, and one step's results
-        shards = (each.bytes // (program.mesh[each.axes[0]] - 1) for each in own_messages(node, program.mesh))
+        sent = next(own_messages(node, program.mesh))
+        steps = -(-sent.rounds // 2) if sent.skips_ranks else program.mesh[sent.axes[0]] - 1
         results = sum(stored_bytes(result) for _, result in ir.results_of(node))
-        return 2 * next(shards) + results
+        return 2 * (sent.bytes // steps) + results
     step = ir.step_of(node)
     if not (step and step.communicates):
         return _workspace(node) + wide_copy_bytes(node, program.machine)
-    sent = step_bytes(ir.type_of(node), step, program.mesh)
-    return sent if step.kind == "all_reduce" else 2 * sent
+    size = step_bytes(ir.type_of(node), step, program.mesh)
+    return size if step.kind == "all_reduce" else 2 * size
 
 
 def timeline(program: ir.Program) -> list[tuple[fx.Node, int]]:

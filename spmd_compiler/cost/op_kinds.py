@@ -91,9 +91,9 @@ def operations(node: fx.Node) -> float:
     if cost is Cost.PRODUCT:
         return 2 * math.prod(ir.type_of(node).shape) * shapes[-2][-1]
     if node.target is torch.ops.spmd.attention.default:
-        return 4 * math.prod(shapes[0]) * shapes[1][-2]
+        return 4 * math.prod(shapes[0]) * shapes[1][-2] * ir.choice_of(node).density
     if node.target is torch.ops.spmd.attention_backward.default:
-        return 10 * math.prod(shapes[1]) * shapes[2][-2]
+        return 10 * math.prod(shapes[1]) * shapes[2][-2] * ir.choice_of(node).density
     if cost is Cost.FFT:
         return 5 * math.prod(shapes[0]) * math.log2(max(math.prod(shapes[0][-2:]), 2))
     return 0

@@ -13,6 +13,7 @@ from spmd_compiler import ir
 from spmd_compiler.cost import topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of, operations, uses_tf32
 from spmd_compiler.options.machines import Machine
+from spmd_compiler.rules.block_strategies import block_traffic
 from spmd_compiler.rules.factors import RingSchedule
 from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import (
@@ -26,6 +27,7 @@ from spmd_compiler.sharding.placements import (
     is_half,
     largest_shape,
     own_shard,
+    with_placement,
 )
 from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, sent_itemsize, step_bytes
 
@@ -50,6 +52,7 @@ class PlannedMessage:
     leader: fx.Node | None = None  # of that all-to-all, unless it is the leader itself
     growth: float = 1  # the factor by which coalescing or a narrower type has changed its bytes
     rounds: int = 1  # among which its bytes are divided, if an op sends them itself
+    skips_ranks: bool = False  # whether a ring's shards go to any rank, and not to the next
 
 
 def messages(program: ir.Program) -> Iterator[PlannedMessage]:
@@ -84,7 +87,14 @@ def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[PlannedMessage]
     sizes = [local_bytes(TensorType(spec.shape, spec.dtype), layout) for spec, layout in zip(specs, choice.layouts)]
     for axis, how in choice.sends:
         hops = mesh[axis] - 1
-        if isinstance(how, RingSchedule):
+        if isinstance(how, RingSchedule) and how.blocks:
+            whole = []  # on the axis; results are sent as float32
+            for spec, layout in zip(specs, choice.layouts):
+                width = max(spec.dtype.itemsize, 4 * (spec.index >= choice.operands))
+                whole.append(width * math.prod(largest_shape(spec.shape, with_placement(layout, axis, SUM))))
+            sent = block_traffic(how, tuple(whole), choice.operands)
+            yield PlannedMessage(op, op, "ring", (axis,), sum(sent), rounds=max(len(sent), 1), skips_ranks=True)
+        elif isinstance(how, RingSchedule):
             # Results are sent as float32, and in messages of their own.
             held = [held_dtype(spec.dtype, layout).itemsize for spec, layout in zip(specs, choice.layouts)]
             widths = [max(4 // held[at], 1) if at >= choice.operands else 1 for at in how.sent_tensors]
@@ -133,7 +143,9 @@ def price_of(message: PlannedMessage, mesh: tuple[int, ...], machine: Machine) -
     kind = _coalesced_kind(message.kind) if message.is_coalesced else message.kind
     if step := ir.step_of(message.node):
         return topology.step_price(kind, ir.type_of(message.node), step, mesh, machine)
-    return topology.price(kind, topology.Group.along(mesh, message.axes), machine)
+    return topology.price(
+        topology.POINT_TO_POINT if message.skips_ranks else kind, topology.Group.along(mesh, message.axes), machine
+    )
 
 
 def seconds_of(message: PlannedMessage, price: topology.Price, machine: Machine) -> float:
@@ -180,21 +192,21 @@ def one_device_seconds(node: fx.Node, machine: Machine) -> float:
 def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float]:
     """Return the time of a step in which ranks wait for the slowest at every op, and a rank's mean working time."""
     by_division: Counter[tuple[Bounds | None, ...]] = Counter()
-    copying = 0.0
+    copying = slowest = 0.0
     for node in program.graph.nodes:
         if ir.is_op(node):
             seconds = one_device_seconds(node, machine) * (2 if ir.info(node).recomputed else 1)
             seconds *= redundancy(ir.choice_of(node))
             by_division[ir.choice_of(node).work] += seconds  # type: ignore[assignment]
+            slowest += seconds * ir.choice_of(node).share
             copying += 2 * wide_copy_bytes(node, machine) / machine.memory_bandwidth
         elif _is_copied(node):
             copying += local_bytes(ir.type_of(node), ir.layout_of(node)) / machine.memory_bandwidth
         elif node.target is ir.convolve_interior:
             copying += boundary_seconds(min(node.users), machine)
-    slowest = mean = copying
+    slowest, mean = slowest + copying, copying
     for work, seconds in by_division.items():
         divided = [bounds for bounds in work if bounds]
-        slowest += seconds * math.prod(int(np.diff(bounds).max()) / max(bounds[-1], 1) for bounds in divided)
         mean += seconds * math.prod(bool(bounds[-1]) / (len(bounds) - 1) for bounds in divided)
     return slowest, mean
 
@@ -227,8 +239,7 @@ def axis_redundancy(results: Iterable[object]) -> float:
 
 def local_seconds(node: fx.Node, machine: Machine) -> float:
     """Return an op's time on the rank that has most of it."""
-    shares = (int(np.diff(bounds).max()) / max(bounds[-1], 1) for bounds in ir.choice_of(node).work if bounds)
-    return one_device_seconds(node, machine) * math.prod(shares) * redundancy(ir.choice_of(node))
+    return one_device_seconds(node, machine) * ir.choice_of(node).share * redundancy(ir.choice_of(node))
 
 
 def interior_seconds(convolution: fx.Node, machine: Machine) -> float:

@@ -13,7 +13,8 @@ from spmd_compiler.options.machines import Machine
 from spmd_compiler.sharding.placements import Overlap, Shard, TensorType
 from spmd_compiler.sharding.routes import RouteStep, exchange_of, gathers_pairwise, ring_passes, sent_bytes_by_rank
 
-BETWEEN_NEIGHBOURS = ("halo", "ring")
+POINT_TO_POINT = "point_to_point"  # in each step a rank has one peer, but not its neighbour
+BETWEEN_NEIGHBOURS = ("halo", "ring", POINT_TO_POINT)
 # From NCCL's src/graph/paths.cc: the bytes a second that it expects of a channel, and the peers that can share one.
 CHANNEL_BANDWIDTH, PEERS_PER_CHANNEL, CHANNELS = 14e9, 8, 32
 
@@ -111,7 +112,7 @@ def channels_per_peer(ranks: int, network_bandwidth: float) -> int:
 
 def _share_of_peer(kind: str, group: Group) -> float:
     """Return one peer's share of what the busiest rank sends point to point. Collectives use all channels."""
-    peers = {"ring": 1, "halo": min(group.size - 1, 2), "all_to_all": group.size - 1}.get(kind)
+    peers = {"ring": 1, POINT_TO_POINT: 1, "halo": min(group.size - 1, 2), "all_to_all": group.size - 1}.get(kind)
     return 1 / peers if peers else 0
 
 
@@ -151,7 +152,7 @@ def _share_leaving(kind: str, group: Group, machine: Machine) -> np.ndarray:
     per_node = machine.ranks_per_node
     assert per_node
     places, together = group.places, _together(group, per_node)
-    if kind == "all_to_all":
+    if kind in ("all_to_all", POINT_TO_POINT):
         return (group.size - together) / (group.size - 1)
     if kind == "halo":
         sides = (_is_elsewhere(group, per_node, way) & (places != end) for way, end in ((-1, 0), (1, group.size - 1)))

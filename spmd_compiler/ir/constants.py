@@ -34,6 +34,9 @@ class Constants:
                     self._efforts[node] = max(size, *sizes), max(depths) + 1, is_rounded
         self._values: dict[fx.Node, torch.Tensor | None] = {}
 
+    def __contains__(self, node: fx.Node) -> bool:
+        return node in self._efforts
+
     def is_rounded(self, node: fx.Node) -> bool:
         """Tell whether floats lead to the node, so that a compiled kernel may get a slightly different value."""
         return node not in self._efforts or self._efforts[node][2]

@@ -64,6 +64,9 @@ class KnownNode:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    def reads_data(self) -> bool:
+        return self.node not in self.constants
+
     def contents(self) -> torch.Tensor | None:
         return None if self.constants.is_rounded(self.node) else self.constants.value(self.node, LARGE_CONSTANT)
 

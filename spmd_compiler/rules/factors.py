@@ -13,6 +13,7 @@ from itertools import pairwise
 import torch
 
 from spmd_compiler.errors import PlanError
+from spmd_compiler.sharding.blocks import BlockSchedule, Visibility
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
@@ -110,6 +111,7 @@ class RingSchedule:
     work: Bounds  # each ring step's share of the rotating factor
     sent_tensors: tuple[int, ...]  # the indices of the tensors that are sent
     updated: int | None  # the index of `Ring.updated`
+    blocks: BlockSchedule | None = None  # if set, nothing rotates, and operands go straight to whoever computes a block
 
 
 @dataclass(frozen=True)
@@ -226,6 +228,19 @@ class Ring:
     rotating: Factor
     updated: TensorSpec | None = None  # if given, each step's result replaces this operand in the next step
     splits_replicated: bool = True  # whether it may divide `stationary` even if no operand is sharded along it
+    visibility: Visibility | None = None  # of attention, whose queries are `stationary`; lets ranks share their work
+
+    @property
+    def density(self) -> float:
+        """The share of all pairs of the two factors' work items that need work."""
+        if not self.visibility:
+            return 1
+        queries, keys = range(self.stationary.extent), range(self.rotating.extent)
+        return self.visibility.trimmed(queries, keys)[2] / (len(queries) * len(keys))
+
+    def is_mask(self, spec: TensorSpec) -> bool:
+        """Return whether the tensor has a dimension for each of the two factors."""
+        return all(isinstance(each.specs.get(spec), SubDim) for each in (self.stationary, self.rotating))
 
 
 ShardingOption = Factor | Linear | Diverges | Ring | Lines

@@ -1,6 +1,7 @@
 """What the compiler knows about an operand's values, and the index ranges that follow from that."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -18,6 +19,9 @@ class KnownValues(Protocol):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    def reads_data(self) -> bool:
+        """Tell whether the tensor depends on anything but constants."""
 
     def contents(self) -> torch.Tensor | None:
         """Return the values, if the tensor is a constant that no rounding can change."""
@@ -85,10 +89,18 @@ def range_of_mask(mask: KnownValues) -> IndexRange | None:
     (step, queries), (_, keys) = (in_blocks(size, MAX_BLOCKS // 2) for size in mask.shape[-2:])
     down, across = np.indices((len(queries[0]), len(keys[0]))).reshape(2, -1)
     boxes = {-2: (queries[0][down], queries[1][down]), -1: (keys[0][across], keys[1][across])}
-    hidden = 0 if mask.dtype == torch.bool else -np.inf
-    seen = (mask.bounds(boxes)[1] > hidden).any(0).reshape(len(queries[0]), -1)
-    if seen.all():
+    hidden, unchanged = (0, 1) if mask.dtype == torch.bool else (-np.inf, 0)
+    least, greatest = mask.bounds(boxes)
+
+    def range_of(chosen: np.ndarray | np.bool_) -> IndexRange | None:
+        edges = np.diff(np.pad(chosen.reshape(len(queries[0]), -1), [(0, 0), (1, 1)]).astype(np.int8))
+        (blocks, firsts), (_, stops) = np.nonzero(edges > 0), np.nonzero(edges < 0)
+        return IndexRange.of(mask.shape[-2], step, blocks, keys[0][firsts], keys[1][stops - 1] + 1)
+
+    seen = (greatest > hidden).any(0)
+    if seen.all() or not (found := range_of(seen)):
         return None
-    edges = np.diff(np.pad(seen, [(0, 0), (1, 1)]).astype(np.int8))
-    (blocks, firsts), (_, stops) = np.nonzero(edges > 0), np.nonzero(edges < 0)
-    return IndexRange.of(mask.shape[-2], step, blocks, keys[0][firsts], keys[1][stops - 1] + 1)
+    is_unchanged = (least == unchanged) & (greatest == unchanged)
+    if not mask.reads_data():  # its -inf has made it suspect of NaN
+        is_unchanged |= np.isnan(least)
+    return replace(found, unmasked=range_of(is_unchanged.all(0)))

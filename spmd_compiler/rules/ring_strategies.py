@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from spmd_compiler.rules.block_strategies import balanced_strategies, block_traffic
 from spmd_compiler.rules.factors import (
     Factor,
     Lines,
@@ -36,15 +37,18 @@ def _work(factor: Factor, leaders: Sequence[TensorSpec], placements: Sequence[Pl
     return next(filter(None, found), None)
 
 
-def ring_strategy(
-    ring: Ring, specs: Sequence[TensorSpec], operands: int, placements: Sequence[Placement]
-) -> Strategy | None:
-    """Build a ring's strategy. Return None unless an operand that would rotate is sharded already."""
+def ring_strategies(
+    ring: Ring, specs: Sequence[TensorSpec], operands: int, placements: Sequence[Placement], small: Sequence[TensorSpec]
+) -> Iterator[Strategy]:
+    """Yield a ring's strategy if an operand that would rotate is sharded already, and any that is better balanced."""
     others = [spec for spec in specs[:operands] if spec not in ring.stationary.specs]
     step_work = _work(ring.rotating, others, placements)
     rank_work = _work(ring.stationary, specs[:operands], placements)
+    rotates = step_work is not None
+    if not step_work and rank_work and ring.visibility:  # each rank has all keys, so it could take over any queries
+        step_work = Shard(0, even_bounds(ring.rotating.extent, len(rank_work.sizes)))
     if not step_work or not (rank_work or ring.splits_replicated):
-        return None
+        return
     even = Shard(0, even_bounds(ring.stationary.extent, len(step_work.sizes)))
     rank_work = rank_work or _work(ring.stationary, specs, placements) or even
     stationary = ring.stationary.divide(rank_work, specs, operands).placements
@@ -58,14 +62,20 @@ def ring_strategy(
     schedule = RingSchedule(
         stationary, rotating, step_work.bounds, sent_tensors, ring.updated.index if ring.updated else None
     )
-    return Strategy(held, held, rank_work.bounds, schedule)
+    strategy = Strategy(held, held, rank_work.bounds, schedule)
+    if rotates:
+        yield strategy
+    if ring.visibility:
+        yield from balanced_strategies(strategy, ring, specs, operands, small if rotates else [])
 
 
-def ring_cost(strategy: Strategy, specs: Sequence[TensorSpec], ranks: int) -> float:
+def ring_cost(strategy: Strategy, specs: Sequence[TensorSpec], operands: int, ranks: int) -> float:
     if not isinstance(schedule := strategy.sends, RingSchedule):
         return 0
-    size = sum(numel(specs[at]) * specs[at].dtype.itemsize for at in schedule.sent_tensors)
-    return (ranks - 1) * (size / ranks + MESSAGE_BYTES)
+    sizes = tuple(numel(spec) * spec.dtype.itemsize for spec in specs)
+    if schedule.blocks:
+        return sum(size + MESSAGE_BYTES for size in block_traffic(schedule, sizes, operands))
+    return (ranks - 1) * (sum(sizes[at] for at in schedule.sent_tensors) / ranks + MESSAGE_BYTES)
 
 
 def lines_strategy(lines: Lines, specs: Sequence[TensorSpec], placements: Sequence[Placement]) -> Strategy | None:
@@ -82,9 +92,7 @@ def small_tensors(options: Sequence[object], specs: Sequence[TensorSpec], ranks:
     """List the tensors that may be replicated: each is at most half a shard of the largest, not counting masks."""
     if not (rings := [option for option in options if isinstance(option, Ring)]):
         return []
-    factors = rings[0].stationary, rings[0].rotating
-    masks = [spec for spec in specs if all(isinstance(each.specs.get(spec), SubDim) for each in factors)]
-    largest = max(numel(spec) for spec in specs if spec not in masks)
+    largest = max(numel(spec) for spec in specs if not rings[0].is_mask(spec))
     return [spec for spec in specs if 2 * numel(spec) * ranks <= largest]
 
 

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from spmd_compiler.rules import ring_strategies
+from spmd_compiler.rules.block_strategies import MIN_GAIN, slowest_share
 from spmd_compiler.rules.factors import (
     Diverges,
     Factor,
@@ -69,6 +70,8 @@ class Choice:
     gathered: tuple[int, ...] = ()  # operands that are gathered because no rule fits
     sends: tuple[tuple[int, RingSchedule | Lines], ...] = ()  # the axes on which the op itself communicates
     preferred: tuple[tuple[int, Layout], ...] = ()  # operands that it reads replicated, but could take sharded
+    share: float = 1  # of the op's work, that the slowest rank does
+    density: float = 1  # of attention: the share of all scores that are not known to be hidden
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,7 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     results = query.specs[query.operands :]
     if results and REGISTRY.rule_for(query.op) and not any(map(numel, results)):  # every rank idles
         layouts = (*query.layouts[: query.operands], *[replicated(len(mesh))] * len(results))
-        return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands)
+        return Choice(layouts, layouts, tuple((0,) * (ranks + 1) for ranks in mesh), query.operands, share=0)
     options = sharding_options(query)
     by_axis = [_candidates(query, options, axis, ranks) for axis, ranks in enumerate(mesh)]
     # Each axis lists its best first. Take the best combination whose axes do not collide in any tensor.
@@ -129,13 +132,18 @@ def _choose(query: Query, mesh: tuple[int, ...]) -> Choice:
     gathered = tuple(sorted({index for pick in picks for index in pick.gathered}))
     fits = not gathered and not any(pick.detour for pick in picks)
     work, preferred = tuple(pick.strategy.work for pick in picks), _preferred(query, options, picks, layouts)
-    return Choice(layouts, reduced, work, query.operands, fits, gathered, sends, preferred)
+    ring = next((option for option in options if isinstance(option, Ring)), None)
+    share = math.prod(slowest_share(pick.strategy, ring) for pick in picks)
+    density = ring.density if ring else 1
+    return Choice(layouts, reduced, work, query.operands, fits, gathered, sends, preferred, share, density)
 
 
 def _can_send(layouts: tuple[Layout, ...], sends: tuple[tuple[int, RingSchedule | Lines], ...]) -> bool:
     """Return whether the op's own communication on these axes is compatible with the other axes' placements."""
     for axis, how in sends:
         if isinstance(how, RingSchedule):
+            if how.blocks and (len(sends) > 1 or any(len({*dims}) < len(dims) for dims in map(split_dims, layouts))):
+                return False  # a block is a range of tokens, which no other axis may divide
             layouts = ring_strategies.ring_step_layouts(layouts, axis, how)
         elif split_dims(layouts[0]).count(how.dim) > 1:
             return False
@@ -181,7 +189,7 @@ def _candidates(query: Query, options: list[ShardingOption], axis: int, ranks: i
             if isinstance(reduced, Shard) and isinstance(placements[spec.index], Shard):
                 moves.append((spec, reduced, placements[spec.index]))
         routes = (route_cost(TensorType(spec.shape, spec.dtype), (a,), (b,), (ranks,)) for spec, a, b in moves)
-        return sum(routes) + ring_strategies.ring_cost(strategy, query.specs, ranks)
+        return sum(routes) + ring_strategies.ring_cost(strategy, query.specs, query.operands, ranks)
 
     factors = [option for option in options if isinstance(option, Factor)]
     rings = [option for option in options if isinstance(option, Ring)]
@@ -208,9 +216,13 @@ def _candidates(query: Query, options: list[ShardingOption], axis: int, ranks: i
         # A halo wins whatever its bytes, since it also saves the work on all other ranks' rows.
         halos = [each for each in found if any(isinstance(p, Halo | Overlap) for p in each.placements)]
         found += _without_gathers(query, rings, there_and_back, placements, small)
+        # So does a strategy that spares the slowest rank much of attention's work.
+        shares = {each: slowest_share(each, rings[0]) for each in found}
+        least = min((shares[each] for each in found if getattr(each.sends, "blocks", None)), default=1)
         found.sort(
             key=lambda each: (
                 ring_strategies.replicates_large_tensor(each, query.specs, held, rings[0], small),
+                shares[each] >= MIN_GAIN * least,
                 bool(halos and each.sends),
                 cost(each),
             )
@@ -240,9 +252,8 @@ def _without_gathers(
     query: Query, rings: list[Ring], transposes: list[_Candidate], placements: list[Placement], small: list[TensorSpec]
 ) -> Iterator[Strategy]:
     """Yield the rings, and the balanced transposes (as to attention's heads) whose results are transposed back."""
-    yield from filter(
-        None, (ring_strategies.ring_strategy(ring, query.specs, query.operands, placements) for ring in rings)
-    )
+    for ring in rings:
+        yield from ring_strategies.ring_strategies(ring, query.specs, query.operands, placements, small)
     for strategy in (each.strategy for each in transposes):
         large = [at for at, spec in enumerate(query.specs) if spec not in small]
         comes_back = all(strategy.placements[at] != strategy.reduced[at] for at in large if at >= query.operands)

@@ -29,6 +29,7 @@ class IndexRange:
     stops: np.ndarray = field(compare=False, repr=False)
     digest: bytes = b""
     for_nan: bool = False  # whether some rows are there only for a NaN in the data, which all work may then share
+    unmasked: IndexRange | None = None  # of an attention mask: the keys that it surely neither hides nor biases
 
     @classmethod
     def of(cls, extent: int, block_size: int, *entries: np.ndarray, for_nan: bool = False) -> IndexRange | None:
@@ -43,6 +44,17 @@ class IndexRange:
         """Return the rows that work items [a, b) may touch."""
         first, last = np.searchsorted(self.blocks, [a // self.block_size, (b - 1) // self.block_size + 1])
         return _joined(self.starts[first:last], self.stops[first:last])
+
+    def within(self, items: range, rows: range) -> tuple[range, range, int]:
+        """Narrow work items and rows down to those that may touch each other, and count such pairs."""
+        part = slice(*np.searchsorted(self.blocks, [items.start // self.block_size, -(-items.stop // self.block_size)]))
+        firsts = self.blocks[part] * self.block_size
+        a, b = np.maximum(firsts, items.start), np.minimum(firsts + self.block_size, items.stop)
+        starts, stops = np.maximum(self.starts[part], rows.start), np.minimum(self.stops[part], rows.stop)
+        if not (met := (a < b) & (starts < stops)).any():
+            return range(0), range(0), 0
+        a, b, starts, stops = a[met], b[met], starts[met], stops[met]
+        return range(a[0], b[-1]), range(starts.min(), stops.max()), int((b - a) @ (stops - starts))
 
     def share(self, size: int, a: int, b: int) -> Rows:
         """Return the part of `size` rows that corresponds to work items [a, b)."""

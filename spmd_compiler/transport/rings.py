@@ -1,9 +1,11 @@
-"""The messages that an op sends itself: shards that rotate around a ring, and transposes to whole lines."""
+"""The messages that an op sends itself: shards round a ring, attention's blocks, and transposes to whole lines."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -11,11 +13,12 @@ from spmd_compiler.local import rows
 from spmd_compiler.sharding.placements import Shard, even_bounds
 from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.transport import collectives
-from spmd_compiler.transport.packing import Collective
+from spmd_compiler.transport.packing import Collective, PackedAllToAll, PeerBuffers
 from spmd_compiler.transport.transfers import Transfer
 
 Tensor = torch.Tensor
 Shape = tuple[int, ...]
+Key = TypeVar("Key")
 
 
 class RingBuffer:
@@ -49,6 +52,39 @@ class RingBuffer:
             start, starts[dtype] = starts[dtype], starts[dtype] + math.prod(shape)
             found.append(rows.take(self.buffers[dtype], 0, range(start, starts[dtype])).view(shape))
         return found
+
+
+@dataclass(frozen=True)
+class Message:
+    sender: int
+    receiver: int
+    dtype: torch.dtype
+    shape: Shape  # which only the receiver needs
+    tensor: Tensor | None  # which only the sender has
+
+
+def send_messages(
+    messages: Mapping[Key, Message], collective: Collective, rank: int, ranks: int, like: Tensor
+) -> Callable[[], dict[Key, Tensor]]:
+    """Start an all-to-all for each type among all ranks' messages. Return a function that awaits this rank's."""
+    started = []
+    for dtype in dict.fromkeys(each.dtype for each in messages.values()):
+        outgoing: list[list[Tensor]] = [[] for _ in range(ranks)]
+        incoming: list[list[Key]] = [[] for _ in range(ranks)]
+        for key, each in messages.items():
+            if each.dtype == dtype and each.tensor is not None:
+                outgoing[each.receiver].append(each.tensor.reshape(-1))
+            elif each.dtype == dtype and each.receiver == rank:
+                incoming[each.sender].append(key)
+        shapes = [[(math.prod(messages[key].shape),) for key in keys] for keys in incoming]
+        buffers = PeerBuffers(outgoing, shapes, like.new_empty(0, dtype=dtype), (0,))
+        started.append((incoming, PackedAllToAll([buffers], collective)))
+    return lambda: {
+        key: flat.view(messages[key].shape)
+        for incoming, packed in started
+        for keys, arrived in zip(incoming, packed.received(0))
+        for key, flat in zip(keys, arrived)
+    }
 
 
 def on_whole_lines(

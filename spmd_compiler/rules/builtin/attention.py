@@ -25,6 +25,7 @@ from spmd_compiler.local.running_totals import running_softmax
 from spmd_compiler.rules.factors import Factor, Ring, Roles, RowWindow, ShardingOption, TensorSpec, broadcast_roles
 from spmd_compiler.rules.known import range_of_mask
 from spmd_compiler.rules.registry import Cost, Family, index_range_finder, local, merge
+from spmd_compiler.sharding.blocks import Visibility
 from spmd_compiler.sharding.index_ranges import IndexRange, IndexRanges
 from spmd_compiler.sharding.placements import SUM
 from spmd_compiler.torch_private import schemas, tracing
@@ -168,6 +169,8 @@ def attention_rule(
     key: TensorSpec,
     value: TensorSpec,
     mask: TensorSpec | None,
+    is_causal: bool,
+    kernel: str,
     out: tuple[TensorSpec, ...],
     index_ranges: IndexRanges,
 ) -> Iterator[ShardingOption]:
@@ -184,7 +187,10 @@ def attention_rule(
     if mask and mask.ndim and mask.shape[-1] == key.shape[-2] > 1:
         keys[mask] = -1
     by_key = Factor({**dict.fromkeys(out, SUM), **keys})
-    yield from (Ring(by_query, by_key), Ring(by_key, by_query, splits_replicated=False))
+    # The plain form computes all scores, so that a hidden NaN spreads as in eager mode.
+    visibility = Visibility() if kernel == PLAIN else Visibility(is_causal, dict(index_ranges).get("keys"))
+    yield Ring(by_query, by_key, visibility=visibility)
+    yield Ring(by_key, by_query, splits_replicated=False)
 
 
 @merge(attention)
@@ -197,7 +203,10 @@ def _on_this_rank(call: LocalOp) -> Attention | PlainAttention:
     query, key, value, mask = (call.args[name] for name in ("query", "key", "value", "mask"))
     dim, kernel, scale = query.ndim - 2, call.args["kernel"], call.args["scale"]
     query_info, key_info = call.infos["query"], call.infos["key"]
-    if call.index_ranges and mask.shape[-1] != key.shape[dim]:  # the rank has only the keys that its queries can see
+    if call.index_ranges and mask.shape[-1] not in (
+        1,
+        key.shape[dim],
+    ):  # the rank has only keys that its queries can see
         of_mask, last = call.infos["mask"], mask.ndim - 1
         if of_mask.is_sharded(last):
             mask = mask.index_select(last, of_mask.locate(last, key_info.positions(dim))[0])

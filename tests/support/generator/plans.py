@@ -40,12 +40,21 @@ EXCHANGES = {
     "a weight gathered",
     "a weight gathered again",
     "whole lines",
+    *(f"spmd.attention{end} {how}" for end in ("", "_backward") for how in ("in balanced blocks", "at the keys")),
     *(f"{op} {how}" for op in HALO_OR_RING for how in ("by a halo", "round a ring")),
 }
 
 
 def _name(op):
     return str(getattr(op, "overloadpacket", op))
+
+
+def _way_of_sending(name, how):
+    if not isinstance(how, RingSchedule):
+        return "whole lines"
+    if not how.blocks:
+        return f"{name} round a ring"
+    return f"{name} at the keys" if how.blocks.at_keys else f"{name} in balanced blocks"
 
 
 def required():
@@ -82,9 +91,7 @@ def coverage(programs):
         elif ir.is_op(node) and any(work and work[-1] > 1 for work in ir.choice_of(node).work):
             name, choice = _name(node.target), ir.choice_of(node)
             covered.add(name)
-            covered.update(
-                f"{name} round a ring" if isinstance(how, RingSchedule) else "whole lines" for _, how in choice.sends
-            )
+            covered.update(_way_of_sending(name, how) for _, how in choice.sends)
             if name in HALO_OR_RING and any(isinstance(each, Halo) for layout in choice.layouts for each in layout):
                 covered.add(f"{name} by a halo")
     return covered

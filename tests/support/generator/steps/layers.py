@@ -87,6 +87,8 @@ def norm(b, x):
 
 @step(2)
 def attention(b, x):
+    if b.chance(0.2):
+        return _attention_of_few_queries(b, x)
     x = x.with_dims(b.one(3, 4, 4))
     tokens, key, value = x.shape[-2], b.one(x, b.partner(x, False)), b.one(x, b.partner(x, False))
     mask = b.constant(f"(torch.rand({tokens}, {tokens}) < 0.6) | torch.eye({tokens}).bool()")
@@ -94,9 +96,16 @@ def attention(b, x):
     band = b.one(
         f"{distance}.abs() <= {b.randint(0, 2)}", b.constant(f"torch.ones({tokens}, {tokens}).tril().triu(-2) > 0")
     )
+    causal = b.one(
+        f"{distance} >= {b.randint(-2, 0)}",
+        f"{distance} <= 0",
+        f"torch.where({distance} >= 0, {distance} * {b.one(0, -0.5)}, -torch.inf).to({x}.dtype)",
+    )
     options = b.one(
         "",
         ", is_causal=True",
+        ", is_causal=True",
+        f", {causal}",
         f", {mask}",
         f", {band}",
         f", {band}",
@@ -107,3 +116,13 @@ def attention(b, x):
     if holes := b.holes(0.2):
         operands[b.randrange(3)] += f" + {b.constant(b.noise(x.shape, x.dtype, holes=holes))}"
     return f"F.scaled_dot_product_attention({', '.join(operands)}{options})"
+
+
+def _attention_of_few_queries(b, x):
+    x, count = x.with_dims(4), b.one(1, 1, 2)
+    tokens = x.shape[-2]
+    query = b.one(b.weight([*x.shape[:2], count, x.shape[3]], x.dtype), f"{x}[:, :, -{count}:]")
+    rows = b.one(1, min(count, tokens))
+    mask = b.constant(f"(torch.rand({rows}, {tokens}) < 0.6) | torch.eye({rows}, {tokens}).bool()")
+    options = b.one("", "", ", is_causal=True", f", {mask}")
+    return f"F.scaled_dot_product_attention({query}, {x}, {b.partner(x, False)}{options})"
