@@ -1,14 +1,17 @@
-"""Plan the full ConvNeXt with `spmd-dump-graph`: what planning costs here, and what it predicts for GPUs.
+"""Plan the full ConvNeXt and Wan's video decoder: what planning costs here, and what it predicts for GPUs.
 
-python benchmarks/planning.py [time] [gpus]
+python benchmarks/planning.py [time] [gpus] [wan]
 """
 
 import json
+import operator
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -71,8 +74,48 @@ def print_predictions() -> None:
     print(tabulate([prediction(*case) for case in cases], columns, "github", disable_numparse=True))
 
 
+def decode_frame(decoder: torch.nn.Module, is_first: bool) -> Callable[..., Any]:
+    """One of the calls that `AutoencoderKLWan.decode` makes, with the cache of frames as an argument and a result."""
+
+    def call(latents: torch.Tensor, cache: list[Any]) -> tuple[torch.Tensor, list[Any]]:
+        cache = list(cache)
+        return decoder(latents, feat_cache=cache, feat_idx=[0], first_chunk=is_first), cache
+
+    return call
+
+
+@torch.no_grad()
+def print_wan(frames: int = 121, height: int = 704, width: int = 1280) -> None:
+    """The first two latent frames have plans of their own, and all others share the third's."""
+    from diffusers import AutoencoderKLWan
+
+    with torch.device("meta"):
+        vae = AutoencoderKLWan().bfloat16().eval()
+        latents = torch.empty(1, 16, 1, height // 8, width // 8, dtype=torch.bfloat16)
+    vae.clear_cache()
+    calls, cache = [], vae._feat_map
+    for at, count in enumerate([1, 1, (frames - 1) // 4 - 1]):
+        calls.append((call := decode_frame(vae.decoder, is_first=not at), cache, count))
+        cache = call(latents, cache)[1]
+    rows = []
+    for ranks in (1, 2, 4, 8):
+        options = {"mesh": (ranks,), "shard": -1, "machine": "h100", "dtensors": True, "strict": True}
+        plans = [(spmd_compiler.explain(call, latents, cache, **options), count) for call, cache, count in calls]
+
+        def total(of: Callable[[Any], float], plans: Any = plans) -> float:
+            return sum(of(plan) * count for plan, count in plans)
+
+        seconds = total(lambda plan: max(plan.compute_seconds + plan.exposed_seconds, plan.host_seconds))
+        parts = [total(operator.attrgetter(f"{name}_seconds")) for name in ("compute", "exposed", "host")]
+        rounds = sum(not each.carrier for each in plans[-1][0].collectives)
+        peak = max(plan.peak_bytes_per_rank for plan, _ in plans) / 2**30
+        rows.append([ranks, *parts, seconds, (rows[0][4] if rows else seconds) / seconds, rounds, peak])
+    columns = "H100s", "compute s", "exposed s", "host s", "clip s", "speed-up", "rounds a call", "peak GiB a rank"
+    print(tabulate(rows, columns, "github", floatfmt=("", ".3f", ".3f", ".3f", ".3f", ".2f", "", ".1f")))
+
+
 if __name__ == "__main__":
-    parts = {"time": print_planning_costs, "gpus": print_predictions}
+    parts = {"time": print_planning_costs, "gpus": print_predictions, "wan": print_wan}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

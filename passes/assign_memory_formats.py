@@ -17,7 +17,7 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.kernels import depthwise, memory_formats
 from spmd_compiler.local.memory_order import channels_last
-from spmd_compiler.sharding.placements import RowPlacement
+from spmd_compiler.sharding.placements import Halo, RowPlacement, WideShard, is_half
 from spmd_compiler.torch_private import inductor
 
 aten = torch.ops.aten
@@ -54,6 +54,7 @@ def _follow_inductor(program: ir.Program) -> None:
     forward = [node for node in program.graph.nodes if not ir.is_backward(node) and not ir.step_of(node)]
     if converted and not inductor.prefers_channels_last(forward, is_inference=not program.tangents):
         converted = set()
+    converted |= _volumes_for_tensor_cores(forwards + backwards)
     for node in converted:
         for halo in [*_halos_before(node), *_halos_after(node)]:
             _send_channels_last(halo)
@@ -78,8 +79,25 @@ def _is_image(node: fx.Node) -> bool:
     return ir.value_of(node).device.type in ("cpu", "cuda") and ir.value_of(node).ndim == 4
 
 
+def _volumes_for_tensor_cores(convolutions: list[fx.Node]) -> set[fx.Node]:
+    """Return the 3-D convolutions, if all are dense and in half precision on a GPU.
+
+    Inductor leaves them channels-first. cuDNN then transposes every operand and result, as a weight's gradient does.
+    """
+    volumes = {node: x for node in convolutions if (x := ir.value_of(node.all_input_nodes[0])).ndim == 5}
+    groups = {node.args[8 if node.target is aten.convolution.default else 9] for node in volumes}
+    if groups != {1} or not all(x.is_cuda and is_half(x.dtype) for x in volumes.values()):
+        return set()
+    # One channel lies alike in both formats, and Inductor then gives the result channels-first.
+    return {node for node, x in volumes.items() if x.shape[1] > 1 or ir.is_backward(node)}
+
+
 def _halos_before(node: fx.Node) -> list[fx.Node]:
-    halos = [source for source in node.all_input_nodes if source.target is ir.halo_exchange]
+    """Return the nodes that make the op's windows, whether they fetch them or cut them from wider ones."""
+    steps = ((source, ir.step_of(source)) for source in node.all_input_nodes)
+    halos = [
+        source for source, step in steps if step and (step.kind == "halo" or isinstance(step.before, WideShard | Halo))
+    ]
     return [each for halo in halos for each in (halo, *_halos_before(halo))]
 
 

@@ -22,6 +22,8 @@ from spmd_compiler.sharding.routes import RouteStep
 
 aten = torch.ops.aten
 BUCKET_BYTES = 4 << 20
+# Nothing hides the last bucket, so it is small. On GPUs, where each costs the host a launch, those before it grow.
+GROWTH_ON_GPUS = (1, 4, 8)
 EXACT = (
     aten._to_copy.default,
     torch.ops.prims.convert_element_type.default,
@@ -35,6 +37,7 @@ def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
     if math.prod(program.mesh) == 1:
         return
     outputs = program.outputs
+    limits = [limit * factor for factor in (GROWTH_ON_GPUS if program.machine.has_gpus else [1])]
     positions: dict[fx.Node, list[int]] = defaultdict(list)
     sums: dict[fx.Node, fx.Node] = {}  # for a partial gradient, the all-reduce that it went through
     delayed: set[fx.Node] = set()
@@ -47,7 +50,7 @@ def bucket_gradients(program: ir.Program, limit: int = BUCKET_BYTES) -> None:
         elif partials := _unreduced(outputs[position]):
             positions[partials].append(position)
 
-    for members in _fill_buckets([node for node in program.graph.nodes if node in positions or node in sums], limit):
+    for members in _fill_buckets([node for node in program.graph.nodes if node in positions or node in sums], limits):
         for member, reduced in zip(members, _reduce(program, members)):
             for position in positions[member]:
                 outputs[position] = reduced
@@ -94,21 +97,22 @@ def _unreduced(gradient: fx.Node | None) -> fx.Node | None:
     return None if step and step.kind == "all_gather" else partials
 
 
-def _fill_buckets(gradients: list[fx.Node], limit: int) -> list[list[fx.Node]]:
+def _fill_buckets(gradients: list[fx.Node], limits: list[int]) -> list[list[fx.Node]]:
+    """Fill buckets from the last gradient to the first. `limits` are their sizes in that order; the last repeats."""
     buckets: list[list[fx.Node]] = []
-    filling: dict[tuple[torch.dtype, torch.device], tuple[list[fx.Node], int]] = {}
-    for gradient in gradients:
-        if ir.type_of(gradient).nbytes >= limit:  # alone, it is reduced without a copy
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[fx.Node], int]] = {}  # with the bytes that still fit
+    for gradient in reversed(gradients):
+        kind, size = (ir.value_of(gradient).dtype, ir.value_of(gradient).device), ir.type_of(gradient).nbytes
+        if size >= limits[-1]:  # alone, it is reduced without a copy
             buckets.append([gradient])
             continue
-        kind = ir.value_of(gradient).dtype, ir.value_of(gradient).device
-        members, size = filling.get(kind, ([], limit))
-        if size >= limit:
+        members, room = filling.get(kind, ([], 0))
+        if room <= 0 or size >= 2 * room + limits[0]:
+            room = limits[min(len(buckets), len(limits) - 1)]
             buckets.append(members := [])
-            size = 0
-        members.append(gradient)
-        filling[kind] = members, size + ir.type_of(gradient).nbytes
-    return buckets
+        members.insert(0, gradient)
+        filling[kind] = members, room - size
+    return buckets[::-1]
 
 
 def _reduce(program: ir.Program, members: list[fx.Node]) -> list[fx.Node]:

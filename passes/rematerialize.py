@@ -69,7 +69,7 @@ class _Planner:
             if ir.gathers_weight(node):  # it is never kept
                 self.sizes[node] = 0
             elif (message := ir.info(node).communication) and message.holds_shard:  # its halo slices are kept anyway
-                self.sizes[node] = stored_bytes(node.all_input_nodes[0])
+                self.sizes[node] = stored_bytes(ir.halos_up_to(node)[0].all_input_nodes[0])
         self.needed = [node for node in self.forward if any(map(ir.is_backward, _readers(node)))]
         self.written = {node.all_input_nodes[0] for node in nodes if schemas.is_mutable(node.target)}
         self.levels: dict[fx.Node, int] = {}

@@ -16,7 +16,6 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
-from spmd_compiler.sharding.placements import Halo
 from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.torch_private import autograd
 
@@ -28,30 +27,32 @@ def store_in_halos(program: ir.Program) -> None:
     graph = program.graph
     places = {node: place for place, node in enumerate(graph.nodes)}
     for halo in graph.find_nodes(op="call_function", target=ir.halo_exchange):
-        message, shard = ir.info(halo).communication, halo.all_input_nodes[0]
-        if not message or not isinstance(message.step.after, Halo) or ir.is_backward(halo):
+        is_stored = any(user.target is aten.convolution.default for user in halo.users)
+        if not (is_stored and ir.fetches_halo(halo)) or ir.is_backward(halo):
             continue
         if any("interior" in user.kwargs for user in halo.users):  # that convolution reads the shard itself
             continue
-        back = RouteStep(message.step.axis, message.step.target, message.step.source)
-        is_stored = any(user.target is aten.convolution.default for user in halo.users)
+        halos = ir.halos_up_to(halo)
+        shard, steps = halos[0].all_input_nodes[0], filter(None, map(ir.step_of, reversed(halos)))
+        back = [RouteStep(step.axis, step.target, step.source) for step in steps]
         is_checkpointed = any(autograd.checkpoint_of(each) is not None for each in (shard, halo))
-        if not (back.kind and is_stored and _owns_memory(shard)) or is_checkpointed:
+        if not (all(step.kind for step in back) and _owns_memory(shard)) or is_checkpointed:
             continue
-        readers = [reader for reader in _readers(shard) if reader is not halo and reader.target is not ir.start]
+        readers = [reader for reader in _readers(shard) if reader is not halos[0] and reader.target is not ir.start]
         if not all(_is_loop(reader) and places[reader] > places[halo] for reader in readers):
             continue
-        view = ir.insert_step(back, halo, before=halo.next, name="own_rows")
-        ir.inherit(view, halo)
-        places[view] = places[halo]
+        view = halo
+        for step in back if readers else ():
+            view = ir.insert_step(step, view, before=view.next, name="own_rows")
+            ir.inherit(view, halo)
+            places[view] = places[halo]
         for reader in readers:
             for operand in reader.all_input_nodes:
                 if _without_aliases(operand) is shard:
                     reader.replace_input_with(operand, view)
         _erase_unused_aliases(shard)
-        ir.note(halo, replace(message, holds_shard=True))
-        if not view.users:
-            graph.erase_node(view)
+        if message := ir.info(halo).communication:
+            ir.note(halo, replace(message, holds_shard=True))
 
 
 def _owns_memory(value: fx.Node) -> bool:

@@ -5,7 +5,8 @@
                                                                  y = convolution(h, w, padding=[3, 0])
 
 The pass decides nothing. `tracer.py` walks the nodes in order, under `make_fx`, and hands each to `ops.py`,
-`messages.py`, `interior.py`, `buckets.py` or `rings.py`. `labels.py` names the collectives for the profiler.
+`messages.py`, `windows.py`, `interior.py`, `buckets.py` or `rings.py`. `labels.py` names the collectives for the
+profiler.
 """
 
 from collections.abc import Callable

@@ -28,7 +28,7 @@ def convolve_interior(rank: Rank, node: fx.Node, shard: Tensor, weight: Tensor, 
     convolution = convolution_of(node)
     exchange = transfer_of(rank, convolution.all_input_nodes[0]).exchange
     parameters: Any = convolution.args[3:]
-    dim, own, length = exchange.dim, exchange.own_span, sum(len(piece.rows) for piece in exchange.pieces)
+    dim, own, length = exchange.dim, exchange.own_span, exchange.length
     stride, extent = _along(parameters[0], dim), _along(parameters[2], dim) * (weight.shape[dim] - 1) + 1
     # Of `count` output rows, those in [first, last) read no halo slice and no padding.
     first, last, count = -(-own.start // stride), (own.stop - extent) // stride + 1, (length - extent) // stride + 1

@@ -10,7 +10,8 @@ from spmd_compiler import ir
 from spmd_compiler.ir.targets import HaloSlices
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.passes.localize.rank import Rank
-from spmd_compiler.sharding.placements import Layout, held_dtype, is_half, local_shape
+from spmd_compiler.passes.localize.windows import buffers_of, make_window
+from spmd_compiler.sharding.placements import Layout, held_dtype, local_shape
 from spmd_compiler.transport.packing import PackedAllToAll
 from spmd_compiler.transport.transfers import Transfer
 
@@ -30,14 +31,15 @@ def transfer_of(rank: Rank, message: fx.Node) -> Transfer:
         rank.axis_collective(message, step.axis),
         communication.swaps,
         adds_in_place=is_compiled,
-        fetches_in_place=is_compiled and value.is_cuda and is_half(value.dtype) and ir.is_backward(message),
         dtype=held_dtype(value.dtype, step.target),
     )
 
 
 def change_placement(rank: Rank, node: fx.Node, x: Tensor, received: Any = None) -> Tensor:
-    transfer = transfer_of(rank, node)
-    result = transfer.run(x) if received is None else transfer.finish(x, received)
+    transfers = [transfer_of(rank, each) for each in ir.halos_from(node)]
+    transfer = transfers[0]
+    if (result := make_window(rank, node, transfers, received)) is None:
+        result = transfer.run(x) if received is None else transfer.finish(x, received)
     expected = rank.shard_info(ir.value_of(node), transfer.step.target)
     rank.check_shapes(node, [result], [expected])
     return result.to(expected.dtype)
@@ -45,7 +47,9 @@ def change_placement(rank: Rank, node: fx.Node, x: Tensor, received: Any = None)
 
 def start(rank: Rank, node: fx.Node, tensors: list[Tensor]) -> PackedAllToAll:
     transfers = [transfer_of(rank, message) for message in ir.served_by(node)]
-    return PackedAllToAll([each.buffers(x) for each, x in zip(transfers, tensors)], transfers[-1].collective)
+    return PackedAllToAll(
+        [buffers_of(rank, *pair) for pair in zip(ir.operands_of(node), transfers)], transfers[-1].collective
+    )
 
 
 def wait(rank: Rank, node: fx.Node, started: PackedAllToAll, index: int) -> Any:

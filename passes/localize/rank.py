@@ -19,6 +19,7 @@ from spmd_compiler.sharding.placements import Layout, held_dtype
 from spmd_compiler.transport.comm_config import CommConfig
 from spmd_compiler.transport.packing import Collective
 from spmd_compiler.transport.transfers import in_sendable_type
+from spmd_compiler.transport.windows import Window
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Rank:
     coordinate: tuple[int, ...]
     comm_config: CommConfig
     values: dict[fx.Node, Any] = field(default_factory=dict)  # by the program's node
+    windows: dict[fx.Node, Window] = field(default_factory=dict)  # of the halos that are fetched in place
     chain_ends: dict[bool, torch.Tensor] = field(default_factory=dict)  # by whether in the backward
 
     def collective(self, node: fx.Node, group: str) -> Collective:

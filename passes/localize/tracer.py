@@ -135,7 +135,8 @@ def _tag(new: fx.Node, source: fx.Node) -> None:
     info = ir.info(source)
     # A kernel's backward rearranges an operand just as its forward did, so the forward need not save the copy.
     is_copy = new.target is aten.clone.default or getattr(new.target, "is_view", False)
-    if info.recomputed or (is_copy and info.kernel and not info.origin.backward):
+    is_bias = new.target is aten.add.Tensor and info.kernel and info.kernel.adds_bias
+    if info.recomputed or ((is_copy or is_bias) and info.kernel and not info.origin.backward):
         node_meta.tag_recomputed(new)
     node_meta.tag_phase(new, info.origin.backward)
     ir.inherit(new, source)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.cost import timing, topology
+from spmd_compiler.cost import timing
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.passes.merge_rounds import rowwise
 from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, is_half
@@ -42,14 +42,10 @@ def messages_of(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if (step := ir.step_of(node)) and step.communicates]
 
 
-def fetches_halo(message: fx.Node) -> bool:
-    return isinstance(_step(message).after, Halo)
-
-
 def windows_of(message: fx.Node) -> Windows:
     """Return the windows of a halo exchange, or of its adjoint."""
     step = _step(message)
-    placement = step.after if fetches_halo(message) else step.before
+    placement = step.after if ir.fetches_halo(message) else step.before
     assert isinstance(placement, Halo | Overlap)
     return step.axis, placement.rows
 
@@ -60,12 +56,21 @@ def _step(message: fx.Node) -> RouteStep:
     return step
 
 
+def _is_widened(node: fx.Node, axis: int) -> bool:
+    """Tell whether a value is computed row by row from one tensor of half precision, which is fewer bytes to send."""
+    if is_half(ir.value_of(node).dtype) or not rowwise.is_rowwise(node, axis):
+        return False
+    operand, *others = rowwise.sharded_operands(node, axis)
+    return not others and (is_half(ir.value_of(operand).dtype) or _is_widened(operand, axis))
+
+
 class _Chooser:
     def __init__(self, program: ir.Program) -> None:
         self.program, self.nodes = program, list(program.graph.nodes)
         self.places = {node: place for place, node in enumerate(self.nodes)}
         self.writes = [place for place, node in enumerate(self.nodes) if schemas.has_effects(node)]
         self.members: dict[fx.Node, list[Member]] = defaultdict(list)  # by leader
+        self.host_share = timing.host_share(program, len(messages_of(program.graph)))
         self.postponed: set[fx.Node] = set()
         self.available: set[tuple[fx.Node, Windows]] = set()  # the halo slices that ranks have so far
 
@@ -75,7 +80,7 @@ class _Chooser:
         latest: dict[tuple[int, bool], fx.Node] = {}  # the last message that keeps its place, by axis and phase
         for message, following in zip(messages, [*messages[1:], None]):
             key = _step(message).axis, ir.is_backward(message)
-            if fetches_halo(message):
+            if ir.fetches_halo(message):
                 joined = key in latest and self._try_send_early(message, latest[key])
                 self.available.add((message.all_input_nodes[0], windows_of(message)))
             else:
@@ -100,15 +105,17 @@ class _Chooser:
             return False
         if step.before in (SUM, Partial("moments")) and step.after == REPLICATE:
             return self.program.mesh[step.axis] <= MAX_PAIRWISE_RANKS
-        return step.kind == "halo" and (fetches_halo(message) or isinstance(step.before, Overlap))
+        return step.kind == "halo" and (ir.fetches_halo(message) or isinstance(step.before, Overlap))
 
     def _try_coalesce(self, member: Member, leader: fx.Node) -> bool:
-        """Add the message to the collective, unless its bytes cost more time than the latency saved."""
+        """Add the message to the collective, unless its further bytes cost more time than a round."""
         payload = {leader: (leader.all_input_nodes[0],)}
         payload |= {each.message: each.sources for each in (*self.members.get(leader, ()), member)}  # type: ignore[misc]
         step, mesh, machine = _step(member.message), self.program.mesh, self.program.machine
-        saved = topology.price(str(step.kind), topology.Group.along(mesh, (step.axis,)), machine).latency
-        if timing.coalesced_seconds(payload, mesh, machine) > saved:
+        saved = timing.round_seconds(self.program, step.axis, str(step.kind), self.host_share)
+        # A coalesced halo can no longer be hidden behind its convolution.
+        lost = max(timing.seconds_gained_by_overlap(each, mesh, machine) for each in payload)
+        if timing.coalescing_seconds(payload, mesh, machine) + lost >= saved:
             return False
         self.members[leader].append(member)
         return True
@@ -118,16 +125,18 @@ class _Chooser:
         step, windows = _step(halo), windows_of(halo)
         if not (self._can_coalesce(halo, leader) and all(map(rowwise.is_reduced, step.source))):
             return False
-        if ir.is_backward(halo) and is_half(ir.value_of(halo).dtype):  # it is fetched in place, to save copies
-            return False
         sources, seen, pending = [], set(), halo.all_input_nodes[:1]
         while pending:
             if (node := pending.pop()) in seen or (node, windows) in self.available:
                 continue
             seen.add(node)
-            if self.places[node] < self.places[leader] and node not in self.postponed:
+            exists = self.places[node] < self.places[leader] and node not in self.postponed
+            if exists and not _is_widened(node, step.axis):
                 # To send a value of the forward, the backward might have to recompute it too soon.
-                if ir.is_backward(node) != ir.is_backward(halo) or ir.value_of(node).dtype not in rowwise.FLOATS:
+                is_read = any(ir.is_backward(x) and self.places[x] < self.places[leader] for x in node.users)
+                if not (is_read or ir.is_backward(node) == ir.is_backward(halo)):
+                    return False
+                if ir.value_of(node).dtype not in rowwise.FLOATS:
                     return False
                 sources.append(node)
             elif rowwise.is_rowwise(node, step.axis) and len(seen) < MAX_CHAIN:
@@ -140,17 +149,18 @@ class _Chooser:
         return True
 
     def _try_send_late(self, message: fx.Node, leader: fx.Node) -> bool:
-        """Postpone the message until the leader, if only cheap ops wait for it meanwhile."""
-        if not self._can_coalesce(message, leader) or fetches_halo(leader):
+        """Postpone the message until the leader, unless it delays a library call and another could have hidden it."""
+        if not self._can_coalesce(message, leader) or ir.fetches_halo(leader):
             return False
-        postponed = {message: None}
-        for node in self.nodes[self.places[message] + 1 : self.places[leader]]:
+        postponed, between = {message: None}, self.nodes[self.places[message] + 1 : self.places[leader]]
+        for node in between:
             if any(operand in postponed for operand in node.all_input_nodes):
-                if kind_of(node) not in (Kind.VIEW, Kind.FUSED, Kind.REDUCTION):
-                    return False
                 postponed[node] = None
         needed = ir.ancestors(leader.all_input_nodes[:1], lambda node: node in postponed)
         summed = tuple(node for node in postponed if node in needed)
+        calls = {node in postponed for node in between if kind_of(node) in (Kind.KERNEL, Kind.MESSAGE)}
+        if True in calls and (summed or False in calls or any(map(ir.sends_itself, postponed))):
+            return False
         if summed and not self._can_sum_before_sending(summed, leader):
             return False
         if not self._try_coalesce(Member(message, (message.all_input_nodes[0],), tuple(postponed), summed), leader):

@@ -7,7 +7,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.passes.merge_rounds import rowwise
-from spmd_compiler.passes.merge_rounds.choose import Member, Windows, fetches_halo, messages_of, windows_of
+from spmd_compiler.passes.merge_rounds.choose import Member, Windows, messages_of, windows_of
 from spmd_compiler.sharding.placements import SUM, Shard
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ def coalesce(graph: fx.Graph, members_by_leader: Mapping[fx.Node, Sequence[Membe
     for message in messages_of(graph):
         if message in members_by_leader:
             rewriter.start_collective(message, members_by_leader[message])
-        if fetches_halo(message):
+        if ir.fetches_halo(message):
             rewriter.finish_halo(message)
     for node in reversed(rewriter.replaced):
         if not node.users:

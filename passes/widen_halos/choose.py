@@ -137,10 +137,7 @@ class _Prices:
     def __init__(self, program: ir.Program, rows: AxisRows, exchanges: int) -> None:
         self.rows, self.machine = rows, program.machine
         self.price = topology.price("halo", topology.Group.along(program.mesh, (rows.axis,)), self.machine)
-        self.saved = self.price.latency
-        host = timing.launch_seconds(timing.op_launches(program), exchanges, self.machine)
-        if host and host > timing.compute_seconds(program, self.machine)[0]:
-            self.saved += timing.launch_seconds(0, 1, self.machine)
+        self.saved = timing.round_seconds(program, rows.axis, "halo", timing.host_share(program, exchanges))
         # Among few ranks, a halo after a norm is coalesced with its statistics, and so costs no round.
         self.statistics: set[fx.Node] = set()
         for value in rows.values if program.mesh[rows.axis] <= MAX_PAIRWISE_RANKS else ():
@@ -160,6 +157,7 @@ class _Prices:
         """Return the time for a draft's repeated work and copies, and for fetching these values instead of those."""
         seconds = sum(self._sending_seconds(draft, value) for value in after)
         seconds -= sum(self._sending_seconds(self.rows, value) for value in before)
+        seconds += sum(map(self._joining_seconds, after)) - sum(map(self._joining_seconds, before))
         for op in draft.changes:
             operands = ir.choice_of(op).operands
             old, new = (timing.axis_redundancy(rows.placements(op)[operands:]) for rows in (self.rows, draft))
@@ -174,12 +172,18 @@ class _Prices:
         if not (own := rows.own(value)) or not isinstance(rows.held(value, own), WideShard):
             return False
         for op, at in rows.readers(value):
-            is_stored = ir.is_backward(op) == ir.is_backward(value) or kind_of(value) is Kind.KERNEL
-            was_joined = isinstance(ir.choice_of(op).layouts[at][rows.axis], Halo)
-            is_cut = rows.placements(op)[at] == own or SUM in rows.placements(op)
-            if is_stored and is_cut and kind_of(op) is Kind.KERNEL and not was_joined:
+            if kind_of(op) is not Kind.KERNEL or isinstance(ir.choice_of(op).layouts[at][rows.axis], Halo):
+                continue
+            is_wide = rows.placements(op)[at] != own
+            # A widened op with a sum, such as a convolution's backward, reads both its own rows and the others.
+            if SUM in rows.placements(op) if is_wide else timing.is_stored_for(value, op):
                 return True
         return False
+
+    def _joining_seconds(self, value: fx.Node) -> float:
+        """Return the time to store a window that no library call needs in memory anyway."""
+        is_needed = self.rows.adds(value) or any(kind_of(op) is Kind.KERNEL for op, _ in self.rows.readers(value))
+        return 0 if is_needed else self._bytes(value) / self.machine.memory_bandwidth
 
     def _sending_seconds(self, rows: AxisRows, value: fx.Node) -> float:
         own, produced = rows.own(value), rows.produced(value)

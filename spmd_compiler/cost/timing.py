@@ -19,17 +19,27 @@ from spmd_compiler.rules.strategies import Choice
 from spmd_compiler.sharding.placements import (
     SUM,
     Bounds,
+    Halo,
     Layout,
     Overlap,
+    Partial,
     TensorType,
     WideShard,
     held_dtype,
+    holds_partial_results,
     is_half,
     largest_shape,
     own_shard,
     with_placement,
 )
-from spmd_compiler.sharding.routes import exchange_of, sent_bytes_by_rank, sent_itemsize, step_bytes
+from spmd_compiler.sharding.routes import (
+    RouteStep,
+    exchange_of,
+    packed_type,
+    sent_bytes_by_rank,
+    sent_itemsize,
+    step_bytes,
+)
 
 GPU_CALL_SECONDS, CPU_CALL_SECONDS = 20e-6, 300e-6  # estimates, for a thin convolution with the join of its operand
 FUSED_OPS = 4  # that typically share one pass over memory
@@ -109,27 +119,48 @@ def own_messages(op: fx.Node, mesh: tuple[int, ...]) -> Iterator[PlannedMessage]
 def _growth(payload: ir.Payload, mesh: tuple[int, ...]) -> list[float]:
     """Return the factor by which each message grows in a coalesced collective.
 
-    All are sent in the widest of their types, a halo may send several tensors, and a sum goes to each rank.
+    A halo may send several tensors, a sum goes to each rank, and either may be sent in a wider type.
     """
-    counts, own, widest = [], [], 0
-    for node, sources in payload.items():
-        step = ir.step_of(node)
-        assert step
-        counts.append(mesh[step.axis] - 1 if step.kind == "all_reduce" else len(sources))
-        own.append(sent_itemsize(ir.type_of(node), step.source, step.axis))
-        widest = max(widest, *(sent_itemsize(ir.type_of(each), step.source, step.axis) for each in sources))
-    return [count * widest / size for count, size in zip(counts, own)]
+    steps = {node: step for node in payload if (step := ir.step_of(node))}
+
+    def sent_type(tensor: fx.Node, step: RouteStep) -> torch.dtype:
+        dtype = held_dtype(ir.value_of(tensor).dtype, step.source)
+        return torch.promote_types(dtype, torch.float32) if isinstance(step.before, Partial) else dtype
+
+    packed = packed_type(sent_type(each, step) for node, step in steps.items() for each in payload[node])
+    return [
+        sum(max(sent_type(each, step).itemsize, packed.itemsize) for each in payload[node])
+        * (mesh[step.axis] - 1 if step.kind == "all_reduce" else 1)
+        / sent_itemsize(ir.type_of(node), step.source, step.axis)
+        for node, step in steps.items()
+    ]
 
 
-def coalesced_seconds(payload: ir.Payload, mesh: tuple[int, ...], machine: Machine) -> float:
-    """Return the time that the bytes of a coalesced collective need to cross their links."""
+def coalescing_seconds(payload: ir.Payload, mesh: tuple[int, ...], machine: Machine) -> float:
+    """Return how much longer the bytes of these messages need to cross their links, if they are coalesced."""
     seconds = 0.0
     for node, growth in zip(payload, _growth(payload, mesh)):
-        step = ir.step_of(node)
+        step, tensor = ir.step_of(node), ir.type_of(node)
         assert step and step.kind
-        price = topology.step_price(_coalesced_kind(step.kind), ir.type_of(node), step, mesh, machine)
-        seconds += growth * step_bytes(ir.type_of(node), step, mesh) * price.wire
+        kinds = _coalesced_kind(step.kind), step.kind
+        together, alone = (topology.step_price(kind, tensor, step, mesh, machine).wire for kind in kinds)
+        seconds += step_bytes(tensor, step, mesh) * max(growth * together - alone, 0)
     return seconds
+
+
+def round_seconds(program: ir.Program, axis: int, kind: str, host_share: float) -> float:
+    """Return what a step gains by one round less: a latency, and that share of the host's time for it."""
+    latency = topology.price(kind, topology.Group.along(program.mesh, (axis,)), program.machine).latency
+    return latency + host_share * launch_seconds(0, 1, program.machine)
+
+
+def host_share(program: ir.Program, rounds: int) -> float:
+    """Return how much of a further second on the host would lengthen the step.
+
+    All of it does if the host is the slower. Short of that, a device still waits where its kernels are short.
+    """
+    host = launch_seconds(op_launches(program), rounds, program.machine)
+    return host and (host / max(host, compute_seconds(program, program.machine)[0])) ** 4
 
 
 def _coalesced_kind(kind: str) -> str:
@@ -214,16 +245,23 @@ def compute_seconds(program: ir.Program, machine: Machine) -> tuple[float, float
 def _is_copied(node: fx.Node) -> bool:
     """Tell whether the node joins a window, or cuts rows from a wide shard for a library call.
 
-    The copy counts once for a window, whatever its axes.
+    The copy counts once for a window, whatever its axes. There is none if a loop writes the shard straight into it.
     """
     if node.target is ir.halo_exchange:
+        message = ir.info(node).communication
+        if message and message.holds_shard and kind_of(ir.halos_up_to(node)[0].all_input_nodes[0]) is Kind.FUSED:
+            return False
         return all(user.target is not ir.halo_exchange for user in node.users)
     step = ir.step_of(node)
     if not (step and isinstance(step.before, WideShard) and any(kind_of(user) is Kind.KERNEL for user in node.users)):
         return False
-    source = node.all_input_nodes[0]
-    # The backward computes only the rows that it needs of a value that it repeats.
-    return ir.is_backward(source) == ir.is_backward(node) or kind_of(source) is Kind.KERNEL
+    return is_stored_for(node.all_input_nodes[0], node)
+
+
+def is_stored_for(value: fx.Node, reader: fx.Node) -> bool:
+    """Tell whether a value is in memory apart from this reader. If not, a loop computes only the reader's rows."""
+    others = (user for user in value.users if user is not reader and ir.is_backward(user) == ir.is_backward(reader))
+    return kind_of(value) is Kind.KERNEL or any(kind_of(user) is Kind.KERNEL for user in others)
 
 
 def redundancy(choice: Choice) -> float:
@@ -261,6 +299,28 @@ def boundary_seconds(convolution: fx.Node, machine: Machine) -> float:
     traffic = 2 * ir.type_of(convolution.all_input_nodes[1]).nbytes
     traffic += local_bytes(ir.type_of(convolution), ir.layout_of(convolution))
     return 2 * (GPU_CALL_SECONDS if machine.has_gpus else CPU_CALL_SECONDS) + traffic / machine.memory_bandwidth
+
+
+def convolution_reading(halo: fx.Node) -> fx.Node | None:
+    """Return the halo's first reader, if it is an ordinary convolution that slides over one run of rows."""
+    step = ir.step_of(halo)
+    if not (step and isinstance(step.after, Halo) and all(len(rows) < 2 for rows in step.after.rows)):
+        return None
+    reader = min(halo.users)
+    if reader.target is not torch.ops.aten.convolution.default or ir.is_backward(reader) != ir.is_backward(halo):
+        return None
+    weight, is_transposed = reader.args[1], reader.args[6]
+    return None if is_transposed or weight is halo or holds_partial_results(ir.layout_of(reader)) else reader
+
+
+def seconds_gained_by_overlap(message: fx.Node, mesh: tuple[int, ...], machine: Machine) -> float:
+    """Return what it gains to compute the interior of a convolution while its halo is in flight, or 0."""
+    if not ((step := ir.step_of(message)) and (convolution := convolution_reading(message))):
+        return 0
+    # Latency is mostly the rank's own work of starting and waiting, which nothing hides.
+    tensor = ir.type_of(message)
+    in_flight = step_bytes(tensor, step, mesh) * topology.step_price("halo", tensor, step, mesh, machine).wire
+    return max(min(in_flight, interior_seconds(convolution, machine)) - boundary_seconds(convolution, machine), 0)
 
 
 def op_launches(program: ir.Program) -> int:

@@ -6,6 +6,8 @@ It may import torch_private, options, sharding and rules.
 # ruff: noqa: F401 (these names are the package's interface)
 from spmd_compiler.ir.messages import (
     Payload,
+    halos_from,
+    halos_up_to,
     insert,
     insert_start,
     insert_step,
@@ -22,6 +24,7 @@ from spmd_compiler.ir.nodes import (
     choice_of,
     decision_of,
     device_of,
+    fetches_halo,
     first_slot_after,
     gathers_weight,
     inherit,
@@ -44,6 +47,7 @@ from spmd_compiler.ir.nodes import (
     storage_of,
     type_of,
     value_inputs,
+    value_readers,
 )
 from spmd_compiler.ir.program import IOLayout, Program, outputs_of
 from spmd_compiler.ir.records import (

@@ -13,7 +13,7 @@ from spmd_compiler import package
 from spmd_compiler.ir import targets
 from spmd_compiler.ir.records import Decision, WeightMessage, info, note
 from spmd_compiler.rules.strategies import Choice
-from spmd_compiler.sharding.placements import Layout, TensorType
+from spmd_compiler.sharding.placements import Halo, Layout, TensorType
 from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.torch_private import node_meta, tracing
 from spmd_compiler.torch_private.node_meta import value_of
@@ -22,6 +22,12 @@ from spmd_compiler.torch_private.node_meta import value_of
 def step_of(node: fx.Node) -> RouteStep | None:
     communication = info(node).communication
     return communication.step if communication else None
+
+
+def fetches_halo(node: fx.Node) -> bool:
+    """Tell whether the node turns a shard into a window, with rows of other ranks or with padding."""
+    step = step_of(node)
+    return bool(step and step.kind == "halo" and isinstance(step.after, Halo))
 
 
 def is_tensor(node: object) -> bool:
@@ -102,6 +108,11 @@ def is_auxiliary(node: fx.Node) -> bool:
 def value_inputs(node: fx.Node) -> list[fx.Node]:
     """Return the node's inputs without the auxiliary ones, whose memory counts as that of the node itself."""
     return [source for source in node.all_input_nodes if not is_auxiliary(source)]
+
+
+def value_readers(node: fx.Node) -> list[fx.Node]:
+    """Return the node's users without the auxiliary ones."""
+    return [user for user in node.users if not is_auxiliary(user)]
 
 
 def map_arguments(node: fx.Node, function: Callable[[fx.Node], Any]) -> tuple[Any, Any]:

@@ -90,7 +90,7 @@ class WeightMessage(enum.Enum):
 class KernelChoice:
     """The function that a rank calls in place of an op.
 
-    Written by `choose_kernels`, `assign_memory_formats` and `store_broadcasts`.
+    Written by `choose_kernels`, `assign_memory_formats`, `separate_biases` and `store_broadcasts`.
     """
 
     function: Callable[..., Any]
@@ -99,6 +99,7 @@ class KernelChoice:
     absorbed: bool = False  # whether it returns its operand unchanged, since its readers compute it
     stored: bool = False  # whether it makes Inductor store a result that would otherwise be fused
     channels_last: bool = False  # whether its result is always channels-last
+    adds_bias: bool = False  # whether it ends by adding a bias, which the backward adds again
 
 
 Members = tuple[tuple[str, str, str], ...]

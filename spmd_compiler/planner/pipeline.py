@@ -16,11 +16,13 @@ from spmd_compiler.passes.bucket_gradients import bucket_gradients
 from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_kernels, choose_swaps
 from spmd_compiler.passes.find_reaches import find_reaches
+from spmd_compiler.passes.fold_padding import fold_padding
 from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.merge_rounds import merge_rounds
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.rematerialize import rematerialize
 from spmd_compiler.passes.schedule import prefetch_weights
+from spmd_compiler.passes.separate_biases import separate_biases
 from spmd_compiler.passes.shard_weights import shard_weights
 from spmd_compiler.passes.split_interior import split_interior
 from spmd_compiler.passes.store_broadcasts import store_broadcasts
@@ -42,6 +44,7 @@ from spmd_compiler.torch_private.schemas import Decompositions
 
 PASSES = (
     "canonicalize",
+    "fold_padding",
     "find_reaches",
     "shard_weights",
     "propagate",
@@ -51,6 +54,7 @@ PASSES = (
     "bucket_gradients",
     "choose_kernels",
     "assign_memory_formats",
+    "separate_biases",
     "store_broadcasts",
     "merge_rounds",
     "split_interior",
@@ -171,6 +175,7 @@ class Planner:
         options = self.options
         passes: dict[str, Callable[[ir.Program], object]] = {
             "canonicalize": functools.partial(self._canonicalize_and_pin, split=split),
+            "fold_padding": fold_padding,
             "find_reaches": functools.partial(find_reaches, found=self._index_ranges),
             "shard_weights": shard_weights if options.sharded_weights and not split.is_probe else lambda _: None,
             "propagate": functools.partial(propagate, sharded_io=options.sharded_io),
@@ -180,6 +185,7 @@ class Planner:
             "bucket_gradients": bucket_gradients,
             "choose_kernels": choose_kernels if options.kernels else choose_swaps,
             "assign_memory_formats": assign_memory_formats,
+            "separate_biases": separate_biases,
             "store_broadcasts": store_broadcasts,
             "merge_rounds": merge_rounds,
             "split_interior": split_interior,

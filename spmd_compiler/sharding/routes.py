@@ -1,6 +1,7 @@
 """Routes between layouts: the cheapest sequence of changes on one mesh axis at a time, and the bytes they send."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from itertools import pairwise, product
@@ -194,6 +195,14 @@ def sent_itemsize(tensor: TensorType, source: Layout, axis: int) -> int:
     if dtype.is_floating_point:
         return max(dtype.itemsize, 4)
     return dtype.itemsize if dtype in SENDABLE else max(dtype.itemsize, 8)
+
+
+def packed_type(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Return the type of a buffer for several messages: the widest, but int16 for the bits of halves and float32."""
+    distinct = set(dtypes)
+    if {each.itemsize for each in distinct} == {2, 4} and all(each.is_floating_point for each in distinct):
+        return torch.int16
+    return reduce(torch.promote_types, distinct)
 
 
 def ring_passes(kind: str | None, ranks: int) -> float:

@@ -3,13 +3,12 @@
 A rank's window is made of pieces: rows of its own, padding, and halo slices, which are rows that other ranks own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from spmd_compiler.local import rows
-from spmd_compiler.local.memory_order import inverse, permuted
 from spmd_compiler.sharding.exchange import Exchange, Piece
 from spmd_compiler.transport.packing import ByPeer, PeerBuffers
 
@@ -32,6 +31,11 @@ class HaloExchange:
     def own_span(self) -> range:
         """The positions in the window that hold the rank's own rows."""
         return self.plan.own_span(self.rank)
+
+    @property
+    def length(self) -> int:
+        """The number of rows in the window."""
+        return sum(len(piece.rows) for piece in self.pieces)
 
     @property
     def peers(self) -> range:
@@ -77,22 +81,6 @@ class HaloExchange:
             else:
                 parts.append(rows.take(slices[seen - 1], self.dim, taken))
         return rows.join(parts, shard, self.dim, fill, self.order)
-
-    def fetch_in_place(self, shard: Tensor, send: Callable[[PeerBuffers], ByPeer], fill: float) -> Tensor:
-        """Write the whole shard into an empty window, send from there, and write the other rows beside it.
-
-        Inductor stores parts of a shard that is costly to compute, in float32, unless its loop has the shard's shape.
-        """
-        dim, own, back = self.order.index(self.dim), self.own_span, inverse(self.order)
-        ordered, size = permuted(shard, self.order), sum(len(piece.rows) for piece in self.pieces)
-        window = torch.empty(rows.resized(ordered.shape, dim, size), dtype=shard.dtype, device=shard.device)
-        window = rows.put_at(window, dim, own.start, ordered)
-        slices = self.slices(send(self.fetching(permuted(rows.take(window, dim, own), back))))
-        if sides := [span for span in (range(own.start), range(own.stop, size)) if span]:
-            index = torch.cat([torch.arange(span.start, span.stop, device=shard.device) for span in sides])
-            values = torch.cat([permuted(self.join(shard, slices, fill, span), self.order) for span in sides], dim)
-            window = torch.ops.aten.index_put(window, [*[None] * dim, index], values)
-        return permuted(window, back)
 
     # The adjoint: every message goes the other way, and is added.
 

@@ -105,7 +105,6 @@ class Transfer:
     collective: Collective
     swaps: bool = False  # whether two ranks swap their partial results, and each reduces them
     adds_in_place: bool = False  # whether Inductor will compile it, which can add halo slices without a copy
-    fetches_in_place: bool = False  # whether halo slices are written beside the shard, and not joined with it
     dtype: torch.dtype | None = None  # of the result, which is narrower once float32 terms have all been added
 
     @property
@@ -148,6 +147,10 @@ class Transfer:
             return self.exchange.add_up(x, received, after.sizes[self.rank], self.dtype or x.dtype, self.adds_in_place)
         return (sum(received[1:], received[0]) if self.step.before == SUM else merge_moments(received)).to(x.dtype)
 
+    def fetch(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """Return the halo slices of a shard."""
+        return self.exchange.slices(self._send(self.exchange.fetching(x)))
+
     def _in_stages(self, x: torch.Tensor) -> torch.Tensor:
         if not self.step.communicates:
             return self.finish(x, [])
@@ -161,8 +164,6 @@ class Transfer:
                 return rows.write_rows(x, dim, tuple(shift(span, -own.start) for span in writes[self.rank]), len(own))
             case (WideShard(), _) | (Shard() | Halo(), WideShard()):
                 return rows.cut(x, before, after, self.rank)  # type: ignore[arg-type]
-            case Shard(), Halo(fill=fill) if self.fetches_in_place and self.exchange.holds(x):
-                return self.exchange.fetch_in_place(x, self._send, fill)
             case (Shard(), Halo()) | (Overlap(), Shard()):
                 return self._in_stages(x)
             case Halo(dim, reads), Shard(_, bounds):

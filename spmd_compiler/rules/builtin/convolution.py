@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from spmd_compiler.local import rows
 from spmd_compiler.local.local_op import LocalOp, ShardInfo
-from spmd_compiler.local.memory_order import dim_order
+from spmd_compiler.local.memory_order import dim_order, permuted
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.rules.builtin.windows import local_padding, sliding, with_skipped_rows
 from spmd_compiler.rules.factors import (
@@ -183,7 +183,9 @@ def _gradients_of_halo(call: LocalOp, changes: dict[str, Any]) -> Any:
         grad = rows.take(grad, dim, range(first, first + (len(window) - extent) // stride + 1))
         if shape[dim] - (size := len(_reached(call, dim)) - 2 * margins[dim - 2]) not in range(stride):
             shape[dim] = size
-    like = x if shape == list(x.shape) else torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
+    like = x  # only its shape counts, but ATen would copy one with gaps
+    if shape != list(x.shape) or not permuted(x, dim_order(x)).is_contiguous():
+        like = torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device=x.device)
     grad_input = call.run(**changes | {"input": like, "padding": margins, "output_mask": [True, False, False]})[0]
     others = call.run(**changes | {"grad_output": grad, "output_mask": wanted})[1:] if any(wanted) else (None, None)
     return _own_rows(call, grad_input, margins), *others
