@@ -57,7 +57,8 @@ def _follow_inductor(program: ir.Program) -> None:
     converted |= _volumes_for_tensor_cores(forwards + backwards)
     for node in converted:
         for halo in [*_halos_before(node), *_halos_after(node)]:
-            _send_channels_last(halo)
+            if ir.value_of(halo).shape[1] > 1 or _is_image(halo):
+                _send_channels_last(halo)
     for node in converted.intersection(forwards):
         ir.note(node, ir.KernelChoice(memory_formats.convolve_channels_last, channels_last=True))
     for node in backwards:

@@ -11,7 +11,7 @@ result is reduced at once, and where the tensor is pinned.
 """
 
 import math
-from collections.abc import Hashable, Set
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_dims, chunk_layou
 from spmd_compiler.sharding.placements import (
     REPLICATE,
     SUM,
+    Bounds,
     Halo,
     Layout,
     Partial,
@@ -194,7 +195,7 @@ class _Propagation:
                 if choice.preferred and not self._is_replicated_anyway(operand):
                     wanted = dict(choice.preferred).get(at, wanted)
                 if wanted != ir.reduced_layout_of(operand) and self._is_worth_sharding(operand, node, sizes):
-                    self._request(operand, wanted)
+                    self._request(operand, wanted, choice.work)
         return self.requests != before
 
     def _is_replicated_anyway(self, value: fx.Node) -> bool:
@@ -223,11 +224,12 @@ class _Propagation:
         grows = any(math.prod(spec.shape) > size for spec in self.queries[user].specs)
         return size > weight_sizes.get(operand, 0) and not (grows and size == max(shape, default=1))
 
-    def _request(self, operand: fx.Node, wanted: Layout) -> None:
+    def _request(self, operand: fx.Node, wanted: Layout, work: Sequence[Bounds | None] = ()) -> None:
         request, is_only_user = self.requests.get(operand, self.replicated), len(operand.users) == 1
         for axis, (have, want) in enumerate(zip(ir.reduced_layout_of(operand), wanted)):
             if isinstance(want, Halo):
-                want = Shard(want.dim, even_bounds(ir.type_of(operand).shape[want.dim], len(want.rows)))
+                size, bounds = ir.type_of(operand).shape[want.dim], work[axis]
+                want = Shard(want.dim, bounds if bounds and bounds[-1] == size else even_bounds(size, len(want.rows)))
             if request[axis] != REPLICATE or not isinstance(want, Shard) or not is_split(want):
                 continue
             if have in (REPLICATE, SUM) or (is_only_user and _differ_in_bounds(have, wanted[axis])):

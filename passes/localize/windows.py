@@ -52,7 +52,7 @@ def buffers_of(rank: Rank, value: fx.Node, transfer: Transfer) -> PeerBuffers:
 def _parts_of(rank: Rank, value: fx.Node) -> tuple[list[Tensor], int]:
     """Return the operands and the dimension of a `cat` that need not be stored, or else the value itself."""
     shard = rank.values[value]
-    if value.target is torch.ops.aten.cat.default and len(ir.value_readers(value)) == 1:
+    if value.target is torch.ops.aten.cat.default and sum(x.target is not ir.start for x in value.users) == 1:
         dim: int = (value.args[1] if len(value.args) > 1 else 0) % shard.ndim  # type: ignore[operator, assignment]
         if dim not in split_dims(ir.layout_of(value)):
             return [part.to(shard.dtype) for x in ir.operands_of(value) if (part := rank.values[x]).numel()], dim

@@ -7,12 +7,23 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.cost import timing, topology
 from spmd_compiler.cost.op_kinds import Kind, kind_of
-from spmd_compiler.passes.widen_halos.axis import AxisRows, lines_up, maker_of
+from spmd_compiler.passes.widen_halos.axis import AxisRows, Placements, lines_up, maker_of
 from spmd_compiler.passes.widen_halos.ops import widen
-from spmd_compiler.sharding.placements import REPLICATE, SUM, Halo, Overlap, Partial, Shard, WideShard, extents
+from spmd_compiler.sharding.placements import (
+    REPLICATE,
+    SUM,
+    Halo,
+    Overlap,
+    Partial,
+    Placement,
+    Shard,
+    WideShard,
+    extents,
+    row_count,
+)
 from spmd_compiler.sharding.routes import MAX_PAIRWISE_RANKS
 
-MAX_REDUNDANCY = 9 / 8  # of any op's rows, unless the depth is given; the peak grows with them
+MAX_GROWTH = 9 / 8  # of a rank's rows of any tensor, unless the depth is given; the peak grows with them
 
 
 @dataclass(eq=False)
@@ -131,6 +142,12 @@ class _Walk:
         return True
 
 
+def _most_rows(placement: Placement) -> int:
+    if isinstance(placement, Halo | Overlap):
+        return max(map(row_count, placement.rows))
+    return max(placement.sizes) if isinstance(placement, Shard) else 0
+
+
 class _Prices:
     """What the cost model says of merging two exchanges on one axis."""
 
@@ -145,9 +162,10 @@ class _Prices:
             if isinstance(produced, Partial) or (produced == REPLICATE and not self.statistics.isdisjoint(sources)):
                 self.statistics.add(value)
 
-    def allows(self, op: fx.Node, placements: tuple[object, ...], later: _Exchange) -> bool:
+    def allows(self, op: fx.Node, placements: Placements, later: _Exchange) -> bool:
         is_norm = ir.is_backward(op) == ir.is_backward(max(later.values)) and self.statistics & {*op.all_input_nodes}
-        return not is_norm and timing.axis_redundancy(placements[ir.choice_of(op).operands :]) <= MAX_REDUNDANCY
+        pairs = zip((layout[self.rows.axis] for layout in ir.choice_of(op).layouts), placements)
+        return not is_norm and all(_most_rows(new) <= MAX_GROWTH * _most_rows(old) for old, new in pairs)
 
     def is_bound_by_latency(self, values: set[fx.Node]) -> bool:
         """Tell whether an exchange is small. A large one is better hidden behind its own layer."""

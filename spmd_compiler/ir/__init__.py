@@ -47,7 +47,6 @@ from spmd_compiler.ir.nodes import (
     storage_of,
     type_of,
     value_inputs,
-    value_readers,
 )
 from spmd_compiler.ir.program import IOLayout, Program, outputs_of
 from spmd_compiler.ir.records import (

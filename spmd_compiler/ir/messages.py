@@ -14,7 +14,7 @@ from typing import Any
 from torch import fx
 
 from spmd_compiler.ir import targets
-from spmd_compiler.ir.nodes import fetches_halo, inherit, operands_of, step_of, value_readers
+from spmd_compiler.ir.nodes import fetches_halo, inherit, operands_of, step_of
 from spmd_compiler.ir.records import Communication, Placed, Serves, info, note
 from spmd_compiler.sharding.routes import RouteStep
 from spmd_compiler.torch_private.node_meta import set_value, value_of
@@ -48,14 +48,14 @@ def received_by(message: fx.Node) -> fx.Node | None:
 
 def halos_from(first: fx.Node) -> list[fx.Node]:
     """Return a halo exchange, and those of further axes that alone read its result. They make one window."""
-    readers = value_readers(first)
+    readers = [user for user in first.users if user.target is not targets.start]
     return [first, *(halos_from(readers[0]) if len(readers) == 1 and fetches_halo(readers[0]) else ())]
 
 
 def halos_up_to(last: fx.Node) -> list[fx.Node]:
     """Return the halo exchanges that make one window, given the last."""
     source = last.all_input_nodes[0]
-    return [*(halos_up_to(source) if fetches_halo(source) and value_readers(source) == [last] else ()), last]
+    return [*(halos_up_to(source) if fetches_halo(source) and last in halos_from(source) else ()), last]
 
 
 def insert_step(step: RouteStep, source: fx.Node, before: fx.Node, name: str | None = None) -> fx.Node:

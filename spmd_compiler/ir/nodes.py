@@ -110,11 +110,6 @@ def value_inputs(node: fx.Node) -> list[fx.Node]:
     return [source for source in node.all_input_nodes if not is_auxiliary(source)]
 
 
-def value_readers(node: fx.Node) -> list[fx.Node]:
-    """Return the node's users without the auxiliary ones."""
-    return [user for user in node.users if not is_auxiliary(user)]
-
-
 def map_arguments(node: fx.Node, function: Callable[[fx.Node], Any]) -> tuple[Any, Any]:
     """Return the node's args and kwargs, with `function` applied to each node among them, in order."""
     return fx.map_arg((node.args, node.kwargs), function)

@@ -47,7 +47,7 @@ def plan_of_convolutions(side, machine="h100", **options):
 
 
 def test_the_host_pays_for_each_launch_and_round():
-    small, large = (plan_of_convolutions(side, mesh=(4,), shard=-1) for side in (64, 8192))
+    small, large = (plan_of_convolutions(side, mesh=(4,), shard=-1, halo_depth=1) for side in (64, 8192))
     assert small.host_seconds == large.host_seconds > len(small.collectives) * PRESETS["h100"].message_overhead > 0
     assert "reduce-overhead" in render_summary(small) and "reduce-overhead" not in render_summary(large)
     assert plan_of_convolutions(64, "cpu", mesh=(4,), shard=-1).host_seconds == 0

@@ -57,7 +57,7 @@ def test_weights_that_a_call_does_not_read_count():
 
 def test_inference_keeps_nothing():
     with torch.no_grad():
-        shallow, deep = plan_of(stack(4).eval()), plan_of(stack(12).eval())
+        shallow, deep = (plan_of(stack(depth).eval(), halo_depth=1) for depth in (4, 12))
     assert deep.peak_bytes_per_rank == pytest.approx(shallow.peak_bytes_per_rank, rel=0.02)
 
 

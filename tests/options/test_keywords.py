@@ -15,6 +15,7 @@ NOT_THE_DEFAULT = {
     "machine": "h100",
     "memory_budget": "1GiB",
     "gradient_dtype": "bfloat16",
+    "halo_depth": 2,
     "mode": "reduce-overhead",
     "check": "always",
     "broadcast_weights": True,

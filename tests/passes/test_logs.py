@@ -18,7 +18,7 @@ from spmd_compiler.planner.rank_pipeline import RANK_PASSES, rank_program
 SCRIPT = """
 import torch, spmd_compiler
 model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Conv1d(2, 2, 3))
-spmd_compiler.explain(model, torch.ones(1, 2, 64), mesh=2, shard=-1)
+spmd_compiler.explain(model, torch.ones(1, 2, 64), mesh=2, shard=-1, halo_depth=1)
 """
 
 

@@ -102,8 +102,10 @@ def test_sums_that_are_not_linear_in_the_halo_slices_wait_for_them():
 
 def test_half_precision_halo_slices_are_sent_beside_wider_statistics():
     plan = simulate(residual_blocks(NORMS["group"], torch.tanh), *operands(dtype=torch.bfloat16), tolerance=0.05)
-    assert members(plan, "forward") == ["halo"] * 3
-    assert not members(plan, "backward")
+    assert members(plan, "forward") == members(plan, "backward") == ["halo"] * 3
+    assert sum(each.kind == "halo" for each in plan.collectives) == 6
+    # One row of 2x4x5 to each neighbour, in two bytes, and as much for a residual.
+    assert {each.bytes for each in plan.collectives if each.carrier and each.phase == "forward"} <= {160, 320}
 
 
 def test_parallel_branches_share_their_rounds():

@@ -51,7 +51,7 @@ def normalized(x, weight):
 
 def test_a_halo_starts_before_the_weights_gradient():
     x, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 8, 64, 64), (8, 8, 3, 3)))
-    graph = localize(program_of(one_convolution, x, weight, mesh=(2,)), (0,), COMM_CONFIG).graph
+    graph = localize(program_of(one_convolution, x, weight, mesh=(2,), halo_depth=1), (0,), COMM_CONFIG).graph
 
     def collectives_and_next():
         names = list(map(ir.op_name, graph.nodes))

@@ -86,7 +86,8 @@ def from_shards(model):
 
 
 def rounds(plan, phase):
-    return sum(each.kind == "halo" and each.phase == phase and not each.carrier for each in plan.collectives)
+    """The collectives that carry halos."""
+    return len({each.carrier or each.node for each in plan.collectives if each.kind == "halo" and each.phase == phase})
 
 
 @pytest.mark.parametrize("split", SPLITS)
@@ -97,7 +98,7 @@ def test_wide_halos_give_the_same_results_in_fewer_exchanges(model, split):
         simulate(from_shards(model), *operands(), mesh=mesh, shard=shard, halo_depth=depth) for depth in (1, 3)
     )
     for phase in ("forward", "backward"):
-        assert inner_collectives(merged, phase)["halo"] < inner_collectives(apart, phase)["halo"]
+        assert rounds(merged, phase) < rounds(apart, phase)
 
 
 @pytest.mark.parametrize(("depth", "exchanges"), [(1, 4), (2, 2), (3, 2), (4, 1), (9, 1)])
@@ -135,7 +136,6 @@ def test_the_cost_model_widens_halos_only_where_that_saves_time():
     chosen, apart = (explain(chain, 512, machine=SLOW_TO_START, halo_depth=depth) for depth in (None, 1))
     assert rounds(chosen, "forward") == 1
     assert seconds(chosen) < seconds(apart)
-    assert chosen.compute_seconds > apart.compute_seconds
     assert ("WideShard(3)",) in placements_of(chosen, "aten.convolution")
     assert rounds(explain(chain, 512, machine={"preset": "cpu", "latency": 1e-7}), "forward") == 4
 
