@@ -31,6 +31,7 @@ from spmd_compiler.sharding.placements import (
     Bounds,
     Halo,
     Layout,
+    Overlap,
     Partial,
     Placement,
     Shard,
@@ -91,6 +92,7 @@ class _Propagation:
         self.pinned_gradients = _gradients_of(program, list(self.requests))
         self.unpinned: dict[fx.Node, Layout] = {}
         self.refused: set[fx.Node] = set()
+        self.operands: dict[tuple[int | None, tuple[int, ...]], fx.Node] = {}  # by their op's sequence number and shape
 
     def run(self) -> None:
         self._sweep_forward()
@@ -133,6 +135,9 @@ class _Propagation:
                 if not choice.fits and (added := self._expand(node)) is not None:
                     pending += reversed(added)
                     continue
+                if not ir.is_backward(node) and (sequence := node_meta.sequence_number(node)) is not None:
+                    for operand in ir.operands_of(node):
+                        self.operands.setdefault((sequence, ir.type_of(operand).shape), operand)
                 for number, result in ir.results_of(node):
                     self._place(
                         result, choice.layouts[choice.operands + number], choice.reduced[choice.operands + number]
@@ -159,9 +164,12 @@ class _Propagation:
         if ir.info(node).limits.replicated:
             layouts = (self.replicated,) * len(layouts)
         stored = [at for at, x in enumerate(ir.operands_of(node)) if x in self.stored] if self.stored else []
-        if self.asked.get(node) != (layouts, stored):
-            self.asked[node], self.queries[node] = (layouts, stored), replace(query, layouts=layouts)
+        asked = layouts, stored, (value := self._value_of_gradient(node)) and ir.reduced_layout_of(value)
+        if self.asked.get(node) != asked:
+            self.asked[node], self.queries[node] = asked, replace(query, layouts=layouts)
             decision, is_stored = decide(node, self.queries[node], stored, self.program.cache)
+            if (hinted := self._like_the_forward(node, self.queries[node], decision.choice)) is not None:
+                decision, is_stored = decide(node, hinted, stored, self.program.cache)
             ir.note(node, decision)
             for _, result in ir.results_of(node):
                 if is_stored:
@@ -169,6 +177,25 @@ class _Propagation:
                 else:
                     self.stored.discard(result)
         return ir.choice_of(node)
+
+    def _value_of_gradient(self, node: fx.Node) -> fx.Node | None:
+        """Return the operand of the forward whose gradient, or a term of that, an op of the backward computes."""
+        if not (ir.is_backward(node) and ir.is_tensor(node)):
+            return None
+        return self.operands.get((node_meta.sequence_number(node), ir.type_of(node).shape))
+
+    def _like_the_forward(self, node: fx.Node, query: Query, choice: Choice) -> Query | None:
+        """Request its value's bounds for a gradient whose rows must move anyway, since the rest will line up with those."""
+        if not (value := self._value_of_gradient(node)):
+            return None
+        request = query.layouts[-1]
+        for axis, (have, want) in enumerate(zip(choice.reduced[-1], ir.reduced_layout_of(value))):
+            moves = any(_differ_in_bounds(old[axis], new[axis]) for old, new in zip(query.layouts[:-1], choice.layouts))
+            is_added_up = isinstance(choice.layouts[-1][axis], Overlap)
+            if (moves or is_added_up) and request[axis] == REPLICATE and _is_split_alike(have, want) and have != want:
+                request = with_placement(request, axis, want)
+        is_new = request != query.layouts[-1] and is_coherent(request)
+        return replace(query, layouts=(*query.layouts[:-1], request)) if is_new else None
 
     def _expand(self, node: fx.Node) -> list[fx.Node] | None:
         """Replace an op by simpler ones, if it has an expansion, and return those."""

@@ -6,9 +6,6 @@
 Inductor would compute it again for every pixel, and gives up vectors where it is indexed by a channel's group.
 """
 
-import functools
-from typing import Any
-
 import torch
 from torch import fx
 
@@ -16,7 +13,6 @@ from spmd_compiler import ir
 from spmd_compiler.cost.op_kinds import Kind, kind_of
 from spmd_compiler.rules.registry import REGISTRY
 from spmd_compiler.sharding.placements import REPLICATE
-from spmd_compiler.torch_private import inductor
 
 MIN_ELEMENTS = 1 << 14  # of the loop
 MIN_REPEATS = 64
@@ -31,7 +27,7 @@ def store_broadcasts(program: ir.Program) -> None:
             is_small = 1 < ir.value_of(operand).numel() <= size // MIN_REPEATS
             is_plain_loop = _is_loop(source) and not ir.info(source).kernel
             if is_small and is_plain_loop and set(ir.layout_of(source)) == {REPLICATE}:
-                ir.note(source, ir.KernelChoice(functools.partial(_stored, source.target), stored=True))
+                ir.note(source, ir.KernelChoice(source.target, stored=True))  # type: ignore[arg-type]
 
 
 def _is_loop(node: fx.Node) -> bool:
@@ -45,8 +41,3 @@ def _behind_views(node: fx.Node) -> fx.Node:
     while ir.is_op(node) and kind_of(node) is Kind.VIEW:
         node = node.all_input_nodes[0]
     return node
-
-
-def _stored(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    result = op(*args, **kwargs)
-    return inductor.materialized(result, result.stride())

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
+from spmd_compiler.cost.op_kinds import is_fused_halo
 from spmd_compiler.ir.targets import HaloSlices
 from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.passes.localize.rank import Rank
@@ -32,6 +33,7 @@ def transfer_of(rank: Rank, message: fx.Node) -> Transfer:
         communication.swaps,
         adds_in_place=is_compiled,
         dtype=held_dtype(value.dtype, step.target),
+        is_fused=is_compiled and is_fused_halo(message),
     )
 
 

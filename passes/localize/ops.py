@@ -30,7 +30,7 @@ from spmd_compiler.sharding.placements import (
     with_placement,
 )
 from spmd_compiler.sharding.routes import find_route
-from spmd_compiler.torch_private import schemas
+from spmd_compiler.torch_private import inductor, schemas
 from spmd_compiler.torch_private.schemas import Op
 from spmd_compiler.transport.rings import on_whole_lines
 
@@ -86,6 +86,8 @@ def run_op(
         result = args[0].reshape(args[1])  # a gathered operand may have other strides
     else:
         result = (kernel or op)(*args, **kwargs)  # type: ignore[operator]
+    if (choice := ir.info(node).kernel) and choice.stored and choice.function is op and result.numel():
+        result = inductor.materialized(result, torch.empty_like(result).stride())
     if not for_some_rows:
         rank.check_shapes(node, list(result) if isinstance(result, list | tuple) else [result], results)
     if any(widened) or op in REGISTRY.local:  # a Python number in a local implementation may have promoted the type

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from spmd_compiler import ir
-from spmd_compiler.cost.op_kinds import Kind, kind_of
+from spmd_compiler.cost.op_kinds import Kind, kind_of, moves_rows
 from spmd_compiler.cost.timing import local_bytes, own_messages, wide_copy_bytes
 from spmd_compiler.sharding.index_ranges import run_length
 from spmd_compiler.sharding.placements import Halo, Overlap, largest_shape, row_count
@@ -297,7 +297,7 @@ def _mark_needed(runs: list[_Run], results: list[_Run], size: Callable[[fx.Node]
             # A broadcast of smaller values is cheaper to compute again than to store.
             is_large = any(size(each.base.node) * 2 >= size(source.node) for each in source.inputs)
             is_kept = run.backward > source.backward and (is_large or source.node.target is operator.getitem)
-            is_added_to = bool(step and isinstance(step.before, Overlap))
+            is_added_to = bool(step and isinstance(step.before, Overlap)) and not moves_rows(run.node)
             is_read = run.kind in (Kind.KERNEL, Kind.MESSAGE) and not _reads_in_blocks(run.node, source.node)
             needed = is_read or is_kept or is_added_to
             source.stored |= needed and ir.is_tensor(source.node)
@@ -315,6 +315,7 @@ def _follow_reads(runs: list[_Run], on_cpu: bool) -> None:
             is_slow = on_cpu and _is_slow(run.node) and not any(each.base.shares_exponential for each in run.inputs)
             is_shared = len(run.readers) > 1 and (len(read) > MAX_SHARED_READS or is_slow)
             is_joined = on_cpu and isinstance(getattr(ir.step_of(run.node), "after", None), Halo)
+            is_joined = is_joined and not moves_rows(run.node)  # that is stored only if its readers need it
             run.stored |= run.shares_exponential or is_shared or is_joined or len(read) > MAX_READS
         run.buffers = {run} if run.stored else set() if run.node.target is ir.reduce_bucket else read
         run.buffers = run.buffers | (read if run.shares_exponential else set())

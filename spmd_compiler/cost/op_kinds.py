@@ -11,8 +11,11 @@ from torch import fx
 from spmd_compiler import ir
 from spmd_compiler.rules.registry import REGISTRY, Cost, is_random
 from spmd_compiler.sharding.placements import Halo, Overlap, WideShard
+from spmd_compiler.sharding.routes import exchange_of
 
 aten = torch.ops.aten
+FUSED_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+MAX_FUSED_PIECES = 3  # of a window; each puts a mask in the loops
 
 
 class Kind(enum.Enum):
@@ -45,6 +48,8 @@ def kind_of(node: fx.Node) -> Kind:
     if step := ir.step_of(node):
         if step.communicates and step.kind != "halo":
             return Kind.MESSAGE
+        if _only_narrows(node):
+            return Kind.VIEW
         is_strided = isinstance(step.before, WideShard | Overlap) or isinstance(step.after, Halo)
         return Kind.VIEW if step.kind == "slice" and not is_strided else Kind.FUSED
     if node.target in (ir.reduce_bucket, ir.start):
@@ -64,6 +69,52 @@ def kind_of(node: fx.Node) -> Kind:
     if is_resampling and ir.type_of(node).nbytes > ir.type_of(node.all_input_nodes[0]).nbytes:
         return Kind.FUSED
     return _BY_COST.get(cost, Kind.KERNEL)
+
+
+def _only_narrows(halo: fx.Node) -> bool:
+    """Tell whether a halo exchange merely takes a slice of each shard, for ops that are slices on one device too."""
+    step = ir.step_of(halo)
+    if not step or step.communicates or any(user.target is not aten.slice.Tensor for user in halo.users):
+        return False
+    return isinstance(step.after, Halo) and all(len(rows) <= 1 for rows in step.after.rows)
+
+
+def moves_rows(halo: fx.Node) -> bool:
+    """Tell whether a halo exchange shifts bounds, or does the work of a slice, a padding, a `cat` or their backward."""
+    if not (step := ir.step_of(halo)) or step.kind not in ("halo", "slice"):
+        return False
+    if isinstance(step.before, Overlap):
+        return is_movement(source := halo.all_input_nodes[0]) or moves_rows(source)
+    if isinstance(step.after, Halo):
+        return all(is_movement(user) or moves_rows(user) for user in halo.users)
+    # A wide halo is cut into the windows of its readers.
+    windows = [user for user in halo.users if isinstance(getattr(ir.step_of(user), "after", None), Halo)]
+    return step.kind == "halo" or (bool(windows) and all(map(moves_rows, windows)))
+
+
+def is_movement(node: fx.Node) -> bool:
+    family = REGISTRY.families.get(node.target)
+    return family is not None and family.name == "movement"
+
+
+def is_fused_halo(halo: fx.Node) -> bool:
+    """Tell whether rows are moved only for loops, which can read the shard and the halo slices where they lie."""
+    if not (moves_rows(halo) and ir.type_of(halo).dtype in FUSED_TYPES and _is_read_by_loops(halo)):
+        return False
+    step = ir.step_of(halo)
+    exchange = step and exchange_of(step.before, step.after)
+    return bool(exchange and max(map(len, exchange.pieces)) <= MAX_FUSED_PIECES)
+
+
+def _is_read_by_loops(value: fx.Node) -> bool:
+    def is_loop(user: fx.Node) -> bool:
+        if user.op == "output":
+            return False
+        if (kind := kind_of(user)) is Kind.VIEW or (is_movement(user) and len(user.all_input_nodes) == 1):
+            return _is_read_by_loops(user)
+        return kind in (Kind.FUSED, Kind.REDUCTION) or user.target is ir.start
+
+    return all(map(is_loop, value.users))
 
 
 def tf32_settings() -> tuple[bool, bool]:

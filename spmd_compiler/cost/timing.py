@@ -11,7 +11,7 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.cost import topology
-from spmd_compiler.cost.op_kinds import Kind, kind_of, operations, uses_tf32
+from spmd_compiler.cost.op_kinds import Kind, is_fused_halo, kind_of, operations, uses_tf32
 from spmd_compiler.options.machines import Machine
 from spmd_compiler.rules.block_strategies import block_traffic
 from spmd_compiler.rules.factors import RingSchedule
@@ -251,7 +251,8 @@ def _is_copied(node: fx.Node) -> bool:
         message = ir.info(node).communication
         if message and message.holds_shard and kind_of(ir.halos_up_to(node)[0].all_input_nodes[0]) is Kind.FUSED:
             return False
-        return all(user.target is not ir.halo_exchange for user in node.users)
+        is_free = kind_of(node) is Kind.VIEW or is_fused_halo(node)
+        return not is_free and all(user.target is not ir.halo_exchange for user in node.users)
     step = ir.step_of(node)
     if not (step and isinstance(step.before, WideShard) and any(kind_of(user) is Kind.KERNEL for user in node.users)):
         return False

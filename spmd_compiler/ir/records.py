@@ -90,14 +90,14 @@ class WeightMessage(enum.Enum):
 class KernelChoice:
     """The function that a rank calls in place of an op.
 
-    Written by `choose_kernels`, `assign_memory_formats`, `separate_biases` and `store_broadcasts`.
+    Written by `choose_kernels`, `assign_memory_formats`, `separate_biases`, and the passes that store a value.
     """
 
     function: Callable[..., Any]
     workspace_bytes: int = 0
     activated: tuple[int, ...] = ()  # the arguments to which it applies a GELU as it reads them
     absorbed: bool = False  # whether it returns its operand unchanged, since its readers compute it
-    stored: bool = False  # whether it makes Inductor store a result that would otherwise be fused
+    stored: bool = False  # whether Inductor stores a result that it would otherwise fuse; `function` may be the op
     channels_last: bool = False  # whether its result is always channels-last
     adds_bias: bool = False  # whether it ends by adding a bias, which the backward adds again
 

@@ -55,6 +55,25 @@ def join(
     return torch.cat(pieces, dim)
 
 
+def join_in_loops(parts: Sequence[torch.Tensor | int], like: torch.Tensor, dim: int, fill: float = 0) -> torch.Tensor:
+    """Like `join`, but by ops that Inductor fuses into their readers. On a CPU it stores every concatenation."""
+    sizes = [part if isinstance(part, int) else part.shape[dim] for part in parts]
+    starts, size = [0, *itertools.accumulate(sizes)], sum(sizes)
+    tensors = [(at, x) for at, x in zip(starts, parts) if not isinstance(x, int) and x.shape[dim]]
+    if not (tensors and like.is_cpu and like.numel()):
+        return join(parts, like, dim, fill)
+    (start, joined), *others = sorted(tensors, key=lambda pair: -pair[1].shape[dim])
+    joined = pad(joined, dim, start, size - start - joined.shape[dim], fill)
+    for start, part in others:
+        row, stop = (
+            torch.arange(size, device=like.device).view(-1, *[1] * (like.ndim - dim - 1)),
+            start + part.shape[dim],
+        )
+        spread = part if part.shape[dim] == 1 else pad(part, dim, start, size - stop)  # one row needs no mask to load
+        joined = torch.where((row < start) | (row >= stop), joined, spread)
+    return joined
+
+
 def read_rows(x: torch.Tensor, dim: int, rows: Rows, fill: float = 0) -> torch.Tensor:
     """Read `rows` of a dimension that is not sharded. Rows outside it are `fill`."""
     pieces = split_by_owner(rows, (0, x.shape[dim]))
@@ -94,6 +113,7 @@ def add_rows(
     dim: int,
     size: int,
     wanted: Sequence[int] | None = None,
+    in_loops: bool = False,
 ) -> torch.Tensor:
     """Make a tensor of `size` rows that is the sum of the terms, each in its span."""
     dense: list[tuple[range, torch.Tensor]] = []
@@ -110,11 +130,13 @@ def add_rows(
     for start, stop in itertools.pairwise(edges):
         covering = [take(term, dim, shift(range(start, stop), -span.start)) for span, term in dense if start in span]
         parts.append(sum(covering[1:], covering[0]) if covering else stop - start)
-    return join(parts, like, dim, wanted=wanted)
+    return join_in_loops(parts, like, dim) if in_loops else join(parts, like, dim, wanted=wanted)
 
 
 def write_rows(x: torch.Tensor, dim: int, rows: Rows, size: int) -> torch.Tensor:
     """Add the rows of `x` into `rows` of a new dimension of `size`. This is the adjoint of `read_rows`."""
+    if len(rows) == 1 and rows[0].step == 1 and 0 <= rows[0].start < rows[0].stop <= size:
+        return pad(x, dim, rows[0].start, size - rows[0].stop)  # which Inductor fuses, unlike a concatenation
     pieces = split_by_owner(rows, (0, size))
     parts = split(x, dim, [len(piece.rows) for piece in pieces])
     return add_rows([(p.rows, part) for p, part in zip(pieces, parts) if p.owner is not None], x, dim, size)

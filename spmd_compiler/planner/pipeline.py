@@ -27,6 +27,7 @@ from spmd_compiler.passes.shard_weights import shard_weights
 from spmd_compiler.passes.split_interior import split_interior
 from spmd_compiler.passes.store_broadcasts import store_broadcasts
 from spmd_compiler.passes.store_in_halos import store_in_halos
+from spmd_compiler.passes.store_stencil_operands import store_stencil_operands
 from spmd_compiler.passes.stream_weights import mark_weight_messages, stream_weights
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.passes.widen_halos import widen_halos
@@ -56,6 +57,7 @@ PASSES = (
     "assign_memory_formats",
     "separate_biases",
     "store_broadcasts",
+    "store_stencil_operands",
     "merge_rounds",
     "split_interior",
     "store_in_halos",
@@ -187,6 +189,7 @@ class Planner:
             "assign_memory_formats": assign_memory_formats,
             "separate_biases": separate_biases,
             "store_broadcasts": store_broadcasts,
+            "store_stencil_operands": store_stencil_operands,
             "merge_rounds": merge_rounds,
             "split_interior": split_interior,
             "store_in_halos": store_in_halos,

@@ -190,7 +190,7 @@ class Factor:
             if isinstance(role, Scattered | RowWindow):
                 dim, size = role.dim, spec.shape[role.dim]
                 fitting = (shard.bounds for shard in near if (shard.dim, shard.period) == (dim, size))
-                reduced[spec.index] = Shard(dim, next(fitting, even_bounds(size, ranks)))
+                reduced[spec.index] = Shard(dim, next(fitting, None) or _in_place(placements[spec.index], size, ranks))
         if self.completion and is_half(self.completion.result.dtype):
             operand, result = self.completion.operand.index, self.completion.result.index
             own = placements[operand]
@@ -257,6 +257,21 @@ def _place(spec: TensorSpec, role: Role | None, work: Shard, is_result: bool) ->
     if isinstance(role, Scattered):
         return SUM
     return role if isinstance(role, Partial) else REPLICATE
+
+
+def nearly_even(bounds: Bounds) -> Bounds:
+    """Return these bounds, or even ones if the largest shard would be over an eighth too large."""
+    even = even_bounds(bounds[-1], len(bounds) - 1)
+    return bounds if max(b - a for a, b in pairwise(bounds)) <= even[1] * 9 // 8 + 3 else even
+
+
+def _in_place(terms: Placement, size: int, ranks: int) -> Bounds:
+    """Choose bounds for a result. Rows that no two ranks add into stay where they are, as in a slice's backward."""
+    if isinstance(terms, Overlap) and not terms.shares_rows and all(len(rows) == 1 for rows in terms.rows):
+        bounds = (0, *(rows[0].start for rows in terms.rows[1:]), size)
+        if all(a <= b for a, b in pairwise(bounds)):
+            return nearly_even(bounds)
+    return even_bounds(size, ranks)
 
 
 def _tiling(rows: tuple[Rows, ...], size: int) -> Bounds | None:

@@ -22,6 +22,7 @@ class HaloExchange:
     rank: int
     dim: int
     order: tuple[int, ...]  # of dimensions in memory
+    is_fused: bool = False  # whether the result's readers take each row from where it lies, so that it is never stored
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
@@ -80,6 +81,8 @@ class HaloExchange:
                 parts.append(rows.take(shard, self.dim, piece.rows[wanted]))
             else:
                 parts.append(rows.take(slices[seen - 1], self.dim, taken))
+        if self.is_fused:
+            return rows.join_in_loops(parts, shard, self.dim, fill)
         return rows.join(parts, shard, self.dim, fill, self.order)
 
     # The adjoint: every message goes the other way, and is added.
@@ -105,11 +108,11 @@ class HaloExchange:
         theirs = [pair for peer, got in enumerate(arrived) for pair in zip(self.plan.between(self.rank, peer), got)]
         start = self.plan.start_of_shard(self.rank, size)
         is_simple = partial.dtype in ADDED_IN_PLACE and all(span.step == 1 for span, _ in theirs)
-        if in_place and is_simple and start is not None:
+        if in_place and is_simple and start is not None and not self.is_fused:
             if partial.is_cuda and dtype != partial.dtype:  # each reader adds and rounds, so that no copy is stored
                 terms = (rows.pad(part, self.dim, span.start, size - span.stop, 0) for span, part in theirs)
                 return sum(terms, rows.take(partial, self.dim, range(start, start + size)))
             partial = rows.add_all_at(partial, self.dim, [(start + span.start, part) for span, part in theirs])
             return rows.take(partial, self.dim, range(start, start + size))
         own = [(piece.rows, part) for piece, part in self._parts(partial) if piece.owner == self.rank]
-        return rows.add_rows(own + theirs, partial, self.dim, size, self.order)
+        return rows.add_rows(own + theirs, partial, self.dim, size, self.order, self.is_fused)

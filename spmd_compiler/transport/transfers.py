@@ -106,6 +106,7 @@ class Transfer:
     swaps: bool = False  # whether two ranks swap their partial results, and each reduces them
     adds_in_place: bool = False  # whether Inductor will compile it, which can add halo slices without a copy
     dtype: torch.dtype | None = None  # of the result, which is narrower once float32 terms have all been added
+    is_fused: bool = False  # whether Inductor is to join the rows of a halo exchange inside the loops that read them
 
     @property
     def rank(self) -> int:
@@ -117,7 +118,7 @@ class Transfer:
         before, after = self._local(self.step.before), self._local(self.step.after)
         plan = exchange_of(before, after)
         assert plan and isinstance(before, RowPlacement)
-        return HaloExchange(plan, self.rank, before.dim, self.order)
+        return HaloExchange(plan, self.rank, before.dim, self.order, self.is_fused)
 
     def buffers(self, x: torch.Tensor) -> PeerBuffers:
         """Return what is sent of `x`. In a reduction, each rank sends its partial result to all others."""
@@ -220,7 +221,7 @@ class Transfer:
         x = rows.unfold_periods(x, Shard(dim, (), repeats), x.shape[dim] // repeats)
         order = with_dim_cut(self.order, dim)
         if plan := exchange_of(before, after):
-            exchange = HaloExchange(plan, self.rank, dim + 1, tuple(order))
+            exchange = HaloExchange(plan, self.rank, dim + 1, tuple(order), self.is_fused)
             return exchange.join(x, exchange.slices(self._send(exchange.fetching(x)))).flatten(dim, dim + 1)
         period = before.period * before.repeats // repeats
         return self._shuffle(x, dim + 1, order, _owners(before, period), _owners(after, period)).flatten(dim, dim + 1)

@@ -5,7 +5,7 @@ Most become `read_rows` or its adjoint. Along a sharded dimension, the halo exch
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +13,16 @@ import torch
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import own_ops, rows
 from spmd_compiler.local.local_op import LocalOp
-from spmd_compiler.rules.factors import Factor, Linear, RowWindow, ShardingOption, TensorSpec, untouched
+from spmd_compiler.rules.factors import (
+    Factor,
+    Linear,
+    Roles,
+    RowWindow,
+    ShardingOption,
+    TensorSpec,
+    nearly_even,
+    untouched,
+)
 from spmd_compiler.rules.registry import Cost, Family, local
 from spmd_compiler.sharding.exchange import slice_rows
 from spmd_compiler.sharding.placements import Bounds, Rows, Shard, even_bounds, row_count
@@ -77,9 +86,7 @@ def _bounds_in_place(spans: Rows, shard: Shard) -> Bounds:
     longest = max(spans, key=len)
     offset, even = row_count(spans[: spans.index(longest)]), even_bounds(extent, ranks)
     inner = (offset + len(range(longest.start, min(bound, longest.stop), longest.step)) for bound in shard.bounds[1:-1])
-    bounds = (0, *inner, extent)
-    is_balanced = max(b - a for a, b in pairwise(bounds)) <= even[1] * 9 // 8 + 3
-    return bounds if longest.step > 0 and is_balanced else even
+    return nearly_even((0, *inner, extent)) if longest.step > 0 else even
 
 
 def _reading(x: TensorSpec, out: TensorSpec, dim: int, spans: Rows, fill: float = 0) -> Iterator[ShardingOption]:
@@ -230,7 +237,12 @@ def cat(tensors: Sequence[TensorSpec], out: TensorSpec, dim: int) -> Iterator[Sh
     starts = accumulate([0, *(spec.shape[dim] for spec in parts)])
     spans = [range(start, start + spec.shape[dim]) for start, spec in zip(starts, parts)]
     windows = [RowWindow(dim, lambda a, b, span=span: (_within(span, a, b),)) for span in spans]  # type: ignore[misc]
-    yield Factor({out: dim, **dict(zip(parts, windows))})
+    roles: Roles = {out: dim, **dict(zip(parts, windows))}
+    yield Factor(roles)
+    if parts:  # beside a class token, say, the longest part can stay where it is
+        longest, span = max(zip(parts, spans), key=lambda pair: len(pair[1]))
+        padded = (range(-span.start, out.shape[dim] - span.start),)
+        yield Factor(roles, suggest=partial(_bounds_in_place, padded), leader=longest)
     yield from untouched([*parts, out], out.ndim, [dim])
     if all(spec.dtype == out.dtype != torch.bool for spec in tensors):
         yield Linear(tuple(tensors))

@@ -1,6 +1,7 @@
 """Finds which rules and kinds of exchange a case's plans use, so that a soak can list those that it missed."""
 
 from spmd_compiler import ir
+from spmd_compiler.cost.op_kinds import is_fused_halo, is_movement
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.rules.factors import RingSchedule
 from spmd_compiler.sharding.placements import Halo, Partial
@@ -40,6 +41,8 @@ EXCHANGES = {
     "a weight gathered",
     "a weight gathered again",
     "whole lines",
+    "rows joined in loops",
+    "a stencil's operand stored",
     *(f"spmd.attention{end} {how}" for end in ("", "_backward") for how in ("in balanced blocks", "at the keys")),
     *(f"{op} {how}" for op in HALO_OR_RING for how in ("by a halo", "round a ring")),
 }
@@ -75,6 +78,8 @@ def coverage(programs):
         if step := ir.step_of(node):
             before, after = (p if isinstance(p, Partial) else type(p).__name__ for p in (step.before, step.after))
             covered.add(f"{step.kind} from {before} to {after}")
+            if step.communicates and is_fused_halo(node):
+                covered.add("rows joined in loops")
             if ir.gathers_weight(node):
                 covered.add("a weight gathered again" if ir.is_backward(node) else "a weight gathered")
         elif node.target is ir.start:
@@ -91,6 +96,8 @@ def coverage(programs):
         elif ir.is_op(node) and any(work and work[-1] > 1 for work in ir.choice_of(node).work):
             name, choice = _name(node.target), ir.choice_of(node)
             covered.add(name)
+            if is_movement(node) and ir.info(node).kernel:
+                covered.add("a stencil's operand stored")
             covered.update(_way_of_sending(name, how) for _, how in choice.sends)
             if name in HALO_OR_RING and any(isinstance(each, Halo) for layout in choice.layouts for each in layout):
                 covered.add(f"{name} by a halo")

@@ -89,7 +89,9 @@ def join(b, x):
 @step(1.5)
 def shift(b, x):
     dims = b.dims(x)
+    padded, later, earlier = f"F.pad({x}, [1] * {2 * x.ndim})", b.at(dims[0], "2:"), b.at(dims[0], ":-2")
     return b.one(
+        f"(lambda p: p{later} - p{earlier} * 2)({b.one(padded, f'{x}.roll(1, {dims[0]})')})",
         f"{x}.roll({b.several(len(dims), -9, 9)}, {dims})",
         f"{x}.roll({b.randint(-9, 9)})",
         f"{x}.flip({dims})",
