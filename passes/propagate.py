@@ -185,7 +185,7 @@ class _Propagation:
         return self.operands.get((node_meta.sequence_number(node), ir.type_of(node).shape))
 
     def _like_the_forward(self, node: fx.Node, query: Query, choice: Choice) -> Query | None:
-        """Request its value's bounds for a gradient whose rows must move anyway, since the rest will line up with those."""
+        """Request its value's bounds for a gradient whose rows must move anyway. The rest lines up with those."""
         if not (value := self._value_of_gradient(node)):
             return None
         request = query.layouts[-1]

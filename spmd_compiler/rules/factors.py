@@ -190,7 +190,7 @@ class Factor:
             if isinstance(role, Scattered | RowWindow):
                 dim, size = role.dim, spec.shape[role.dim]
                 fitting = (shard.bounds for shard in near if (shard.dim, shard.period) == (dim, size))
-                reduced[spec.index] = Shard(dim, next(fitting, None) or _in_place(placements[spec.index], size, ranks))
+                reduced[spec.index] = Shard(dim, next(fitting, ()) or _in_place(placements[spec.index], size, ranks))
         if self.completion and is_half(self.completion.result.dtype):
             operand, result = self.completion.operand.index, self.completion.result.index
             own = placements[operand]
