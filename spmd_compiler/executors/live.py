@@ -25,7 +25,7 @@ from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, LocalShard, Scalars
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.inductor import compile_rank
-from spmd_compiler.executors.op_by_op import op_function
+from spmd_compiler.executors.op_by_op import LocalProgram
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.outside import dtensor, own_dtensors
@@ -205,18 +205,19 @@ class LiveMeshExecutor(MeshExecutor):
                 position = self.position_on(device)
             if self.executor.options.keep_freed_memory:
                 kernels_for(device).keep_freed_memory()
-            prepared = op.prepared[strides] = op_function(op, tensors, position), position.every_group
-        function, groups = prepared
+            prepared = op.prepared[strides] = LocalProgram(op, position)
+        function, groups = prepared.run, prepared.groups
         if not op.communicates:
             if _may_be_alone.get() is None:
                 checker.sequence.add(op.digest)
-            return function(*tensors)
+            with torch._C.DisableTorchFunction():
+                return function(*tensors)
         scalars = unchecked.pop() if (unchecked := _may_be_alone.get()) else None
         self.executor.check_scalars(scalars)
         # If a backward follows, its first check is soon enough.
         checker.before_sending(op.digest, op.name, timeout, must_check=scalars is not None and not scalars.is_tracked)
         checker.sequence.groups = groups
-        with checker.peers.communicating(groups, timeout):
+        with checker.peers.communicating(groups, timeout), torch._C.DisableTorchFunction():
             return function(*tensors)
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:

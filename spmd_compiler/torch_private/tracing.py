@@ -17,6 +17,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from spmd_compiler.torch_private import recording
 from spmd_compiler.torch_private.schemas import Decompositions
 from spmd_compiler.torch_private.subclasses import without_saved_tensor_hooks
 
@@ -56,7 +57,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Step out of tracing, to compute a constant."""
-    with _disable_current_modes(), unset_fake_temporarily(), torch._C._DisablePythonDispatcher():
+    with _disable_current_modes(), unset_fake_temporarily(), torch._C._DisablePythonDispatcher(), recording.paused():
         yield
 
 
@@ -138,10 +139,14 @@ def trace(
 
 
 def graph_being_traced() -> fx.Graph:
+    if recorder := recording.current():
+        return recorder.graph
     return proxy_tensor.get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 
 
 def node_of(tensor: torch.Tensor) -> fx.Node:
+    if recorder := recording.current():
+        return recorder.node_of(tensor)
     return proxy_tensor.get_proxy_slot(tensor, proxy_tensor.get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
 
 
