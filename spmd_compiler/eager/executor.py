@@ -21,7 +21,7 @@ from spmd_compiler import ir
 from spmd_compiler.cost.footprints import Footprint
 from spmd_compiler.eager import op_calls
 from spmd_compiler.eager.op_calls import TENSOR, OpCall
-from spmd_compiler.eager.op_programs import Operand, OpProgram, Request, Signature, plan_op, results_of
+from spmd_compiler.eager.op_programs import Operand, OpPlanner, OpProgram, Request, Signature, results_of
 from spmd_compiler.eager.values import Base, Geometry, Input, LocalShard, Scalars, Value, View
 from spmd_compiler.eager.writes import SHARED_DATA, TWO_NAMES, inputs_of_write, is_written_whole, store, with_geometry
 from spmd_compiler.errors import SpmdError
@@ -29,14 +29,12 @@ from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.local.memory_order import copy_into, in_order, permuted
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner.graph_plan import GraphPlan
-from spmd_compiler.rules.registry import REGISTRY, is_random
-from spmd_compiler.rules.strategies import StrategyCache
+from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial, replicated, split_dims
 from spmd_compiler.torch_private import patches, profiler, pytree, subclasses
 
 aten = torch.ops.aten
-MAX_PLANS = 8192
 MAX_SHAPES = 4096
 IDENTITY, COPY = OpCall(aten.alias.default, (TENSOR,)), OpCall(aten.copy_.default, (TENSOR, TENSOR))
 
@@ -138,13 +136,13 @@ class Executor(abc.ABC):
 class MeshExecutor(abc.ABC):
     """The mesh executor: plans and runs ops on one mesh."""
 
-    def __init__(self, executor: Executor, mesh: tuple[int, ...], members: Hashable = None) -> None:
+    def __init__(self, executor: Executor, mesh: tuple[int, ...], members: Hashable = None, planner: OpPlanner | None = None) -> None:
         self.executor, self.mesh, self.whole = executor, mesh, replicated(len(mesh))
         self.identity = mesh, members  # mesh executors of one identity can use each other's shards
         self.sends = 0  # how many ops have communicated
         # Op by op, nothing tells an `expand` in the backward how its result should be sharded. Only its shape does.
         self.layouts_by_shape: dict[tuple[int, ...], Layout] = {}
-        self._forget_plans()
+        self.planner = planner or OpPlanner(mesh, executor.options.eager_random, executor.options.machine_on)
 
     @abc.abstractmethod
     def held_shape(self, geometry: Geometry, layout: Layout) -> tuple[int, ...]:
@@ -166,25 +164,13 @@ class MeshExecutor(abc.ABC):
         """Warn of ops that gather for want of a rule, or raise under `strict`."""
         report_fallbacks(fallbacks, self.executor.options.strict)
 
-    def _forget_plans(self) -> None:
-        self.cache = StrategyCache(self.mesh)
-        self._planned = functools.lru_cache(MAX_PLANS)(self._plan_anew)
-        self._rules: tuple[int, Callable[[], bool]] = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
-
-    def _plan_anew(self, request: Request) -> OpProgram:
-        op = plan_op(request, self.cache, self.executor.options)
-        self._rules = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
-        return op
-
     def plan(self, request: Request) -> OpProgram:
         """Return the cached program for a request. An output that is larger than any input is sharded by shape."""
-        if REGISTRY.user_rules and not (len(REGISTRY.user_rules) == self._rules[0] and self._rules[1]()):
-            self._forget_plans()
-        op = self._planned(request)
+        op = self.planner.plan(request)
         if op.grown and not request.targets:
             known = ((at, self.layouts_by_shape.get(op.outputs[at].geometry.shape)) for at in op.grown)
             if targets := tuple((at, layout) for at, layout in known if layout):
-                return self._planned(request._replace(targets=targets))
+                return self.planner.plan(request._replace(targets=targets))
         return op
 
     def remember(self, shape: tuple[int, ...], layout: Layout) -> None:
@@ -202,8 +188,8 @@ class MeshExecutor(abc.ABC):
         """Return the current shard of a value, applying any pending layout and stale views. It may communicate."""
         if isinstance(value, torch.Tensor):
             return LocalShard(value, self.whole)
-        if value.base.memory is not None or value.base.copies:
-            self._catch_up(value.base)
+        if (base := value.base).memory is not None or base.copies:
+            self._catch_up(base)
         stale = []
         while isinstance(value, View) and not value.is_current:
             stale.append(value)
@@ -227,7 +213,7 @@ class MeshExecutor(abc.ABC):
 
     def _catch_up(self, base: Base) -> None:
         """Take in any write to a plain tensor that has the memory of `base` in one process."""
-        if any(each.is_written for each in base.copies) and subclasses.backward_number() < 0:
+        if base.copies and any(each.is_written for each in base.copies) and subclasses.backward_number() < 0:
             self.join_copies(base)
         if not base.is_behind or subclasses.backward_number() >= 0:
             return
@@ -315,8 +301,8 @@ class MeshExecutor(abc.ABC):
             self.report([dataclasses.replace(each, source=ir.current_line()) for each in op.fallbacks], op)
         self.sends += op.communicates
         results = []
-        with subclasses.with_default_keys(), torch.no_grad(), profiler.profiled(True):
-            tensors = self.execute(op, [part.tensor for part in parts])
+        with profiler.profiled(True):
+            tensors = subclasses.call_without_grad(self.execute, op, [part.tensor for part in parts])
         for tensor, output in zip(tensors, op.outputs):
             agreed = output.agreed or (output.view_of is not None and parts[output.view_of].agreed)
             results.append(LocalShard(tensor, output.layout, agreed))
@@ -337,26 +323,25 @@ class MeshExecutor(abc.ABC):
                 return self._apply_gathered(call, operands)
         geometries = tuple([Geometry.of(x) if isinstance(x, torch.Tensor) else x.geometry for x in inputs])
         signature = Signature(call, geometries, uses, torch.get_default_dtype())
-        has_generator = is_random(call.op) and any(isinstance(x, torch.Generator) for x in pytree.tree_leaves(call))
-        results = None if has_generator else results_of(signature)
-        if results is None or (results.leaves == (None,) and not uses):  # the latter runs only for its effect
+        results = None if op_calls.has_generator(call) else results_of(signature)
+        if results is None or not (uses or results.new_tensors or results.leaves != (None,)):  # it has only an effect
             return self._apply_gathered(call, operands)
-        leaves = list(results.leaves)
-        new_tensors = sum(type(leaf) is Geometry for leaf in leaves)
-        if uses or new_tensors:
-            bases = iter(self._apply_planned(signature, inputs, new_tensors))
-            leaves = [next(bases) if type(leaf) is Geometry else leaf for leaf in leaves]
-        return leaves[0] if results.structure.is_leaf() else pytree.tree_unflatten(leaves, results.structure)
+        is_constant = not (uses or results.new_tensors)
+        return results.built(() if is_constant else self._apply_planned(signature, inputs, results.new_tensors))
 
     def _apply_planned(self, signature: Signature, inputs: list[Input], new_tensors: int) -> list[Base]:
         """Run an op's program, store what it writes, and return the first `new_tensors` outputs."""
-        parts = [self.read(x) for x in inputs]
+        parts = list(map(self.read, inputs))
         written = [inputs[at] for at in signature.written] if signature.uses else ()
-        fixed = ((at, self._fixed_layout(x)) for at, x in enumerate(written, new_tensors))
-        targets = tuple((at, layout) for at, layout in fixed if layout)
-        weights = (at for at, x in enumerate(inputs) if not isinstance(x, torch.Tensor) and x.base.is_weight)
-        sharded_weights = tuple([at for at in weights if split_dims(parts[at].layout)])
-        op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets, sharded_weights))
+        targets: tuple[tuple[int, Layout], ...] = ()
+        weights: tuple[int, ...] = ()
+        for at, x in enumerate(written, new_tensors):
+            if layout := self._fixed_layout(x):
+                targets += ((at, layout),)
+        for at, x in enumerate(inputs):
+            if (type(x) is Base or type(x) is View) and x.base.is_weight and split_dims(parts[at].layout):
+                weights += (at,)
+        op = self.plan(Request(signature, tuple([part.layout for part in parts]), targets, weights))
         made = self._run(op, parts)
         for target, part in zip(written, made[new_tensors:]):
             if isinstance(target, Base) and target.is_held and not split_dims(part.layout):
@@ -365,7 +350,7 @@ class MeshExecutor(abc.ABC):
                 part = self.convert(target.geometry, part, self.whole, op.communicates or not is_exact)
             store(target, part)
         pairs = zip(op.outputs[:new_tensors], made)
-        return [Base(output.geometry, part, self, is_weight=output.is_weight) for output, part in pairs]
+        return [Base(output.geometry, part, self, None, 0, False, output.is_weight) for output, part in pairs]
 
     def _fixed_layout(self, target: Input) -> Layout | None:
         """Return the layout that a written tensor must keep because the user holds its memory, if any."""

@@ -1,28 +1,36 @@
 """`OpCall`: an ATen op with its arguments but without its tensors, in a hashable form that can key a cache."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
+from spmd_compiler.rules.registry import is_random
 from spmd_compiler.torch_private import pytree, schemas, subclasses
 from spmd_compiler.torch_private.schemas import Op
 
 aten = torch.ops.aten
 TENSOR = ...  # stands for the next operand
 RUNNING_STATISTICS = ("running_mean", "running_var")
+_is_random = functools.cache(is_random)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 
 
-@dataclass(frozen=True)
-class _Number:
+class _Number(str):
     """Keys a number by its text. To Python, 1, 1.0 and True are equal, so are 0.0 and -0.0, and NaN is not."""
 
-    text: str
-    value: complex = field(compare=False, repr=False)
+    value: complex
+
+
+def _number(value: complex) -> _Number:
+    number = _Number(repr(value))
+    number.value = value
+    return number
+
+
+_FALSE, _TRUE = _number(False), _number(True)
 
 
 class OpCall(NamedTuple):
@@ -50,18 +58,26 @@ def apply_views(x: Any, views: Sequence[OpCall]) -> Any:
 def separate_tensors(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[OpCall, list[Any]]:
     """Split a call into an `OpCall` and the list of its tensors, in order."""
     operands: list[Any] = []
-    return OpCall(op, _frozen(args, operands), tuple((k, _frozen(v, operands)) for k, v in kwargs.items())), operands
+    frozen = _frozen(args, operands)
+    return OpCall(op, frozen, tuple(zip(kwargs, _frozen(kwargs.values(), operands))) if kwargs else ()), operands
 
 
-def _frozen(value: Any, operands: list[Any]) -> Any:
-    if type(value) is int or value is None:
-        return value
-    if isinstance(value, list | tuple):
-        return tuple([_frozen(each, operands) for each in value])
-    if isinstance(value, torch.Tensor):
-        operands.append(value)
-        return TENSOR
-    return _Number(repr(value), value) if isinstance(value, bool | float | complex) else value
+def _frozen(values: Iterable[Any], operands: list[Any]) -> tuple[Any, ...]:
+    frozen = []
+    for value in values:
+        if (kind := type(value)) is int or value is None:
+            pass
+        elif kind is bool:
+            value = _TRUE if value else _FALSE
+        elif isinstance(value, (list, tuple)):
+            value = _frozen(value, operands)
+        elif isinstance(value, torch.Tensor):
+            operands.append(value)
+            value = TENSOR
+        elif isinstance(value, (float, complex)):
+            value = _number(value)
+        frozen.append(value)
+    return tuple(frozen)
 
 
 def _thawed(value: Any, operands: Iterator[Any]) -> Any:
@@ -85,6 +101,10 @@ def _bound(call: OpCall) -> dict[str, Any]:
 @functools.cache
 def may_write(op: Op) -> bool:
     return schemas.is_mutable(op) or _hides_writes(op)
+
+
+def has_generator(call: OpCall) -> bool:
+    return _is_random(call.op) and any(isinstance(x, torch.Generator) for x in pytree.tree_leaves(call))
 
 
 def _hides_writes(op: Op) -> bool:

@@ -6,8 +6,8 @@ An in-place op is made functional: its program returns the new value of each bas
 import functools
 import math
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,17 +19,20 @@ from spmd_compiler.eager.op_calls import OpCall
 from spmd_compiler.eager.values import Geometry
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, find_fallbacks
-from spmd_compiler.options.parse import Options
+from spmd_compiler.options.machines import Machine
 from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_swaps
 from spmd_compiler.passes.insert_collectives import insert_collectives
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.verify import verify
 from spmd_compiler.planner import pipeline
-from spmd_compiler.rules.registry import is_random
+from spmd_compiler.rules.registry import REGISTRY, is_random
 from spmd_compiler.rules.strategies import StrategyCache
 from spmd_compiler.sharding.placements import REPLICATE, Layout, reduced_layout, replicated, split_dims
 from spmd_compiler.torch_private import pytree, subclasses, tracing
+
+MAX_PLANS = 8192
+MachineOn = Callable[[torch.device], Machine]
 
 
 class Use(NamedTuple):
@@ -70,6 +73,16 @@ class Results(NamedTuple):
     leaves: tuple[Any, ...]  # a Geometry for each new tensor, an Operand, or a constant
     structure: Any
     are_lazy: bool  # whether any is a lazy conjugate or negation
+    new_tensors: int
+    is_flat_tuple: bool
+
+    def built(self, tensors: Sequence[Any]) -> Any:
+        """Return the op's result, with these in the place of its new tensors."""
+        if len(self.leaves) == len(tensors) == 1 and self.structure.is_leaf():
+            return tensors[0]
+        remaining = iter(tensors)
+        leaves = [next(remaining) if type(leaf) is Geometry else leaf for leaf in self.leaves]
+        return tuple(leaves) if self.is_flat_tuple else pytree.tree_unflatten(leaves, self.structure)
 
 
 @functools.lru_cache(maxsize=16384)
@@ -90,7 +103,8 @@ def results_of(signature: Signature) -> Results | None:
         return None
     found = {id(x): written.get(id(x)) or Geometry.of(x, int(x.storage_offset())) for x in tensors}
     leaves = [found.get(id(leaf), leaf) for leaf in leaves]
-    return Results(tuple(leaves), structure, any(x.is_conj() or x.is_neg() for x in tensors))
+    are_lazy, new_tensors = any(x.is_conj() or x.is_neg() for x in tensors), list(map(type, leaves)).count(Geometry)
+    return Results(tuple(leaves), structure, are_lazy, new_tensors, structure == pytree.tree_structure((0,) * len(leaves)))
 
 
 class Request(NamedTuple):
@@ -123,7 +137,10 @@ class OpProgram:
     fallbacks: list[Fallback]
     communicates: bool
     digest: int  # the same on every rank
-    prepared: dict[Any, Any] = field(default_factory=dict)  # where an executor caches what it has made of the program
+
+    @functools.cached_property
+    def is_meta(self) -> bool:
+        return bool(self.outputs) and all(each.geometry.device.type == "meta" for each in self.outputs)
 
     @property
     def is_conversion(self) -> bool:
@@ -136,7 +153,30 @@ class OpProgram:
         return "a redistribution" if self.is_conversion else str(op).removesuffix(".default")
 
 
-def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgram:
+class OpPlanner:
+    """Plans ops on one mesh, and memoizes their programs for as long as the user's rules stay the same."""
+
+    def __init__(self, mesh: tuple[int, ...], eager_random: bool, machine_on: MachineOn) -> None:
+        self.mesh, self.eager_random, self.machine_on = mesh, eager_random, machine_on
+        self._forget()
+
+    def _forget(self) -> None:
+        self._cache = StrategyCache(self.mesh)
+        self._planned = functools.lru_cache(MAX_PLANS)(self._plan_anew)
+        self._rules: tuple[int, Callable[[], bool]] = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
+
+    def _plan_anew(self, request: Request) -> OpProgram:
+        op = plan_op(request, self._cache, self.eager_random, self.machine_on)
+        self._rules = len(REGISTRY.user_rules), REGISTRY.watch_user_rules()
+        return op
+
+    def plan(self, request: Request) -> OpProgram:
+        if REGISTRY.user_rules and not (len(REGISTRY.user_rules) == self._rules[0] and self._rules[1]()):
+            self._forget()
+        return self._planned(request)
+
+
+def plan_op(request: Request, cache: StrategyCache, eager_random: bool, machine_on: MachineOn) -> OpProgram:
     """Trace and plan the op of `request`."""
     signature, whole = request.signature, replicated(len(cache.mesh))
     results = results_of(signature)
@@ -144,14 +184,14 @@ def plan_op(request: Request, cache: StrategyCache, options: Options) -> OpProgr
     expected = [leaf for leaf in results.leaves if isinstance(leaf, Geometry)]
     expected += [signature.inputs[at] for at in signature.written]
     with subclasses.as_at_top_level():
-        module = _trace(request, options)
-        machine = options.machine_on(ir.device_of(map(ir.value_of, module.graph.nodes)))
+        module = _trace(request, eager_random)
+        machine = machine_on(ir.device_of(map(ir.value_of, module.graph.nodes)))
         program = ir.Program(module, cache.mesh, cache, [], {}, set(), None, machine, {}, is_one_op=True)
         inputs = module.graph.find_nodes(op="placeholder")
         program.input_layouts.update(zip(inputs, map(ir.IOLayout, request.layouts)))
         program.parameters = {inputs[at] for at in request.weights}
         program.output_layouts.update(dict.fromkeys(range(len(expected)), ir.IOLayout(whole)))
-        canonicalize(program, options.eager_random)
+        canonicalize(program, eager_random)
         stored = _place_outputs(program, request)
         insert_collectives(program)
         choose_swaps(program)
@@ -182,7 +222,7 @@ def outputs_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[tor
     return [*made, *(inputs[at] for at in signature.written)]
 
 
-def _trace(request: Request, options: Options) -> fx.GraphModule:
+def _trace(request: Request, eager_random: bool) -> fx.GraphModule:
     """Trace the op into a functional graph, decomposed into ops that have sharding rules."""
     signature, mode = request.signature, subclasses.new_static_fake_mode()
 
@@ -198,8 +238,12 @@ def _trace(request: Request, options: Options) -> fx.GraphModule:
         # Its shape function promises the input's gradient even where that is not wanted, and its kernel gives none.
         *_, wanted = signature.call.arguments(signature.inputs)[0]
         keeps_op &= wanted[0]
-    table = {} if keeps_op else pipeline.decompositions(options)
+    table = {} if keeps_op else REGISTRY.decompositions(eager_random)
     fakes = [subclasses.strided_fake(mode, *each) for each in signature.inputs]
+    results = results_of(signature)
+    is_simple = results and not (results.are_lazy or op_calls.may_write(op) or op in REGISTRY.composites)
+    if is_simple and (module := tracing.trace_op(op, signature.call.arguments, fakes, mode, table)):
+        return module
     with pipeline.tracing():
         function = subclasses.functionalized(compute) if op_calls.may_write(op) else compute
         return tracing.trace(lambda *inputs: function(*inputs), fakes, mode, table)

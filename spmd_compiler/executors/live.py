@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,13 +21,14 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler import ir
 from spmd_compiler.eager import tensor
 from spmd_compiler.eager.executor import CompiledGraph, Executor, MeshExecutor
-from spmd_compiler.eager.op_programs import OpProgram
+from spmd_compiler.eager.op_programs import OpPlanner, OpProgram
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, LocalShard, Scalars
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.inductor import compile_rank
 from spmd_compiler.executors.op_by_op import LocalProgram
 from spmd_compiler.kernels import kernels_for
+from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.outside.dtensor import ShardedDTensor
@@ -162,11 +164,18 @@ class LiveExecutor(Executor):
         self.checker.sequence.add(scalars.digest if scalars else 0)
 
 
+@functools.lru_cache(16)
+def _shared_planner(mesh: tuple[int, ...], eager_random: bool) -> OpPlanner:
+    """What real ranks run for an op depends on no other option, so all models share their plans."""
+    return OpPlanner(mesh, eager_random, machine_for)
+
+
 class LiveMeshExecutor(MeshExecutor):
     executor: LiveExecutor
 
     def __init__(self, executor: LiveExecutor, mesh: tuple[int, ...]) -> None:
-        super().__init__(executor, mesh, executor.checker)
+        super().__init__(executor, mesh, executor.checker, _shared_planner(mesh, executor.options.eager_random))
+        self._programs: weakref.WeakKeyDictionary[OpProgram, dict[Any, LocalProgram]] = weakref.WeakKeyDictionary()
         self.coordinate = process_groups.coordinate_in(executor.options, mesh)
         self._positions: dict[torch.device, MeshPosition] = {}
 
@@ -193,32 +202,37 @@ class LiveMeshExecutor(MeshExecutor):
         checker, timeout = self.executor.checker, self.executor.options.timeout
         checker.peers.require_own_group()
         checker.peers.threads.hold_for_backward()
-        if op.outputs and all(each.geometry.device.type == "meta" for each in op.outputs):
+        if op.is_meta:
             shapes = (self.held_shape(each.geometry, each.layout) for each in op.outputs)
             return [torch.empty(shape, dtype=x.geometry.dtype, device="meta") for shape, x in zip(shapes, op.outputs)]
         if self.executor.opening and not op.is_conversion:
             self.executor.before_fragment()
-        if not (prepared := op.prepared.get(strides := tuple([x.stride() for x in tensors]))):
-            position = MeshPosition(self.mesh, self.coordinate, {}, CommConfig.imagined(self.mesh, for_gpus=False))
-            device = ir.device_of(map(ir.value_of, op.program.graph.nodes))
-            if op.communicates:
-                position = self.position_on(device)
-            if self.executor.options.keep_freed_memory:
-                kernels_for(device).keep_freed_memory()
-            prepared = op.prepared[strides] = LocalProgram(op, position)
-        function, groups = prepared.run, prepared.groups
+        strides = tuple([x.stride() for x in tensors])
+        try:
+            program = self._programs[op][strides]
+        except KeyError:
+            program = self._programs.setdefault(op, {})[strides] = self._local_program(op)
         if not op.communicates:
             if _may_be_alone.get() is None:
                 checker.sequence.add(op.digest)
-            with torch._C.DisableTorchFunction():
-                return function(*tensors)
+            with subclasses.without_torch_functions():
+                return program.run(*tensors)
         scalars = unchecked.pop() if (unchecked := _may_be_alone.get()) else None
         self.executor.check_scalars(scalars)
         # If a backward follows, its first check is soon enough.
         checker.before_sending(op.digest, op.name, timeout, must_check=scalars is not None and not scalars.is_tracked)
-        checker.sequence.groups = groups
-        with checker.peers.communicating(groups, timeout), torch._C.DisableTorchFunction():
-            return function(*tensors)
+        checker.sequence.groups = program.groups
+        with checker.peers.communicating(program.groups, timeout), subclasses.without_torch_functions():
+            return program.run(*tensors)
+
+    def _local_program(self, op: OpProgram) -> LocalProgram:
+        device = ir.device_of(map(ir.value_of, op.program.graph.nodes))
+        if self.executor.options.keep_freed_memory:
+            kernels_for(device).keep_freed_memory()
+        if op.communicates:
+            return LocalProgram(op, self.position_on(device))
+        comm_config = CommConfig.imagined(self.mesh, for_gpus=False)
+        return LocalProgram(op, MeshPosition(self.mesh, self.coordinate, {}, comm_config))
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:
         executor, roles, is_whole_call = self.executor, plan.roles, plan.place.is_whole_call

@@ -4,6 +4,7 @@ As in a dry run, its "local" tensors have the global shape. The simulator cuts t
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,16 +36,20 @@ def report_unless_random(fallbacks: Sequence[Fallback], program: ir.Program | No
 
 
 class _SimulatedMeshExecutor(DryRunMeshExecutor):
+    def __init__(self, executor: SimulatedExecutor, mesh: tuple[int, ...]) -> None:
+        super().__init__(executor, mesh)
+        self._simulators: weakref.WeakKeyDictionary[OpProgram, Simulator] = weakref.WeakKeyDictionary()
+
     def report(self, fallbacks: list[Fallback], op: OpProgram | None = None) -> None:
         super().report(fallbacks, op)
         report_unless_random(fallbacks, op.program if op else None, self.executor.options.strict)
 
     def compute(self, op: OpProgram, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if not op.prepared:
+        if op not in self._simulators:
             with subclasses.as_at_top_level():
-                op.prepared[()] = Simulator(op.program)
-        outputs = op.prepared[()].forward(*tensors)
-        op.prepared[()].values = {}
+                self._simulators[op] = Simulator(op.program)
+        outputs = self._simulators[op].forward(*tensors)
+        self._simulators[op].values = {}
         return outputs
 
     def compile(self, plan: GraphPlan, args: Sequence[Any], parts: dict[int, LocalShard]) -> CompiledGraph:

@@ -57,6 +57,7 @@ class Registry:
     user_rules: dict[str, str] = field(default_factory=dict)  # descriptions, for compile cache keys
     # For each user's op and each call of its halo function so far: a test that it still gives the same answer.
     halo_checks: dict[Op, dict[Hashable, Callable[[], bool]]] = field(default_factory=dict)
+    _tables: dict[bool, tuple[list[Any], dict[Op, Callable[..., Any]]]] = field(default_factory=dict)
 
     @property
     def has_halo_functions(self) -> bool:
@@ -81,6 +82,12 @@ class Registry:
 
     def decompositions(self, eager_random: bool = False) -> dict[Op, Callable[..., Any]]:
         """Return what tracing applies: our rewrites, and torch's decomposition of every op that has no rule."""
+        sources = [*self.rules, *self.by_tag, *self.rewrites.items(), *self.eager_random_rewrites.items()]
+        if self._tables.get(eager_random, [None])[0] != sources:  # making a table takes longer than planning an op
+            self._tables[eager_random] = sources, self._new_table(eager_random)
+        return dict(self._tables[eager_random][1])
+
+    def _new_table(self, eager_random: bool) -> dict[Op, Callable[..., Any]]:
         from_torch = schemas.torch_decompositions()
         table = {
             op: _unaliased(function, op)

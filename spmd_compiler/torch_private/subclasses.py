@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 Ints = Sequence[int]
 Subclass = TypeVar("Subclass", bound=type[torch.Tensor])
+Result = TypeVar("Result")
 NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -34,6 +35,7 @@ _INNER_TENSORS = ("_nothing",) if torch.__version__ < "2.14" else ()
 
 new_wrapper = torch.Tensor._make_wrapper_subclass
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_torch_functions = torch._C.DisableTorchFunction
 with_subclass_functions = torch._C._EnableTorchFunction
 python_dispatcher = enable_python_dispatcher
 pack_padded_sequence = torch._pack_padded_sequence
@@ -129,6 +131,21 @@ def set_geometry(wrapper: torch.Tensor, shape: Ints, strides: Ints, offset: int)
 def with_default_keys() -> contextlib.AbstractContextManager[Any]:
     """Restore the top-level dispatch keys. Inside `__torch_dispatch__`, lazy conjugation and negation are ignored."""
     return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+
+
+def call_without_grad(function: Callable[..., Result], *args: Any) -> Result:
+    """Call `function` under `with_default_keys` and `no_grad`. The latter's own context takes as long as a small op."""
+    was_enabled = torch.is_grad_enabled()
+    with torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED):
+        if not was_enabled:
+            return function(*args)
+        with torch._C.DisableTorchFunction():  # a mode would see the switch
+            torch._C._set_grad_enabled(False)
+        try:
+            return function(*args)
+        finally:
+            with torch._C.DisableTorchFunction():
+                torch._C._set_grad_enabled(True)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Fake tensors, and tracing with them."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -13,14 +14,16 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload as Op
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from spmd_compiler.torch_private import recording
-from spmd_compiler.torch_private.schemas import Decompositions
+from spmd_compiler.torch_private.schemas import Decompositions, is_composite
 from spmd_compiler.torch_private.subclasses import without_saved_tensor_hooks
 
+MAX_ATTENTION_RESULTS = 1024
 without_autocast = torch._C._DisableAutocast
 untraced = proxy_tensor.disable_proxy_modes_tracing
 
@@ -89,6 +92,29 @@ def torch_result_and_ops(function: Callable[..., Any], *args: Any, **kwargs: Any
     return torch_result(recorded, *args, **kwargs), called
 
 
+_attention_results: dict[Any, tuple[Any, set[Op]]] = {}
+
+
+def attention_result_and_ops(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, set[Op]]:
+    """Memoize `torch_result_and_ops` by all that torch's choice of an attention kernel depends on."""
+
+    def described(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return repr(x)
+        return tuple(map(int, x.shape)), tuple(map(int, x.stride())), x.dtype, x.device, x.requires_grad
+
+    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    determinism = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.backends.cudnn.enabled
+    settings = repr((attention_settings(), autocast, determinism, modes))
+    key = function, settings, tuple(kwargs), *map(described, (*args, *kwargs.values()))
+    if key not in _attention_results:
+        if len(_attention_results) >= MAX_ATTENTION_RESULTS:
+            _attention_results.clear()
+        _attention_results[key] = torch_result_and_ops(function, *args, **kwargs)
+    return _attention_results[key]
+
+
 def ops_called_by(function: Callable[..., Any], args: Any, kwargs: Any) -> set[Op]:
     """Return the ops that a call on Dynamo's fake tensors comes down to. It changes none of them and adds no guard."""
 
@@ -136,6 +162,53 @@ def trace(
         mock.patch.object(mode, "allow_non_fake_inputs", True),  # for constants
     ):
         return proxy_tensor.make_fx(function, dict(decompositions))(*inputs)
+
+
+class _Dispatched(Exception):
+    pass
+
+
+class _Stopping(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "prim":  # a fake's device, for one
+            return op(*args, **kwargs or {})
+        raise _Dispatched
+
+
+def trace_op(
+    op: Op, arguments: Callable[[Sequence[Any]], Any], inputs: Sequence[Any], mode: FakeTensorMode, table: Decompositions
+) -> fx.GraphModule | None:
+    """Build the graph that `trace` would make of one call of `op`, or return None if that would decompose it.
+
+    `arguments` puts the inputs among the op's args and kwargs. This saves the milliseconds of setting up a tracer.
+    """
+    if is_composite(op) or not op.py_kernels.keys() <= {torch._C.DispatchKey.Meta} or "lift_fresh" in op.__name__:
+        return None
+    args, kwargs = arguments(inputs)
+    with mode:
+        try:
+            with _Stopping():
+                if op in table and table[op](*args, **kwargs) is not NotImplemented:
+                    return None
+        except _Dispatched:
+            return None
+        result = op(*args, **kwargs)
+    graph = fx.Graph()
+
+    def valued(node: fx.Node, value: Any) -> fx.Node:
+        node.meta["val"] = value
+        return node
+
+    placeholders = [valued(graph.placeholder(f"inputs_{at + 1}"), x) for at, x in enumerate(inputs)]
+    args, kwargs = arguments(placeholders)
+    outputs = [node := valued(graph.call_function(op, tuple(args), kwargs, name=op.overloadpacket.__name__), result)]
+    if not isinstance(result, torch.Tensor):
+        tensors = [(at, x) for at, x in enumerate(result) if x is not None]
+        if not all(isinstance(x, torch.Tensor) for _, x in tensors):
+            return None
+        outputs = [valued(graph.call_function(operator.getitem, (node, at)), x) for at, x in tensors]
+    graph.output(outputs)
+    return _LazyGraphModule(torch.nn.Module(), graph)
 
 
 def graph_being_traced() -> fx.Graph:

@@ -72,7 +72,7 @@ def a_step_needs_no_plan_and_one_message():
         for optimizer in optimizers:
             optimizer.step()
 
-    with mock.patch("spmd_compiler.eager.executor.plan_op", side_effect=AssertionError):
+    with mock.patch("spmd_compiler.eager.op_programs.plan_op", side_effect=AssertionError):
         assert len(collectives_of(step)) == 1
     assert memory == [x.to_local().data_ptr() for x in model.parameters()]
 

@@ -88,11 +88,11 @@ def _for_kernels(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None)
 
 def _fused_kernel(tensors: Sequence[Tensor | None], **options: Any) -> str | None:
     """Name the kernel that torch would pick for the unsharded attention, within the user's `sdpa_kernel`."""
+    return _kernel_among(tracing.attention_result_and_ops(_attend_contiguously, *tensors, **options)[1])
 
-    def attend(*given: Any) -> Tensor:
-        return _torch_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
 
-    return _kernel_among(tracing.torch_result_and_ops(attend, *tensors)[1])
+def _attend_contiguously(*given: Any, **options: Any) -> Tensor:
+    return _torch_attention(*(x if x is None else x.contiguous() for x in _for_kernels(*given)), **options)
 
 
 def _kernel_among(called: Container[Any]) -> str | None:
@@ -132,7 +132,7 @@ def _attend_plainly(
 def keep_attention_fused(*args: Any, **kwargs: Any) -> Tensor:
     given = schemas.bind(aten.scaled_dot_product_attention.default, args, kwargs)
     query, key, value, mask, *options, grouped = given.values()
-    expected, called = tracing.torch_result_and_ops(_torch_attention, *args, **kwargs)
+    expected, called = tracing.attention_result_and_ops(_torch_attention, *args, **kwargs)
     options.append(is_fused := bool(_kernel_among(called)))
     if not torch.is_grad_enabled() or is_fused:
         return with_order_of(_attend_in_groups(query, key, value, mask, grouped, options), expected)
