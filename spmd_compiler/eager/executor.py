@@ -136,7 +136,9 @@ class Executor(abc.ABC):
 class MeshExecutor(abc.ABC):
     """The mesh executor: plans and runs ops on one mesh."""
 
-    def __init__(self, executor: Executor, mesh: tuple[int, ...], members: Hashable = None, planner: OpPlanner | None = None) -> None:
+    def __init__(
+        self, executor: Executor, mesh: tuple[int, ...], members: Hashable = None, planner: OpPlanner | None = None
+    ) -> None:
         self.executor, self.mesh, self.whole = executor, mesh, replicated(len(mesh))
         self.identity = mesh, members  # mesh executors of one identity can use each other's shards
         self.sends = 0  # how many ops have communicated

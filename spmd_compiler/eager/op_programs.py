@@ -88,13 +88,16 @@ class Results(NamedTuple):
 @functools.lru_cache(maxsize=16384)
 def results_of(signature: Signature) -> Results | None:
     """Infer an op's results on fake tensors. Return None if only running it can tell. Wrong operands raise."""
-    with subclasses.as_at_top_level(), (mode := subclasses.new_static_fake_mode()):
-        operands = signature.operands([subclasses.strided_fake(mode, *each) for each in signature.inputs])
-        shapes = [x.shape for x in operands]
-        try:
-            leaves, structure = pytree.tree_flatten(signature.call.run(operands))
-        except (*subclasses.NEEDS_VALUES, *subclasses.HAS_NO_SHAPE_FUNCTION):
-            return None
+    with subclasses.as_at_top_level():
+        mode = subclasses.static_fake_mode()
+        inputs = [subclasses.strided_fake(mode, *each) for each in signature.inputs]
+        with mode:
+            operands = signature.operands(inputs)
+            shapes = [x.shape for x in operands]
+            try:
+                leaves, structure = pytree.tree_flatten(signature.call.run(operands))
+            except (*subclasses.NEEDS_VALUES, *subclasses.HAS_NO_SHAPE_FUNCTION):
+                return None
     if shapes != [x.shape for x in operands]:
         raise SpmdError(f"{signature.call.op} at {ir.current_line()} resizes a tensor. Assign its result instead.")
     written = {id(operands[at]): Operand(at) for at, use in enumerate(signature.uses) if use.is_written}
@@ -104,7 +107,9 @@ def results_of(signature: Signature) -> Results | None:
     found = {id(x): written.get(id(x)) or Geometry.of(x, int(x.storage_offset())) for x in tensors}
     leaves = [found.get(id(leaf), leaf) for leaf in leaves]
     are_lazy, new_tensors = any(x.is_conj() or x.is_neg() for x in tensors), list(map(type, leaves)).count(Geometry)
-    return Results(tuple(leaves), structure, are_lazy, new_tensors, structure == pytree.tree_structure((0,) * len(leaves)))
+    return Results(
+        tuple(leaves), structure, are_lazy, new_tensors, structure == pytree.tree_structure((0,) * len(leaves))
+    )
 
 
 class Request(NamedTuple):
@@ -142,12 +147,12 @@ class OpProgram:
     def is_meta(self) -> bool:
         return bool(self.outputs) and all(each.geometry.device.type == "meta" for each in self.outputs)
 
-    @property
+    @functools.cached_property
     def is_conversion(self) -> bool:
         """Whether it only redistributes its input."""
         return self.request.signature.call.op is torch.ops.aten.alias.default
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         op = self.request.signature.call.op
         return "a redistribution" if self.is_conversion else str(op).removesuffix(".default")
@@ -224,7 +229,7 @@ def outputs_of(signature: Signature, inputs: Sequence[torch.Tensor]) -> list[tor
 
 def _trace(request: Request, eager_random: bool) -> fx.GraphModule:
     """Trace the op into a functional graph, decomposed into ops that have sharding rules."""
-    signature, mode = request.signature, subclasses.new_static_fake_mode()
+    signature, mode = request.signature, subclasses.static_fake_mode()
 
     def compute(*inputs: torch.Tensor) -> list[torch.Tensor]:
         return outputs_of(signature, inputs)

@@ -223,7 +223,8 @@ class LiveMeshExecutor(MeshExecutor):
         checker.before_sending(op.digest, op.name, timeout, must_check=scalars is not None and not scalars.is_tracked)
         checker.sequence.groups = program.groups
         with checker.peers.communicating(program.groups, timeout), subclasses.without_torch_functions():
-            return program.run(*tensors)
+            with subclasses.below_autograd():  # whose kernels for collectives are Python
+                return program.run(*tensors)
 
     def _local_program(self, op: OpProgram) -> LocalProgram:
         device = ir.device_of(map(ir.value_of, op.program.graph.nodes))

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ import torch.distributed._functional_collectives
 from spmd_compiler.torch_private.cuda_graphs import release_captures
 
 FUNCTIONAL = torch.ops._c10d_functional
+_backends: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Any]] = weakref.WeakKeyDictionary()
 _aborted: set[int] = set()  # NCCL backends, by their numbers. A second abort is a segmentation fault.
 
 
@@ -37,7 +39,9 @@ def is_fake_world() -> bool:
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
+    if (backends := _backends.get(group)) is None:  # each op that sends asks several times
+        backends = _backends[group] = [group._get_backend(device) for device in group._device_types]
+    return backends
 
 
 def backend_names(group: dist.ProcessGroup) -> dict[str, str]:

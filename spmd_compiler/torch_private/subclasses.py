@@ -33,9 +33,12 @@ _EXCLUDED = functools.reduce(
 # In torch 2.11, `is_fake` raises for a subclass with no tensor inside. Where it does not, Dynamo is spared the guards.
 _INNER_TENSORS = ("_nothing",) if torch.__version__ < "2.14" else ()
 
+_thread = threading.local()
+
 new_wrapper = torch.Tensor._make_wrapper_subclass
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_torch_functions = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowAutograd
 with_subclass_functions = torch._C._EnableTorchFunction
 python_dispatcher = enable_python_dispatcher
 pack_padded_sequence = torch._pack_padded_sequence
@@ -225,9 +228,11 @@ def depends_on_data(value: Any) -> bool:
     return is_traced and bool(free_unbacked_symbols(value))
 
 
-def new_static_fake_mode() -> Any:
-    """Make a fake mode in which an op whose shape depends on values raises one of NEEDS_VALUES."""
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+def static_fake_mode() -> Any:
+    """Return this thread's fake mode in which an op whose shape depends on values raises one of NEEDS_VALUES."""
+    if not hasattr(_thread, "fake_mode"):
+        _thread.fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    return _thread.fake_mode
 
 
 def after_backward(callback: Callable[[], object]) -> None:

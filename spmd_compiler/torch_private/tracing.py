@@ -176,7 +176,11 @@ class _Stopping(TorchDispatchMode):
 
 
 def trace_op(
-    op: Op, arguments: Callable[[Sequence[Any]], Any], inputs: Sequence[Any], mode: FakeTensorMode, table: Decompositions
+    op: Op,
+    arguments: Callable[[Sequence[Any]], Any],
+    inputs: Sequence[Any],
+    mode: FakeTensorMode,
+    table: Decompositions,
 ) -> fx.GraphModule | None:
     """Build the graph that `trace` would make of one call of `op`, or return None if that would decompose it.
 
