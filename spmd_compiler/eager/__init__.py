@@ -9,7 +9,7 @@ An op outside a graph, such as `y = x.sin()`, takes this path:
 2. torch_dispatch.py: below it, the op is separated from its tensors (op_calls.py). A view op ends here, as a lazy view.
 3. executor.py: the mesh executor reads the operands' shards, and looks up a program for this op and these layouts.
    An in-place op gives its operand's base a new shard (writes.py).
-4. op_programs.py: the first time, the op is traced as a graph of its own, and planned by the usual passes.
+4. op_programs.py: the first time, the op becomes a graph of its own, which is planned by the usual passes.
 5. The executor runs the program: on real ranks, on simulated ones or as a dry run (the package `executors`).
 
 The other files serve special cases: functions that are no ATen ops (special_functions.py), `.data` and addresses

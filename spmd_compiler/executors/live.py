@@ -222,9 +222,12 @@ class LiveMeshExecutor(MeshExecutor):
         # If a backward follows, its first check is soon enough.
         checker.before_sending(op.digest, op.name, timeout, must_check=scalars is not None and not scalars.is_tracked)
         checker.sequence.groups = program.groups
-        with checker.peers.communicating(program.groups, timeout), subclasses.without_torch_functions():
-            with subclasses.below_autograd():  # whose kernels for collectives are Python
-                return program.run(*tensors)
+        with (
+            checker.peers.communicating(program.groups, timeout),
+            subclasses.without_torch_functions(),
+            subclasses.below_autograd(),  # whose kernels for collectives are Python
+        ):
+            return program.run(*tensors)
 
     def _local_program(self, op: OpProgram) -> LocalProgram:
         device = ir.device_of(map(ir.value_of, op.program.graph.nodes))

@@ -1,6 +1,6 @@
 """Runs a planned op on one rank, with ATen's kernels, so that nothing is compiled.
 
-The first run walks the program as `localize` does, but on the real shards, and is recorded. Later runs call the recording.
+The first run walks the program as `localize` does, but on the real shards, and is recorded. Later runs replay that.
 """
 
 import dataclasses

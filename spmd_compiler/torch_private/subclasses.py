@@ -228,10 +228,15 @@ def depends_on_data(value: Any) -> bool:
     return is_traced and bool(free_unbacked_symbols(value))
 
 
+def new_static_fake_mode() -> Any:
+    """Make a fake mode in which an op whose shape depends on values raises one of NEEDS_VALUES."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
 def static_fake_mode() -> Any:
-    """Return this thread's fake mode in which an op whose shape depends on values raises one of NEEDS_VALUES."""
+    """Return such a mode that this thread keeps. Making one walks the stack."""
     if not hasattr(_thread, "fake_mode"):
-        _thread.fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        _thread.fake_mode = new_static_fake_mode()
     return _thread.fake_mode
 
 
