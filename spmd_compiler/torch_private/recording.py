@@ -59,7 +59,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         if function is torch.tensor:  # a copy is quicker than reading the list again
             function, args, kwargs = Tensor.clone, (function(*args, **kwargs),), {}
-        elif function in _VIEWS and not isinstance(args[-1], torch.dtype):
+        elif function in _VIEWS and not (kwargs or isinstance(args[-1], torch.dtype)):
             function = Tensor.reshape  # the code was written for the strides of fakes, and a kernel's may differ
         result = self._stand_ins.get(function, function)(*args, **kwargs)
         if isinstance(result, Tensor):
@@ -137,5 +137,6 @@ def as_function(graph: fx.Graph) -> Callable[..., list[Tensor]]:
             lines.append(f" {node.name} = {spelled(node.target)}({', '.join(arguments)})")
             lines += [f" del {each.name}" for each in (node, *node.all_input_nodes) if last_users[each] is node]
     lines.append(f" return {spelled(graph.output_node().args[0])}")
-    exec(compile("\n".join(lines), "<recorded op>", "exec"), constants)
+    file = f"{__file__} <recording>"  # inside the package, so that it does not pass for the user's code
+    exec(compile("\n".join(lines), file, "exec"), constants)
     return constants.pop("run")

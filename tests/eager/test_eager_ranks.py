@@ -6,6 +6,7 @@ import dataclasses
 import io
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -21,8 +22,10 @@ from torch.utils.checkpoint import checkpoint
 
 import spmd_compiler
 from spmd_compiler import SpmdError
+from spmd_compiler.eager import op_programs
 from spmd_compiler.runtime.world import join_world
 from spmd_compiler.testing.comparison import compare
+from spmd_compiler.torch_private import recording, tracing
 
 scenario, fatal = Scenarios(), Scenarios()
 RANK = int(os.environ.get("RANK", 0))
@@ -69,6 +72,27 @@ def a_profile_shows_only_local_shapes():
         e.input_shapes[0] for e in profile.events() if e.name in ("aten::convolution", "aten::convolution_backward")
     ]
     assert len(shapes) == 2 and all(shape[3] <= 12 for shape in shapes)
+
+
+@scenario
+def a_new_size_traces_nothing_and_a_second_model_plans_nothing():
+    model, x = nn.Sequential(convolutions(2, 2), nn.GELU()).double(), image(43).requires_grad_()
+    expected = step(model, model, x)
+    with mock.patch.object(tracing, "trace", side_effect=AssertionError):
+        compare(step(spmd_compiler.compile(model), model, x), expected)
+    with mock.patch.object(op_programs, "plan_op", side_effect=AssertionError):
+        compare(step(spmd_compiler.compile(model), model, x), expected)
+
+
+@scenario
+def a_recording_serves_other_operands():
+    compiled = spmd_compiler.compile(lambda x, y: F.avg_pool2d(torch.atan2(x, y), 3, 1).var((2, 3)))
+    x, y = image(17), image(17)
+    first = split(x)
+    compiled(first, first)  # one tensor is both operands
+    with mock.patch.object(recording, "Recorder", side_effect=AssertionError):
+        got = compiled(split(y), split(x))
+    torch.testing.assert_close(whole(got), F.avg_pool2d(torch.atan2(y, x), 3, 1).var((2, 3)))
 
 
 @scenario
