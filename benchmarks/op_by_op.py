@@ -9,10 +9,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from diffusers.models.autoencoders.vae import Decoder
+from observe import observe
 from tabulate import tabulate
 
 import spmd_compiler
@@ -26,7 +28,15 @@ def decoder() -> torch.nn.Module:
     return Decoder(4, 3, ("UpDecoderBlock2D",) * 3, (8, 16, 16), layers_per_block=1, norm_num_groups=4).eval()
 
 
-def milliseconds(model: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> float:
+def bare_collectives(sent: dict[str, int]) -> None:
+    """Run as many all-to-alls as a call has collectives, with as many bytes in all."""
+    ranks = dist.get_world_size()
+    x, received = torch.empty(2, sent["bytes"] // sent["collectives"] // ranks * ranks, dtype=torch.uint8)
+    for _ in range(sent["collectives"]):
+        dist.all_to_all_single(received, x)
+
+
+def milliseconds(model: Callable[[Any], Any], x: Any) -> float:
     dist.barrier()
     before = time.perf_counter()
     model(x)
@@ -48,6 +58,9 @@ def main() -> None:
         ("the first at a new size", *medians(inputs[1:])),
         ("a steady call", *medians(inputs[:1] * STEADY_CALLS)),
     ]
+    sent = observe(lambda: models[1](inputs[0]), [])
+    floor = statistics.median(milliseconds(bare_collectives, sent) for _ in range(STEADY_CALLS))
+    rows.append((f"its {sent['collectives']} collectives alone", None, floor))
     torch.testing.assert_close(*(model(inputs[0]) for model in models), atol=1e-4, rtol=1e-4)
     if dist.get_rank() == 0:
         print(tabulate(rows, ("", "eager, ms", "op by op, ms"), "github", floatfmt=".1f"))
