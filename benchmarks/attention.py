@@ -52,7 +52,7 @@ class Form:
     def build(self, tokens: int, device: str) -> tuple[Callable[..., Tensor], list[Tensor]]:
         """Return a function, and its inputs: the tokens, and those that are learned."""
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        learns = not (self.flex and device == "cpu")  # torch has no backward for that
+        learns = not self.flex  # torch has no backward for it on a CPU
         sizes = tokens, self.queries or self.keys or 1
         inputs = [
             torch.randn(1, self.heads, n, CHANNELS, dtype=dtype, device=device, requires_grad=learns) for n in sizes
