@@ -15,6 +15,7 @@ from spmd_compiler.options.machines import Machine
 from spmd_compiler.options.parse import Options
 from spmd_compiler.runtime.checks.peers import Peers, default_timeout
 from spmd_compiler.runtime.checks.signatures import Signature
+from spmd_compiler.runtime.gloo_threads import place_gloo_threads
 from spmd_compiler.runtime.mesh_position import Groups, MeshPosition
 from spmd_compiler.runtime.world import World
 from spmd_compiler.torch_private import distributed, tracing
@@ -79,7 +80,9 @@ def find_position(
             warnings.warn("CUDA graphs cannot record gloo's messages, so they are off. Use NCCL.", stacklevel=2)
         # Some of gloo's collectives hand a CUDA tensor's address to a socket (pytorch/pytorch#152645).
         comm_config = CommConfig(names, staging=torch.device("cpu") if device.type == "cuda" else None)
-        return _with_nodes(dataclasses.replace(position, comm_config=comm_config), world, options, identity)
+        position = _with_nodes(dataclasses.replace(position, comm_config=comm_config), world, options, identity)
+        place_gloo_threads()
+        return position
     gpu = device if device.type == "cuda" else None
     link = world.communicators.connect(
         world.checker_of(options.mesh), position.every_group, gpu, identity, options.timeout

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from spmd_compiler.runtime.gloo_threads import place_gloo_threads
 from spmd_compiler.torch_private import gloo, tracing
 
 CONNECT_TIMEOUT = 10.0  # seconds
@@ -41,6 +42,7 @@ class AllReduce:
             for peer in dict.fromkeys(step[0] for step in self._steps()):  # gloo connects at a first message
                 self.group.greet(peer)
             self.failures = 0
+            place_gloo_threads()
         except RuntimeError as error:
             self.close()
             self.failures += 1
