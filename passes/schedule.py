@@ -69,7 +69,7 @@ def _unchain(graph: fx.Graph) -> None:
 
 
 def _task_of(node: fx.Node, reads: list[Task], comm_config: CommConfig) -> Task:
-    task = Task(Role.CHEAP, node, reads, moves_weight=ir.info(node).weight_message is not None)
+    task = Task(Role.CHEAP, node, reads)
     if node.target in collectives.COLLECTIVES:
         task.role, task.collective = Role.START, ir.op_name(node).removeprefix("spmd.")
         if comm_config.serializes_groups(ir.value_of(node).device):

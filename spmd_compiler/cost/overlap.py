@@ -63,7 +63,7 @@ class ProgramTasks:
         self.order = tasks.schedule(self._tasks)
 
     def _add(self, role: Role, node: fx.Node, reads: list[Task], seconds: float = 0) -> Task:
-        task = Task(role, node, reads, moves_weight=ir.info(node).weight_message is not None)
+        task = Task(role, node, reads)
         self._tasks.append(task)
         self.seconds[task] = seconds
         return task

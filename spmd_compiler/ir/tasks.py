@@ -15,6 +15,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from spmd_compiler.ir.records import WeightMessage, info
+
 aten = torch.ops.aten
 LIBRARY_CALLS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addmm, aten.bmm)
 
@@ -34,11 +36,16 @@ class Task:
     reads: Sequence[Task] = ()
     collective: str = ""  # of a START, such as "all_to_all"
     exclusive_group: str | None = None  # of a START that may not be in flight beside one on another such group
-    moves_weight: bool = False  # whether it is part of a sharded parameter's gather, or of its gradient's scatter
+
+    @property
+    def moves_weight(self) -> bool:
+        """Whether it is part of a sharded parameter's gather, or of its gradient's scatter."""
+        return info(self.node).weight_message is not None
 
     @property
     def is_reduce_scatter(self) -> bool:
-        return self.collective == "reduce_scatter"
+        is_bucket = self.role is Role.START and info(self.node).weight_message is WeightMessage.SCATTER
+        return is_bucket or self.collective == "reduce_scatter"
 
 
 def is_library_call(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from spmd_compiler.cost.memory import peak_bytes
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.assign_memory_formats import assign_memory_formats
 from spmd_compiler.passes.bucket_gradients import bucket_gradients
+from spmd_compiler.passes.bucket_weights import bucket_weights
 from spmd_compiler.passes.canonicalize import canonicalize
 from spmd_compiler.passes.choose_kernels import choose_kernels, choose_swaps
 from spmd_compiler.passes.find_reaches import find_reaches
@@ -64,6 +65,7 @@ PASSES = (
     "rematerialize",
     "stream_weights",
     "prefetch_weights",
+    "bucket_weights",
     "verify",
 )
 _UP_TO_BUCKETS = PASSES[: PASSES.index("bucket_gradients") + 1]  # enough to know what a split sends
@@ -196,6 +198,7 @@ class Planner:
             "rematerialize": lambda program: rematerialize(program, options.memory_budget, options.shares_budget),
             "stream_weights": stream_weights,
             "prefetch_weights": prefetch_weights,
+            "bucket_weights": bucket_weights,
             "verify": verify,
         }
         program = self._new_program(split)

@@ -124,26 +124,35 @@ class Transfer:
         """Return what is sent of `x`. In a reduction, each rank sends its partial result to all others."""
         if isinstance(self.step.before, Overlap):
             return self.exchange.returning(x)
-        if not isinstance(self.step.before, Partial):
+        before, after = self._local(self.step.before), self._local(self.step.after)
+        if isinstance(after, Halo):
             return self.exchange.fetching(x)
-        partial = x.to(torch.promote_types(x.dtype, torch.float32))
-        outgoing = [[] if peer == self.rank else [partial] for peer in range(self.ranks)]
-        return PeerBuffers(outgoing, [[tuple(x.shape)] * len(parts) for parts in outgoing], partial, self.order)
+        if isinstance(before, Shard):
+            return self._for_peers([x] * self.ranks, self._shapes(x, before), x, self.order)
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        parts = [rows.take_shard(x, after, peer) if isinstance(after, Shard) else x for peer in range(self.ranks)]
+        return self._for_peers(parts, [tuple(parts[self.rank].shape)] * self.ranks, x, self.order)
 
     def received(self, packed: PackedAllToAll, index: int) -> list[Any]:
-        """Unpack the answer to `buffers`: halo slices, the rows to add from each peer, or all partial results."""
+        """Unpack the answer to `buffers`: halo slices, or each rank's rows, shard or partial result."""
         if isinstance(self.step.before, Overlap):
             return packed.received(index)
-        if not isinstance(self.step.before, Partial):
+        if isinstance(self.step.after, Halo):
             return self.exchange.slices(packed.received(index))
-        (own,) = packed.sent(index)[self.rank - 1]
+        # All ranks must add the very same bits. Of a shard, `finish` takes the rank's own part from the operand.
+        is_shared = isinstance(self.step.before, Partial) and self.step.after == REPLICATE
+        own = packed.sent(index)[self.rank - 1][0] if is_shared else None
         return [got[0] if got else own for got in packed.received(index)]
 
     def finish(self, x: torch.Tensor, received: list[Any]) -> torch.Tensor:
         """Compute the result from the operand and from what was `received`."""
-        after = self._local(self.step.after)
+        before, after = self._local(self.step.before), self._local(self.step.after)
         if isinstance(after, Halo):
             return self.exchange.join(x, received, after.fill)
+        if isinstance(before, Shard):
+            return rows.join_shards([x if part is None else part for part in received], before)
+        if isinstance(after, Shard) and before == SUM:
+            return sum((part for part in received if part is not None), rows.take_shard(x, after, self.rank))
         if isinstance(after, Shard):
             return self.exchange.add_up(x, received, after.sizes[self.rank], self.dtype or x.dtype, self.adds_in_place)
         return (sum(received[1:], received[0]) if self.step.before == SUM else merge_moments(received)).to(x.dtype)
@@ -206,9 +215,14 @@ class Transfer:
         self, parts: list[torch.Tensor], shapes: list[tuple[int, ...]], like: torch.Tensor, order: Sequence[int]
     ) -> list[torch.Tensor]:
         """Send each rank its part, and return the part from each, in these shapes. The rank's own is not sent."""
+        return [got[0] if got else parts[self.rank] for got in self._send(self._for_peers(parts, shapes, like, order))]
+
+    def _for_peers(
+        self, parts: list[torch.Tensor], shapes: list[tuple[int, ...]], like: torch.Tensor, order: Sequence[int]
+    ) -> PeerBuffers:
         outgoing = [[] if peer == self.rank else [part] for peer, part in enumerate(parts)]
         incoming = [[] if peer == self.rank else [shape] for peer, shape in enumerate(shapes)]
-        return [got[0] if got else parts[self.rank] for got in self._send(PeerBuffers(outgoing, incoming, like, order))]
+        return PeerBuffers(outgoing, incoming, like, order)
 
     def _reshard(self, x: torch.Tensor, before: Shard, after: Shard) -> torch.Tensor:
         if before.dim != after.dim:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from golden_files import assert_golden
 from harness import COMM_CONFIG, traced
 
-from spmd_compiler import ir
+from spmd_compiler import explain, ir
 from spmd_compiler.errors import PlanError
 from spmd_compiler.options.parse import Options
 from spmd_compiler.passes.bucket_gradients import bucket_gradients
@@ -79,6 +79,19 @@ def test_bucket_gradients():
     }
     lines = [f"limit {limit}: {each.phase} {each.kind} {each.bytes}" for limit in sizes for each in sizes[limit]]
     assert_golden("bucket_gradients", lines)
+
+
+def test_on_gpus_buckets_grow_towards_the_start_of_the_backward():
+    with torch.device("meta"):
+        model = torch.nn.Sequential(*(torch.nn.Conv1d(512, 512, 1, bias=False) for _ in range(60)))  # 1 MiB each
+        x = torch.empty(1, 512, 64)
+
+    def mebibytes(machine):
+        plan = explain(model, x, mesh=(2,), shard=-1, machine=machine, dtensors=True)
+        return [each.bytes >> 20 for each in plan.collectives]
+
+    assert mebibytes("h100") == [8, 32, 16, 4]
+    assert mebibytes("cpu") == [4] * 15
 
 
 @pytest.fixture(scope="module")

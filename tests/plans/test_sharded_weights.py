@@ -37,6 +37,16 @@ def test_a_weight_is_gathered_in_each_phase_and_its_gradient_scattered():
     assert {node.placements for node in plan.nodes if node.op == "aten.convolution"} == {("Shard(2)",)}
 
 
+@pytest.mark.parametrize("mesh", [(2,), (3,)])
+def test_small_weights_share_their_messages(mesh):
+    """Of 16 weights, an eighth may be in one bucket. On 3 ranks their 53 rows are cut unevenly."""
+    plan = check(stack(53, 16).double(), torch.randn(1, 53, 7).double(), mesh=mesh, shard=-1, weights="sharded").plan
+    weights = [each for each in plan.collectives if each.bytes > 10_000 and each.kind != "all_reduce"]
+    for phase, kind in (("forward", "all_gather"), ("backward", "all_gather"), ("backward", "reduce_scatter")):
+        own = [each for each in weights if (each.phase, each.kind) == (phase, kind)]
+        assert (len(own), sum(not each.carrier for each in own)) == (16, 8)
+
+
 @pytest.mark.parametrize(
     "form", ["plain", *(pytest.param(x, marks=pytest.mark.slow) for x in ("checkpoints", "breaks"))]
 )

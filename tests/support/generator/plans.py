@@ -39,6 +39,7 @@ EXCHANGES = {
     "a halo hidden",
     "all_gather from Partial(top) to Replicate",
     "a weight gathered",
+    *(f"a bucket of weights: {kind}" for kind in ("all_gather", "reduce_scatter")),
     "a weight gathered again",
     "whole lines",
     "rows joined in loops",
@@ -84,6 +85,9 @@ def coverage(programs):
                 covered.add("a weight gathered again" if ir.is_backward(node) else "a weight gathered")
         elif node.target is ir.start:
             members = list(ir.payload_of(node))
+            if mark := ir.info(node).weight_message:
+                covered.add(f"a bucket of weights: {mark.value}")
+                continue
             covered.update(
                 "halo slices sent early" if each > members[-1] else "a message sent late" for each in members[:-1]
             )

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from generator.case import noise
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.passes import shard_weights
+from spmd_compiler.passes import bucket_weights, shard_weights
 
 SHARING = "shared memory"  # the result that says which of the others have one storage
 
@@ -44,7 +44,8 @@ def run_step(case, wrap=lambda module: module, device="cpu", place=lambda x: x, 
     module, tensors = case.build(device)
     # A DTensor is another tensor than the one that it was made of, which gets no history by a write.
     leaves = {name: x for name, x in tensors.items() if x.requires_grad or not case.dtensors}
-    with within or contextlib.nullcontext(), mock.patch.object(shard_weights, "MIN_ELEMENTS", 2):
+    any_size = mock.patch.object(shard_weights, "MIN_ELEMENTS", 2), mock.patch.object(bucket_weights, "MAX_SHARE", 1)
+    with within or contextlib.nullcontext(), any_size[0], any_size[1]:
         with torch.set_grad_enabled(case.order > 0), _autocast(case, device):  # `shard_weights` makes a call
             model = wrap(module)
         arguments = _prepare_arguments(case, tensors, place)
