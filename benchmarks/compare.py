@@ -49,6 +49,9 @@ def contenders_for(workload: str, args: argparse.Namespace) -> dict[str, Contend
             stubbed=True,
         ),
         "spmd": Contender(f"spmd, {several}", "spmd", ranks, options=ours),
+        "weights": Contender(
+            f"spmd, {several}, sharded weights", "spmd", ranks, options=ours | {"shard_weights": True}
+        ),
         "breaks": Contender(
             f"spmd, {several}, a break after each stage", "spmd", ranks, options=ours | {"breaks": True}
         ),
@@ -129,6 +132,8 @@ def row(contender: Contender, figures: dict[str, Any], ours: Contender | None) -
 def print_gains(medians: dict[str, float], ranks: int) -> None:
     for what, slower, faster, factor in (
         ("gain from partitioning", "single", "spmd", 1),
+        ("gain over ShardTensor", "shardtensor", "spmd", 1),
+        ("gain from sharded weights", "spmd", "weights", 1),
         ("gain from kernels", "stock", "spmd", 1),
         ("share of the limit, kernels=False", "limit", "stock", 1),
         ("share of the limit, with messages stubbed too", "limit", "stubbed", 1),

@@ -32,7 +32,6 @@ class TorchTrainer:
         self.model, self.x = model.to(self.device), x.to(self.device)
         for stage in self.model.stages if options.pop("breaks", False) else ():
             stage.register_forward_hook(lambda *_: print(end=""))
-        self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
         if tool.startswith(("spmd", "shardtensor")):
             if device == "cuda":
                 torch.cuda.set_device(self.device)
@@ -44,6 +43,11 @@ class TorchTrainer:
             self.x = self._sharded(self.x)
         if tool.startswith("spmd"):
             self.planning = time_our_passes()
+        if options.pop("shard_weights", False):
+            import spmd_compiler
+
+            spmd_compiler.shard_weights(self.model, self.x, **options)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE)
         self.call = self._compiled()
 
     def _sharded(self, x: torch.Tensor) -> torch.Tensor:
