@@ -76,6 +76,7 @@ class Contender:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": port,
             "WORLD_SIZE": self.ranks,
+            "LOCAL_WORLD_SIZE": self.ranks,
             "OMP_NUM_THREADS": self.threads,
             "TORCHINDUCTOR_CACHE_DIR": cache,
             # ShardTensor does not survive a hit in this cache.

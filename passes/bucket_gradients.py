@@ -11,7 +11,7 @@ only that makes the gradients, and with them the weights, identical to the last 
 
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 from torch import fx
@@ -101,14 +101,15 @@ def _fill_buckets(gradients: list[fx.Node], limits: list[int]) -> list[list[fx.N
     """Fill buckets from the last gradient to the first. `limits` are their sizes in that order; the last repeats."""
     buckets: list[list[fx.Node]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[fx.Node], int]] = {}  # with the bytes that still fit
+    counts: Counter[tuple[torch.dtype, torch.device]] = Counter()
     for gradient in reversed(gradients):
         kind, size = (ir.value_of(gradient).dtype, ir.value_of(gradient).device), ir.type_of(gradient).nbytes
         if size >= limits[-1]:  # alone, it is reduced without a copy
             buckets.append([gradient])
             continue
         members, room = filling.get(kind, ([], 0))
-        if room <= 0 or size >= 2 * room + limits[0]:
-            room = limits[min(len(buckets), len(limits) - 1)]
+        if room <= 0 or size - room > limits[0]:  # a bucket may overflow, but only by the least size
+            room, counts[kind] = limits[min(counts[kind], len(limits) - 1)], counts[kind] + 1
             buckets.append(members := [])
         members.insert(0, gradient)
         filling[kind] = members, room - size

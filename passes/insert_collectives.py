@@ -51,9 +51,9 @@ def insert_collectives(program: ir.Program) -> None:
                 layout for layout in sources if known[layout].users or layout not in output_layouts[value]
             ] or sources
         stops = [min(sources, key=lambda layout: route_cost(tensor, layout, target, program.mesh)), target]
-        shared = placed.shared_halo if (placed := ir.info(value).placed) else ()
-        if shared and sends(tensor, *stops) and not sends(tensor, shared[-1], target):
-            stops[1:] = shared if target == shared[0] else [*shared, target]
+        shared = ir.info(value).shared_halo
+        if shared and sends(tensor, *stops) and not sends(tensor, shared.unpadded, target):
+            stops[1:1] = shared.fetched, shared.unpadded
         for source, stop in pairwise(stops):
             for step in find_route(tensor, source, stop, program.mesh):
                 if step.target not in known:

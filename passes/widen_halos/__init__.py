@@ -41,4 +41,4 @@ def widen_halos(program: ir.Program, depth: int | None = None) -> None:
     for value in {operand for rows in axes for op in rows.widened for operand in ir.operands_of(op)}:
         fetched, held = zip(*(rows.shared_halo(value) for rows in axes))
         if fetched != held:
-            ir.note(value, ir.Placed(ir.layout_of(value), ir.reduced_layout_of(value), (fetched, held)))
+            ir.note(value, ir.SharedHalo(fetched, held))

@@ -18,6 +18,7 @@ from spmd_compiler.planner import pipeline
 from spmd_compiler.planner.inputs import LARGE
 from spmd_compiler.sharding.placements import split_dims
 from spmd_compiler.torch_private import call_sites, profiler, pytree, subclasses
+from spmd_compiler.torch_private.recording import writes_first
 
 # The functions that lead to an op of `REGISTRY.composites`, which must be caught above autograd.
 COMPOSITES = (
@@ -31,11 +32,9 @@ COMPOSITES = (
     torch.rnn_tanh,
     torch.rnn_relu,
 )
-_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 SPECIAL_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # handlers by function, which special_functions.py installs
 READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_"}  # of their tensors
 NUMBERS = (int, range, np.ndarray, np.generic)
-WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
 @untraced
@@ -141,11 +140,6 @@ def warn_of_plain_target(target: torch.Tensor, x: Sharded) -> None:
 def listed(value: Any) -> Sequence[Any]:
     """Return a list or tuple as it is, and put anything else into a tuple."""
     return value if type(value) in (list, tuple) else (value,)
-
-
-def writes_first(name: str) -> bool:
-    """Return whether the function of this name writes its first argument."""
-    return name in WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
 
 
 def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:

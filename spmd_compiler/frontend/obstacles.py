@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from spmd_compiler.eager.torch_function import writes_first
 from spmd_compiler.frontend.aliasing import view_chain
 from spmd_compiler.frontend.constant_indices import called_name
 from spmd_compiler.local.memory_order import may_overlap
 from spmd_compiler.torch_private import autograd_engine, traced_hooks, traced_writes, tracing
 from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
+from spmd_compiler.torch_private.recording import writes_first
 
 
 def obstacle_to_compiling(module: fx.GraphModule) -> str:

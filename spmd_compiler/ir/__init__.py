@@ -59,6 +59,7 @@ from spmd_compiler.ir.records import (
     Origin,
     Placed,
     Serves,
+    SharedHalo,
     WeightMessage,
     info,
     note,

@@ -49,9 +49,14 @@ class Placed:
 
     produced: Layout  # of the node's own result
     reduced: Layout  # what that is converted to at once; `insert_collectives` adds the nodes that do so
-    shared_halo: tuple[
-        Layout, ...
-    ] = ()  # a halo, and it without padding, if readers cut theirs from it; by `widen_halos`
+
+
+@dataclass(frozen=True)
+class SharedHalo:
+    """The one halo of a value from which all its readers cut theirs. Written by `widen_halos`."""
+
+    fetched: Layout
+    unpadded: Layout
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,7 @@ class NodeInfo:
     limits: Limits = Limits()
     knowledge: Knowledge = Knowledge()
     placed: Placed | None = None
+    shared_halo: SharedHalo | None = None
     decision: Decision | None = None
     communication: Communication | None = None
     serves: Serves | None = None
@@ -128,12 +134,25 @@ class NodeInfo:
     recomputed: bool = False  # whether the backward computes it again; written by `rematerialize`
 
 
-Record = Origin | Limits | Knowledge | Placed | Decision | Communication | Serves | WeightMessage | KernelChoice | Label
+Record = (
+    Origin
+    | Limits
+    | Knowledge
+    | Placed
+    | SharedHalo
+    | Decision
+    | Communication
+    | Serves
+    | WeightMessage
+    | KernelChoice
+    | Label
+)
 _FIELDS = {
     Origin: "origin",
     Limits: "limits",
     Knowledge: "knowledge",
     Placed: "placed",
+    SharedHalo: "shared_halo",
     Decision: "decision",
     Communication: "communication",
     Serves: "serves",

@@ -10,7 +10,7 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.eager import tensor, torch_function
+from spmd_compiler.eager import tensor
 from spmd_compiler.eager.calls import current_call
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.tensor_types import subclass_of
@@ -21,6 +21,7 @@ from spmd_compiler.outside.scalars import carriers, scalars_in
 from spmd_compiler.sharding.placements import REPLICATE, Layout, Partial
 from spmd_compiler.torch_private import subclasses
 from spmd_compiler.torch_private.dtensor import have_same_spec, is_parameter, local_of, locals_of
+from spmd_compiler.torch_private.recording import writes_first
 
 NAMES = (
     "add sub mul div neg abs sign sqrt rsqrt reciprocal pow square lerp addcmul addcdiv maximum minimum clamp "
@@ -251,7 +252,7 @@ def install() -> None:
     def add(owner: Any, name: str, special: Any) -> None:
         if function := getattr(owner, name, None):
             calls.SPECIAL_FUNCTIONS[function] = special
-            if torch_function.writes_first(name):
+            if writes_first(name):
                 _WRITING.add(function)
 
     for name in (name + ending for name in NAMES.split() for ending in ("", "_")):

@@ -40,14 +40,14 @@ def halo_sizes(program: ir.Program) -> Iterator[HaloSize]:
         exchange, (reader, window) = exchange_of(step.before, step.after), _reader(node, step.after.dim)
         assert exchange and isinstance(step.before, Shard)
         work = ir.choice_of(reader).work[step.axis] if ir.is_op(reader) else None
-        line = _line(window, work) if window and work else None
+        line = _line(window, work) if window and work and _is_read_by(window, work, step.after) else None
         received = tuple(exchange.rows_received())
         cuts = tuple(
             (axis, each.dim)
             for axis, each in enumerate(step.source)
             if isinstance(each, RowPlacement) and axis != step.axis
         )
-        ends = [[row for span in rows for row in (span[0], span[-1])] for rows in step.after.rows]
+        ends = [[row for span in rows if span for row in (span[0], span[-1])] for rows in step.after.rows]
         yield HaloSize(
             node.name,
             ir.op_name(reader),
@@ -61,7 +61,7 @@ def halo_sizes(program: ir.Program) -> Iterator[HaloSize]:
 
 
 def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, RowWindow | None]:
-    while ir.step_of(reader := next(iter(halo.users))):
+    while ir.step_of(reader := min(halo.users, key=lambda user: (ir.is_backward(user), not ir.is_op(user)))):
         halo = reader
     if not ir.is_op(reader):
         return reader, None
@@ -69,6 +69,13 @@ def _reader(halo: fx.Node, dim: int) -> tuple[fx.Node, RowWindow | None]:
     spec = query.specs[ir.operands_of(reader).index(halo)]
     roles = (option.specs.get(spec) for option in sharding_options(query) if isinstance(option, Factor))
     return reader, next((role for role in roles if isinstance(role, RowWindow) and role.dim == dim), None)
+
+
+def _is_read_by(window: RowWindow, work: tuple[int, ...], halo: Halo) -> bool:
+    """Tell whether the halo is this window's own, and no wider one that serves later layers too."""
+    return all(
+        a == b or tuple(filter(None, window.rows(a, b))) == rows for (a, b), rows in zip(pairwise(work), halo.rows)
+    )
 
 
 def _line(window: RowWindow, work: tuple[int, ...]) -> tuple[int, int, int] | None:

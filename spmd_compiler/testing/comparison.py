@@ -44,6 +44,7 @@ def check(
     dtensors: bool = False,
     calls: int = 1,
     weights: str = "replicated",
+    halo_depth: int | None = None,
 ) -> Report:
     """Run `model(*inputs)` forward and backward on simulated ranks, and compare the results with one eager process.
 
@@ -60,6 +61,7 @@ def check(
         dtensors: Keep the inputs and outputs sharded, as DTensors are.
         calls: The number of forwards. Each finds the state that the last has left, and one backward runs through all.
         weights: "replicated", or "sharded" to divide them as `shard_weights` does.
+        halo_depth: The most layers that one halo exchange serves, as for the backend.
 
     Returns:
         A `Report`, with the plan that ran and the error of each result.
@@ -76,7 +78,8 @@ def check(
         raise SpmdError(f"calls={calls!r} must be a number, 1 or more.")
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise SpmdError(f"tolerance={tolerance!r} must be a relative error of 0 or more, such as 1e-4.")
-    options = parse_options({"mesh": mesh, "shard": shard, "strict": strict, "fallback_random": True})
+    given = {"mesh": mesh, "shard": shard, "strict": strict, "halo_depth": halo_depth}
+    options = parse_options(given | {"fallback_random": True})
     options = dataclasses.replace(options, sharded_io=dtensors, sharded_weights=wants_sharded(weights))
     return simulate(model, inputs, options, tolerance, calls)
 

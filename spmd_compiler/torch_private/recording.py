@@ -18,6 +18,17 @@ from torch._ops import OpOverload as Op
 Tensor = torch.Tensor
 _current: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("recorder", default=None)
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default, Tensor.view)
+_READING = (
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.numpy,
+    Tensor.__bool__,
+    Tensor.__int__,
+    Tensor.__float__,
+    Tensor.__index__,
+)
+_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+_WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _RESOLVING = (Tensor.resolve_conj, Tensor.resolve_neg)  # they may have work to do for the next operand
 
 
@@ -57,20 +68,22 @@ class Recorder(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if _current.get() is not self:
             return function(*args, **kwargs)
+        if function in _READING and isinstance(self.node_of(args[0]), fx.Node):
+            raise RuntimeError(f"Local code must not read a shard's values, as {function.__name__} does.")
         if function is torch.tensor:  # a copy is quicker than reading the list again
             function, args, kwargs = Tensor.clone, (function(*args, **kwargs),), {}
         elif function in _VIEWS and not (kwargs or isinstance(args[-1], torch.dtype)):
             function = Tensor.reshape  # the code was written for the strides of fakes, and a kernel's may differ
         result = self._stand_ins.get(function, function)(*args, **kwargs)
         if isinstance(result, Tensor):
-            if not (args and result is args[0]) or function in _RESOLVING or _writes(function):
+            if not (args and result is args[0]) or function in _RESOLVING or _writes(function, kwargs):
                 self._bind(result, self._add(function, args, kwargs))
         elif isinstance(result, list | tuple) and any(isinstance(each, Tensor) for each in result):
             node = self._add(function, args, kwargs)
             for at, each in enumerate(result):
                 if isinstance(each, Tensor):
                     self._bind(each, self._add(operator.getitem, (node, at), {}))
-        elif result is None and (isinstance(function, Op) or _writes(function)):
+        elif result is None and (isinstance(function, Op) or _writes(function, kwargs)):
             self._add(function, args, kwargs)
         return result
 
@@ -85,14 +98,18 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """Return the graph, without the calls that these outputs do not need."""
         self.graph.output(list(map(self.node_of, outputs)))
         for node in reversed(self.graph.nodes):
-            if node.op == "call_function" and not (node.users or node.is_impure() or _writes(node.target)):
+            if node.op == "call_function" and not (node.users or node.is_impure() or _writes(node.target, node.kwargs)):
                 self.graph.erase_node(node)
         return self.graph
 
 
-def _writes(function: Any) -> bool:
-    name = function.__name__.partition(".")[0]
-    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+def _writes(function: Any, kwargs: Mapping[str, Any]) -> bool:
+    return writes_first(function.__name__.partition(".")[0]) or "out" in kwargs or bool(kwargs.get("inplace"))
+
+
+def writes_first(name: str) -> bool:
+    """Return whether the function of this name writes its first argument."""
+    return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
 
 
 def current() -> Recorder | None:

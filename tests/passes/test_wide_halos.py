@@ -7,6 +7,7 @@ from harness import inner_collectives, placements_of, simulate, tensor
 
 import spmd_compiler
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.testing import check
 
 SLOW_TO_START = {"preset": "cpu", "latency": 1e-2}
 
@@ -148,6 +149,20 @@ def test_the_cost_model_keeps_the_peak_down():
 def test_a_halo_that_shares_a_round_with_a_norm_stays_as_it_is():
     plan = explain(lambda x, w: convolve(F.group_norm(convolve(x, w), 1), w), 512, machine=SLOW_TO_START)
     assert not any("WideShard" in each for node in plan.nodes for each in node.placements)
+
+
+def test_the_table_of_halos_gives_a_wide_ones_true_size():
+    plan = explain(chain, 512, halo_depth=4)
+    ((halo,), (sent,)) = plan.halos, [each for each in plan.collectives if each.phase == "forward"]
+    assert (halo.op, halo.reads, halo.rows, int(halo.bytes)) == ("aten.convolution", "", "at most 10", sent.bytes)
+
+
+def test_check_takes_a_depth_and_a_rank_may_need_only_padding():
+    def function(x, weight):
+        return convolve(convolve(F.pad(x.cumsum(-1).tanh(), [0, 9]), weight).tanh(), weight)
+
+    plan = check(function, *operands(height=5, width=6), mesh=4, shard=-1, halo_depth=4).plan
+    assert ("WideShard(3)",) in placements_of(plan, "aten.convolution")
 
 
 @pytest.mark.parametrize("depth", [0, -1, 1.5, "2", True])

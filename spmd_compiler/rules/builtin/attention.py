@@ -203,10 +203,8 @@ def _on_this_rank(call: LocalOp) -> Attention | PlainAttention:
     query, key, value, mask = (call.args[name] for name in ("query", "key", "value", "mask"))
     dim, kernel, scale = query.ndim - 2, call.args["kernel"], call.args["scale"]
     query_info, key_info = call.infos["query"], call.infos["key"]
-    if call.index_ranges and mask.shape[-1] not in (
-        1,
-        key.shape[dim],
-    ):  # the rank has only keys that its queries can see
+    # The rank may have only the keys that its queries can see.
+    if call.index_ranges and mask.shape[-1] not in (1, key.shape[dim]):
         of_mask, last = call.infos["mask"], mask.ndim - 1
         if of_mask.is_sharded(last):
             mask = mask.index_select(last, of_mask.locate(last, key_info.positions(dim))[0])
