@@ -99,7 +99,7 @@ class _Walk:
                     break
             if not self._widen(value):
                 break
-        else:  # every rank can compute all that it needs, as from a plain input
+        if not (self.pending or self.prices):  # ranks can compute all rows, as from a plain input
             return True
         if best:
             self.fetched, self.saved, changes = best

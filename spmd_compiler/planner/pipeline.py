@@ -94,11 +94,6 @@ class Planner:
         self.machine = options.machine_on(ir.device_of(map(ir.value_of, joint.graph.nodes)))
         self._search_from = functools.cache(self._new_search)
 
-    @property
-    def _halo_depth(self) -> int | None:
-        """Wider halos take memory, so under a budget they are made only on request."""
-        return self.options.halo_depth or (1 if self.options.memory_budget else None)
-
     def _main_input(self, joint: fx.GraphModule, from_weight: bool) -> fx.Node | None:
         position = self.roles.trainable_input if from_weight else self.roles.main
         placeholders = joint.graph.find_nodes(op="placeholder") if position is not None else ()
@@ -163,7 +158,7 @@ class Planner:
     def run(self, split: Split, until: str = PASSES[-1]) -> ir.Program:
         """Make the program for a split, with the passes up to and including `until`."""
         with timed(f"Planning a graph of {len(self.joint.graph.nodes)} nodes for the mesh {split.mesh}"):
-            return self._run(split, PASSES[: PASSES.index(until) + 1], logged=True)
+            return self._run(split, PASSES[: PASSES.index(until) + 1], is_chosen=True)
 
     def _candidate(self, split: Split) -> ir.Program:
         """Make enough of a program for the search to put a price on it."""
@@ -175,15 +170,17 @@ class Planner:
         rematerialize(program)  # without the budget, which would refuse the candidate instead of pricing it
         return program
 
-    def _run(self, split: Split, names: Sequence[str], logged: bool = False) -> ir.Program:
+    def _run(self, split: Split, names: Sequence[str], is_chosen: bool = False) -> ir.Program:
         options = self.options
+        # Wider halos take memory, and gain too little to decide between splits.
+        halo_depth = None if is_chosen and not options.memory_budget else 1
         passes: dict[str, Callable[[ir.Program], object]] = {
             "canonicalize": functools.partial(self._canonicalize_and_pin, split=split),
             "fold_padding": fold_padding,
             "find_reaches": functools.partial(find_reaches, found=self._index_ranges),
             "shard_weights": shard_weights if options.sharded_weights and not split.is_probe else lambda _: None,
             "propagate": functools.partial(propagate, sharded_io=options.sharded_io),
-            "widen_halos": functools.partial(widen_halos, depth=1 if split.is_probe else self._halo_depth),
+            "widen_halos": functools.partial(widen_halos, depth=options.halo_depth or halo_depth),
             "insert_collectives": insert_collectives,
             "mark_weight_messages": mark_weight_messages,
             "bucket_gradients": bucket_gradients,
@@ -202,7 +199,7 @@ class Planner:
             "verify": verify,
         }
         program = self._new_program(split)
-        run_passes({name: passes[name] for name in names}, program, logged)
+        run_passes({name: passes[name] for name in names}, program, logged=is_chosen)
         return program
 
     def _new_program(self, split: Split) -> ir.Program:
