@@ -67,9 +67,11 @@ class FunctionalGraph:
             for node, root in roots.items()
             if root.op == "placeholder" or sharers[root] > 1 or not (is_whole_call or _is_dense(traced_value(node)))
         }
-        # AOTAutograd would take each from the root, so the gradient of one would not pass the other.
+        # AOTAutograd would take a view of a view from the root, and one of several, as from `unbind`, from the graph.
+        # The gradient of that view would then not pass its parent.
         views = [node for node in shared if traced_value(node).requires_grad and node is not shared[node]]
-        self.has_view_of_view = any(each in views for node in views for each in view_chain(node)[1:])
+        parents = (each for node in views for each in view_chain(node)[1:])
+        self.must_replay_views = any(each in views or not _is_tensor(each) for each in parents)
         made = (shared.get(node, node) for node in self._outputs if isinstance(node, fx.Node))
         self._made = [node for node in dict.fromkeys(made) if node.op != "placeholder"]
         results = [*self._made, *(self._inputs[at] for at in self.returned)]

@@ -43,7 +43,7 @@ class PlainStages:
     @property
     def is_functional(self) -> bool:
         """Whether `module` leaves it to us to replay views and to write inputs."""
-        return bool(self.stages) or (self.are_possible and self.functional.has_view_of_view)
+        return bool(self.stages) or (self.are_possible and self.functional.must_replay_views)
 
     @functools.cached_property
     def module(self) -> fx.GraphModule:

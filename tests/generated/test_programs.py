@@ -12,7 +12,8 @@ from generator.verification import refusal_of
 from spmd_compiler import SpmdError
 from spmd_compiler.rules import REGISTRY
 
-SEEDS = [*range(15), pytest.param(15, marks=pytest.mark.slow), *range(16, 20)]  # 15 has hundreds of ops to plan
+# 0 has hundreds of ops to plan, and 11 writes an input outside its call, which we refuse.
+SEEDS = [pytest.param(0, marks=pytest.mark.slow), *range(1, 11), *range(12, 21)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -50,3 +50,9 @@ def test_the_imaginary_part_of_a_returned_conjugate(mode):
 def test_a_view_shares_memory_with_the_result_of_an_op_that_is_rewritten(reduction):
     lines = [f"v1 = {reduction}", "v2 = v1 * 2 if v1.data_ptr() == v1[None].data_ptr() else v1 + 1"]
     verify(Case({"x0": "noise(2, 3, 199)"}, lines, ["v2"]))
+
+
+@pytest.mark.parametrize("view", ["v1.unbind(1)[-1]", "v1.chunk(2, -1)[0]", "v1.split(1)[1][0]"])
+def test_the_gradient_of_one_of_several_views_passes_their_base(view):
+    tensors = {"x0": "noise(3, 2, 8).requires_grad_()"}
+    verify(Case(tensors, ["v1 = x0 * 2", f"v2 = {view}"], ["v1", "v2"], unused=("v1",), wrt=("v1",)))

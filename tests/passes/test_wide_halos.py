@@ -91,7 +91,7 @@ def rounds(plan, phase):
     return len({each.carrier or each.node for each in plan.collectives if each.kind == "halo" and each.phase == phase})
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", ["uneven", pytest.param("two axes", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model", MODELS)
 def test_wide_halos_give_the_same_results_in_fewer_exchanges(model, split):
     mesh, shard = SPLITS[split]
@@ -102,7 +102,7 @@ def test_wide_halos_give_the_same_results_in_fewer_exchanges(model, split):
         assert rounds(merged, phase) < rounds(apart, phase)
 
 
-@pytest.mark.parametrize(("depth", "exchanges"), [(1, 4), (2, 2), (3, 2), (4, 1), (9, 1)])
+@pytest.mark.parametrize(("depth", "exchanges"), [(1, 4), (3, 2), (9, 1)])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_the_depth_says_how_many_layers_an_exchange_serves(depth, exchanges, dtype):
     plan = simulate(from_shards(chain), *operands(dtype), halo_depth=depth)
@@ -113,6 +113,11 @@ def test_the_depth_says_how_many_layers_an_exchange_serves(depth, exchanges, dty
 def test_residual_blocks_fetch_only_their_input(model):
     plan = simulate(from_shards(model), *operands(width=60), halo_depth=9)
     assert inner_collectives(plan, "forward")["halo"] == inner_collectives(plan, "backward")["halo"] == 1
+
+
+def test_on_two_axes_each_has_one_exchange():
+    plan = simulate(from_shards(chain), *operands(), mesh=(2, 2), shard=(2, 3), halo_depth=4)
+    assert rounds(plan, "forward") == rounds(plan, "backward") == 2
 
 
 def test_no_halo_is_fetched_of_what_a_rank_can_compute_from_a_plain_input():

@@ -56,7 +56,7 @@ def test_a_break_in_a_sequential_leaves_the_rest_compiled():
 def test_a_break_changes_little_of_the_prediction():
     def plan_of(middle):
         model = Program(lambda self, x: self.b(middle(self.a(x))), a=convolutions(2, 8, 8), b=convolutions(8, 8, 2))
-        return explain(model, image(), mesh=(4,), shard=-1, dtensors=True)
+        return explain(model, image(), mesh=(4,), shard=-1, dtensors=True, halo_depth=1)
 
     whole, broken = plan_of(lambda x: x), plan_of(stop)
     assert not whole.segments and broken.sent_bytes_by_rank == whole.sent_bytes_by_rank
