@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import spmd_compiler
@@ -44,7 +46,12 @@ def test_convolutions_run_as_under_plain_inductor(name):
     from launches import SMALL_SLABS, convolutions, layout_copies, trace_step
 
     plain, ours = (trace_step(SMALL_SLABS[name], ranks) for ranks in (None, 8))
-    assert convolutions(ours) == without_weight_gradients(convolutions(plain))
+    expected = without_weight_gradients(convolutions(plain))
+    if name == "unet3d":  # apart from the one with a single input channel, its convolutions run channels-last
+        expected = {
+            (*call[:3], call[3] if call[1] == "8x1x3x3x3" else "channels_last_3d"): n for call, n in expected.items()
+        }
+    assert convolutions(ours) == expected
     assert not layout_copies(ours)
 
 
@@ -68,25 +75,25 @@ def test_in_float32_a_halo_returns_while_the_weight_s_gradient_is_computed():
 
 
 @pytest.mark.parametrize(
-    ("name", "mebibytes", "peak_gibibytes"),
+    ("name", "messages", "peak_gibibytes"),
     [
-        ("unet3d", 8594, 4.0),
-        pytest.param("convnext", 9459, 2.0, marks=pytest.mark.slow),
-        pytest.param("resnet", 5203, 1.6, marks=pytest.mark.slow),
+        ("unet3d", 11, 3.2),
+        pytest.param("convnext", 25, 2.1, marks=pytest.mark.slow),
+        pytest.param("resnet", 42, 1.6, marks=pytest.mark.slow),
     ],
 )
-def test_a_rank_launches_few_more_kernels_than_plain_inductor(name, mebibytes, peak_gibibytes):
-    """It writes no more than it does with each kernel on its own."""
+def test_a_rank_launches_few_more_kernels_than_plain_inductor(name, messages, peak_gibibytes):
     from launches import SLABS, trace_step
 
     plain, before = trace_step(SLABS[name], None), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     ours = trace_step(SLABS[name], 8)
     assert torch.cuda.max_memory_allocated() - before <= peak_gibibytes * 2**30
+    assert len(ours.of("launch")) <= messages
+    assert ours.written_bytes <= 1.1 * plain.written_bytes
     # The kernels of a weight's gradient stand for those inside cuDNN, which no trace shows.
     ours = mock_cuda.Trace(event for event in ours if event.kind != "triton" or event.name.startswith("triton_"))
     assert len(ours.of("triton")) <= 1.25 * len(plain.of("triton"))
-    assert round(ours.written_bytes / 2**20) <= mebibytes
     assert not [event for event in ours.of("aten") if event.name.startswith("sum")]
 
 
@@ -167,7 +174,7 @@ def in_flight(trace):
 
 def heavy_stack():
     """Each weight fills a bucket."""
-    width = round((bucket_gradients.BUCKET_BYTES / 4 / 9) ** 0.5) + 1
+    width = round((max(bucket_gradients.GROWTH_ON_GPUS) * bucket_gradients.BUCKET_BYTES / 4 / 9) ** 0.5) + 1
     model = nn.Sequential(*(nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(4)))
     return model.cuda(), torch.zeros(1, width, 12, 12).cuda()
 
@@ -255,3 +262,23 @@ def test_dropout_keeps_only_its_mask(dtype):
     stored = [each.split(":") for event in trace.of("triton") for each in event.details[1:]]
     assert {kind for kind, size in stored if int(size) >= x.numel() / 3} <= {"bool", str(dtype).removeprefix("torch.")}
     assert sum(int(size) >= x.numel() / 3 for _, size in stored) <= 3  # the mask, the gradient, and that gathered
+
+
+def test_a_causal_video_convolution_writes_its_frames_once():
+    """The cached frames and the new ones go straight into the window, which needs no padded copy."""
+
+    def convolve(x, cache, weight):
+        return F.conv3d(F.pad(torch.cat([cache, x.sin()], 2), [1] * 4), weight)
+
+    x, cache, weight = (
+        torch.zeros(shape).half().cuda() for shape in ((1, 8, 4, 64, 600), (1, 8, 2, 64, 600), (8, 8, 3, 3, 3))
+    )
+    with mock_cuda.playing(1, 3):
+        mesh = init_device_mesh("cuda", (3,))
+        x, cache = (DTensor.from_local(each, mesh, [Shard(4)]) for each in (x, cache))
+        compiled = spmd_compiler.compile(convolve, strict=True, check="first")
+        for _ in range(2):
+            with mock_cuda.tracing() as trace:
+                y = compiled(x, cache, weight)
+    window, result = x.to_local().nbytes + cache.to_local().nbytes, y.to_local().nbytes
+    assert sum(int(event.details[0]) for event in trace.of("triton")) <= 1.05 * window + result

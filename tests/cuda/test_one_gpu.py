@@ -50,7 +50,7 @@ KERNELS = {
 )
 @pytest.mark.parametrize("heads", [2, 3])
 def test_attention_runs_each_fused_kernel_once(monkeypatch, kernel, form, channels, heads):
-    """Three heads go to a rank each, and the keys of two go round a ring."""
+    """Three heads go to a rank each, and the keys of two go round a ring. Causal blocks move in fewer bytes."""
     seen = (torch.rand(1, 210) > 0.3).cuda()
     x = torch.randn(1, heads, 210, channels, dtype=torch.float16).cuda().requires_grad_()
 
@@ -63,7 +63,7 @@ def test_attention_runs_each_fused_kernel_once(monkeypatch, kernel, form, channe
     with sdpa_kernel(KERNELS[kernel]):
         check(attend, x, mesh=3, shard=2)
     fused = [name.split(".")[1] for name, _ in calls if "attention" in name]
-    blocks = 3 if heads == 3 and form != "masked" else 6 if form == "causal" else 9
+    blocks = 6 if form == "causal" else 3 if (heads, form) == (3, "full") else 9
     name = f"_scaled_dot_product_{kernel}_attention"
     assert fused == [name] * blocks + [f"{name}_backward"] * blocks
     assert form == "masked" or not [x for _, x in calls if isinstance(x, torch.Tensor) and x.shape[-2:] == (70, 70)]

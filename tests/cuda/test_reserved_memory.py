@@ -11,7 +11,8 @@ pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 def test_a_compiled_step(form):
     in_step = reserved_bytes(form, "host in step", layers=2)
     assert reserved_bytes(form, "host ahead", layers=2) <= 1.25 * in_step
-    assert reserved_bytes(form, "reduce-overhead", layers=2) <= 1.25 * in_step
+    copy_of_input = 16 << 20  # which a CUDA graph keeps
+    assert reserved_bytes(form, "reduce-overhead", layers=2) <= 1.2 * in_step + copy_of_input
 
 
 @pytest.mark.short
