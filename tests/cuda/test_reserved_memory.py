@@ -1,18 +1,23 @@
 """A message's buffers are used again as soon as it has been awaited, wherever the GPU is."""
 
+import functools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import mock_cuda
 import pytest
-from reserved import LAYERS, reserved_bytes
+from reserved import LAYERS, WAYS, reserved_bytes
 
 pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 
 
 @pytest.mark.parametrize("form", LAYERS)
 def test_a_compiled_step(form):
-    in_step = reserved_bytes(form, "host in step", layers=2)
-    assert reserved_bytes(form, "host ahead", layers=2) <= 1.25 * in_step
-    copy_of_input = 16 << 20  # which a CUDA graph keeps
-    assert reserved_bytes(form, "reduce-overhead", layers=2) <= 1.2 * in_step + copy_of_input
+    """In a fresh process, since what other tests have left may be freed meanwhile."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        in_step, ahead, captured = process.map(functools.partial(reserved_bytes, form, layers=2), WAYS, timeout=900)
+    assert ahead <= 1.25 * in_step
+    assert captured <= 1.25 * in_step
 
 
 @pytest.mark.short
