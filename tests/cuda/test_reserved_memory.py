@@ -1,12 +1,12 @@
 """A message's buffers are used again as soon as it has been awaited, wherever the GPU is."""
 
-import functools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import os
+import subprocess
+import sys
 
 import mock_cuda
 import pytest
-from reserved import LAYERS, WAYS, reserved_bytes
+from reserved import LAYERS, reserved_bytes
 
 pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 
@@ -14,8 +14,13 @@ pytestmark = pytest.mark.skipif(not mock_cuda.ACTIVE, reason="needs mock GPUs")
 @pytest.mark.parametrize("form", LAYERS)
 def test_a_compiled_step(form):
     """In a fresh process, since what other tests have left may be freed meanwhile."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        in_step, ahead, captured = process.map(functools.partial(reserved_bytes, form, layers=2), WAYS, timeout=900)
+    script = f"from reserved import *; print(*(reserved_bytes({form!r}, way, layers=2) for way in WAYS))"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-"], input=script, env=environment, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    in_step, ahead, captured = map(int, done.stdout.split())
     assert ahead <= 1.25 * in_step
     assert captured <= 1.25 * in_step
 
