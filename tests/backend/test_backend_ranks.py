@@ -92,7 +92,7 @@ def train_and_eval_in_channels_last():
 def float32_kernels_under_a_memory_budget():
     blocks = [(nn.Conv2d(8, 8, 3, padding=1, groups=groups), nn.GELU(), nn.Conv2d(8, 8, 1)) for groups in (8, 1, 8, 1)]
     model, x = nn.Sequential(*itertools.chain(*blocks), nn.AdaptiveAvgPool2d(1)), torch.randn(1, 8, 48, 64)
-    free = spmd_compiler.explain(model, x, shard=-1)
+    free = spmd_compiler.explain(model, x, shard=-1, halo_depth=1)  # as under a budget
     budget = free.peak_bytes_per_rank - x.nbytes // 2
     plan = spmd_compiler.explain(model, x, shard=-1, memory_budget=budget)
     assert any(node.recomputed and node.op == "aten.convolution" for node in plan.nodes)

@@ -154,7 +154,7 @@ def cached_code_shows_moved_lines():
         torch.compiler.reset()
         counters.clear()
         code, at = script(blank_lines)
-        model = torch.compile(code["Model"](), backend="spmd", options={"shard": -1})
+        model = torch.compile(code["Model"](), backend="spmd", options={"shard": -1, "halo_depth": 1})
         code["step"](model, image())
         with torch.compiler.set_stance("fail_on_recompile"):
             in_order(compiled_names(at), names_in(code["step"], model, image()))
@@ -164,7 +164,7 @@ def cached_code_shows_moved_lines():
 @scenario.slow
 def the_second_form_has_the_same_names():
     code, at = script()
-    model = spmd_compiler.compile(code["Model"](), shard=-1)
+    model = spmd_compiler.compile(code["Model"](), shard=-1, halo_depth=1)
     code["step"](model, image())
     in_order(compiled_names(at), names_in(code["step"], model, image()))
 
