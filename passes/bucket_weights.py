@@ -57,7 +57,8 @@ def _buckets(program: ir.Program, limit: float) -> Iterator[list[fx.Node]]:
                 continue
             members = filling.setdefault((mark, step.axis, ir.is_backward(node), value.dtype, value.device), [])
             if sum(ir.type_of(each).nbytes for each in (*members, node)) > limit:
-                yield from [members[:]] * (len(members) > 1)
+                if len(members) > 1:
+                    yield members[:]
                 members.clear()
             members.append(node)
 
