@@ -6,6 +6,8 @@ A GELU that only matrix products read is absorbed: it returns its operand, and t
 This is the only pass that knows which kernels a device has. Later passes read the `KernelChoice` record.
 """
 
+import functools
+import operator
 from dataclasses import replace
 
 import torch
@@ -26,7 +28,9 @@ def choose_kernels(program: ir.Program) -> None:
     for node in program.graph.nodes:
         if ir.is_op(node) and (operands := ir.operands_of(node)):
             values, kernels = [*map(ir.value_of, operands), *ir.result_values(node)], _kernels(operands[0])
-            if form := kernels.form_of(node.target, [value for value in values if isinstance(value, torch.Tensor)]):
+            tensors = [value for value in values if isinstance(value, torch.Tensor)]
+            form = kernels.form_of(node.target, tensors)
+            if form and program.decide("kernel", node, functools.partial(kernels.is_worth_a_form, tensors)):
                 arguments, _ = ir.map_arguments(node, _local)
                 workspace = kernels.workspace(node.target, arguments, _local(node))
                 ir.note(node, ir.KernelChoice(form, workspace, channels_last=form in kernels.channels_last))
@@ -37,8 +41,9 @@ def choose_swaps(program: ir.Program) -> None:
     """Let two ranks swap small partial results and both reduce them, where that is faster than an all-reduce."""
     for node in program.graph.nodes:
         if message := ir.info(node).communication:
-            is_small = ir.type_of(node).nbytes <= _kernels(node).max_swapped_bytes
-            ir.note(node, replace(message, swaps=is_small and program.mesh[message.step.axis] == 2))
+            is_small = functools.partial(operator.le, ir.type_of(node).nbytes, _kernels(node).max_swapped_bytes)
+            swaps = program.mesh[message.step.axis] == 2 and program.decide("swap", node, is_small)
+            ir.note(node, replace(message, swaps=swaps))
 
 
 def _kernels(tensor: fx.Node) -> KernelSet:

@@ -9,6 +9,8 @@ anew in each call. Inductor copies the operands of a weight's gradient into that
 weight is ambiguous. And it may reorder or pad a result of attention, whose strides one backward kernel does not read.
 """
 
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -61,7 +63,9 @@ def fix_strides(graph: fx.Graph) -> None:
 
 
 def _read_instead(x: fx.Node, stored: fx.Node) -> None:
-    x.replace_all_uses_with(stored, delete_user_cb=lambda user: user is not stored)
+    x.replace_all_uses_with(
+        stored, delete_user_cb=lambda user: user is not stored and user.target is not aten.sym_size.int
+    )
 
 
 def _is_gpu_channels_last(x: torch.Tensor) -> bool:
@@ -85,7 +89,27 @@ def _arrives_in_order(x: fx.Node, order: tuple[int, ...]) -> bool:
 
 def _stored(x: fx.Node, order: tuple[int, ...]) -> fx.Node:
     dense = _dense(x, order)
-    return _after(x, inductor.force_stride_order(), dense, list(dense.stride()))
+    stored = _after(x, inductor.force_stride_order(), dense, [])
+    stored.update_arg(1, _dense_strides(x, order, stored))
+    return stored
+
+
+def _dense_strides(x: fx.Node, order: tuple[int, ...], user: fx.Node) -> list[Any]:
+    """Return integers, or where sizes are symbolic the nodes that compute them."""
+
+    def integer(value: int, op: Any, *args: Any) -> Any:
+        if not isinstance(value, torch.SymInt):
+            return value
+        with x.graph.inserting_before(user):
+            ir.set_value(node := x.graph.call_function(op, args), value)
+        ir.inherit(node, x)
+        return node
+
+    shape, values, strides = ir.value_of(x).shape, ir.value_of(user).stride(), {order[-1]: 1} if order else {}
+    for inner, dim in itertools.pairwise(reversed(order)):
+        size = integer(shape[inner], aten.sym_size.int, x, inner)
+        strides[dim] = integer(values[dim], operator.mul, strides[inner], size)
+    return [strides[dim] for dim in range(len(order))]
 
 
 def _after(x: fx.Node, op: Op, value: torch.Tensor, *args: Any) -> fx.Node:

@@ -28,7 +28,7 @@ LOWERED = {
 
 
 def lower_collectives(graph: fx.Graph, comm_config: CommConfig) -> None:
-    calls = [node for node in graph.nodes if node.target in LOWERED]
+    calls = [node for node in graph.nodes if node.target in collectives.COLLECTIVES]
     point_to_point = [node for node in calls if ir.value_of(node).device.type in comm_config.point_to_point]
     for node in calls:
         node.target, node.args = lowered(node.target, node.args, ir.value_of(node).device, comm_config)
@@ -38,6 +38,8 @@ def lower_collectives(graph: fx.Graph, comm_config: CommConfig) -> None:
 
 def lowered(op: Any, args: tuple[Any, ...], device: torch.device, comm_config: CommConfig) -> tuple[Any, Any]:
     """Return the op that really sends, and its arguments."""
+    if op is collectives.exchange:
+        return neighbours.send_relative, (*args[:-1], device.type in comm_config.point_to_point)
     if op is collectives.all_to_all and device.type in comm_config.point_to_point:
         x, received, sent, group, _ = args
         return neighbours.send_receive, (x, *neighbours.with_peers(sent), *neighbours.with_peers(received), group)

@@ -71,7 +71,8 @@ def _unchain(graph: fx.Graph) -> None:
 def _task_of(node: fx.Node, reads: list[Task], comm_config: CommConfig) -> Task:
     task = Task(Role.CHEAP, node, reads)
     if node.target in collectives.COLLECTIVES:
-        task.role, task.collective = Role.START, ir.op_name(node).removeprefix("spmd.")
+        is_exchange = node.target is collectives.exchange
+        task.role, task.collective = Role.START, "all_to_all" if is_exchange else ir.op_name(node).removeprefix("spmd.")
         if comm_config.serializes_groups(ir.value_of(node).device):
             task.exclusive_group = str(node.args[-2])
     elif node.op not in ("call_function", "get_attr") or schemas.has_effects(node):

@@ -8,6 +8,8 @@
 The boundary regions cost two more calls, so the pass acts only where the cost model says that it hides more than that.
 """
 
+import functools
+
 from torch import fx
 
 from spmd_compiler import ir
@@ -18,7 +20,8 @@ def split_interior(program: ir.Program) -> None:
     for message in list(timing.messages(program)):
         if message.is_coalesced or not (convolution := timing.convolution_reading(message.node)):
             continue
-        if timing.seconds_gained_by_overlap(message.node, program.mesh, program.machine):
+        gain = functools.partial(timing.seconds_gained_by_overlap, message.node, program.mesh, program.machine)
+        if program.decide("overlap", message.node, gain):
             _split(message.node, convolution)
 
 

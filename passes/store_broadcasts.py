@@ -6,6 +6,8 @@
 Inductor would compute it again for every pixel, and gives up vectors where it is indexed by a channel's group.
 """
 
+import functools
+
 import torch
 from torch import fx
 
@@ -20,14 +22,17 @@ MIN_REPEATS = 64
 
 def store_broadcasts(program: ir.Program) -> None:
     for node in program.graph.nodes:
-        if not (_is_loop(node) and (size := ir.value_of(node).numel()) >= MIN_ELEMENTS):
-            continue
-        for operand in ir.operands_of(node):
+        for at, operand in enumerate(ir.operands_of(node)) if _is_loop(node) else ():
             source = _behind_views(operand)
-            is_small = 1 < ir.value_of(operand).numel() <= size // MIN_REPEATS
-            is_plain_loop = _is_loop(source) and not ir.info(source).kernel
-            if is_small and is_plain_loop and set(ir.layout_of(source)) == {REPLICATE}:
+            if not (_is_loop(source) and not ir.info(source).kernel and set(ir.layout_of(source)) == {REPLICATE}):
+                continue
+            if program.decide(f"store operand {at}", node, functools.partial(_is_repeated, operand, node)):
                 ir.note(source, ir.KernelChoice(source.target, stored=True))  # type: ignore[arg-type]
+
+
+def _is_repeated(operand: fx.Node, loop: fx.Node) -> bool:
+    size = ir.value_of(loop).numel()
+    return size >= MIN_ELEMENTS and 1 < ir.value_of(operand).numel() <= size // MIN_REPEATS
 
 
 def _is_loop(node: fx.Node) -> bool:

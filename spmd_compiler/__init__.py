@@ -8,6 +8,7 @@ from importlib import import_module, metadata
 from types import ModuleType
 
 from spmd_compiler import comm
+from spmd_compiler.compiling_ahead import compile_ahead
 from spmd_compiler.data.loaders import distribute_loader
 from spmd_compiler.data.reading import distribute
 from spmd_compiler.data.writing import write_shards
@@ -39,6 +40,7 @@ __all__ = [
     "SpmdError",
     "comm",
     "compile",
+    "compile_ahead",
     "distribute",
     "distribute_loader",
     "explain",

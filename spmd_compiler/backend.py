@@ -5,8 +5,10 @@ outputs. So each graph is a call of its own, and nothing stays sharded across a 
 """
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,15 +22,16 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.executors.live import LiveExecutor
 from spmd_compiler.frontend import inputs
 from spmd_compiler.frontend.capture import compile_captured, patch_dynamo
+from spmd_compiler.frontend.gathering import GatheringGraph
 from spmd_compiler.frontend.graph_calls import as_a_call
-from spmd_compiler.frontend.graphs import Graph, ShardedGraph
+from spmd_compiler.frontend.graphs import ShardedGraph
 from spmd_compiler.frontend.plain_stages import PlainStages, compile_unsharded
 from spmd_compiler.frontend.runner import Settings
 from spmd_compiler.options.parse import Options, parse_options
 from spmd_compiler.planner.inputs import LARGE, describe_data
 from spmd_compiler.runtime import process_groups
 from spmd_compiler.runtime.world import is_distributed, join_world
-from spmd_compiler.torch_private import cache_folder, dynamo, patches
+from spmd_compiler.torch_private import cache_folder, dynamo, patches, subclasses, symbols, tracing
 
 # `torch.compile` imports this module before it traces. `import spmd_compiler` does not, and leaves Dynamo as it is.
 patch_dynamo()
@@ -125,21 +128,26 @@ def _compile_graph(
             return as_a_call(module, examples, Settings(options, False, (), 0, {}))
         if roles.main is not None and is_first_graph:
             inputs.check_shard(examples[roles.main].shape, options.shard)
-        executor, graph = LiveExecutor(options, join_world()), Graph(module, examples)
+        executor = LiveExecutor(options if symbols.may_vary_sizes() else replace(options, dynamic=False), join_world())
+        graph = GatheringGraph(module, examples, executor)
         executor.identity = executor.identity | {"inputs": describe_data(examples, graph.roles)}
         if executor.count > 1:
             _warn_of_break(module)
-        return graph.compile_gathering(executor, examples)
+        return graph.compile(examples)
 
 
 def _warn_of_break(module: fx.GraphModule) -> None:
     """Warn if a graph break ends this graph, and makes it gather a large tensor."""
     stack, reason = dynamo.graph_break_of(module)
     values = map(dynamo.traced_value, module.graph.output_node().all_input_nodes)
-    largest = max((x for x in values if isinstance(x, torch.Tensor)), key=lambda x: x.numel(), default=None)
-    if reason and largest is not None and largest.numel() >= LARGE:
+    shapes = (
+        tuple(map(tracing.size_hint, x.shape))
+        for x in values
+        if isinstance(x, torch.Tensor) and not subclasses.depends_on_data(x)
+    )
+    if reason and math.prod(largest := max(shapes, key=math.prod, default=())) >= LARGE:
         warnings.warn(
-            f"At the graph break at {ir.users_line(stack)}, a tensor of shape {tuple(map(int, largest.shape))} becomes "
+            f"At the graph break at {ir.users_line(stack)}, a tensor of shape {largest} becomes "
             "whole on every rank. spmd_compiler.compile(model) keeps it split.",
             stacklevel=2,
         )

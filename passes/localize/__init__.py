@@ -9,7 +9,7 @@ The pass decides nothing. `tracer.py` walks the nodes in order, under `make_fx`,
 profiler.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,12 +38,9 @@ def localize(
     with mode:
         placeholders = program.graph.find_nodes(op="placeholder")
         inputs = [_with_static_shape(_local_input(program, node, coordinate)) for node in placeholders]
-    table = {**(decompositions or {}), **{op: _run_unsharded(op) for op in REGISTRY.local if op.namespace == "spmd"}}
-    # An op that we did not decompose must not get torch's Python definition, which may pick other pixels than ATen.
-    with patches.redefining({op: None for op, definition in REGISTRY.composites.items() if not definition}):
-        module = tracing.trace(
-            lambda *args: RankTracer(program, coordinate, comm_config).run(args), inputs, mode, table
-        )
+    module = trace_rank(
+        lambda *args: RankTracer(program, coordinate, comm_config).run(args), inputs, mode, decompositions
+    )
     own = dict(zip(placeholders, module.graph.find_nodes(op="placeholder")))
     for old, new in own.items():
         ir.note(new, ir.info(old).origin)
@@ -51,6 +48,15 @@ def localize(
     if program.tangents:
         snapshot_inputs(module.graph, [own[x] for x in program.written_afterwards])
     return module
+
+
+def trace_rank(
+    function: Callable[..., Any], inputs: Sequence[Any], mode: Any, decompositions: Decompositions | None
+) -> fx.GraphModule:
+    table = {**(decompositions or {}), **{op: _run_unsharded(op) for op in REGISTRY.local if op.namespace == "spmd"}}
+    # An op that we did not decompose must not get torch's Python definition, which may pick other pixels than ATen.
+    with patches.redefining({op: None for op, definition in REGISTRY.composites.items() if not definition}):
+        return tracing.trace(function, inputs, mode, table)
 
 
 def _local_input(program: ir.Program, placeholder: fx.Node, coordinate: tuple[int, ...]) -> Any:

@@ -13,7 +13,7 @@ from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.passes.localize.rank import Rank
 from spmd_compiler.passes.localize.windows import buffers_of, make_window
 from spmd_compiler.sharding.placements import Layout, held_dtype, local_shape
-from spmd_compiler.transport.packing import PackedAllToAll
+from spmd_compiler.transport.packing import Packed, pack
 from spmd_compiler.transport.transfers import Transfer
 
 Tensor = torch.Tensor
@@ -34,6 +34,7 @@ def transfer_of(rank: Rank, message: fx.Node) -> Transfer:
         adds_in_place=is_compiled,
         dtype=held_dtype(value.dtype, step.target),
         is_fused=is_compiled and is_fused_halo(message),
+        is_relative=rank.is_relative(step.axis),
     )
 
 
@@ -47,14 +48,12 @@ def change_placement(rank: Rank, node: fx.Node, x: Tensor, received: Any = None)
     return result.to(expected.dtype)
 
 
-def start(rank: Rank, node: fx.Node, tensors: list[Tensor]) -> PackedAllToAll:
+def start(rank: Rank, node: fx.Node, tensors: list[Tensor]) -> Packed:
     transfers = [transfer_of(rank, message) for message in ir.served_by(node)]
-    return PackedAllToAll(
-        [buffers_of(rank, *pair) for pair in zip(ir.operands_of(node), transfers)], transfers[-1].collective
-    )
+    return pack([buffers_of(rank, *pair) for pair in zip(ir.operands_of(node), transfers)], transfers[-1].collective)
 
 
-def wait(rank: Rank, node: fx.Node, started: PackedAllToAll, index: int) -> Any:
+def wait(rank: Rank, node: fx.Node, started: Packed, index: int) -> Any:
     return transfer_of(rank, ir.served_by(node.all_input_nodes[0])[index]).received(started, index)
 
 

@@ -17,7 +17,7 @@ from spmd_compiler.errors import PlanError
 from spmd_compiler.local.local_op import ShardInfo
 from spmd_compiler.sharding.placements import Layout, held_dtype
 from spmd_compiler.transport.comm_config import CommConfig
-from spmd_compiler.transport.packing import Collective
+from spmd_compiler.transport.packing import Collective, by_distance
 from spmd_compiler.transport.transfers import in_sendable_type
 from spmd_compiler.transport.windows import Window
 
@@ -49,7 +49,13 @@ class Rank:
         return functools.partial(in_sendable_type, run)
 
     def axis_collective(self, node: fx.Node, axis: int) -> Collective:
-        return self.collective(node, self.comm_config.groups[axis,])
+        collective = self.collective(node, self.comm_config.groups[axis,])
+        return (
+            functools.partial(by_distance, collective, self.coordinate[axis]) if self.is_relative(axis) else collective
+        )
+
+    def is_relative(self, axis: int) -> bool:
+        return self.comm_config.relative and 0 < self.coordinate[axis] < self.program.mesh[axis] - 1
 
     def shard_info(self, value: Any, layout: Layout, coordinate: tuple[int, ...] = ()) -> ShardInfo:
         """Describe this rank's shard of a global value, or the shard of the rank at `coordinate`."""

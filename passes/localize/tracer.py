@@ -48,7 +48,7 @@ class RankTracer:
         ]
         written = dict(self._storages(x) for x in targets if x.op == "placeholder")
         for node in [node for node in graph.nodes if node.op not in ("placeholder", "output")]:
-            with _new_nodes() as traced:
+            with new_nodes() as traced:
                 self.values[node] = value = self._translate(node)
                 if written and ir.is_tensor(node) and isinstance(value, torch.Tensor):
                     here, in_one_process = self._storages(node)
@@ -81,7 +81,7 @@ class RankTracer:
         owners = dict(map(self._storages, filter(ir.is_tensor, self.program.graph.find_nodes(op="placeholder"))))
         for position, node in enumerate(self.program.outputs):
             backward = position in self.program.gradients
-            with _new_nodes() as traced:
+            with new_nodes() as traced:
                 value = self._in_output_order(position, node)
                 if isinstance(value, torch.Tensor) and not (backward or self.program.is_one_op):
                     # A rank's shard of a copy can be a view. Whoever wrote the one later would change the other.
@@ -122,7 +122,7 @@ def _tie_to_last_write(end: fx.Node, backward: bool) -> None:
 
 
 @contextlib.contextmanager
-def _new_nodes() -> Iterator[list[fx.Node]]:
+def new_nodes() -> Iterator[list[fx.Node]]:
     """Yield a list that, after the block, holds the nodes that were traced in it."""
     nodes, traced = tracing.graph_being_traced().nodes, list[fx.Node]()
     last = next(iter(reversed(nodes)), None)

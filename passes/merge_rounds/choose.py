@@ -112,10 +112,14 @@ class _Chooser:
         payload = {leader: (leader.all_input_nodes[0],)}
         payload |= {each.message: each.sources for each in (*self.members.get(leader, ()), member)}  # type: ignore[misc]
         step, mesh, machine = _step(member.message), self.program.mesh, self.program.machine
-        saved = timing.round_seconds(self.program, step.axis, str(step.kind), self.host_share)
-        # A coalesced halo can no longer be hidden behind its convolution.
-        lost = max(timing.seconds_gained_by_overlap(each, mesh, machine) for each in payload)
-        if timing.coalescing_seconds(payload, mesh, machine) + lost >= saved:
+
+        def pays() -> bool:
+            saved = timing.round_seconds(self.program, step.axis, str(step.kind), self.host_share)
+            # A coalesced halo can no longer be hidden behind its convolution.
+            lost = max(timing.seconds_gained_by_overlap(each, mesh, machine) for each in payload)
+            return timing.coalescing_seconds(payload, mesh, machine) + lost < saved
+
+        if not self.program.decide("coalesce", member.message, pays):
             return False
         self.members[leader].append(member)
         return True

@@ -1,5 +1,6 @@
 """Decide which halo exchanges give way to an earlier, wider one."""
 
+import functools
 from dataclasses import dataclass
 
 from torch import fx
@@ -50,8 +51,7 @@ def merge_exchanges(program: ir.Program, rows: AxisRows, depth: int | None) -> N
         if prices:
             seconds = prices.added_seconds(walk.rows, {x for each in merged for x in each.values}, walk.fetched)
             joint.spent += seconds
-            # Each further layer repeats more. Stop where the seconds for each layer are least.
-            if seconds >= (prices.saved + later.spent) / later.depth or not prices.is_bound_by_latency(later.values):
+            if not program.decide(f"widen {rows.axis}", value, functools.partial(prices.is_worth, seconds, later)):
                 continue
         elif depth and joint.depth > depth:
             continue
@@ -152,7 +152,7 @@ class _Prices:
     """What the cost model says of merging two exchanges on one axis."""
 
     def __init__(self, program: ir.Program, rows: AxisRows, exchanges: int) -> None:
-        self.rows, self.machine = rows, program.machine
+        self.rows, self.machine, self.decide = rows, program.machine, program.decide
         self.price = topology.price("halo", topology.Group.along(program.mesh, (rows.axis,)), self.machine)
         self.saved = timing.round_seconds(program, rows.axis, "halo", timing.host_share(program, exchanges))
         # Among few ranks, a halo after a norm is coalesced with its statistics, and so costs no round.
@@ -165,11 +165,16 @@ class _Prices:
     def allows(self, op: fx.Node, placements: Placements, later: _Exchange) -> bool:
         is_norm = ir.is_backward(op) == ir.is_backward(max(later.values)) and self.statistics & {*op.all_input_nodes}
         pairs = zip((layout[self.rows.axis] for layout in ir.choice_of(op).layouts), placements)
-        return not is_norm and all(_most_rows(new) <= MAX_GROWTH * _most_rows(old) for old, new in pairs)
+        are_near = (_most_rows(new) <= MAX_GROWTH * _most_rows(old) for old, new in pairs)
+        return not is_norm and self.decide(f"grow {self.rows.axis} {max(later.values)}", op, lambda: all(are_near))
 
-    def is_bound_by_latency(self, values: set[fx.Node]) -> bool:
-        """Tell whether an exchange is small. A large one is better hidden behind its own layer."""
-        return sum(self._sending_seconds(self.rows, value) for value in values) < self.saved
+    def is_worth(self, seconds: float, later: _Exchange) -> bool:
+        """Tell whether to spend these seconds to be rid of an exchange."""
+        # Each further layer repeats more. Stop where the seconds for each layer are least.
+        if seconds >= (self.saved + later.spent) / later.depth:
+            return False
+        # A large exchange is better hidden behind its own layer.
+        return sum(self._sending_seconds(self.rows, value) for value in later.values) < self.saved
 
     def added_seconds(self, draft: AxisRows, before: set[fx.Node], after: set[fx.Node]) -> float:
         """Return the time for a draft's repeated work and copies, and for fetching these values instead of those."""

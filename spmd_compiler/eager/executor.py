@@ -10,9 +10,10 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import gc
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.ir.fallbacks import Fallback, report_fallbacks
 from spmd_compiler.local.memory_order import copy_into, in_order, permuted
 from spmd_compiler.options.parse import Options
+from spmd_compiler.planner.decisions import Decisions, History
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
@@ -36,6 +38,7 @@ from spmd_compiler.torch_private import patches, profiler, pytree, subclasses
 
 aten = torch.ops.aten
 MAX_SHAPES = 4096
+RARE_COLLECTIONS = 100_000  # allocations. Compiling makes many objects, and each full collection walks all of torch.
 IDENTITY, COPY = OpCall(aten.alias.default, (TENSOR,)), OpCall(aten.copy_.default, (TENSOR, TENSOR))
 
 
@@ -46,12 +49,14 @@ class CompiledGraph(NamedTuple):
     footprint: Footprint | None = None  # its memory, where the graphs of a call share a budget
     node_of: Callable[..., Any] = patches.compiled_node  # finds the autograd node of a run
     can_go_backward: Callable[[Any], bool] = patches.can_go_backward  # takes that node
+    decisions: Decisions | None = None  # of its plan
 
 
 class Executor(abc.ABC):
     """The executor: a group of ranks with its options, and the conversion between their tensors and the user's."""
 
     is_live = False  # whether this process is one rank of a real job. If not, its local tensors are the global ones.
+    history: History | None = None  # without it, each size is planned on its own
 
     def __init__(self, options: Options, count: int) -> None:
         self.options, self.count = options, count
@@ -63,9 +68,26 @@ class Executor(abc.ABC):
     def make_mesh_executor(self, mesh: tuple[int, ...]) -> MeshExecutor:
         """Make the mesh executor for a mesh of this shape. Callers use the cached form of this method."""
 
-    def compiling(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context that tells waiting ranks that this one is compiling."""
+    @contextlib.contextmanager
+    def compiling(self, line: str) -> Iterator[None]:
+        """Enter this while the graph at a line is compiled. Real ranks tell each other of it, and the user."""
+        # What a compile leaves is collected at its end. In the oldest generation, it would stall a later step.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(thresholds[0] and max(thresholds[0], RARE_COLLECTIONS), RARE_COLLECTIONS)
+        try:
+            yield
+        finally:
+            if thresholds[0] and gc.isenabled():
+                gc.collect(1)
+            gc.set_threshold(*thresholds)
+
+    def sharing_failure(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context for compiling outside any call. If it raises on this rank alone, the others learn of it."""
         return contextlib.nullcontext()
+
+    def may_share_programs(self, device: torch.device) -> bool:
+        """Return whether some of the ranks may run one program."""
+        return False
 
     def before_fragment(self) -> None:  # noqa: B027
         """Do what is due before a graph runs that is not the whole call."""

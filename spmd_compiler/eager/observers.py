@@ -6,6 +6,7 @@ that is done only in a backward where someone looks.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from spmd_compiler.torch_private import autograd_engine, subclasses
 from spmd_compiler.torch_private.autograd_engine import Edge, edge_of
 from spmd_compiler.torch_private.dynamo import hides_its_history
 
+Convert = Callable[[torch.Tensor], torch.Tensor | None]
 _conversions: "weakref.WeakValueDictionary[int, Conversion]" = weakref.WeakValueDictionary()
 
 
@@ -62,19 +64,22 @@ def _own_notes_at(edge: Edge, role: str) -> _Notes:
     return edge[0].metadata.setdefault((role, edge[1]), _Notes())
 
 
-def stands_for(result: torch.Tensor, source: torch.Tensor, is_direct: bool = True) -> None:
+def stands_for(
+    result: torch.Tensor, source: torch.Tensor, is_direct: bool = True, for_source: Convert | None = None
+) -> None:
     """Note that the user gets `result` in place of `source`, which the call may have used.
 
     `is_direct` says that the gradient of `result` flows to `source`. That of a replayed view goes to another base.
+    `for_source` converts a gradient for a source that is a DTensor.
     """
     if result is source or isinstance(result, DTensor) or not (edge_of(result)[0] and source.requires_grad):
         return
     is_leaf = edge_of(source)[0] is None
     if is_leaf and not isinstance(source, Sharded):
         return
-    Conversion(result, source, is_direct)
+    Conversion(result, source, is_direct, for_source or functools.partial(as_gradient_on, ranks_of(source)))
     # A backward fills the `grad` of such a source, and of a leaf that the model has made.
-    if is_leaf or (source.retains_grad and not isinstance(result, Sharded)):
+    if is_leaf or (source.retains_grad and (for_source or not isinstance(result, Sharded))):
         result.retain_grad()
         if not is_leaf and source.grad is not None:  # from a backward inside the call
             result.grad = as_gradient_on(ranks_of(result), source.grad)
@@ -83,15 +88,15 @@ def stands_for(result: torch.Tensor, source: torch.Tensor, is_direct: bool = Tru
 class Conversion(Observers):
     """The observers of a result, which must see the gradient of the tensor that it was converted from."""
 
-    def __init__(self, result: torch.Tensor, source: torch.Tensor, is_direct: bool) -> None:
+    def __init__(self, result: torch.Tensor, source: torch.Tensor, is_direct: bool, for_source: Convert) -> None:
         super().__init__(result)
         self.shape, self.ranks, self.is_direct, self.is_moved = tuple(result.shape), ranks_of(result), is_direct, False
-        self.source_ranks, self.is_leaf = ranks_of(source), source.is_leaf
+        self.for_source, self.is_leaf = for_source, source.is_leaf
         self.is_hooked = is_direct and autograd_engine.has_hooks(source)  # those hooks must run before the result's
         notes = _own_notes_at(edge := autograd_engine.accumulating_edge(source), "conversions")
         for earlier in _notes_at(edge, "observers"):
             if isinstance(earlier, Conversion):
-                self.source_ranks, notes = earlier.source_ranks, earlier.notes()
+                self.for_source, notes = earlier.for_source, earlier.notes()
                 self.is_direct &= earlier.is_direct
         notes.append(self)  # so the source's node keeps the hooks, if the user drops the result
         self.notes: Callable[[], Any] = weakref.ref(notes)
@@ -125,7 +130,7 @@ class Conversion(Observers):
             for hook in hooks.values():
                 total = total if (changed := hook(total)) is None else changed
             totals.append(total)
-            return as_gradient_on(self.source_ranks, total) if hooks or diverted else None
+            return self.for_source(total) if hooks or diverted else None
 
         if hooks or retaining is not None or not self.is_direct:
             self._source_hooks[id(self)] = run_hooks

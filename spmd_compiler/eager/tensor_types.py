@@ -15,6 +15,7 @@ from spmd_compiler import ir
 from spmd_compiler.eager import op_calls, tensor, torch_function
 from spmd_compiler.eager.observers import stands_for
 from spmd_compiler.eager.op_programs import Signature, results_of
+from spmd_compiler.eager.sizes import Sizes
 from spmd_compiler.eager.structures import tensors_in
 from spmd_compiler.eager.tensor import Sharded, untraced
 from spmd_compiler.eager.values import Geometry
@@ -213,17 +214,24 @@ def _call_method(name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
     return getattr(x, name)(*args, **kwargs)
 
 
-def _subclasses_of_outputs(module: fx.GraphModule, given: Sequence[SubclassInfo | None]) -> list[SubclassInfo | None]:
-    """Propagate subclasses from the inputs of a Dynamo graph to its outputs, node by node."""
+def _subclasses_of_outputs(
+    module: fx.GraphModule, given: Sequence[SubclassInfo | None], evaluate: Callable[[Any], Any]
+) -> list[SubclassInfo | None]:
+    """Propagate subclasses from the inputs of a Dynamo graph to its outputs. `evaluate` gives a size in this run."""
     kinds = {node: [kind] for node, kind in zip(module.graph.find_nodes(op="placeholder"), given)}
 
+    def at_this_size(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return evaluate(x)
+        is_fixed = all(isinstance(size, int) for size in x.shape)
+        return x if is_fixed else torch.empty(list(map(evaluate, x.shape)), dtype=x.dtype, device=META)
+
     def blanks(node: fx.Node) -> Any:
-        remaining, value = iter(kinds.get(node, ())), dynamo.traced_value(node)
-        value = pytree.tree_map_only(torch.SymInt, int, value)
+        remaining, value = iter(kinds.get(node, ())), pytree.tree_map(at_this_size, dynamo.traced_value(node))
         return pytree.tree_map_only(torch.Tensor, lambda x: _on_meta_device(x, next(remaining, None)), value)
 
     for node in module.graph.nodes:
-        made = _tensors(dynamo.traced_value(node))
+        made = list(map(at_this_size, _tensors(dynamo.traced_value(node))))
         if not (node.op.startswith("call") and made and any(any(kinds.get(x, ())) for x in node.all_input_nodes)):
             continue
         sources = [x for x in pytree.tree_leaves(node.args) if isinstance(x, fx.Node)]
@@ -231,7 +239,7 @@ def _subclasses_of_outputs(module: fx.GraphModule, given: Sequence[SubclassInfo 
         if body := next((each for each in bodies if isinstance(each, fx.GraphModule)), None):  # such as a checkpoint's
             count = len(body.graph.find_nodes(op="placeholder"))
             operands = [None] * count + [kinds.get(x, [None])[0] for x in sources if x.op != "get_attr"]
-            kinds[node] = _subclasses_of_outputs(body, operands[-count:])
+            kinds[node] = _subclasses_of_outputs(body, operands[-count:], evaluate)
         else:
             function = functools.partial(_call_method, node.target) if node.op == "call_method" else node.target
             args, kwargs = ir.map_arguments(node, blanks)
@@ -248,12 +256,14 @@ def keeping_types(
         return compile_plain(examples)
     original = dynamo.copy_dynamo_graph(module)
     compiled = compile_plain([traced_subclasses.plain_example(x) for x in examples])
+    sizes = Sizes(original)
 
     def run(*args: Any) -> list[Any]:
         given = list(map(plain, args))
         results, theirs = compiled(*given), {id(x): arg for x, arg in zip(given, args)}
+        evaluate = functools.partial(sizes.evaluate, values=sizes.values_in(args))
         with without_subclass_functions():
-            kinds = _subclasses_of_outputs(original, list(map(subclass_of, args)))
+            kinds = _subclasses_of_outputs(original, list(map(subclass_of, args)), evaluate)
         ranks = next((x.ranks for x in args if isinstance(x, Sharded)), None)
 
         def typed(x: Any, kind: SubclassInfo | None) -> Any:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spmd_compiler.eager.op_calls import OpCall
-from spmd_compiler.local.memory_order import order_of_strides
+from spmd_compiler.local.memory_order import dense_strides, order_of_strides
 from spmd_compiler.sharding.placements import Layout
 from spmd_compiler.torch_private import subclasses, tracing
 
@@ -42,9 +42,7 @@ class Geometry(NamedTuple):
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def dense(self) -> Geometry:
         """Return the geometry with the same memory order, but with no gaps and no overlaps."""
-        strides, step = list(self.strides), 1
-        for dim in reversed(self.order):
-            strides[dim], step = step, step * max(self.shape[dim], 1)
+        strides = dense_strides(self.shape, self.order)
         # The stride of a dimension of size 1 tells ATen the memory format.
         is_dense = all(size == 1 or a == b for size, a, b in zip(self.shape, strides, self.strides))
         return self._replace(strides=self.strides if is_dense else tuple(strides), offset=0)

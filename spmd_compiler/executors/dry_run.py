@@ -6,7 +6,7 @@ Its "local" tensors have the global shape, and are usually fakes. It computes wi
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -138,8 +138,10 @@ class DryRunExecutor(Executor):
         ranks = self.on_mesh(self.mesh)
         return tensor.to_local_shard(x, ranks, self.placed.get(like, ranks.whole), agree=True)
 
-    def compiling(self) -> contextlib.AbstractContextManager[None]:
-        return allocations.unwatched()
+    @contextlib.contextmanager
+    def compiling(self, line: str) -> Iterator[None]:
+        with super().compiling(line), allocations.unwatched():
+            yield
 
     def sizes_of(self, tensors: Iterable[torch.Tensor]) -> dict[int, Bytes]:
         """Return the sizes of the user's tensors, by storage."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.local import variance
+from spmd_compiler.local import storage_types, variance
+from spmd_compiler.local.memory_order import is_channels_last
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.torch_private import schemas
 from spmd_compiler.torch_private.schemas import Decompositions
@@ -42,9 +43,28 @@ def _bernoulli(chances: torch.Tensor, **options: Any) -> torch.Tensor:
     return aten.bernoulli.Tensor(chances.contiguous(), chances, **options)
 
 
+def _constant_pad(x: torch.Tensor, *args: Any) -> Any:
+    """Pad complex numbers in more dimensions than a memory format has. ATen and Inductor may each guess another."""
+    if not (x.is_complex() and x.ndim in (4, 5)):
+        return NotImplemented
+    padded = aten.constant_pad_nd(x[None, None], *args)[0, 0]
+    return padded.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last(x) else padded
+
+
+def _convert(x: torch.Tensor, dtype: torch.dtype) -> Any:
+    """Inductor's vectorized C++ from float8 to booleans does not compile."""
+    return x.float() != 0 if dtype == torch.bool and _is_float8(x) else NotImplemented
+
+
+def _is_float8(x: torch.Tensor) -> bool:
+    return storage_types.WIDER.get(x.dtype) == torch.float
+
+
 def decompositions() -> Decompositions:
     return {
         **schemas.inductor_decompositions(),
+        aten.constant_pad_nd.default: _constant_pad,
+        torch.ops.prims.convert_element_type.default: _convert,
         aten.bernoulli.default: _bernoulli,
         **variance.DECOMPOSITIONS,
         aten.avg_pool2d_backward.default: partial(_average_pool_backward, 2),

@@ -25,28 +25,33 @@ from spmd_compiler.eager.op_programs import OpPlanner, OpProgram
 from spmd_compiler.eager.tensor import Sharded
 from spmd_compiler.eager.values import Geometry, LocalShard, Scalars
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.executors.inductor import compile_rank
+from spmd_compiler.executors.general.store import Store
 from spmd_compiler.executors.op_by_op import LocalProgram
+from spmd_compiler.executors.rank_compiler import compile_rank, may_share
 from spmd_compiler.kernels import kernels_for
 from spmd_compiler.options.machines import machine_for
 from spmd_compiler.options.parse import Options
 from spmd_compiler.outside import dtensor, own_dtensors
 from spmd_compiler.outside.dtensor import ShardedDTensor
+from spmd_compiler.planner.decisions import Decisions, History
 from spmd_compiler.planner.graph_plan import GraphPlan
 from spmd_compiler.planner.inputs import InputRoles, describe_tensor
-from spmd_compiler.runtime import dtensors, metrics, process_groups
+from spmd_compiler.runtime import dtensors, metrics, process_groups, progress
 from spmd_compiler.runtime.checks.calls import CheckedGraph, CheckedInput, check_gradient, check_operands, check_scalars
+from spmd_compiler.runtime.checks.checker import RankChecker
 from spmd_compiler.runtime.checks.pending import DATA, WEIGHT, Sharding, is_buffer
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.mesh_position import MeshPosition
 from spmd_compiler.runtime.world import World
 from spmd_compiler.sharding.chunk_layouts import chunk_layout
 from spmd_compiler.sharding.placements import Layout, Shard, local_shape, split_dims
-from spmd_compiler.torch_private import dynamo, subclasses
+from spmd_compiler.torch_private import dynamo, profiler, subclasses
 from spmd_compiler.transport.comm_config import CommConfig
 
 # While ops may run on only some ranks, the numbers that they use, until one of them sends.
 _may_be_alone: contextvars.ContextVar[list[Scalars | None] | None] = contextvars.ContextVar("alone", default=None)
+# What the models on one set of ranks share. It ends with their process group.
+_shared: weakref.WeakKeyDictionary[RankChecker, tuple[History, Store]] = weakref.WeakKeyDictionary()
 
 
 class LiveExecutor(Executor):
@@ -61,12 +66,25 @@ class LiveExecutor(Executor):
         super().__init__(process_groups.with_one_machine(options, self.checker.peers), len(self.checker.peers.members))
         self.identity: Signature = {"options": options.describe(self.count), "inputs": ""}  # of the latest call
         self.opening: Callable[[], None] | None = None  # what is due before the call's first op or fragment
+        self.history, self.programs = _shared.setdefault(self.checker, (History(), Store()))
 
     def make_mesh_executor(self, mesh: tuple[int, ...]) -> LiveMeshExecutor:
         return LiveMeshExecutor(self, mesh)
 
-    def compiling(self) -> contextlib.AbstractContextManager[None]:
-        return self.checker.peers.compiling()
+    @contextlib.contextmanager
+    def compiling(self, line: str) -> Iterator[None]:
+        reporting = progress.reporting(line) if self.checker.peers.index == 0 else contextlib.nullcontext()
+        # A profile would show the ops that are traced on fakes as if they had run.
+        with super().compiling(line), self.checker.peers.compiling(), reporting, profiler.profiled(False):
+            yield
+
+    @contextlib.contextmanager
+    def sharing_failure(self) -> Iterator[None]:  # type: ignore[override]
+        with self.world.threads.holding(), self.checker.sharing_failure("compile the model", self.options.timeout):
+            yield
+
+    def may_share_programs(self, device: torch.device) -> bool:
+        return may_share((self.count,), (1,), device)
 
     def position_on(self, device: torch.device) -> MeshPosition:
         return self.on_mesh(self.mesh).position_on(device)  # type: ignore[attr-defined]
@@ -242,7 +260,9 @@ class LiveMeshExecutor(MeshExecutor):
         executor, roles, is_whole_call = self.executor, plan.roles, plan.place.is_whole_call
         device = ir.device_of([*plan.examples, *map(dynamo.traced_value, plan.module.graph.nodes)])
         position = self.position_on(device)
-        compiled, record = compile_rank(plan, position, device)
+        # A CUDA graph's recordings end with Dynamo's graphs, so such a program must not outlive its own.
+        store = plan.programs.setdefault(Store, Store()) if position.comm_config.captured else executor.programs
+        compiled, record = compile_rank(plan, position, device, store)
         # Between graphs, a sharded tensor comes from the call's inputs, which have been compared already.
         tensors = [
             at for at, x in enumerate(args) if isinstance(x, torch.Tensor) and (is_whole_call or at not in parts)
@@ -255,7 +275,7 @@ class LiveMeshExecutor(MeshExecutor):
         graph = CheckedGraph(
             compiled, identity, inputs, outputs, executor.options, position, executor.checker, record.collectives
         )
-        return CompiledGraph(graph, record.footprint)
+        return CompiledGraph(graph, record.footprint, decisions=Decisions((), record.split, record.answers))
 
     def _checked_input(
         self, at: int, x: torch.Tensor, part: LocalShard | None, roles: InputRoles, is_whole_call: bool

@@ -63,7 +63,7 @@ class _SimulatedMeshExecutor(DryRunMeshExecutor):
 
         with plan.compiling():
             function = replace_joint_graph(plan.module, plan.examples, plan.options, simulate)
-        ((run, simulator),), is_guarded = made, False
+        ((run, simulator),) = made
 
         @contextlib.contextmanager
         def resuming(node: Any, *_: Any) -> Iterator[None]:
@@ -72,13 +72,9 @@ class _SimulatedMeshExecutor(DryRunMeshExecutor):
             yield
 
         def call(*args: Any) -> Any:
-            nonlocal is_guarded
             results = function(*args)
-            if node := patches.compiled_node(results, args):
+            if node := patches.around_backward(results, args, resuming):
                 node.simulated = simulator.values, simulator.versions
-                if not is_guarded:
-                    is_guarded = True
-                    patches.around_backward(results, args, resuming)
             return results
 
         def can_go_backward(node: Any) -> bool:

@@ -8,7 +8,6 @@ before:  x.relu_()                            after:  y = convolution(x.relu_(),
          return y, *y.chunk(2)                then, op by op:  x.copy_(the new x);  y.chunk(2)
 """
 
-import functools
 import operator
 import re
 from collections import Counter
@@ -25,7 +24,7 @@ from spmd_compiler.eager.values import Geometry
 from spmd_compiler.eager.writes import with_geometry
 from spmd_compiler.frontend.inputs import has_random_ops
 from spmd_compiler.local.memory_order import may_overlap
-from spmd_compiler.torch_private import dynamo, pytree, subclasses, traced_functions, tracing
+from spmd_compiler.torch_private import dynamo, pytree, subclasses, symbols, traced_functions, tracing
 from spmd_compiler.torch_private.autograd_engine import is_plain_view
 from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
 
@@ -37,8 +36,7 @@ class FunctionalGraph:
     """A copy of a Dynamo graph whose results alias nothing.
 
     `module` returns the tensors that the graph makes, followed by the new values of the inputs at the positions
-    `returned`. `geometries` describes each of these results. `written` has the positions of all inputs that are
-    written.
+    `returned`. `written` has the positions of all inputs that are written.
     """
 
     def __init__(
@@ -54,7 +52,8 @@ class FunctionalGraph:
         values = {at: traced_value(node) for at, node in enumerate(self._inputs) if torch.is_tensor(examples[at])}
         self.written = [at for at, value in values.items() if dynamo.was_written(value)]
         has_history = {at for at in self.written if hides_its_history(values[at]) or not values[at].is_leaf}
-        self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or at in has_history]
+        varying = {at for at in self.written if any(symbols.expression_of(n).free_symbols for n in values[at].shape)}
+        self.returned = [at for at in self.written if isinstance(examples[at], Sharded) or at in has_history | varying]
         names = {getattr(node.target, "__name__", node.target) for node in graph.nodes if node.op.startswith("call")}
         self.statistics = running_statistics(graph)
         self.has_open_shapes = any(_is_tensor(x) and subclasses.depends_on_data(traced_value(x)) for x in graph.nodes)
@@ -86,10 +85,6 @@ class FunctionalGraph:
         self.module.recompile()
         self.as_python = traced_functions.as_python(self.module, has_random_ops)
 
-    @functools.cached_property
-    def geometries(self) -> list[Geometry | None]:
-        return [_dense_geometry(traced_value(node)) if _is_tensor(node) else None for node in self.result_positions]
-
     def writes_an_alias(self, args: Sequence[Any]) -> bool:
         """Return whether the graph would write one of these arguments that shares memory with another."""
         if not self.written:
@@ -108,6 +103,7 @@ class FunctionalGraph:
             if at in self.returned and at not in except_at:
                 with module.graph.inserting_before(ir.first_slot_after(node)):
                     clone = module.graph.call_method("clone", (node,))
+                dynamo.set_traced_value(clone, traced_value(node))
                 node.replace_all_uses_with(clone, lambda user, clone=clone: user is not clone)  # type: ignore[misc]
         module.recompile()
         return module
@@ -185,19 +181,12 @@ def _is_size(node: fx.Node) -> bool:
     return isinstance(value := traced_value(node), torch.SymInt) and not subclasses.depends_on_data(value)
 
 
-def _dense_geometry(value: torch.Tensor) -> Geometry | None:
-    sizes = [*value.shape, *value.stride()]
-    numbers = [size if isinstance(size, int) else tracing.specialize(size) for size in sizes]
-    if None in numbers:  # planning refuses it by name
-        return None
-    shape, strides = tuple(numbers[: value.ndim]), tuple(numbers[value.ndim :])
-    return Geometry(shape, strides, 0, value.dtype, value.device).dense()  # type: ignore[arg-type]
-
-
 def _is_dense(value: torch.Tensor) -> bool:
     """Return whether a tensor has no gaps or overlaps. Only such a result keeps its strides when it leaves a graph."""
-    geometry = _dense_geometry(value)
-    return geometry is None or geometry.strides == value.stride()
+    if subclasses.depends_on_data(value):
+        return True
+    shape, strides = (tuple(map(tracing.size_hint, each)) for each in (value.shape, value.stride()))
+    return Geometry(shape, strides, 0, value.dtype, value.device).dense().strides == strides
 
 
 def storages_of(node: fx.Node) -> set[int]:

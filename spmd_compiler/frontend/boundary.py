@@ -28,7 +28,7 @@ from spmd_compiler.frontend.later_writes import announce
 from spmd_compiler.frontend.sharing import share_storage
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
 from spmd_compiler.sharding.placements import split_dims
-from spmd_compiler.torch_private import dynamo, modules, sequential, subclasses
+from spmd_compiler.torch_private import dynamo, modules, sequential, subclasses, symbols
 
 special_functions.install()
 memory.install()
@@ -180,6 +180,7 @@ class Boundary:
         versions = subclasses.version_of(theirs), subclasses.version_of(ours)
         self._entered[id(theirs)] = Entry(theirs, ours, ours.spmd_value, base.writes, *versions)
         self._originals[id(ours)] = theirs
+        symbols.copy_marks(theirs, ours)
         if not tensor_types.subclass_of(theirs):  # whose attributes `ours` shares anyway
             vars(ours).update(users_attributes(theirs))
 

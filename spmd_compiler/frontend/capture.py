@@ -1,6 +1,5 @@
 """Sends a model through Dynamo, and so turns its Python into graphs."""
 
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import fx
 
 from spmd_compiler.eager.tensor_types import keeping_types
+from spmd_compiler.frontend import contractions
 from spmd_compiler.frontend.failing_graphs import may_raise
 from spmd_compiler.frontend.graphs import ShardedGraph
 from spmd_compiler.frontend.strided_writes import keep_strides
@@ -19,6 +19,8 @@ from spmd_compiler.torch_private import (
     sequential,
     traced_autograd,
     traced_hooks,
+    traced_profile,
+    traced_regions,
     traced_writes,
 )
 from spmd_compiler.torch_private.traced_subclasses import trace_subclasses_as_plain
@@ -27,12 +29,14 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 def patch_dynamo() -> None:
-    """Change how Dynamo traces subclasses, writes and hooks, for our backends only."""
+    """Change how Dynamo traces, for our backends only."""
     trace_subclasses_as_plain()
     traced_writes.watch_inputs()
     fake_kernels.correct_fake_kernels()
     traced_writes.break_where_tracing_differs(may_raise)
     traced_hooks.break_at_hooks()
+    traced_regions.inline_compile_regions()
+    traced_profile.hide_traced_ops()
     traced_autograd.break_where_autograd_differs()
 
 
@@ -52,7 +56,10 @@ def _keep_sharded(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[.
 
 
 def through_dynamo(
-    function: Callable[..., Any], fullgraph: bool = False, backend: Backend = _keep_sharded
+    function: Callable[..., Any],
+    fullgraph: bool = False,
+    backend: Backend = _keep_sharded,
+    dynamic: bool | None = False,
 ) -> Callable[..., Any]:
     """Apply `torch.compile` to `function`. `backend` sees inputs of a tensor subclass as plain tensors."""
     function = sequential.resumable(function)
@@ -65,16 +72,10 @@ def through_dynamo(
         patches.allow_specializing(examples)
         return compile_captured(module, examples, lambda plain: backend(module, plain))
 
-    _avoid_needless_breaks()
+    contractions.prepare_opt_einsum()
     patch_dynamo()
     cache_folder.replace_unwritable_cache()  # torch.compile raises if it cannot make the folder
-    return torch.compile(_with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=False)
-
-
-def _avoid_needless_breaks() -> None:
-    """Hide from Dynamo that opt_einsum asks for the thread's id, which would break the graph at each contraction."""
-    if currently_sharing := getattr(sys.modules.get("opt_einsum.sharing"), "currently_sharing", None):
-        torch.compiler.assume_constant_result(currently_sharing)
+    return torch.compile(_with_own_code(spmd_call), backend=spmd, fullgraph=fullgraph, dynamic=dynamic)
 
 
 def _with_own_code(function: Any) -> Callable[..., Any]:

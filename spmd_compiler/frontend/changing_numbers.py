@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.torch_private import dynamo
-
 PATIENCE = 3  # calls in which Dynamo traces the same code again
 NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(e[-+]?\d+)?")
 
@@ -25,10 +23,12 @@ class _History:
 _histories: weakref.WeakKeyDictionary[Any, dict[object, _History]] = weakref.WeakKeyDictionary()  # by executor
 
 
-def keeps_changing(module: fx.GraphModule, examples: Sequence[Any], call: Any, line: str) -> bool:
-    """Return whether this graph has come with other numbers in several calls. If so, Dynamo leaves its frame eager."""
+def keeps_changing(
+    module: fx.GraphModule, examples: Sequence[Any], call: Any, line: str, results: object = None
+) -> bool:
+    """Return whether this graph has come with other numbers in several calls, for tensors of the same sizes."""
     types: Any = tuple((x.shape, x.dtype, x.requires_grad) for x in examples if isinstance(x, torch.Tensor))
-    types += (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
+    types += (results, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))
     history = _histories.setdefault(call.executor, {}).setdefault(
         (line, NUMBER.sub("", module.code), types), _History()
     )
@@ -36,7 +36,6 @@ def keeps_changing(module: fx.GraphModule, examples: Sequence[Any], call: Any, l
         history.calls, history.last_call = history.calls + 1, weakref.ref(call)
     if history.calls < PATIENCE:
         return False
-    dynamo.stop_tracing_frame()
     warnings.warn(
         f"The code from {line} on uses a Python number that changes in every call, so that function now runs op by op. "
         "To have it compiled, keep the number in a 0-d tensor.",

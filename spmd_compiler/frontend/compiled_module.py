@@ -36,6 +36,7 @@ def compile(
     fullgraph: bool = False,
     methods: Sequence[str] | str = (),
     compile_after: int = 0,
+    dynamic: bool | None = None,
     **options: Unpack[BackendOptions],
 ) -> Any:
     """Compile a module or a function so that its tensors stay sharded from its first line to its last.
@@ -49,6 +50,8 @@ def compile(
         methods: The names of further methods of the module to shard, such as "decode". A method that is passed a
             DTensor is sharded in any case.
         compile_after: The number of calls with each input size that run op by op before the model is compiled.
+        dynamic: As in `torch.compile`. By default, the second size gets a program that serves later ones too. True asks
+            for that at once, and False for a program for each size.
         **options: The backend's options, such as `mesh`, `shard` and `memory_budget`, which `BackendOptions` describes.
             Inductor's options are accepted too.
 
@@ -66,8 +69,11 @@ def compile(
         raise SpmdError(f"fullgraph={fullgraph!r} must be True or False.")
     if type(compile_after) is not int or compile_after < 0:
         raise SpmdError(f"compile_after={compile_after!r} must be a number of calls, 0 or more.")
+    if not isinstance(dynamic, bool | None):
+        raise SpmdError(f"dynamic={dynamic!r} must be True, False or None.")
     cache_folder.replace_unwritable_cache()
-    settings = Settings(parse_options(options), fullgraph, _method_names(model, methods), compile_after, dict(options))
+    parsed = dataclasses.replace(parse_options(options), dynamic=dynamic)
+    settings = Settings(parsed, fullgraph, _method_names(model, methods), compile_after, dict(options))
     if isinstance(model, torch.nn.Module):
         return compiled_module(model, settings)
     runner = Runner(model, settings)

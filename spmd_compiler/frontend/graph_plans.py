@@ -1,12 +1,12 @@
 """Decides what must be known before a graph is compiled: the mesh, and the layouts of the graph's outputs.
 
 Process groups must exist before Inductor runs, and autograd must know the local shapes of the outputs. Either decision
-costs an extra trace of the graph.
+costs an extra trace of the graph, so the plan cache keeps both.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -14,91 +14,134 @@ from torch import fx
 
 from spmd_compiler import ir
 from spmd_compiler.eager.executor import Executor, MeshExecutor
-from spmd_compiler.eager.values import Geometry, LocalShard
-from spmd_compiler.frontend.aliasing import FunctionalGraph
+from spmd_compiler.eager.values import Geometry
 from spmd_compiler.local import edge_markers
 from spmd_compiler.planner import cache, pipeline
+from spmd_compiler.planner.decisions import Decisions, split_from_json
 from spmd_compiler.planner.graph_plan import GraphPlan, Place
 from spmd_compiler.planner.inputs import InputRoles
 from spmd_compiler.planner.joint_graphs import joint_graph_of
 from spmd_compiler.planner.pins import pins_in
-from spmd_compiler.rules.registry import REGISTRY, is_random
+from spmd_compiler.rules.registry import is_random
 from spmd_compiler.sharding.chunk_layouts import chunk_dims, chunk_layout
-from spmd_compiler.sharding.placements import Layout, replicated, split_dims
-from spmd_compiler.torch_private import subclasses, traced_hooks
+from spmd_compiler.sharding.placements import Layout, Shard, chunk_bounds, replicated, split_dims
+from spmd_compiler.torch_private import dynamo, traced_hooks
+
+
+class ShardedInput(NamedTuple):
+    geometry: Geometry  # of the global tensor
+    layout: Layout
+
+    def resized(self, geometry: Geometry) -> "ShardedInput":
+        """Return the like of this input at another size. The ranks share what is added."""
+
+        def grown(old: Shard, size: int) -> Shard:
+            ranks, period = len(old.sizes), size // old.repeats
+            if old.bounds == chunk_bounds(old.period, ranks):
+                return Shard(old.dim, chunk_bounds(period, ranks), old.repeats)
+            bounds = (bound + (period - old.period) * rank // ranks for rank, bound in enumerate(old.bounds))
+            return Shard(old.dim, tuple(bounds), old.repeats)
+
+        layout = tuple(grown(p, geometry.shape[p.dim]) if isinstance(p, Shard) else p for p in self.layout)
+        return ShardedInput(geometry, layout)
 
 
 def plan_gathering_graph(
-    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, place: Place, executor: Executor
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    roles: InputRoles,
+    place: Place,
+    executor: Executor,
+    recalled: Decisions | None,
 ) -> GraphPlan:
     """Plan a graph whose inputs and outputs are replicated. Only the mesh is left to decide."""
-    mesh = _choose_mesh(module, examples, roles, executor)
-    outputs = [replicated(len(mesh))] * len(ir.outputs_of(module.graph))
-    return GraphPlan(module, examples, roles, executor.options, place, mesh, outputs)
-
-
-def _choose_mesh(
-    module: fx.GraphModule, examples: Sequence[Any], roles: InputRoles, executor: Executor
-) -> tuple[int, ...]:
-    options = executor.options
-    has_choice = len(sympy.divisors(executor.count)) > 2 or any(len(axes) > 1 for _, axes in pins_in(module))
-    if not (options.leaves_mesh_open and has_choice and roles.has_start):
-        return options.mesh_shape(executor.count)
+    options, split = executor.options, recalled.split if recalled else None
+    outputs = len(ir.outputs_of(module.graph))
+    plan = GraphPlan(module, examples, roles, options, place, options.mesh_shape(executor.count), [], split, recalled)
 
     def search() -> tuple[int, ...]:
-        return pipeline.Planner(joint_graph_of(module, examples, options), roles, options).choose_mesh(executor.count)
+        with plan.compiling():
+            joint = joint_graph_of(module, examples, options)
+        return pipeline.Planner(joint, roles, options).choose_mesh(executor.count)
 
-    if not executor.is_live or REGISTRY.has_halo_functions:  # no key can cover what a user's function computes
-        return search()
-    key = cache.digest(
-        cache.settings_digest(module, roles, options), executor.count, cache.graph_digest(module, examples)
-    )
-    if not (mesh := cache.load(key)):
-        cache.store(key, mesh := search())
-    return tuple(mesh)
+    has_choice = len(sympy.divisors(executor.count)) > 2 or any(len(axes) > 1 for _, axes in pins_in(module))
+    if split:
+        plan.mesh = split.mesh
+    elif options.leaves_mesh_open and has_choice and roles.has_start:
+        plan.mesh = tuple(_cached(search, plan, executor, "mesh", executor.count))
+    plan.outputs = [replicated(len(plan.mesh))] * outputs
+    return plan
+
+
+def _cached(compute: Callable[[], Any], plan: GraphPlan, executor: Executor, *question: object) -> Any:
+    """Return what `compute` gives for the plan's graph, from the plan cache if that has it."""
+    if not (executor.is_live and cache.can_key(plan.module)):
+        return compute()
+    name = cache.digest(cache.plan_key(plan.module, plan.examples, plan.roles, plan.options), question)
+    if (value := cache.load(name)) is None:
+        cache.store(name, value := compute())
+    return value
 
 
 def plan_sharded_graph(
-    functional: FunctionalGraph,
-    args: Sequence[Any],
-    parts: dict[int, LocalShard],
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    sharded: dict[int, ShardedInput],
+    geometries: Sequence[Geometry | None],
     roles: InputRoles,
     place: Place,
     executor: Executor,
     ranks: MeshExecutor | None,
     chunked: bool,
+    recalled: Decisions | None,
 ) -> GraphPlan:
-    """Plan a graph that takes and returns shards.
+    """Plan a graph that takes and returns shards, and put markers into `module` for those.
 
-    `parts` holds the local shards of the `Sharded` tensors among `args`, by position. Without `ranks`, the mesh is
-    chosen here. `chunked` asks for outputs that are cut as `torch.chunk` cuts, so that DTensors can hold them.
+    `examples` are fakes of the local inputs, and `geometries` describes the global outputs. Without `ranks`, the mesh
+    is chosen here. `chunked` asks for outputs that are cut as `torch.chunk` cuts, so that DTensors can hold them.
     """
-    sharded = {at: part for at, part in parts.items() if split_dims(part.layout)}
-    module = functional.with_inputs_copied(except_at=sharded)  # a marker is a copy too
     options = dataclasses.replace(executor.options, shares_budget=not place.is_whole_call)
-    _mark_inputs(module, args, sharded)
-    local = [parts[at].tensor if at in parts else x for at, x in enumerate(args)]
-    examples = subclasses.fakes_of(local, [isinstance(x, torch.Tensor) and x.requires_grad for x in args])
-    searches = roles.has_start and options.shard is None  # only the search for a split needs the backward
-    tracks = torch.is_grad_enabled() and bool(searches or traced_hooks.hooked_values(module))
-    with subclasses.tracing_context_of(examples), torch.set_grad_enabled(tracks):
-        joint = joint_graph_of(module, examples, options)
-    planner = pipeline.Planner(joint, roles, options, aliases=False)
-    ranks = ranks or executor.on_mesh(planner.choose_mesh(executor.count))
-    split = planner.choose_split(ranks.mesh)
+    _mark_inputs(module, sharded)
+    plan = GraphPlan(module, examples, roles, options, place, ranks.mesh if ranks else (), [], None, recalled)
 
-    propagated = pipeline.output_layouts(planner.run(split, "propagate"))
-    layouts = [propagated.get(number, ranks.whole) for number in range(len(functional.geometries))]
+    def propagate() -> dict[str, Any]:
+        searches = roles.has_start and options.shard is None and not recalled  # only the search needs the backward
+        tracks = torch.is_grad_enabled() and bool(searches or traced_hooks.hooked_values(module))
+        with plan.compiling(), torch.set_grad_enabled(tracks):
+            joint = joint_graph_of(module, examples, options)
+        planner = pipeline.Planner(joint, roles, options, aliases=False)
+        split = recalled.split if recalled else planner.choose_split(plan.mesh or planner.choose_mesh(executor.count))
+        found = pipeline.output_layouts(planner.run(split, "propagate"))
+        whole = replicated(len(split.mesh))
+        return {
+            "split": dataclasses.asdict(split),
+            "layouts": [edge_markers.encode(found.get(number, whole)) for number in range(len(geometries))],
+            "has_random_ops": any(is_random(node.target) for node in joint.graph.nodes),
+        }
+
+    counts = [len(each.shape) for each in geometries if each]
+    if recalled and recalled.outputs and [count for count, _ in recalled.outputs] == counts:
+        # A call's results are cut anew anyway, so their split dimensions are enough.
+        plan.split, known = recalled.split, (dims for _, dims in recalled.outputs)
+        layouts = [_chunked(each, next(known) if each else (), plan.split.mesh) for each in geometries]
+    else:
+        found = _cached(propagate, plan, executor, "layouts", plan.mesh or executor.count, recalled and recalled.split)
+        plan.split, plan.has_random_ops = split_from_json(found["split"]), found["has_random_ops"]
+        layouts = list(map(edge_markers.decode, found["layouts"]))
+    plan.mesh, ranks = plan.split.mesh, ranks or executor.on_mesh(plan.split.mesh)
     if not place.is_whole_call:
-        layouts = _sharded_by_shape(functional.geometries, layouts, ranks)
+        layouts = _sharded_by_shape(geometries, layouts, ranks)
     if chunked:
-        pairs = zip(functional.geometries, layouts)
-        layouts = [
-            chunk_layout(each.shape, chunk_dims(layout), ranks.mesh) if each else layout for each, layout in pairs
-        ]
-    _mark_outputs(module, functional.geometries, layouts, ranks)
-    has_random_ops = any(is_random(node.target) for node in joint.graph.nodes)
-    return GraphPlan(module, examples, roles, options, place, ranks.mesh, layouts, split, has_random_ops)
+        layouts = [_chunked(each, chunk_dims(layout), ranks.mesh) for each, layout in zip(geometries, layouts)]
+    _mark_outputs(module, geometries, layouts, ranks)
+    plan.outputs = layouts
+    if place.is_whole_call:
+        plan.output_dims = [(len(each.shape), chunk_dims(layout)) for each, layout in zip(geometries, layouts) if each]
+    return plan
+
+
+def _chunked(geometry: Geometry | None, dims: Sequence[int], mesh: tuple[int, ...]) -> Layout:
+    return chunk_layout(geometry.shape, dims, mesh) if geometry else replicated(len(mesh))
 
 
 def _sharded_by_shape(
@@ -115,16 +158,12 @@ def _sharded_by_shape(
     return chosen
 
 
-def _mark_inputs(module: fx.GraphModule, args: Sequence[Any], parts: dict[int, LocalShard]) -> None:
+def _mark_inputs(module: fx.GraphModule, sharded: dict[int, ShardedInput]) -> None:
     """Put a `to_global` marker after each sharded input."""
-    graph = module.graph
-    for at, node in enumerate(graph.find_nodes(op="placeholder")):
-        if at not in parts:
-            continue
-        with graph.inserting_before(ir.first_slot_after(node)):
-            new = _marker(
-                graph, edge_markers.to_global, node, args[at].shape, args[at].spmd_value.geometry, parts[at].layout
-            )
+    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    for at, (geometry, layout) in sharded.items():
+        with graph.inserting_before(ir.first_slot_after(node := inputs[at])):
+            new = _marker(graph, edge_markers.to_global, node, geometry.shape, geometry, layout)
         node.replace_all_uses_with(new, lambda user, new=new: user is not new)  # type: ignore[misc]
     module.recompile()
 
@@ -144,4 +183,6 @@ def _mark_outputs(
 
 
 def _marker(graph: fx.Graph, op: Any, x: fx.Node, shape: Sequence[int], like: Geometry, layout: Layout) -> fx.Node:
-    return graph.call_function(op, (x, list(shape), list(like.order), edge_markers.encode(layout)))
+    marker = graph.call_function(op, (x, list(shape), list(like.order), edge_markers.encode(layout)))
+    dynamo.set_traced_value(marker, dynamo.traced_value(x))  # AOTAutograd caches no method call on a node without one
+    return marker

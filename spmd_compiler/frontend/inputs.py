@@ -1,4 +1,4 @@
-"""Inspects a Dynamo graph before it is planned: classifies its inputs, fixes their sizes, and finds random ops."""
+"""Inspects a Dynamo graph before it is planned: classifies its inputs, and finds random ops."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from spmd_compiler.frontend.constant_indices import find_constant_indices
 from spmd_compiler.frontend.trainable_inputs import find_trainable_input
 from spmd_compiler.planner.inputs import InputRoles, has_dimensions
 from spmd_compiler.rules.registry import is_random
-from spmd_compiler.torch_private import dynamo, patches, pytree, tracing
+from spmd_compiler.torch_private import dynamo, pytree, tracing
 
 
 def classify_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> InputRoles:
@@ -60,17 +60,6 @@ def _is_random_call(node: fx.Node) -> bool:
             return any(map(is_random, tracing.ops_called_by(function, args, kwargs)))
     except Exception:  # such as for a size that depends on data. Planning a graph needlessly costs only time.
         return True
-
-
-def specialize_sizes(module: fx.GraphModule, examples: Sequence[Any]) -> None:
-    """Guard on the value of each symbolic size, which Dynamo uses once a size has changed. Plans need integers."""
-    patches.allow_specializing(examples)
-    for placeholder in module.graph.find_nodes(op="placeholder"):
-        value = dynamo.traced_value(placeholder)
-        sizes = (*value.shape, *value.stride(), value.storage_offset()) if isinstance(value, torch.Tensor) else (value,)
-        for size in sizes:
-            if isinstance(size, torch.SymInt) and tracing.symbolic_expression(size).free_symbols:
-                tracing.specialize(size)
 
 
 def check_shard(shape: Sequence[int], shard: Sequence[int] | None) -> None:

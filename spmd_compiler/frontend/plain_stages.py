@@ -24,9 +24,18 @@ from spmd_compiler.torch_private import autograd_engine, inductor, patches, trac
 class PlainStages:
     """The stages of a graph that takes and returns plain tensors. Compile `module`, and pass the result to `around`."""
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], always: bool = False) -> None:
-        """With `always`, a single result that has a gradient is a stage too, so that `create_graph=True` works."""
-        self.given, self.examples, self.always = module, examples, always
+    def __init__(
+        self, module: fx.GraphModule, examples: Sequence[Any], always: bool = False, is_symbolic: bool = False
+    ) -> None:
+        """With `always`, a single result that has a gradient is a stage too, so that `create_graph=True` works.
+
+        A graph that `is_symbolic` is always made functional, since one program could not give views of all sizes.
+        """
+        self.given, self.examples, self.always, self.is_symbolic = module, examples, always, is_symbolic
+
+    def forget_examples(self) -> None:
+        """Let go of the user's tensors, once all that needs them is known."""
+        _, self.examples = (self.stages, self.module), ()
 
     @functools.cached_property
     def are_possible(self) -> bool:
@@ -43,7 +52,7 @@ class PlainStages:
     @property
     def is_functional(self) -> bool:
         """Whether `module` leaves it to us to replay views and to write inputs."""
-        return bool(self.stages) or (self.are_possible and self.functional.must_replay_views)
+        return bool(self.stages) or self.is_symbolic or (self.are_possible and self.functional.must_replay_views)
 
     @functools.cached_property
     def module(self) -> fx.GraphModule:
@@ -57,9 +66,13 @@ class PlainStages:
         return self.are_possible and self.functional.writes_an_alias(self.examples)
 
     def around(
-        self, compiled: Callable[..., Any], options: Options, ranks: MeshExecutor | None = None, main: int | None = None
+        self,
+        compiled: Callable[..., Any],
+        options: Options,
+        ranks: MeshExecutor | None = None,
+        main: tuple[int, tuple[int, ...]] | None = None,
     ) -> Callable[..., Any]:
-        """Return the function for Dynamo to call. A replay runs on `ranks`, and shards the input at `main`."""
+        """Wrap the compiled graph. A replay runs on `ranks`, and shards `main`: an input's position and shape."""
         if not self.is_functional:
             return functools.partial(_run_as_one_node, compiled)
         if not self.stages:
@@ -68,9 +81,9 @@ class PlainStages:
         stages, module = self.stages, self.functional.module
         graph = Replayable(self.functional, first_line(module), has_random_ops(module), options.eager_random, ranks)
         if ranks and main is not None:
-            shape = self.examples[main].shape
+            at, shape = main
             shard = options.shard if options.shard and has_dimensions(shape, options.shard) else None
-            graph.main = main, chunk_layout(shape, dims_to_shard(shape, shard, ranks.mesh), ranks.mesh)
+            graph.main = at, chunk_layout(shape, dims_to_shard(shape, shard, ranks.mesh), ranks.mesh)
 
         def run(*args: Any) -> Sequence[Any]:
             staged = StagedGraph(stages, Replay(graph))

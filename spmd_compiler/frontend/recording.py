@@ -14,7 +14,7 @@ from spmd_compiler.errors import GraphBreak
 from spmd_compiler.executors.dry_run import DryRunExecutor
 from spmd_compiler.frontend.boundary import Boundary, dims_to_shard
 from spmd_compiler.frontend.capture import through_dynamo
-from spmd_compiler.frontend.graphs import Graph
+from spmd_compiler.frontend.gathering import GatheringGraph
 from spmd_compiler.frontend.inputs import check_shard
 from spmd_compiler.frontend.obstacles import obstacle_to_compiling
 from spmd_compiler.sharding.chunk_layouts import NO_DIM, chunk_layout
@@ -35,10 +35,10 @@ def recorded_as_one_graph(
             raise GraphBreak("The model reads tensor values, and Dynamo breaks the graph there.")
         if obstacle := obstacle_to_compiling(module):
             raise GraphBreak(f"The model {obstacle}.")
-        graph = Graph(module, examples)
+        graph = GatheringGraph(module, examples, executor)
         if graph.roles.main is not None:
             check_shard(examples[graph.roles.main].shape, executor.options.shard)
-        return graph.compile_gathering(executor, examples)
+        return graph.compile(examples)
 
     traced = through_dynamo(model, fullgraph=True, backend=backend)
 
@@ -51,7 +51,7 @@ def recorded_as_one_graph(
 
 def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool) -> Callable[..., Any]:
     """Wrap `model` as `spmd_compiler.compile` does. With `dtensors`, its inputs arrive sharded, as DTensors would."""
-    traced = through_dynamo(model)
+    traced = through_dynamo(model, dynamic=bool(executor.options.dynamic))
     roots = [model] if isinstance(model, torch.nn.Module) else modules_used_by(model)
     redirect_type([model], set())
 
@@ -65,7 +65,7 @@ def recorded(executor: DryRunExecutor, model: Callable[..., Any], dtensors: bool
         executor.begin_call(weights, boundary.tensors)
         with (
             dynamo.allowing_graph_breaks(),
-            patches.with_own_recompile_limits(),
+            patches.with_own_dynamo_settings(),
             dynamo.recording_graph_breaks(executor.breaks),
         ):
             outputs = boundary.run(call, model if op_by_op else traced, op_by_op)

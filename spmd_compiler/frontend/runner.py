@@ -59,11 +59,12 @@ class Runner:
     def __init__(self, function: Callable[..., Any], settings: Settings, module: torch.nn.Module | None = None) -> None:
         self.function, self.settings = function, settings
         self.roots = [module] if module is not None else modules_used_by(function)
-        self.traced = through_dynamo(function, settings.fullgraph)
+        self.traced = through_dynamo(function, settings.fullgraph, dynamic=settings.options.dynamic)
         self.searched: set[Any] = set()  # the classes and the code in which `type` is redirected
         self.checkers: dict[LiveExecutor, CallChecker] = {}
         self.calls: Counter[str] = Counter()  # by kind: the inputs' sizes, and the grad mode
         self.one_graph: set[str] = set()  # the kinds whose last call was one graph
+        self.shapes: tuple[set[Any], ...] = set(), set()  # of the inputs, by grad mode: enough to know if they vary
         self.world: World | None = None  # that of the last call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +79,7 @@ class Runner:
         with world.threads.holding(runs_python=True) if world else contextlib.nullcontext():
             if world is not self.world:  # start as a rank does that has just joined
                 self.world, self.calls, self.one_graph = world, Counter(), set()
+                self.shapes = set(), set()
                 self.checkers.clear()
             return self._run_on_mesh(args, kwargs)
 
@@ -87,6 +89,9 @@ class Runner:
         inputs = describe_inputs([(x, _split_dims(x)) for x in boundary.tensors])
         kind = f"{inputs} {torch.is_grad_enabled()}"
         op_by_op = self._runs_op_by_op(kind)
+        if len(shapes := self.shapes[torch.is_grad_enabled()]) < 2:
+            integers = (repr(x) for x in (*args, *kwargs.values()) if _may_be_a_size(x))
+            shapes.add((*(x.shape for x in boundary.tensors), *integers))
         if not is_distributed():
             process_groups.warn_of_lone_process(options)
             with self._tracing():
@@ -167,19 +172,23 @@ class Runner:
         def spmd(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             return compile_unsharded(module, examples, self.settings.options, always=True)
 
-        return through_dynamo(self.function, self.settings.fullgraph, spmd)
+        return through_dynamo(self.function, self.settings.fullgraph, spmd, self.settings.options.dynamic)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         """Set Dynamo up for a call, and turn its errors into ours."""
         naming = dynamo.naming_graph_breaks if self.settings.fullgraph else dynamo.allowing_graph_breaks
         try:
-            with naming(), patches.with_own_recompile_limits():
+            with naming(), patches.with_own_dynamo_settings(len(self.shapes[torch.is_grad_enabled()]) > 1):
                 yield
         except RuntimeError as error:
             if not isinstance(error, SpmdError) and "mixed torch.Tensor and DTensor" in str(error):
                 raise SpmdError(graphs.HIDDEN_DTENSOR) from error
             raise
+
+
+def _may_be_a_size(x: object) -> bool:
+    return type(x) is int or (isinstance(x, tuple | list) and all(type(each) is int for each in x))
 
 
 def _split_dims(x: torch.Tensor) -> list[int]:

@@ -61,6 +61,7 @@ from spmd_compiler.ir.records import (
     Serves,
     SharedHalo,
     WeightMessage,
+    copy_info,
     info,
     note,
     set_recomputed,

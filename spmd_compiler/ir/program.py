@@ -1,12 +1,13 @@
 """A joint forward and backward graph, with what the passes need to know of its inputs and outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from spmd_compiler.ir.nodes import result_values
+from spmd_compiler.ir.nodes import result_values, step_of
 from spmd_compiler.ir.records import WeightMessage, info
 from spmd_compiler.ir.targets import reduce_bucket
 from spmd_compiler.options.machines import Machine
@@ -43,6 +44,15 @@ class Program:
     constant_indices: dict[fx.Node, torch.Tensor] = field(default_factory=dict)  # which the plan may read
     is_one_op: bool = False  # whether it is one eager op, so that a result may be a view of an operand
     gradient_dtype: torch.dtype | None = None  # the option of that name
+    answers: dict[str, bool] = field(default_factory=dict)  # of `decide`, which may be given from another size
+
+    def decide(self, question: str, node: fx.Node, answer: Callable[[], object]) -> bool:
+        """Return the cost model's answer, unless one is given. Either answer must lead to a correct program."""
+        while step := step_of(node):  # which messages there are, and so their names, depends on the size
+            question, node = f"{question} {step.axis}", node.all_input_nodes[0]
+        if (key := f"{question} {node.name}") not in self.answers:
+            self.answers[key] = bool(answer())
+        return self.answers[key]
 
     def input_layout(self, node: fx.Node) -> Layout:
         return self.input_layouts[node].layout if node in self.input_layouts else replicated(len(self.mesh))

@@ -173,6 +173,10 @@ def note(node: fx.Node, *records: Record) -> None:
     node.meta[_KEY] = NodeInfo(**vars(info(node)) | changes)
 
 
+def copy_info(node: fx.Node, source: fx.Node) -> None:
+    node.meta[_KEY] = info(source)
+
+
 def set_recomputed(node: fx.Node, recomputed: bool) -> None:
     if recomputed != info(node).recomputed:
         node.meta[_KEY] = replace(info(node), recomputed=recomputed)

@@ -1,12 +1,14 @@
 """What a kind of device offers in place of ATen's ops."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 Kernel = Callable[..., Any]
+SIZES_VARY = ContextVar("sizes_vary", default=False)  # whether forms must trace the same ops for every size
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,9 @@ class KernelSet:
 
     def form_of(self, op: object, tensors: Sequence[torch.Tensor]) -> Kernel | None:
         """Return the faster kernel for an op with these operands and results, if there is one."""
-        if max(int(tensor.numel()) for tensor in tensors) < self.min_elements.get(tensors[0].dtype, 0):
-            return None
         if len({(tensor.device, tensor.dtype) for tensor in tensors}) > 1:  # tracing lets through what ATen refuses
             return None
         return self.forms.get(tensors[0].dtype, {}).get(op)
+
+    def is_worth_a_form(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return max(int(tensor.numel()) for tensor in tensors) >= self.min_elements.get(tensors[0].dtype, 0)

@@ -96,4 +96,5 @@ def _measure(kind: str, size: int, count: int, align_corners: bool, scale: float
         response = op(probes.view(-1, 1, *ones, size), [*ones, count], **options).view(-1, count).double().numpy()
     rows, tooth = np.nonzero(np.isnan(response[1 + teeth :].T))
     columns = tooth if teeth == size else tooth + teeth * np.rint((response[0][rows] - tooth) / teeth).astype(np.int64)
-    return Band(rows, columns, response[1:].T[rows, tooth])
+    order = np.lexsort((columns, rows))  # so that ranks whose rows are alike get equal tables
+    return Band(rows[order], columns[order], response[1:].T[rows, tooth][order])

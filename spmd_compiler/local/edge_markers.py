@@ -52,6 +52,10 @@ def encode(layout: Layout) -> list[int]:
 
 
 def layout_of(marker: fx.Node) -> Layout:
-    numbers: Any = iter(marker.args[3])  # type: ignore[arg-type]
+    return decode(marker.args[3])  # type: ignore[arg-type]
+
+
+def decode(encoded: list[int]) -> Layout:
+    numbers = iter(encoded)
     fields = (list(itertools.islice(numbers, count)) for count in numbers)
     return tuple(Shard(each[0], tuple(each[2:]), each[1]) if each else REPLICATE for each in fields)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from spmd_compiler.torch_private.tracing import size_hint
+
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    return order_of_strides(tensor.shape, list(map(int, tensor.stride())))
+    return order_of_strides(list(map(size_hint, tensor.shape)), list(map(size_hint, tensor.stride())))
 
 
 def order_of_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
@@ -14,6 +16,13 @@ def order_of_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int,
     movable = [dim for dim in range(len(shape)) if strides[dim] and shape[dim] != 1]
     moved = iter(sorted(movable, key=lambda dim: -strides[dim]))
     return tuple(next(moved) if dim in movable else dim for dim in range(len(shape)))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, step = [1] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * (shape[dim] if size_hint(shape[dim]) else 1)
+    return strides
 
 
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -21,7 +21,7 @@ WIDER = {
     torch.complex32: torch.complex64,
 }
 ORDERING = (aten.amin, aten.amax, aten.searchsorted)
-LACKING = (*ORDERING, aten.logical_not, aten.sum, aten.bmm, aten.index_put, aten._unsafe_index_put)
+LACKING = (*ORDERING, aten.logical_not, aten.all, aten.any, aten.sum, aten.bmm, aten.index_put, aten._unsafe_index_put)
 TOP_BIT = torch.iinfo(torch.int64).min
 
 

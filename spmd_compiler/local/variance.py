@@ -41,7 +41,7 @@ def _in_several_passes(x: torch.Tensor, dims: list[int]) -> Moments:
     centre = x.mean(dims, keepdim=True)
     centre = centre + (x - centre).mean(dims, keepdim=True).nan_to_num(0, 0, 0)  # exact, if all values are equal
     count = math.prod(x.shape[each] for each in dims)
-    return ((x - centre) / math.sqrt(count)).square().sum(dims, keepdim=True), centre
+    return ((x - centre) / torch.sym_sqrt(count)).square().sum(dims, keepdim=True), centre
 
 
 def _corrected(x: torch.Tensor, dim: Sequence[int] | None, correction: float | None, keepdim: bool) -> Any:

@@ -28,7 +28,12 @@ OPTION_NAMES = tuple(BackendOptions.__annotations__)
 CHECKS = ("first", "late", "always")  # ever stricter
 WEIGHTS = ("replicated", "sharded")
 OPTIMIZER_STATES = {"none": 0, "momentum": 1, "adam": 2}  # tensors for each trained weight
-COMPILE_KEYWORDS = ("fullgraph", "methods", "compile_after")  # the keywords that only `spmd_compiler.compile` takes
+COMPILE_KEYWORDS = (
+    "fullgraph",
+    "methods",
+    "compile_after",
+    "dynamic",
+)  # the keywords that only `spmd_compiler.compile` takes
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Options:
     shares_budget: bool = False  # whether the graph shares `memory_budget` with others
     halo_depth: int | None = None  # how many halos one exchange serves, if the cost model is not to choose
     gradient_dtype: torch.dtype | None = None  # in which the weights' gradients are summed, if narrower than float32
+    dynamic: bool | None = None  # as in `torch.compile`
     agree_on_machine: Callable[[Machine], Machine] | None = None  # picks one machine for ranks whose GPUs differ
 
     def machine_on(self, device: torch.device) -> Machine:

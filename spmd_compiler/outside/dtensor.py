@@ -178,8 +178,7 @@ class _Enter(tensor.Entrance):
     @staticmethod
     def forward(ctx: Any, x: ShardedDTensor, ours: list[Sharded]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.target = x.device_mesh, x.placements, ours[0].ranks, layout_of(x)
-        ctx.leaf = ours[0].spmd_value.geometry if x.is_leaf else None
+        ctx.convert = _gradient_converter(x, ours[0])
         return ours[0].detach()
 
     @staticmethod
@@ -187,8 +186,14 @@ class _Enter(tensor.Entrance):
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[DTensor | None, None]:
         if grad is None:
             return None, None
-        mesh, placements, ranks, layout = ctx.target
-        return to_dtensor(redistributed(grad, ranks, layout, ctx.leaf), mesh, placements), None
+        return ctx.convert(grad), None
+
+
+def _gradient_converter(x: DTensor, ours: Sharded) -> Callable[[torch.Tensor], DTensor]:
+    """Return what makes a gradient of `ours` one of `x`. It keeps neither alive."""
+    mesh, placements, ranks, layout = x.device_mesh, x.placements, ours.ranks, layout_of(x)
+    leaf = ours.spmd_value.geometry if x.is_leaf else None
+    return lambda grad: to_dtensor(redistributed(grad, ranks, layout, leaf), mesh, placements)
 
 
 class _Leave(torch.autograd.Function):
@@ -250,7 +255,7 @@ def is_tracked(x: torch.Tensor) -> bool:
     return x.requires_grad or (ours is not None and ours.requires_grad)
 
 
-def layout_of(x: ShardedDTensor) -> Layout:
+def layout_of(x: DTensor) -> Layout:
     return chunk_layout(x.shape, dtensors.split_dims_of(x), tuple(x.device_mesh.shape))
 
 
@@ -318,6 +323,8 @@ def join_history(x: torch.Tensor, ours: Sharded) -> None:
     if type(x) is DTensor and x.grad_fn is not None and isinstance(base, Base) and base.is_shared:
         with without_subclass_functions():
             if not any(each.is_partial() for each in x.placements):
+                if not base.writes:  # its earlier hooks and uses stay on the history that it has had
+                    stands_for(ours, x, for_source=_gradient_converter(x, ours))
                 dtensor.set_local(x, base.part.tensor.detach())
                 x.__class__, ours.spmd_origin = ShardedDTensor, None
                 link = Link(base, ours, writes=base.writes, counts_writes=True, version=version_of(ours))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -155,10 +155,10 @@ class Planner:
             split = self.choose_split(mesh)
         return self.run(split)
 
-    def run(self, split: Split, until: str = PASSES[-1]) -> ir.Program:
-        """Make the program for a split, with the passes up to and including `until`."""
+    def run(self, split: Split, until: str = PASSES[-1], answers: Mapping[str, bool] | None = None) -> ir.Program:
+        """Make the program for a split, with the passes up to and including `until`, and any given `answers`."""
         with timed(f"Planning a graph of {len(self.joint.graph.nodes)} nodes for the mesh {split.mesh}"):
-            return self._run(split, PASSES[: PASSES.index(until) + 1], is_chosen=True)
+            return self._run(split, PASSES[: PASSES.index(until) + 1], True, answers)
 
     def _candidate(self, split: Split) -> ir.Program:
         """Make enough of a program for the search to put a price on it."""
@@ -170,7 +170,9 @@ class Planner:
         rematerialize(program)  # without the budget, which would refuse the candidate instead of pricing it
         return program
 
-    def _run(self, split: Split, names: Sequence[str], is_chosen: bool = False) -> ir.Program:
+    def _run(
+        self, split: Split, names: Sequence[str], is_chosen: bool = False, answers: Mapping[str, bool] | None = None
+    ) -> ir.Program:
         options = self.options
         # Wider halos take memory, and gain too little to decide between splits.
         halo_depth = None if is_chosen and not options.memory_budget else 1
@@ -199,6 +201,7 @@ class Planner:
             "verify": verify,
         }
         program = self._new_program(split)
+        program.answers.update(answers or {})
         run_passes({name: passes[name] for name in names}, program, logged=is_chosen)
         return program
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -17,6 +18,8 @@ from spmd_compiler.local.memory_order import dim_order
 from spmd_compiler.options.parse import Options
 from spmd_compiler.planner import cache
 from spmd_compiler.planner.cache import compiler_digest, digest
+from spmd_compiler.planner.decisions import split_from_json
+from spmd_compiler.planner.search import Split
 from spmd_compiler.rules import REGISTRY
 from spmd_compiler.torch_private import schemas
 
@@ -47,7 +50,7 @@ def _plan_digest(program: ir.Program) -> str:
             if tensors:
                 names[node] = digest(len(names), types)
         elif node.op == "get_attr":
-            names[node] = digest(types, _constant_digest(operator.attrgetter(str(node.target))(program.module)))
+            names[node] = digest(types, cache.constant_digest(operator.attrgetter(str(node.target))(program.module)))
         elif step or node.target in _SAME_ELEMENTS or (node.target is aten.slice.Tensor and _is_full_slice(node)):
             names[node] = args[0]
         elif node.target is aten.slice.Tensor:
@@ -71,11 +74,6 @@ def _is_full_slice(node: fx.Node) -> bool:
     return ir.type_of(node) == ir.type_of(node.all_input_nodes[0])
 
 
-def _constant_digest(value: object) -> object:
-    """Hash the contents of a constant in the graph."""
-    return cache.tensor_digest(value) if type(value) is torch.Tensor and not value.is_meta else None
-
-
 @dataclasses.dataclass(frozen=True)
 class PlanRecord:
     """The facts of a plan that are kept in the plan cache."""
@@ -84,21 +82,18 @@ class PlanRecord:
     fallbacks: list[Fallback]
     footprint: Footprint | None  # only where graphs share a budget
     warning: str  # of a peak far beyond the rank's fair share
+    split: Split
+    answers: Mapping[str, bool]
     collectives: Sequence[Sequence[ir.Members]] = ((), ())  # the labels of the rank's forward, and of its backward
 
     @classmethod
-    def of(cls, program: ir.Program, options: Options) -> PlanRecord:
+    def of(cls, program: ir.Program, split: Split, options: Options) -> PlanRecord:
         needs_footprint = options.shares_budget and options.memory_budget is not None
         memory = footprint(program) if needs_footprint else None
-        return cls(_plan_digest(program), find_fallbacks(program), memory, warning_for(program))
-
-    def store(self, key: str) -> None:
-        cache.store(key, dataclasses.asdict(self))
+        return cls(_plan_digest(program), find_fallbacks(program), memory, warning_for(program), split, program.answers)
 
     @classmethod
-    def load(cls, key: str) -> PlanRecord | None:
-        if not (fields := cache.load(key)):
-            return None
+    def from_json(cls, fields: Mapping[str, Any]) -> PlanRecord:
         memory = fields["footprint"] and Footprint(*fields["footprint"])
         fallbacks = [Fallback(**each) for each in fields["fallbacks"]]
-        return cls(fields["digest"], fallbacks, memory, fields["warning"], fields["collectives"])
+        return cls(**{**fields, "fallbacks": fallbacks, "footprint": memory, "split": split_from_json(fields["split"])})

@@ -17,6 +17,7 @@ from spmd_compiler.runtime.checks.peers import Peers, default_timeout
 from spmd_compiler.runtime.checks.signatures import Signature
 from spmd_compiler.runtime.gloo_threads import place_gloo_threads
 from spmd_compiler.runtime.mesh_position import Groups, MeshPosition
+from spmd_compiler.runtime.nccl import request_launch_order
 from spmd_compiler.runtime.world import World
 from spmd_compiler.torch_private import distributed, tracing
 from spmd_compiler.transport.comm_config import CommConfig, Nodes
@@ -68,7 +69,12 @@ def find_position(
         position = _position_in(options.mesh)
     else:
         position = MeshPosition(shape, coordinate_in(options, shape), _groups_of(world, shape, options, identity))
-    names = {axes: distributed.group_name(group) for axes, group in position.groups.items()}
+    names = {
+        axes: distributed.group_name(group)
+        if group is world.group
+        else distributed.name_by_role(group, f"axes {axes} of {position.shape}")
+        for axes, group in position.groups.items()
+    }
     backends = distributed.backend_names(position.groups[0,])
     stages = "cpu" not in backends and "cuda" in backends
     if stages and backends["cuda"] == "gloo":
@@ -88,7 +94,10 @@ def find_position(
         world.checker_of(options.mesh), position.every_group, gpu, identity, options.timeout
     )
     world.adopt_gpu(link.gpu)
-    gradients = distributed.group_name(link.gradient_group) if link.gradient_group else None
+    # What is compiled ahead must be what the job will run, so a fake group stands in for the gradients' too.
+    stand_in = world.group if distributed.is_fake_world() and request_launch_order() else None
+    for_gradients = link.gradient_group or stand_in
+    gradients = distributed.name_by_role(for_gradients, "gradients") if for_gradients else None
     comm_config = CommConfig(names, ("cuda",), gradients, link.gpu if stages else None, options.cuda_graphs)
     return dataclasses.replace(position, comm_config=comm_config, gradient_group=link.gradient_group)
 
@@ -102,7 +111,9 @@ def _with_nodes(position: MeshPosition, world: World, options: Options, identity
         return dataclasses.replace(position, comm_config=position.comm_config.over_network(None))
     groups = _groups_of(world, (ranks // size, size), options, identity)
     within, across = groups[1,], groups[0,]
-    nodes = Nodes(size, distributed.group_name(within), distributed.group_name(across))
+    nodes = Nodes(
+        size, distributed.name_by_role(within, "within nodes"), distributed.name_by_role(across, "across nodes")
+    )
     return dataclasses.replace(
         position, comm_config=position.comm_config.over_network(nodes), node_groups=(within, across)
     )

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd import descriptors, functional_utils
 from torch._functorch.partitioners import default_partition, must_recompute
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from spmd_compiler.torch_private.schemas import Decompositions
 
@@ -21,12 +22,29 @@ def is_root_graph(graph: fx.Graph) -> bool:
 def input_index(placeholder: fx.Node) -> int | None:
     """Return the position of a joint graph's placeholder among the inputs of the Dynamo graph, if it is one."""
     description = placeholder.meta.get("desc")
-    description = getattr(description, "base_of", None) or getattr(description, "base", description)
-    return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
+    return described_input(getattr(description, "base_of", None) or getattr(description, "base", description))
 
 
 def is_tangent(placeholder: fx.Node) -> bool:
-    return isinstance(placeholder.meta.get("desc"), descriptors.TangentAOTInput)
+    return describes_tangent(placeholder.meta.get("desc"))
+
+
+def descriptions_of(graph: fx.Graph) -> tuple[list[Any], list[Any]]:
+    """Return a hashable description of each input and each output of a joint graph. A missing gradient has None."""
+    return [node.meta["desc"] for node in graph.find_nodes(op="placeholder")], list(graph.output_node().meta["desc"])
+
+
+def describes_tangent(description: Any) -> bool:
+    return isinstance(description, descriptors.TangentAOTInput)
+
+
+def described_input(description: Any) -> int | None:
+    """Return the position among the Dynamo graph's inputs of the one that is described, if it is one."""
+    return description.idx if isinstance(description, descriptors.PlainAOTInput) else None
+
+
+def described_output(description: Any) -> int | None:
+    return description.idx if isinstance(description, descriptors.PlainAOTOutput) else None
 
 
 def differentiated_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
@@ -47,10 +65,19 @@ def inputs_written_afterwards(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.find_nodes(op="placeholder") if node.meta.get("desc") in written]
 
 
+def has_visible_write(x: torch.Tensor) -> bool:
+    """Tell whether the function that AOTAutograd is tracing has written `x` so that its version counts it."""
+    is_written = functional_utils.is_fun(x) and functional_utils.has_data_mutation(x)
+    return is_written and not functional_utils.are_all_mutations_hidden_from_autograd(x)
+
+
+def is_written_only_without_grad(x: torch.Tensor) -> bool:
+    return functional_utils.are_all_mutations_under_no_grad_or_inference_mode(x)
+
+
 def output_numbers(graph: fx.Graph) -> list[int | None]:
     """List, for each output of the joint graph, its position among the Dynamo graph's outputs, or None."""
-    descriptions = graph.output_node().meta["desc"]
-    return [each.idx if isinstance(each, descriptors.PlainAOTOutput) else None for each in descriptions]
+    return list(map(described_output, graph.output_node().meta["desc"]))
 
 
 def retracing() -> contextlib.AbstractContextManager[Any]:
@@ -112,4 +139,4 @@ def copy_module(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     output = graph.output(graph.graph_copy(module.graph, {}))
     output.meta.update(module.graph.output_node().meta)
-    return fx.GraphModule(module, graph)
+    return _LazyGraphModule(module, graph)

@@ -13,30 +13,39 @@ from unittest import mock
 
 KERNELS_IN_A_FILE = 48
 _PLAIN = re.compile(r'\s*(#include <torch/csrc/inductor/cpp_prefix.h>)\s*extern "C"\s+(void\s+kernel\(.*)', re.DOTALL)
+_POINTERS_THEN_SIZES = re.compile(r"[^,]+\*(,[^,]+\*)*(,(const )?int64_t)*")
 
 
 @dataclass(frozen=True)
 class _Kernel:
-    types: Sequence[str]  # of its arguments, which are all pointers
+    types: Sequence[str]  # of its arguments: pointers, and then sizes
     include: str
     definition: str
 
+    @property
+    def sizes(self) -> int:
+        return sum(not kind.endswith("*") for kind in self.types)
 
-def _source(kernels: Sequence[_Kernel], width: int) -> str:
-    """Write one C++ file whose entry point takes a kernel's number and `width` pointers, and calls that kernel."""
+    @property
+    def pointers(self) -> int:
+        return len(self.types) - self.sizes
+
+
+def _source(kernels: Sequence[_Kernel], width: int, sizes: int) -> str:
+    """Write one C++ file whose entry point takes a kernel's number, `width` pointers and `sizes` integers."""
     lines, cases = [kernels[0].include], []
     for number, kernel in enumerate(kernels):
         lines.append(f"namespace k{number} {{\n__attribute__((noinline)) static {kernel.definition}\n}}")
-        arguments = ", ".join(f"({kind})p{at}" for at, kind in enumerate(kernel.types))
+        pointers = [f"({kind})p{at}" for at, kind in enumerate(kernel.types[: kernel.pointers])]
+        arguments = ", ".join([*pointers, *(f"s{at}" for at in range(kernel.sizes))])
         cases.append(f"case {number}: return k{number}::kernel({arguments});")
-    pointers = "".join(f", void* p{at}" for at in range(width))
-    return "\n".join(
-        [*lines, f'extern "C" void kernel(int64_t number{pointers}) {{ switch (number) {{', *cases, "}}\n"]
-    )
+    given = "".join([*(f", void* p{at}" for at in range(width)), *(f", int64_t s{at}" for at in range(sizes))])
+    return "\n".join([*lines, f'extern "C" void kernel(int64_t number{given}) {{ switch (number) {{', *cases, "}}\n"])
 
 
-def _call(entry: Callable[..., None], number: int, spare: int, *tensors: Any) -> None:
-    entry(number, *tensors, *tensors[:1] * spare)
+def _call(entry: Callable[..., None], number: int, count: int, spare: int, zeros: Sequence[int], *given: Any) -> None:
+    """Call a kernel with `count` pointers. The entry point's further arguments are filled with anything."""
+    entry(number, *given[:count], *given[:1] * spare, *given[count:], *zeros)
 
 
 @contextlib.contextmanager
@@ -53,7 +62,7 @@ def batching_cpp_kernels() -> Iterator[None]:
 
     def record(self: AsyncCompile, types: list[str], source: str) -> Any:
         plain = _PLAIN.fullmatch(source)
-        if plain and types and all(kind.endswith("*") for kind in types):
+        if plain and _POINTERS_THEN_SIZES.fullmatch(",".join(types)):
             return _Kernel(types, *plain.groups())
         return bind(self, types, source)
 
@@ -61,13 +70,14 @@ def batching_cpp_kernels() -> Iterator[None]:
         names, files = [name for name, value in scope.items() if isinstance(value, _Kernel)], []
         for start in range(0, len(names), KERNELS_IN_A_FILE):
             kernels = {name: scope[name] for name in names[start : start + KERNELS_IN_A_FILE]}
-            width = max(len(kernel.types) for kernel in kernels.values())
-            entry = bind(self, ["int64_t", *["void*"] * width], _source(list(kernels.values()), width))
-            files.append((kernels, width, entry))
-        for kernels, width, entry in files:
+            width, sizes = (max(getattr(each, name) for each in kernels.values()) for name in ("pointers", "sizes"))
+            types = ["int64_t", *["void*"] * width, *["int64_t"] * sizes]
+            files.append((kernels, width, sizes, bind(self, types, _source(list(kernels.values()), width, sizes))))
+        for kernels, width, sizes, entry in files:
             function = entry.result() if isinstance(entry, CodeCacheFuture) else entry
             for number, (name, kernel) in enumerate(kernels.items()):
-                scope[name] = functools.partial(_call, function, number, width - len(kernel.types))
+                spare = width - kernel.pointers, [0] * (sizes - kernel.sizes)
+                scope[name] = functools.partial(_call, function, number, kernel.pointers, *spare)
         wait(self, scope)
 
     with mock.patch.multiple(AsyncCompile, cpp_pybinding=record, wait=build):

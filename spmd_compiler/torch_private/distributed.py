@@ -1,6 +1,7 @@
 """Process groups, and the start and end of NCCL's communicators."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,19 @@ def group_name(group: dist.ProcessGroup) -> str:
     return group.group_name
 
 
+def name_by_role(group: dist.ProcessGroup, role: str) -> str:
+    """Give a group a further name that says what it is for. Torch's own differs by rank, and from run to run."""
+    c10d: Any = torch._C._distributed_c10d
+    for name in (f"spmd {role} {number}" for number in itertools.count()):
+        with contextlib.suppress(RuntimeError):  # if no group has that name
+            if c10d._resolve_process_group(name) is group:
+                return name
+        with contextlib.suppress(RuntimeError):  # if one has, or had
+            c10d._register_process_group(name, group)
+            return name
+    raise AssertionError("there is always another name")
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
@@ -36,6 +50,21 @@ def forget_dtensor_layouts() -> None:
 def is_fake_world() -> bool:
     """Return whether the default process group is torch's fake one, which has no peers."""
     return dist.get_backend() == "fake"
+
+
+@contextlib.contextmanager
+def fake_world(rank: int, ranks: int) -> Iterator[None]:
+    """Be one rank of a default process group that has no peers. An all-to-all gives zeros there."""
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the backend
+
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        for device in ("CPU", "CUDA"):  # the fake group's own refuses to receive unless it sends
+            library.impl("all_to_all_single", lambda x, received, *_: x.new_zeros(sum(received), *x.shape[1:]), device)
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:

@@ -1,6 +1,8 @@
 """Dynamo's graphs, errors and guards."""
 
 import contextlib
+import itertools
+import operator
 import re
 import sys
 import types
@@ -19,6 +21,7 @@ from spmd_compiler.errors import GraphBreak, SpmdError
 from spmd_compiler.torch_private import subclasses
 from spmd_compiler.torch_private.dtensor import root_of
 
+TRUSTED_FUNCTIONS = "unsafe_marked_cacheable_functions"  # a setting of Inductor
 _PATH_NOISE = ("L", "G", "_modules", "_parameters", "_buffers", "__self__", "getattr")
 
 
@@ -161,6 +164,31 @@ def copy_dynamo_graph(module: fx.GraphModule) -> fx.GraphModule:
     copy.meta.update(module.meta)
     copy._param_name_to_source = getattr(module, "_param_name_to_source", {})  # type: ignore[assignment]
     return copy
+
+
+def calling(function: Callable[..., Any], module: fx.GraphModule, count: int) -> fx.GraphModule:
+    """Make a graph that only calls `function`. It has the outputs of a Dynamo graph, and its inputs and more: `count`.
+
+    AOTAutograd's cache is told to trust it, so the caller's key must cover what the function does.
+    """
+    graph, old = fx.Graph(), module.graph.find_nodes(op="placeholder")
+    inputs = [graph.placeholder(f"input_{at}") for at in range(count)]
+    for new, like in itertools.zip_longest(inputs, old):
+        new._dynamo_source = getattr(like, "_dynamo_source", None)
+        new.meta.update({"tensor_dict": like.meta["tensor_dict"]} if like and "tensor_dict" in like.meta else {})
+    call, outputs = graph.call_function(function, tuple(inputs)), range(len(module.graph.output_node().args[0]))  # type: ignore[arg-type]
+    graph.output(tuple(graph.call_function(operator.getitem, (call, at)) for at in outputs))
+    result = fx.GraphModule(torch.nn.Module(), graph)
+    result._param_name_to_source = {}  # type: ignore[assignment]
+    if "dynamo_compile_id" in module.meta:  # only then does AOTAutograd look for the weights, which CUDA graphs need
+        result.meta["dynamo_compile_id"] = module.meta["dynamo_compile_id"]
+    result.meta[TRUSTED_FUNCTIONS] = {f"{function.__module__}.{function.__name__}": ""}
+    return result
+
+
+def has_inlined_hooks(module: fx.GraphModule) -> bool:
+    """Return whether Dynamo has left saved-tensor hooks on a graph, for AOTAutograd to inline."""
+    return hasattr(module, "saved_tensors_hooks_pack_0")
 
 
 def graph_break_of(module: fx.GraphModule) -> tuple[list[tuple[str, int | None]], str]:

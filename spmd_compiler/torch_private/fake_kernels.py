@@ -1,5 +1,6 @@
 """Corrections to torch's kernels for fake tensors, where tracing would depart from the real ones."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -31,8 +32,25 @@ def _pad(original: Callable[..., Any], x: torch.Tensor, padding: Sequence[int]) 
     return x.new_empty(*x.shape[:-count], *sizes) if is_cropped else original(x, padding)
 
 
+def _select_backend(
+    original: Callable[..., Any], input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """A CPU's backend depends on the sizes, but only a channels-last volume shows which ran. Else skip the guards."""
+    size: Any = next((each for each in input.shape if isinstance(each, torch.SymInt)), None)
+    if (
+        size is None
+        or input.device.type != "cpu"
+        or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+    ):
+        return original(input, weight, *args, **kwargs)
+    formats = map(torch._prims_common.suggest_memory_format, (input, weight))
+    with contextlib.nullcontext() if torch.channels_last_3d in formats else size.node.shape_env.suppress_guards():
+        return original(input, weight, *args, **kwargs)
+
+
 @functools.cache
 def correct_fake_kernels() -> None:
+    torch._C._select_conv_backend = functools.partial(_select_backend, torch._C._select_conv_backend)  # type: ignore[attr-defined]
     shifts = (op for packet in (aten.__lshift__, aten.__rshift__) for op in (packet.Scalar, packet.Tensor))
     pads = aten.reflection_pad2d.default, aten.reflection_pad3d.default
     kernels = {aten.channel_shuffle.default: _shuffle, **dict.fromkeys(shifts, _shift), **dict.fromkeys(pads, _pad)}

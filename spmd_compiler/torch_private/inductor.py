@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -20,6 +21,8 @@ from torch._ops import OpOverload as Op
 
 from spmd_compiler.torch_private.combo_kernels import combining_small_kernels, small_kernel_settings
 from spmd_compiler.torch_private.cpp_batches import batching_cpp_kernels
+from spmd_compiler.torch_private.dynamo import TRUSTED_FUNCTIONS
+from spmd_compiler.torch_private.even_pieces import joining_even_pieces
 from spmd_compiler.torch_private.node_meta import remember_tags
 from spmd_compiler.torch_private.output_aliases import owners_of_outputs, separate_outputs
 from spmd_compiler.torch_private.patches import (
@@ -27,7 +30,9 @@ from spmd_compiler.torch_private.patches import (
     selecting_unsigned_integers,
     skipping_affine_simplification,
 )
+from spmd_compiler.torch_private.repeated_work import sparing_repeated_work
 from spmd_compiler.torch_private.schemas import Decompositions
+from spmd_compiler.torch_private.symbolic_inductor import keeping_sizes_symbolic
 from spmd_compiler.torch_private.wrapper_events import add_events
 
 
@@ -210,7 +215,12 @@ def capturing_whole_graphs(enabled: bool) -> dict[str, Any]:
 def plain_inductor(module: fx.GraphModule, examples: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    with torch._functorch.config.patch(donated_buffer=False):  # or else `retain_graph=True` may be refused
+    # With donated buffers, `retain_graph=True` may be refused. A backward that is compiled late could add no guard.
+    is_symbolic = any(isinstance(x, torch.SymInt) for x in examples)
+    with (
+        torch._functorch.config.patch(donated_buffer=False, force_non_lazy_backward_lowering=is_symbolic),
+        keeping_sizes_symbolic() if is_symbolic else contextlib.nullcontext(),
+    ):
         return compile_fx(module, examples, config_patches=dict(patches))  # type: ignore[return-value]
 
 
@@ -274,6 +284,8 @@ def inductor_with_passes(
     ours: dict[str, Any] = {
         name: _GraphPass(f, cache_key, inductor_setting(name, patches)) for name, f in hooks.items()
     }
+    if trusted := module.meta.get(TRUSTED_FUNCTIONS):
+        ours[TRUSTED_FUNCTIONS] = {**inductor_setting(TRUSTED_FUNCTIONS, patches), **trusted}
     defaults = {} if on_cpu else small_kernel_settings()
     required = {name: value for name, value in _REQUIRED_SETTINGS.items() if name in inductor_option_names()}
     # A backward that is compiled lazily could fail on one rank, while the others wait for it in a collective.
@@ -281,10 +293,13 @@ def inductor_with_passes(
     with (
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
         skipping_affine_simplification(on_cpu),
+        keeping_sizes_symbolic() if trusted else contextlib.nullcontext(),
         freeing_large_buffers(on_cpu),
         selecting_unsigned_integers(),
         batching_cpp_kernels(),
         combining_small_kernels(),
+        joining_even_pieces(),
+        sparing_repeated_work(on_cpu),
     ):
         return compile_fx(  # type: ignore[return-value]
             module,

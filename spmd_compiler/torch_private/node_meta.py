@@ -78,6 +78,10 @@ def tag_recomputed(node: fx.Node) -> None:
     node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 
 
+def is_tagged_recomputed(node: fx.Node) -> bool:
+    return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
+
+
 def drop_tags(node: fx.Node) -> None:
     node.meta = {key: value for key, value in node.meta.items() if key not in _TAGS}
 

@@ -46,12 +46,14 @@ _own_limits = {"recompile_limit": 32, "accumulated_recompile_limit": 256}
 
 
 @contextlib.contextmanager
-def with_own_recompile_limits() -> Iterator[None]:
+def with_own_dynamo_settings(sizes_vary: bool = False) -> Iterator[None]:
     """Give Dynamo our own recompile limits, so that `allow_specializing` does not raise the user's for good.
 
-    Only a frame with no graph, such as one that logs a loss, ever reaches them.
+    Only a frame with no graph, such as one that logs a loss, ever reaches them. Until `sizes_vary` from call to call,
+    nothing becomes symbolic, even in a function that serves layers of many sizes. A float never does.
     """
-    with torch._dynamo.config.patch(_own_limits):
+    settings = {"specialize_float": True} | ({} if sizes_vary else {"automatic_dynamic_shapes": False})
+    with torch._dynamo.config.patch(_own_limits | settings):
         try:
             yield
         finally:
@@ -102,16 +104,19 @@ def around_backward(
     outputs: Sequence[Any],
     inputs: Sequence[Any],
     context: Callable[[Any, Sequence[Any], int], contextlib.AbstractContextManager[None]],
-) -> None:
-    """Make every backward of the compiled graph that returned `outputs` run inside `context`.
+) -> Any:
+    """Make the backward of the run that returned `outputs` run inside `context`. Return that run's autograd node.
 
     Autograd's hooks cannot enclose a backward or see its errors, so this patches AOTAutograd's generated function.
     The context gets the autograd node, the incoming gradients, and the index among them of the first output's.
     """
     if node := compiled_node(outputs, inputs):
-        if node._forward_cls.metadata.bw_donated_idxs is None:  # a second backward would take that for "some"
-            node._forward_cls.metadata.bw_donated_idxs = []
-        node._forward_cls.backward = staticmethod(_inside(context, node._forward_cls))
+        node.spmd_context, function = context, node._forward_cls
+        if not getattr(function, "spmd_is_patched", False):
+            if function.metadata.bw_donated_idxs is None:  # a second backward would take that for "some"
+                function.metadata.bw_donated_idxs = []
+            function.backward, function.spmd_is_patched = staticmethod(_inside_context(function)), True
+    return node
 
 
 def can_go_backward(node: Any) -> bool:
@@ -128,7 +133,7 @@ def skip_backward(node: Any, skips: bool) -> None:
         node.is_skipped = skips
 
 
-def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], function: Any) -> Callable[..., Any]:
+def _inside_context(function: Any) -> Callable[..., Any]:
     original, offset = function.backward, function.metadata.num_mutated_inp_runtime_indices
 
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -137,7 +142,7 @@ def _inside(context: Callable[..., contextlib.AbstractContextManager[None]], fun
         is_boxed = getattr(function, "boxed_grads_call", False)  # then the list is emptied, to free each gradient early
         given = grads[0] if is_boxed else list(grads)
         given[:] = map(_resolved, given)
-        with context(ctx, given, offset):
+        with ctx.spmd_context(ctx, given, offset):
             return original(ctx, given) if is_boxed else original(ctx, *given)
 
     return backward

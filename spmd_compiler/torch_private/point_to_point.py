@@ -1,7 +1,7 @@
 """Sends and receives that go straight to a process group's backend, since torch's wrappers cost host time."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -26,6 +26,28 @@ class _Messages(dist.Work):
             work.wait()
         self.tensors = ()
         return True
+
+
+class _Completion(dist.Work):
+    def __init__(self, function: Callable[[], None]) -> None:
+        super().__init__()
+        self.pending = [function]
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        while self.pending:
+            self.pending.pop()()
+        return True
+
+
+def complete_with(result: torch.Tensor, function: Callable[[], None]) -> None:
+    """Make `wait_tensor(result)` call `function`."""
+    _c10d._register_work(result, _Completion(function))
+
+
+def place_in(group_name: str) -> tuple[int, int]:
+    """Return this rank's number in a group, and the group's size."""
+    group = _c10d._resolve_process_group(group_name)
+    return group.rank(), group.size()
 
 
 def post_messages(

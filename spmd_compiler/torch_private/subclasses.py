@@ -178,15 +178,18 @@ def functionalized(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fakes_of(values: Sequence[Any], require_grad: Sequence[bool]) -> list[Any]:
-    """Make fake leaves with fixed sizes for the tensors among `values`, in a new fake mode."""
+    """Make fake leaves with fixed sizes in a new fake mode, for the tensors among `values`.
+
+    A tuple stands for a tensor too: its shape, strides, offset, dtype and device.
+    """
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
-    def fake(x: torch.Tensor, flag: bool) -> torch.Tensor:
+    def fake(x: Any, flag: bool) -> torch.Tensor:
+        geometry = x if isinstance(x, tuple) else (x.shape, x.stride(), _offset_of(x), x.dtype, x.device)
         with torch.inference_mode(False):
-            leaf = strided_fake(mode, x.shape, x.stride(), _offset_of(x), x.dtype, x.device)
-            return leaf.requires_grad_(flag)
+            return strided_fake(mode, *geometry).requires_grad_(flag)
 
-    return [fake(x, flag) if isinstance(x, torch.Tensor) else x for x, flag in zip(values, require_grad)]
+    return [fake(x, flag) if isinstance(x, torch.Tensor | tuple) else x for x, flag in zip(values, require_grad)]
 
 
 @contextlib.contextmanager

@@ -57,6 +57,10 @@ def spell_out_assignments(module: fx.GraphModule) -> None:
                 each.recompile()
 
 
+def _is_symbolic_input(node: fx.Node) -> bool:
+    return node.op == "placeholder" and any(isinstance(size, torch.SymInt) for size in traced_value(node).shape)
+
+
 def _writes_data(node: fx.Node) -> bool:
     value = traced_value(node)
     return node.target in (set_data, *_ASSIGNMENTS) or (
@@ -94,6 +98,7 @@ def break_where_tracing_differs(may_raise: Callable[[fx.Node], bool]) -> None:
     - an op that raises after a write, since the graph with that write would never run;
     - an op that `may_raise` after a parameter or buffer is assigned, which Dynamo does once the graph has returned;
     - a `.data` that is given another shape, which the traced tensor does not take;
+    - a `.data` that is assigned of an input with symbolic sizes, for which Dynamo could then write no guards;
     - in torch 2.11, a `.data` that is given an input's memory, as the two would seem to have shared it all along;
     - `new_zeros` and its like with `requires_grad=True`, whose leaf would get no gradient from inside the graph;
     - `storage_offset`, which would become a constant that no guard checks.
@@ -114,6 +119,8 @@ def break_where_tracing_differs(may_raise: Callable[[fx.Node], bool]) -> None:
             break_graph("A new tensor requires grad")
         if node.target in _ASSIGNMENTS and len({f"{x.shape} {x.stride()}" for x in map(traced_value, node.args)}) > 1:  # type: ignore[arg-type]
             break_graph("`.data` is given another shape")
+        if node.target in _ASSIGNMENTS and _is_symbolic_input(node.all_input_nodes[0]):
+            break_graph("`.data` is assigned of an input whose sizes change")
         if node.target is torch.Tensor.set_ and _takes_an_inputs_memory(node):
             break_graph("`.data` is given the memory of another input")
         snapshots = getattr(tx.output, "_shallow_copy_placeholder_snapshots", {})

@@ -14,7 +14,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload as Op
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -160,6 +160,7 @@ def trace(
         torch.no_grad(),
         torch._guards.tracing(None),
         mock.patch.object(mode, "allow_non_fake_inputs", True),  # for constants
+        _use_lazy_graph_module(True),  # few traces are ever run
     ):
         return proxy_tensor.make_fx(function, dict(decompositions))(*inputs)
 

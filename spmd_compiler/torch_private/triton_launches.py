@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch._ops import OpOverload as Op
 
@@ -59,6 +60,11 @@ def lower(op: Op, choose: Choose) -> None:
     def lowered(*given: Any) -> Any:
         are_tensors = [isinstance(x, ir.IRNode) for x in given]
         arguments = [_stored(x) if is_tensor else x for x, is_tensor in zip(given, are_tensors)]
+        layouts = [
+            ir.as_storage_and_layout(x, freeze=True)[1] for x, is_tensor in zip(arguments, are_tensors) if is_tensor
+        ]
+        if not all(sympy.sympify(each).is_Integer for layout in layouts for each in (*layout.size, *layout.stride)):
+            return lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments)  # it chooses as it runs
         last = choose(*(described(x) if is_tensor else _hashable(x) for x, is_tensor in zip(arguments, are_tensors)))
         return _result(last, arguments, _lower_launch)
 

@@ -33,6 +33,7 @@ class CommConfig:
     captured: bool = False  # whether CUDA graphs may record the program
     nodes: Nodes | None = None  # never on NCCL, whose own all-reduce knows the nodes
     independent_groups: bool = False  # whether any may have messages in flight at once, as gloo's may
+    relative: bool = False  # whether all-to-alls name no rank, so that inner ranks have one graph
 
     def over_network(self, nodes: Nodes | None) -> CommConfig:
         """Adapt to gloo between nodes, where its all-to-all often uses only one direction of a link at a time."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -28,7 +28,9 @@ from spmd_compiler.sharding.placements import (
 from spmd_compiler.sharding.routes import MERGED_BY_ALL, SENDABLE, RouteStep, exchange_of, gathers_pairwise
 from spmd_compiler.transport import collectives
 from spmd_compiler.transport.halos import HaloExchange
-from spmd_compiler.transport.packing import ByPeer, Collective, PackedAllToAll, PeerBuffers
+from spmd_compiler.transport.packing import ByPeer, Collective, Packed, PackedAllToAll, PeerBuffers, pack
+
+MAX_UNSTACKED_PARTS = 4
 
 
 def reduce_flat(
@@ -73,19 +75,22 @@ def in_sendable_type(
 
 def merge_moments(parts: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
     """Merge [ranks, (count, mean, variance), ...] by Chan's formula. Weighting comes first, so no step overflows."""
-    # A list is merged part by part, since stacking it would cost a loop for each.
-    blocks = [each.unbind(1) for each in ([parts] if isinstance(parts, torch.Tensor) else (x[None] for x in parts))]
+    # Stacking a list costs loops, which on a GPU are launches. Merging it part by part gives much more to compile.
+    if not isinstance(parts, torch.Tensor) and parts[0].is_cpu and len(parts) > MAX_UNSTACKED_PARTS:
+        parts = torch.stack(list(parts))
+    blocks = [parts.unbind(1)] if isinstance(parts, torch.Tensor) else [part.unbind() for part in parts]
 
     def total(term: Callable[..., torch.Tensor]) -> torch.Tensor:
-        terms = (term(*block) for block in blocks)
-        return functools.reduce(torch.add, (each[0] if len(each) == 1 else each.sum(0) for each in terms))
+        terms = functools.reduce(torch.add, (term(*block) for block in blocks))
+        return terms.sum(0) if isinstance(parts, torch.Tensor) else terms
 
     count = total(lambda counts, *_: counts)
     divisor = count.clamp_min(1)
     blocks = [(counts / divisor, means, variances) for counts, means, variances in blocks]
     rough = total(lambda shares, means, _: shares * means)
     # Equal means must differ from their mean by nothing.
-    mean = rough + total(lambda shares, means, _: shares * (means - rough)).nan_to_num(0, 0, 0)
+    error = total(lambda shares, means, _: shares * (means - rough))
+    mean = rough + error.where(error.abs() < math.inf, 0)
     variance = total(lambda shares, means, variances: shares * variances + (shares.sqrt() * (means - mean)).square())
     return torch.stack([count, mean, variance])
 
@@ -107,6 +112,7 @@ class Transfer:
     adds_in_place: bool = False  # whether Inductor will compile it, which can add halo slices without a copy
     dtype: torch.dtype | None = None  # of the result, which is narrower once float32 terms have all been added
     is_fused: bool = False  # whether Inductor is to join the rows of a halo exchange inside the loops that read them
+    is_relative: bool = False  # whether a rank's own part comes back with the others, so that its place does not show
 
     @property
     def rank(self) -> int:
@@ -131,9 +137,10 @@ class Transfer:
             return self._for_peers([x] * self.ranks, self._shapes(x, before), x, self.order)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         parts = [rows.take_shard(x, after, peer) if isinstance(after, Shard) else x for peer in range(self.ranks)]
-        return self._for_peers(parts, [tuple(parts[self.rank].shape)] * self.ranks, x, self.order)
+        buffers = self._for_peers(parts, [tuple(parts[self.rank].shape)] * self.ranks, x, self.order)
+        return replace(buffers, own=None) if isinstance(after, Shard) else buffers
 
-    def received(self, packed: PackedAllToAll, index: int) -> list[Any]:
+    def received(self, packed: Packed, index: int) -> list[Any]:
         """Unpack the answer to `buffers`: halo slices, or each rank's rows, shard or partial result."""
         if isinstance(self.step.before, Overlap):
             return packed.received(index)
@@ -141,7 +148,7 @@ class Transfer:
             return self.exchange.slices(packed.received(index))
         # All ranks must add the very same bits. Of a shard, `finish` takes the rank's own part from the operand.
         is_shared = isinstance(self.step.before, Partial) and self.step.after == REPLICATE
-        own = packed.sent(index)[self.rank - 1][0] if is_shared else None
+        own = packed.sent(index)[self.rank - 1][0] if is_shared and isinstance(packed, PackedAllToAll) else None
         return [got[0] if got else own for got in packed.received(index)]
 
     def finish(self, x: torch.Tensor, received: list[Any]) -> torch.Tensor:
@@ -164,7 +171,7 @@ class Transfer:
     def _in_stages(self, x: torch.Tensor) -> torch.Tensor:
         if not self.step.communicates:
             return self.finish(x, [])
-        return self.finish(x, self.received(PackedAllToAll([self.buffers(x)], self.collective), 0))
+        return self.finish(x, self.received(pack([self.buffers(x)], self.collective), 0))
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
         before, after = self._local(self.step.before), self._local(self.step.after)
@@ -209,7 +216,7 @@ class Transfer:
     def _send(self, buffers: PeerBuffers) -> ByPeer:
         if not self.step.communicates:
             return [[] for _ in buffers.incoming]
-        return PackedAllToAll([buffers], self.collective).received(0)
+        return pack([buffers], self.collective).received(0)
 
     def _all_to_all(
         self, parts: list[torch.Tensor], shapes: list[tuple[int, ...]], like: torch.Tensor, order: Sequence[int]
@@ -222,7 +229,9 @@ class Transfer:
     ) -> PeerBuffers:
         outgoing = [[] if peer == self.rank else [part] for peer, part in enumerate(parts)]
         incoming = [[] if peer == self.rank else [shape] for peer, shape in enumerate(shapes)]
-        return PeerBuffers(outgoing, incoming, like, order)
+        is_even = self.is_relative and len({*shapes, *(tuple(part.shape) for part in parts)}) == 1
+        own = parts[self.rank] if is_even else None
+        return PeerBuffers(outgoing, incoming, like, order, self.rank if self.is_relative else None, own)
 
     def _reshard(self, x: torch.Tensor, before: Shard, after: Shard) -> torch.Tensor:
         if before.dim != after.dim:

@@ -54,8 +54,8 @@ def allocated_bytes():
 
 
 def count_plans():
-    calls, partition = [], pipeline.Planner.partition
-    pipeline.Planner.partition = lambda *args, **kwargs: calls.append(1) or partition(*args, **kwargs)
+    calls, run = [], pipeline.Planner.run
+    pipeline.Planner.run = lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs)
     return calls
 
 

@@ -50,6 +50,18 @@ def inputs_that_lie_differently():
     compare(step(spmd_compiler.compile(mix, strict=True), nothing, *parts), step(mix, nothing, rows, columns, terms))
 
 
+@scenario
+def blocks_that_are_compiled_one_by_one():
+    mesh, x = init_device_mesh("cpu", (2,)), torch.randn(1, 4, 14).double().requires_grad_()
+    blocks = (nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Tanh()) for _ in range(3))
+    model = nn.Sequential(*blocks).double()
+    reference = copy.deepcopy(model)
+    compiled = nn.Sequential(*(spmd_compiler.compile(block, strict=True) for block in model))
+    parts = distribute_tensor(x, mesh, [Shard(2)])
+    compare(step(compiled, model, parts), step(reference, reference, x))
+    assert compiled(parts).placements == (Shard(2),)
+
+
 results = scenario.fixture(2)
 
 

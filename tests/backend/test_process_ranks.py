@@ -45,8 +45,8 @@ def recompile_limits_rise_only_for_the_bare_backend():
             (torch.compile(lambda x: x.t(), backend="spmd"), 6),
         ):
             before = graphs["unique_graphs"]
-            for size in (2, 3, 4):
-                compiled(torch.ones(1, size))
+            for dtype in (torch.float32, torch.float64, torch.int64):
+                compiled(torch.ones(1, 4, dtype=dtype))
             assert (graphs["unique_graphs"] - before, config.recompile_limit) == (3, limit)
 
 

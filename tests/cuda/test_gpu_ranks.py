@@ -1,5 +1,6 @@
 """CUDA on real processes, with GPUs or mock GPUs. Where there are too few, ranks share them."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from compiles import matches_eager, split
 from ranks import Scenarios, assert_identical_on_all_ranks, launch, step
 from torch import nn
 from torch._dynamo.utils import counters
@@ -86,6 +88,35 @@ def trains_op_by_op_and_across_a_break():
     noisy = spmd_compiler.compile(lambda x: F.dropout(x) + torch.rand(()), strict=True, compile_after=1)
     assert_identical_on_all_ranks([noisy(torch.ones(2, 18).to(GPU))])
     torch.manual_seed(0)
+
+
+@nccl_alone
+def one_program_serves_changing_sizes():
+    model, shapes = network().to(GPU), [(1, 2, 9, 36), (1, 2, 11, 48), (1, 2, 13, 24), (1, 2, 9, 36)]
+    for mode in (None, "reduce-overhead"):
+        compiled = spmd_compiler.compile(model, strict=True, dynamic=True, mode=mode)
+        work = matches_eager(compiled, model, shapes, split, device=GPU)
+        assert (work.fixed, work.general) == (0, 1), work
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@nccl_alone
+def cuda_graphs_stay_in_step_when_only_one_shard_changes():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 2, 3, padding=1)).to(GPU).double()
+    compiled = spmd_compiler.compile(model, strict=True, dynamic=True, mode="reduce-overhead")
+    shapes = [(1, 2, 9, width) for width in (35, 35, 35, 34, 34, 34, 35, 36, 34)]
+    with mock_cuda.tracing() if mock_cuda.ACTIVE else contextlib.nullcontext() as trace:
+        matches_eager(compiled, model, shapes, split, device=GPU)
+    assert not trace or trace.of("replay")
+
+
+@nccl_alone
+def changing_sizes_in_half_precision():
+    layers = nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 7, padding=3, groups=4)
+    model, shapes = nn.Sequential(*layers).to(GPU, torch.bfloat16), [(1, 4, 9, 36), (1, 4, 11, 48), (1, 4, 13, 24)]
+    compiled = spmd_compiler.compile(model, strict=True, dynamic=True)
+    work = matches_eager(compiled, model, shapes, split, torch.bfloat16, GPU)
+    assert (work.fixed, work.general) == (0, 1), work
 
 
 @nccl_alone.short

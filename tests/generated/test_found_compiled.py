@@ -155,6 +155,35 @@ CASES = {
         ["v0", "v1", "v2", "v3"],
         order=0,
     ),
+    "a short sum beside a transposed operand": Case(
+        {"x0": "noise(4, 64, 3, dtype=torch.float32)", "x1": "noise(4, 3, 64, dtype=torch.float32)"},
+        ["v0 = (x0 * x1.mT).sum(-1)"],
+        ["v0"],
+    ),
+    "truth values of float8": Case(
+        {"x0": "noise(272, dtype=torch.float8_e5m2)"},
+        ["v0 = x0.all(-1, keepdim=True)", "v1 = x0.any(-1)", "v2 = x0.bool()"],
+        ["v0", "v1", "v2"],
+    ),
+    "padding of complex numbers whose memory format is ambiguous": Case(
+        {
+            "x0": "noise(1, 4, 1, 4, dtype=torch.complex128)",
+            "w3": "torch.randint(1, (8, 1))",
+            "w4": "torch.randint(4, (3,))",
+            "w8": "noise(2, 4, 1, 1, dtype=torch.complex128)",
+            "w9": "noise(2, dtype=torch.complex128)",
+            "w14": "torch.rand((1, 2, 3, 2)).argsort(-1)",
+        },
+        [
+            "v3 = x0[..., self.w3, self.w4]",
+            "v5 = F.conv2d(v3, self.w8, self.w9, (3, 2), dilation=(3, 2))",
+            "v10 = v5.scatter(-1, self.w14, v5.flip(-3))",
+        ],
+        ["v10"],
+        mesh=(2, 2),
+        shard=(-2, -1),
+        mode="compile",
+    ),
     "attention on a rank whose shards of the inputs are empty": Case(
         {"x0": "noise(4, 1, 4, dtype=torch.float32).requires_grad_()", "w1": "noise(4, 1, 4, dtype=torch.float32)"},
         ["v0 = F.scaled_dot_product_attention(x0, x0 + self.w1, x0)"],

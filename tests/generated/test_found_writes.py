@@ -315,3 +315,8 @@ def test_a_result_that_retains_its_gradient_is_the_tensor_that_the_model_kept():
         mode="ops",
     )
     verify(case)
+
+
+def test_data_of_an_input_with_symbolic_sizes():
+    lines = ["x0.data *= 2", "v0 = x0[:, ::2].view(3, 4, 14)"]
+    verify(Case({"x0": "noise(3, 8, 14).requires_grad_()"}, lines, ["v0"], mode="compile", dynamic=True, leaves=False))

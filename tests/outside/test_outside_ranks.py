@@ -261,6 +261,22 @@ def a_view_of_an_input_shares_its_history():
 
 
 @scenario
+def an_input_with_a_returned_view_keeps_its_earlier_hooks_and_uses():
+    def script(call, _, place):
+        seen, x = [], place(image()).requires_grad_() * 2
+        x.register_hook(torch.tanh)
+        x.retain_grad()
+        before, view = x * x, call(x)
+        x.register_hook(seen.append)
+        loss = view.sin().sum() + before.sum() + x.cos().sum()
+        asked = torch.autograd.grad(loss, x, retain_graph=True)
+        loss.backward()
+        return seen, asked, x.grad
+
+    equals_eager(script, lambda: Net(lambda _, x: x[:, 1:]))
+
+
+@scenario
 def distinct_views_stay_apart():
     def edges(x):
         y = x * 2

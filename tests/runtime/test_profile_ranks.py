@@ -170,6 +170,16 @@ def the_second_form_has_the_same_names():
 
 
 @scenario.slow
+def a_compile_shows_no_op_at_the_global_shape():
+    model, x = spmd_compiler.compile(torch.nn.Conv2d(2, 2, 1)), split(image())
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
+        model(x)
+    events = profile.events()
+    assert "dynamo" in {event.name for event in events}
+    assert {event.input_shapes[0][-1] for event in events if "convolution" in event.name} == {8}
+
+
+@scenario.slow
 def blocks_that_share_graphs_have_their_own_names():
     code, at = script()
     model, x = spmd_compiler.compile(code["Model"](2, torch._dynamo.graph_break)), split(image())

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from spmd_compiler.kernels.cpu import cpp_ops
 from spmd_compiler.kernels.cpu.reductions import total
+from spmd_compiler.local import own_ops
 from spmd_compiler.local.memory_order import as_channels_last
 from spmd_compiler.local.own_ops import per_dim
 from spmd_compiler.torch_private import inductor
@@ -153,19 +154,52 @@ def _depthwise(x: Tensor, weight: Tensor, padding: Ints, dilation: Ints) -> Tens
 
 # Any other convolution.
 
-
-@torch.library.custom_op("spmd::onednn_convolution", mutates_args=())
-def _onednn_convolution(
-    x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
-) -> Tensor:
-    y = torch.mkldnn_convolution(x, weight, None, padding, stride, dilation, 1)
-    return y.movedim(1, -1).contiguous().view(-1).view(len(y), *y.shape[2:], -1).movedim(-1, 1)
+# ATen unfolds a small volume, and its result is then channels-first. These ops choose a path as they run, and always
+# give channels-last. So a graph is the same for all sizes, and Inductor's loops around them store channels-last too.
+_GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 
 
-@_onednn_convolution.register_fake
-def _(x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]) -> Tensor:
-    space = cpp_ops.positions(x, weight.shape[2:], stride, padding, dilation)
-    return x.new_empty(len(x), *space, len(weight)).movedim(-1, 1)
+def _empty_channels_last(like: Tensor, shape: Ints) -> Tensor:
+    return like.new_empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+def _stored_channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().view(-1).view(len(x), *x.shape[2:], x.shape[1]).movedim(-1, 1)
+
+
+@own_ops.define(f"convolve_volume(Tensor x, Tensor weight, {_GEOMETRY}) -> Tensor")
+def _convolve_volume(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
+    params, kernel = ConvParams(*geometry), weight.shape[2:]
+    if not params.transposed:
+        return _empty_channels_last(x, [x.shape[0], len(weight), *cpp_ops.positions(x, kernel, *params[:3])])
+    by_dim = zip(x.shape[2:], kernel, *params[:3], params.output_padding)
+    space = [(size - 1) * hop - 2 * pad + step * (taps - 1) + extra + 1 for size, taps, hop, pad, step, extra in by_dim]
+    return _empty_channels_last(x, [x.shape[0], weight.shape[1] * params.groups, *space])
+
+
+def _run_convolve_volume(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
+    if _is_plain_volume(x, params := ConvParams(*geometry)):
+        y = torch.mkldnn_convolution(x, weight, None, params.padding, params.stride, params.dilation, 1)
+        return _stored_channels_last(y)
+    return _stored_channels_last(aten.convolution(x, weight, None, *params))
+
+
+@own_ops.define(f"volume_gradient(Tensor grad, Tensor x, Tensor weight, {_GEOMETRY}) -> Tensor")
+def _volume_gradient(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
+    """Return the gradient of the input `x`."""
+    return _empty_channels_last(grad, x.shape)
+
+
+def _run_volume_gradient(grad: Tensor, x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
+    params = ConvParams(*geometry)
+    adjoint = params._replace(padding=params.adjoint_padding(weight.shape[2:]))
+    if _takes_slow_path(x, params) and set(params.stride) == {1} and min(adjoint.padding) >= 0:
+        return _run_convolve_volume(grad, as_channels_last(weight.transpose(0, 1).flip(_space(x))), *adjoint)
+    return _stored_channels_last(aten.convolution_backward(grad, x, weight, None, *params, [True, False, False])[0])
+
+
+own_ops.implement(_convolve_volume, _run_convolve_volume)
+own_ops.implement(_volume_gradient, _run_volume_gradient)
 
 
 def _is_plain_volume(x: Tensor, params: ConvParams) -> bool:
@@ -178,16 +212,15 @@ def _takes_slow_path(x: Tensor, params: ConvParams) -> bool:
 
 
 def _convolve(x: Tensor, weight: Tensor, params: ConvParams) -> Tensor:
-    if _is_plain_volume(x, params):  # Inductor's own call would have the loops before it store channels-first
-        return _onednn_convolution(as_channels_last(x), as_channels_last(weight), *params[:3])
+    if x.ndim == 5:
+        return _convolve_volume(as_channels_last(x), as_channels_last(weight), *params)
     return aten.convolution(as_channels_last(x), as_channels_last(weight), None, *params)
 
 
 def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, params: ConvParams) -> Tensor:
-    adjoint = params._replace(padding=params.adjoint_padding(weight.shape[2:]))
-    if _takes_slow_path(x, params) and set(params.stride) == {1} and min(adjoint.padding) >= 0:
-        return _convolve(grad, weight.transpose(0, 1).flip(_space(x)), adjoint)
     operands = grad, as_channels_last(x), as_channels_last(weight)
+    if x.ndim == 5:
+        return _volume_gradient(*operands, *params)
     return aten.convolution_backward(*operands, None, *params, [True, False, False])[0]
 
 

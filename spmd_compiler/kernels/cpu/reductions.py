@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.kernels.kernel_set import SIZES_VARY
 from spmd_compiler.local.memory_order import dim_order, unflattened
 
 aten = torch.ops.aten
@@ -23,7 +24,8 @@ def _in_rows(x: torch.Tensor, dims: Sequence[int] | None) -> tuple[torch.Tensor,
     if inner is None or inner == order[-1]:
         return None
     size = x.shape[inner]
-    row = next((row for row in range(min(size, MAX_ROW), MIN_ROW - 1, -1) if size % row == 0), None)
+    divisors = (row for row in range(min(size, MAX_ROW), MIN_ROW - 1, -1) if size % row == 0)
+    row = size if SIZES_VARY.get() else next(divisors, None)
     if row is None or (row == size and sum(dim in reduced for dim in order) == 1):
         return None
     return unflattened(x, inner, (-1, row)), inner + 1, reduced

@@ -232,7 +232,6 @@ class CheckedGraph:
         self.options, self.position, self.checker = options, position, checker
         self._forwards = CallChecker(checker, options, lambda _: position, has_fixed_inputs=True)
         self._backwards = CallChecker(checker, options, lambda _: position)
-        self._has_wrapped_backward = False
 
     def __call__(self, *args: Any) -> Any:
         if tracing.any_fake(args):  # DDP's graph splitter runs graphs on fake tensors
@@ -248,13 +247,10 @@ class CheckedGraph:
             site = call_sites.current_site() if profiler.is_on() else None
             with self._running(), profiling.naming_graph(self._sent_forward, site):
                 outputs = self.compiled(*args)
-        if node := patches.compiled_node(outputs, args):
+        if node := patches.around_backward(outputs, args, self._backward):
             node.forward_check = forward
             if site:
                 call_sites.note_site(node, site)
-            if not self._has_wrapped_backward:
-                self._has_wrapped_backward = True
-                patches.around_backward(outputs, args, self._backward)
         return outputs
 
     @contextlib.contextmanager

@@ -79,6 +79,7 @@ class Case:
     budget: float | None = None  # the memory budget, as a multiple of the least that the program needs
     autocast: str | None = None
     own_random: bool = False  # random numbers are ours, so the oracle is our program on one rank
+    dynamic: bool = False  # whether Dynamo traces symbolic sizes, so that real ranks compile one program for many
     calls: int = 1  # each call sees the arguments and buffers as the one before has left them
     order: int = 1  # of the derivative; 0 runs under no_grad
     leaves: bool = True  # if not, arguments that require grad are computed, and may be written

@@ -196,6 +196,13 @@ def _run(case, device, within=None):
         return run_step(case, device=device, within=within)
 
 
+def runs_in_eager_mode(case, device="cpu"):
+    """Say whether eager mode gives results to compare with, by the rules under which lines are drawn."""
+    filled = {name: re.sub(r"holes=-?\w+", "holes=1", text) for name, text in case.tensors.items()}
+    plain = _run(case, device, RefusingOpenResults()) and _run(_with_counted_writes(case.but(tensors=filled)), device)
+    return bool(plain) and all(x.numel() <= MAX_ELEMENTS and _is_far_from_overflow(x) for x in plain.values())
+
+
 def _tried(builder, case, device):
     """Run the case in eager mode, and return it with every value as an output. Return None if it fails or overflows."""
     if case.autocast and any("prims." in line for line in case.lines):

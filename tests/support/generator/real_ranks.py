@@ -19,6 +19,7 @@ from generator import Case, draw
 from generator.oracle import assert_equal
 from generator.running import example_arguments, run_step
 from generator.shrinking import as_comment, kind_of, shrink
+from generator.sizes import at_other_sizes
 from generator.verification import keywords_of, refusal_of, stance_of, within_budget
 from spmd_compiler.local import storage_types
 
@@ -42,6 +43,7 @@ def verify_here(case, device="cpu"):
     """Verify a case on this rank, and return None or our refusal. Every rank of the case's mesh must call this."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", ".*cannot be compiled with symbolic sizes")
         try:
             got = within_budget(case, functools.partial(_run, case, device))
             assert_equal(case, got, run_step(case, device=device), device)
@@ -49,6 +51,13 @@ def verify_here(case, device="cpu"):
             if refusal := refusal_of(case, error):
                 return f"{REFUSED}: {refusal}"
             raise
+
+
+def _report_at_sizes(case, device, seconds, sizes):
+    """Report on the case with fixed sizes, and then with symbolic ones, at its own size and at up to `sizes` others."""
+    others = [case, *at_other_sizes(case, sizes)] if sizes else []
+    reports = (_report(each, device, seconds) for each in (case, *(each.but(dynamic=True) for each in others)))
+    return next(filter(None, reports), None)
 
 
 def _report(case, device, seconds):
@@ -94,8 +103,8 @@ def _run(case, device, budget):
         if case.sharded_weights:
             spmd_compiler.shard_weights(module, *example_arguments(case, device, place), **keywords)
         elif case.mode == "graph":
-            return torch.compile(module, backend="spmd", options=keywords)
-        return spmd_compiler.compile(module, **keywords)
+            return torch.compile(module, backend="spmd", dynamic=case.dynamic or None, options=keywords)
+        return spmd_compiler.compile(module, dynamic=case.dynamic or None, **keywords)
 
     def place(x):
         if not case.dtensors or x.ndim < max(-dim for dim in case.shard or [-len(case.mesh)]):
@@ -126,7 +135,7 @@ def _worst(ranks, scenario):
     return next((each["error"] for each in outcomes if "error" in each), outcomes[0].get("value"))
 
 
-def failures_on_ranks(cases, device="cpu", shrinking=0):
+def failures_on_ranks(cases, device="cpu", shrinking=0, sizes=0):
     """Run the named cases on real ranks. Return for each None if it passed, or else its failure or refusal as text.
 
     Cases with the same number of ranks share a launch.
@@ -137,7 +146,8 @@ def failures_on_ranks(cases, device="cpu", shrinking=0):
         batch = {name: repr(case) for name, case in pending.items() if math.prod(case.mesh) == count}
         with tempfile.TemporaryDirectory() as folder:
             settings = {"CASES": repr(list(batch.values())), "DEVICE": device, "SHRINKING": str(shrinking)}
-            limit = (SECONDS + shrinking) * len(batch)
+            settings["SIZES"] = str(sizes)
+            limit = (SECONDS * (1 + sizes) + shrinking) * len(batch)
             ranks = launch(__file__, count, folder, timeout=limit, environment=lambda _: settings)  # noqa: B023
         for number, name in enumerate(batch):
             found[name] = _worst(ranks, str(number))
@@ -153,6 +163,6 @@ if __name__ == "__main__":
     if gpus:
         torch.cuda.set_device(device)
     cases = [eval(text, {"Case": Case}) for text in eval(os.environ["CASES"])]
-    seconds = float(os.environ["SHRINKING"])
-    scenarios = {str(number): functools.partial(_report, case, device, seconds) for number, case in enumerate(cases)}
+    settings = device, float(os.environ["SHRINKING"]), int(os.environ["SIZES"])
+    scenarios = {str(number): functools.partial(_report_at_sizes, case, *settings) for number, case in enumerate(cases)}
     Scenarios(scenarios).main("cuda:nccl,cpu:gloo" if gpus else "gloo")

@@ -27,6 +27,7 @@ from generator.verification import refusal_of
 
 HANG = 300  # seconds for one program
 SHRINKING = 60  # seconds for one failure
+SYMBOLIC_EVERY = 4  # of so many programs on simulated ranks, one is traced with symbolic sizes
 MAX_REFUSED = 0.03  # the share of programs that we may refuse
 REFUSED_BY_CHANCE = 2  # allowed on top of the share, so that a short run does not fail by bad luck
 
@@ -57,6 +58,8 @@ def _error_of(case):
 def examine(seed, seconds):
     """Draw and verify one program. If it fails, shrink it for up to `seconds`."""
     case = draw(seed)
+    if seed % SYMBOLIC_EVERY == 0:
+        case = case.but(dynamic=True)
     error, findings = _error_of(case)
     if error is None:
         return Outcome(seed, sum(line not in (BREAK, RETURN) for line in case.lines), findings)
@@ -143,7 +146,7 @@ def has_passed(outcomes):
 def _on_ranks(seeds, args):
     """Run the programs through Inductor on real ranks, print what failed, and return whether the run passed."""
     cases, start = {seed: real_ranks.compiled_case(seed, device=args.device) for seed in seeds}, time.monotonic()
-    found = real_ranks.failures_on_ranks(cases, args.device, args.shrink)
+    found = real_ranks.failures_on_ranks(cases, args.device, args.shrink, args.sizes)
     refused = [seed for seed, report in found.items() if report and report.startswith(real_ranks.REFUSED)]
     failures = {seed: report for seed, report in found.items() if report and seed not in refused}
     for seed in [*refused, *failures]:
@@ -163,6 +166,7 @@ def main():
     add("--shrink", type=float, default=SHRINKING, metavar="SECONDS", help=f"for each failure (default: {SHRINKING})")
     add("--show", type=int, metavar="SEED", help="print this program as a test, and run nothing")
     add("--compiled", type=int, metavar="N", help="instead, run N programs through Inductor on real ranks")
+    add("--sizes", type=int, default=2, metavar="N", help="further sizes for --compiled, in one program (default: 2)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="for --compiled (default: cpu)")
     args = parser.parse_args()
     if args.show is not None:

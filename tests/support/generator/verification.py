@@ -12,11 +12,11 @@ from generator.case import MACHINES, RETURN
 from generator.oracle import assert_equal
 from generator.running import example_arguments, run_step
 from generator.simulated_dtensors import DTensorExecutor, full_tensor, viewing_by_alias
-from spmd_compiler.errors import GraphBreak, OverBudget
+from spmd_compiler.errors import GraphBreak, OverBudget, SpmdError
 from spmd_compiler.executors.dry_run import GraphRun
 from spmd_compiler.executors.simulated import SimulatedExecutor
 from spmd_compiler.frontend.capture import through_dynamo
-from spmd_compiler.frontend.graphs import Graph
+from spmd_compiler.frontend.gathering import GatheringGraph
 from spmd_compiler.frontend.inputs import classify_inputs, has_random_ops
 from spmd_compiler.frontend.plain_stages import PlainStages
 from spmd_compiler.frontend.recording import recorded, recorded_as_one_graph
@@ -75,12 +75,16 @@ def refusal_of(case, error):
     is_outside = RETURN in case.lines or is_between_calls or (case.mode == "graph" and has_several_graphs)
     if is_outside and "modified by an inplace operation" in str(error):
         return "a write outside a call, to an input of a graph whose backward is still to come"
+    if "self.fails" in case.source and isinstance(error, SpmdError) and "index out of bounds" in str(error):
+        return "an index error in a kernel that the ranks run between different messages"
 
 
 def simulate_case(case):
     """Run a step of the case on simulated ranks. Return its results by name, and the programs that were planned."""
     torch.compiler.reset()
-    options = dataclasses.replace(parse_options(keywords_of(case)), sharded_weights=case.sharded_weights)
+    options = dataclasses.replace(
+        parse_options(keywords_of(case)), sharded_weights=case.sharded_weights, dynamic=case.dynamic
+    )
     if case.mode == "graph" and "self.fails" not in case.source:
         with contextlib.suppress(GraphBreak):
             return _as_bare_backend(case, options, recorded_as_one_graph)
@@ -114,7 +118,7 @@ def _recorded_with_breaks(executor, model):
             raise GraphBreak
         if not (classify_inputs(module, examples).has_start or has_random_ops(module)):
             return module.forward
-        return Graph(module, examples).compile_gathering(executor, examples)
+        return GatheringGraph(module, examples, executor).compile(examples)
 
     return dynamo.allowing_graph_breaks()(through_dynamo(model, backend=backend))
 
