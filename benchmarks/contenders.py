@@ -139,8 +139,8 @@ def stub_messages(rank: int, ranks: int, device: str) -> None:
 
 def time_our_passes() -> list[float]:
     """A cell that adds up the seconds spent in this project's passes, with the traces that only they need."""
-    from spmd_compiler.executors import inductor
-    from spmd_compiler.frontend import graphs
+    from spmd_compiler.executors import inductor, rank_compiler
+    from spmd_compiler.frontend import gathering, graphs
     from spmd_compiler.planner import pipeline
 
     total, depth = [0.0], [0]
@@ -157,10 +157,12 @@ def time_our_passes() -> list[float]:
         return run
 
     for owner, names in (
-        (pipeline.Planner, ["partition", "run"]),
-        (inductor, ["localize_rank", "replace_body", "finish"]),
-        (inductor.PlanRecord, ["of"]),
-        (graphs, ["plan_gathering_graph", "plan_sharded_graph"]),
+        (pipeline.Planner, ["choose_split", "run"]),
+        (inductor, ["replace_body", "finish"]),
+        (rank_compiler, ["localize_rank"]),
+        (rank_compiler.PlanRecord, ["of"]),
+        (gathering, ["plan_gathering_graph"]),
+        (graphs, ["plan_sharded_graph"]),
     ):
         for name in names:
             setattr(owner, name, timed(getattr(owner, name)))
