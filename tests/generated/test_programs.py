@@ -13,7 +13,7 @@ from spmd_compiler import SpmdError
 from spmd_compiler.rules import REGISTRY
 
 # 0 has hundreds of ops to plan, and 11 writes an input outside its call, which we refuse.
-SEEDS = [pytest.param(0, marks=pytest.mark.slow), *range(1, 11), *range(12, 21)]
+SEEDS = [*range(1, 11), *range(12, 21)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

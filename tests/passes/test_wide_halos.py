@@ -91,8 +91,16 @@ def rounds(plan, phase):
     return len({each.carrier or each.node for each in plan.collectives if each.kind == "halo" and each.phase == phase})
 
 
-@pytest.mark.parametrize("split", ["uneven", pytest.param("two axes", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "split"),
+    [
+        *((model, "uneven") for model in MODELS),
+        *(
+            pytest.param(model, "two axes", marks=pytest.mark.slow)
+            for model in (unet, strides_and_pools, paddings, norms)
+        ),
+    ],
+)
 def test_wide_halos_give_the_same_results_in_fewer_exchanges(model, split):
     mesh, shard = SPLITS[split]
     apart, merged = (

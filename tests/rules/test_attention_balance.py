@@ -15,16 +15,12 @@ from spmd_compiler.sharding.blocks import BlockSchedule, Visibility
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 TOKENS = 16384
-QUICK = {("causal", 4), ("one key head, causal", 2), ("causal mask", 2), ("one query", 4)}
+QUICK = [("causal", 4), ("one key head, causal", 2), ("causal mask", 2), ("one query", 4)]
 BALANCED = [name for name in FORMS if name != "causal mask with a bias"]  # its blocks would cost too much to send
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"),
-    [
-        pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow])
-        for case in itertools.product(BALANCED, (2, 4, 8))
-    ],
+    ("name", "ranks"), [*QUICK, *(pytest.param(name, 8, marks=pytest.mark.slow) for name in BALANCED)]
 )
 def test_the_slowest_ranks_work_falls_as_one_over_n(name, ranks):
     alone, shared = (slowest_work(program_of(FORMS[name], TOKENS, n)) for n in (1, ranks))

@@ -38,6 +38,7 @@ def is_excused(fallback, op, plan):
     return is_cramped or any(0 in shape for shape in shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("op", ops(), ids=lambda op: op.full_name)
 def test_sample_inputs(op):

@@ -38,9 +38,9 @@ def test_gloos_threads_move_only_where_ranks_fill_the_cores(monkeypatch, ranks, 
     earlier, own = gloo_threads(), settings_of(threading.get_native_id())
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        dist.barrier()  # a thread names itself once it runs
+        dist.barrier()
+        threads = gloo_threads() - earlier  # a thread names itself once it runs, so an idle one may come later
         place_gloo_threads()
-        threads = gloo_threads() - earlier
         assert threads and all(settings_of(thread) == expected for thread in threads)
         assert settings_of(threading.get_native_id()) == own
     finally:
