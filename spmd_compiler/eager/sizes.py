@@ -59,8 +59,7 @@ def specialize_all(module: fx.GraphModule) -> None:
 
 
 def _traced_values(module: fx.GraphModule) -> Iterator[Any]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return (x for graph in graphs for node in graph.nodes for x in pytree.tree_leaves(dynamo.traced_value(node)))
+    return (x for node in dynamo.nodes_in(module) for x in pytree.tree_leaves(dynamo.traced_value(node)))
 
 
 def _numbers_of(x: Any) -> tuple[Any, ...]:

@@ -43,8 +43,7 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
 
 def inputs_at_risk(module: fx.GraphModule) -> list[int]:
     """Return the positions of the inputs that a Dynamo graph writes, if any of its ops may raise."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return written_inputs(module) if any(may_raise(node) for graph in graphs for node in graph.nodes) else []
+    return written_inputs(module) if any(may_raise(node) for node in dynamo.nodes_in(module)) else []
 
 
 def keeping_writes(

@@ -43,8 +43,7 @@ def first_line(module: fx.GraphModule) -> str:
 
 def has_random_ops(module: fx.GraphModule) -> bool:
     """Return whether a Dynamo graph, or a graph nested in it, may have a random op."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return any(_is_random_call(node) for graph in graphs for node in graph.nodes)
+    return any(_is_random_call(node) for node in dynamo.nodes_in(module))
 
 
 def _is_random_call(node: fx.Node) -> bool:

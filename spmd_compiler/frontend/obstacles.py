@@ -10,7 +10,7 @@ from spmd_compiler.frontend.aliasing import view_chain
 from spmd_compiler.frontend.constant_indices import called_name
 from spmd_compiler.local.memory_order import may_overlap
 from spmd_compiler.torch_private import autograd_engine, traced_hooks, traced_writes, tracing
-from spmd_compiler.torch_private.dynamo import hides_its_history, traced_value
+from spmd_compiler.torch_private.dynamo import hides_its_history, nodes_in, traced_value
 from spmd_compiler.torch_private.recording import writes_first
 
 
@@ -28,8 +28,7 @@ def has_failing_backward(module: fx.GraphModule) -> bool:
 def obstacle_in_forward(module: fx.GraphModule) -> str:
     if traced_writes.writes_data(module):  # a compiled backward would not see the write as eager mode's does
         return "writes through `.data`"
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    targets = (target for graph in graphs for node in graph.nodes for target in _written_by(node))
+    targets = (target for node in nodes_in(module) for target in _written_by(node))
     if any(_overlaps(view) for target in targets for view in view_chain(target)):  # AOTAutograd would add the copies up
         return "writes a tensor whose elements share memory"
     outputs = list(map(traced_value, module.graph.output_node().all_input_nodes))

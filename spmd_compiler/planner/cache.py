@@ -60,20 +60,16 @@ def compiler_digest() -> str:
     return digest(_source_digest(), sorted(REGISTRY.user_rules.items()))
 
 
-def _graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
-    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-
-
 def code_digest(module: fx.GraphModule) -> str:
     """Hash a graph's code and its constants."""
-    nodes = [(each, node) for each in _graphs_of(module) for node in each.graph.find_nodes(op="get_attr")]
+    nodes = [(each, node) for each in dynamo.graphs_in(module) for node in each.graph.find_nodes(op="get_attr")]
     constants = [constant_digest(operator.attrgetter(node.target)(each)) for each, node in nodes]
-    return digest([each.code for each in _graphs_of(module)], constants, pins_in(module))
+    return digest([each.code for each in dynamo.graphs_in(module)], constants, pins_in(module))
 
 
 def lines_digest(module: fx.GraphModule) -> str:
     """Hash each node's source line and module, which can change with no change to the graph's code."""
-    nodes = [node for each in _graphs_of(module) for node in each.graph.nodes]
+    nodes = dynamo.nodes_in(module)
     return digest([(node_meta.stack_trace(node), node_meta.innermost_module(node)) for node in nodes])
 
 

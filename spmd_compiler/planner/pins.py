@@ -11,7 +11,7 @@ from spmd_compiler import ir
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.planner.inputs import has_dimensions
 from spmd_compiler.sharding.chunk_layouts import NO_DIM
-from spmd_compiler.torch_private import node_meta, subclasses
+from spmd_compiler.torch_private import dynamo, node_meta, subclasses
 
 _KEY = "spmd_pin"
 Axis = int | Placement | None
@@ -57,8 +57,7 @@ def find_pins(graph: fx.Graph) -> dict[fx.Node, tuple[Any, ...]]:
 
 def pins_in(module: fx.GraphModule) -> list[tuple[str, tuple[Any, ...]]]:
     """List each pinned node's name and `shard` argument, also for nested graphs."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return [(node.name, axes) for graph in graphs for node, axes in find_pins(graph).items()]
+    return [(node.name, axes) for each in dynamo.graphs_in(module) for node, axes in find_pins(each.graph).items()]
 
 
 def pinned_dims(program: ir.Program) -> dict[fx.Node, tuple[int, ...]]:

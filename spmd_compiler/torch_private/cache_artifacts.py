@@ -6,6 +6,8 @@ import torch
 import torch._inductor.config
 from torch import fx
 
+from spmd_compiler.torch_private.dynamo import graphs_in
+
 _OWN_NAMESPACES = ("aten", "prims", "spmd", "higher_order")
 
 
@@ -32,7 +34,7 @@ def is_told_by_code(module: fx.GraphModule) -> bool:
     """
     from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
 
-    for each in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+    for each in graphs_in(module):
         if each.meta.get("_checkpoint_context_fn"):
             return False
         for node in (node for node in each.graph.nodes if node.op == "call_function"):

@@ -153,6 +153,15 @@ def brief(error: BaseException) -> str:
     return (inner[2] if inner else f"{type(error).__name__}: {text}").splitlines()[0]
 
 
+def graphs_in(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """List a graph and all that are nested in it, such as the body of a checkpoint."""
+    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+
+
+def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:
+    return (node for each in graphs_in(module) for node in each.graph.nodes)
+
+
 def copy_dynamo_graph(module: fx.GraphModule) -> fx.GraphModule:
     """Copy a Dynamo graph with its inputs' sources. They tell AOTAutograd which inputs are weights, for CUDA graphs."""
     graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.torch_private.dynamo import copy_dynamo_graph
+from spmd_compiler.torch_private.dynamo import copy_dynamo_graph, graphs_in
 
 # A backward's use of these decides its derivative, but does not show in its traced graph.
 _LOST_NAMES = {"apply", "no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "inference_mode"}
@@ -20,8 +20,7 @@ _LOST_NAMES = {"apply", "no_grad", "enable_grad", "set_grad_enabled", "is_grad_e
 
 def as_python(module: fx.GraphModule, is_random: Callable[[fx.GraphModule], bool]) -> fx.GraphModule:
     """Rewrite a Dynamo graph for running as Python, so that its derivatives are either right or refused."""
-    graphs = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-    if not any(_applications(each) or _checkpoints(each) for each in graphs):
+    if not any(_applications(each) or _checkpoints(each) for each in graphs_in(module)):
         return module
     copy = copy_dynamo_graph(module)
     for node in _checkpoints(copy):

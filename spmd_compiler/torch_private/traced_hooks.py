@@ -17,7 +17,7 @@ from torch._dynamo.variables import (
 
 from spmd_compiler import package
 from spmd_compiler.errors import GraphBreak
-from spmd_compiler.torch_private.dynamo import break_graph, recompile_unless, traced_value
+from spmd_compiler.torch_private.dynamo import break_graph, nodes_in, recompile_unless, traced_value
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 
 
@@ -33,8 +33,7 @@ def guard_on_hooks() -> None:
 
 def hooked_values(module: fx.GraphModule) -> list[torch.Tensor]:
     """List the traced tensors on which the graph itself registers a hook."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    nodes = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+    nodes = (node for node in nodes_in(module) if node.op == "call_function")
     return [traced_value(node) for node in nodes if getattr(node.target, "__name__", "") == "register_hook"]
 
 

@@ -13,7 +13,15 @@ from torch._dynamo.variables import builder
 from torch._subclasses.fake_tensor import FakeTensor
 
 from spmd_compiler.torch_private.dtensor import root_of
-from spmd_compiler.torch_private.dynamo import break_graph, hides_its_history, path_of, traced_value, was_written
+from spmd_compiler.torch_private.dynamo import (
+    break_graph,
+    graphs_in,
+    hides_its_history,
+    nodes_in,
+    path_of,
+    traced_value,
+    was_written,
+)
 from spmd_compiler.torch_private.traced_subclasses import is_for_us
 from spmd_compiler.torch_private.tracing import storage_id
 
@@ -37,13 +45,9 @@ def keeping_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractCont
     return torch.autograd._unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference()))  # type: ignore[attr-defined]
 
 
-def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
-    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-
-
 def spell_out_assignments(module: fx.GraphModule) -> None:
     """Make a Dynamo graph use `.data` as Python does, by `get_data` and `set_data`, so that our patch sees it."""
-    for each in _graphs(module):
+    for each in graphs_in(module):
         for node in list(each.graph.nodes):
             if node.op == "call_function" and node.target in _ASSIGNMENTS:
                 node.target = set_data
@@ -70,7 +74,7 @@ def _writes_data(node: fx.Node) -> bool:
 
 def writes_data(module: fx.GraphModule) -> bool:
     """Return whether a Dynamo graph, or one nested in it, assigns to a `.data` or writes into one."""
-    return any(_writes_data(node) for each in _graphs(module) for node in each.graph.nodes)
+    return any(map(_writes_data, nodes_in(module)))
 
 
 @functools.cache
